@@ -1,0 +1,34 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup run test lint format lock
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements/dev.lock
+	@scripts/setup
+	@touch $@
+
+# make run ARGS="--listen 127.0.0.1:8080"
+run: $(READY)
+	@exec $(BIN)/egressgate serve $(ARGS)
+
+# make test ARGS="-k relay"
+test: $(READY)
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+
+# Needs uv. The lock files hold versions and hashes, and no addresses.
+COMPILE := uv pip compile --quiet --universal --python-version 3.12 --generate-hashes --no-header --no-annotate
+lock:
+	$(COMPILE) pyproject.toml --group dev -o requirements/dev.lock
+	$(COMPILE) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
