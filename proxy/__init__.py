@@ -1,0 +1,1 @@
+"""The gateway. `server.py` shows how its parts fit together."""

@@ -1,0 +1,76 @@
+"""Which addresses are public, and which are never dialled.
+
+The tables are ours because `ipaddress.is_global` changes between Python's patch releases.
+They follow IANA's special-purpose address registries.
+"""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+
+from proxy.policy.destination import Address
+
+type Network = IPv4Network | IPv6Network
+
+
+class Kind(Enum):
+    PUBLIC = auto()
+    PRIVATE = auto()
+    METADATA = auto()
+    NOT_A_HOST = auto()
+
+
+def _networks(*ranges: str) -> tuple[Network, ...]:
+    return tuple(ip_network(text) for text in ranges)
+
+
+_METADATA = _networks(
+    "169.254.0.0/16",  # link-local, where most clouds keep credentials
+    "fe80::/10",
+    "fd00:ec2::/32",  # AWS
+    "fd20:ce::254",  # Google Cloud
+    "168.63.129.16",  # Azure
+    "100.100.100.200",  # Alibaba Cloud
+    "192.0.0.192",  # Oracle Cloud
+)
+# Dialling the unspecified address reaches the proxy's own machine.
+_NOT_A_HOST = _networks("0.0.0.0/8", "224.0.0.0/4", "255.255.255.255", "::", "ff00::/8")
+_PRIVATE = _networks(
+    *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8"),
+    *("192.0.0.0/24", "192.88.99.0/24", "198.18.0.0/15", "240.0.0.0/4"),
+    *("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24"),
+    *("2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20"),
+)
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+_NAT64 = IPv6Network("64:ff9b::/96")
+_IPV4_IN_LOW_BITS = (_NAT64, *_networks("64:ff9b:1::/96", "::ffff:0:0:0/96", "::/96"))
+
+
+@lru_cache(maxsize=4096)
+def faces(address: Address) -> tuple[Address, ...]:
+    """The address, and the IPv4 address that a translator or a tunnel would deliver it to."""
+    if isinstance(address, IPv4Address) or int(address) <= 1:  # :: and ::1 embed nothing
+        return (address,)
+    if within(address, _IPV4_IN_LOW_BITS):
+        return (address, IPv4Address(int(address) & 0xFFFFFFFF))
+    if address.sixtofour:
+        return (address, address.sixtofour)
+    return (address, address.teredo[1]) if address.teredo else (address,)
+
+
+@lru_cache(maxsize=4096)
+def classify(address: Address) -> Kind:
+    if any(within(face, _METADATA) for face in faces(address)):
+        return Kind.METADATA
+    if any(within(face, _NOT_A_HOST) for face in faces(address)):
+        return Kind.NOT_A_HOST
+    if address in _NAT64:
+        return classify(faces(address)[1])
+    if within(address, _PRIVATE) or (isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST):
+        return Kind.PRIVATE
+    return Kind.PUBLIC
+
+
+def within(address: Address, networks: Iterable[Network]) -> bool:
+    return any(address in network for network in networks)

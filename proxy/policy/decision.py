@@ -1,0 +1,125 @@
+"""A decision: one immutable value, used for the response, the record, the metric and `explain`."""
+
+from enum import StrEnum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from proxy.policy.destination import Destination, Malformed, join_authority
+from proxy.policy.rules import Protocol, Rule
+
+
+class Verdict(StrEnum):
+    ALLOW = auto()
+    DENY = auto()
+    WOULD_DENY = auto()
+
+
+class Reason(StrEnum):
+    """Fixed codes. `docs/policy.md` explains each, and a test holds it to that."""
+
+    # What the policy says.
+    ALLOWED = auto()
+    DEFAULT_DENY = auto()
+    EXPLICIT_DENY = auto()
+    EXPIRED = auto()
+    PRIVATE_ADDRESS = auto()
+    METADATA_ADDRESS = auto()
+    FORBIDDEN_ADDRESS = auto()
+    # What the client did.
+    MALFORMED = auto()
+    NAME_MISMATCH = auto()
+    PROTOCOL_MISMATCH = auto()
+    HEAD_TOO_LARGE = auto()
+    HEAD_TIMEOUT = auto()
+    TOO_MANY_CONNECTIONS = auto()
+    # What went wrong in the proxy.
+    AUDIT_FAILED = auto()
+    INTERNAL_ERROR = auto()
+    # What went wrong beyond it.
+    DNS_FAILED = auto()
+    CONNECT_FAILED = auto()
+    CONNECT_TIMEOUT = auto()
+    ORIGIN_ERROR = auto()
+    # How an allowed connection ended, if by none of the above.
+    DONE = auto()
+    RESET = auto()
+    IDLE_TIMEOUT = auto()
+    REVOKED = auto()
+    SHUTDOWN = auto()
+
+
+class Decision(Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    reason: Reason
+    host: str = ""
+    """Normalised, or escaped if it is malformed. Empty if the client never got as far as naming one."""
+    port: int | None = None
+    matched: Rule | None = None
+    address: str | None = None
+    """The address that caused a refusal."""
+    presented: str | None = None
+    """The SNI or Host that disagreed with `host`; empty if there was none."""
+    detail: str = ""
+    """Why, and what to do about it."""
+
+    @classmethod
+    def refusal(cls, reason: Reason, detail: str, destination: Destination | None = None) -> "Decision":
+        host, port = (str(destination.host), destination.port) if destination else ("", None)
+        return cls(verdict=Verdict.DENY, reason=reason, host=host, port=port, detail=detail)
+
+    @classmethod
+    def malformed(cls, error: Malformed) -> "Decision":
+        return cls(verdict=Verdict.DENY, reason=Reason.MALFORMED, host=error.host, detail=sentence(str(error)))
+
+    def overruled(
+        self, reason: Reason, detail: str, *, address: str | None = None, presented: str | None = None
+    ) -> "Decision":
+        """A refusal of the same destination under the same rule, because a later check failed."""
+        return replace(self, verdict=Verdict.DENY, reason=reason, detail=detail, address=address, presented=presented)
+
+    @property
+    def passes(self) -> bool:
+        return self.verdict is Verdict.ALLOW or self.verdict is Verdict.WOULD_DENY
+
+    @property
+    def rule(self) -> str | None:
+        return self.matched.id if self.matched else None
+
+    @property
+    def purpose(self) -> str | None:
+        return self.matched.purpose if self.matched else None
+
+    @property
+    def inspect(self) -> bool:
+        return self.matched is not None and self.matched.inspect
+
+    @property
+    def protocol(self) -> Protocol:
+        port = self.port or 0
+        return self.matched.protocol_on(port) if self.matched else Protocol.usual_on(port)
+
+    @property
+    def target(self) -> str:
+        return join_authority(self.host, self.port)
+
+    def to_dict(self) -> dict[str, str | int | None]:
+        """The five fields that every decision has, and those of the others that are set."""
+        fields: dict[str, str | int | None] = {
+            "verdict": self.verdict.value,
+            "reason": self.reason.value,
+            "rule": self.rule,
+            "host": self.host,
+            "port": self.port,
+        }
+        if self.address is not None:
+            fields["address"] = self.address
+        if self.presented is not None:
+            fields["presented"] = self.presented
+        if self.detail:
+            fields["detail"] = self.detail
+        return fields
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."

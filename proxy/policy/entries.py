@@ -1,0 +1,151 @@
+"""One entry under `allow` or `deny_explicit`, read into a rule."""
+
+import re
+
+from proxy.policy.addresses import Network
+from proxy.policy.destination import Malformed, join_authority, recordable_host, split_authority
+from proxy.policy.document import Node
+from proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, parse_network, parse_pattern
+from proxy.policy.problems import Mistake, quoted
+from proxy.policy.rules import Protocol, Rule
+from proxy.policy.values import (
+    read_choice,
+    read_expiry,
+    read_list,
+    read_mapping,
+    read_ports,
+    read_switch,
+    read_text,
+)
+
+_DENY_KEYS = ("host", "port", "ports", "id", "purpose")
+_ALLOW_KEYS = (*_DENY_KEYS, "resolves_to", "expires", "protocol", "inspect")
+_HOST_GATEWAY = "host-gateway"
+_ID = re.compile(r"[!-~]{1,128}")
+_PATH = re.compile(r"://|[?#@]|/(?![0-9]+\]?(?::|$))")
+_CURLY = re.compile("[\u2018\u2019\u201c\u201d]")
+
+
+def read_deny(node: Node, file: str) -> Rule:
+    if isinstance(node.value, dict) and (expiry := node.value.get("expires")):
+        raise Mistake(expiry.line, "only allows expire. Remove `expires`, and the deny when it has served.")
+    fields = _fields(node, "a deny", _DENY_KEYS)
+    host, ports = _host_and_ports(fields)
+    return Rule(
+        id=_id(fields, host, ports),
+        host=host,
+        ports=ports,
+        purpose=_purpose(fields),
+        source=f"{file}:{node.line}",
+    )
+
+
+def read_allow(node: Node, file: str) -> Rule:
+    fields = _fields(node, "an allow", _ALLOW_KEYS)
+    host, ports = _host_and_ports(fields)
+    _refuse_too_wide(host, fields["host"].line)
+    ports = ports or (443,)
+    resolves_to, host_gateway = _resolves_to(fields.get("resolves_to"), host)
+    inspect = "inspect" in fields and read_switch(fields["inspect"], "inspect")
+    protocol = None
+    if "protocol" in fields:
+        protocol = Protocol(read_choice(fields["protocol"], "protocol", list(Protocol)))
+        if inspect and protocol is Protocol.TCP:
+            raise Mistake(fields["protocol"].line, "only HTTP can be inspected. Remove `protocol` or `inspect`.")
+    return Rule(
+        id=_id(fields, host, ports),
+        host=host,
+        ports=ports,
+        purpose=_purpose(fields),
+        resolves_to=resolves_to,
+        host_gateway=host_gateway,
+        expires=read_expiry(fields["expires"]) if "expires" in fields else None,
+        protocol=protocol,
+        inspect=inspect,
+        source=f"{file}:{node.line}",
+    )
+
+
+def _fields(node: Node, what: str, keys: tuple[str, ...]) -> dict[str, Node]:
+    if isinstance(node.value, list):
+        raise Mistake(node.line, 'this is a list inside a list. An IPv6 address needs quotes: "[2001:db8::1]".')
+    if not node.value:
+        raise Mistake(node.line, "this entry is empty. Give it a host, or remove the dash.")
+    if isinstance(node.value, str):
+        return {"host": node}
+    fields = read_mapping(node, what, keys)
+    if "host" not in fields:
+        raise Mistake(node.line, "this rule has no `host`. If it continues the rule above, remove its dash.")
+    return fields
+
+
+def _host_and_ports(fields: dict[str, Node]) -> tuple[Pattern, tuple[int, ...] | None]:
+    node = fields["host"]
+    text = read_text(node, "host")
+    if _CURLY.search(text):
+        raise Mistake(node.line, f'{text} has curly quotes, which are not quotes to YAML. Use straight ones: ".')
+    if _PATH.search(text):  # Dropping the path would allow more than was written. A URL may hold a password.
+        host = quoted(recordable_host(text))
+        raise Mistake(node.line, f"a rule takes a host and a port, not a URL or a path. For all of it write {host}.")
+    if re.search(r"[\s,]", text):
+        raise Mistake(node.line, f'{quoted(text)} is not one host. Give each its own line, starting with "- ".')
+    try:
+        host, port = split_authority(text)
+        pattern = parse_pattern(host)
+    except Malformed as error:
+        raise Mistake(node.line, f"{quoted(text)} is not a host: {error}.") from None
+    given = {read_ports(fields[key], key) for key in ("port", "ports") if key in fields}
+    if port:
+        given.add((port,))
+    if len(given) > 1:
+        raise Mistake(node.line, "this rule gives its ports twice. List them once, as in ports: [80, 443].")
+    return pattern, given.pop() if given else None
+
+
+def _refuse_too_wide(host: Pattern, line: int) -> None:
+    match host:
+        case NamePattern(name, below=True) if "." not in name:
+            what = "a whole top-level domain"
+        case RangePattern(network) if network.prefixlen == 0:
+            what = "every address"
+        case Everything():
+            what = "everything"
+        case _:
+            return
+    fix = "List the hosts that are needed; `mode: report` helps to find them."
+    raise Mistake(line, f"{quoted(str(host))} would allow {what}. {fix}")
+
+
+def _resolves_to(node: Node | None, host: Pattern) -> tuple[tuple[Network, ...], bool]:
+    networks, host_gateway = set(), False
+    for item in read_list(node):
+        text = read_text(item, "resolves_to")
+        if isinstance(host, RangePattern):
+            raise Mistake(item.line, "`resolves_to` is for names, and this host is an address. Remove it.")
+        if text.lower() == _HOST_GATEWAY:
+            host_gateway = True
+            continue
+        try:
+            network = parse_network(text)
+        except Malformed as error:
+            raise Mistake(
+                item.line, f"{quoted(text)} is not an address, a range or {_HOST_GATEWAY}: {error}."
+            ) from None
+        if network.prefixlen == 0:
+            raise Mistake(item.line, f"{network} would open every private address. Name the range that is needed.")
+        networks.add(network)
+    return tuple(sorted(networks, key=str)), host_gateway
+
+
+def _id(fields: dict[str, Node], host: Pattern, ports: tuple[int, ...] | None) -> str:
+    if "id" not in fields:
+        return join_authority(str(host), ",".join(map(str, ports)) if ports else None)
+    text = read_text(fields["id"], "id")
+    if not _ID.fullmatch(text):
+        raise Mistake(fields["id"].line, "an `id` is up to 128 ASCII characters with no spaces, such as docs-read.")
+    return text
+
+
+def _purpose(fields: dict[str, Node]) -> str | None:
+    node = fields.get("purpose")
+    return " ".join(read_text(node, "purpose").split()) if node and node.value else None

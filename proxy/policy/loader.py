@@ -1,0 +1,155 @@
+"""From files to a policy: all of it, or a `PolicyError` that lists what is wrong."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from proxy.policy.document import Budget, Node, parse_document
+from proxy.policy.encoding import decode_text
+from proxy.policy.entries import read_allow, read_deny
+from proxy.policy.policy import Mode, Policy
+from proxy.policy.problems import Mistake, PolicyError, Problem, quoted
+from proxy.policy.rules import Rule
+from proxy.policy.values import read_choice, read_list, read_mapping, read_text
+from proxy.units import format_size
+
+MAX_SIZE = 16 * 2**20
+MAX_VALUES = 2_000_000
+_MAX_INCLUDE_DEPTH = 16
+_KEYS = ("default", "mode", "include", "allow", "deny_explicit")
+
+
+def load_policy(
+    path: str | os.PathLike[str] = "egress.yaml",
+    *,
+    max_size: int = MAX_SIZE,
+    max_values: int = MAX_VALUES,
+    before_read: Callable[[Path], object] = lambda path: None,
+) -> Policy:
+    """Load a policy and its includes. `before_read` hears of each file, so that a caller can watch it."""
+    return _Loader(max_size, max_values, before_read).load(Path(path))
+
+
+class _Loader:
+    def __init__(self, max_size: int, max_values: int, before_read: Callable[[Path], object]) -> None:
+        self._max_size = max_size
+        self._size = 0
+        self._budget = Budget(max_values)
+        self._before_read = before_read
+        self._problems: list[Problem] = []
+        self._loaded: set[str] = set()
+        self._allows: dict[str, Rule] = {}
+        self._denies: list[Rule] = []
+        self._mode = Mode.ENFORCE
+
+    def load(self, path: Path) -> Policy:
+        try:
+            self._load_file(path, ())
+        except OSError as error:
+            fix = "Give its path with --policy, or start one with `egressgate init`."
+            self._problems.append(Problem(str(path), None, f"cannot read the policy: {error.strerror}. {fix}"))
+        if self._problems:
+            raise PolicyError(self._problems)
+        return Policy(self._allows.values(), self._denies, self._mode)
+
+    @contextmanager
+    def _noting_mistakes(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except Mistake as mistake:
+            self._problems.append(Problem(file, mistake.line, str(mistake)))
+
+    def _load_file(self, path: Path, parents: tuple[str, ...]) -> None:
+        file, identity = str(path), os.path.realpath(path)
+        self._loaded.add(identity)
+        with self._noting_mistakes(file):
+            document = parse_document(decode_text(self._read(path)), self._budget)
+            fields = _egress_section(document, included=bool(parents))
+            with self._noting_mistakes(file):
+                self._read_settings(fields, included=bool(parents))
+            for node in read_list(fields.get("allow")):
+                with self._noting_mistakes(file):
+                    self._add_allow(read_allow(node, file), node.line)
+            for node in read_list(fields.get("deny_explicit")):
+                with self._noting_mistakes(file):
+                    self._denies.append(read_deny(node, file))
+            for node in read_list(fields.get("include")):
+                with self._noting_mistakes(file):
+                    self._include(node, path, (*parents, identity))
+
+    def _read(self, path: Path) -> bytes:
+        self._before_read(path)
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe would wait for ever.
+            raise OSError(0, "it is not a file")
+        with path.open("rb") as file:
+            data = file.read(max(self._max_size - self._size, 0) + 1)
+        self._size += len(data)
+        if self._size > self._max_size:
+            limit = format_size(self._max_size)
+            raise Mistake(None, f"the policy is larger than {limit}. Shorten it, or raise --max-policy-size.")
+        return data
+
+    def _read_settings(self, fields: dict[str, Node], included: bool) -> None:
+        if node := fields.get("default"):
+            match read_text(node, "default").lower():
+                case "allow":
+                    raise Mistake(
+                        node.line,
+                        "the default cannot be allow. To watch before enforcing, use `mode: report`.",
+                    )
+                case "ask":
+                    raise Mistake(node.line, "`default: ask` is not supported by this version. Write `deny`.")
+            read_choice(node, "default", ["deny"])
+        if node := fields.get("mode"):
+            if included:
+                raise Mistake(node.line, "an included file cannot set `mode`. Set it in the main file.")
+            self._mode = Mode(read_choice(node, "mode", list(Mode)))
+
+    def _add_allow(self, rule: Rule, line: int) -> None:
+        twin = self._allows.setdefault(rule.id, rule)
+        if twin is not rule and replace(twin, source=rule.source) != rule:
+            raise Mistake(
+                line,
+                f"a different rule at {twin.source} also has the id {quoted(rule.id)}. "
+                "Merge the two, or give one an `id` of its own.",
+            )
+
+    def _include(self, node: Node, parent: Path, parents: tuple[str, ...]) -> None:
+        if isinstance(node.value, dict):
+            node = read_mapping(node, "an include", ["file"]).get("file", Node(node.line, None))
+        name = read_text(node, "include")
+        if not name.isprintable():
+            raise Mistake(node.line, "this file name has a control character in it. Remove it.")
+        path = parent.parent / name
+        identity = os.path.realpath(path)
+        if identity in parents:
+            raise Mistake(node.line, f"{quoted(name)} leads back to this file. Remove one of the includes.")
+        if len(parents) > _MAX_INCLUDE_DEPTH:
+            raise Mistake(node.line, f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep. Flatten them.")
+        try:
+            if identity in self._loaded:
+                self._before_read(path)  # The same file by another path, which may come to lead elsewhere.
+            else:
+                self._load_file(path, parents)
+        except OSError as error:
+            raise Mistake(
+                node.line, f"cannot read {path}: {error.strerror}. Paths start at this file's folder."
+            ) from None
+
+
+def _egress_section(document: Node, included: bool) -> dict[str, Node]:
+    # An empty file is never "no rules": it is what a reader sees while an editor saves.
+    if document.value is None:
+        raise Mistake(1, "the file is empty. A policy with no rules is `egress: {default: deny}`.")
+    if isinstance(document.value, dict) and (section := document.value.keys() & _KEYS):
+        if included and "egress" not in document.value:
+            return read_mapping(document, "an included file", _KEYS)
+        key = min(section)
+        raise Mistake(document.value[key].line, f"`{key}` belongs under `egress:`. Indent it below that line.")
+    if not isinstance(document.value, dict) or not document.value:
+        raise Mistake(document.line, "a policy starts with `egress:`, with `allow:` and its hosts below that.")
+    return read_mapping(read_mapping(document, "the file", ["egress"])["egress"], "`egress`", _KEYS)

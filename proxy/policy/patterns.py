@@ -1,0 +1,69 @@
+"""The `host` of a rule: a name, a name with what is below it, or a range of addresses."""
+
+import re
+from ipaddress import IPv6Address, ip_network
+
+from msgspec import Struct
+
+from proxy.policy.addresses import Network
+from proxy.policy.destination import Malformed, parse_address, parse_host
+
+
+class NamePattern(Struct, frozen=True):
+    name: str
+    itself: bool
+    below: bool
+
+    def __str__(self) -> str:
+        if not self.below:
+            return self.name
+        return f".{self.name}" if self.itself else f"*.{self.name}"
+
+
+class RangePattern(Struct, frozen=True):
+    network: Network
+
+    def __str__(self) -> str:
+        return str(self.network.network_address if self.network.num_addresses == 1 else self.network)
+
+
+class Everything(Struct, frozen=True):
+    """`*`, which only a deny may use."""
+
+    def __str__(self) -> str:
+        return "*"
+
+
+type Pattern = NamePattern | RangePattern | Everything
+
+
+def parse_pattern(text: str) -> Pattern:
+    if text == "*":
+        return Everything()
+    if "/" in text:
+        return RangePattern(parse_network(text))
+    prefix = "*." if text.startswith("*.") else "." if text.startswith(".") else ""
+    if "*" in text.removeprefix(prefix):
+        raise Malformed('a wildcard is a whole first label, as in "*.example.org"; for addresses write a range')
+    host = parse_host(text.removeprefix(prefix))
+    if isinstance(host, str):
+        return NamePattern(host, itself=prefix != "*.", below=prefix != "")
+    if prefix:
+        raise Malformed("an address takes no wildcard: write a range, such as 10.20.0.0/16")
+    return RangePattern(ip_network(host))
+
+
+def parse_network(text: str) -> Network:
+    """An address or a CIDR range. IPv4 written inside IPv6 comes out as IPv4."""
+    first, slash, bits = text.removeprefix("[").removesuffix("]").partition("/")
+    address = parse_address(first)
+    if not slash:
+        return ip_network(address)
+    mapped = ":" in first and not isinstance(address, IPv6Address)
+    length = int(bits) - 96 * mapped if re.fullmatch(r"0|[1-9][0-9]{0,2}", bits) else -1
+    if not 0 <= length <= address.max_prefixlen:
+        raise Malformed("a range is an address and a prefix length, such as 10.20.0.0/16")
+    network = ip_network(f"{address}/{length}", strict=False)
+    if network.network_address != address:
+        raise Malformed(f"it has bits set past the prefix: write {network} for the range or {address} alone")
+    return network

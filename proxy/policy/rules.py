@@ -1,0 +1,104 @@
+"""A rule, and the index that finds the rules for a host in time that does not grow with their number."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from proxy.policy.addresses import Network, within
+from proxy.policy.destination import Address, Host
+from proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern
+
+
+class Protocol(StrEnum):
+    WEB = "web"
+    TCP = "tcp"
+
+    @classmethod
+    def usual_on(cls, port: int) -> "Protocol":
+        return cls.WEB if port in (80, 443) else cls.TCP
+
+
+class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    host: Pattern
+    ports: tuple[int, ...] | None
+    """None is every port, which only a deny may have."""
+    purpose: str | None = None
+    resolves_to: tuple[Network, ...] = ()
+    host_gateway: bool = False
+    """Whether `resolves_to` names the Docker host, whose address only a running proxy knows."""
+    expires: datetime | None = None
+    """The first moment at which the rule no longer holds."""
+    protocol: Protocol | None = None
+    inspect: bool = False
+    source: str = ""
+    """Where it was written, as file:line."""
+
+    def fits(self, port: int) -> bool:
+        return self.ports is None or port in self.ports
+
+    def expired(self, now: float) -> bool:
+        return self.expires is not None and now >= self.expires.timestamp()
+
+    def names(self, address: Address) -> bool:
+        """Whether the rule's author wrote this address down, as `host` or in `resolves_to`."""
+        if isinstance(self.host, RangePattern):
+            return address in self.host.network
+        return within(address, self.resolves_to)
+
+    def protocol_on(self, port: int) -> Protocol:
+        return self.protocol or (Protocol.WEB if self.inspect else Protocol.usual_on(port))
+
+
+class RuleIndex:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._exact: dict[str, list[Rule]] = {}
+        self._below: dict[str, list[Rule]] = {}
+        self._everything: list[Rule] = []
+        ranges: dict[tuple[int, int], dict[int, list[Rule]]] = {}
+        for rule in rules:
+            match rule.host:
+                case NamePattern(name, itself, below):
+                    if itself:
+                        self._exact.setdefault(name, []).append(rule)
+                    if below:
+                        self._below.setdefault(name, []).append(rule)
+                case RangePattern(network):
+                    free_bits = network.max_prefixlen - network.prefixlen
+                    by_prefix = ranges.setdefault((network.version, free_bits), {})
+                    by_prefix.setdefault(int(network.network_address) >> free_bits, []).append(rule)
+                case Everything():
+                    self._everything.append(rule)
+        self._ranges = sorted(ranges.items())
+
+    def tiers(self, host: Host) -> Iterator[list[Rule]]:
+        """The rules whose host matches, in groups of equal specificity, the most specific first."""
+        if isinstance(host, str):
+            if rules := self._exact.get(host):
+                yield rules
+            while host := host.partition(".")[2]:
+                if rules := self._below.get(host):
+                    yield rules
+        else:
+            for (version, free_bits), by_prefix in self._ranges:
+                if version == host.version and (rules := by_prefix.get(int(host) >> free_bits)):
+                    yield rules
+        if self._everything:
+            yield self._everything
+
+    def governing(self, host: Host, port: int) -> list[Rule]:
+        """Of the rules that fit the port, those with the most specific host, in the policy's order."""
+        for tier in self.tiers(host):
+            if fitting := [rule for rule in tier if rule.fits(port)]:
+                return fitting
+        return []
+
+    def closest(self, host: Host) -> Rule | None:
+        """The most specific rule for this host on any port."""
+        return next((tier[0] for tier in self.tiers(host)), None)
+
+    def wildcard_under(self, host: Host) -> Rule | None:
+        """A rule for what is below this very name."""
+        return self._below[host][0] if isinstance(host, str) and host in self._below else None

@@ -1,0 +1,16 @@
+"""Text that a sandbox chose stays text: it cannot break a line, a header or a terminal."""
+
+
+def printable(text: str, limit: int = 255) -> str:
+    """`text` as printable ASCII, with backslash escapes for the rest, cut to about `limit` characters."""
+    shown = text[:limit].encode("unicode_escape").decode("ascii")
+    return shown if len(text) <= limit and len(shown) <= limit else shown[:limit] + "..."
+
+
+def inert(text: str) -> str:
+    """`text` with only its unprintable characters escaped, for prose that may be in any language."""
+    return "".join(char if char.isprintable() else printable(char) for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
