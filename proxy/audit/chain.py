@@ -1,0 +1,84 @@
+"""The format of one line of the log.
+
+A line is a JSON object whose last field seals the bytes before it: `hash` is their SHA-256, or `hmac`
+their HMAC-SHA256 if the log has a key. `prev`, inside those bytes, is the seal of the record before.
+"""
+
+import hashlib
+import hmac
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from proxy.errors import SetupError
+
+type Record = dict[str, Any]
+
+VERSION = 1
+GENESIS = "0" * 64
+MAX_LINE = 2**20
+_MIN_KEY = 16
+_SEAL = re.compile(rb',"(hash|hmac)":"([0-9a-f]{64})"\}\r?\n?')
+_SEAL_START = b',"h'
+
+
+class Link(Struct, frozen=True):
+    """A line that has the shape of a record. `holds` says whether it is also unaltered."""
+
+    record: Record
+    body: bytes
+    seal: str
+    keyed: bool
+
+    @property
+    def seq(self) -> int:
+        return int(self.record["seq"])
+
+    def holds(self, key: bytes | None) -> bool:
+        return self.keyed == (key is not None) and hmac.compare_digest(self.seal, _digest(self.body, key))
+
+
+def seal(record: Record, key: bytes | None) -> tuple[bytes, str]:
+    """The line to write, and its seal."""
+    body = msgspec.json.encode(record)[:-1]
+    digest = _digest(body, key)
+    return b'%s,"%s":"%s"}\n' % (body, b"hash" if key is None else b"hmac", digest.encode()), digest
+
+
+def parse_link(line: bytes) -> Link | None:
+    line = line.removeprefix(b"\xef\xbb\xbf")
+    start = line.rfind(_SEAL_START)
+    match = _SEAL.fullmatch(line, max(start, 0))
+    record = parse_record(line)
+    if match is None or record is None:
+        return None
+    return Link(record, line[:start], match[2].decode(), keyed=match[1] == b"hmac")
+
+
+def parse_record(line: bytes) -> Record | None:
+    try:
+        record = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    shaped = isinstance(record, dict) and type(record.get("seq")) is int and isinstance(record.get("event"), str)
+    return record if shaped else None
+
+
+def read_key(path: Path | None) -> bytes | None:
+    if path is None:
+        return None
+    fix = f"Make one with: (umask 077; openssl rand -hex 32 > {path})"
+    try:
+        key = path.read_bytes().strip()
+    except OSError as error:
+        raise SetupError(f"Cannot read the audit key {path}: {error.strerror}. {fix}") from None
+    if len(key) < _MIN_KEY:
+        raise SetupError(f"The audit key {path} is shorter than {_MIN_KEY} bytes. {fix}")
+    return key
+
+
+def _digest(body: bytes, key: bytes | None) -> str:
+    return hashlib.sha256(body).hexdigest() if key is None else hmac.digest(key, body, "sha256").hex()

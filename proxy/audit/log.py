@@ -1,0 +1,165 @@
+"""Writing the log. A record is either in the file, whole, when `append` returns, or `append` raises."""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from proxy.audit.chain import MAX_LINE, VERSION, Record, parse_record, seal
+from proxy.audit.files import first_seq_in_name, rotated_files, rotated_name
+from proxy.audit.resume import find_end
+from proxy.errors import SetupError
+
+
+class AuditLog:
+    def __init__(self, path: Path, *, instance: str, max_size: int, keep: int, key: bytes | None = None) -> None:
+        self.path = path
+        self.listeners: list[Callable[[Record, bytes], None]] = []
+        """Told of each record and its line once it is written."""
+        self._instance = instance
+        self._max_size = max_size
+        self._keep = keep
+        self._key = key
+        self._file: int | None = None
+        self._size = 0
+        self._unfinished = 0
+        """Bytes at the end of the file that are not a whole record, and go before the next is written."""
+        self._notes: Record = {}
+        """What the next record says about the log itself."""
+        self._expired: list[Path] = []
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._open()
+            self._lock = _lock(path)
+            try:
+                end = find_end(path, key)
+            except BaseException:
+                self.close()
+                raise
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write the audit log {path}: {error.strerror}. Give another --audit-log."
+            ) from None
+        self._seq, self._prev = end.seq, end.seal
+        if end.torn:
+            self._unfinished = len(end.torn)
+            self._notes["torn"] = end.torn.decode("utf-8", "backslashreplace")
+
+    def append(self, event: str, fields: Record) -> None:
+        """Write one record, without fsync. Raises `OSError` if it cannot, and then the chain has not moved."""
+        file = self._ready()
+        record = {
+            "v": VERSION,
+            "instance": self._instance,
+            "seq": self._seq + 1,
+            "time": _timestamp(),
+            "event": event,
+            **fields,
+            **self._notes,
+            "prev": self._prev,
+        }
+        line, digest = seal(record, self._key)
+        self._write(file, line)
+        self._seq, self._prev = self._seq + 1, digest
+        if self._notes:
+            self._notes = {}
+            self._delete_expired()
+        for listener in self.listeners:
+            listener(record, line)
+
+    def follow_path(self) -> None:
+        """If someone moved or deleted the file, let the next record start a new one where it belongs."""
+        with suppress(OSError):
+            if self._file is None or os.path.samestat(os.fstat(self._file), self.path.stat()):
+                return
+        self._close_file()
+
+    def close(self) -> None:
+        self._close_file()
+        os.close(self._lock)
+
+    def _ready(self) -> int:
+        file = self._open() if self._file is None else self._file
+        if self._unfinished:
+            self._cut_unfinished(file)
+        if self._size >= self._max_size:
+            self._rotate()
+            file = self._open()
+        return file
+
+    def _open(self) -> int:
+        file = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o640)
+        status = os.fstat(file)
+        if not stat.S_ISREG(status.st_mode):
+            os.close(file)
+            raise OSError(0, "it is not a regular file (for standard output, add --audit-stdout)")
+        self._file, self._size, self._unfinished = file, status.st_size, 0
+        return file
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            file, self._file = self._file, None
+            with suppress(OSError):
+                os.close(file)
+
+    def _write(self, file: int, line: bytes) -> None:
+        written = 0
+        try:
+            while written < len(line):
+                written += os.write(file, line[written:])
+        except OSError:
+            self._unfinished = written
+            with suppress(OSError):
+                self._cut_unfinished(file)
+            raise
+        self._size += written
+
+    def _cut_unfinished(self, file: int) -> None:
+        self._size = max(os.fstat(file).st_size - self._unfinished, 0)
+        os.ftruncate(file, self._size)
+        self._unfinished = 0
+
+    def _rotate(self) -> None:
+        self._close_file()
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            first = parse_record(file.readline(MAX_LINE))
+            target = rotated_name(self.path, first["seq"] if first else self._seq)
+            if target.exists():
+                raise OSError(0, f"{target} is in the way of a rotation")
+            self.path.rename(target)
+        # Retention is declared in the chain before it happens, so that `verify` can tell it from theft.
+        older = rotated_files(self.path)
+        if len(older) > self._keep:
+            self._expired = older[: -self._keep]
+            self._notes["kept_from"] = first_seq_in_name(older[-self._keep])
+
+    def _delete_expired(self) -> None:
+        while self._expired:
+            with suppress(OSError):
+                self._expired.pop(0).unlink()
+
+
+def _lock(log: Path) -> int:
+    lock = os.open(log.with_name(f".{log.name}.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise SetupError(
+            f"Another egressgate is writing {log}. Stop it, or give this one its own --state-dir or --audit-log."
+        ) from None
+    return lock
+
+
+def _timestamp() -> str:
+    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+    return f"{_whole_second(seconds)}.{milliseconds:03d}Z"
+
+
+@lru_cache(maxsize=1)
+def _whole_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

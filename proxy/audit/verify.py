@@ -1,0 +1,127 @@
+"""Checking a log's chain, and naming the first record that was edited, is missing or is out of order."""
+
+from collections.abc import Iterator
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from proxy.audit.chain import GENESIS, VERSION, Link, parse_link, parse_record
+from proxy.audit.files import first_seq_in_name, open_all, read_lines
+from proxy.errors import SetupError
+
+
+class Damage(StrEnum):
+    EDITED = auto()
+    MISSING = auto()
+    REORDERED = auto()
+    FOREIGN = auto()
+
+
+class Fault(Struct, frozen=True):
+    kind: Damage
+    seq: int
+    file: str
+    line: int
+    message: str
+
+
+class Report(Struct):
+    records: int = 0
+    files: int = 0
+    first_seq: int | None = None
+    last_seq: int | None = None
+    last_seal: str | None = None
+    """Keep it elsewhere, and a later check can show that the end of the log was not cut off."""
+    unfinished: bool = False
+    """Whether the last line is incomplete, as it is after a crash or in the middle of a write."""
+    fault: Fault | None = None
+
+
+class _Line(Struct, frozen=True):
+    file: str
+    number: int
+    text: bytes
+    last_file: bool
+
+    def fault(self, kind: Damage, seq: int, message: str) -> Fault:
+        return Fault(kind, seq, self.file, self.number, message)
+
+
+def verify_log(log: Path, key: bytes | None = None, *, partial: bool = False) -> Report:
+    """Check `log` and its rotated files. With `partial`, the records may start anywhere in the chain."""
+    with open_all(log) as files:
+        report = Report(files=len(files))
+        report.fault = _first_fault(_lines(files), key, report, None if partial else first_seq_in_name(log) or 1)
+        return report
+
+
+def _lines(files: list[BinaryIO]) -> Iterator[_Line]:
+    for file in files:
+        for number, text in enumerate(read_lines(file), start=1):
+            if text.strip():
+                yield _Line(file.name, number, text, file is files[-1])
+
+
+def _first_fault(lines: Iterator[_Line], key: bytes | None, report: Report, due_from: int | None) -> Fault | None:
+    first: _Line | None = None
+    for line in lines:
+        link = parse_link(line.text)
+        if link is None and line.last_file and not line.text.endswith(b"\n") and next(lines, None) is None:
+            report.unfinished = True
+            break
+        if fault := _check_seal(line, link, key, report):
+            return fault
+        assert link
+        if first is None:
+            first, report.first_seq = line, link.seq
+        if fault := _check_order(line, link, report, lines):
+            return fault
+        if due_from is not None:
+            due_from = max(due_from, link.record.get("kept_from", 0))
+        report.records, report.last_seq, report.last_seal = report.records + 1, link.seq, link.seal
+    if first and due_from is not None and report.first_seq is not None and report.first_seq > due_from:
+        what = f"{_span(due_from, report.first_seq - 1)} missing, and the log does not say that retention took"
+        return first.fault(Damage.MISSING, due_from, f"{what} them (if you archived them, add --partial)")
+    return None
+
+
+def _check_seal(line: _Line, link: Link | None, key: bytes | None, report: Report) -> Fault | None:
+    due = (report.last_seq or 0) + 1
+    if link is None:
+        if record := parse_record(line.text):
+            return line.fault(Damage.EDITED, record["seq"], f"record {record['seq']} was edited: it has no seal")
+        return line.fault(Damage.FOREIGN, due, f"this line, where record {due} should be, is not a record")
+    if link.keyed and key is None and not report.records:
+        raise SetupError(f"{line.file} is sealed with a key. Give it with --audit-key-file.")
+    if not link.holds(key):
+        seq = due if report.records else link.seq
+        if key is not None and not link.keyed:
+            return line.fault(Damage.EDITED, seq, f"record {seq} was not sealed with a key")
+        doubt = ", or this is not the log's key" if key is not None and not report.records else ""
+        return line.fault(Damage.EDITED, seq, f"record {seq} was edited{doubt}")
+    if link.record.get("v") != VERSION:
+        raise SetupError(f"{line.file} was written by a newer egressgate. Upgrade to check it.")
+    return None
+
+
+def _check_order(line: _Line, link: Link, report: Report, later: Iterator[_Line]) -> Fault | None:
+    if report.last_seq is None:
+        if link.seq == 1 and link.record.get("prev") != GENESIS:
+            return line.fault(Damage.EDITED, 1, "record 1 does not start a chain")
+        return None
+    due = report.last_seq + 1
+    if link.seq < due:
+        return line.fault(Damage.REORDERED, link.seq, f"record {link.seq} is out of order: it follows {due - 1}")
+    if link.seq > due:
+        if any((record := parse_record(other.text)) and record["seq"] == due for other in later):
+            return line.fault(Damage.REORDERED, due, f"record {due} is out of order: {link.seq} is in its place")
+        return line.fault(Damage.MISSING, due, f"{_span(due, link.seq - 1)} missing")
+    if link.record.get("prev") != report.last_seal:
+        return line.fault(Damage.EDITED, due - 1, f"record {due - 1} was replaced: record {due} follows another")
+    return None
+
+
+def _span(first: int, last: int) -> str:
+    return f"record {first} is" if first == last else f"records {first} to {last} are"
