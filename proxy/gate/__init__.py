@@ -1,0 +1,1 @@
+"""The one path out: decide, resolve, vet, record, dial, account. No other code decides or dials."""

@@ -1,0 +1,104 @@
+"""A client's connection, its passage to an origin, and the set of all that are open."""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from proxy.policy.decision import Decision, Reason
+from proxy.policy.destination import Address, Destination
+from proxy.policy.policy import Site
+
+_BOOT = secrets.token_hex(4)
+_numbers = itertools.count(1)
+
+
+@dataclass(slots=True)
+class Passage:
+    """Leave to talk to one destination, at the addresses that were vetted for it. Only the gate makes one."""
+
+    destination: Destination
+    decision: Decision
+    addresses: tuple[Address, ...]
+    site: Site
+    opened_at: float = field(default_factory=time.monotonic)
+    address: str | None = None
+    """The one that answered."""
+    failure: Reason | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    metered: tuple[int, int] = (0, 0)
+    """How much of the two counts the metrics already have."""
+
+
+@dataclass(slots=True, eq=False)
+class Connection:
+    client: str
+    task: asyncio.Task[object]
+    id: str = field(default_factory=lambda: f"{_BOOT}-{next(_numbers)}")
+    active_at: float = field(default_factory=time.monotonic)
+    passage: Passage | None = None
+    """One at a time: a keep-alive client that turns to another host gives up the one before."""
+    cut_for: Reason | None = None
+    wind_down: Callable[[], None] | None = None
+    """Set by a protocol that has natural pauses: ends the connection if it is in one."""
+
+    def cut(self, reason: Reason) -> None:
+        if self.cut_for is None:
+            self.cut_for = reason
+            self.task.cancel()
+
+
+class Connections:
+    def __init__(self, per_client: int, in_all: int) -> None:
+        self._per_client = per_client
+        self._in_all = in_all
+        self._open: set[Connection] = set()
+        self._by_client: Counter[str] = Counter()
+        self.draining = False
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __iter__(self) -> Iterator[Connection]:
+        return iter(tuple(self._open))
+
+    def why_no_room(self, client: str) -> str | None:
+        if self._by_client[client] >= self._per_client:
+            return f"This client has {self._per_client} connections. Close some, or raise --max-client-connections."
+        if len(self._open) >= self._in_all:
+            return f"The proxy has {self._in_all} connections open. Try again later, or raise --max-connections."
+        return None
+
+    def add(self, connection: Connection) -> None:
+        self._open.add(connection)
+        self._by_client[connection.client] += 1
+
+    def discard(self, connection: Connection) -> None:
+        if connection in self._open:
+            self._open.remove(connection)
+            self._by_client[connection.client] -= 1
+            if not self._by_client[connection.client]:
+                del self._by_client[connection.client]
+
+    def cut_idle(self, timeout: float) -> None:
+        oldest = time.monotonic() - timeout
+        for connection in self:
+            if connection.active_at < oldest:
+                connection.cut(Reason.IDLE_TIMEOUT)
+
+    async def drain(self, timeout: float) -> None:
+        """Let connections finish for `timeout` seconds, then cut the rest."""
+        self.draining = True
+        for connection in self:
+            if connection.wind_down:
+                connection.wind_down()
+        if self._open and timeout:
+            await asyncio.wait([connection.task for connection in self], timeout=timeout)
+        for connection in self:
+            connection.cut(Reason.SHUTDOWN)
+        if self._open:
+            await asyncio.wait([connection.task for connection in self])

@@ -1,0 +1,33 @@
+"""The hosts file, read again when it changes."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from proxy.gate.stamps import Stamp, stamp
+from proxy.policy.destination import Address, Host, Malformed, parse_address, parse_host
+
+
+class HostsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp: Stamp = None
+        self._names: dict[Host, dict[Address, None]] = {}
+        self.refresh()
+
+    def get(self, name: str) -> tuple[Address, ...]:
+        return tuple(self._names.get(name, ()))
+
+    def refresh(self) -> None:
+        if (current := stamp(self._path)) == self._stamp:
+            return
+        try:
+            text = self._path.read_text("utf-8-sig", errors="replace") if current else ""
+        except OSError:
+            return
+        self._stamp, self._names = current, {}
+        for line in text.splitlines():
+            address, *names = line.partition("#")[0].split() or [""]
+            for name in names:
+                with suppress(Malformed):
+                    parsed = parse_address(address)
+                    self._names.setdefault(parse_host(name), {})[parsed] = None

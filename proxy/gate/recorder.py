@@ -1,0 +1,132 @@
+"""What goes on record, and in what words. Every decision is counted in the metrics here too."""
+
+import logging
+import re
+import time
+from collections import Counter
+
+from proxy.audit.chain import Record
+from proxy.audit.flood import Flood
+from proxy.audit.log import AuditLog
+from proxy.gate.connection import Connection, Passage
+from proxy.gate.metrics import Metrics
+from proxy.policy.decision import Decision, Reason, Verdict
+from proxy.policy.policy import Policy
+from proxy.text import printable
+
+logger = logging.getLogger(__name__)
+
+_AGENT = "anonymous"
+_MAX_PATH = 1024
+
+
+class Recorder:
+    def __init__(self, log: AuditLog, metrics: Metrics, *, paths: bool, refusal_burst: int) -> None:
+        self._log = log
+        self._metrics = metrics
+        self._paths = paths
+        self._flood = Flood(refusal_burst)
+        self._digest = ""
+        self._lost: Counter[str] = Counter()
+        """Records, by event, that the log did not take since it last took one."""
+
+    @property
+    def failing(self) -> bool:
+        return bool(self._lost)
+
+    def allowed(self, connection: Connection, passage: Passage, method: str | None, path: str | None) -> bool:
+        """Whether the record is written. If it is not, the traffic may not pass."""
+        record = self._decision(connection, passage.decision, method, path)
+        record["address"] = passage.address or str(passage.addresses[0])
+        if written := self.write("decision", record, count_loss=False):
+            self._metrics.count(passage.decision)
+        return written
+
+    def refused(self, connection: Connection, decision: Decision, method: str | None, path: str | None) -> None:
+        self._metrics.count(decision)
+        record = self._decision(connection, decision, method, path)
+        if not self._flood.absorbs(record):
+            self.write("decision", record)
+
+    def closed(self, connection: Connection, passage: Passage, reason: Reason) -> None:
+        self._metrics.meter(passage)
+        self._metrics.closes.labels(reason).inc()
+        decision = passage.decision
+        self.write(
+            "close",
+            {
+                "id": connection.id,
+                "reason": reason,
+                "rule": decision.rule,
+                "host": decision.host,
+                "port": decision.port,
+                "client": connection.client,
+                "agent": _AGENT,
+                "address": passage.address,
+                "bytes_up": passage.bytes_up,
+                "bytes_down": passage.bytes_down,
+                "seconds": round(time.monotonic() - passage.opened_at, 3),
+            },
+        )
+
+    def policy_loaded(self, policy: Policy) -> None:
+        self._digest = policy.digest
+        self._metrics.show(policy)
+        rules = {"allows": len(policy.allows), "denies": len(policy.denies)}
+        self.write("policy", {"action": "loaded", "mode": policy.mode, **rules})
+
+    def policy_rejected(self, why: str) -> None:
+        self._metrics.reload_failures.inc()
+        self.write("policy", {"action": "rejected", "detail": printable(why, 2000)})
+
+    def tick(self) -> None:
+        """Call once a second, and last of all."""
+        self._log.follow_path()
+        self.recover()
+        for summary in self._flood.tick():
+            self.write("decision", summary)
+
+    def recover(self) -> bool:
+        """Whether the log takes records. After a failure, the first that it takes says what was lost."""
+        if self._lost:
+            gap = Decision(verdict=Verdict.DENY, reason=Reason.AUDIT_FAILED).to_dict()
+            lost = {event: count for event, count in self._lost.items() if count}
+            try:
+                self._log.append("decision", {**gap, "count": lost.get("decision", 0), "lost": lost})
+            except OSError:
+                return False
+            self._lost.clear()
+            logger.warning("The audit log takes records again, so traffic flows again.")
+        return True
+
+    def write(self, event: str, record: Record, *, count_loss: bool = True) -> bool:
+        record["policy"] = self._digest
+        try:
+            if self.recover():
+                self._log.append(event, record)
+                return True
+        except OSError as error:
+            logger.error(
+                "Cannot write %s: %s. All new traffic is refused until it can.",
+                self._log.path,
+                error.strerror,
+            )
+        self._metrics.audit_failures.inc()
+        self._lost[event] += record.get("count", 1) if count_loss else 0
+        return False
+
+    def _decision(self, connection: Connection, decision: Decision, method: str | None, path: str | None) -> Record:
+        record: Record = {
+            "id": connection.id,
+            **decision.to_dict(),
+            "client": connection.client,
+            "agent": _AGENT,
+        }
+        if decision.purpose:
+            record["purpose"] = decision.purpose
+        if method:
+            record["method"] = method
+        if path and self._paths:
+            # The query, the fragment and path parameters are where tokens travel.
+            record["path"] = printable(re.split(r"[?#;]", path, maxsplit=1)[0], _MAX_PATH)
+        return record

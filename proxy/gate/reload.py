@@ -1,0 +1,91 @@
+"""Keeping the policy in force equal to the files on disk. A reload is all or nothing.
+
+The files are polled, not watched with inotify: `stat` sees through renames, swapped symbolic links, bind
+mounts and network file systems alike, wherever an include lies.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from proxy.gate.crashes import report_crash
+from proxy.gate.gate import Gate
+from proxy.gate.metrics import Metrics
+from proxy.gate.recorder import Recorder
+from proxy.gate.stamps import Stamp, stamp
+from proxy.policy.policy import Policy
+from proxy.policy.problems import PolicyError
+from proxy.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_POLL = 0.25
+
+
+class PolicyFiles:
+    """The policy's files, and how each looked when it was last read."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.as_read: dict[Path, Stamp] = {}
+
+    def load(self) -> Policy:
+        self.as_read = {}
+        return self._settings.load_policy(lambda path: self.as_read.setdefault(path, stamp(path)))
+
+    def as_now(self) -> dict[Path, Stamp]:
+        return {path: stamp(path) for path in self.as_read}
+
+
+class Reloader:
+    def __init__(self, files: PolicyFiles, gate: Gate, recorder: Recorder, metrics: Metrics) -> None:
+        self._files = files
+        self._gate = gate
+        self._recorder = recorder
+        self._metrics = metrics
+        self._asked = asyncio.Event()
+        self.problem: str | None = None
+        """Why the files on disk are not in force, while they are not."""
+
+    def ask(self) -> None:
+        """Reload now, changed or not."""
+        self._asked.set()
+
+    async def run(self) -> None:
+        before = self._files.as_read
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._asked.wait(), _POLL)
+            now = self._files.as_now()
+            # Half a file may be a valid policy that lacks its denies, so wait until the writing has stopped.
+            if self._asked.is_set() or (now != self._files.as_read and now == before):
+                self._asked.clear()
+                await self._reload()
+            before = now
+
+    async def _reload(self) -> None:
+        try:
+            policy = await asyncio.to_thread(self._files.load)
+        except PolicyError as error:
+            return self._reject(str(error))
+        except Exception as error:
+            report_crash(error)
+            return self._reject(f"the loader failed with {type(error).__name__}")
+        if self._files.as_now() != self._files.as_read:
+            return None  # Changed again while it was read: the next poll comes back to it.
+        self._gate.enforce(policy)
+        self.problem = None
+        self._metrics.stale_policy.set(0)
+        logger.info("Reloaded: %s", policy)
+        return None
+
+    def _reject(self, problem: str) -> None:
+        self.problem = problem
+        self._metrics.stale_policy.set(1)
+        self._recorder.policy_rejected(problem)
+        logger.error(
+            "POLICY NOT RELOADED. The last good one (%s) stays in force.\n%s",
+            self._gate.policy.digest,
+            problem,
+        )

@@ -1,0 +1,56 @@
+"""Where the proxy stands: which destinations lead back to it, to the sandboxes or to the Docker host."""
+
+import errno
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from proxy.gate.dialer import family_of
+from proxy.gate.resolver import ResolveError, Resolver
+from proxy.policy.addresses import Network
+from proxy.policy.decision import Decision
+from proxy.policy.destination import Address, Destination, Host, parse_address
+from proxy.policy.policy import Site
+from proxy.settings import Endpoint
+
+
+class Surroundings:
+    def __init__(self, resolver: Resolver, sandboxes: tuple[Network, ...], host_gateway: Host) -> None:
+        self._resolver = resolver
+        self._host_gateway = host_gateway
+        self._listening: dict[int, set[Address]] = {}
+        self.site = Site(sandboxes=sandboxes)
+        """What holds for every destination."""
+
+    def listening_on(self, endpoint: Endpoint) -> None:
+        self._listening.setdefault(endpoint.port, set()).add(parse_address(endpoint.host))
+
+    async def site_for(self, decision: Decision, addresses: Sequence[Address]) -> Site:
+        """What the policy must know to vet these addresses."""
+        port = decision.port or 0
+        wants_gateway = decision.matched is not None and decision.matched.host_gateway
+        if port not in self._listening and not wants_gateway:
+            return self.site
+        gateway = await self._gateway() if wants_gateway else ()
+        bound = self._listening.get(port, set())
+        everywhere = any(address.is_unspecified for address in bound)
+        # A port that a container publishes is also reached at the host's address.
+        own = (a for a in addresses if a in bound or (everywhere and (a in gateway or _is_local(a))))
+        return Site(frozenset(Destination(address, port) for address in own), self.site.sandboxes, gateway)
+
+    async def _gateway(self) -> tuple[Address, ...]:
+        if not isinstance(self._host_gateway, str):
+            return (self._host_gateway,)
+        with suppress(ResolveError):
+            return await self._resolver.resolve(self._host_gateway)
+        return ()
+
+
+def _is_local(address: Address) -> bool:
+    """Only an address of this machine can be bound. In doubt the answer is yes, which refuses."""
+    try:
+        with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+            probe.bind((str(address), 0))
+    except OSError as error:
+        return error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+    return True

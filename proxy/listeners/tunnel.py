@@ -1,0 +1,101 @@
+"""A tunnel. No byte of the client's reaches the origin until its first bytes have passed their check."""
+
+import socket
+import typing
+
+from proxy.gate import complaints
+from proxy.gate.connection import Connection, Passage
+from proxy.gate.gate import Gate
+from proxy.listeners import hello
+from proxy.listeners.client import Client, abort
+from proxy.listeners.opening import Opening
+from proxy.listeners.relay import Relay
+from proxy.policy.destination import Malformed
+from proxy.policy.request import is_http
+from proxy.policy.rules import Protocol
+
+
+class HandOver(typing.Protocol):
+    """Serves a client whose HTTP can be read, and asks the gate about each request.
+
+    With an `origin`, the client is inside the tunnel of its passage; without, it speaks to a proxy.
+    The caller closes both sockets.
+    """
+
+    async def __call__(
+        self,
+        connection: Connection,
+        client: socket.socket,
+        received: bytes,
+        *,
+        origin: socket.socket | None = None,
+        tls: bool = False,
+    ) -> None: ...
+
+
+class Tunnel:
+    def __init__(
+        self, gate: Gate, hand_over: HandOver, connection: Connection, passage: Passage, client: Client
+    ) -> None:
+        self._gate = gate
+        self._hand_over = hand_over
+        self._connection = connection
+        self._passage = passage
+        self._client = client
+
+    async def run(self, go_ahead: bytes) -> None:
+        """Dial, tell the client `go_ahead`, and carry its traffic to the end."""
+        origin = await self._gate.dial(self._passage)
+        relay = Relay(self._connection, self._passage, self._client.socket, origin)
+        try:
+            await self._client.send(go_ahead)
+            if self._passage.decision.protocol is Protocol.TCP:
+                await self._carry_anything(relay)
+            else:
+                await self._carry_web(relay, origin)
+        finally:
+            relay.stop()
+            if self._connection.cut_for:
+                abort(origin)
+            origin.close()
+
+    async def _carry_anything(self, relay: Relay) -> None:
+        self._client.refusal_format = None
+        relay.down.start()  # The server may speak first, and the client may be silent for as long as it likes.
+        if self._client.received or await self._client.read_more():
+            opening = Opening(self._gate, self._connection, self._client)
+            if await self._starts_tls(opening):
+                await self._check_hello(opening)
+        await self._relay(relay)
+
+    async def _carry_web(self, relay: Relay, origin: socket.socket) -> None:
+        opening = Opening(self._gate, self._connection, self._client)
+        if tls := await self._starts_tls(opening):
+            await self._check_hello(opening)
+            if not self._passage.decision.inspect:
+                return await self._relay(relay)
+        else:
+            await opening.until_line()
+            if not is_http(self._client.received):
+                raise self._gate.reject(self._connection, complaints.NOT_WEB)
+        self._client.refusal_format = None
+        return await self._hand_over(self._connection, self._client.socket, self._client.take(), origin=origin, tls=tls)
+
+    async def _starts_tls(self, opening: Opening) -> bool:
+        await opening.until_hello(lambda data: len(data) > 1 or not hello.could_be_tls(data))
+        return hello.could_be_tls(self._client.received)
+
+    async def _check_hello(self, opening: Opening) -> None:
+        self._client.refusal_format = lambda _: hello.ACCESS_DENIED
+        reader = hello.HelloReader()
+        try:
+            await opening.until_hello(reader.complete)
+        except Malformed as error:
+            raise self._gate.reject(self._connection, complaints.malformed(error)) from None
+        self._gate.confirm_sni(self._connection, self._passage, reader.server_name)
+
+    async def _relay(self, relay: Relay) -> None:
+        self._client.refusal_format = None
+        relay.up.start(self._client.take())
+        relay.down.start()
+        await relay.finished()

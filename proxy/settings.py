@@ -1,0 +1,192 @@
+"""Where the proxy listens, logs and stores, and its limits.
+
+Each setting is declared once. From here it becomes a flag of `serve`, an `EGRESSGATE_*` variable and an
+`egress_*` option of the standalone addon.
+"""
+
+import re
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from proxy.errors import SetupError
+from proxy.policy.addresses import Network
+from proxy.policy.destination import (
+    Host,
+    Malformed,
+    join_authority,
+    parse_address,
+    parse_host,
+    split_authority,
+)
+from proxy.policy.loader import MAX_SIZE, MAX_VALUES, load_policy
+from proxy.policy.patterns import parse_network
+from proxy.policy.policy import Policy
+from proxy.units import format_size, parse_count, parse_duration, parse_size
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return join_authority(self.host, self.port)
+
+
+def parse_endpoint(text: str) -> Endpoint:
+    """`address:port`, where port 0 asks for any free one."""
+    host, _, port = text.rpartition(":")
+    try:
+        if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+            raise Malformed("no port")
+        return Endpoint(str(parse_address("127.0.0.1" if host == "localhost" else host)), int(port))
+    except Malformed:
+        raise ValueError(f"{text!r} is not address:port, such as 127.0.0.1:3128 or [::]:3128") from None
+
+
+def _parse_resolver(text: str) -> Endpoint:
+    host, port = split_authority(text)
+    return Endpoint(str(parse_address(host)), port or 53)
+
+
+def parse_switch(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1", "yes")
+
+
+def _parse_log(text: str) -> Path:
+    if text == "-":
+        raise ValueError("the chain needs a file. For a copy on standard output, add --audit-stdout")
+    return Path(text)
+
+
+def _parse_instance(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,128}", text):
+        raise ValueError("write up to 128 ASCII characters with no spaces")
+    return text
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How one setting is written."""
+
+    default: str | None
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    group: str
+    many: bool = False
+    """Whether it may be repeated, or hold several values with commas between them."""
+
+    def read(self, text: str | None) -> Any:
+        if self.many:
+            return tuple(self.parse(item) for item in map(str.strip, (text or "").split(",")) if item)
+        return None if text is None else self.parse(text)
+
+
+def _in_group(group: str) -> Callable[..., Any]:
+    def setting(default: str | None, parse: Callable[[str], Any], metavar: str, help: str, many: bool = False) -> Any:
+        spec = Spec(default, parse, metavar, help, group, many)
+        return field(default=spec.read(default), metadata={"spec": spec})
+
+    return setting
+
+
+_basic, _audit, _network, _limit = map(_in_group, ("Basics", "Audit log", "Network", "Limits"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    policy: Path = _basic("egress.yaml", Path, "FILE", "The policy to enforce.")
+    listen: Endpoint = _basic("127.0.0.1:3128", parse_endpoint, "ADDR:PORT", "Where clients connect.")
+    admin: Endpoint = _basic("127.0.0.1:9128", parse_endpoint, "ADDR:PORT", "Where metrics, health and the API are.")
+    state_dir: Path = _basic(".egressgate", Path, "DIR", "Where the CA, the admin token and the audit log are kept.")
+    admin_token_file: Path | None = _basic(
+        None, Path, "FILE", "The admin token. Default: one made in the state folder."
+    )
+    instance: str | None = _basic(
+        None, _parse_instance, "NAME", "This proxy's name in its records. Default: the host name."
+    )
+
+    audit_log: Path | None = _audit(None, _parse_log, "FILE", "Default: audit.jsonl in the state folder.")
+    audit_stdout: bool = _audit("false", parse_switch, "", "Copy every record to standard output.")
+    audit_paths: bool = _audit("false", parse_switch, "", "Record the path of each readable request, never its query.")
+    audit_key_file: Path | None = _audit(None, Path, "FILE", "A key that makes the chain an HMAC.")
+    audit_max_size: int = _audit("100MiB", parse_size, "SIZE", "The size at which the log is rotated.")
+    audit_keep: int = _audit("10", parse_count, "N", "How many rotated files are kept.")
+    audit_refusal_burst: int = _audit(
+        "1000",
+        parse_count,
+        "N",
+        "Refusals per client that are recorded one by one; a longer flood is counted.",
+    )
+
+    resolver: tuple[Endpoint, ...] = _network(
+        None, _parse_resolver, "ADDR[:PORT]", "A DNS server to ask instead of the system's.", many=True
+    )
+    hosts_file: Path = _network("/etc/hosts", Path, "FILE", "Names that are answered without DNS.")
+    host_gateway: Host = _network("host.docker.internal", parse_host, "HOST", "What host-gateway means in resolves_to.")
+    sandbox_subnet: tuple[Network, ...] = _network(
+        None, parse_network, "CIDR", "A network that sandboxes are on, and that is never dialled.", many=True
+    )
+    origin_ca: tuple[Path, ...] = _network(
+        None, Path, "FILE", "A CA to trust, beside the public ones, for inspected origins.", many=True
+    )
+
+    max_head: int = _limit("64KiB", parse_size, "SIZE", "The largest request head, inside TLS too.")
+    max_client_hello: int = _limit("32KiB", parse_size, "SIZE", "The largest TLS ClientHello.")
+    head_timeout: float = _limit("15s", parse_duration, "TIME", "The time to send a head or a ClientHello.")
+    dns_timeout: float = _limit("5s", parse_duration, "TIME", "The time to resolve a name.")
+    connect_timeout: float = _limit("10s", parse_duration, "TIME", "The time to reach an origin.")
+    idle_timeout: float = _limit("15m", parse_duration, "TIME", "How long a connection may be silent both ways.")
+    drain_timeout: float = _limit("25s", parse_duration, "TIME", "How long open connections may go on after SIGTERM.")
+    max_client_connections: int = _limit("1024", parse_count, "N", "Open connections per client address.")
+    max_connections: int = _limit("16384", parse_count, "N", "Open connections in all.")
+    max_policy_size: int = _limit(
+        format_size(MAX_SIZE).replace(" ", ""), parse_size, "SIZE", "The largest policy, with its includes."
+    )
+    max_policy_values: int = _limit(
+        str(MAX_VALUES), parse_count, "N", "The most values in a policy, with its aliases expanded."
+    )
+
+    @classmethod
+    def read(cls, given: Mapping[str, str | None]) -> Self:
+        """Settings from their text. What is missing, None or empty keeps its default."""
+        values = {}
+        for name, text in given.items():
+            try:
+                if text:
+                    values[name] = SPECS[name].read(text.strip())
+            except ValueError as error:
+                raise SetupError(f"Bad value for {flag(name)}: {error}.") from None
+        return cls(**values)
+
+    def load_policy(self, before_read: Callable[[Path], object] = lambda path: None) -> Policy:
+        return load_policy(
+            self.policy,
+            max_size=self.max_policy_size,
+            max_values=self.max_policy_values,
+            before_read=before_read,
+        )
+
+    @property
+    def audit_path(self) -> Path:
+        return self.audit_log or self.state_dir / "audit.jsonl"
+
+    @property
+    def instance_name(self) -> str:
+        return self.instance or socket.gethostname()
+
+
+SPECS: dict[str, Spec] = {setting.name: setting.metadata["spec"] for setting in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "EGRESSGATE_" + name.upper()

@@ -1,0 +1,104 @@
+"""The state folder: the deployment's secrets, and a note of where the proxy that uses it can be found."""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from proxy.errors import SetupError
+
+_TOKEN = re.compile(r"[!-~]{16,512}")
+
+
+class Whereabouts(Struct, frozen=True):
+    """What lets other commands find a proxy with no flags."""
+
+    listen: str
+    admin: str
+    audit_log: str | None
+    """Only if it is not in the state folder, which may be seen from elsewhere under another path."""
+
+
+class StateDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.admin_token = path / "admin-token"
+        self.ca_key = path / "ca.key"
+        self.ca_certificate = path / "ca.pem"
+        self.origin_roots = path / "origin-roots.pem"
+        self._whereabouts = path / "proxy.json"
+
+    def create(self) -> None:
+        if not self.path.is_dir():
+            with _explained(self.path):
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (self.path / ".gitignore").write_text("*\n")
+
+    def ensure_admin_token(self) -> str:
+        ensure_secret(self.admin_token, lambda: f"{secrets.token_urlsafe(32)}\n".encode())
+        return read_token(self.admin_token)
+
+    def announce(self, whereabouts: Whereabouts) -> None:
+        write_public(self._whereabouts, msgspec.json.encode(whereabouts))
+
+    def whereabouts(self) -> Whereabouts | None:
+        try:
+            return msgspec.json.decode(self._whereabouts.read_bytes(), type=Whereabouts)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+
+def read_token(path: Path) -> str:
+    fix = f"Make one with: (umask 077; openssl rand -hex 32 > {path})"
+    try:
+        token = path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise SetupError(f"Cannot read the admin token {path}: {error.strerror}. {fix}") from None
+    if not _TOKEN.fullmatch(token):
+        raise SetupError(f"The admin token in {path} must be one word of at least 16 ASCII characters. {fix}")
+    return token
+
+
+def ensure_secret(path: Path, make: Callable[[], bytes]) -> bytes:
+    """The secret in `path`, made with mode 0600 if there is none. Of two that start together, one wins."""
+    with _explained(path):
+        if not path.exists():
+            with _draft(path, make()) as draft, suppress(FileExistsError):
+                path.hardlink_to(draft)
+        if path.stat().st_mode & 0o007:
+            raise SetupError(f"Anyone on this machine can read {path}. Run: chmod 600 {path}")
+        return path.read_bytes()
+
+
+def write_public(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that no reader sees half of it."""
+    with _explained(path), _draft(path, data) as draft:
+        draft.chmod(0o644)
+        draft.replace(path)
+
+
+@contextmanager
+def _draft(path: Path, data: bytes) -> Iterator[Path]:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"Cannot use {path}: {error.strerror}. Fix that, or give another --state-dir.") from None
