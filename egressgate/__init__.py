@@ -1,0 +1,17 @@
+"""egressgate's Python API. `__all__` is all of it."""
+
+import time
+from collections.abc import Iterable
+
+from proxy.errors import EgressError
+from proxy.policy.decision import Decision
+from proxy.policy.loader import load_policy
+from proxy.policy.policy import Policy
+from proxy.policy.problems import PolicyError
+
+__all__ = ["Decision", "EgressError", "Policy", "PolicyError", "explain", "load_policy"]
+
+
+def explain(policy: Policy, target: str, *, addresses: Iterable[str] = ()) -> Decision:
+    """Decide on `host:port` or a URL, now and with no DNS. `addresses` are what the name resolves to."""
+    return policy.explain(target, time.time(), addresses)

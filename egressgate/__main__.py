@@ -1,0 +1,3 @@
+from egressgate.cli import main
+
+main()

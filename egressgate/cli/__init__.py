@@ -1,0 +1,29 @@
+"""The command line. It exits 0 for yes, 1 for no, and 2 for bad input or usage."""
+
+import os
+import sys
+
+import typer
+
+from egressgate.cli import audit, policy, serve
+from proxy.errors import EgressError
+
+app = typer.Typer(
+    help="An egress-allowlist proxy for sandboxes that run AI agents' code.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve.serve, policy.init, policy.check, policy.explain, serve.addon_path):
+    app.command()(command)
+app.add_typer(audit.app, name="audit")
+
+
+def main() -> None:
+    try:
+        app(prog_name="egressgate")
+    except EgressError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

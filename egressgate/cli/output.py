@@ -1,0 +1,25 @@
+"""Printing. Text from a policy or a sandbox is never read as markup, and never reaches the terminal raw."""
+
+import json
+
+from rich.console import Console
+from rich.text import Text
+
+from proxy.text import inert
+
+VERDICT_STYLES = {"allow": "green", "deny": "bold red", "would_deny": "yellow"}
+
+_console = Console(soft_wrap=True, highlight=False)
+
+
+def say(*parts: str | tuple[str, str]) -> None:
+    """Print one line from plain parts and (text, style) parts."""
+    styled = [(inert(part), "") if isinstance(part, str) else (inert(part[0]), part[1]) for part in parts]
+    if _console.is_terminal:
+        _console.print(Text.assemble(*styled))
+    else:
+        print("".join(text for text, _ in styled), flush=True)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value), flush=True)

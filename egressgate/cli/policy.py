@@ -1,0 +1,95 @@
+"""`init`, `check` and `explain`: working on a policy with no proxy and no network."""
+
+from importlib.resources import files
+from typing import Annotated
+
+import msgspec
+import typer
+
+import egressgate
+from egressgate.cli.options import Json, MaxPolicySize, MaxPolicyValues, PolicyFile, read_settings
+from egressgate.cli.output import VERDICT_STYLES, say, say_json
+from proxy.errors import SetupError
+from proxy.policy.decision import Decision, Reason
+from proxy.policy.destination import Malformed
+from proxy.policy.policy import Mode
+from proxy.policy.problems import PolicyError
+
+
+def init(policy: PolicyFile = None) -> None:
+    """Start a policy that allows nothing yet."""
+    path = read_settings(policy=policy).policy
+    try:
+        with path.open("xb") as file:
+            file.write(files("egressgate").joinpath("starter.yaml").read_bytes())
+    except FileExistsError:
+        raise SetupError(f"{path} is already there, and is left as it is. Edit it, or give another --policy.") from None
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+    say(f"Wrote {path}. List the hosts that sandboxes need under `allow`, then run `egressgate serve`.")
+
+
+def check(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="The same as --policy.")] = None,
+    policy: PolicyFile = None,
+    as_json: Json = False,
+    max_policy_size: MaxPolicySize = None,
+    max_policy_values: MaxPolicyValues = None,
+) -> None:
+    """Load a policy and its includes as the proxy would, and say what is wrong with them."""
+    settings = read_settings(
+        policy=file or policy, max_policy_size=max_policy_size, max_policy_values=max_policy_values
+    )
+    try:
+        loaded = settings.load_policy()
+    except PolicyError as error:
+        if not as_json:
+            raise
+        say_json({"ok": False, "errors": msgspec.to_builtins(error.problems)})
+        raise typer.Exit(2) from None
+    if as_json:
+        return say_json({"ok": True, "errors": [], **loaded.to_dict()})
+    say(("OK ", "green"), f"{settings.policy}: {loaded}")
+    if loaded.mode is Mode.REPORT:
+        say(("Report mode lets through every name that no rule mentions.", "yellow"))
+    return None
+
+
+def explain(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="host:port or a URL. A host alone means port 443.")],
+    address: Annotated[list[str] | None, typer.Option(metavar="IP", help="What the name resolves to.")] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who asks. Every rule holds for every agent.")
+    ] = None,
+    method: Annotated[str | None, typer.Option(metavar="VERB", help="Every rule holds for every method.")] = None,
+    policy: PolicyFile = None,
+    as_json: Json = False,
+    max_policy_size: MaxPolicySize = None,
+    max_policy_values: MaxPolicyValues = None,
+) -> None:
+    """Say whether a destination is allowed, and why. Sends no DNS query."""
+    settings = read_settings(policy=policy, max_policy_size=max_policy_size, max_policy_values=max_policy_values)
+    try:
+        decision = egressgate.explain(settings.load_policy(), target, addresses=address or ())
+    except Malformed as error:
+        raise SetupError(f"Bad value for --address: {error}.") from None
+    if as_json:
+        say_json(decision.to_dict())
+    else:
+        _describe(decision)
+    raise typer.Exit(0 if decision.passes else 2 if decision.reason is Reason.MALFORMED else 1)
+
+
+def _describe(decision: Decision) -> None:
+    say((decision.verdict, VERDICT_STYLES[decision.verdict]), f" {decision.target} ({decision.reason})")
+    rule = decision.matched
+    rows = {
+        "rule": rule and f"{rule.id}, at {rule.source}",
+        "purpose": decision.purpose,
+        "carries": decision.passes and f"{decision.protocol}{', inspected' * decision.inspect}",
+        "expires": decision.passes and rule and rule.expires and f"{rule.expires:%Y-%m-%d %H:%M} UTC",
+        "why": decision.detail,
+    }
+    for label, text in rows.items():
+        if text:
+            say((f"  {label:<8}", "dim"), text)

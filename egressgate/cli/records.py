@@ -1,0 +1,64 @@
+"""An audit record as one line for people. The log may be anyone's file, so no field's type is assumed."""
+
+from egressgate.cli.output import VERDICT_STYLES
+from proxy.audit.chain import Record
+from proxy.policy.destination import join_authority
+from proxy.units import format_size
+
+type Part = tuple[str, str]
+
+
+def describe(record: Record) -> list[Part]:
+    event = str(record["event"])
+    label = str(record.get("verdict", event))
+    when = str(record.get("time", "")).replace("T", " ")[:19]
+    parts = [(when, "dim"), (f"{label:<10}", VERDICT_STYLES.get(label, "dim"))]
+    if event == "policy":
+        parts += _policy(record)
+    else:
+        parts += [
+            (f"{_who(record):<15}", "dim"),
+            (f"{_where(record):<32}", "dim" if event == "close" else "bold"),
+        ]
+        parts += _close(record) if event == "close" else _decision(record)
+    spaced = [(f"{text}  ", style) for text, style in parts if text]
+    return [*spaced[:-1], (spaced[-1][0].rstrip(), spaced[-1][1])]
+
+
+def _who(record: Record) -> str:
+    agent = record.get("agent")
+    return str(record.get("client") or "-") if agent in (None, "anonymous") else str(agent)
+
+
+def _where(record: Record) -> str:
+    where = join_authority(str(record.get("host") or "-"), record.get("port")) + str(record.get("path") or "")
+    return where if record.get("method") in (None, "CONNECT") else f"{record['method']} {where}"
+
+
+def _decision(record: Record) -> list[Part]:
+    allowed = record.get("verdict") == "allow"
+    parts = [] if allowed else [(str(record.get("reason")), "")]
+    if "presented" in record:
+        parts.append((f"named {record['presented'] or 'nothing'}", ""))
+    if not allowed and record.get("address"):
+        parts.append((f"at {record['address']}", ""))
+    if "count" in record:
+        parts.append((f"x{record['count']}", "bold"))
+    if record.get("rule"):
+        parts.append((f"rule {record['rule']}", "dim"))
+    if record.get("purpose"):
+        parts.append((f"({record['purpose']})", "dim"))
+    return parts
+
+
+def _close(record: Record) -> list[Part]:
+    up, down = (size if isinstance(size, int) else 0 for size in (record.get("bytes_up"), record.get("bytes_down")))
+    moved = f"{format_size(up)} up, {format_size(down)} down, {record.get('seconds')} s"
+    return [("" if record.get("reason") == "done" else str(record.get("reason")), "yellow"), (moved, "dim")]
+
+
+def _policy(record: Record) -> list[Part]:
+    if record.get("action") == "rejected":
+        return [("rejected", "bold red"), (str(record.get("detail")), "")]
+    rules = f"{record.get('allows')} allow, {record.get('denies')} deny, mode {record.get('mode')}"
+    return [(f"{record.get('action')} {record.get('policy')}", ""), (rules, "dim")]

@@ -1,0 +1,43 @@
+"""`serve` and `addon-path`: the two ways to run the proxy."""
+
+import logging
+from importlib.resources import files
+from inspect import Parameter, Signature
+from typing import Annotated
+
+from egressgate.cli.options import setting
+from proxy.settings import SPECS, Settings, Spec
+
+
+def serve(**given: str | bool | list[str] | None) -> None:
+    """Run the proxy. Each flag is also a variable: --state-dir is EGRESSGATE_STATE_DIR."""
+    settings = Settings.read({name: _as_text(value) for name, value in given.items()})
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("proxy").setLevel(logging.INFO)
+
+    # Here, so that the other commands start without mitmproxy.
+    import asyncio
+
+    from proxy import server
+
+    asyncio.run(server.serve(settings))
+
+
+def addon_path() -> None:
+    """Print the addon's path, for `mitmdump -s`."""
+    print(files("proxy") / "script" / "egressgate_addon.py")
+
+
+def _as_text(value: str | bool | list[str] | None) -> str | None:
+    if isinstance(value, list):
+        return ",".join(value)
+    return None if value is None else str(value)
+
+
+def _parameter(name: str, spec: Spec) -> Parameter:
+    kind = list[str] if spec.many else str if spec.metavar else bool
+    annotation = Annotated[kind | None, setting(name, spec.group)]  # type: ignore[valid-type]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+serve.__signature__ = Signature([_parameter(*item) for item in SPECS.items()])  # type: ignore[attr-defined]

@@ -1,0 +1,85 @@
+"""The CA that signs for inspected hosts, and the roots that their real certificates are checked against.
+
+Every deployment makes its own CA. No other key ever signs.
+"""
+
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import certifi
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from proxy.errors import SetupError
+from proxy.state import StateDir, ensure_secret, write_public
+
+_LIFETIME = timedelta(days=3650)
+_PEM = serialization.Encoding.PEM
+
+
+class Authority(NamedTuple):
+    key: ec.EllipticCurvePrivateKey
+    certificate: x509.Certificate
+
+
+def ensure_authority(state: StateDir) -> Authority:
+    """The key and its certificate share one file, so they appear together. `ca.pem` is the copy for clients."""
+    pem = ensure_secret(state.ca_key, _make_authority)
+    fix = f"Delete it to have a new one made, and give clients the new {state.ca_certificate.name}."
+    try:
+        key, certificate = serialization.load_pem_private_key(pem, None), x509.load_pem_x509_certificate(pem)
+    except (ValueError, TypeError):
+        raise SetupError(f"{state.ca_key} does not hold a key and its certificate. {fix}") from None
+    if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != certificate.public_key():
+        raise SetupError(f"{state.ca_key} is not a CA that egressgate made. {fix}")
+    if certificate.not_valid_after_utc < datetime.now(UTC):
+        raise SetupError(f"The CA in {state.ca_key} has expired. {fix}")
+    write_public(state.ca_certificate, certificate.public_bytes(_PEM))
+    return Authority(key, certificate)
+
+
+def write_origin_roots(state: StateDir, extra: Iterable[Path]) -> Path:
+    """certifi's roots and the operator's own, as one file."""
+    bundle = Path(certifi.where()).read_bytes()
+    for path in extra:
+        try:
+            bundle += b"".join(root.public_bytes(_PEM) for root in x509.load_pem_x509_certificates(path.read_bytes()))
+        except OSError as error:
+            raise SetupError(f"Cannot read --origin-ca {path}: {error.strerror}.") from None
+        except ValueError:
+            raise SetupError(f"--origin-ca {path} holds no certificate. It must be in PEM form.") from None
+    write_public(state.origin_roots, bundle)
+    return state.origin_roots
+
+
+def _make_authority() -> bytes:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"egressgate CA {secrets.token_hex(4)}")])
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        key_cert_sign=True,
+        crl_sign=True,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=2))
+        .not_valid_after(now + _LIFETIME)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    plain = serialization.NoEncryption()
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, plain) + certificate.public_bytes(_PEM)

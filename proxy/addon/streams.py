@@ -1,0 +1,35 @@
+"""asyncio streams that can be told when to read, and that say what they moved."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+
+
+class Reader(asyncio.StreamReader):
+    def __init__(self, turn: Callable[[], Awaitable[None]], on_read: Callable[[int], None]) -> None:
+        super().__init__()
+        self._turn = turn
+        self._on_read = on_read
+
+    async def read(self, n: int = -1) -> bytes:
+        await self._turn()
+        data = await super().read(n)
+        if data:
+            self._on_read(len(data))
+        return data
+
+
+class Writer(asyncio.StreamWriter):
+    on_write: Callable[[int], None] | None = None
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        super().write(data)
+        if self.on_write:
+            self.on_write(len(data))
+
+
+async def attach(sock: socket.socket, reader: Reader) -> Writer:
+    """Feed `reader` from a connected socket, which closes with the writer."""
+    loop = asyncio.get_running_loop()
+    transport, protocol = await loop.create_connection(lambda: asyncio.StreamReaderProtocol(reader), sock=sock)
+    return Writer(transport, protocol, reader, loop)

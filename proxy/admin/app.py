@@ -1,0 +1,69 @@
+"""The open routes, and the HTTP server that carries them and the API."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Mount, Route
+
+from proxy.admin.api import Api
+from proxy.gate.gate import Gate
+from proxy.gate.metrics import Metrics
+from proxy.gate.recorder import Recorder
+
+
+def make_app(api: Api, gate: Gate, recorder: Recorder, metrics: Metrics) -> Starlette:
+    async def scrape(request: Request) -> Response:
+        gate.meter()
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def alive(request: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def ready(request: Request) -> Response:
+        if gate.connections.draining:
+            return PlainTextResponse("shutting down\n", 503)
+        if recorder.failing:
+            return PlainTextResponse("the audit log cannot be written\n", 503)
+        return PlainTextResponse("ok\n")
+
+    routes = [
+        Route("/metrics", scrape),
+        Route("/healthz", alive),
+        Route("/readyz", ready),
+        Mount("/api/v1", api),
+    ]
+    return Starlette(routes=routes)
+
+
+class AdminServer(uvicorn.Server):
+    def __init__(self, app: Starlette, listener: socket.socket) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_graceful_shutdown=1,
+            )
+        )
+        self._task = asyncio.create_task(self.serve([listener]))
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        await self._task
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the proxy's to handle."""
+        yield

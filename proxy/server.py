@@ -1,0 +1,159 @@
+"""Wiring the parts together. The policy is loaded, and the log opened, before any port is."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+from mitmproxy.master import Master
+
+from proxy.addon import ca
+from proxy.addon.internals.engine import Engine, embed
+from proxy.admin.api import Api
+from proxy.admin.app import AdminServer, make_app
+from proxy.audit.chain import read_key
+from proxy.audit.feed import Feed
+from proxy.audit.log import AuditLog
+from proxy.audit.mirror import Mirror
+from proxy.errors import SetupError
+from proxy.gate.crashes import report_crash
+from proxy.gate.gate import Gate
+from proxy.gate.hosts import HostsFile
+from proxy.gate.metrics import Metrics
+from proxy.gate.recorder import Recorder
+from proxy.gate.reload import PolicyFiles, Reloader
+from proxy.gate.resolver import Resolver
+from proxy.listeners.acceptor import Acceptor
+from proxy.listeners.front import Front
+from proxy.policy.decision import Reason
+from proxy.policy.policy import Mode
+from proxy.settings import Endpoint, Settings
+from proxy.state import StateDir, Whereabouts, read_token
+from proxy.text import plural
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+
+
+class Server:
+    """Everything but the client port. With no `master`, it embeds a mitmproxy of its own."""
+
+    def __init__(self, settings: Settings, master: Master | None = None) -> None:
+        self._settings = settings
+        files = PolicyFiles(settings)
+        policy = files.load()
+
+        self.state = StateDir(settings.state_dir)
+        self.state.create()
+        token = read_token(settings.admin_token_file) if settings.admin_token_file else self.state.ensure_admin_token()
+        master = master or embed(ca.ensure_authority(self.state), ca.write_origin_roots(self.state, settings.origin_ca))
+
+        metrics = Metrics()
+        self._feed = Feed()
+        self._mirror = Mirror(sys.stdout.fileno(), metrics.mirror_drops.inc) if settings.audit_stdout else None
+        log = AuditLog(
+            settings.audit_path,
+            instance=settings.instance_name,
+            max_size=settings.audit_max_size,
+            keep=settings.audit_keep,
+            key=read_key(settings.audit_key_file),
+        )
+        log.listeners += [listener.offer for listener in (self._feed, self._mirror) if listener]
+        self._recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
+
+        self._resolver = Resolver(settings.resolver, HostsFile(settings.hosts_file), settings.dns_timeout)
+        self.gate = Gate(policy, settings, self._resolver, self._recorder, metrics)
+        self.acceptor = Acceptor(self.gate, Front(self.gate, Engine(master, self.gate)))
+        self._reloader = Reloader(files, self.gate, self._recorder, metrics)
+        self._app = make_app(Api(token, self.gate, self._reloader, self._feed), self.gate, self._recorder, metrics)
+
+    def start(self, listening: list[Endpoint]) -> None:
+        """Open the admin port and start the background work. `listening` is where clients connect."""
+        _raise_descriptor_limit()
+        listener = bind(self._settings.admin, "--admin")
+        admin = Endpoint(*listener.getsockname()[:2])
+        for endpoint in (*listening, admin):
+            self.gate.surroundings.listening_on(endpoint)
+        self._admin = AdminServer(self._app, listener)
+        self._chores = [asyncio.create_task(self._reloader.run()), asyncio.create_task(self._tick())]
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask)
+        log = self._settings.audit_log
+        self.state.announce(Whereabouts(str(listening[0]), str(admin), str(log.absolute()) if log else None))
+
+        logger.info("Policy    %s: %s", self._settings.policy, self.gate.policy)
+        logger.info("Audit log %s (watch it with `egressgate audit tail --follow`)", self._settings.audit_path)
+        logger.info("Metrics   http://%s/metrics", admin)
+        logger.info("Listening http://%s (set it as HTTPS_PROXY)", listening[0])
+        if self.gate.policy.mode is Mode.REPORT:
+            logger.warning("Report mode: names that no rule mentions are let through, and recorded as would_deny.")
+
+    async def drain(self, timeout: float) -> None:
+        await self.acceptor.stop()
+        if timeout and (count := len(self.gate.connections)):
+            logger.info("Waiting up to %g s for %s.", timeout, plural(count, "open connection"))
+        await self.gate.connections.drain(timeout)
+
+    def finish(self) -> None:
+        """Cut what is still open and complete the record."""
+        for connection in self.gate.connections:
+            connection.cut(Reason.SHUTDOWN)
+            self.gate.leave(connection)
+        self._recorder.tick()
+        self._feed.close()
+        if self._mirror:
+            self._mirror.close()
+
+    async def close(self) -> None:
+        self.finish()
+        for chore in self._chores:
+            chore.cancel()
+        await self._admin.stop()
+        await self._resolver.close()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            try:
+                self.gate.tick()
+            except Exception as error:  # Expiry and idle limits must outlive a bug.
+                report_crash(error)
+
+
+async def serve(settings: Settings) -> None:
+    """Run until SIGTERM, which drains, or SIGINT or a second SIGTERM, which do not."""
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    server = Server(settings)
+    listener = bind(settings.listen, "--listen")
+    server.start([Endpoint(*listener.getsockname()[:2])])
+    server.acceptor.listen(listener)
+
+    if await signals.get() is signal.SIGTERM:
+        waits = (server.drain(settings.drain_timeout), signals.get())
+        _, unfinished = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+        for task in unfinished:
+            task.cancel()
+    await server.drain(0)
+    await server.close()
+    logger.info("Stopped.")
+
+
+def bind(endpoint: Endpoint, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    try:
+        return socket.create_server(endpoint, family=family, backlog=_BACKLOG, dualstack_ipv6=endpoint.host == "::")
+    except (OSError, ValueError) as error:
+        why = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise SetupError(f"Cannot listen on {endpoint}: {why}. Choose another address with {flag}.") from None
+
+
+def _raise_descriptor_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard != resource.RLIM_INFINITY else 10240, hard))
