@@ -72,9 +72,9 @@ class Standalone:
             _die(f"could not start: {error!r}")
 
     def done(self) -> None:
-        if self._server:
-            self._server.finish()
         if not ctx.master.should_exit.is_set():
+            if self._server:
+                self._server.finish()
             _die("the addon was unloaded or its file changed, so mitmproxy stops. Start it again.", status=1)
 
     def _start(self) -> None:
@@ -90,6 +90,7 @@ class Standalone:
                 if hasattr(script, hook):
                     logger.warning("%s has a %s hook, which is never called.", getattr(script, "name", script), hook)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._terminate, server, settings.drain_timeout)
+        ctx.master.addons.add(_Closer(server))
         self._server = server
         self._started.set()
 
@@ -107,6 +108,13 @@ class Standalone:
         else:
             self._draining = asyncio.create_task(server.drain(timeout))
             self._draining.add_done_callback(lambda _: ctx.master.shutdown())
+
+
+class _Closer:
+    """A script's `done` may not be a coroutine, because unloading calls it too. This addon is not a script."""
+
+    def __init__(self, server: Server) -> None:
+        self.done = server.close
 
 
 def _conflicts() -> Iterator[str]:

@@ -9,10 +9,8 @@ import socket
 import sys
 from contextlib import suppress
 
-from mitmproxy.master import Master
-
 from proxy.addon import ca
-from proxy.addon.internals.engine import Engine, embed
+from proxy.addon.internals.engine import Engine, Master, embed
 from proxy.admin.api import Api
 from proxy.admin.app import AdminServer, make_app
 from proxy.audit.chain import read_key
@@ -109,6 +107,7 @@ class Server:
             self._mirror.close()
 
     async def close(self) -> None:
+        await self.drain(0)
         self.finish()
         for chore in self._chores:
             chore.cancel()
@@ -139,7 +138,6 @@ async def serve(settings: Settings) -> None:
         _, unfinished = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
         for task in unfinished:
             task.cancel()
-    await server.drain(0)
     await server.close()
     logger.info("Stopped.")
 

@@ -1,10 +1,11 @@
 """The files of one log: `audit.jsonl`, and before it `audit.jsonl.N`, where N is the `seq` it starts with."""
 
+import codecs
 import glob
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ from proxy.audit.chain import MAX_LINE
 from proxy.errors import SetupError
 
 _ROTATED = re.compile(r"\.([0-9]{12,})")
+_ATTEMPTS = 100
 
 
 def rotated_name(log: Path, first_seq: int) -> Path:
@@ -31,27 +33,32 @@ def rotated_files(log: Path) -> list[Path]:
 
 @contextmanager
 def open_all(log: Path) -> Iterator[list[BinaryIO]]:
-    """Every file of a log, oldest first, opened together so that a rotation meanwhile loses nothing."""
-    with ExitStack() as stack:
-        files: list[BinaryIO] = []
-        try:
-            # The current file first: if it is rotated now, it turns up again below and ends the list.
-            with suppress(FileNotFoundError):
-                files.append(stack.enter_context(log.open("rb")))
-            current = files[:]
-            for path in rotated_files(log):
-                with suppress(FileNotFoundError):
-                    file = stack.enter_context(path.open("rb"))
-                    if current and os.path.sameopenfile(file.fileno(), current[0].fileno()):
-                        break
-                    files.insert(len(files) - len(current), file)
-        except OSError as error:
-            raise SetupError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        if not files:
-            raise SetupError(f"There is no audit log at {log}. Give its path, or run this where the proxy runs.")
-        if files[0].peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff"):  # type: ignore[attr-defined]
-            raise SetupError(f"{files[0].name} was saved as UTF-16. Use the original, or convert it to UTF-8.")
-        yield files
+    """Every file of a log, oldest first, as they were at one moment, even if the proxy is rotating them."""
+    for _ in range(_ATTEMPTS):
+        with ExitStack() as stack:
+            older = rotated_files(log)
+            files = [stack.enter_context(file) for path in (*older, log) if (file := _open(path))]
+            if rotated_files(log) != older:
+                continue
+            if not files:
+                raise SetupError(f"There is no audit log at {log}. Give its path, or run this where the proxy runs.")
+            yield files
+            return
+    raise SetupError(f"{log} is rotated too often to be read. Raise --audit-max-size.")
+
+
+def _open(path: Path) -> BinaryIO | None:
+    try:
+        file = path.open("rb")
+        mark = os.pread(file.fileno(), 2, 0)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. The log must be a regular file.") from None
+    if mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        file.close()
+        raise SetupError(f"{path} was saved as UTF-16. Use the original, or convert it to UTF-8.")
+    return file
 
 
 def read_lines(file: BinaryIO) -> Iterator[bytes]:

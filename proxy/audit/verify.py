@@ -45,6 +45,10 @@ class _Line(Struct, frozen=True):
     text: bytes
     last_file: bool
 
+    @property
+    def unfinished(self) -> bool:
+        return self.last_file and not self.text.endswith(b"\n") and parse_record(self.text) is None
+
     def fault(self, kind: Damage, seq: int, message: str) -> Fault:
         return Fault(kind, seq, self.file, self.number, message)
 
@@ -68,7 +72,7 @@ def _first_fault(lines: Iterator[_Line], key: bytes | None, report: Report, due_
     first: _Line | None = None
     for line in lines:
         link = parse_link(line.text)
-        if link is None and line.last_file and not line.text.endswith(b"\n") and next(lines, None) is None:
+        if line.unfinished and next(lines, None) is None:
             report.unfinished = True
             break
         if fault := _check_seal(line, link, key, report):

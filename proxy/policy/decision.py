@@ -43,6 +43,7 @@ class Reason(StrEnum):
     ORIGIN_ERROR = auto()
     # How an allowed connection ended, if by none of the above.
     DONE = auto()
+    CA_NOT_TRUSTED = auto()
     RESET = auto()
     IDLE_TIMEOUT = auto()
     REVOKED = auto()

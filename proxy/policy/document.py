@@ -28,6 +28,7 @@ _LIKELY_CAUSES = (
         'an IPv6 address needs quotes, as in "[2001:db8::1]:443".',
     ),
     (re.compile("[\u2018\u2019\u201c\u201d]"), 'curly quotes are not quotes to YAML. Use straight ones: ".'),
+    (re.compile(r"^\s*```"), "this is a Markdown fence. Delete it, and the one at the end."),
     (re.compile(r"^(?:<{7}|={7}|>{7})"), "a merge conflict is still open here. Resolve it."),
     (re.compile(r"^[^#]*\w: [^#{\"']*: "), "a value with a colon and a space in it needs quotes."),
 )

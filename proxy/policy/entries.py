@@ -1,6 +1,7 @@
 """One entry under `allow` or `deny_explicit`, read into a rule."""
 
 import re
+import unicodedata
 
 from proxy.policy.addresses import Network
 from proxy.policy.destination import Malformed, join_authority, recordable_host, split_authority
@@ -148,4 +149,6 @@ def _id(fields: dict[str, Node], host: Pattern, ports: tuple[int, ...] | None) -
 
 def _purpose(fields: dict[str, Node]) -> str | None:
     node = fields.get("purpose")
-    return " ".join(read_text(node, "purpose").split()) if node and node.value else None
+    if not node or not node.value:
+        return None
+    return unicodedata.normalize("NFC", " ".join(read_text(node, "purpose").split()))

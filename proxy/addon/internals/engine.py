@@ -19,6 +19,8 @@ from proxy.addon.internals.handler import Handler
 from proxy.gate.connection import Connection
 from proxy.gate.gate import Gate
 
+__all__ = ["Engine", "Master", "embed"]
+
 _DAY = 86400
 
 

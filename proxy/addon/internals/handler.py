@@ -184,6 +184,8 @@ class Handler(server.ConnectionHandler):
                 )
             case layers.tls.TlsEstablishedServerHook():
                 self._clear_deadline()
+            case layers.tls.TlsFailedClientHook() if self._connection.passage:
+                self._connection.passage.failure = Reason.CA_NOT_TRUSTED
 
     async def open_connection(self, command: commands.OpenConnection) -> None:
         """The only way upstream: to the passage's vetted addresses, and only if that is where mitmproxy wants to go."""

@@ -1,0 +1,111 @@
+"""What is particular to the addon under stock mitmdump. The rest is in tests/behaviour."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.lab import process, wire
+from tests.lab.process import ADDON, egressgate, rule
+
+
+@pytest.fixture
+def flavour():
+    return "mitmdump"
+
+
+def beside(tmp_path, source):
+    """Arguments that load another script before ours."""
+    (tmp_path / "other.py").write_text(source)
+    return ["-s", tmp_path / "other.py"]
+
+
+def test_addon_path_prints_the_script():
+    assert egressgate("addon-path").stdout == f"{ADDON}\n"
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ("--ssl-insecure", "ssl_insecure"),
+        ("--ignore-hosts=.*", "ignore_hosts"),
+        ("--proxyauth=any", "proxyauth"),
+        ("--mode=socks5", "regular mode"),
+        ("--set=egress_polcy=x.yaml", "no option egress_polcy"),
+        ("--set=egress_max_head=big", "max-head"),
+    ],
+)
+def test_it_does_not_start_with_an_option_that_it_cannot_honour(prepare, argument, named):
+    proxy = prepare(arguments=[argument]).launch()
+    assert (proxy.process.wait(60), named in proxy.output) == (2, True)
+
+
+@pytest.mark.parametrize("option", ["emudhra", "emudhra_old"])
+def test_it_does_not_start_when_mitmproxys_config_file_selects_the_bundled_ca(prepare, option):
+    proxy = prepare()
+    (proxy.folder / "mitmproxy").mkdir()
+    (proxy.folder / "mitmproxy/config.yaml").write_text(f"{option}: true\n")
+    assert (proxy.launch().process.wait(60), f"The option {option} cannot" in proxy.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda path: path.unlink(), lambda path: path.write_text("broken(")], ids=["gone", "broken"]
+)
+def test_it_ends_the_process_when_it_is_unloaded_and_never_opens(start, tcp, tmp_path, monkeypatch, harm):
+    origin = tcp()
+    monkeypatch.setattr(process, "ADDON", script := shutil.copy(ADDON, tmp_path / "copy.py"))
+    proxy = start()
+    harm(script)
+    for _ in range(500):
+        try:
+            assert proxy.get("127.0.0.1", origin.port).status == 403
+        except (ConnectionError, AssertionError):
+            break
+        time.sleep(0.02)
+    assert (proxy.process.wait(20), origin.connections) == (1, 0)
+    assert "unloaded" in proxy.output
+
+
+def test_another_scripts_bugs_open_nothing(start, web, tmp_path):
+    origin = web()
+    source = """
+from mitmproxy.exceptions import AddonHalt
+def client_connected(client): raise AddonHalt
+def requestheaders(flow): raise RuntimeError
+def http_connect(flow): raise RuntimeError
+"""
+    proxy = start([rule("allowed.test", origin.port)], arguments=beside(tmp_path, source))
+    assert proxy.get("127.0.0.1", origin.port).status == proxy.connect(f"127.0.0.1:{origin.port}").status == 403
+    assert origin.connections == 0
+    assert "has a http_connect hook, which is never called" in proxy.output
+
+
+def test_other_scripts_see_allowed_flows_and_may_narrow_but_not_widen(start, web, tmp_path):
+    origin, hidden = web(), web()
+    source = f"""
+from mitmproxy import ctx, exceptions, http
+def client_connected(client):
+    if client.peername[0] == "127.0.0.2":
+        client.error = "not you"
+def requestheaders(flow):
+    flow.request.headers["X-Seen"] = "yes"
+    if flow.request.path == "/answer":
+        flow.response = http.Response.make(418)
+    if flow.request.path == "/elsewhere":
+        flow.request.port = {hidden.port}
+    if flow.request.path == "/loosen":
+        try:
+            ctx.options.update(ssl_insecure=True)
+        except exceptions.OptionsError:
+            pass
+        flow.response = http.Response.make(200, str(ctx.options.ssl_insecure))
+"""
+    proxy = start([rule("allowed.test", origin.port)], arguments=beside(tmp_path, source))
+    assert proxy.get("allowed.test", origin.port).status == 200
+    assert proxy.get("allowed.test", origin.port, "/answer").status == 418
+    assert proxy.get("allowed.test", origin.port, "/elsewhere").outcome == (403, "internal_error")
+    assert proxy.get("allowed.test", origin.port, "/loosen").body == b"False"
+    with proxy.dial("127.0.0.2") as sock:
+        sock.sendall(wire.request(f"allowed.test:{origin.port}", None, "CONNECT"))
+        assert wire.read_to_end(sock) == b""
+    assert ([seen.headers["X-Seen"] for seen in origin.requests], hidden.connections) == (["yes"], 0)

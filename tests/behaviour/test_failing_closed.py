@@ -1,0 +1,140 @@
+"""Faults in the proxy itself refuse the traffic."""
+
+import resource
+
+import pytest
+
+from proxy.addon.enforcer import Enforcer
+from tests.lab import routes, wire
+from tests.lab.origins import echo, server_context
+from tests.lab.process import egressgate, rule
+from tests.lab.waiting import eventually
+
+INJECT = """
+import asyncio, inspect, pathlib, pkgutil
+
+def inject(name):
+    owner, attribute = name.rsplit(".", 1)
+    owner = pkgutil.resolve_name(owner)
+    original = getattr(owner, attribute)
+    def faulty(*args, **kwargs):
+        switch = pathlib.Path("fault").read_text().split()
+        if name in switch:
+            error = asyncio.CancelledError if "cancel" in switch else RuntimeError
+            raise error("SECRET".lower() + " from a request")
+        return original(*args, **kwargs)
+    setattr(owner, attribute, faulty)
+
+for name in {names!r}:
+    inject(name)
+"""
+HOOKS = [name for name in vars(Enforcer) if not name.startswith("_")]
+ENFORCER = "proxy.addon.enforcer.Enforcer"
+
+
+def start_with_faults(prepare, allow, names):
+    proxy = prepare(allow, prelude=INJECT.format(names=list(names)))
+    (proxy.folder / "fault").write_text("")
+    return proxy.start(), (proxy.folder / "fault").write_text
+
+
+def attempt(route, proxy, origin, *headers, then=b""):
+    """All that a client gets for one request."""
+    try:
+        with route.open(proxy, origin) as sock:
+            sock.sendall(route.request(origin, "/", "GET", *headers) + then)
+            return wire.read_to_end(sock)
+    except (OSError, AssertionError) as error:
+        return str(error).encode()
+
+
+def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
+    steps = [
+        "proxy.policy.policy.Policy.decide",
+        "proxy.gate.resolver.Resolver.resolve",
+        "proxy.gate.surroundings.Surroundings.site_for",
+        "proxy.gate.recorder.Recorder.allowed",
+        "proxy.gate.gate.Gate.admit",
+        "proxy.gate.dialer.connect",
+        "proxy.gate.names.check_sni" if route.tls else "proxy.gate.names.check_authority",
+        *(["proxy.listeners.hello.HelloReader.complete"] if route.tls else []),
+        *(["proxy.addon.internals.layers.ClientSide._read_head"] if route.name != "tunnelled" else []),
+    ]
+    origin = web(tls=route.tls)
+    proxy, switch_on = start_with_faults(prepare, [route.rule(origin)], steps)
+    for number, step in enumerate(steps, start=1):
+        switch_on(step)
+        assert b"hello" not in attempt(route, proxy, origin, "Connection: close"), step
+        assert len(proxy.records(verdict="deny", reason="internal_error")) == number, step
+    assert origin.requests == []
+    assert "Internal error (RuntimeError)" in proxy.output
+    assert "secret" not in proxy.output + proxy.log.read_text()
+    switch_on("")
+    assert b"hello" in attempt(route, proxy, origin, "Connection: close")
+
+
+@pytest.mark.parametrize("error", ["raise", "cancel"])
+def test_an_exception_in_any_hook_of_the_addon_refuses(prepare, tcp, error):
+    route, heard = routes.Route("inspected"), []
+
+    def websocket(sock):
+        heard.append(wire.read_head(sock))
+        sock.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\nfrom the origin")
+
+    origin, impostor = tcp(websocket, tls=route.tls), tcp(websocket, tls=server_context("other.test"))
+    allow = [route.rule(origin), route.rule(impostor)]
+    proxy, switch_on = start_with_faults(prepare, allow, (f"{ENFORCER}.{hook}" for hook in HOOKS))
+    for number, hook in enumerate(HOOKS, start=1):
+        switch_on(f"{ENFORCER}.{hook} {error}")
+        heard.clear()
+        got = attempt(route, proxy, impostor if hook == "tls_failed_server" else origin, "Upgrade: websocket")
+        assert b"from the origin" not in got, hook
+        assert len(proxy.records(reason="internal_error")) == number, hook
+        assert bool(heard) == (hook in ("responseheaders", "tcp_message")), hook
+    switch_on("")
+    assert b"from the origin" in attempt(route, proxy, origin, "Upgrade: websocket")
+
+
+def test_nothing_passes_while_the_audit_log_cannot_be_written(prepare, tcp, dns):
+    origin = tcp(echo)
+    proxy = prepare([rule("*.lab.test", origin.port, protocol="tcp")])
+    proxy.start()
+    for _ in range(10):  # So that the log outgrows the process's other files, which the limit binds too.
+        proxy.connect("denied.test:1")
+    full = proxy.log.stat().st_size + 100
+    resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE, (full, resource.RLIM_INFINITY))
+
+    assert proxy.connect(f"first.lab.test:{origin.port}").outcome == (403, "audit_failed")
+    assert proxy.connect(f"second.lab.test:{origin.port}").outcome == (403, "audit_failed")
+    assert proxy.get("third.lab.test", origin.port).outcome == (403, "audit_failed")
+    assert (origin.connections, dns.names) == (0, {"first.lab.test"})
+    assert proxy.admin("/readyz").status_code == 503
+    assert proxy.metric("egress_audit_write_failures_total") >= 3
+    assert proxy.output.count("Cannot write") == 1
+
+    resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    eventually(lambda: proxy.admin("/readyz").status_code == 200)
+    assert proxy.connect(f"fourth.lab.test:{origin.port}").status == 200
+    assert proxy.record(reason="audit_failed")["count"] == 3
+    assert egressgate("audit", "verify", proxy.log).returncode == 0
+
+
+def test_running_out_of_descriptors_passes(start, tcp, cleanup):
+    origin = tcp(echo)
+    proxy = start([{"host": "127.0.0.1", "port": origin.port}])
+    with proxy.tunnel("127.0.0.1", origin.port) as old:
+        limits = resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        waiting = cleanup.enter_context(proxy.dial())
+        for _ in range(3):  # With no descriptor for a pipe, the relay copies.
+            old.sendall(b"x")
+            assert old.recv(1) == b"x"
+        resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert wire.ask(waiting, wire.request(f"127.0.0.1:{origin.port}", None, "CONNECT")).status == 200
+
+
+def test_a_bad_policy_at_start_exits_2(prepare):
+    proxy = prepare(text="egress:\n  allow: [a.test]\n  deny_explict: [b.test]\n").launch()
+    assert proxy.process.wait(60) == 2
+    assert 'egress.yaml:3: unknown key "deny_explict" in `egress`. Did you mean `deny_explicit`?' in proxy.output
+    assert "Traceback" not in proxy.output

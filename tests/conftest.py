@@ -1,0 +1,95 @@
+import itertools
+import os
+import subprocess
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.lab import routes
+from tests.lab.dns import Dns
+from tests.lab.origins import Tcp, Web
+from tests.lab.process import Proxy, policy_text
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def dns(cleanup):
+    return cleanup.enter_context(closing(Dns()))
+
+
+@pytest.fixture
+def tcp(cleanup):
+    return lambda *args, **options: cleanup.enter_context(closing(Tcp(*args, **options)))
+
+
+@pytest.fixture
+def web(cleanup):
+    return lambda *args, **options: cleanup.enter_context(closing(Web(*args, **options)))
+
+
+@pytest.fixture
+def flavour():
+    return "serve"
+
+
+@pytest.fixture
+def prepare(tmp_path, dns, flavour, cleanup):
+    """A proxy that is not yet started. It asks the test's own resolver, so no name can lead off this machine."""
+    numbers = itertools.count()
+
+    def prepare(allow=(), deny=(), text=None, flavour=flavour, **options):
+        folder = tmp_path / f"proxy{next(numbers)}"
+        folder.mkdir()
+        proxy = Proxy(folder, flavour, **{"resolver": dns.address, "hosts_file": os.devnull, **options})
+        proxy.policy.write_text(text or policy_text(allow, deny))
+        cleanup.callback(proxy.stop)
+        return proxy
+
+    return prepare
+
+
+@pytest.fixture
+def start(prepare):
+    return lambda *args, **options: prepare(*args, **options).start()
+
+
+@pytest.fixture(params=routes.ALL)
+def route(request):
+    return routes.Route(request.param)
+
+
+@pytest.fixture(params=routes.READABLE)
+def readable(request):
+    return routes.Route(request.param)
+
+
+def unavailable(why):
+    """Skip for want of something on this machine. CI must have everything."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+@pytest.fixture
+def namespace():
+    """Moves the test, and all that it starts, into an empty network namespace. Call it to give that addresses.
+
+    Ask for it before any fixture that opens a socket.
+    """
+    if not hasattr(os, "unshare") or os.geteuid() != 0:
+        unavailable("a network namespace needs Linux and root")
+    with Path("/proc/thread-self/ns/net").open() as home:
+        os.unshare(os.CLONE_NEWNET)
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield lambda address: subprocess.run(["ip", "address", "add", address, "dev", "lo"], check=True)
+        finally:
+            os.setns(home, os.CLONE_NEWNET)

@@ -1,0 +1,1 @@
+"""Real parts for the tests: origins, a resolver, clients and the proxy as a process. All stay on loopback."""

@@ -1,0 +1,178 @@
+import json
+import os
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.lab import wire
+from tests.lab.origins import CA
+from tests.lab.waiting import PATIENCE, eventually
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+ADDON = ROOT / "proxy/script/egressgate_addon.py"
+
+
+def clean_environment(**extra):
+    """The machine's own proxy, CA and egressgate settings must not reach what the tests start."""
+    kept = {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "TMPDIR") if name in os.environ}
+    return kept | {name: str(value) for name, value in extra.items()}
+
+
+def egressgate(*arguments, cwd=None, timeout=120, **environment):
+    command = [BIN / "egressgate", *map(str, arguments)]
+    environment = clean_environment(COLUMNS=200, **environment)
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def rule(host, port, **more):
+    """An allow for a test's own origin, which is on loopback and on a port of its own."""
+    return {"host": host, "port": port, "protocol": "web", "resolves_to": ["127.0.0.0/8"], **more}
+
+
+def policy_text(allow=(), deny=(), **more):
+    return yaml.safe_dump({"egress": {"default": "deny", "allow": list(allow), "deny_explicit": list(deny), **more}})
+
+
+class Proxy:
+    """The proxy as a process: `egressgate serve`, `make run`, or the addon under stock mitmdump."""
+
+    def __init__(self, folder, flavour="serve", prelude="", arguments=(), **settings):
+        self.folder, self.flavour = folder, flavour
+        self.policy, self.state = folder / "egress.yaml", folder / "state"
+        self.log = self.state / "audit.jsonl"
+        CA.cert_pem.write_to_path(folder / "origins.pem")
+        (folder / "sitecustomize.py").write_text(prelude)  # Runs first in the process, to inject faults.
+        defaults = {"policy": self.policy, "state_dir": self.state, "admin": "127.0.0.1:0"}
+        self.settings = defaults | {"origin_ca": folder / "origins.pem"} | settings
+        self.arguments = list(arguments)
+        self.process = None
+
+    def command(self):
+        if self.flavour == "mitmdump":
+            options = [f"--set=egress_{name}={value}" for name, value in self.settings.items()]
+            own = ["--listen-host=127.0.0.1", "--listen-port=0", f"--set=confdir={self.folder / 'mitmproxy'}"]
+            return [BIN / "mitmdump", *own, *self.arguments, "-s", ADDON, *options]
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in ({"listen": "127.0.0.1:0"} | self.settings).items()
+            if value is not None
+        ]
+        if self.flavour == "make":
+            return ["make", "-C", ROOT, "run", f"ARGS={' '.join(flags)}"]
+        return [BIN / "egressgate", "serve", *flags, *self.arguments]
+
+    def launch(self):
+        (self.state / "proxy.json").unlink(missing_ok=True)
+        with (self.folder / "stdout").open("ab") as stdout, (self.folder / "stderr").open("ab") as stderr:
+            environment = clean_environment(PYTHONPATH=self.folder, PYTHONUNBUFFERED=1)
+            self.process = subprocess.Popen(
+                self.command(), cwd=self.folder, env=environment, stdout=stdout, stderr=stderr, process_group=0
+            )
+        return self
+
+    def start(self):
+        self.launch()
+        eventually(lambda: (self.state / "proxy.json").exists() or self.process.poll() is not None, 60)
+        assert self.process.poll() is None, self.output
+        found = json.loads((self.state / "proxy.json").read_text())
+        self.port = int(found["listen"].rpartition(":")[2])
+        self.admin_port = int(found["admin"].rpartition(":")[2])
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    def stop(self, how=signal.SIGINT):
+        if self.process and self.process.poll() is None:
+            os.killpg(self.process.pid, how)
+            try:
+                self.process.wait(PATIENCE)
+            except subprocess.TimeoutExpired:
+                os.killpg(self.process.pid, signal.SIGKILL)
+                raise
+        return self.process and self.process.returncode
+
+    # Its client port.
+
+    def dial(self, source="127.0.0.1"):
+        sock = socket.create_connection(("127.0.0.1", self.port), PATIENCE, (source, 0))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
+
+    def ask(self, data):
+        with self.dial() as sock:
+            return wire.ask(sock, data)
+
+    def connect(self, target):
+        return self.ask(wire.request(target, None, "CONNECT"))
+
+    def get(self, host, port, path="/"):
+        return self.ask(wire.request(f"http://{host}:{port}{path}", f"{host}:{port}"))
+
+    def tunnel(self, host, port):
+        sock = self.dial()
+        reply = wire.ask(sock, wire.request(f"{host}:{port}", f"{host}:{port}", "CONNECT"))
+        assert reply.status == 200, reply
+        return sock
+
+    def tls(self, host, port, inspected=False, sni=None):
+        """TLS that trusts one CA only, so that its success shows who signed."""
+        context = ssl.create_default_context(cafile=self.ca if inspected else self.folder / "origins.pem")
+        return context.wrap_socket(self.tunnel(host, port), server_hostname=sni or host)
+
+    @property
+    def ca(self):
+        return self.folder / "mitmproxy/mitmproxy-ca-cert.pem" if self.flavour == "mitmdump" else self.state / "ca.pem"
+
+    # What it says of itself.
+
+    @property
+    def output(self):
+        return (self.folder / "stdout").read_text() + (self.folder / "stderr").read_text()
+
+    def records(self, event="decision", **fields):
+        paths = [*sorted(self.state.glob("audit.jsonl.*")), self.log]
+        lines = [line for path in paths for line in path.read_text().splitlines(True) if line.endswith("\n")]
+        wanted = {"event": event, **fields}.items()
+        return [record for record in map(json.loads, lines) if wanted <= record.items()]
+
+    def record(self, event="decision", **fields):
+        """The one record that fits, once it is there."""
+        (record,) = eventually(lambda: self.records(event, **fields))
+        return record
+
+    def admin(self, path, token=None, **params):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        url = f"http://127.0.0.1:{self.admin_port}{path}"
+        return httpx.get(url, params=params or None, headers=headers, trust_env=False, verify=False, timeout=PATIENCE)
+
+    @property
+    def token(self):
+        return (self.state / "admin-token").read_text().strip()
+
+    def samples(self):
+        families = text_string_to_metric_families(self.admin("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+
+    def sockets(self):
+        folder = Path(f"/proc/{self.process.pid}/fd")
+        return sum("socket:" in os.path.realpath(link) for link in folder.iterdir())
+
+    def peak_memory(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    def reload(self, text):
+        """Save a new policy, and wait until it has been loaded or rejected."""
+        before = len(self.records("policy"))
+        self.policy.write_text(text)
+        return eventually(lambda: self.records("policy")[before:])[-1]
