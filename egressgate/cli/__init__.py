@@ -1,5 +1,6 @@
 """The command line. It exits 0 for yes, 1 for no, and 2 for bad input or usage."""
 
+import io
 import os
 import sys
 
@@ -20,6 +21,8 @@ app.add_typer(audit.app, name="audit")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A purpose may be in any language, the terminal in any.
     try:
         app(prog_name="egressgate")
     except EgressError as error:

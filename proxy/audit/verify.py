@@ -47,7 +47,9 @@ class _Line(Struct, frozen=True):
 
     @property
     def unfinished(self) -> bool:
-        return self.last_file and not self.text.endswith(b"\n") and parse_record(self.text) is None
+        """Whether this could be the start of one record, and no more."""
+        at_end = self.last_file and not self.text.endswith(b"\n")
+        return at_end and self.text.count(b'"seq":') <= 1 and parse_record(self.text) is None
 
     def fault(self, kind: Damage, seq: int, message: str) -> Fault:
         return Fault(kind, seq, self.file, self.number, message)

@@ -55,6 +55,7 @@ def test_an_edit_names_the_edited_record(log, write, key, at):
     ("edit", "expected"),
     [
         (lambda lines: lines[:4] + lines[6:], ("missing", 5)),
+        (lambda lines: [line.replace(b"\n", b"\r") for line in lines], ("foreign", 1)),
         (lambda lines: lines[2:], ("missing", 1)),
         (lambda lines: [*lines[:4], lines[5], lines[4], *lines[6:]], ("reordered", 5)),
         (lambda lines: [lines[1], lines[0], *lines[2:]], ("reordered", 1)),
