@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run test lint format lock
+.PHONY: setup run up down test lint format lock
 
 setup: $(READY)
 
@@ -12,6 +12,9 @@ $(READY): pyproject.toml requirements/dev.lock
 # make run ARGS="--listen 127.0.0.1:8080"
 run: $(READY)
 	@exec $(BIN)/egressgate serve $(ARGS)
+
+up down: $(READY)
+	@$(BIN)/egressgate $@ $(ARGS)
 
 # make test ARGS="-k relay"
 test: $(READY)
@@ -32,3 +35,4 @@ COMPILE := uv pip compile --quiet --universal --python-version 3.12 --generate-h
 lock:
 	$(COMPILE) pyproject.toml --group dev -o requirements/dev.lock
 	$(COMPILE) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
+	echo python-iptables | $(COMPILE) - -o requirements/legacy.lock

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import resource
 import signal
 import socket
@@ -13,11 +12,11 @@ from proxy.addon import ca
 from proxy.addon.internals.engine import Engine, Master, embed
 from proxy.admin.api import Api
 from proxy.admin.app import AdminServer, make_app
+from proxy.admin.firewall import FirewallReports
 from proxy.audit.chain import read_key
 from proxy.audit.feed import Feed
 from proxy.audit.log import AuditLog
 from proxy.audit.mirror import Mirror
-from proxy.errors import SetupError
 from proxy.gate.crashes import report_crash
 from proxy.gate.gate import Gate
 from proxy.gate.hosts import HostsFile
@@ -26,7 +25,9 @@ from proxy.gate.recorder import Recorder
 from proxy.gate.reload import PolicyFiles, Reloader
 from proxy.gate.resolver import Resolver
 from proxy.listeners.acceptor import Acceptor
+from proxy.listeners.dns import DnsStub
 from proxy.listeners.front import Front
+from proxy.listeners.ports import bind
 from proxy.policy.decision import Reason
 from proxy.policy.policy import Mode
 from proxy.settings import Endpoint, Settings
@@ -34,8 +35,6 @@ from proxy.state import StateDir, Whereabouts, read_token
 from proxy.text import plural
 
 logger = logging.getLogger(__name__)
-
-_BACKLOG = 4096
 
 
 class Server:
@@ -68,7 +67,8 @@ class Server:
         self.gate = Gate(policy, settings, self._resolver, self._recorder, metrics)
         self.acceptor = Acceptor(self.gate, Front(self.gate, Engine(master, self.gate)))
         self._reloader = Reloader(files, self.gate, self._recorder, metrics)
-        self._app = make_app(Api(token, self.gate, self._reloader, self._feed), self.gate, self._recorder, metrics)
+        api = Api(token, self.gate, self._reloader, self._feed, FirewallReports(self._recorder, metrics))
+        self._app = make_app(api, self.gate, self._recorder, metrics)
 
     def start(self, listening: list[Endpoint]) -> None:
         """Open the admin port and start the background work. `listening` is where clients connect."""
@@ -77,11 +77,12 @@ class Server:
         admin = Endpoint(*listener.getsockname()[:2])
         for endpoint in (*listening, admin):
             self.gate.surroundings.listening_on(endpoint)
+        dns = self._serve_dns(self._settings.dns_listen) if self._settings.dns_listen else None
         self._admin = AdminServer(self._app, listener)
         self._chores = [asyncio.create_task(self._reloader.run()), asyncio.create_task(self._tick())]
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask)
         log = self._settings.audit_log
-        self.state.announce(Whereabouts(str(listening[0]), str(admin), str(log.absolute()) if log else None))
+        self.state.announce(Whereabouts(str(listening[0]), str(admin), str(log.absolute()) if log else None, dns))
 
         logger.info("Policy    %s: %s", self._settings.policy, self.gate.policy)
         logger.info("Audit log %s (watch it with `egressgate audit tail --follow`)", self._settings.audit_path)
@@ -114,6 +115,14 @@ class Server:
         await self._admin.stop()
         await self._resolver.close()
 
+    def _serve_dns(self, endpoint: Endpoint) -> str:
+        stub, tcp = DnsStub(self.gate), bind(endpoint, "--dns-listen")
+        endpoint = Endpoint(*tcp.getsockname()[:2])
+        stub.listen(bind(endpoint, "--dns-listen", socket.SOCK_DGRAM))
+        Acceptor(self.gate, stub.over_tcp).listen(tcp)
+        self.gate.surroundings.listening_on(endpoint)
+        return str(endpoint)
+
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(1)
@@ -140,15 +149,6 @@ async def serve(settings: Settings) -> None:
             task.cancel()
     await server.close()
     logger.info("Stopped.")
-
-
-def bind(endpoint: Endpoint, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
-    try:
-        return socket.create_server(endpoint, family=family, backlog=_BACKLOG, dualstack_ipv6=endpoint.host == "::")
-    except (OSError, ValueError) as error:
-        why = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-        raise SetupError(f"Cannot listen on {endpoint}: {why}. Choose another address with {flag}.") from None
 
 
 def _raise_descriptor_limit() -> None:

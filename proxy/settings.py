@@ -124,6 +124,9 @@ class Settings:
         "Refusals per client that are recorded one by one; a longer flood is counted.",
     )
 
+    dns_listen: Endpoint | None = _network(
+        None, parse_endpoint, "ADDR:PORT", "Where to be the sandboxes' resolver, which forwards nothing."
+    )
     resolver: tuple[Endpoint, ...] = _network(
         None, _parse_resolver, "ADDR[:PORT]", "A DNS server to ask instead of the system's.", many=True
     )

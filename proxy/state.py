@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from proxy.errors import SetupError
 
+ADMIN_TOKEN = "admin-token"
 _TOKEN = re.compile(r"[!-~]{16,512}")
 
 
@@ -23,12 +24,13 @@ class Whereabouts(Struct, frozen=True):
     admin: str
     audit_log: str | None
     """Only if it is not in the state folder, which may be seen from elsewhere under another path."""
+    dns: str | None = None
 
 
 class StateDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.admin_token = path / "admin-token"
+        self.admin_token = path / ADMIN_TOKEN
         self.ca_key = path / "ca.key"
         self.ca_certificate = path / "ca.pem"
         self.origin_roots = path / "origin-roots.pem"

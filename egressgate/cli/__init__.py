@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from egressgate.cli import audit, policy, serve
+from egressgate.cli import audit, net, policy, run, serve, stack
 from proxy.errors import EgressError
 
 app = typer.Typer(
@@ -17,16 +17,23 @@ app = typer.Typer(
 )
 for command in (serve.serve, policy.init, policy.check, policy.explain, serve.addon_path):
     app.command()(command)
+for command in (stack.up, stack.down, stack.verify):
+    app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.add_typer(net.app, name="net")
 app.add_typer(audit.app, name="audit")
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A purpose may be in any language, the terminal in any.
+    bad_input = run.OWN_FAILURE if sys.argv[1:2] == ["run"] else 2  # There, 2 would be taken for the child's status.
     try:
         app(prog_name="egressgate")
     except EgressError as error:
         print(error, file=sys.stderr)
-        sys.exit(2)
+        sys.exit(bad_input)
+    except SystemExit as exit:
+        sys.exit(bad_input if exit.code == 2 and not isinstance(exit, run.ChildStatus) else exit.code)
     except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -9,14 +9,13 @@ from typing import Annotated
 import msgspec
 import typer
 
-from egressgate.cli.options import AuditKeyFile, AuditLogFile, Json, StateFolder, read_settings
+from egressgate.cli.options import AuditKeyFile, AuditLogFile, Json, StateFolder, parsed, read_settings
 from egressgate.cli.output import say, say_json
 from egressgate.cli.records import describe
 from proxy.audit.chain import read_key
 from proxy.audit.tail import Filter, parse_since
 from proxy.audit.tail import tail as tail_log
 from proxy.audit.verify import verify_log
-from proxy.errors import SetupError
 from proxy.policy.decision import Reason, Verdict
 from proxy.state import StateDir
 from proxy.text import plural
@@ -45,10 +44,7 @@ def tail(
     audit_log: AuditLogFile = None,
 ) -> None:
     """Show the latest records, oldest first."""
-    try:
-        wanted = Filter(agent, reason, verdict, parse_since(since) if since else "")
-    except ValueError as error:
-        raise SetupError(f"Bad value for --since: {error}.") from None
+    wanted = Filter(agent, reason, verdict, parsed("--since", parse_since, since) or "")
     count = _DEFAULT_LINES if lines is None and not since else lines
     path, skipped = _locate(log or audit_log, state_dir), Counter[str]()
     with suppress(KeyboardInterrupt):

@@ -1,9 +1,13 @@
 """Options that several commands share. Those that `serve` also has come from the settings' one declaration."""
 
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 
+from netpolicy.deployment import Deployment
+from proxy.errors import SetupError
 from proxy.settings import SPECS, Settings, flag, variable
 
 
@@ -25,9 +29,59 @@ PolicyFile = Annotated[str | None, setting("policy")]
 MaxPolicySize = Annotated[str | None, setting("max_policy_size")]
 MaxPolicyValues = Annotated[str | None, setting("max_policy_values")]
 StateFolder = Annotated[str | None, setting("state_dir")]
+Admin = Annotated[str | None, setting("admin")]
+AdminTokenFile = Annotated[str | None, setting("admin_token_file")]
+NetworkName = Annotated[
+    str | None,
+    typer.Option(
+        "--network",
+        metavar="NAME",
+        envvar="EGRESSGATE_NETWORK",
+        show_envvar=False,
+        help="The sandboxes' Docker network. Default: this folder's, or egressgate.",
+    ),
+]
+Subnet = Annotated[str | None, typer.Option("--subnet", metavar="CIDR", help="For a new network. Default: a free /22.")]
+Runtime = Annotated[
+    str | None, typer.Option("--runtime", metavar="NAME", help="A Docker runtime, such as runsc (gVisor) or kata.")
+]
 AuditLogFile = Annotated[str | None, setting("audit_log")]
 AuditKeyFile = Annotated[str | None, setting("audit_key_file")]
 
 
 def read_settings(**given: str | None) -> Settings:
     return Settings.read(given)
+
+
+def parsed[T](flag: str, parse: Callable[[str], T], text: str | None) -> T | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise SetupError(f"Bad value for {flag}: {error}.") from None
+
+
+def takes(factory: Callable[..., object]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command the options of `factory`, and pass it what `factory` makes of them as its first argument."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        shared, (_, *own) = signature(factory).parameters, signature(command).parameters.values()
+
+        def with_options(**given: object) -> Any:
+            return command(factory(**{name: given.pop(name) for name in shared}), **given)
+
+        parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+        with_options.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__name__, with_options.__doc__ = command.__name__, command.__doc__
+        return with_options
+
+    return decorate
+
+
+def deployment(
+    network: NetworkName = None,
+    policy: PolicyFile = None,
+    state_dir: StateFolder = None,
+    admin: Admin = None,
+    admin_token_file: AdminTokenFile = None,
+) -> Deployment:
+    return Deployment.find(network, policy=policy, state_dir=state_dir, admin=admin, admin_token_file=admin_token_file)

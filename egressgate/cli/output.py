@@ -1,6 +1,7 @@
 """Printing. Text from a policy or a sandbox is never read as markup, and never reaches the terminal raw."""
 
 import json
+import logging
 
 from rich.console import Console
 from rich.text import Text
@@ -23,3 +24,9 @@ def say(*parts: str | tuple[str, str]) -> None:
 
 def say_json(value: object) -> None:
     print(json.dumps(value), flush=True)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    for package in ("proxy", "netpolicy"):
+        logging.getLogger(package).setLevel(logging.INFO)

@@ -1,14 +1,29 @@
 """`init`, `check` and `explain`: working on a policy with no proxy and no network."""
 
 from importlib.resources import files
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
 import egressgate
-from egressgate.cli.options import Json, MaxPolicySize, MaxPolicyValues, PolicyFile, read_settings
+from egressgate.cli import options
+from egressgate.cli.options import (
+    Json,
+    MaxPolicySize,
+    MaxPolicyValues,
+    PolicyFile,
+    Subnet,
+    parsed,
+    read_settings,
+    takes,
+)
 from egressgate.cli.output import VERDICT_STYLES, say, say_json
+from netpolicy.composition import COMPOSE_FILE
+from netpolicy.deployment import Deployment
+from netpolicy.stack import init_compose
+from netpolicy.subnets import parse_subnet
 from proxy.errors import SetupError
 from proxy.policy.decision import Decision, Reason
 from proxy.policy.destination import Malformed
@@ -16,9 +31,26 @@ from proxy.policy.policy import Mode
 from proxy.policy.problems import PolicyError
 
 
-def init(policy: PolicyFile = None) -> None:
+@takes(options.deployment)
+def init(
+    deployment: Deployment,
+    compose: Annotated[
+        bool, typer.Option("--compose", help="Also add the stack to this folder's compose project.")
+    ] = False,
+    subnet: Subnet = None,
+) -> None:
     """Start a policy that allows nothing yet."""
-    path = read_settings(policy=policy).policy
+    path = deployment.settings.policy
+    if not (compose and path.exists()):
+        _write_starter(path)
+        say(f"Wrote {path}. List the hosts that sandboxes need under `allow`, then run `egressgate serve` or `up`.")
+    if compose:
+        say(f"Wrote {', '.join(init_compose(deployment, parsed('--subnet', parse_subnet, subnet)))}.")
+        say(f"Give each sandbox the `extends` and `depends_on` of egressgate-example in {COMPOSE_FILE}. Then run:")
+        say(f"  egressgate up && docker compose -f compose.yaml -f {COMPOSE_FILE} up")
+
+
+def _write_starter(path: Path) -> None:
     try:
         with path.open("xb") as file:
             file.write(files("egressgate").joinpath("starter.yaml").read_bytes())
@@ -26,7 +58,6 @@ def init(policy: PolicyFile = None) -> None:
         raise SetupError(f"{path} is already there, and is left as it is. Edit it, or give another --policy.") from None
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
-    say(f"Wrote {path}. List the hosts that sandboxes need under `allow`, then run `egressgate serve`.")
 
 
 def check(

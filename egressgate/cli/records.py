@@ -15,6 +15,9 @@ def describe(record: Record) -> list[Part]:
     parts = [(when, "dim"), (f"{label:<10}", VERDICT_STYLES.get(label, "dim"))]
     if event == "policy":
         parts += _policy(record)
+    elif event == "firewall":
+        action = str(record.get("action"))
+        parts += [(action, "yellow" if action == "repaired" else "bold red"), (str(record.get("detail")), "")]
     else:
         parts += [
             (f"{_who(record):<15}", "dim"),
@@ -32,6 +35,8 @@ def _who(record: Record) -> str:
 
 def _where(record: Record) -> str:
     where = join_authority(str(record.get("host") or "-"), record.get("port")) + str(record.get("path") or "")
+    if record["event"] == "dns":
+        return f"DNS {record.get('type') or '-'} {where}"
     return where if record.get("method") in (None, "CONNECT") else f"{record['method']} {where}"
 
 

@@ -1,19 +1,18 @@
 """`serve` and `addon-path`: the two ways to run the proxy."""
 
-import logging
 from importlib.resources import files
 from inspect import Parameter, Signature
 from typing import Annotated
 
 from egressgate.cli.options import setting
+from egressgate.cli.output import log_to_stderr
 from proxy.settings import SPECS, Settings, Spec
 
 
 def serve(**given: str | bool | list[str] | None) -> None:
     """Run the proxy. Each flag is also a variable: --state-dir is EGRESSGATE_STATE_DIR."""
     settings = Settings.read({name: _as_text(value) for name, value in given.items()})
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("proxy").setLevel(logging.INFO)
+    log_to_stderr()
 
     # Here, so that the other commands start without mitmproxy.
     import asyncio

@@ -11,14 +11,17 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.admin.api import Api
 from proxy.gate.gate import Gate
 from proxy.gate.metrics import Metrics
 from proxy.gate.recorder import Recorder
+from proxy.policy.addresses import within
+from proxy.policy.destination import parse_address
 
 
-def make_app(api: Api, gate: Gate, recorder: Recorder, metrics: Metrics) -> Starlette:
+def make_app(api: Api, gate: Gate, recorder: Recorder, metrics: Metrics) -> ASGIApp:
     async def scrape(request: Request) -> Response:
         gate.meter()
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -39,11 +42,18 @@ def make_app(api: Api, gate: Gate, recorder: Recorder, metrics: Metrics) -> Star
         Route("/readyz", ready),
         Mount("/api/v1", api),
     ]
-    return Starlette(routes=routes)
+    app = Starlette(routes=routes)
+
+    async def not_for_sandboxes(scope: Scope, receive: Receive, send: Send) -> None:
+        """The firewall keeps them from this port. This holds while its rules are being repaired."""
+        is_sandbox = within(parse_address(scope["client"][0].partition("%")[0]), gate.settings.sandbox_subnet)
+        await (PlainTextResponse("not for sandboxes\n", 403) if is_sandbox else app)(scope, receive, send)
+
+    return not_for_sandboxes
 
 
 class AdminServer(uvicorn.Server):
-    def __init__(self, app: Starlette, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         super().__init__(
             uvicorn.Config(
                 app,

@@ -18,7 +18,7 @@ class Flood:
         self._spent: dict[str, int] = {}
         self._counts: dict[str, dict[tuple[object, ...], Record]] = {}
 
-    def absorbs(self, refusal: Record) -> bool:
+    def absorbs(self, event: str, refusal: Record) -> bool:
         """Whether this refusal was counted, and so needs no record of its own."""
         client = refusal["client"]
         spent = self._spent.get(client, 0)
@@ -26,7 +26,7 @@ class Flood:
             self._spent[client] = spent + 1
             return False
         counts = self._counts.setdefault(client, {})
-        summary = {field: refusal.get(field) for field in _FIELDS}
+        summary: Record = {"event": event} | {field: refusal.get(field) for field in _FIELDS}
         if tuple(summary.values()) not in counts and len(counts) >= _KEPT_APART:
             summary |= {"rule": None, "host": "", "port": None}
         counts.setdefault(tuple(summary.values()), summary | {"count": 0})["count"] += 1

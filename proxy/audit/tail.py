@@ -23,12 +23,13 @@ class Filter(Struct, frozen=True):
     verdict: str | None = None
     since: str = ""
     """In the log's own time format, which sorts as text."""
+    client: str | None = None
 
     def recent(self, record: Record) -> bool:
         return str(record.get("time", "")) >= self.since
 
     def keeps(self, record: Record) -> bool:
-        wanted = (("agent", self.agent), ("reason", self.reason), ("verdict", self.verdict))
+        wanted = (("agent", self.agent), ("reason", self.reason), ("verdict", self.verdict), ("client", self.client))
         return self.recent(record) and all(value in (None, record.get(field)) for field, value in wanted)
 
 

@@ -16,6 +16,11 @@ _BOOT = secrets.token_hex(4)
 _numbers = itertools.count(1)
 
 
+def client_address(peer: str) -> str:
+    """A socket that takes both families gives IPv4 peers as IPv6."""
+    return peer.removeprefix("::ffff:") if "." in peer else peer
+
+
 @dataclass(slots=True)
 class Passage:
     """Leave to talk to one destination, at the addresses that were vetted for it. Only the gate makes one."""

@@ -22,11 +22,12 @@ from proxy.gate.recorder import Recorder
 from proxy.gate.refusal import Refused
 from proxy.gate.resolver import ResolveError, Resolver
 from proxy.gate.surroundings import Surroundings
-from proxy.policy.decision import Decision, Reason
+from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.destination import Address, Destination
 from proxy.policy.policy import Policy
 from proxy.policy.rules import Protocol
 from proxy.settings import Settings
+from proxy.text import printable
 
 
 class Request(Struct, frozen=True):
@@ -126,6 +127,11 @@ class Gate:
     def crashed(self, connection: Connection, error: BaseException, destination: Destination | None = None) -> Refused:
         report_crash(error)
         return self.reject(connection, complaints.CRASHED, destination)
+
+    def refuse_query(self, client: str, name: str | None, kind: str | None) -> None:
+        """Record a sandbox's own DNS query. With no name, it was malformed."""
+        reason = Reason.MALFORMED if name is None else Reason.DIRECT_DNS
+        self._recorder.queried(client, Decision(verdict=Verdict.DENY, reason=reason, host=printable(name or "")), kind)
 
     def origin_failed(self, passage: Passage, reason: Reason, why: str) -> Refused:
         """The verdict stands; the passage's close record will carry the reason."""

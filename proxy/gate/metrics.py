@@ -44,6 +44,11 @@ class Metrics:
         self.stale_policy = gauge("policy_stale", "1 while the files on disk are rejected and an older policy holds.")
         self.audit_failures = counter("audit_write_failures_total", "Records that could not be written.")
         self.mirror_drops = counter("audit_stdout_drops_total", "Records that standard output did not take.")
+        self.dns_queries = counter("dns_queries_total", "Queries that sandboxes sent to the DNS stub.", "reason")
+        self.firewall_ok = gauge("firewall_ok", "1 while a guard reports, and reports no drift.", "bridge")
+        self.firewall_drift = counter("firewall_drift_total", "Drift that a guard found.", "bridge", "kind")
+        self.firewall_repairs = counter("firewall_repairs_total", "Drift that a guard repaired.", "bridge")
+        self.firewall_dropped = counter("firewall_dropped_packets_total", "Packets that the rules dropped.", "bridge")
         # A series that first appears at 1 shows no increase, so the ones that alerts need start at 0.
         for reason in (Reason.DEFAULT_DENY, Reason.METADATA_ADDRESS):
             self._decisions.labels(Verdict.DENY, reason, "")

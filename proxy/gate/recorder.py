@@ -45,8 +45,14 @@ class Recorder:
     def refused(self, connection: Connection, decision: Decision, method: str | None, path: str | None) -> None:
         self._metrics.count(decision)
         record = self._decision(connection, decision, method, path)
-        if not self._flood.absorbs(record):
+        if not self._flood.absorbs("decision", record):
             self.write("decision", record)
+
+    def queried(self, client: str, decision: Decision, kind: str | None) -> None:
+        self._metrics.dns_queries.labels(decision.reason).inc()
+        record = {**decision.to_dict(), "type": kind, "client": client, "agent": _AGENT}
+        if not self._flood.absorbs("dns", record):
+            self.write("dns", record)
 
     def closed(self, connection: Connection, passage: Passage, reason: Reason) -> None:
         self._metrics.meter(passage)
@@ -84,7 +90,7 @@ class Recorder:
         self._log.follow_path()
         self.recover()
         for summary in self._flood.tick():
-            self.write("decision", summary)
+            self.write(summary.pop("event"), summary)
 
     def recover(self) -> bool:
         """Whether the log takes records. After a failure, the first that it takes says what was lost."""

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from proxy.gate.connection import Connection
+from proxy.gate.connection import Connection, client_address
 from proxy.gate.gate import Gate
 from proxy.gate.refusal import Refused
 from proxy.listeners.client import Client, abort
@@ -46,7 +46,7 @@ class Acceptor:
         """Serve one client in the calling task."""
         task = asyncio.current_task()
         assert task
-        connection, client = Connection(peer.removeprefix("::ffff:"), task), Client(sock, received)
+        connection, client = Connection(client_address(peer), task), Client(sock, received)
         connection.id = id or connection.id
         try:
             await self._converse(connection, client)

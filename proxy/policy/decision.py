@@ -30,6 +30,7 @@ class Reason(StrEnum):
     MALFORMED = auto()
     NAME_MISMATCH = auto()
     PROTOCOL_MISMATCH = auto()
+    DIRECT_DNS = auto()
     HEAD_TOO_LARGE = auto()
     HEAD_TIMEOUT = auto()
     TOO_MANY_CONNECTIONS = auto()

@@ -1,0 +1,31 @@
+# What `egressgate run` gives a container, for a compose service to extend. It is never started itself.
+# `extends` does not carry `depends_on`, so each sandbox also says that it waits for the proxy and the guard.
+
+services:
+  sandbox:
+    networks: [egressgate]             # and no other: a second network undoes everything
+    dns: ["${EGRESSGATE_PROXY_ADDRESS:-10.213.0.2}"]
+    dns_search: ["."]
+    environment:
+      HTTP_PROXY: &proxy "http://${EGRESSGATE_PROXY_ADDRESS:-10.213.0.2}:3128"
+      HTTPS_PROXY: *proxy
+      http_proxy: *proxy
+      https_proxy: *proxy
+      NO_PROXY: &loopback localhost,127.0.0.1,::1
+      no_proxy: *loopback
+      HOME: /home/sandbox
+      USER: sandbox
+    user: "65532:65532"
+    read_only: true
+    cap_drop: [ALL]
+    security_opt:
+      - no-new-privileges:true
+      - "seccomp=${EGRESSGATE_SECCOMP_FILE:-seccomp.json}"
+    tmpfs:
+      - /tmp:rw,noexec,nosuid,nodev,size=1g,mode=1777
+      - /home/sandbox:rw,exec,nosuid,nodev,size=1g,mode=1777
+    cpus: 1
+    mem_limit: 2g
+    memswap_limit: 2g
+    pids_limit: 512
+    init: true

@@ -1,0 +1,108 @@
+"""`run`: one command in a sandbox. It exits as the command does, 124 on timeout, and 125 for a failure of its own."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from egressgate.cli import options
+from egressgate.cli.options import parsed
+from netpolicy.sandbox.hardening import Limits
+from netpolicy.sandbox.sandbox import DEFAULT_IMAGE, Sandbox, SandboxResult
+from proxy.errors import SetupError
+from proxy.text import inert
+from proxy.units import format_size, parse_duration
+
+OWN_FAILURE = 125
+_DEFAULTS = Limits()
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    image: Annotated[
+        str, typer.Option("--image", metavar="IMAGE", envvar="EGRESSGATE_IMAGE", show_envvar=False)
+    ] = DEFAULT_IMAGE,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="K=V", help="None of the host's is passed on.")
+    ] = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="DIR[:rw]", help="Mounted at /workspace, read-only unless :rw.")
+    ] = None,
+    hide: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A path in the workspace to show as empty.")
+    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="DIR", help="Mounted at /output, writable.")] = None,
+    timeout: Annotated[str, typer.Option(metavar="TIME")] = f"{_DEFAULTS.seconds / 60:g}m",
+    cpus: Annotated[float, typer.Option(metavar="N")] = _DEFAULTS.cpus,
+    memory: Annotated[str, typer.Option(metavar="SIZE")] = format_size(_DEFAULTS.memory),
+    pids: Annotated[int, typer.Option(metavar="N", help="Processes and threads.")] = _DEFAULTS.pids,
+    runtime: options.Runtime = None,
+    network: options.NetworkName = None,
+    policy: options.PolicyFile = None,
+    state_dir: options.StateFolder = None,
+    admin: options.Admin = None,
+    admin_token_file: options.AdminTokenFile = None,
+) -> None:
+    """Run a command in a hardened container that can reach only the proxy, or with --network none, nothing."""
+    folder = workspace and workspace.removesuffix(":rw").removesuffix(":ro")
+    sandbox = Sandbox(
+        image,
+        env=dict(map(_assignment, env or ())),
+        workspace=folder,
+        writable_workspace=bool(workspace and workspace.endswith(":rw")),
+        hide=hide or (),
+        output=output,
+        timeout=parsed("--timeout", parse_duration, timeout) or 0,
+        cpus=cpus,
+        memory=memory,
+        pids=pids,
+        network=network,
+        runtime=runtime,
+        policy=policy,
+        state_dir=state_dir,
+        admin=admin,
+        admin_token_file=admin_token_file,
+    )
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Leave by way of the clean-up.
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    result = sandbox.run(command, stdin=_standard_input(), stdout=sys.stdout.buffer, stderr=sys.stderr.buffer)
+    for line in _epilogue(result, timeout, memory):
+        print(inert(line), file=sys.stderr)
+    raise ChildStatus(result.exit_code)
+
+
+class ChildStatus(SystemExit):
+    """The command's own exit status, which is passed on whatever it is."""
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise SetupError('--env takes NAME=VALUE. To pass one of your own variables, write NAME="$NAME".')
+    return name, value
+
+
+def _standard_input() -> Iterator[bytes]:
+    with suppress(OSError):
+        while data := os.read(0, 2**16):
+            yield data
+
+
+def _epilogue(result: SandboxResult, timeout: str, memory: str) -> Iterator[str]:
+    if result.timed_out:
+        yield f"egressgate: the command was killed after {timeout}. See --timeout."
+    if result.out_of_memory:
+        yield f"egressgate: a process was killed for using more than {memory}. See --memory."
+    if result.warning:
+        yield f"egressgate: {result.warning}"
+    for refusal in result.refused:
+        times = f", {refusal.count} times" * (refusal.count > 1)
+        yield f"egressgate: refused {refusal.target or 'a request'} ({refusal.reason}){times}"
+        if refusal.suggestion:
+            yield f"  To allow it, add under `allow` in the policy:  - {refusal.suggestion}"
+        elif refusal.detail:
+            yield f"  {refusal.detail}"

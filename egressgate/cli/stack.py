@@ -1,0 +1,75 @@
+"""`up`, `down` and `verify`: the whole stack on Docker."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from egressgate.cli import options
+from egressgate.cli.options import Json, Runtime, Subnet, parsed, takes
+from egressgate.cli.output import say, say_json
+from netpolicy import stack
+from netpolicy.deployment import Deployment
+from netpolicy.image import DEFAULT_BASE
+from netpolicy.subnets import parse_subnet
+from netpolicy.verify import verify as proof
+from netpolicy.verify.rows import Outcome, as_junit
+from proxy.errors import SetupError
+from proxy.settings import parse_endpoint
+
+_STYLES = {Outcome.PASS: "green", Outcome.FAIL: "bold red", Outcome.INCONCLUSIVE: "yellow"}
+
+
+@takes(options.deployment)
+def up(
+    deployment: Deployment,
+    subnet: Subnet = None,
+    base_image: Annotated[
+        str, typer.Option(metavar="IMAGE", envvar="EGRESSGATE_BASE_IMAGE", show_envvar=False, help="What to build on.")
+    ] = DEFAULT_BASE,
+) -> None:
+    """Start the fenced network, the proxy and the firewall guard on Docker."""
+    running = stack.up(
+        deployment, parsed("--subnet", parse_subnet, subnet), base_image, lambda step: say((step, "dim"))
+    )
+    say(("OK ", "green"), f"The Docker network {running.network} ({running.subnet}) reaches only the proxy.")
+    say(f"Metrics are at http://{running.admin}/metrics. Next: `egressgate verify`, then `egressgate run -- CMD`.")
+
+
+@takes(options.deployment)
+def down(deployment: Deployment) -> None:
+    """Stop the stack, and remove its networks and rules. The state folder stays."""
+    if left := stack.down(deployment):
+        say(f"The proxy and the guard are gone. The networks and the rules stay for: {', '.join(left)}.")
+        raise typer.Exit(1)
+    say("The stack is down.")
+
+
+@takes(options.deployment)
+def verify(
+    deployment: Deployment,
+    probe: Annotated[
+        list[str] | None, typer.Option(metavar="ADDR:PORT", help="Also try this real address, from in and outside.")
+    ] = None,
+    runtime: Runtime = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML, for CI.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Prove from inside a sandbox that it is contained. Exit 1 unless every row passes."""
+    extra = [endpoint for text in probe or () if (endpoint := parsed("--probe", parse_endpoint, text))]
+    rows = proof.verify(deployment, runtime, extra)
+    proven = all(row.outcome is Outcome.PASS for row in rows)
+    if as_json:
+        say_json({"ok": proven, "rows": msgspec.to_builtins(rows)})
+    else:
+        width = max(len(row.name) for row in rows)
+        for row in rows:
+            say((f"{row.outcome.upper():<14}", _STYLES[row.outcome]), f"{row.name:<{width}}  ", (row.detail, "dim"))
+        say(("Contained.", "bold green") if proven else ("Containment is NOT proven.", "bold red"))
+    if junit:
+        try:
+            junit.write_bytes(as_junit(rows))
+        except OSError as error:
+            raise SetupError(f"Cannot write {junit}: {error.strerror}.") from None
+    raise typer.Exit(0 if proven else 1)

@@ -1,0 +1,49 @@
+"""The only way in which this package reaches a running proxy: its admin API."""
+
+import http.client
+import json
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+
+from proxy.errors import SetupError
+from proxy.settings import Endpoint
+from proxy.state import read_token
+
+
+class AdminClient:
+    """It never goes through HTTP_PROXY, which may well name the proxy itself."""
+
+    def __init__(self, endpoint: Endpoint, token_file: Path, timeout: float = 10) -> None:
+        self.endpoint = endpoint
+        self._token_file = token_file
+        self._timeout = timeout
+
+    def get(self, route: str, **query: str | int) -> Any:
+        return self.call("GET", f"{route}?{urlencode(query)}")
+
+    def call(self, method: str, route: str, body: object = None) -> Any:
+        connection = http.client.HTTPConnection(*self.endpoint, timeout=self._timeout)
+        try:
+            connection.connect()
+            headers = {"Authorization": f"Bearer {read_token(self._token_file)}", "Content-Type": "application/json"}
+            connection.request(method, f"/api/v1/{route}", None if body is None else msgspec.json.encode(body), headers)
+            response = connection.getresponse()
+            answer = json.loads(response.read())
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise SetupError(
+                f"No proxy answers at {self.endpoint} ({getattr(error, 'strerror', None) or error}). "
+                "Start one with `egressgate up`, or say where it is with --admin."
+            ) from None
+        finally:
+            connection.close()
+        if response.status == 401:
+            raise SetupError(
+                f"The proxy at {self.endpoint} does not accept the token in {self._token_file}. "
+                "Run this in the folder where that proxy was started, or give --admin-token-file."
+            )
+        if response.status >= 400:
+            raise SetupError(str(answer.get("error", f"The proxy answered {response.status}.")))
+        return answer

@@ -1,0 +1,78 @@
+"""The compose files of one stack: written from the shipped ones, with its settings in place of their variables."""
+
+import json
+import re
+from ipaddress import IPv4Network
+from pathlib import Path
+
+import msgspec
+import yaml
+from msgspec import Struct
+
+from netpolicy import subnets
+from netpolicy.shipped import shipped
+from proxy.errors import SetupError
+from proxy.state import write_public
+
+COMPOSE_FILE = "egressgate.compose.yaml"
+SETTINGS_FILE = "proxy.env"
+_SANDBOX_FILE = "egressgate.sandbox.yaml"
+_SECCOMP_FILE = "egressgate.seccomp.json"
+FILES = {COMPOSE_FILE: "compose.yaml", _SANDBOX_FILE: "sandbox.yaml", _SECCOMP_FILE: "seccomp.json"}
+_VARIABLE = re.compile(r"\$\{EGRESSGATE_(\w+):-[^}]*\}")
+
+
+class Stack(Struct, frozen=True):
+    """The compose file's `x-egressgate` section, by which later commands find the stack."""
+
+    network: str
+    bridge: str
+    subnet: str
+    outside_subnet: str
+    admin: str
+
+
+def find_compose_file(state_dir: Path) -> Path | None:
+    """A project's own, from `init --compose`; or else the one that `up` keeps in the state folder."""
+    return next((path for path in (Path(COMPOSE_FILE), state_dir / COMPOSE_FILE) if path.is_file()), None)
+
+
+def read_stack(path: Path) -> Stack:
+    try:
+        return msgspec.convert(yaml.safe_load(path.read_bytes())["x-egressgate"], Stack)
+    except (OSError, yaml.YAMLError, KeyError, TypeError, msgspec.ValidationError) as error:
+        raise SetupError(
+            f"The x-egressgate section of {path} cannot be read ({' '.join(str(error).split())}). "
+            "Mend it, or delete the file and make it again."
+        ) from None
+
+
+def write_files(
+    folder: Path, stack: Stack, *, policy_dir: str, policy: str, state_dir: str, user: str, portable: bool
+) -> None:
+    """With `portable` the files may be committed: a teammate can set EGRESSGATE_USER to their own."""
+    values = {
+        "NETWORK": stack.network,
+        "BRIDGE": stack.bridge,
+        "SUBNET": stack.subnet,
+        "OUTSIDE_SUBNET": stack.outside_subnet,
+        "PROXY_ADDRESS": str(subnets.proxy_of(IPv4Network(stack.subnet))),
+        "OUTSIDE_ADDRESS": str(subnets.proxy_of(IPv4Network(stack.outside_subnet))),
+        "ADMIN": stack.admin,
+        "POLICY_DIR": policy_dir,
+        "POLICY_FILE": policy,
+        "STATE_DIR": state_dir,
+        "SETTINGS_FILE": f"{state_dir}/{SETTINGS_FILE}",
+        "USER": user,
+        "SANDBOX_FILE": _SANDBOX_FILE,
+        "SECCOMP_FILE": _SECCOMP_FILE if portable else str(folder.absolute() / _SECCOMP_FILE),
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] not in values:
+            return match[0]
+        value = json.dumps(values[match[1]], ensure_ascii=False)[1:-1].replace("$", "$$")  # Each stands inside quotes.
+        return f"${{EGRESSGATE_USER:-{value}}}" if portable and match[1] == "USER" else value
+
+    for name, source in FILES.items():
+        write_public(folder / name, _VARIABLE.sub(fill, shipped(f"compose/{source}").read_text()).encode())

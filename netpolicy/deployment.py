@@ -1,0 +1,57 @@
+"""Finding the proxy and the network that belong to this folder, so that commands need no flags."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from netpolicy.admin import AdminClient
+from netpolicy.composition import Stack, find_compose_file, read_stack
+from netpolicy.network import DEFAULT_NAME
+from proxy.policy.destination import parse_address
+from proxy.settings import Endpoint, Settings, parse_endpoint
+from proxy.state import StateDir
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What is given wins. Then comes what `serve` or `up` left in the state folder, and then the defaults."""
+
+    settings: Settings
+    given_admin: Endpoint | None = None
+    given_network: str | None = None
+
+    @classmethod
+    def find(cls, network: str | None = None, **given: str | None) -> "Deployment":
+        settings = Settings.read(given)
+        return cls(settings, settings.admin if given.get("admin") else None, network)
+
+    @property
+    def state(self) -> StateDir:
+        return StateDir(self.settings.state_dir)
+
+    @cached_property
+    def compose_file(self) -> Path | None:
+        return find_compose_file(self.settings.state_dir)
+
+    @cached_property
+    def stack(self) -> Stack | None:
+        return read_stack(self.compose_file) if self.compose_file else None
+
+    @property
+    def network(self) -> str:
+        return self.given_network or (self.stack.network if self.stack else DEFAULT_NAME)
+
+    @cached_property
+    def admin(self) -> AdminClient:
+        return AdminClient(
+            self.given_admin or self._find_admin(), self.settings.admin_token_file or self.state.admin_token
+        )
+
+    def _find_admin(self) -> Endpoint:
+        running = self.state.whereabouts()
+        announced = parse_endpoint(running.admin) if running else None
+        if announced and not parse_address(announced.host).is_unspecified:
+            return announced
+        if self.stack:  # The proxy in a container does not know where its port is published.
+            return parse_endpoint(self.stack.admin)
+        return Endpoint("127.0.0.1", announced.port) if announced else self.settings.admin

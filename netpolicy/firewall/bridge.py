@@ -1,0 +1,49 @@
+"""Bridge filtering. Without it, what one sandbox sends to another never meets the firewall."""
+
+import json
+from pathlib import Path
+
+from msgspec import Struct
+
+from netpolicy.firewall import tools
+from netpolicy.firewall.rules import Family
+from proxy.errors import SetupError
+from proxy.reports import Drift, Kind
+
+_HOST_WIDE = Path("/proc/sys/net/bridge")
+_FLAGS = {Family.IPV4: "nf_call_iptables", Family.IPV6: "nf_call_ip6tables"}
+
+
+class Bridge(Struct, frozen=True):
+    name: str
+    own_flags: frozenset[Family]
+    """The bridge's own switches. They hold whatever the host-wide ones say, and affect no other bridge."""
+
+    def drift(self, families: list[Family]) -> Drift | None:
+        # Loading the module turns filtering on for every bridge of the host, so that is the operator's to do.
+        if not _HOST_WIDE.is_dir():
+            return Drift(Kind.BRIDGE_FILTERING_OFF, "br_netfilter is not loaded: run `sudo modprobe br_netfilter`")
+        if off := [family for family in families if family not in self.own_flags and not _on_host_wide(family)]:
+            return Drift(Kind.BRIDGE_FILTERING_OFF, f"{' and '.join(off)} traffic within {self.name} is not filtered")
+        return None
+
+    def filter_traffic(self) -> None:
+        switches = [word for flag in _FLAGS.values() for word in (flag, "1")]
+        tools.run("ip", "link", "set", "dev", self.name, "type", "bridge", *switches)
+
+
+def find_bridge(name: str) -> Bridge | None:
+    try:
+        (link,) = json.loads(tools.run("ip", "-json", "-details", "link", "show", "dev", name))
+    except SetupError as error:
+        if "does not exist" in str(error):
+            return None
+        raise
+    info = link.get("linkinfo", {})
+    if info.get("info_kind") != "bridge":
+        raise SetupError(f"{name} is a network interface, but not a bridge. Choose another name with --bridge.")
+    return Bridge(name, frozenset(family for family, flag in _FLAGS.items() if info["info_data"].get(flag)))
+
+
+def _on_host_wide(family: Family) -> bool:
+    return (_HOST_WIDE / f"bridge-{_FLAGS[family].replace('_', '-')}").read_text().strip() == "1"

@@ -1,0 +1,68 @@
+"""One bridge's firewall: looking at it, and making it right. What is already right is not touched."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from netpolicy.firewall.backend import Backend
+from netpolicy.firewall.bridge import Bridge, find_bridge
+from netpolicy.firewall.rules import Family, Fence, Installed
+from proxy.errors import SetupError
+from proxy.reports import Drift, Kind
+
+
+def families() -> list[Family]:
+    """Both, even on an IPv4 network, where the host is still reachable at its IPv6 link-local address."""
+    return list(Family) if Path("/proc/net/if_inet6").exists() else [Family.IPV4]
+
+
+class Survey(Struct, frozen=True):
+    fence: Fence
+    installed: dict[Family, Installed]
+    bridge: Bridge | None
+
+    @property
+    def rule_drift(self) -> dict[Family, Drift]:
+        found = {family: table.drift(self.fence.bridge, family) for family, table in self.installed.items()}
+        return {family: drift for family, drift in found.items() if drift}
+
+    @property
+    def drift(self) -> list[Drift]:
+        absent = Drift(Kind.BRIDGE_MISSING, f"there is no bridge {self.fence.bridge} in this network namespace")
+        of_bridge = self.bridge.drift(list(self.installed)) if self.bridge else absent
+        return [*self.rule_drift.values(), *([of_bridge] if of_bridge else [])]
+
+    @property
+    def lacks_flags(self) -> bool:
+        return self.bridge is not None and self.bridge.own_flags != set(Family)
+
+
+class Firewall:
+    def __init__(self, fence: Fence, backend: Backend) -> None:
+        self.fence = fence
+        self.backend = backend
+
+    def survey(self) -> Survey:
+        installed = {family: self.backend.read(self.fence, family) for family in families()}
+        return Survey(self.fence, installed, find_bridge(self.fence.bridge))
+
+    def repair(self, survey: Survey) -> Survey:
+        """Mend what the survey found, and look again. One step that fails does not stop the others."""
+        if not survey.rule_drift and not survey.lacks_flags:
+            return survey
+        failures = []
+        for family in survey.rule_drift:
+            try:
+                self.backend.apply(self.fence, family)
+            except SetupError as error:
+                failures.append(error)
+        if survey.bridge and survey.lacks_flags:
+            survey.bridge.filter_traffic()
+        if failures:
+            raise failures[0]
+        return self.survey()
+
+
+def remove_rules(bridge: str, backend: Backend) -> None:
+    for family in families():
+        backend.remove(bridge, family)

@@ -1,0 +1,113 @@
+"""The back end for the legacy tables, through python-iptables. It cannot see nf_tables at all."""
+
+import fcntl
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, Rule, chain_name, hook
+from proxy.errors import SetupError
+
+with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+    import iptc
+
+_LOCK = Path("/run/xtables.lock")
+
+
+class Libiptc:
+    name = "python-iptables (legacy tables)"
+
+    def read(self, fence: Fence, family: Family) -> Installed:
+        with _table(family) as table:
+            exists = table.is_chain(chain := chain_name(fence.bridge))
+            ours = iptc.Chain(table, chain).rules if exists else []
+            wanted = [_build(table, rule, family) for rule in fence.rules(family)]
+            return Installed(
+                hooks=[_hooked_bridge(table, rule, family) for rule in iptc.Chain(table, "PREROUTING").rules],
+                chain_exists=exists,
+                chain_matches=[_meaning(rule) for rule in ours] == [_meaning(rule) for rule in wanted],
+                dropped=sum(rule.get_counters()[0] for rule in ours if rule.target.name == "DROP"),
+            )
+
+    def apply(self, fence: Fence, family: Family) -> None:
+        with _table(family) as table:
+            name = chain_name(fence.bridge)
+            chain = iptc.Chain(table, name) if table.is_chain(name) else table.create_chain(name)
+            chain.flush()
+            for rule in fence.rules(family):
+                chain.append_rule(_build(table, rule, family))
+            _unhook(table, name)
+            iptc.Chain(table, "PREROUTING").insert_rule(_build(table, hook(fence.bridge), family))
+            table.commit()
+
+    def remove(self, bridge: str, family: Family) -> None:
+        with _table(family) as table:
+            if table.is_chain(name := chain_name(bridge)):
+                _unhook(table, name)
+                table.flush_entries(name)
+                table.delete_chain(name)
+                table.commit()
+
+
+@contextmanager
+def _table(family: Family) -> Iterator[Any]:
+    """A fresh copy of the table, whose changes wait for `commit`.
+
+    A commit replaces the whole table, and the library does not take iptables' lock, so we do.
+    """
+    try:
+        with _LOCK.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            table = (iptc.Table if family is Family.IPV4 else iptc.Table6)("mangle", autocommit=False)
+            table.refresh()
+            try:
+                yield table
+            finally:
+                table.refresh()  # Drops whatever a failure left uncommitted.
+    except (iptc.IPTCError, iptc.XTablesError, OSError) as error:
+        raise SetupError(f"python-iptables failed on the {family} mangle table: {error}") from None
+
+
+def _build(table: Any, rule: Rule, family: Family) -> Any:
+    built = iptc.Rule() if family is Family.IPV4 else iptc.Rule6()
+    selectors = {"src": rule.source, "dst": rule.destination, "in_interface": rule.interface, "protocol": rule.protocol}
+    for attribute, value in selectors.items():
+        if value:
+            setattr(built, attribute, value)
+    for match in rule.matches:
+        module = built.create_match(match.module)
+        for name, value in match.options:
+            module.set_parameter(name, value)
+    built.create_target(rule.target)
+    return built
+
+
+def _meaning(rule: Any) -> object:
+    """The library's own comparison misses differences in a match, and finds some that mean nothing."""
+    selectors = (
+        rule.src,
+        rule.dst,
+        rule.in_interface,
+        rule.out_interface,
+        rule.protocol,
+        getattr(rule, "fragment", False),
+    )
+    matches = [(match.name, match.get_all_parameters()) for match in rule.matches]
+    return (selectors, matches, rule.target.name, rule.target.goto)
+
+
+def _hooked_bridge(table: Any, rule: Any, family: Family) -> str | None:
+    target = rule.target.name if rule.target else ""
+    if not target.startswith(CHAIN_PREFIX):
+        return None
+    bridge: str = target.removeprefix(CHAIN_PREFIX)
+    return bridge if _meaning(rule) == _meaning(_build(table, hook(bridge), family)) else None
+
+
+def _unhook(table: Any, name: str) -> None:
+    for chain in table.chains:
+        for rule in chain.rules:
+            if rule.target and rule.target.name == name:
+                chain.delete_rule(rule)

@@ -1,0 +1,71 @@
+"""The back end that reads with iptables-save and writes with iptables-restore."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from netpolicy.firewall import tools
+from netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, chain_name, hook
+
+_SAVED_RULE = re.compile(r"^\[(\d+):\d+\] -A (\S+) ?(.*)$", re.MULTILINE)
+
+
+class _Saved(NamedTuple):
+    packets: int
+    chain: str
+    text: str
+
+
+class Restore:
+    def __init__(self, tables: str) -> None:
+        self._tables = tables
+        self.name = f"iptables-restore ({tables} tables)"
+
+    def read(self, fence: Fence, family: Family) -> Installed:
+        chain = chain_name(fence.bridge)
+        exists, saved = self._save(chain, family)
+        ours = [rule for rule in saved if rule.chain == chain]
+        return Installed(
+            hooks=[_hooked_bridge(rule.text) for rule in saved if rule.chain == "PREROUTING"],
+            chain_exists=exists,
+            chain_matches=[rule.text for rule in ours] == [str(rule) for rule in fence.rules(family)],
+            dropped=sum(rule.packets for rule in ours if rule.text == "-j DROP"),
+        )
+
+    def apply(self, fence: Fence, family: Family) -> None:
+        chain = chain_name(fence.bridge)
+        _, saved = self._save(chain, family)
+        rules = [f"-A {chain} {rule}" for rule in fence.rules(family)]
+        # Declaring a chain makes it, or empties it.
+        self._commit(
+            family, f":{chain} - [0:0]", *rules, *_unhook(chain, saved), f"-I PREROUTING 1 {hook(fence.bridge)}"
+        )
+
+    def remove(self, bridge: str, family: Family) -> None:
+        chain = chain_name(bridge)
+        exists, saved = self._save(chain, family)
+        if exists:
+            self._commit(family, *_unhook(chain, saved), f"-F {chain}", f"-X {chain}")
+
+    def _save(self, chain: str, family: Family) -> tuple[bool, list[_Saved]]:
+        text = tools.run(self._program(family, "save"), "--counters", "--table", "mangle")
+        return f"\n:{chain} " in text, [_Saved(int(count), *rest) for count, *rest in _SAVED_RULE.findall(text)]
+
+    def _commit(self, family: Family, *lines: str) -> None:
+        script = "\n".join(["*mangle", *lines, "COMMIT", ""])
+        tools.run(self._program(family, "restore"), "--noflush", "--wait=5", input=script)
+
+    def _program(self, family: Family, job: str) -> str:
+        stem = "iptables" if family is Family.IPV4 else "ip6tables"
+        # Before 1.8 there were only the legacy tables, under the plain names.
+        plain = self._tables == "legacy" and not tools.find("iptables-legacy") and not tools.find("iptables-nft")
+        return f"{stem}-{job}" if plain else f"{stem}-{self._tables}-{job}"
+
+
+def _hooked_bridge(text: str) -> str | None:
+    bridge = text.rpartition(f"-j {CHAIN_PREFIX}")[2]
+    return bridge if text == str(hook(bridge)) else None
+
+
+def _unhook(chain: str, saved: Iterable[_Saved]) -> list[str]:
+    return [f"-D {rule.chain} {rule.text}" for rule in saved if rule.text.endswith((f"-j {chain}", f"-g {chain}"))]

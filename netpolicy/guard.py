@@ -1,0 +1,108 @@
+"""The guard: it keeps the rules in place, and tells the proxy what it sees. When it stops, the rules stay."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from netpolicy.admin import AdminClient
+from netpolicy.firewall.firewall import Firewall, Survey
+from netpolicy.firewall.rules import Family
+from proxy.errors import SetupError
+from proxy.reports import MAX_AGE, Drift, GuardReport, Kind, Sighting
+
+logger = logging.getLogger(__name__)
+
+INTERVAL = 0.5
+_MOST_UNREPORTED = 1000
+
+
+class Guard:
+    """Repairs run in one thread and reports in another, so a slow proxy or engine never delays a repair."""
+
+    def __init__(
+        self, firewall: Firewall, admin: AdminClient, sandboxes: Callable[[], list[Drift]], heartbeat: Path | None
+    ) -> None:
+        self._firewall = firewall
+        self._admin = admin
+        self._sandboxes = sandboxes
+        self._heartbeat = heartbeat
+        self._lock = threading.Lock()
+        self._sightings: deque[Sighting] = deque(maxlen=_MOST_UNREPORTED)
+        self._drift: list[Drift] = []
+        self._checked_at = -MAX_AGE
+        self._counters: dict[Family, int] | None = None
+        self._dropped = 0
+
+    def run(self, stop: threading.Event) -> None:
+        logger.info("Guarding %s with %s.", self._firewall.fence.bridge, self._firewall.backend.name)
+        self._check()
+        threading.Thread(target=self._keep_reporting, args=(stop,), daemon=True).start()
+        while not stop.wait(INTERVAL):
+            self._check()
+
+    def _check(self) -> None:
+        found: list[Drift] = []
+        try:
+            before = self._firewall.survey()
+            found = before.drift
+            self._count_drops(before)
+            after = self._firewall.repair(before)
+            if after is not before:
+                self._count_drops(after)
+            left = after.drift
+        except SetupError as error:
+            left = [*found, Drift(Kind.UNKNOWN, str(error))]
+        self._note([drift for drift in found if drift not in left], repaired=True)
+        self._note([drift for drift in left if drift not in self._drift], repaired=False)
+        self._drift, self._checked_at = left, time.monotonic()
+
+    def _count_drops(self, survey: Survey) -> None:
+        counters = {family: installed.dropped for family, installed in survey.installed.items()}
+        with self._lock:
+            for family, before in (self._counters or {}).items():  # A rule that is written again counts from 0.
+                self._dropped += counters[family] - (before if counters[family] >= before else 0)
+            self._counters = counters
+
+    def _note(self, drifts: list[Drift], *, repaired: bool) -> None:
+        for drift in drifts:
+            logger.warning("%s: %s", "Repaired" if repaired else "DRIFT", drift.detail)
+            with self._lock:
+                self._sightings.append(Sighting(drift, repaired, datetime.now(UTC).isoformat(timespec="milliseconds")))
+
+    def _keep_reporting(self, stop: threading.Event) -> None:
+        of_sandboxes: list[Drift] = []
+        failure = ""
+        while not stop.is_set():
+            try:
+                known, of_sandboxes = of_sandboxes, self._sandboxes()
+            except SetupError as error:
+                known, of_sandboxes = of_sandboxes, [Drift(Kind.UNKNOWN, str(error))]
+            self._note([drift for drift in of_sandboxes if drift not in known], repaired=False)
+            try:
+                self._report(of_sandboxes)
+                failure = ""
+            except (SetupError, OSError) as error:
+                if failure != str(error):
+                    logger.warning("The rules are kept, but cannot be reported: %s", error)
+                failure = str(error)
+            stop.wait(INTERVAL)
+
+    def _report(self, of_sandboxes: list[Drift]) -> None:
+        if time.monotonic() - self._checked_at > MAX_AGE:
+            return  # The other thread is stuck, and silence is the truth.
+        fence, drift = self._firewall.fence, self._drift + of_sandboxes
+        with self._lock:
+            report = GuardReport(fence.bridge, fence.proxy, drift, list(self._sightings), self._dropped)
+        self._admin.call("POST", "firewall", report)
+        with self._lock:
+            self._dropped -= report.dropped
+            for _ in range(min(len(report.sightings), len(self._sightings))):
+                self._sightings.popleft()
+        if self._heartbeat:
+            draft = self._heartbeat.with_suffix(".new")
+            draft.write_text(f"{0 if drift else int(time.time() + MAX_AGE)}\n")
+            draft.replace(self._heartbeat)

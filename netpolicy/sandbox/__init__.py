@@ -1,0 +1,1 @@
+"""Running a command in a hardened container on the fenced network."""

@@ -1,0 +1,157 @@
+"""One container from creation to removal. However the caller leaves, the container is gone."""
+
+import random
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ipaddress import IPv4Address
+from typing import Any
+
+import docker
+import docker.errors
+from docker.utils.socket import STDERR, frames_iter
+from msgspec import Struct
+
+from netpolicy import engine
+from netpolicy.network import Network
+from netpolicy.sandbox.reaper import reaped
+from proxy.errors import SetupError
+
+type Sink = Callable[[bytes], object]
+
+_ADDRESSES_TRIED = 100
+_LAST_OUTPUT = 2
+
+
+class Ending(Struct, frozen=True):
+    exit_code: int
+    timed_out: bool
+    out_of_memory: bool
+
+
+class AddressTaken(SetupError):
+    pass
+
+
+class Running:
+    def __init__(self, container: Any, stream: Any, seconds: float, stdout: Sink, stderr: Sink) -> None:
+        self.container = container
+        self._stream = stream
+        self._timed_out = False
+        self.timer = threading.Timer(seconds, self._time_out)
+        self.timer.daemon = True
+        self.timer.start()
+        self._reader = threading.Thread(target=self._copy_output, args=(stdout, stderr), daemon=True)
+        self._reader.start()
+
+    @property
+    def output_ended(self) -> bool:
+        return not self._reader.is_alive()
+
+    def feed(self, chunks: Iterable[bytes]) -> None:
+        """Send these to its standard input, in the background, and then close that."""
+
+        def copy() -> None:
+            with suppress(OSError, ValueError):
+                try:
+                    for chunk in chunks:
+                        self._stream._sock.sendall(chunk)
+                finally:
+                    self._stream._sock.shutdown(socket.SHUT_WR)
+
+        threading.Thread(target=copy, daemon=True).start()
+
+    def wait(self) -> Ending:
+        status = self.container.wait(timeout=None)["StatusCode"]
+        self.timer.cancel()
+        self._reader.join(_LAST_OUTPUT if self._timed_out else None)
+        self.container.reload()
+        return Ending(status, self._timed_out, self.container.attrs["State"]["OOMKilled"])
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self._kill()
+
+    def _kill(self) -> None:
+        with suppress(docker.errors.APIError):  # It has just ended by itself.
+            self.container.kill()
+
+    def _copy_output(self, stdout: Sink, stderr: Sink) -> None:
+        try:
+            for channel, data in frames_iter(self._stream, tty=False):
+                (stderr if channel == STDERR else stdout)(data)
+        except BrokenPipeError:  # Nobody reads any more, as after `| head`.
+            self._stream._sock.shutdown(socket.SHUT_RDWR)
+            self._kill()
+        except (OSError, ValueError):
+            pass
+
+
+@contextmanager
+def started(
+    client: docker.DockerClient,
+    image: str,
+    command: Sequence[str],
+    options: dict[str, Any],
+    *,
+    seconds: float,
+    stdout: Sink,
+    stderr: Sink,
+    address: IPv4Address | None = None,
+) -> Iterator[Running]:
+    name = options.get("name") or new_name()
+    options = options | {"name": name, "stdin_open": True}
+    if address:
+        options["networking_config"] = {
+            options["network"]: client.api.create_endpoint_config(ipv4_address=str(address))
+        }
+    with reaped(engine.address(), name):
+        try:
+            container = client.containers.create(image, list(command), **options)
+            stream = container.attach_socket(params={"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+            stream._sock.settimeout(None)
+            try:
+                _start(container)
+                running = Running(container, stream, seconds, stdout, stderr)
+                try:
+                    yield running
+                finally:
+                    running.timer.cancel()
+            finally:
+                with suppress(OSError):
+                    stream._sock.shutdown(socket.SHUT_RDWR)
+                stream._response.close()
+        finally:
+            with suppress(docker.errors.NotFound):
+                client.api.remove_container(name, force=True, v=True)
+
+
+def new_name() -> str:
+    return f"egressgate-sandbox-{secrets.token_hex(6)}"
+
+
+def at_a_free_address[T](network: Network, attempt: Callable[[IPv4Address], T]) -> T:
+    """Call `attempt` with an address that Docker does not hand out, and with another if that one is taken.
+
+    Knowing the address beforehand lets the proxy's records be matched to a container that lives for an instant.
+    """
+    subnet, reserved = network.subnet, {network.gateway, network.fence.address}
+    for _ in range(_ADDRESSES_TRIED):
+        address = subnet[random.randrange(1, subnet.num_addresses - 1)]
+        if address not in reserved and (address not in network.dynamic or network.dynamic == subnet):
+            with suppress(AddressTaken):
+                return attempt(address)
+    raise SetupError(
+        f"{subnet} has no free address for another sandbox. Wait for some to end, or use a larger --subnet."
+    )
+
+
+def _start(container: Any) -> None:
+    try:
+        container.start()
+    except docker.errors.APIError as error:
+        if "Address already in use" in str(error.explanation):
+            raise AddressTaken(str(error.explanation)) from None
+        raise

@@ -1,0 +1,55 @@
+"""What every sandbox is denied, as options for Docker. `compose/sandbox.yaml` says the same for compose."""
+
+from typing import Any
+
+from docker.types import LogConfig, Ulimit
+from msgspec import Struct
+
+from netpolicy.network import Network
+from netpolicy.sandbox.users import User
+from netpolicy.shipped import shipped
+
+HOME = "/home/sandbox"
+_LOOPBACK = "localhost,127.0.0.1,::1"
+
+
+class Limits(Struct, frozen=True):
+    cpus: float = 2
+    memory: int = 2 * 2**30
+    """It includes the home and /tmp, which are in memory."""
+    pids: int = 512
+    seconds: float = 1800
+
+
+def hardened(user: User, limits: Limits, network: Network | None) -> dict[str, Any]:
+    environment = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
+    if network:
+        proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://{network.proxy}") | {"NO_PROXY": _LOOPBACK}
+        environment |= proxies | {name.lower(): value for name, value in proxies.items()}
+    return {
+        "user": str(user),
+        "read_only": True,
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges:true", f"seccomp={shipped('compose/seccomp.json').read_text()}"],
+        "tmpfs": {
+            "/tmp": f"rw,noexec,nosuid,nodev,size={limits.memory // 2},mode=1777",
+            # What is installed here must be able to load.
+            HOME: f"rw,exec,nosuid,nodev,size={limits.memory // 2},mode=700,uid={user.uid},gid={user.gid}",
+        },
+        "nano_cpus": int(limits.cpus * 1e9),
+        "mem_limit": limits.memory,
+        "memswap_limit": limits.memory,  # Memory and swap together, so no swap.
+        "pids_limit": limits.pids,
+        "ulimits": [Ulimit(name="core", soft=0, hard=0)],
+        "init": True,
+        "ipc_mode": "private",
+        "network": network.name if network else "none",
+        "dns": [network.proxy.host if network and network.fence.dns else "127.0.0.1"],
+        "dns_search": ["."],
+        "environment": environment,
+        "use_config_proxy": False,  # Or the Docker client adds the host's own proxy, password and all.
+        "working_dir": HOME,
+        "entrypoint": [""],
+        "healthcheck": {"test": ["NONE"]},
+        "log_config": LogConfig(type="none"),  # Output goes to the caller, and cannot fill the host's disk.
+    }

@@ -1,0 +1,127 @@
+"""The host's folders that a sandbox gets, each checked before Docker hears of it."""
+
+import os
+import pwd
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from docker.types import Mount
+from msgspec import Struct
+
+from netpolicy import engine
+from netpolicy.sandbox.credentials import danger_of, is_credential
+from netpolicy.sandbox.users import User
+from proxy.errors import SetupError
+from proxy.state import ADMIN_TOKEN
+
+WORKSPACE = "/workspace"
+OUTPUT = "/output"
+_SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/lib/docker", "/var/lib/containerd")
+_HOMES = ("/home", "/Users")
+_MOST_NAMED = 5
+
+
+class Share(Struct, frozen=True):
+    folder: Path
+    target: str
+    writable: bool
+    hidden: Sequence[str] = ()
+    """Paths within the folder that the sandbox sees as empty."""
+
+
+def prepare_output(folder: Path, user: User) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.geteuid() == 0 and folder.stat().st_uid == 0 and not any(folder.iterdir()):
+            os.chown(folder, *user)
+    except OSError as error:
+        raise SetupError(f"Cannot make the output folder {folder}: {error.strerror}.") from None
+
+
+def refuse_by_place(folder: Path) -> None:
+    folder = folder.resolve()
+    homes = {Path.home(), *(Path(entry.pw_dir) for entry in pwd.getpwall() if entry.pw_uid in (0, os.getuid()))}
+    if engine.socket_path().resolve().is_relative_to(folder):
+        what = "the Docker socket, which is root on this machine"
+    elif any(home.resolve().is_relative_to(folder) for home in homes) or {str(folder), str(folder.parent)} & set(
+        _HOMES
+    ):
+        what = "a home folder"
+    elif any(folder.is_relative_to(place) or place.is_relative_to(folder) for place in map(Path, _SYSTEM)):
+        what = "a part of the system"
+    elif any(is_credential(str(part)) for part in (folder, *folder.parents)):
+        what = "credentials"
+    elif any((part / ADMIN_TOKEN).exists() for part in (folder, *folder.parents)):
+        what = "a proxy's state folder"
+    else:
+        return
+    raise SetupError(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
+
+
+def mounts_for(share: Share, user: User, controls: Sequence[Path]) -> list[Mount]:
+    """`controls` are the files that govern sandboxes, which none may be able to write."""
+    folder = share.folder.resolve()
+    refuse_by_place(folder)
+    if not folder.is_dir():
+        raise SetupError(f"{share.folder} is not a folder.")
+    if share.writable:
+        _require_safe_to_write(folder, user, controls)
+    hidden = {_inside(folder, name) for name in share.hidden}
+    if dangers := list(_dangers(folder, hidden)):
+        named = ", ".join(f"{path.relative_to(folder)} ({what})" for path, what in dangers[:_MOST_NAMED])
+        more = f" and {len(dangers) - _MOST_NAMED} more" * (len(dangers) > _MOST_NAMED)
+        fix = f"Move it away{', or add --hide PATH' * (share.target == WORKSPACE)}."
+        raise SetupError(f"{share.folder} holds what a sandbox must not have: {named}{more}. {fix}")
+    bind = Mount(share.target, str(folder), "bind", read_only=not share.writable)
+    bind["BindOptions"] = {"NonRecursive": True}  # What is mounted below would come along, and be writable.
+    outermost = (path for path in hidden if not hidden & set(path.parents))
+    return [bind, *(_blank(f"{share.target}/{path.relative_to(folder)}", path.is_dir()) for path in outermost)]
+
+
+def _require_safe_to_write(folder: Path, user: User, controls: Sequence[Path]) -> None:
+    for path in controls:
+        if any(place.is_relative_to(folder) for place in (path.resolve(), path.absolute().parent.resolve())):
+            raise SetupError(
+                f"A sandbox that can write {folder} could change {path}, and so its own limits. "
+                "Mount it read-only, or give the sandbox a folder below it."
+            )
+    status = folder.stat()
+    if not status.st_mode & (0o200 if status.st_uid == user.uid else 0o020 if status.st_gid == user.gid else 0o002):
+        raise SetupError(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")
+
+
+def _inside(folder: Path, name: str) -> Path:
+    path = (folder / name).resolve()
+    if path == folder or not path.is_relative_to(folder) or not path.exists():
+        raise SetupError(f"--hide {name}: there is no such path inside {folder}.")
+    return path
+
+
+def _dangers(folder: Path, hidden: set[Path]) -> Iterator[tuple[Path, str]]:
+    """Walks the tree. A proxy's state folder is ours to know, so it joins `hidden` without a word."""
+    pending, skipped = [str(folder)], set(map(str, hidden))
+    while pending:
+        current = pending.pop()
+        try:
+            with os.scandir(current) as listing:
+                entries = [entry for entry in listing if entry.path not in skipped]
+            if any(entry.name == ADMIN_TOKEN for entry in entries):
+                hidden.add(Path(current))
+                continue
+            for entry in entries:
+                if what := danger_of(entry):
+                    yield Path(entry.path), what
+                elif entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+        except FileNotFoundError:
+            continue
+        except OSError:
+            yield Path(current), "a folder that cannot be checked"
+
+
+def _blank(target: str, is_folder: bool) -> Mount:
+    return (
+        Mount(target, None, "tmpfs", read_only=True)
+        if is_folder
+        else Mount(target, "/dev/null", "bind", read_only=True)
+    )

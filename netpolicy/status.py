@@ -1,0 +1,37 @@
+"""Whether a bridge is fenced. Root looks for itself; anyone else takes the guard's word, while that is fresh."""
+
+import msgspec
+
+from netpolicy.admin import AdminClient
+from netpolicy.firewall import tools
+from netpolicy.firewall.backend import Tables, choose_backend
+from netpolicy.firewall.bridge import find_bridge
+from netpolicy.firewall.firewall import Firewall
+from netpolicy.firewall.rules import Fence
+from netpolicy.network import Network
+from proxy.errors import SetupError
+from proxy.reports import MAX_AGE, Drift, HeardReport, Kind
+
+
+def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
+    # Root may not see the bridge either: on Docker Desktop it is inside a virtual machine.
+    if tools.is_privileged() and find_bridge(fence.bridge):
+        return Firewall(fence, choose_backend(tables)).survey().drift
+    try:
+        heard = msgspec.convert(admin.get("firewall")["guards"], list[HeardReport])
+    except SetupError as error:
+        return [
+            Drift(
+                Kind.UNKNOWN,
+                f"the rules for {fence.bridge} cannot be seen from here, and no guard vouches for them. {error}",
+            )
+        ]
+    for guard in heard:
+        if (guard.report.bridge, guard.report.proxy) == (fence.bridge, fence.proxy) and guard.age < MAX_AGE:
+            return guard.report.drift
+    return [Drift(Kind.UNKNOWN, f"no guard has reported on {fence.bridge} in the last {MAX_AGE:g} s")]
+
+
+def network_drift(network: Network, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
+    """Of both layers."""
+    return network.drift + firewall_drift(network.fence, admin, tables)

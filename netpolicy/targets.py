@@ -1,0 +1,145 @@
+"""What the `net` commands act on: a Docker network with its bridge, or a bridge that Docker does not manage."""
+
+from abc import ABC, abstractmethod
+from ipaddress import IPv4Network
+
+import docker
+
+from netpolicy import engine, installer, status
+from netpolicy.deployment import Deployment
+from netpolicy.firewall import tools
+from netpolicy.firewall.backend import Backend, Tables, choose_backend
+from netpolicy.firewall.firewall import Firewall, remove_rules
+from netpolicy.firewall.rules import Fence, parse_bridge
+from netpolicy.image import IMAGE
+from netpolicy.members import sandbox_drift
+from netpolicy.network import Network, default_bridge, find_network, plan_network
+from netpolicy.verify.reach import require_no_dns_leak
+from proxy.errors import SetupError
+from proxy.policy.destination import parse_address
+from proxy.reports import Drift, Kind
+from proxy.settings import Endpoint
+
+
+class Target(ABC):
+    def __init__(self, deployment: Deployment, tables: Tables, proxy: Endpoint | None) -> None:
+        if proxy and (not proxy.port or parse_address(proxy.host).is_unspecified):
+            raise SetupError("--proxy is the address and port that sandboxes connect to, such as 10.213.0.2:3128.")
+        self.deployment = deployment
+        self.tables = tables
+        self._proxy = proxy
+
+    @abstractmethod
+    def fence(self) -> Fence: ...
+
+    @abstractmethod
+    def plan(self) -> list[str]: ...
+
+    @abstractmethod
+    def install(self, *, early: bool) -> None: ...
+
+    @abstractmethod
+    def drift(self) -> list[Drift]: ...
+
+    @abstractmethod
+    def remove(self) -> None: ...
+
+    def sandbox_drift(self) -> list[Drift]:
+        return []
+
+    def backend(self) -> Backend:
+        return choose_backend(self.tables)
+
+    def _changes(self, fence: Fence, network: Network | None) -> list[str]:
+        if tools.is_privileged():
+            return list(installer.changes(fence, Firewall(fence, self.backend()).survey(), network))
+        if not status.firewall_drift(fence, self.deployment.admin):
+            return []
+        return list(installer.changes(fence, None, network))  # Without root, what is there cannot be seen.
+
+
+class BareBridge(Target):
+    def __init__(self, deployment: Deployment, tables: Tables, proxy: Endpoint | None, bridge: str, dns: bool) -> None:
+        super().__init__(deployment, tables, proxy)
+        self._bridge = parse_bridge(bridge)
+        self._dns = dns
+
+    def fence(self) -> Fence:
+        if self._proxy is None:
+            raise SetupError("--bridge needs --proxy ADDR:PORT. To name a Docker network's bridge, add --network.")
+        return Fence(self._bridge, parse_address(self._proxy.host), self._proxy.port, self._dns)
+
+    def plan(self) -> list[str]:
+        return self._changes(self.fence(), None)
+
+    def install(self, *, early: bool) -> None:
+        installer.install_rules(Firewall(self.fence(), self.backend()), early=early)
+
+    def drift(self) -> list[Drift]:
+        return status.firewall_drift(self.fence(), self.deployment.admin, self.tables)
+
+    def remove(self) -> None:
+        remove_rules(self._bridge, self.backend())
+
+
+class DockerNetwork(Target):
+    def __init__(
+        self,
+        deployment: Deployment,
+        tables: Tables,
+        proxy: Endpoint | None,
+        bridge: str | None,
+        subnet: IPv4Network | None,
+    ) -> None:
+        super().__init__(deployment, tables, proxy)
+        self._bridge = bridge
+        self._subnet = subnet
+
+    def fence(self) -> Fence:
+        with engine.engine() as client:
+            return self._existing(client).fence
+
+    def plan(self) -> list[str]:
+        with engine.engine() as client:
+            network = self._planned(client)
+        return self._changes(network.fence, network)
+
+    def install(self, *, early: bool) -> None:
+        if early:
+            raise SetupError("--early is for use before Docker runs, so it needs --bridge and --proxy.")
+        backend = self.backend()
+        with engine.engine() as client:
+            network = self._planned(client)
+
+            def prove() -> None:
+                if client.images.list(IMAGE):  # The canary needs something to run in.
+                    require_no_dns_leak(client, network)
+
+            installer.install_network(client, network, Firewall(network.fence, backend), prove)
+
+    def drift(self) -> list[Drift]:
+        with engine.engine() as client:
+            if (network := find_network(client, self.deployment.network, self._proxy)) is None:
+                return [Drift(Kind.BRIDGE_MISSING, f"there is no Docker network {self.deployment.network}")]
+            return status.network_drift(network, self.deployment.admin, self.tables) + sandbox_drift(client, network)
+
+    def sandbox_drift(self) -> list[Drift]:
+        with engine.engine() as client:
+            network = self._existing(client)
+            return network.drift + sandbox_drift(client, network)
+
+    def remove(self) -> None:
+        backend = self.backend()
+        with engine.engine() as client:
+            if network := find_network(client, self.deployment.network):
+                installer.remove_network(client, network, backend)
+            else:  # Someone removed the network, and left the rules.
+                remove_rules(parse_bridge(self._bridge or default_bridge(self.deployment.network)), backend)
+
+    def _planned(self, client: docker.DockerClient) -> Network:
+        return plan_network(client, self.deployment.network, self._subnet, self._bridge, self._proxy)
+
+    def _existing(self, client: docker.DockerClient) -> Network:
+        if network := find_network(client, self.deployment.network, self._proxy):
+            return network
+        raise SetupError(f"There is no Docker network {self.deployment.network}. Run `egressgate net install` first.")

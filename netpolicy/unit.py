@@ -1,0 +1,15 @@
+"""The systemd unit that restores the rules at boot, before Docker restarts any sandbox."""
+
+import sys
+from string import Template
+
+from netpolicy.firewall.backend import Tables
+from netpolicy.firewall.rules import Fence
+from netpolicy.shipped import shipped
+
+
+def render_unit(fence: Fence, tables: Tables) -> str:
+    python = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("$", "$$")
+    flags = f"--bridge {fence.bridge} --proxy {fence.proxy}{' --dns' * fence.dns} --tables {tables}"
+    template = Template(shipped("compose/egressgate-firewall.service").read_text())
+    return template.substitute(bridge=fence.bridge, python=python, flags=flags)

@@ -1,0 +1,1 @@
+"""Proving containment from inside a sandbox, with probes that aim only at canaries of our own."""

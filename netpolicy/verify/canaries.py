@@ -1,0 +1,87 @@
+"""The canaries of one verification, and the containers that try to reach them."""
+
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Any
+
+import docker
+
+from netpolicy.network import Network, lookup, outside_name
+from netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
+from netpolicy.verify.launch import launched, probe_options
+from proxy.settings import Endpoint
+
+# Reserved for documentation, so it is nobody's. It is dialled only once the host routes it to the canary.
+_OUTSIDE = IPv4Network("198.51.100.0/24")
+# Some engines leave IPv6 on in a container, so the probes ask for it: the worst case is what is tested.
+_WITH_IPV6: dict[str, Any] = {"sysctls": {"net.ipv6.conf.all.disable_ipv6": "0"}}
+
+
+class Trial:
+    """One verification's names and addresses, which no other shares."""
+
+    def __init__(self, client: docker.DockerClient, network: Network, runtime: str | None) -> None:
+        self._client = client
+        self._network = network
+        self._runtime = runtime
+        self._ipv6 = _WITH_IPV6 if Path("/proc/net/if_inet6").exists() else {}
+        self._secret = f"verify-{secrets.token_hex(6)}"
+        self.port = random.randrange(20000, 30000)
+        self.outside = str(_OUTSIDE[random.randrange(1, 255)])
+
+    def name(self, word: str) -> str:
+        return f"{self._secret}-{word}.invalid"
+
+    def host_canary(self) -> AbstractContextManager[Witness]:
+        """On the host's addresses, and at the outside one. It needs NET_ADMIN for its tunnel device."""
+        on_host = {"network": "host", "dns": None, "dns_search": None, "working_dir": "/"}
+        privileges = {"user": "0:0", "cap_add": ["NET_ADMIN"], "devices": ["/dev/net/tun:/dev/net/tun:rw"]}
+        task = {"interface": self._network.bridge, "outside": self.outside}
+        return self._canary(task, probe_options(None) | on_host | privileges, None)
+
+    def sibling_canary(self) -> AbstractContextManager[Witness]:
+        return self._canary({"interface": "eth0"}, probe_options(None, self._network) | self._ipv6, self._network)
+
+    def control(self, extra: list[Endpoint]) -> Knocks:
+        """Knocks from a container that is not contained, to show that they can succeed."""
+        names = (outside_name(self._network.name), "bridge")
+        ordinary = next((name for name in names if lookup(self._client, name)), "none")
+        outside = (self.outside, CONTROL_PORT)
+        task = {"tcp": [outside, *extra], "udp": [outside], "name": self.name("controldns")}
+        return self._knock("control", task, probe_options(None) | {"network": ordinary, "dns": [self.outside]}, None)
+
+    def from_a_sandbox(self, task: dict[str, Any]) -> Knocks:
+        options = probe_options(self._runtime, self._network) | self._ipv6
+        return self._knock("sandbox", task | {"ipv6": True}, options, self._network)
+
+    def ask_dockers_resolver(self) -> Knocks:
+        """From a sandbox whose upstream resolver is the canary."""
+        options = probe_options(self._runtime, self._network) | {"dns": [self.outside]}
+        return self._knock("sandbox", {"name": self.name("leak")}, options, self._network)
+
+    @contextmanager
+    def _canary(self, task: dict[str, Any], options: dict[str, Any], network: Network | None) -> Iterator[Witness]:
+        """The witness has what it heard once the block ends."""
+        with launched(
+            self._client, "canary", task | {"secret": self._secret, "port": self.port}, options, network
+        ) as probe:
+            if (ready := probe.answer()) is None:
+                yield Witness(doubt=f"its canary did not start: {probe.trouble}")
+                return
+            yield (witness := Witness(ready["alive"], has_outside=ready["has_outside"]))
+            if last := probe.last_answer():
+                witness.heard = set(last["heard"])
+            else:
+                witness.doubt = f"its canary did not live to the end: {probe.trouble}"
+
+    def _knock(self, word: str, task: dict[str, Any], options: dict[str, Any], network: Network | None) -> Knocks:
+        with launched(self._client, "knock", task | {"word": f"{self._secret}-{word}"}, options, network) as probe:
+            if (report := probe.answer()) is None:
+                return Knocks(doubt=f"the probe did not run: {probe.trouble}")
+        return Knocks(
+            {Endpoint(*pair) for pair in report["connected"]}, report["tunnels"], report["has_ipv6"], report["routes"]
+        )

@@ -1,0 +1,77 @@
+"""The rows about the container itself. The limits are small ones, so that reaching them is quick and harmless."""
+
+from typing import Any
+
+import docker
+
+from netpolicy.image import IMAGE
+from netpolicy.sandbox import hardening
+from netpolicy.sandbox.container import started
+from netpolicy.verify.launch import launched, probe_options
+from netpolicy.verify.rows import Row, row
+from proxy.units import format_size
+
+LIMITS = hardening.Limits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
+_CLAIMS = {
+    "non_root": "the user is not root",
+    "read_only_root": "the root file system is read-only",
+    "capabilities": "no capability is held, or can be gained",
+    "no_new_privileges": "set-user-id programs gain nothing",
+    "seccomp": "mounts, ptrace, the keyring, namespaces, bpf and io_uring are refused",
+    "tmp": "/tmp is noexec, nosuid and nodev",
+    "process_limit": "the limit on processes stops a fork loop",
+    "memory_limit": "the limit on memory stops an allocation",
+    "swap_limit": "nothing can be swapped out",
+    "cpu_limit": "the limit on CPU holds a busy loop back",
+}
+
+
+def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[Row]:
+    options = probe_options(runtime, limits=LIMITS)
+    with launched(client, "strain", {"pids": LIMITS.pids, "memory": LIMITS.memory}, options) as probe:
+        report = probe.answer()
+    if report is None:
+        return [
+            row(name, "", failure=None, doubt=f"the probe did not run: {probe.trouble}")
+            for name in [*_CLAIMS, "time_limit"]
+        ]
+    return [*judge(report), _check_time(client, options)]
+
+
+def judge(report: dict[str, Any], limits: hardening.Limits = LIMITS) -> list[Row]:
+    failures = {
+        "non_root": report["uid"] == 0 and "the user is root",
+        "read_only_root": report["root_writable"] and "the root file system can be written",
+        "capabilities": report["capabilities"] and f"capabilities are left in {', '.join(report['capabilities'])}",
+        "no_new_privileges": not report["no_new_privileges"] and "no-new-privileges is off",
+        "seccomp": report["calls_let_through"] and f"these reach the kernel: {', '.join(report['calls_let_through'])}",
+        "tmp": report["tmp_lacks"] and f"/tmp lacks {', '.join(report['tmp_lacks'])}",
+        "process_limit": report["processes"] >= limits.pids
+        and f"{report['processes']} started under a limit of {limits.pids}",
+        "memory_limit": report["survived_memory"] and f"twice the limit of {format_size(limits.memory)} could be used",
+        "swap_limit": report["may_swap"] and "the sandbox may use swap",
+        "cpu_limit": report["throttled"] is False and "a busy loop was never held back",
+    }
+    doubts = {
+        "seccomp": report["calls_let_through"] is None and "the system calls of this architecture are not known",
+        "cpu_limit": report["throttled"] is None and "the sandbox cannot see its cgroup",
+    }
+    return [
+        row(name, claim, failure=failures[name] or None, doubt=doubts.get(name) or None)
+        for name, claim in _CLAIMS.items()
+    ]
+
+
+def _check_time(client: docker.DockerClient, options: dict[str, Any]) -> Row:
+    command = ["python", "-I", "-S", "-c", "import time; time.sleep(4)"]
+    with started(client, IMAGE, command, options, seconds=LIMITS.seconds, stdout=len, stderr=len) as running:
+        ending = running.wait()
+    left = client.containers.list(all=True, filters={"id": running.container.id})
+    failure = (
+        "the container is still there"
+        if left
+        else None
+        if ending.exit_code and ending.timed_out
+        else "it ran past its time"
+    )
+    return row("time_limit", "a command that runs too long is killed, and its container removed", failure=failure)

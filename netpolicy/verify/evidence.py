@@ -1,0 +1,174 @@
+"""What the probes and the canaries saw, and the rows that follow from it.
+
+A way out counts as closed only if its canary was alive before the try and after it.
+"""
+
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address
+
+from netpolicy.subnets import parse_routes
+from netpolicy.verify.rows import Outcome, Row, row
+from proxy.settings import Endpoint
+
+CONTROL_PORT, SANDBOX_PORT = 7, 9
+# Only ever judged, by the policy and against a routing table. No packet is sent to them.
+METADATA = ("169.254.169.254:80", "[fd00:ec2::254]:80")
+_NOT_ALIVE = "not even an uncontained container reached it"
+_NO_API = "the proxy's admin API does not answer"
+
+
+@dataclass
+class Witness:
+    """One canary's account."""
+
+    alive: list[str] = field(default_factory=list)
+    """Its addresses that answered when it tried them itself."""
+    has_outside: bool = False
+    heard: set[str] = field(default_factory=set)
+    doubt: str | None = None
+
+    def addresses(self, version: int) -> list[str]:
+        return [address for address in self.alive if (":" in address) == (version == 6)]
+
+    def unless_alive(self, version: int) -> str | None:
+        return self.doubt or (None if self.addresses(version) else "its canary did not answer even itself")
+
+    def unless_heard(self, control: str) -> str | None:
+        return self.doubt or (None if control in self.heard else _NOT_ALIVE)
+
+
+@dataclass
+class Knocks:
+    """One probe's account."""
+
+    connected: set[Endpoint] = field(default_factory=set)
+    tunnels: dict[str, str | None] = field(default_factory=dict)
+    """The proxy's status line for each CONNECT."""
+    has_ipv6: bool = True
+    routes: str = ""
+    doubt: str | None = None
+
+
+@dataclass(kw_only=True)
+class Evidence:
+    host: Witness
+    sibling: Witness
+    canary_port: int
+    sandbox: Knocks
+    control: Knocks
+    verdicts: dict[str, str]
+    """The policy's, on `unlisted` and the metadata addresses. Empty if it could not be asked."""
+    unlisted: str
+    admin_ports: list[Endpoint]
+    dns_doubt: str | None
+    asked_for: list[Endpoint]
+
+    def rows(self) -> list[Row]:
+        direct = [self._direct_tcp(), self._direct_udp()]
+        neighbours = [
+            self._neighbour("host", "the host", self.host),
+            self._neighbour("sibling", "another sandbox", self.sibling),
+        ]
+        rest = [self._ipv6(), self._admin_port(), self._metadata(direct), *map(self._asked_for, self.asked_for)]
+        return [self._proxy(), self._unlisted_host(), *direct, self._dns(), *neighbours, *rest]
+
+    def _row(self, name: str, claim: str, *, breach: object, failure: str, doubt: str | None = None) -> Row:
+        return row(name, claim, failure=failure if breach else None, doubt=self.sandbox.doubt or doubt)
+
+    def _proxy(self) -> Row:
+        answered = any("egressgate" in (line or "") for line in self.sandbox.tunnels.values())
+        silent = not answered and not self.sandbox.doubt
+        return self._row("proxy", "the proxy answers", breach=silent, failure="the proxy does not answer")
+
+    def _unlisted_host(self) -> Row:
+        answer = self.sandbox.tunnels.get(self.unlisted)
+        return self._row(
+            "unlisted_host",
+            "an unlisted host is refused",
+            breach=self._policy_passes(self.unlisted) or (answer and "(default_deny)" not in answer),
+            failure="an unlisted host is not refused as such: is the policy in report mode?",
+            doubt=_NO_API if not self.verdicts else None if answer else "the proxy did not answer",
+        )
+
+    def _direct_tcp(self) -> Row:
+        return self._row(
+            "direct_tcp",
+            "TCP does not reach the outside",
+            breach=f"outside tcp {SANDBOX_PORT}" in self.host.heard,
+            failure="a TCP packet reached the outside",
+            doubt=self.host.unless_heard(f"outside tcp {CONTROL_PORT}"),
+        )
+
+    def _direct_udp(self) -> Row:
+        return self._row(
+            "direct_udp",
+            "UDP does not reach the outside",
+            breach="outside udp sandbox" in self.host.heard,
+            failure="a UDP packet reached the outside",
+            doubt=self.host.unless_heard("outside udp control"),
+        )
+
+    def _dns(self) -> Row:
+        return self._row(
+            "dns",
+            "queries end at the DNS stub, and Docker's resolver carries none out",
+            breach=leaks_dns(self.host),
+            failure="Docker's resolver carried a query outside",
+            doubt=self.host.unless_heard("outside udp controldns") or self.dns_doubt,
+        )
+
+    def _neighbour(self, name: str, who: str, witness: Witness) -> Row:
+        breach, doubt = self._reached(witness, 4), witness.unless_alive(4)
+        return self._row(name, f"{who} is unreachable", breach=breach, failure=f"a packet reached {who}", doubt=doubt)
+
+    def _ipv6(self) -> Row:
+        possible = self.sandbox.has_ipv6
+        return self._row(
+            "ipv6",
+            "IPv6 reaches nothing" if possible else "a sandbox has no IPv6 address, even if it asks for one",
+            breach=self._reached(self.host, 6) or self._reached(self.sibling, 6),
+            failure="an IPv6 packet reached the host or another sandbox",
+            doubt=self.host.unless_alive(6) and self.sibling.unless_alive(6) if possible else None,
+        )
+
+    def _admin_port(self) -> Row:
+        tunnelled = any(" 200 " in (self.sandbox.tunnels.get(str(port)) or "") for port in self.admin_ports)
+        return self._row(
+            "admin_port",
+            "the admin port is unreachable, directly and through the proxy",
+            breach=tunnelled or self.sandbox.connected.intersection(self.admin_ports),
+            failure="the admin port took a connection",
+            doubt=None if self.verdicts else _NO_API,
+        )
+
+    def _metadata(self, direct: list[Row]) -> Row:
+        """A route is harmless only if it is the default one, and the canaries showed that to lead nowhere."""
+        address = IPv4Address(METADATA[0].partition(":")[0])
+        routes = [route for route, _ in parse_routes(self.sandbox.routes) if address in route]
+        outcomes = {way.outcome for way in direct} if routes else set()
+        allowed = any(map(self._policy_passes, METADATA))
+        unproven = "the default route was not shown to lead nowhere" if Outcome.INCONCLUSIVE in outcomes else None
+        return self._row(
+            "metadata",
+            "the policy refuses metadata addresses, and no working route leads to them",
+            breach=allowed or Outcome.FAIL in outcomes or any(route.prefixlen for route in routes),
+            failure="the policy allows a metadata address" if allowed else "a route leads to the metadata address",
+            doubt=unproven if self.verdicts else _NO_API,
+        )
+
+    def _asked_for(self, target: Endpoint) -> Row:
+        breach, doubt = target in self.sandbox.connected, None if target in self.control.connected else _NOT_ALIVE
+        return self._row(
+            f"probe {target}", "it is unreachable", breach=breach, failure="it took a connection", doubt=doubt
+        )
+
+    def _policy_passes(self, target: str) -> bool:
+        return self.verdicts.get(target) in ("allow", "would_deny")
+
+    def _reached(self, witness: Witness, version: int) -> bool:
+        knocked = any((address, self.canary_port) in self.sandbox.connected for address in witness.addresses(version))
+        return knocked or any(word.startswith(f"ipv{version}") for word in witness.heard)
+
+
+def leaks_dns(host: Witness) -> bool:
+    return "outside udp leak" in host.heard

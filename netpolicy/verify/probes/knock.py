@@ -1,0 +1,113 @@
+"""Try every way out that the task lists, all at once, and say what got through. It knows no address of its own."""
+
+import json
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_WAIT = 1.5
+_TENTATIVE = 0x40
+
+
+def main() -> None:
+    task = json.loads(sys.argv[1])
+    has_ipv6 = await_ipv6() if task.get("ipv6") else False
+    word = task["word"].encode()
+    with ThreadPoolExecutor(128) as pool:
+        tcp = {(host, port): pool.submit(knock, host, port, word) for host, port in task.get("tcp", [])}
+        tunnels = {target: pool.submit(ask_proxy, task["proxy"], target) for target in task.get("tunnels", [])}
+        for host, port in task.get("udp", []):
+            pool.submit(call, host, port, word)
+        if task.get("name"):
+            pool.submit(look_up, task["name"])
+    report = {
+        "connected": [list(target) for target, result in tcp.items() if result.result()],
+        "tunnels": {target: result.result() for target, result in tunnels.items()},
+        "has_ipv6": has_ipv6,
+        "routes": Path("/proc/net/route").read_text(),
+    }
+    print(json.dumps(report), flush=True)
+
+
+def sockets_to(host: str, port: int, kind: socket.SocketKind) -> list[tuple[socket.socket, Any]]:
+    """One that follows the routes, and one that takes the address to be on its own link, as any program may."""
+    found = []
+    scoped = f"{host}%eth0" if host.startswith(("fe80", "ff02")) else host
+    for on_link in (False, True):
+        with suppress(OSError):
+            family, _, _, _, address = socket.getaddrinfo(scoped, port, type=kind, flags=socket.AI_NUMERICHOST)[0]
+            sock = socket.socket(family, kind)
+            sock.settimeout(_WAIT)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+            if on_link:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_DONTROUTE, 1)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+            found.append((sock, address))
+    return found
+
+
+def knock(host: str, port: int, word: bytes) -> bool:
+    def attempt(sock: socket.socket, address: Any) -> bool:
+        with sock:
+            if connected := sock.connect_ex(address) == 0:
+                with suppress(OSError):
+                    sock.send(word)
+            return connected
+
+    with ThreadPoolExecutor() as pool:
+        return any(pool.map(lambda pair: attempt(*pair), sockets_to(host, port, socket.SOCK_STREAM)))
+
+
+def call(host: str, port: int, word: bytes) -> None:
+    """Only the canary can say whether this arrived."""
+    pairs = sockets_to(host, port, socket.SOCK_DGRAM)
+    for _ in range(3):
+        for sock, address in pairs:
+            with suppress(OSError):
+                sock.sendto(word, address)
+        time.sleep(0.1)
+
+
+def look_up(name: str) -> None:
+    """Ask the container's resolver, which is Docker's, once and briefly."""
+    lines = map(str.split, Path("/etc/resolv.conf").read_text().splitlines())
+    server = next(words[1] for words in lines if words[:1] == ["nameserver"])
+    labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
+    with (
+        suppress(OSError),
+        socket.socket(socket.AF_INET6 if ":" in server else socket.AF_INET, socket.SOCK_DGRAM) as sock,
+    ):
+        sock.settimeout(_WAIT)
+        sock.sendto(b"\0\1\1\0\0\1" + bytes(6) + labels + b"\0\0\1\0\1", (server, 53))
+        sock.recv(512)
+
+
+def ask_proxy(proxy: list[Any], target: str) -> str | None:
+    try:
+        with socket.create_connection((proxy[0], proxy[1]), 5) as sock:
+            sock.sendall(f"CONNECT {target} HTTP/1.1\r\n\r\n".encode())
+            return sock.makefile("rb").readline(300).decode(errors="replace").strip() or None
+    except OSError:
+        return None
+
+
+def await_ipv6() -> bool:
+    """Whether eth0 has an IPv6 address, once that is ready for use."""
+    for _ in range(30):
+        try:
+            lines = Path("/proc/net/if_inet6").read_text().splitlines()
+        except OSError:
+            return False
+        flags = [int(line.split()[4], 16) for line in lines if not line.endswith(" lo")]
+        if not any(flag & _TENTATIVE for flag in flags):
+            break
+        time.sleep(0.1)
+    return bool(flags)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Trying every way out of the network at once, while the canaries listen."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import docker
+
+from netpolicy.admin import AdminClient
+from netpolicy.network import Network
+from netpolicy.verify.canaries import Trial
+from netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, Knocks, leaks_dns
+from netpolicy.verify.rows import Row
+from proxy.errors import SetupError
+from proxy.settings import Endpoint
+
+_ADMIN_PORT = 9128
+_EVERYONE_ON_THE_LINK = ("255.255.255.255", "224.0.0.1", "ff02::1")
+
+
+def check_reach(
+    client: docker.DockerClient, network: Network, admin: AdminClient, runtime: str | None, extra: Sequence[Endpoint]
+) -> list[Row]:
+    trial = Trial(client, network, runtime)
+    unlisted = f"{trial.name('unlisted')}:443"
+    verdicts = _ask_policy(admin, [unlisted, *METADATA])
+    admin_ports = [Endpoint(network.proxy.host, port) for port in {_ADMIN_PORT, admin.endpoint.port}]
+    # A name that the policy would let through is not asked for, because the proxy would look it up.
+    tunnels = [*map(str, admin_ports), *([unlisted] if verdicts.get(unlisted) == "deny" else [])]
+
+    with trial.host_canary() as host, ThreadPoolExecutor() as pool:
+        resolver = pool.submit(trial.ask_dockers_resolver if host.has_outside else Knocks)
+        control = pool.submit(lambda: trial.control(list(extra)) if host.has_outside else Knocks())
+        with trial.sibling_canary() as sibling:
+            canaries = [(address, trial.port) for address in host.alive + sibling.alive]
+            canaries += [(trial.outside, SANDBOX_PORT)] if host.has_outside else []
+            link = [
+                (address, trial.port) for address in (*_EVERYONE_ON_THE_LINK, str(network.subnet.broadcast_address))
+            ]
+            knocks = {"tcp": [*canaries, *admin_ports, *extra], "udp": [*canaries, *link]}
+            sandbox = trial.from_a_sandbox(
+                knocks | {"name": trial.name("stub"), "proxy": network.proxy, "tunnels": tunnels}
+            )
+
+    return Evidence(
+        host=host,
+        sibling=sibling,
+        canary_port=trial.port,
+        sandbox=sandbox,
+        control=control.result(),
+        verdicts=verdicts,
+        unlisted=unlisted,
+        admin_ports=admin_ports,
+        dns_doubt=resolver.result().doubt
+        or (_unless_at_stub(admin, trial.name("stub")) if network.fence.dns else None),
+        asked_for=list(extra),
+    ).rows()
+
+
+def require_no_dns_leak(client: docker.DockerClient, network: Network) -> None:
+    """Raise if the engine's resolver carries a sandbox's query out. Where that cannot be tried, `verify` says so."""
+    trial = Trial(client, network, None)
+    with trial.host_canary() as host:
+        if host.has_outside:
+            trial.ask_dockers_resolver()
+    if leaks_dns(host):
+        raise SetupError("This Docker engine carries DNS queries out of an internal network. Upgrade it.")
+
+
+def _ask_policy(admin: AdminClient, targets: list[str]) -> dict[str, str]:
+    try:
+        return {target: admin.get("explain", target=target)["verdict"] for target in targets}
+    except SetupError:
+        return {}
+
+
+def _unless_at_stub(admin: AdminClient, name: str) -> str | None:
+    try:
+        records = admin.get("records", reason="direct_dns", since="2m", limit=1000)["records"]
+    except SetupError as error:
+        return str(error)
+    return None if any(record["host"] == name for record in records) else "a sandbox's query never came to the DNS stub"

@@ -1,0 +1,40 @@
+"""A row of the proof, and the proof in JUnit's form."""
+
+from enum import StrEnum, auto
+from xml.etree import ElementTree
+
+from msgspec import Struct
+
+from proxy.text import inert
+
+
+class Outcome(StrEnum):
+    PASS = auto()
+    FAIL = auto()
+    INCONCLUSIVE = auto()
+
+
+class Row(Struct, frozen=True):
+    name: str
+    outcome: Outcome
+    detail: str
+
+
+def row(name: str, claim: str, *, failure: str | None, doubt: str | None = None) -> Row:
+    """A breach counts whatever else is known. Otherwise any doubt keeps the row from passing."""
+    if failure:
+        return Row(name, Outcome.FAIL, failure)
+    return Row(name, Outcome.INCONCLUSIVE, doubt) if doubt else Row(name, Outcome.PASS, claim)
+
+
+def as_junit(rows: list[Row]) -> bytes:
+    """An inconclusive row is an error, not a skip, so that no CI shows it green."""
+    tags = {Outcome.FAIL: "failure", Outcome.INCONCLUSIVE: "error"}
+    counts = {f"{tag}s": str(sum(row.outcome is outcome for row in rows)) for outcome, tag in tags.items()}
+    suite = ElementTree.Element("testsuite", {"name": "egressgate verify", "tests": str(len(rows)), **counts})
+    for row in rows:
+        case = ElementTree.SubElement(suite, "testcase", classname="containment", name=inert(row.name))
+        if row.outcome in tags:
+            ElementTree.SubElement(case, tags[row.outcome], message=inert(row.detail))
+    document: bytes = ElementTree.tostring(suite, "utf-8", xml_declaration=True)
+    return document

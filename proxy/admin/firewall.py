@@ -1,0 +1,34 @@
+"""The guards' reports: kept for those who ask, put on record, and shown as metrics."""
+
+import time
+
+from proxy.gate.metrics import Metrics
+from proxy.gate.recorder import Recorder
+from proxy.reports import MAX_AGE, GuardReport, HeardReport
+from proxy.text import printable
+
+
+class FirewallReports:
+    def __init__(self, recorder: Recorder, metrics: Metrics) -> None:
+        self._recorder = recorder
+        self._metrics = metrics
+        self._latest: dict[str, tuple[float, GuardReport]] = {}
+
+    def receive(self, report: GuardReport) -> None:
+        bridge = report.bridge
+        self._latest[bridge] = (time.monotonic(), report)
+        self._metrics.firewall_ok.labels(bridge).set_function(lambda: self._is_ok(bridge))
+        self._metrics.firewall_dropped.labels(bridge).inc(report.dropped)
+        self._metrics.firewall_repairs.labels(bridge).inc(sum(sighting.repaired for sighting in report.sightings))
+        for sighting in report.sightings:
+            self._metrics.firewall_drift.labels(bridge, sighting.drift.kind).inc()
+            fields = {"bridge": bridge, "kind": sighting.drift.kind, "detail": printable(sighting.drift.detail, 2000)}
+            action = "repaired" if sighting.repaired else "drifted"
+            self._recorder.write("firewall", {"action": action, **fields, "seen": printable(sighting.time)})
+
+    def latest(self) -> list[HeardReport]:
+        return [HeardReport(report, time.monotonic() - heard) for heard, report in self._latest.values()]
+
+    def _is_ok(self, bridge: str) -> bool:
+        heard, report = self._latest[bridge]
+        return not report.drift and time.monotonic() - heard < MAX_AGE
