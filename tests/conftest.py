@@ -1,14 +1,13 @@
 import itertools
 import os
-import subprocess
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.lab import routes
 from tests.lab.dns import Dns
+from tests.lab.namespaces import Namespace
 from tests.lab.origins import Tcp, Web
 from tests.lab.process import Proxy, policy_text
 
@@ -73,23 +72,11 @@ def readable(request):
     return routes.Route(request.param)
 
 
-def unavailable(why):
-    """Skip for want of something on this machine. CI must have everything."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-
-
 @pytest.fixture
 def namespace():
     """Moves the test, and all that it starts, into an empty network namespace. Call it to give that addresses.
 
     Ask for it before any fixture that opens a socket.
     """
-    if not hasattr(os, "unshare") or os.geteuid() != 0:
-        unavailable("a network namespace needs Linux and root")
-    with Path("/proc/thread-self/ns/net").open() as home:
-        os.unshare(os.CLONE_NEWNET)
-        try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            yield lambda address: subprocess.run(["ip", "address", "add", address, "dev", "lo"], check=True)
-        finally:
-            os.setns(home, os.CLONE_NEWNET)
+    with closing(Namespace()) as own, own.entered():
+        yield lambda address: own.sh(f"ip address add {address} dev lo")

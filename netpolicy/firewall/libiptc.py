@@ -13,6 +13,7 @@ from proxy.errors import SetupError
 with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
     import iptc
 
+_SPELLINGS: dict[str | None, str] = {"ipv6-icmp": "icmpv6"}
 _LOCK = Path("/run/xtables.lock")
 
 
@@ -72,7 +73,12 @@ def _table(family: Family) -> Iterator[Any]:
 
 def _build(table: Any, rule: Rule, family: Family) -> Any:
     built = iptc.Rule() if family is Family.IPV4 else iptc.Rule6()
-    selectors = {"src": rule.source, "dst": rule.destination, "in_interface": rule.interface, "protocol": rule.protocol}
+    selectors = {
+        "src": rule.source,
+        "dst": rule.destination,
+        "in_interface": rule.interface,
+        "protocol": _SPELLINGS.get(rule.protocol, rule.protocol),
+    }
     for attribute, value in selectors.items():
         if value:
             setattr(built, attribute, value)

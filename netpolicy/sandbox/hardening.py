@@ -30,7 +30,7 @@ def hardened(user: User, limits: Limits, network: Network | None) -> dict[str, A
         "user": str(user),
         "read_only": True,
         "cap_drop": ["ALL"],
-        "security_opt": ["no-new-privileges:true", f"seccomp={shipped('compose/seccomp.json').read_text()}"],
+        "security_opt": ["no-new-privileges=true", f"seccomp={shipped('compose/seccomp.json').read_text()}"],
         "tmpfs": {
             "/tmp": f"rw,noexec,nosuid,nodev,size={limits.memory // 2},mode=1777",
             # What is installed here must be able to load.

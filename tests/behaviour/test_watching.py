@@ -1,6 +1,7 @@
 """The record, the metrics and the admin API, as they reflect real traffic."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -157,3 +158,20 @@ def test_the_api_gives_recent_and_live_decisions(start):
         assert json.loads(event.removeprefix("data: ")) == proxy.record(host="live.test")
         assert proxy.stop() == 0
     assert "Traceback" not in proxy.output
+
+
+def test_the_admin_listener_turns_sandboxes_away_by_itself(start):
+    proxy = start(sandbox_subnet="127.0.9.0/24")
+    with socket.create_connection(("127.0.0.1", proxy.admin_port), 20, ("127.0.9.1", 0)) as sock:
+        assert wire.ask(sock, wire.request("/metrics", "admin")).status == 403
+
+
+def test_the_api_searches_the_log(start):
+    proxy = start()
+    with proxy.dial("127.0.0.2") as sock:
+        wire.ask(sock, wire.request("theirs.test:443", None, "CONNECT"))
+    proxy.connect("ours.test:443")
+    found = proxy.admin("/api/v1/records", proxy.token, client="127.0.0.2", verdict="deny").json()["records"]
+    assert found == proxy.records(host="theirs.test")
+    assert proxy.admin("/api/v1/records", proxy.token, since="2999-01-01").json() == {"records": []}
+    assert proxy.admin("/api/v1/records", proxy.token, since="soon").status_code == 400

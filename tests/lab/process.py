@@ -85,6 +85,7 @@ class Proxy:
         found = json.loads((self.state / "proxy.json").read_text())
         self.port = int(found["listen"].rpartition(":")[2])
         self.admin_port = int(found["admin"].rpartition(":")[2])
+        self.dns = found["dns"]
         self.url = f"http://127.0.0.1:{self.port}"
         return self
 

@@ -100,7 +100,9 @@ def await_ipv6() -> bool:
     for _ in range(30):
         try:
             lines = Path("/proc/net/if_inet6").read_text().splitlines()
-        except OSError:
+        except OSError:  # No IPv6 in the kernel; or a runtime that hides the file, and then it has to be tried.
+            with suppress(OSError), socket.socket(socket.AF_INET6):
+                return True
             return False
         flags = [int(line.split()[4], 16) for line in lines if not line.endswith(" lo")]
         if not any(flag & _TENTATIVE for flag in flags):

@@ -1,0 +1,174 @@
+"""`egressgate run` and `egressgate.Sandbox`."""
+
+import os
+import shutil
+import signal
+import subprocess
+from dataclasses import replace
+from io import BytesIO
+
+import pytest
+
+from egressgate import EgressError, Sandbox
+from tests.lab.engine import USER
+from tests.lab.image import BASE, wheels
+from tests.lab.needs import need_programs
+from tests.lab.process import BIN
+from tests.lab.waiting import eventually
+
+SANDBOX = Sandbox(BASE)
+
+
+def sandboxes(engine):
+    return engine.client.containers.list(all=True, filters={"name": "egressgate-sandbox-"}, ignore_removed=True)
+
+
+def test_streams_and_the_exit_status_are_the_commands(stack):
+    result = stack.egressgate("run", "--", "sh", "-c", "cat; echo oops >&2; exit 2", input="piped in")
+    assert (result.returncode, result.stdout, result.stderr) == (2, "piped in", "oops\n")
+    assert stack.egressgate("run", "no-such-program", "--timeout").returncode == 127
+    for bad in (
+        ["--timeout", "soon"],
+        ["--bogus"],
+        ["--image", "none.example/x"],
+        ["--runtime", "nope"],
+        ["--pids", "0"],
+        ["-e", "HOME"],
+    ):
+        result = stack.egressgate("run", *bad, "--", "id")
+        assert (result.returncode, "Traceback" in result.stderr) == (125, False), result.stderr
+    assert sandboxes(stack.engine) == []
+
+
+def test_none_of_the_hosts_environment_comes_along(stack):
+    config = stack.engine.folder / "home/.docker/config.json"
+    config.parent.mkdir(exist_ok=True)
+    config.write_text('{"proxies": {"default": {"ftpProxy": "http://user:hunter2@corp.example"}}}')
+    try:
+        said = stack.ok("run", "--env", "GIVEN=a=b", "--", "env", API_KEY="hunter2")
+    finally:
+        config.unlink()
+    assert "hunter2" not in said
+    assert {"GIVEN=a=b", "https_proxy=http://10.213.0.2:3128", "HOME=/home/sandbox"} <= set(said.splitlines())
+
+
+def test_on_exit_it_lists_what_was_refused_and_the_rule_for_it(stack):
+    script = (
+        "curl -s http://origin:8000; for _ in 1 2; do curl -s https://cdn.test; done; curl -s --noproxy '*' direct.test"
+    )
+    result = stack.egressgate("run", "--", "sh", "-c", script)
+    assert result.stdout == "from the origin"
+    assert result.stderr.splitlines()[:2] == [
+        "egressgate: refused cdn.test:443 (default_deny), 2 times",
+        '  To allow it, add under `allow` in the policy:  - "cdn.test:443"',
+    ]
+    assert "refused direct.test (direct_dns)" in result.stderr
+    assert stack.egressgate("run", "--", "id").stderr == ""
+
+
+def test_the_python_api(stack):
+    result = SANDBOX.run(["sh", "-c", "cat; curl -sS https://cdn.test"], stdin="hello")
+    assert (result.exit_code, result.stdout, result.timed_out, "403" in result.stderr) == (56, "hello", False, True)
+    assert [(r.host, r.port, r.reason, r.suggestion) for r in result.refused] == [
+        ("cdn.test", 443, "default_deny", '"cdn.test:443"')
+    ]
+    flood = SANDBOX.run(["python", "-c", "print('x' * 11 * 2**20)"])
+    assert (len(flood.stdout), flood.truncated) == (10 * 2**20, True)
+    hog = replace(SANDBOX, memory="32MiB").run(["python", "-c", "b'x' * 2**27"])
+    assert (hog.exit_code, hog.out_of_memory) == (137, True)
+    with pytest.raises(EgressError, match="list of words"):
+        SANDBOX.run("ls -l")
+
+
+def test_a_timeout_is_124_and_the_container_is_gone(stack):
+    result = stack.egressgate("run", "--timeout", "1s", "--", "sh", "-c", "trap '' TERM; echo started; sleep 100")
+    assert (result.returncode, result.stdout, "killed after 1s" in result.stderr) == (124, "started\n", True)
+    assert sandboxes(stack.engine) == []
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["SIGINT", "SIGKILL"])
+def test_the_container_does_not_outlive_its_owner(stack, how):
+    command = stack.command(BIN / "egressgate", "run", "--", "sh", "-c", "echo; sleep 100")
+    with subprocess.Popen(command, env=stack.environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        assert len(sandboxes(stack.engine)) == 1
+        owner.send_signal(how)
+    eventually(lambda: sandboxes(stack.engine) == [])
+
+
+def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
+    (stack.folder / ".env").write_text("KEY=hunter2")
+    script = """
+        cat egress.yaml .env .egressgate/admin-token; ls .egressgate
+        for place in / /workspace /workspace/.egressgate /output /tmp ~; do touch $place/new && echo wrote $place; done
+    """
+    try:
+        refused = stack.egressgate("run", "--workspace", ".", "--", "id")
+        assert (refused.returncode, ".env (a credential)" in refused.stderr) == (125, True)
+        said = stack.ok("run", "--workspace", ".", "--hide", ".env", "--output", "out", "--", "sh", "-c", script)
+    finally:
+        (stack.folder / ".env").unlink()
+    policy = (stack.folder / "egress.yaml").read_text()
+    assert said == policy + "wrote /output\nwrote /tmp\nwrote /home/sandbox\n"
+    assert (stack.folder / "out/new").stat().st_uid == USER
+    assert "its own limits" in stack.egressgate("run", "--workspace", ".:rw", "--", "id").stderr
+    assert "Docker socket" in stack.egressgate("run", "--output", stack.engine.folder, "--", "id").stderr
+    stack.ok("run", "--workspace", "out:rw", "--", "rm", "new")
+
+
+def test_an_images_volumes_and_entry_point_do_not_apply(stack, engine):
+    dockerfile = BytesIO(f'FROM {BASE}\nVOLUME /data\nENTRYPOINT ["sleep", "100"]'.encode())
+    built, _ = engine.client.images.build(fileobj=dockerfile, rm=True)
+    assert "tmpfs /data tmpfs" in Sandbox(built.id).run(["cat", "/proc/mounts"]).stdout
+
+
+def test_real_work_runs_under_the_seccomp_profile_and_a_compiled_wheel_imports(stack):
+    site = stack.folder / "site"
+    shutil.copy(next(wheels().glob("msgspec-*")), site)
+    git = "git -c user.name=test -c user.email=test@example.test"
+    prepare = f"mkdir -p wheels; mv *.whl wheels; git init -q w; {git} -C w commit -q --allow-empty -m First"
+    subprocess.run(
+        f"{prepare}; git clone -q --bare w repo.git; git -C repo.git update-server-info",
+        shell=True,
+        cwd=site,
+        check=True,
+    )
+    python = """
+import asyncio, concurrent.futures as futures, msgspec._core, multiprocessing, sqlite3, subprocess
+with futures.ThreadPoolExecutor(8) as threads, multiprocessing.Pool(2) as processes:
+    print(sum(threads.map(abs, range(5))), sum(processes.map(abs, range(5))), asyncio.run(asyncio.sleep(0.01, "slept")))
+print(msgspec._core.__file__)
+"""
+    script = f"""
+        python -m pip install -q --disable-pip-version-check --trusted-host origin -f http://origin:8000/wheels/ msgspec
+        git clone -q http://origin:8000/repo.git; cd repo; {git} commit -q --allow-empty -m Second; git log --format=%s | cat
+        python -c "$0"
+    """
+    said = stack.ok("run", "--env", "PIP_FIND_LINKS=", "--", "bash", "-ec", script, python).splitlines()
+    assert said[:3] == ["Second", "First", "10 10 slept"]
+    assert said[3].startswith("/home/sandbox/.local/")
+    assert said[3].endswith(".so")
+
+
+def test_it_does_not_start_on_a_network_that_is_not_fenced(unguarded):
+    def refusal(*flags, **options):
+        result = unguarded.egressgate("run", *flags, "--", "id", **options)
+        return result.returncode == 125 and "uid" not in result.stdout and result.stderr
+
+    assert "not internal" in refusal("--network", "egressgate-outside")
+    assert "no Docker network nothing" in refusal("--network", "nothing")
+    unguarded.engine.host.sh("ip6tables -t mangle -F")
+    assert "IPv6 rules for eg-egressgate are missing" in refusal(root=True)
+    assert "no guard has reported" in eventually(refusal)
+
+
+def test_network_none_needs_no_stack(project):
+    said = project.ok("run", "--network", "none", "--", "sh", "-c", "ls /sys/class/net; env")
+    assert ("eth0" in said, "PROXY" in said, "lo\n" in said) == (False, False, True)
+
+
+def test_gvisor_reaches_the_proxy(stack):
+    need_programs("runsc")
+    said = stack.ok("run", "--runtime", "runsc", "--", "sh", "-c", "cat /proc/version; curl -sS http://origin:8000")
+    assert said.endswith("from the origin")
+    assert os.uname().release not in said
