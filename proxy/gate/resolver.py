@@ -27,10 +27,10 @@ class Resolver:
         self._hosts = hosts
         self._timeout = timeout
         # No search domains: they would turn the name that was judged into one that was not.
+        # `lookups` must not be given: pycares frees that string before c-ares reads it, and at random no name resolves.
         self._dns = aiodns.DNSResolver(
             [str(server) for server in servers],
             flags=pycares.ARES_FLAG_NOSEARCH,
-            lookups="b",
             timeout=timeout / _TRIES,
             tries=_TRIES,
         )
