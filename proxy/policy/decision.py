@@ -12,6 +12,7 @@ from proxy.policy.rules import Protocol, Rule
 class Verdict(StrEnum):
     ALLOW = auto()
     DENY = auto()
+    ASK = auto()
     WOULD_DENY = auto()
 
 
@@ -26,7 +27,23 @@ class Reason(StrEnum):
     PRIVATE_ADDRESS = auto()
     METADATA_ADDRESS = auto()
     FORBIDDEN_ADDRESS = auto()
+    WRONG_AGENT = auto()
+    OUT_OF_SCOPE = auto()
+    REQUEST_NOT_ALLOWED = auto()
+    AMBIGUOUS_REQUEST = auto()
+    IDENTITY_REQUIRED = auto()
+    APPROVAL_REQUIRED = auto()
+    # What people said, and what is left of a budget.
+    BAD_TOKEN = auto()
+    HALTED = auto()
+    APPROVED = auto()
+    APPROVAL_DENIED = auto()
+    APPROVAL_TIMEOUT = auto()
+    TOO_MANY_APPROVALS = auto()
+    REQUEST_LIMIT = auto()
+    UPLOAD_LIMIT = auto()
     # What the client did.
+    UNSAFE_FOR_CREDENTIAL = auto()
     MALFORMED = auto()
     NAME_MISMATCH = auto()
     PROTOCOL_MISMATCH = auto()
@@ -36,6 +53,8 @@ class Reason(StrEnum):
     TOO_MANY_CONNECTIONS = auto()
     # What went wrong in the proxy.
     AUDIT_FAILED = auto()
+    STORE_FAILED = auto()
+    SECRET_UNAVAILABLE = auto()
     INTERNAL_ERROR = auto()
     # What went wrong beyond it.
     DNS_FAILED = auto()
@@ -64,6 +83,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     """The SNI or Host that disagreed with `host`; empty if there was none."""
     detail: str = ""
     """Why, and what to do about it."""
+    retry_after: int | None = None
+    """Seconds until a limit has room again."""
 
     @classmethod
     def refusal(cls, reason: Reason, detail: str, destination: Destination | None = None) -> "Decision":

@@ -4,8 +4,10 @@ import re
 import unicodedata
 
 from proxy.policy.addresses import Network
+from proxy.policy.agents import Audience
 from proxy.policy.destination import Malformed, join_authority, recordable_host, split_authority
 from proxy.policy.document import Node
+from proxy.policy.governance import read_audience, read_credential, read_limits, read_requests
 from proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, parse_network, parse_pattern
 from proxy.policy.problems import Mistake, quoted
 from proxy.policy.rules import Protocol, Rule
@@ -19,8 +21,18 @@ from proxy.policy.values import (
     read_text,
 )
 
-_DENY_KEYS = ("host", "port", "ports", "id", "purpose")
-_ALLOW_KEYS = (*_DENY_KEYS, "resolves_to", "expires", "protocol", "inspect")
+_DENY_KEYS = ("host", "port", "ports", "id", "purpose", "agents")
+_ALLOW_KEYS = (
+    *_DENY_KEYS,
+    "resolves_to",
+    "expires",
+    "protocol",
+    "inspect",
+    "requests",
+    "credential",
+    "approval",
+    "limits",
+)
 _HOST_GATEWAY = "host-gateway"
 _ID = re.compile(r"[!-~]{1,128}")
 _PATH = re.compile(r"://|[?#@]|/(?![0-9]+\]?(?::|$))")
@@ -37,22 +49,29 @@ def read_deny(node: Node, file: str) -> Rule:
         host=host,
         ports=ports,
         purpose=_purpose(fields),
+        agents=read_audience(fields.get("agents")),
         source=f"{file}:{node.line}",
     )
 
 
-def read_allow(node: Node, file: str) -> Rule:
+def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
+    """`audience` is what the includes above the rule confine it to."""
     fields = _fields(node, "an allow", _ALLOW_KEYS)
     host, ports = _host_and_ports(fields)
     _refuse_too_wide(host, fields["host"].line)
     ports = ports or (443,)
     resolves_to, host_gateway = _resolves_to(fields.get("resolves_to"), host)
-    inspect = "inspect" in fields and read_switch(fields["inspect"], "inspect")
+    requests, credential = read_requests(fields.get("requests")), read_credential(fields.get("credential"))
+    if credential and not _is_one_host(host):
+        raise Mistake(fields["credential"].line, "a credential goes to one exact host. Write a rule for each.")
+    inspect = read_switch(fields["inspect"], "inspect") if "inspect" in fields else bool(requests or credential)
+    if (requests or credential) and not inspect:
+        raise Mistake(fields["inspect"].line, "`requests` and `credential` need inspection. Remove `inspect`.")
     protocol = None
     if "protocol" in fields:
         protocol = Protocol(read_choice(fields["protocol"], "protocol", list(Protocol)))
         if inspect and protocol is Protocol.TCP:
-            raise Mistake(fields["protocol"].line, "only HTTP can be inspected. Remove `protocol` or `inspect`.")
+            raise Mistake(fields["protocol"].line, "only HTTP can be inspected. Remove `protocol: tcp`.")
     return Rule(
         id=_id(fields, host, ports),
         host=host,
@@ -63,6 +82,11 @@ def read_allow(node: Node, file: str) -> Rule:
         expires=read_expiry(fields["expires"]) if "expires" in fields else None,
         protocol=protocol,
         inspect=inspect,
+        agents=(*audience, *read_audience(fields.get("agents"))),
+        requests=requests,
+        credential=credential,
+        approval="approval" in fields and bool(read_choice(fields["approval"], "approval", ["required"])),
+        limits=read_limits(fields.get("limits")),
         source=f"{file}:{node.line}",
     )
 
@@ -101,6 +125,10 @@ def _host_and_ports(fields: dict[str, Node]) -> tuple[Pattern, tuple[int, ...] |
     if len(given) > 1:
         raise Mistake(node.line, "this rule gives its ports twice. List them once, as in ports: [80, 443].")
     return pattern, given.pop() if given else None
+
+
+def _is_one_host(host: Pattern) -> bool:
+    return not host.below if isinstance(host, NamePattern) else "/" not in str(host)
 
 
 def _refuse_too_wide(host: Pattern, line: int) -> None:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from proxy.policy.agents import Audience
 from proxy.policy.document import Budget, Node, parse_document
 from proxy.policy.encoding import decode_text
 from proxy.policy.entries import read_allow, read_deny
+from proxy.policy.governance import read_audience
 from proxy.policy.policy import Mode, Policy
 from proxy.policy.problems import Mistake, PolicyError, Problem, quoted
 from proxy.policy.rules import Rule
@@ -20,7 +22,8 @@ from proxy.units import format_size
 MAX_SIZE = 16 * 2**20
 MAX_VALUES = 2_000_000
 _MAX_INCLUDE_DEPTH = 16
-_KEYS = ("default", "mode", "include", "allow", "deny_explicit")
+_SETTINGS = {"default": ("deny", "ask"), "mode": tuple(Mode), "identity": ("optional", "required")}
+_KEYS = (*_SETTINGS, "include", "allow", "deny_explicit")
 
 
 def load_policy(
@@ -41,20 +44,29 @@ class _Loader:
         self._budget = Budget(max_values)
         self._before_read = before_read
         self._problems: list[Problem] = []
-        self._loaded: set[str] = set()
+        self._loaded: set[tuple[str, Audience]] = set()
         self._allows: dict[str, Rule] = {}
         self._denies: list[Rule] = []
         self._mode = Mode.ENFORCE
+        self._asks = self._requires_identity = False
 
     def load(self, path: Path) -> Policy:
         try:
-            self._load_file(path, ())
+            self._load_file(path, (), ())
         except OSError as error:
             fix = "Give its path with --policy, or start one with `egressgate init`."
             self._problems.append(Problem(str(path), None, f"cannot read the policy: {error.strerror}. {fix}"))
+        policy = Policy(
+            self._allows.values(),
+            self._denies,
+            self._mode,
+            asks_by_default=self._asks,
+            requires_identity=self._requires_identity,
+        )
+        self._problems += [_cancellation(*twins) for twins in policy.cancellations()]
         if self._problems:
             raise PolicyError(self._problems)
-        return Policy(self._allows.values(), self._denies, self._mode)
+        return policy
 
     @contextmanager
     def _noting_mistakes(self, file: str) -> Iterator[None]:
@@ -63,9 +75,9 @@ class _Loader:
         except Mistake as mistake:
             self._problems.append(Problem(file, mistake.line, str(mistake)))
 
-    def _load_file(self, path: Path, parents: tuple[str, ...]) -> None:
+    def _load_file(self, path: Path, parents: tuple[str, ...], audience: Audience) -> None:
         file, identity = str(path), os.path.realpath(path)
-        self._loaded.add(identity)
+        self._loaded.add((identity, audience))
         with self._noting_mistakes(file):
             document = parse_document(decode_text(self._read(path)), self._budget)
             fields = _egress_section(document, included=bool(parents))
@@ -73,13 +85,13 @@ class _Loader:
                 self._read_settings(fields, included=bool(parents))
             for node in read_list(fields.get("allow")):
                 with self._noting_mistakes(file):
-                    self._add_allow(read_allow(node, file), node.line)
+                    self._add_allow(read_allow(node, file, audience), node.line)
             for node in read_list(fields.get("deny_explicit")):
                 with self._noting_mistakes(file):
                     self._denies.append(read_deny(node, file))
             for node in read_list(fields.get("include")):
                 with self._noting_mistakes(file):
-                    self._include(node, path, (*parents, identity))
+                    self._include(node, path, (*parents, identity), audience)
 
     def _read(self, path: Path) -> bytes:
         self._before_read(path)
@@ -94,20 +106,22 @@ class _Loader:
         return data
 
     def _read_settings(self, fields: dict[str, Node], included: bool) -> None:
-        if node := fields.get("default"):
-            match read_text(node, "default").lower():
-                case "allow":
-                    raise Mistake(
-                        node.line,
-                        "the default cannot be allow. To watch before enforcing, use `mode: report`.",
-                    )
-                case "ask":
-                    raise Mistake(node.line, "`default: ask` is not supported by this version. Write `deny`.")
-            read_choice(node, "default", ["deny"])
-        if node := fields.get("mode"):
-            if included:
-                raise Mistake(node.line, "an included file cannot set `mode`. Set it in the main file.")
-            self._mode = Mode(read_choice(node, "mode", list(Mode)))
+        given = {key: read_text(fields[key], key).lower() for key in _SETTINGS if key in fields}
+        if given.get("default") == "allow":
+            raise Mistake(
+                fields["default"].line, "the default cannot be allow. To watch before enforcing, use `mode: report`."
+            )
+        for key, text in given.items():
+            read_choice(fields[key], key, _SETTINGS[key])
+            if included and text != "deny":
+                raise Mistake(fields[key].line, f"an included file cannot set `{key}`. Set it in the main file.")
+        if not included:
+            self._mode = Mode(given.get("mode", Mode.ENFORCE))
+            self._asks, self._requires_identity = given.get("default") == "ask", given.get("identity") == "required"
+            if self._asks and self._mode is Mode.REPORT:
+                raise Mistake(
+                    fields["mode"].line, "`mode: report` and `default: ask` both decide on unlisted names. Keep one."
+                )
 
     def _add_allow(self, rule: Rule, line: int) -> None:
         twin = self._allows.setdefault(rule.id, rule)
@@ -115,12 +129,16 @@ class _Loader:
             raise Mistake(
                 line,
                 f"a different rule at {twin.source} also has the id {quoted(rule.id)}. "
-                "Merge the two, or give one an `id` of its own.",
+                "Merge the two, or give one an `id` of its own. A file for several agents is included once, for all.",
             )
 
-    def _include(self, node: Node, parent: Path, parents: tuple[str, ...]) -> None:
+    def _include(self, node: Node, parent: Path, parents: tuple[str, ...], audience: Audience) -> None:
         if isinstance(node.value, dict):
-            node = read_mapping(node, "an include", ["file"]).get("file", Node(node.line, None))
+            fields = read_mapping(node, "an include", ["file", "agents"])
+            node, audience = (
+                fields.get("file", Node(node.line, None)),
+                (*audience, *read_audience(fields.get("agents"))),
+            )
         name = read_text(node, "include")
         if not name.isprintable():
             raise Mistake(node.line, "this file name has a control character in it. Remove it.")
@@ -131,14 +149,24 @@ class _Loader:
         if len(parents) > _MAX_INCLUDE_DEPTH:
             raise Mistake(node.line, f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep. Flatten them.")
         try:
-            if identity in self._loaded:
+            if (identity, audience) in self._loaded:
                 self._before_read(path)  # The same file by another path, which may come to lead elsewhere.
             else:
-                self._load_file(path, parents)
+                self._load_file(path, parents, audience)
         except OSError as error:
             raise Mistake(
                 node.line, f"cannot read {path}: {error.strerror}. Paths start at this file's folder."
             ) from None
+
+
+def _cancellation(plain: Rule, careful: Rule) -> Problem:
+    file, _, line = plain.source.rpartition(":")
+    return Problem(
+        file,
+        int(line),
+        f"this rule has no restrictions, so it cancels those of rule {careful.id} at {careful.source}. Remove it, "
+        'or give the two different `agents`. If it is meant, say so with requests: ["* /**"].',
+    )
 
 
 def _egress_section(document: Node, included: bool) -> dict[str, Node]:

@@ -1,19 +1,34 @@
 """Deciding. A deny always wins, the most specific allow governs, and everything else is refused."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.policy.addresses import Kind, Network, classify, faces, within
+from proxy.policy import agents, calls
+from proxy.policy.addresses import faces
+from proxy.policy.agents import NOBODY, Asker
+from proxy.policy.calls import Call
 from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
-from proxy.policy.request import parse_target
+from proxy.policy.request import parse_target, parse_url
 from proxy.policy.rules import Rule, RuleIndex
-from proxy.text import plural
+from proxy.policy.twins import cancellations
+from proxy.policy.vetting import OFFLINE, Site, vet
+from proxy.text import plural, printable
+
+_NO_IDENTITY = "This proxy needs an identity. Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
+_MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
+# The rule that came nearest to fitting explains the refusal best.
+_NEARNESS = (
+    Reason.WRONG_AGENT,
+    Reason.OUT_OF_SCOPE,
+    Reason.EXPIRED,
+    Reason.REQUEST_NOT_ALLOWED,
+    Reason.AMBIGUOUS_REQUEST,
+)
 
 
 class Mode(StrEnum):
@@ -21,25 +36,23 @@ class Mode(StrEnum):
     REPORT = "report"
 
 
-class Site(Struct, frozen=True):
-    """What a running proxy knows about where it stands. Offline, nothing is known."""
-
-    own: frozenset[Destination] = frozenset()
-    """Address-and-port pairs that lead back to the proxy."""
-    sandboxes: tuple[Network, ...] = ()
-    host_gateway: tuple[Address, ...] = ()
-
-
-OFFLINE = Site()
-
-
 class Policy:
     """A loaded `egress.yaml` with its includes. It never changes; a reload makes another."""
 
-    def __init__(self, allows: Iterable[Rule], denies: Iterable[Rule], mode: Mode = Mode.ENFORCE) -> None:
+    def __init__(
+        self,
+        allows: Iterable[Rule],
+        denies: Iterable[Rule],
+        mode: Mode = Mode.ENFORCE,
+        *,
+        asks_by_default: bool = False,
+        requires_identity: bool = False,
+    ) -> None:
         self.allows = tuple(allows)
         self.denies = tuple(denies)
         self.mode = mode
+        self.asks_by_default = asks_by_default
+        self.requires_identity = requires_identity
         self.digest = self._digest()
         """Names the policy's meaning: comments, layout and spelling do not change it."""
         self._allows = RuleIndex(self.allows)
@@ -51,60 +64,83 @@ class Policy:
         return f"{rules}, mode {self.mode}, digest {self.digest}"
 
     def to_dict(self) -> dict[str, str | int]:
-        return {
-            "digest": self.digest,
-            "mode": self.mode,
-            "allows": len(self.allows),
-            "denies": len(self.denies),
-        }
+        return {"digest": self.digest, "mode": self.mode, "allows": len(self.allows), "denies": len(self.denies)}
 
     def decide(
-        self, destination: Destination, now: float, addresses: Sequence[Address] = (), site: Site = OFFLINE
+        self,
+        destination: Destination,
+        now: float,
+        addresses: Sequence[Address] = (),
+        site: Site = OFFLINE,
+        *,
+        asker: Asker = NOBODY,
+        call: Call | None = None,
     ) -> Decision:
-        """Judge a destination at the Unix time `now`, and the addresses that its name resolved to, if given."""
+        """Judge a destination at the Unix time `now`, and the addresses that its name resolved to, if given.
+
+        Without a `call` this is a tunnel, which a rule with `requests` lets in so that each request can be judged.
+        """
         host, port = destination.host, destination.port
+        if self.requires_identity and asker.agent is None:
+            return Decision.refusal(Reason.IDENTITY_REQUIRED, _NO_IDENTITY, destination)
         if isinstance(host, str):
-            if deny := self._deny_of(host, port):
+            if deny := self._deny_of(host, port, asker):
                 return _denied(destination, deny)
         else:
             addresses = (host,)
         for address in addresses:
-            if deny := self._deny_of(address, port):
+            if deny := self._deny_of(address, port, asker):
                 return _denied(destination, deny, address)
-        decision = self._find_allow(destination, now)
+        rules = self._allows.governing(host, port)
+        decision = _choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
         for address in addresses:
-            if refusal := _vet(decision, address, port, site):
+            if refusal := vet(decision, address, port, site):
                 return refusal
         return decision
 
-    def explain(self, target: str, now: float, addresses: Iterable[str] = (), site: Site = OFFLINE) -> Decision:
+    def explain(
+        self,
+        target: str,
+        now: float,
+        addresses: Iterable[str] = (),
+        site: Site = OFFLINE,
+        *,
+        agent: str | None = None,
+        method: str | None = None,
+    ) -> Decision:
         """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` only for `addresses`."""
         resolved = [parse_address(address) for address in addresses]
         try:
-            return self.decide(parse_target(target), now, resolved, site)
+            destination, call = parse_target(target), None
+            if "://" in target or method:
+                path = parse_url(target.strip(" ")).path.partition("#")[0] if "://" in target else "/"
+                call = Call((method or "GET").upper(), path)
         except Malformed as error:
             return Decision.malformed(error)
+        asker = Asker(None if agent == agents.ANONYMOUS else agent)
+        return self.decide(destination, now, resolved, site, asker=asker, call=call)
 
     def next_expiry(self, now: float) -> float:
         return min((moment for moment in self._expiries if moment > now), default=float("inf"))
 
-    def _deny_of(self, host: Host, port: int) -> Rule | None:
+    def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
+        return cancellations(self._allows)
+
+    def _deny_of(self, host: Host, port: int, asker: Asker) -> Rule | None:
         for face in (host,) if isinstance(host, str) else faces(host):
-            if rules := self._denies.governing(face, port):
-                return rules[0]
+            for tier in self._denies.tiers(face):
+                for rule in tier:
+                    if rule.fits(port) and agents.includes(rule.agents, asker.agent):
+                        return rule
         return None
 
-    def _find_allow(self, destination: Destination, now: float) -> Decision:
-        host, port = destination.host, destination.port
-        rules = self._allows.governing(host, port)
-        for rule in rules:
-            if not rule.expired(now):
-                return Decision(verdict=Verdict.ALLOW, reason=Reason.ALLOWED, host=str(host), port=port, matched=rule)
-        if rules:  # A miss among the most specific rules never falls through to a wider one.
-            detail = f"Rule {rules[0].id} ended at {rules[0].expires:%Y-%m-%d %H:%M} UTC. Extend its `expires`."
-            return replace(Decision.refusal(Reason.EXPIRED, detail, destination), matched=rules[0])
+    def _by_default(self, destination: Destination, asker: Asker) -> Decision:
         refusal = Decision.refusal(Reason.DEFAULT_DENY, self._why_no_rule(destination), destination)
-        if self.mode is Mode.REPORT and self._is_unlisted_name(host):
+        if asker.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
+            return refusal
+        if self.asks_by_default:
+            return replace(refusal, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=_MUST_ASK)
+        if self.mode is Mode.REPORT and self._is_unlisted_name(destination.host):
             return replace(refusal, verdict=Verdict.WOULD_DENY)
         return refusal
 
@@ -120,7 +156,9 @@ class Policy:
         return f"No rule allows it. {fix}"
 
     def _digest(self) -> str:
-        digest = hashlib.sha256(self.mode.encode())
+        digest = hashlib.sha256(
+            self.mode.encode() + b" ask" * self.asks_by_default + b" identity" * self.requires_identity
+        )
         encoder = msgspec.json.Encoder(enc_hook=str)
         for rules in (self.allows, self.denies):
             digest.update(b"\n")
@@ -129,37 +167,47 @@ class Policy:
         return digest.hexdigest()[:16]
 
 
+def _choose(rules: list[Rule], destination: Destination, now: float, asker: Asker, call: Call | None) -> Decision:
+    """The first of the governing rules that fits. A miss never falls through to a wider rule."""
+    misses = []
+    for rule in rules:
+        if (miss := _miss(rule, now, asker, call)) is None:
+            host, port = str(destination.host), destination.port
+            if rule.approval:
+                return Decision(
+                    verdict=Verdict.ASK,
+                    reason=Reason.APPROVAL_REQUIRED,
+                    host=host,
+                    port=port,
+                    matched=rule,
+                    detail=_MUST_ASK,
+                )
+            return Decision(verdict=Verdict.ALLOW, reason=Reason.ALLOWED, host=host, port=port, matched=rule)
+        misses.append((miss, rule))
+    (reason, detail), rule = max(misses, key=lambda pair: _NEARNESS.index(pair[0][0]))
+    return replace(Decision.refusal(reason, detail, destination), matched=rule)
+
+
+def _miss(rule: Rule, now: float, asker: Asker, call: Call | None) -> tuple[Reason, str] | None:
+    if rule.agents and not agents.includes(rule.agents, asker.agent):
+        who = f"the agent {asker.agent}" if asker.agent else "a client with no identity"
+        return Reason.WRONG_AGENT, f"Rule {rule.id} is not for {who}. Use another token, or widen the rule's `agents`."
+    if asker.rules is not None and rule.id not in asker.rules:
+        return Reason.OUT_OF_SCOPE, f"This token is not for rule {rule.id}. Issue one with that --rule."
+    if rule.expired(now):
+        return Reason.EXPIRED, f"Rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend its `expires`."
+    if rule.requests and call:
+        try:
+            if not calls.allows(rule.requests, call.readings()):
+                listed = printable(", ".join(map(str, rule.requests)))
+                return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
+        except calls.Ambiguous as error:
+            return Reason.AMBIGUOUS_REQUEST, f"Rule {rule.id} cannot judge this request: {error}. Write it plainly."
+    return None
+
+
 def _denied(destination: Destination, deny: Rule, address: Address | None = None) -> Decision:
     what = "it" if address is None else f"the address {address}"
     detail = f"Rule {deny.id} under `deny_explicit` forbids {what}, and a deny wins over every allow."
     refusal = Decision.refusal(Reason.EXPLICIT_DENY, detail, destination)
     return replace(refusal, matched=deny, address=None if address is None else str(address))
-
-
-def _vet(decision: Decision, address: Address, port: int, site: Site) -> Decision | None:
-    """The refusal that this address earns, if any."""
-    kind, rule = classify(address), decision.matched
-    if kind is Kind.METADATA:
-        reason, why = (
-            Reason.METADATA_ADDRESS,
-            "is a link-local or cloud metadata address. No rule can allow it.",
-        )
-    elif kind is Kind.NOT_A_HOST:
-        reason, why = Reason.FORBIDDEN_ADDRESS, "is not the address of one host. No rule can allow it."
-    elif site.own and Destination(address, port) in site.own:
-        reason, why = Reason.FORBIDDEN_ADDRESS, f"with port {port} is the proxy itself. No rule can allow it."
-    elif site.sandboxes and any(within(face, site.sandboxes) for face in faces(address)):
-        reason, why = Reason.FORBIDDEN_ADDRESS, "is on a sandbox network. No rule can allow it."
-    elif kind is Kind.PUBLIC or not decision.passes:
-        return None
-    elif rule is None:
-        reason, why = (
-            Reason.PRIVATE_ADDRESS,
-            "is not public. Allow the name, with that address in `resolves_to`.",
-        )
-    elif rule.names(address) or (rule.host_gateway and address in site.host_gateway):
-        return None
-    else:
-        reason = Reason.PRIVATE_ADDRESS
-        why = f"is not public. If that is expected, add it or its range to `resolves_to` in rule {rule.id}."
-    return decision.overruled(reason, f"{address} {why}", address=str(address))

@@ -7,8 +7,11 @@ from enum import StrEnum
 from msgspec import Struct
 
 from proxy.policy.addresses import Network, within
+from proxy.policy.agents import Audience
+from proxy.policy.calls import CallPattern
 from proxy.policy.destination import Address, Host
 from proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern
+from proxy.policy.terms import Credential, Limits
 
 
 class Protocol(StrEnum):
@@ -33,8 +36,18 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The first moment at which the rule no longer holds."""
     protocol: Protocol | None = None
     inspect: bool = False
+    agents: Audience = ()
+    requests: tuple[CallPattern, ...] = ()
+    """Empty allows every request."""
+    credential: Credential | None = None
+    approval: bool = False
+    limits: Limits | None = None
     source: str = ""
     """Where it was written, as file:line."""
+
+    @property
+    def restricted(self) -> bool:
+        return bool(self.requests or self.approval or self.limits)
 
     def fits(self, port: int) -> bool:
         return self.ports is None or port in self.ports
@@ -87,6 +100,12 @@ class RuleIndex:
                     yield rules
         if self._everything:
             yield self._everything
+
+    def all_tiers(self) -> Iterator[list[Rule]]:
+        yield from self._exact.values()
+        yield from self._below.values()
+        for _, by_prefix in self._ranges:
+            yield from by_prefix.values()
 
     def governing(self, host: Host, port: int) -> list[Rule]:
         """Of the rules that fit the port, those with the most specific host, in the policy's order."""

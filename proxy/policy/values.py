@@ -9,8 +9,8 @@ from proxy.policy.destination import Malformed, parse_port
 from proxy.policy.document import Entry, Node
 from proxy.policy.problems import Mistake, quoted
 
-# Keys of the policy language that this version cannot enforce. Ignoring one would widen the policy.
-_UNSUPPORTED = frozenset(("identity", "tests", "agents", "requests", "credential", "limits", "approval", "listen"))
+# Keys of the policy language that this version cannot enforce. Ignoring one could widen the policy.
+_UNSUPPORTED = frozenset(("tests", "listen"))
 _SYNONYMS = {
     "deny": "deny_explicit",
     "denies": "deny_explicit",
@@ -20,6 +20,8 @@ _SYNONYMS = {
     "explicit_deny": "deny_explicit",
     "allowlist": "allow",
     "domain": "host",
+    "paths": "requests",
+    "methods": "requests",
     "cidr": "host",
     "ip": "host",
     "name": "id",

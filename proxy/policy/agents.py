@@ -1,0 +1,59 @@
+"""Who is asking, and which agents a rule is for."""
+
+import re
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+ANONYMOUS = "anonymous"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_PATTERN = re.compile(r"[A-Za-z0-9._*-]{1,64}")
+
+type Audience = tuple[tuple[str, ...], ...]
+"""Lists of patterns, from a rule and from each include above it. An agent must be in all; with none, anyone is."""
+
+
+class Asker(Struct, frozen=True):
+    agent: str | None = None
+    """None is anonymous, and matches no pattern."""
+    rules: frozenset[str] | None = None
+    """The ids that its token is narrowed to."""
+
+
+NOBODY = Asker()
+
+
+def parse_agent(text: str) -> str:
+    if not _NAME.fullmatch(text) or text.lower() == ANONYMOUS:
+        raise ValueError(
+            f"an agent's name is up to 64 letters, digits, dots, hyphens and underscores, and not {ANONYMOUS}"
+        )
+    return text
+
+
+def parse_agent_pattern(text: str) -> str:
+    if not _PATTERN.fullmatch(text):
+        raise ValueError('an agent pattern is a name in which * stands for anything, such as "ci-*"')
+    if text.lower() == ANONYMOUS:
+        raise ValueError("anonymous clients match no pattern: a rule without `agents` is for them too")
+    return text
+
+
+def matches(agent: str | None, pattern: str) -> bool:
+    return agent is not None and fnmatchcase(agent, pattern)
+
+
+def includes(audience: Audience, agent: str | None) -> bool:
+    return all(any(matches(agent, pattern) for pattern in patterns) for patterns in audience)
+
+
+def may_overlap(one: Audience, other: Audience) -> bool:
+    return all(any(_meet(a, b) for a in ours for b in theirs) for ours in one for theirs in other)
+
+
+def _meet(a: str, b: str) -> bool:
+    """Whether some name matches both."""
+    if "*" not in a or "*" not in b:
+        return fnmatchcase(a, b) or fnmatchcase(b, a)
+    starts, ends = (sorted((pattern.split("*")[at] for pattern in (a, b)), key=len) for at in (0, -1))
+    return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])

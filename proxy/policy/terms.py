@@ -1,0 +1,53 @@
+"""The terms on which a rule lets an agent through: a credential to add, and limits to keep."""
+
+import base64
+import re
+
+from msgspec import Struct
+
+from proxy.units import format_size, parse_count, parse_duration, parse_size
+
+_PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+
+
+class Credential(Struct, frozen=True):
+    secret: str
+    """A name in the operator's secrets file. The policy never holds a secret, nor says where one comes from."""
+    header: str = "Authorization"
+    value: str = "Bearer {secret}"
+    basic: str | None = None
+    placeholder: str | None = None
+
+    def header_value(self, secret: str) -> str:
+        if self.basic is None:
+            return self.value.replace("{secret}", secret)
+        return "Basic " + base64.b64encode(f"{self.basic}:{secret}".encode()).decode()
+
+
+class Rate(Struct, frozen=True):
+    amount: int
+    seconds: float
+
+    def describe(self, *, as_size: bool) -> str:
+        period = next((name for name, seconds in _PERIODS.items() if seconds == self.seconds), f"{self.seconds:g} s")
+        return f"{format_size(self.amount) if as_size else self.amount} per {period}"
+
+
+class Limits(Struct, frozen=True):
+    requests: Rate | None = None
+    upload: Rate | None = None
+
+
+def parse_rate(text: str, *, as_size: bool) -> Rate:
+    amount, slash, period = (part.strip().lower() for part in text.partition("/"))
+    try:
+        if not slash:
+            raise ValueError(text)
+        name = next((name for name in _PERIODS if period in (name, name + "s", name[0], name[:3])), None)
+        seconds = _PERIODS[name] if name else parse_duration(period if re.search("[a-z]", period) else "")
+        return Rate((parse_size if as_size else parse_count)(amount), seconds)
+    except ValueError:
+        example = "10MiB/hour" if as_size else "60/minute"
+        raise ValueError(
+            f"write an amount above zero and a period, such as {example} (or second, day, week, 10m)"
+        ) from None

@@ -1,0 +1,48 @@
+"""Whether an address may be dialled under a decision."""
+
+from msgspec import Struct
+
+from proxy.policy.addresses import Kind, Network, classify, faces, within
+from proxy.policy.decision import Decision, Reason, Verdict
+from proxy.policy.destination import Address, Destination
+
+
+class Site(Struct, frozen=True):
+    """What a running proxy knows about where it stands. Offline, nothing is known."""
+
+    own: frozenset[Destination] = frozenset()
+    """Address-and-port pairs that lead back to the proxy."""
+    sandboxes: tuple[Network, ...] = ()
+    host_gateway: tuple[Address, ...] = ()
+
+
+OFFLINE = Site()
+
+
+def vet(decision: Decision, address: Address, port: int, site: Site) -> Decision | None:
+    """The refusal that this address earns, if any."""
+    kind, rule = classify(address), decision.matched
+    if kind is Kind.METADATA:
+        reason, why = (
+            Reason.METADATA_ADDRESS,
+            "is a link-local or cloud metadata address. No rule can allow it.",
+        )
+    elif kind is Kind.NOT_A_HOST:
+        reason, why = Reason.FORBIDDEN_ADDRESS, "is not the address of one host. No rule can allow it."
+    elif site.own and Destination(address, port) in site.own:
+        reason, why = Reason.FORBIDDEN_ADDRESS, f"with port {port} is the proxy itself. No rule can allow it."
+    elif site.sandboxes and any(within(face, site.sandboxes) for face in faces(address)):
+        reason, why = Reason.FORBIDDEN_ADDRESS, "is on a sandbox network. No rule can allow it."
+    elif kind is Kind.PUBLIC or decision.verdict is Verdict.DENY:
+        return None
+    elif rule is None:
+        reason, why = (
+            Reason.PRIVATE_ADDRESS,
+            "is not public. Allow the name, with that address in `resolves_to`.",
+        )
+    elif rule.names(address) or (rule.host_gateway and address in site.host_gateway):
+        return None
+    else:
+        reason = Reason.PRIVATE_ADDRESS
+        why = f"is not public. If that is expected, add it or its range to `resolves_to` in rule {rule.id}."
+    return decision.overruled(reason, f"{address} {why}", address=str(address))
