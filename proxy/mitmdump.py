@@ -14,7 +14,6 @@ from typing import NoReturn
 
 from mitmproxy import addonmanager, ctx, exceptions
 
-from proxy.addon import ca
 from proxy.addon.internals import stock
 from proxy.errors import EgressError
 from proxy.server import Server
@@ -81,7 +80,7 @@ class Standalone:
         settings = Settings.read({name: getattr(ctx.options, f"egress_{name}") for name in _OURS})
         server = Server(settings, ctx.master)
         if settings.origin_ca:
-            ctx.options.ssl_verify_upstream_trusted_ca = str(ca.write_origin_roots(server.state, settings.origin_ca))
+            ctx.options.ssl_verify_upstream_trusted_ca = str(server.state.origin_roots)
         if "flow_detail" in ctx.options and not stock.was_set("flow_detail"):
             ctx.options.flow_detail = 0  # mitmdump would print every URL, with its query.
         server.start([Endpoint(*address) for address in stock.listening()])

@@ -6,13 +6,14 @@ import resource
 import signal
 import socket
 import sys
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from proxy.addon import ca
-from proxy.addon.internals.engine import Engine, Master, embed
+from proxy.addon.internals.engine import Engine, Master, embed, signing_certificate
 from proxy.admin.api import Api
 from proxy.admin.app import AdminServer, make_app
-from proxy.admin.firewall import FirewallReports
 from proxy.audit.chain import read_key
 from proxy.audit.feed import Feed
 from proxy.audit.log import AuditLog
@@ -24,6 +25,9 @@ from proxy.gate.metrics import Metrics
 from proxy.gate.recorder import Recorder
 from proxy.gate.reload import PolicyFiles, Reloader
 from proxy.gate.resolver import Resolver
+from proxy.gate.secret_sources import load_sources
+from proxy.gate.vault import Vault
+from proxy.gate.webhook import Webhook
 from proxy.listeners.acceptor import Acceptor
 from proxy.listeners.dns import DnsStub
 from proxy.listeners.front import Front
@@ -32,6 +36,8 @@ from proxy.policy.decision import Reason
 from proxy.policy.policy import Mode
 from proxy.settings import Endpoint, Settings
 from proxy.state import StateDir, Whereabouts, read_token
+from proxy.store.database import StoreError
+from proxy.store.store import Store
 from proxy.text import plural
 
 logger = logging.getLogger(__name__)
@@ -48,7 +54,11 @@ class Server:
         self.state = StateDir(settings.state_dir)
         self.state.create()
         token = read_token(settings.admin_token_file) if settings.admin_token_file else self.state.ensure_admin_token()
-        master = master or embed(ca.ensure_authority(self.state), ca.write_origin_roots(self.state, settings.origin_ca))
+        secrets_file = settings.secrets or (self.state.secrets if self.state.secrets.exists() else None)
+        vault = Vault(load_sources(secrets_file) if secrets_file else {})
+        roots = ca.write_origin_roots(self.state, settings.origin_ca)
+        master = master or embed(ca.ensure_authority(self.state), roots)
+        bundle = ca.write_bundle(self.state, signing_certificate(master))
 
         metrics = Metrics()
         self._feed = Feed()
@@ -64,11 +74,22 @@ class Server:
         self._recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
 
         self._resolver = Resolver(settings.resolver, HostsFile(settings.hosts_file), settings.dns_timeout)
-        self.gate = Gate(policy, settings, self._resolver, self._recorder, metrics)
+        store = Store(self.state.store, settings.instance_name)
+        self.gate = Gate(
+            policy,
+            settings,
+            resolver=self._resolver,
+            store=store,
+            vault=vault,
+            recorder=self._recorder,
+            metrics=metrics,
+        )
+        if settings.approval_webhook:
+            webhook, recordable = Webhook(settings.approval_webhook), self._recorder.without_unwanted_path
+            self.gate.approvals.on_new = lambda entry: webhook.announce(recordable(entry.to_dict()))
         self.acceptor = Acceptor(self.gate, Front(self.gate, Engine(master, self.gate)))
-        self._reloader = Reloader(files, self.gate, self._recorder, metrics)
-        api = Api(token, self.gate, self._reloader, self._feed, FirewallReports(self._recorder, metrics))
-        self._app = make_app(api, self.gate, self._recorder, metrics)
+        self._reloader = Reloader(files, self.gate)
+        self._app = make_app(Api(token, self.gate, self._reloader, self._feed, bundle), self.gate)
 
     def start(self, listening: list[Endpoint]) -> None:
         """Open the admin port and start the background work. `listening` is where clients connect."""
@@ -79,7 +100,13 @@ class Server:
             self.gate.surroundings.listening_on(endpoint)
         dns = self._serve_dns(self._settings.dns_listen) if self._settings.dns_listen else None
         self._admin = AdminServer(self._app, listener)
-        self._chores = [asyncio.create_task(self._reloader.run()), asyncio.create_task(self._tick())]
+        chores = (
+            self._reloader.run(),
+            _every(0.25, self.gate.check_expiries),
+            _every(1, self.gate.tick),
+            _every(1, self._save),
+        )
+        self._chores = [asyncio.create_task(chore) for chore in chores]
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask)
         log = self._settings.audit_log
         self.state.announce(Whereabouts(str(listening[0]), str(admin), str(log.absolute()) if log else None, dns))
@@ -88,6 +115,8 @@ class Server:
         logger.info("Audit log %s (watch it with `egressgate audit tail --follow`)", self._settings.audit_path)
         logger.info("Metrics   http://%s/metrics", admin)
         logger.info("Listening http://%s (set it as HTTPS_PROXY)", listening[0])
+        for pattern, halt in self.gate.store.halts.items():
+            logger.warning("Halted: %s, by %s. `egressgate halt --lift` ends it.", pattern, halt.actor)
         if self.gate.policy.mode is Mode.REPORT:
             logger.warning("Report mode: names that no rule mentions are let through, and recorded as would_deny.")
 
@@ -103,6 +132,7 @@ class Server:
             connection.cut(Reason.SHUTDOWN)
             self.gate.leave(connection)
         self._recorder.tick()
+        self.gate.store.database.flush_now()
         self._feed.close()
         if self._mirror:
             self._mirror.close()
@@ -123,13 +153,20 @@ class Server:
         self.gate.surroundings.listening_on(endpoint)
         return str(endpoint)
 
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            try:
-                self.gate.tick()
-            except Exception as error:  # Expiry and idle limits must outlive a bug.
-                report_crash(error)
+    async def _save(self) -> None:
+        self.gate.store.prune(time.time())
+        with suppress(StoreError):
+            await self.gate.store.database.flush()
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None] | None]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            if pending := chore():
+                await pending
+        except Exception as error:  # Expiry and idle limits must outlive a bug.
+            report_crash(error)
 
 
 async def serve(settings: Settings) -> None:

@@ -24,6 +24,7 @@ from proxy.policy.destination import (
 from proxy.policy.loader import MAX_SIZE, MAX_VALUES, load_policy
 from proxy.policy.patterns import parse_network
 from proxy.policy.policy import Policy
+from proxy.policy.request import parse_url
 from proxy.units import format_size, parse_count, parse_duration, parse_size
 
 
@@ -63,6 +64,14 @@ def _parse_log(text: str) -> Path:
     return Path(text)
 
 
+def _parse_webhook(text: str) -> str:
+    """The message does not quote it, since such a URL is often a secret."""
+    if not re.fullmatch(r"https?://[A-Za-z0-9.:\[\]_-]+([/?][!-~]*)?", text):
+        raise ValueError("write an http:// or https:// URL, with no user name")
+    parse_url(text)
+    return text
+
+
 def _parse_instance(text: str) -> str:
     if not re.fullmatch(r"[!-~]{1,128}", text):
         raise ValueError("write up to 128 ASCII characters with no spaces")
@@ -95,7 +104,7 @@ def _in_group(group: str) -> Callable[..., Any]:
     return setting
 
 
-_basic, _audit, _network, _limit = map(_in_group, ("Basics", "Audit log", "Network", "Limits"))
+_basic, _access, _audit, _network, _limit = map(_in_group, ("Basics", "Access", "Audit log", "Network", "Limits"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +119,13 @@ class Settings:
     instance: str | None = _basic(
         None, _parse_instance, "NAME", "This proxy's name in its records. Default: the host name."
     )
+
+    secrets: Path | None = _access(
+        None, Path, "FILE", "Where credentials come from. Default: secrets.yaml in the state folder."
+    )
+    approval_timeout: float = _access("10m", parse_duration, "TIME", "How long a request waits for approval.")
+    approval_webhook: str | None = _access(None, _parse_webhook, "URL", "Where to announce requests that wait.")
+    max_approvals: int = _access("20", parse_count, "N", "Requests that one agent may have waiting.")
 
     audit_log: Path | None = _audit(None, _parse_log, "FILE", "Default: audit.jsonl in the state folder.")
     audit_stdout: bool = _audit("false", parse_switch, "", "Copy every record to standard output.")

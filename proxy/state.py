@@ -33,6 +33,9 @@ class StateDir:
         self.admin_token = path / ADMIN_TOKEN
         self.ca_key = path / "ca.key"
         self.ca_certificate = path / "ca.pem"
+        self.ca_bundle = path / "ca-bundle.pem"
+        self.store = path / "store.sqlite"
+        self.secrets = path / "secrets.yaml"
         self.origin_roots = path / "origin-roots.pem"
         self._whereabouts = path / "proxy.json"
 

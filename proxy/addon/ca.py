@@ -57,6 +57,13 @@ def write_origin_roots(state: StateDir, extra: Iterable[Path]) -> Path:
     return state.origin_roots
 
 
+def write_bundle(state: StateDir, signer: bytes) -> str:
+    """What a sandbox must trust: our CA for inspected hosts, and the origins' roots for tunnelled ones."""
+    bundle = signer + state.origin_roots.read_bytes()
+    write_public(state.ca_bundle, bundle)
+    return bundle.decode()
+
+
 def _make_authority() -> bytes:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"egressgate CA {secrets.token_hex(4)}")])

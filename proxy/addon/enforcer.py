@@ -2,9 +2,12 @@
 
 from mitmproxy import http, tcp, tls
 
+from proxy.addon.credentials import Injection
 from proxy.gate import complaints
-from proxy.gate.connection import Connection
-from proxy.gate.gate import Gate, Request
+from proxy.gate.connection import Connection, Request
+from proxy.gate.gate import Gate
+from proxy.gate.refusal import Refused, http_answer, is_challenge
+from proxy.policy.calls import Call
 from proxy.policy.decision import Reason
 from proxy.policy.destination import Destination, join_authority, parse_host
 from proxy.policy.request import decode
@@ -18,6 +21,10 @@ class Enforcer:
     def __init__(self, gate: Gate, connection: Connection) -> None:
         self._gate = gate
         self._connection = connection
+        self._in_tunnel = connection.passage is not None
+        self._injection: Injection | None = None
+        self.challenging = False
+        """Whether the current request was refused with a 407, which mitmproxy is sending."""
 
     def tls_clienthello(self, data: tls.ClientHelloData) -> None:
         """The listener has checked the name. HTTP/1.1 only, because mitmproxy's HTTP/2 has no back-pressure."""
@@ -33,12 +40,17 @@ class Enforcer:
 
     async def requestheaders(self, flow: http.HTTPFlow) -> None:
         """Decide on the head, before mitmproxy has dialled or passed on any of the body."""
-        request = flow.request
-        destination = Destination(parse_host(request.host), request.port)
-        authorities = request.headers.get_all("Host")
-        if request.data.authority:  # A whole URL inside a tunnel.
-            authorities.append(decode(request.data.authority))
-        await self._gate.admit(self._connection, Request(destination, request.method, request.path, authorities))
+        request, self.challenging = flow.request, False
+        try:
+            passage = await self._gate.admit(self._connection, self._describe(request))
+        except Refused as refused:
+            has_body = "Transfer-Encoding" in request.headers or request.headers.get("Content-Length", "0") != "0"
+            if self._in_tunnel or has_body or request.method == "HEAD" or not is_challenge(refused.decision):
+                raise
+            status, phrase, headers, body = http_answer(refused.decision)  # The connection stays, for the retry.
+            flow.response = http.Response.make(status, body, dict(headers))
+            flow.response.reason, self.challenging = phrase, True
+            return
 
         request.authority = ""
         if "Host" not in request.headers:  # Or the origin would choose the site.
@@ -51,16 +63,36 @@ class Enforcer:
         if not _is_websocket(request):
             request.headers.pop("Upgrade", None)
         request.stream = True
+        self._injection = Injection.of(passage)
+        if self._injection:
+            self._injection.add_to(request)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response
         if flow.response.status_code == 101 and not (_is_websocket(flow.request) and _is_websocket(flow.response)):
             raise self._gate.reject(self._connection, complaints.NOT_WEB)
+        if self._injection:
+            self._injection.hide_from(flow.request, flow.response)
         flow.response.stream = True
 
     def tcp_message(self, flow: tcp.TCPFlow) -> None:
         """A WebSocket is passed on as bytes. mitmproxy would keep every piece of it."""
         del flow.messages[:-1]
+
+    def _describe(self, request: http.Request) -> Request:
+        authorities = request.headers.get_all("Host")
+        if request.data.authority:  # A whole URL inside a tunnel.
+            authorities.append(decode(request.data.authority))
+        method = decode(request.data.method)  # As it will be sent, not in capitals.
+        return Request(
+            Destination(parse_host(request.host), request.port),
+            method,
+            Call(method, request.path, list(request.headers.items(multi=True))),
+            authorities,
+            authorization=request.headers.get("Proxy-Authorization"),
+            in_tunnel=self._in_tunnel,
+            secure=request.scheme == "https",
+        )
 
 
 def _is_websocket(message: http.Message) -> bool:

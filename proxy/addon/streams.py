@@ -20,12 +20,12 @@ class Reader(asyncio.StreamReader):
 
 
 class Writer(asyncio.StreamWriter):
-    on_write: Callable[[int], None] | None = None
+    permit: Callable[[int], bool] | None = None
+    """Hears of each write first, and may forbid it."""
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        super().write(data)
-        if self.on_write:
-            self.on_write(len(data))
+        if self.permit is None or self.permit(len(data)):
+            super().write(data)
 
 
 async def attach(sock: socket.socket, reader: Reader) -> Writer:

@@ -1,7 +1,6 @@
-"""The routes under /api/v1/."""
+"""/api/v1/, and those of its routes that only read. Any admin token may see the policy's and the firewall's state."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import AsyncIterator
 
@@ -14,81 +13,109 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from proxy.admin import auth
+from proxy.admin.actions import checked, read_body
+from proxy.admin.control import ControlRoutes
 from proxy.admin.firewall import FirewallReports
+from proxy.admin.tokens import TokenRoutes
 from proxy.audit.feed import KEPT, Feed
 from proxy.audit.tail import Filter, parse_since, tail
 from proxy.gate.gate import Gate
 from proxy.gate.reload import Reloader
+from proxy.policy.agents import includes
 from proxy.policy.destination import Malformed
 from proxy.reports import GuardReport
 from proxy.units import parse_count
 
 _HEARTBEAT = 15
+_PLACEHOLDER = "added-by-egressgate"
 
 
 class Api:
-    """An ASGI application. The token is checked before routing, so that no route can forget to."""
+    """An ASGI application. The token is checked before routing; each route checks its scope."""
 
-    def __init__(self, token: str, gate: Gate, reloader: Reloader, feed: Feed, firewall: FirewallReports) -> None:
-        self._token = token.encode()
+    def __init__(self, token: str, gate: Gate, reloader: Reloader, feed: Feed, ca_bundle: str) -> None:
+        self._token = token
         self._gate = gate
         self._reloader = reloader
         self._feed = feed
-        self._firewall = firewall
+        self._ca_bundle = ca_bundle
+        self._firewall = FirewallReports(gate.recorder, gate.metrics)
         routes = [
             Route("/explain", self.explain),
             Route("/policy", self.policy),
+            Route("/sandbox", self.sandbox),
             Route("/decisions", self.decisions),
             Route("/decisions/live", self.live_decisions),
             Route("/records", self.records),
             Route("/firewall", self.firewall, methods=["GET", "POST"]),
+            *TokenRoutes(gate).routes,
+            *ControlRoutes(gate).routes,
         ]
         self._app = Starlette(routes=routes, exception_handlers={HTTPException: _as_json})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, token = Headers(scope=scope).get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), self._token):
-            return await self._app(scope, receive, send)
-        error = "Send the admin token as `Authorization: Bearer TOKEN`. It is in the state folder, in admin-token."
+        if admin := auth.authenticate(Headers(scope=scope).get("Authorization", ""), self._token, self._gate.store):
+            return await self._app({**scope, "admin": admin}, receive, send)
+        error = "Send an admin token as `Authorization: Bearer TOKEN`. One is in the state folder, in admin-token."
         return await JSONResponse({"error": error}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     async def explain(self, request: Request) -> Response:
-        if not (target := request.query_params.get("target")):
+        auth.require(request, auth.READ)
+        query, site = request.query_params, self._gate.surroundings.site
+        if not (target := query.get("target")):
             raise HTTPException(400, "Give `target`: host:port or a URL.")
-        addresses = request.query_params.getlist("address")
         try:
-            decision = self._gate.policy.explain(target, time.time(), addresses, self._gate.surroundings.site)
+            decision = self._gate.policy.explain(
+                target,
+                time.time(),
+                query.getlist("address"),
+                site,
+                agent=query.get("agent"),
+                method=query.get("method"),
+            )
         except Malformed as error:
             raise HTTPException(400, f"Bad `address`: {error}.") from None
         return JSONResponse(decision.to_dict())
+
+    async def sandbox(self, request: Request) -> Response:
+        """What this agent's sandbox needs. An SDK will not start without its variable, even if that is a dummy."""
+        agent = request.query_params.get("agent")
+        auth.require(request, auth.READ, agent=agent)
+        rules = [rule for rule in self._gate.policy.allows if rule.inspect and includes(rule.agents, agent)]
+        names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}
+        return JSONResponse(
+            {
+                "placeholders": dict.fromkeys(sorted(names), _PLACEHOLDER),
+                "ca_bundle": self._ca_bundle if rules else None,
+            }
+        )
 
     async def policy(self, request: Request) -> Response:
         return JSONResponse({**self._gate.policy.to_dict(), "reload_error": self._reloader.problem})
 
     async def decisions(self, request: Request) -> Response:
+        auth.require(request, auth.READ)
         records = b",".join(line.rstrip() for line in self._feed.recent(_limit(request)))
         return Response(b'{"decisions":[%s]}' % records, media_type="application/json")
 
     async def live_decisions(self, request: Request) -> Response:
+        auth.require(request, auth.READ)
         return StreamingResponse(self._events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
 
     def records(self, request: Request) -> Response:
         """Not a coroutine, so that the log is read in a thread."""
         query = request.query_params
-        try:
-            since = parse_since(query.get("since", "1h"))
-        except ValueError as error:
-            raise HTTPException(400, f"Bad `since`: {error}.") from None
+        auth.require(request, auth.READ, agent=query.get("agent"))
+        since = checked("since", parse_since, query.get("since", "1h"))
         wanted = Filter(query.get("agent"), query.get("reason"), query.get("verdict"), since, query.get("client"))
         found = tail(self._gate.settings.audit_path, wanted, _limit(request), follow=False, on_foreign=lambda: None)
         return JSONResponse({"records": list(found)})
 
     async def firewall(self, request: Request) -> Response:
         if request.method == "POST":
-            try:
-                self._firewall.receive(msgspec.json.decode(await request.body(), type=GuardReport))
-            except msgspec.DecodeError as error:
-                raise HTTPException(400, f"This is not a guard's report: {error}.") from None
+            auth.require(request)
+            self._firewall.receive(await read_body(request, GuardReport))
         return JSONResponse({"guards": msgspec.to_builtins(self._firewall.latest())})
 
     async def _events(self) -> AsyncIterator[bytes]:
@@ -106,10 +133,7 @@ class Api:
 
 
 def _limit(request: Request) -> int:
-    try:
-        return min(parse_count(request.query_params.get("limit", "100")), KEPT)
-    except ValueError as error:
-        raise HTTPException(400, f"Bad `limit`: {error}.") from None
+    return min(checked("limit", parse_count, request.query_params.get("limit", "100")), KEPT)
 
 
 async def _as_json(request: Request, error: Exception) -> Response:

@@ -15,16 +15,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.admin.api import Api
 from proxy.gate.gate import Gate
-from proxy.gate.metrics import Metrics
-from proxy.gate.recorder import Recorder
 from proxy.policy.addresses import within
 from proxy.policy.destination import parse_address
 
 
-def make_app(api: Api, gate: Gate, recorder: Recorder, metrics: Metrics) -> ASGIApp:
+def make_app(api: Api, gate: Gate) -> ASGIApp:
     async def scrape(request: Request) -> Response:
         gate.meter()
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def alive(request: Request) -> Response:
         return PlainTextResponse("ok\n")
@@ -32,7 +30,7 @@ def make_app(api: Api, gate: Gate, recorder: Recorder, metrics: Metrics) -> ASGI
     async def ready(request: Request) -> Response:
         if gate.connections.draining:
             return PlainTextResponse("shutting down\n", 503)
-        if recorder.failing:
+        if gate.recorder.failing:
             return PlainTextResponse("the audit log cannot be written\n", 503)
         return PlainTextResponse("ok\n")
 

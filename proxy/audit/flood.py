@@ -7,7 +7,7 @@ from proxy.audit.chain import Record
 _PER_SECOND = 20
 _KEPT_APART = 20
 """Different refusals per client and second whose counts still name their destination."""
-_FIELDS = ("verdict", "reason", "rule", "host", "port", "client", "agent")
+_FIELDS = ("verdict", "reason", "rule", "host", "port", "client", "agent", "principal")
 
 
 class Flood:

@@ -1,1 +1,1 @@
-"""The one path out: decide, resolve, vet, record, dial, account. No other code decides or dials."""
+"""The one path out: identify, decide, approve, resolve, vet, record, dial, account. No other code decides or dials."""

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
-from proxy.policy.decision import Reason, sentence
+from msgspec.structs import replace
+
+from proxy.policy.decision import Decision, Reason, sentence
 from proxy.policy.destination import Malformed
 from proxy.settings import Settings
+from proxy.store.budgets import Budget
 from proxy.units import format_size
 
 
@@ -23,6 +26,35 @@ REROUTED = Complaint(Reason.INTERNAL_ERROR, "Another addon sent the request else
 UNRECORDED = Complaint(
     Reason.AUDIT_FAILED, "The audit log cannot be written, and nothing passes unrecorded. Tell the operator."
 )
+
+
+BAD_TOKEN = Complaint(
+    Reason.BAD_TOKEN,
+    "The token is unknown, expired, revoked or another agent's. Get one from `egressgate token issue`.",
+)
+HALTED = Complaint(Reason.HALTED, "An operator has halted this traffic, until `egressgate halt --lift`.")
+STORE_FAILED = Complaint(Reason.STORE_FAILED, "What is spent cannot be saved, so nothing may be. Tell the operator.")
+UNSAFE_FOR_CREDENTIAL = Complaint(
+    Reason.UNSAFE_FOR_CREDENTIAL, "This rule adds a secret, so the request must use HTTPS, and may not be TRACE."
+)
+TOO_MANY_APPROVALS = Complaint(
+    Reason.TOO_MANY_APPROVALS,
+    "This agent has too many requests that wait for approval. Try again when some are answered.",
+)
+NOT_APPROVED = {
+    reason: Complaint(reason, detail)
+    for reason, detail in (
+        (Reason.APPROVAL_DENIED, "An approver said no."),
+        (Reason.APPROVAL_TIMEOUT, "Nobody approved it in time. A retry asks again."),
+    )
+}
+
+
+def over_budget(decision: Decision, reason: Reason, budget: Budget) -> Decision:
+    is_upload, wait = reason is Reason.UPLOAD_LIMIT, budget.retry_after()
+    limit = f"{'uploads' if is_upload else 'requests'} to {budget.rate.describe(as_size=is_upload)}"
+    detail = f"Rule {decision.rule} limits this agent's {limit}. Wait {wait} s, or raise its `limits`."
+    return replace(decision.overruled(reason, detail), retry_after=wait)
 
 
 def malformed(error: Malformed) -> Complaint:

@@ -5,12 +5,19 @@ import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from proxy.policy.decision import Decision, Reason
+from msgspec import Struct
+
+from proxy.audit.chain import Record
+from proxy.policy.agents import ANONYMOUS
+from proxy.policy.calls import Call
+from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.destination import Address, Destination
-from proxy.policy.policy import Site
+from proxy.policy.vetting import Site
+from proxy.store.budgets import Budget
+from proxy.store.tokens import Token
 
 _BOOT = secrets.token_hex(4)
 _numbers = itertools.count(1)
@@ -21,14 +28,56 @@ def client_address(peer: str) -> str:
     return peer.removeprefix("::ffff:") if "." in peer else peer
 
 
+def who(client: str, token: Token | None) -> Record:
+    """The fields by which every record names its client."""
+    if token is None:
+        return {"client": client, "agent": ANONYMOUS, "principal": None}
+    known = {"client": client, "agent": token.agent, "principal": token.principal, "token": token.id}
+    return known | {"container": token.container} if token.container else known
+
+
+class Request(Struct, frozen=True):
+    """What a client asks for."""
+
+    destination: Destination
+    method: str | None = None
+    call: Call | None = None
+    """None for a tunnel."""
+    authorities: Sequence[str] = ()
+    """Every other place where the request names its host."""
+    authorization: str | None = None
+    in_tunnel: bool = False
+    """Then the client is whoever opened the tunnel."""
+    secure: bool = False
+    """Whether it will travel over TLS that is verified for its host."""
+
+    @property
+    def path(self) -> str | None:
+        return self.call.target if self.call else None
+
+
+_UNDECIDED = Decision(verdict=Verdict.DENY, reason=Reason.INTERNAL_ERROR)
+
+
 @dataclass(slots=True)
 class Passage:
     """Leave to talk to one destination, at the addresses that were vetted for it. Only the gate makes one."""
 
     destination: Destination
-    decision: Decision
-    addresses: tuple[Address, ...]
     site: Site
+    decision: Decision = _UNDECIDED
+    addresses: tuple[Address, ...] = ()
+    deferred: bool = False
+    """True of an inspected tunnel until a request in it is allowed. Nothing is resolved or dialled before that."""
+    call: Call | None = None
+    """The latest request, to which the decision, the approval and the secret belong."""
+    approval: str | None = None
+    approved_rule: str | None = None
+    approved_until: float = 0
+    tunnel_approved: bool = False
+    """Then the approval covers all that the tunnel carries, readable or not."""
+    secret: str | None = field(default=None, repr=False)
+    upload: Budget | None = None
     opened_at: float = field(default_factory=time.monotonic)
     address: str | None = None
     """The one that answered."""
@@ -50,6 +99,19 @@ class Connection:
     cut_for: Reason | None = None
     wind_down: Callable[[], None] | None = None
     """Set by a protocol that has natural pauses: ends the connection if it is in one."""
+
+    token: Token | None = None
+    admitting: bool = False
+    gone: Callable[[], bool] = bool
+    """Whether the client has closed its side, told without reading from it."""
+
+    @property
+    def agent(self) -> str:
+        return self.token.agent if self.token else ANONYMOUS
+
+    @property
+    def who(self) -> Record:
+        return who(self.client, self.token)
 
     def cut(self, reason: Reason) -> None:
         if self.cut_for is None:

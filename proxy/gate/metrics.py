@@ -44,6 +44,8 @@ class Metrics:
         self.stale_policy = gauge("policy_stale", "1 while the files on disk are rejected and an older policy holds.")
         self.audit_failures = counter("audit_write_failures_total", "Records that could not be written.")
         self.mirror_drops = counter("audit_stdout_drops_total", "Records that standard output did not take.")
+        self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
+        self.halts = gauge("halts", "Halts in force.")
         self.dns_queries = counter("dns_queries_total", "Queries that sandboxes sent to the DNS stub.", "reason")
         self.firewall_ok = gauge("firewall_ok", "1 while a guard reports, and reports no drift.", "bridge")
         self.firewall_drift = counter("firewall_drift_total", "Drift that a guard found.", "bridge", "kind")

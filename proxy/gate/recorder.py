@@ -16,7 +16,6 @@ from proxy.text import printable
 
 logger = logging.getLogger(__name__)
 
-_AGENT = "anonymous"
 _MAX_PATH = 1024
 
 
@@ -37,20 +36,31 @@ class Recorder:
     def allowed(self, connection: Connection, passage: Passage, method: str | None, path: str | None) -> bool:
         """Whether the record is written. If it is not, the traffic may not pass."""
         record = self._decision(connection, passage.decision, method, path)
-        record["address"] = passage.address or str(passage.addresses[0])
+        if passage.addresses:
+            record["address"] = passage.address or str(passage.addresses[0])
+        if passage.approval:
+            record["approval"] = passage.approval
+        if passage.secret and (rule := passage.decision.matched) and rule.credential:
+            record["credential"] = rule.credential.secret
         if written := self.write("decision", record, count_loss=False):
             self._metrics.count(passage.decision)
         return written
 
-    def refused(self, connection: Connection, decision: Decision, method: str | None, path: str | None) -> None:
+    def refused(
+        self, connection: Connection, decision: Decision, method: str | None, path: str | None, **more: str
+    ) -> None:
+        """Or held for approval, which a sandbox can repeat as cheaply."""
         self._metrics.count(decision)
-        record = self._decision(connection, decision, method, path)
+        record = self._decision(connection, decision, method, path) | more
         if not self._flood.absorbs("decision", record):
             self.write("decision", record)
 
-    def queried(self, client: str, decision: Decision, kind: str | None) -> None:
+    def without_unwanted_path(self, record: Record) -> Record:
+        return {key: value for key, value in record.items() if key != "path" or self._paths}
+
+    def queried(self, who: Record, decision: Decision, kind: str | None) -> None:
         self._metrics.dns_queries.labels(decision.reason).inc()
-        record = {**decision.to_dict(), "type": kind, "client": client, "agent": _AGENT}
+        record = {**decision.to_dict(), "type": kind, **who}
         if not self._flood.absorbs("dns", record):
             self.write("dns", record)
 
@@ -66,8 +76,7 @@ class Recorder:
                 "rule": decision.rule,
                 "host": decision.host,
                 "port": decision.port,
-                "client": connection.client,
-                "agent": _AGENT,
+                **connection.who,
                 "address": passage.address,
                 "bytes_up": passage.bytes_up,
                 "bytes_down": passage.bytes_down,
@@ -122,17 +131,16 @@ class Recorder:
         return False
 
     def _decision(self, connection: Connection, decision: Decision, method: str | None, path: str | None) -> Record:
-        record: Record = {
-            "id": connection.id,
-            **decision.to_dict(),
-            "client": connection.client,
-            "agent": _AGENT,
-        }
+        record: Record = {"id": connection.id, **decision.to_dict(), **connection.who}
         if decision.purpose:
             record["purpose"] = decision.purpose
         if method:
             record["method"] = method
         if path and self._paths:
-            # The query, the fragment and path parameters are where tokens travel.
-            record["path"] = printable(re.split(r"[?#;]", path, maxsplit=1)[0], _MAX_PATH)
+            record["path"] = recordable_path(path)
         return record
+
+
+def recordable_path(target: str) -> str:
+    """The query, the fragment and path parameters are where tokens travel."""
+    return printable(re.split(r"[?#;]", target, maxsplit=1)[0], _MAX_PATH)

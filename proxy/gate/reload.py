@@ -11,8 +11,6 @@ from pathlib import Path
 
 from proxy.gate.crashes import report_crash
 from proxy.gate.gate import Gate
-from proxy.gate.metrics import Metrics
-from proxy.gate.recorder import Recorder
 from proxy.gate.stamps import Stamp, stamp
 from proxy.policy.policy import Policy
 from proxy.policy.problems import PolicyError
@@ -39,11 +37,9 @@ class PolicyFiles:
 
 
 class Reloader:
-    def __init__(self, files: PolicyFiles, gate: Gate, recorder: Recorder, metrics: Metrics) -> None:
+    def __init__(self, files: PolicyFiles, gate: Gate) -> None:
         self._files = files
         self._gate = gate
-        self._recorder = recorder
-        self._metrics = metrics
         self._asked = asyncio.Event()
         self.problem: str | None = None
         """Why the files on disk are not in force, while they are not."""
@@ -76,14 +72,14 @@ class Reloader:
             return None  # Changed again while it was read: the next poll comes back to it.
         self._gate.enforce(policy)
         self.problem = None
-        self._metrics.stale_policy.set(0)
+        self._gate.metrics.stale_policy.set(0)
         logger.info("Reloaded: %s", policy)
         return None
 
     def _reject(self, problem: str) -> None:
         self.problem = problem
-        self._metrics.stale_policy.set(1)
-        self._recorder.policy_rejected(problem)
+        self._gate.metrics.stale_policy.set(1)
+        self._gate.recorder.policy_rejected(problem)
         logger.error(
             "POLICY NOT RELOADED. The last good one (%s) stays in force.\n%s",
             self._gate.policy.digest,

@@ -10,7 +10,7 @@ from proxy.gate.resolver import ResolveError, Resolver
 from proxy.policy.addresses import Network
 from proxy.policy.decision import Decision
 from proxy.policy.destination import Address, Destination, Host, parse_address
-from proxy.policy.policy import Site
+from proxy.policy.vetting import Site
 from proxy.settings import Endpoint
 
 

@@ -47,7 +47,7 @@ class Acceptor:
         task = asyncio.current_task()
         assert task
         connection, client = Connection(client_address(peer), task), Client(sock, received)
-        connection.id = id or connection.id
+        connection.id, connection.gone = id or connection.id, client.has_left
         try:
             await self._converse(connection, client)
         except asyncio.CancelledError:

@@ -1,6 +1,7 @@
 """A client's socket, with the bytes that were read from it but have not been passed on."""
 
 import asyncio
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -28,6 +29,12 @@ class Client:
         data = await asyncio.get_running_loop().sock_recv(self.socket, _READ)
         self.received += data
         return bool(data)
+
+    def has_left(self) -> bool:
+        """Whether it has closed its side. Nothing is read, so nothing that it sent has to be kept."""
+        poll = select.poll()
+        poll.register(self.socket, getattr(select, "POLLRDHUP", 0))  # Errors and hang-ups are always reported.
+        return bool(poll.poll(0))
 
     def take(self) -> bytes:
         data, self.received = bytes(self.received), bytearray()

@@ -11,17 +11,27 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from proxy.gate.connection import Connection, Passage
+from proxy.gate.refusal import Refused
 from proxy.listeners import carriers
 from proxy.policy.decision import Reason
 
 
 class Relay:
-    def __init__(self, connection: Connection, passage: Passage, client: socket.socket, origin: socket.socket) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        passage: Passage,
+        client: socket.socket,
+        origin: socket.socket,
+        charge: Callable[[int], None],
+    ) -> None:
+        """`charge` hears of the client's bytes before they go on, and raises `Refused` to stop them."""
+        self._charge = charge
         self._connection = connection
         self._passage = passage
         self._finished = asyncio.get_running_loop().create_future()
         self._ends: list[bool] = []
-        self.up = _Pump(client, origin, self._moved_up, self._ended, self._reset)
+        self.up = _Pump(client, origin, self._moved_up, self._ended, self._reset, self._permit_up)
         self.down = _Pump(origin, client, self._moved_down, self._ended, self._reset)
 
     async def finished(self) -> None:
@@ -30,6 +40,14 @@ class Relay:
     def stop(self) -> None:
         self.up.stop()
         self.down.stop()
+
+    def _permit_up(self, count: int) -> bool:
+        try:
+            self._charge(count)
+        except Refused as refused:
+            self._connection.cut(refused.decision.reason)
+            return False
+        return True
 
     def _moved_up(self, count: int) -> None:
         self._passage.bytes_up += count
@@ -61,7 +79,9 @@ class _Pump:
         on_move: Callable[[int], None],
         on_end: Callable[[bool], None],
         on_reset: Callable[[], None],
+        permit: Callable[[int], bool] | None = None,
     ) -> None:
+        self._permit = permit
         self._loop = asyncio.get_running_loop()
         self._source, self._sink = source, sink
         self._on_move, self._on_end, self._on_reset = on_move, on_end, on_reset
@@ -74,7 +94,7 @@ class _Pump:
         if not self._started:
             self._started = True
             self._carrier = carriers.Buffer(first)
-            self._write()
+            self._pass_on(len(first))
 
     def stop(self) -> None:
         self._wait_for(reading=False, writing=False)
@@ -91,12 +111,19 @@ class _Pump:
             self._on_reset()
         else:
             if count:
-                self._write()
+                self._pass_on(count)
             else:
                 with suppress(OSError):
                     self._sink.shutdown(socket.SHUT_WR)
                 self.stop()
                 self._on_end(True)
+
+    def _pass_on(self, count: int) -> None:
+        permitted = False
+        try:
+            permitted = self._permit is None or self._permit(count)
+        finally:
+            self._write() if permitted else self.stop()
 
     def _write(self) -> None:
         assert self._carrier

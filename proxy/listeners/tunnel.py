@@ -2,6 +2,7 @@
 
 import socket
 import typing
+from functools import partial
 
 from proxy.gate import complaints
 from proxy.gate.connection import Connection, Passage
@@ -18,8 +19,8 @@ from proxy.policy.rules import Protocol
 class HandOver(typing.Protocol):
     """Serves a client whose HTTP can be read, and asks the gate about each request.
 
-    With an `origin`, the client is inside the tunnel of its passage; without, it speaks to a proxy.
-    The caller closes both sockets.
+    If the connection has a passage the client is inside its tunnel, and `origin` may be dialled already; if not, it
+    speaks to a proxy. The caller closes both sockets.
     """
 
     async def __call__(
@@ -45,14 +46,21 @@ class Tunnel:
 
     async def run(self, go_ahead: bytes) -> None:
         """Dial, tell the client `go_ahead`, and carry its traffic to the end."""
+        if self._passage.deferred:
+            await self._client.send(go_ahead)
+            await self._hand_to_addon(None, tls=await self._check_web())
+            return
         origin = await self._gate.dial(self._passage)
-        relay = Relay(self._connection, self._passage, self._client.socket, origin)
+        charge = partial(self._gate.charge_upload, self._connection, self._passage)
+        relay = Relay(self._connection, self._passage, self._client.socket, origin, charge)
         try:
             await self._client.send(go_ahead)
             if self._passage.decision.protocol is Protocol.TCP:
                 await self._carry_anything(relay)
+            elif (tls := await self._check_web()) and not self._passage.decision.inspect:
+                await self._relay(relay)
             else:
-                await self._carry_web(relay, origin)
+                await self._hand_to_addon(origin, tls=tls)
         finally:
             relay.stop()
             if self._connection.cut_for:
@@ -68,18 +76,20 @@ class Tunnel:
                 await self._check_hello(opening)
         await self._relay(relay)
 
-    async def _carry_web(self, relay: Relay, origin: socket.socket) -> None:
+    async def _check_web(self) -> bool:
+        """Whether the client speaks TLS. If not, it speaks HTTP."""
         opening = Opening(self._gate, self._connection, self._client)
-        if tls := await self._starts_tls(opening):
+        if await self._starts_tls(opening):
             await self._check_hello(opening)
-            if not self._passage.decision.inspect:
-                return await self._relay(relay)
-        else:
-            await opening.until_line()
-            if not is_http(self._client.received):
-                raise self._gate.reject(self._connection, complaints.NOT_WEB)
+            return True
+        await opening.until_line()
+        if not is_http(self._client.received):
+            raise self._gate.reject(self._connection, complaints.NOT_WEB)
+        return False
+
+    async def _hand_to_addon(self, origin: socket.socket | None, *, tls: bool) -> None:
         self._client.refusal_format = None
-        return await self._hand_over(self._connection, self._client.socket, self._client.take(), origin=origin, tls=tls)
+        await self._hand_over(self._connection, self._client.socket, self._client.take(), origin=origin, tls=tls)
 
     async def _starts_tls(self, opening: Opening) -> bool:
         await opening.until_hello(lambda data: len(data) > 1 or not hello.could_be_tls(data))

@@ -19,7 +19,7 @@ from proxy.addon.internals.handler import Handler
 from proxy.gate.connection import Connection
 from proxy.gate.gate import Gate
 
-__all__ = ["Engine", "Master", "embed"]
+__all__ = ["Engine", "Master", "embed", "signing_certificate"]
 
 _DAY = 86400
 
@@ -67,6 +67,11 @@ def embed(authority: Authority, origin_roots: Path) -> Master:
     return master
 
 
+def signing_certificate(master: Master) -> bytes:
+    config: TlsConfig = master.addons.get("tlsconfig")
+    return config.certstore.default_ca.to_pem()
+
+
 def _fixed_options() -> Options:
     options = Options(mode=[], server=False, upstream_cert=False, http2=False, http3=False)
     Proxyserver().load(options)
@@ -78,9 +83,11 @@ def _fixed_options() -> Options:
 class _Certificates(TlsConfig):
     """TLS as mitmproxy does it, with the deployment's CA and no way to choose another."""
 
+    name = "tlsconfig"
+
     def __init__(self, authority: Authority) -> None:
         self._authority = authority
-        self._renew_at = 0.0
+        self._renew()
 
     def configure(self, updated: Iterable[str]) -> None:
         """mitmproxy would load a CA here, from its own folder or from its source code."""
@@ -90,7 +97,10 @@ class _Certificates(TlsConfig):
 
     def get_cert(self, conn_context: Context) -> certs.CertStoreEntry:
         if time.time() >= self._renew_at:  # The store never notices that a certificate has expired.
-            self._renew_at = time.time() + _DAY
-            ca = certs.Cert(self._authority.certificate)
-            self.certstore = certs.CertStore(self._authority.key, ca, None, b"", certs.DHParams(b""))
+            self._renew()
         return super().get_cert(conn_context)
+
+    def _renew(self) -> None:
+        self._renew_at = time.time() + _DAY
+        ca = certs.Cert(self._authority.certificate)
+        self.certstore = certs.CertStore(self._authority.key, ca, None, b"", certs.DHParams(b""))

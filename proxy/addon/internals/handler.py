@@ -167,6 +167,8 @@ class Handler(server.ConnectionHandler):
         (data,) = hook.args()
         if isinstance(data, flow.Flow):
             await self._call_enforcer(hook)
+            if self._enforcer.challenging:
+                return
         await self._master.addons.handle_lifecycle(hook)
         if isinstance(data, flow.Flow):
             await data.wait_for_resume()
@@ -193,7 +195,11 @@ class Handler(server.ConnectionHandler):
         origin = command.connection
         try:
             passage = self._connection.passage
-            if passage is None or origin.address != (str(passage.destination.host), passage.destination.port):
+            if (
+                passage is None
+                or passage.deferred
+                or origin.address != (str(passage.destination.host), passage.destination.port)
+            ):
                 raise self._gate.reject(self._connection, complaints.REROUTED)
             await self._connect(origin, passage)
             await self.server_event(events.OpenConnectionCompleted(command, None))
@@ -227,12 +233,18 @@ class Handler(server.ConnectionHandler):
             passage.bytes_down += count
             self._connection.active_at = time.monotonic()
 
-        def count_up(count: int) -> None:
-            passage.bytes_up += count
+        def permit_up(count: int) -> bool:
+            try:
+                if not self._over.done():
+                    self._gate.charge_upload(self._connection, passage, count)
+                    passage.bytes_up += count
+            except Refused as refused:
+                self._fail(refused)
+            return not self._over.done()
 
         reader = streams.Reader(lambda: self._origins_turn(origin), count_down)
         writer = await streams.attach(sock, reader)
-        writer.on_write = count_up
+        writer.permit = permit_up
         self._origins[origin] = (passage, writer)
         origin.state, origin.peername = (
             mitm.ConnectionState.OPEN,

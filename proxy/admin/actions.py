@@ -1,0 +1,53 @@
+"""What every admin action goes through.
+
+One that opens something counts only once it is on record and in the store. One that closes something takes
+effect first, whatever then fails.
+"""
+
+from collections.abc import Callable
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from proxy.audit.chain import Record
+from proxy.gate.gate import Gate
+from proxy.store.database import StoreError
+
+
+async def read_body[T](request: Request, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.body() or b"{}", type=shape)
+    except msgspec.DecodeError as error:
+        raise HTTPException(400, f"Bad request body: {error}.") from None
+
+
+def checked[T](name: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise HTTPException(400, f"Bad `{name}`: {error}.") from None
+
+
+async def opening(gate: Gate, event: str, record: Record, do: Callable[[], object], undo: Callable[[], object]) -> None:
+    if not gate.recorder.write(event, record):
+        raise HTTPException(503, "The audit log cannot be written, so this was not done.")
+    do()
+    try:
+        await gate.store.database.flush()
+    except StoreError as error:
+        undo()
+        gate.review()
+        gate.recorder.write(event, record | {"action": "undone"})
+        raise HTTPException(503, f"{error} This was not done.") from None
+
+
+async def closing(gate: Gate, event: str, records: list[Record]) -> None:
+    """Call when the change is made in memory."""
+    gate.review()
+    for record in records:
+        gate.recorder.write(event, record)
+    try:
+        await gate.store.database.flush()
+    except StoreError as error:
+        raise HTTPException(503, f"This is in force, but would not yet survive a restart. {error}") from None

@@ -1,0 +1,69 @@
+"""The operator's secrets file: where each secret comes from, and which hosts may have it."""
+
+import shlex
+from pathlib import Path
+
+from msgspec import Struct
+
+from proxy.policy.destination import Host, parse_host
+from proxy.policy.document import Budget, Node, parse_document
+from proxy.policy.encoding import decode_text
+from proxy.policy.governance import SECRET_NAME, read_parsed
+from proxy.policy.problems import Mistake, PolicyError, Problem
+from proxy.policy.values import read_list, read_mapping, read_text
+from proxy.units import parse_duration
+
+_KINDS = ("env", "file", "command")
+_COMMAND_CACHE = 300.0
+
+
+class Source(Struct, frozen=True):
+    env: str | None = None
+    file: Path | None = None
+    command: tuple[str, ...] = ()
+    cache: float = 1.0
+    hosts: frozenset[Host] | None = None
+
+
+def load_sources(path: Path) -> dict[str, Source]:
+    try:
+        document = parse_document(decode_text(path.read_bytes()), Budget(100_000))
+        section = read_mapping(document, "the secrets file", ["secrets"]).get("secrets", document)
+        if not isinstance(section.value, dict):
+            raise Mistake(section.line, "under `secrets:` go names, each with `env`, `file` or `command`.")
+        for name, entry in section.value.items():
+            if not SECRET_NAME.fullmatch(name):
+                raise Mistake(entry.line, "a secret's name is up to 64 letters, digits, dots, hyphens and underscores.")
+        return {name: _read_source(entry.node, path.absolute().parent) for name, entry in section.value.items()}
+    except Mistake as mistake:
+        raise PolicyError([Problem(str(path), mistake.line, str(mistake))]) from None
+    except OSError as error:
+        raise PolicyError([Problem(str(path), None, f"cannot read the secrets file: {error.strerror}.")]) from None
+
+
+def _read_source(node: Node, folder: Path) -> Source:
+    fields = read_mapping(node, "a secret", (*_KINDS, "cache", "hosts"))
+    if len(fields.keys() & _KINDS) != 1:
+        raise Mistake(node.line, "a secret comes from exactly one of `env`, `file` and `command`.")
+    hosts = frozenset(read_parsed(item, "hosts", parse_host) for item in read_list(fields.get("hosts")))
+    if "hosts" in fields and not hosts:
+        raise Mistake(fields["hosts"].line, "`hosts` is empty. List one, or remove the key to mean any.")
+    command = _read_command(fields["command"]) if "command" in fields else ()
+    usual_cache = _COMMAND_CACHE if command else Source().cache
+    return Source(
+        env=read_text(fields["env"], "env") if "env" in fields else None,
+        file=folder / read_text(fields["file"], "file") if "file" in fields else None,
+        command=command,
+        cache=read_parsed(fields["cache"], "cache", parse_duration) if "cache" in fields else usual_cache,
+        hosts=hosts or None,
+    )
+
+
+def _read_command(node: Node) -> tuple[str, ...]:
+    """A list of words, or one line that is split as a shell would split it. No shell runs."""
+    if isinstance(node.value, list) and node.value:
+        return tuple(read_text(word, "command") for word in node.value)
+    try:
+        return tuple(shlex.split(read_text(node, "command")))
+    except ValueError:
+        raise Mistake(node.line, "a quote in `command` is not closed.") from None

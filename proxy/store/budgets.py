@@ -1,0 +1,72 @@
+"""What each agent has spent under each rule, over a sliding period."""
+
+import math
+import time
+
+from msgspec import Struct
+
+from proxy.policy.terms import Rate
+from proxy.store.database import Database, Table
+
+_SLOTS = 60
+
+
+class Ledger(Struct):
+    seconds: float
+    slots: list[tuple[float, int]] = []
+    """When each began, and what was spent in it. All of it counts until the slot's end is a period old."""
+    total: int = 0
+
+    def forget_old(self, now: float) -> None:
+        while self.slots and self.free_at() <= now:
+            self.total -= self.slots.pop(0)[1]
+
+    def free_at(self) -> float:
+        return self.slots[0][0] + self.seconds * (1 + 1 / _SLOTS)
+
+
+class Budget:
+    """All of an agent's connections under one rule draw on the same ledger, so together they cannot overshoot."""
+
+    def __init__(self, ledgers: Table[Ledger], key: str, rate: Rate) -> None:
+        self.rate = rate
+        self._ledgers = ledgers
+        self._key = key
+
+    def left(self) -> int:
+        return max(self.rate.amount - self._ledger().total, 0)
+
+    def take(self, amount: int) -> bool:
+        """Spend it all; or, if it does not fit, spend what is left and say no."""
+        ledger, now = self._ledger(), time.time()
+        if spent := min(amount, max(self.rate.amount - ledger.total, 0)):
+            fresh = ledger.slots and now < ledger.slots[-1][0] + ledger.seconds / _SLOTS
+            start, before = ledger.slots.pop() if fresh else (now, 0)
+            ledger.slots.append((start, before + spent))
+            ledger.total += spent
+            self._ledgers.put(self._key, ledger)
+        return spent == amount
+
+    def retry_after(self) -> int:
+        ledger = self._ledger()
+        return max(math.ceil(ledger.free_at() - time.time()), 1) if ledger.slots else 1
+
+    def _ledger(self) -> Ledger:
+        ledger = self._ledgers.get(self._key) or Ledger(self.rate.seconds)
+        ledger.seconds = self.rate.seconds  # A reload may change the period. What was spent stays spent.
+        ledger.forget_old(time.time())
+        return ledger
+
+
+class Budgets:
+    def __init__(self, database: Database) -> None:
+        self._ledgers = Table(database, "budget", Ledger)
+
+    def of(self, agent: str, rule: str, kind: str, rate: Rate) -> Budget:
+        return Budget(self._ledgers, f"{kind} {agent} {rule}", rate)
+
+    def prune(self, now: float) -> None:
+        for key, ledger in self._ledgers.items():
+            ledger.forget_old(now)
+            if not ledger.slots:
+                self._ledgers.remove(key)
