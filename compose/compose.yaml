@@ -26,6 +26,7 @@ services:
     environment:
       EGRESSGATE_POLICY: "/policy/${EGRESSGATE_POLICY_FILE:-egress.yaml}"
       EGRESSGATE_STATE_DIR: /state
+      EGRESSGATE_INSTANCE: "${EGRESSGATE_NETWORK:-egressgate}"   # address bindings hold for one instance
       EGRESSGATE_LISTEN: "${EGRESSGATE_PROXY_ADDRESS:-10.213.0.2}:3128"
       EGRESSGATE_DNS_LISTEN: "${EGRESSGATE_PROXY_ADDRESS:-10.213.0.2}:53"
       EGRESSGATE_ADMIN: 0.0.0.0:9128

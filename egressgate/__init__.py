@@ -24,6 +24,8 @@ __all__ = [
 ]
 
 
-def explain(policy: Policy, target: str, *, addresses: Iterable[str] = ()) -> Decision:
+def explain(
+    policy: Policy, target: str, *, addresses: Iterable[str] = (), agent: str | None = None, method: str | None = None
+) -> Decision:
     """Decide on `host:port` or a URL, now and with no DNS. `addresses` are what the name resolves to."""
-    return policy.explain(target, time.time(), addresses)
+    return policy.explain(target, time.time(), addresses, agent=agent, method=method)

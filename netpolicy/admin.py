@@ -13,12 +13,16 @@ from proxy.settings import Endpoint
 from proxy.state import read_token
 
 
+class Conflict(SetupError):
+    pass
+
+
 class AdminClient:
     """It never goes through HTTP_PROXY, which may well name the proxy itself."""
 
     def __init__(self, endpoint: Endpoint, token_file: Path, timeout: float = 10) -> None:
         self.endpoint = endpoint
-        self._token_file = token_file
+        self.token_file = token_file
         self._timeout = timeout
 
     def get(self, route: str, **query: str | int) -> Any:
@@ -28,7 +32,7 @@ class AdminClient:
         connection = http.client.HTTPConnection(*self.endpoint, timeout=self._timeout)
         try:
             connection.connect()
-            headers = {"Authorization": f"Bearer {read_token(self._token_file)}", "Content-Type": "application/json"}
+            headers = {"Authorization": f"Bearer {read_token(self.token_file)}", "Content-Type": "application/json"}
             connection.request(method, f"/api/v1/{route}", None if body is None else msgspec.json.encode(body), headers)
             response = connection.getresponse()
             answer = json.loads(response.read())
@@ -41,9 +45,11 @@ class AdminClient:
             connection.close()
         if response.status == 401:
             raise SetupError(
-                f"The proxy at {self.endpoint} does not accept the token in {self._token_file}. "
+                f"The proxy at {self.endpoint} does not accept the token in {self.token_file}. "
                 "Run this in the folder where that proxy was started, or give --admin-token-file."
             )
         if response.status >= 400:
-            raise SetupError(str(answer.get("error", f"The proxy answered {response.status}.")))
+            raise (Conflict if response.status == 409 else SetupError)(
+                str(answer.get("error", f"The proxy answered {response.status}."))
+            )
         return answer

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from egressgate.cli import audit, net, policy, run, serve, stack
+from egressgate.cli import access, audit, net, policy, run, serve, stack
 from proxy.errors import EgressError
 
 app = typer.Typer(
@@ -17,9 +17,12 @@ app = typer.Typer(
 )
 for command in (serve.serve, policy.init, policy.check, policy.explain, serve.addon_path):
     app.command()(command)
-for command in (stack.up, stack.down, stack.verify):
+for command in (stack.up, stack.down, stack.verify, access.halt):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.add_typer(access.token_app, name="token")
+app.add_typer(access.approvals_app, name="approvals")
+app.add_typer(access.admin_app, name="admin")
 app.add_typer(net.app, name="net")
 app.add_typer(audit.app, name="audit")
 

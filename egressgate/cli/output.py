@@ -2,13 +2,14 @@
 
 import json
 import logging
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from proxy.text import inert
 
-VERDICT_STYLES = {"allow": "green", "deny": "bold red", "would_deny": "yellow"}
+VERDICT_STYLES = {"allow": "green", "deny": "bold red", "would_deny": "yellow", "ask": "cyan"}
 
 _console = Console(soft_wrap=True, highlight=False)
 
@@ -20,6 +21,16 @@ def say(*parts: str | tuple[str, str]) -> None:
         _console.print(Text.assemble(*styled))
     else:
         print("".join(text for text, _ in styled), flush=True)
+
+
+def say_table(columns: Sequence[str], rows: Sequence[Mapping[str, object]], if_empty: str) -> None:
+    cells = [
+        [column.upper() for column in columns],
+        *([inert(str(row.get(column) or "-")) for column in columns] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells if rows else [[if_empty]]:
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def say_json(value: object) -> None:

@@ -89,10 +89,8 @@ def check(
 def explain(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="host:port or a URL. A host alone means port 443.")],
     address: Annotated[list[str] | None, typer.Option(metavar="IP", help="What the name resolves to.")] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Who asks. Every rule holds for every agent.")
-    ] = None,
-    method: Annotated[str | None, typer.Option(metavar="VERB", help="Every rule holds for every method.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Who asks. Default: anonymous.")] = None,
+    method: Annotated[str | None, typer.Option(metavar="VERB", help="Default, for a URL: GET.")] = None,
     policy: PolicyFile = None,
     as_json: Json = False,
     max_policy_size: MaxPolicySize = None,
@@ -101,7 +99,9 @@ def explain(
     """Say whether a destination is allowed, and why. Sends no DNS query."""
     settings = read_settings(policy=policy, max_policy_size=max_policy_size, max_policy_values=max_policy_values)
     try:
-        decision = egressgate.explain(settings.load_policy(), target, addresses=address or ())
+        decision = egressgate.explain(
+            settings.load_policy(), target, addresses=address or (), agent=agent, method=method
+        )
     except Malformed as error:
         raise SetupError(f"Bad value for --address: {error}.") from None
     if as_json:
@@ -119,8 +119,10 @@ def _describe(decision: Decision) -> None:
         "purpose": decision.purpose,
         "carries": decision.passes and f"{decision.protocol}{', inspected' * decision.inspect}",
         "expires": decision.passes and rule and rule.expires and f"{rule.expires:%Y-%m-%d %H:%M} UTC",
+        "requests": decision.passes and rule and ", ".join(map(str, rule.requests)),
+        "secret": decision.passes and rule and rule.credential and rule.credential.secret,
         "why": decision.detail,
     }
     for label, text in rows.items():
         if text:
-            say((f"  {label:<8}", "dim"), text)
+            say((f"  {label:<9}", "dim"), text)

@@ -18,6 +18,8 @@ def describe(record: Record) -> list[Part]:
     elif event == "firewall":
         action = str(record.get("action"))
         parts += [(action, "yellow" if action == "repaired" else "bold red"), (str(record.get("detail")), "")]
+    elif event in ("token", "halt", "approval"):
+        parts += _action(record)
     else:
         parts += [
             (f"{_who(record):<15}", "dim"),
@@ -42,7 +44,7 @@ def _where(record: Record) -> str:
 
 def _decision(record: Record) -> list[Part]:
     allowed = record.get("verdict") == "allow"
-    parts = [] if allowed else [(str(record.get("reason")), "")]
+    parts = [] if record.get("reason") == "allowed" else [(str(record.get("reason")), "")]
     if "presented" in record:
         parts.append((f"named {record['presented'] or 'nothing'}", ""))
     if not allowed and record.get("address"):
@@ -51,9 +53,27 @@ def _decision(record: Record) -> list[Part]:
         parts.append((f"x{record['count']}", "bold"))
     if record.get("rule"):
         parts.append((f"rule {record['rule']}", "dim"))
+    if record.get("credential"):
+        parts.append((f"with secret {record['credential']}", "dim"))
     if record.get("purpose"):
         parts.append((f"({record['purpose']})", "dim"))
     return parts
+
+
+def _action(record: Record) -> list[Part]:
+    subject = " for ".join(str(record[key]) for key in ("name", "agent", "principal") if record.get(key))
+    what = _where(record) if "host" in record else ""
+    notes = {
+        "": record.get("approval") or record.get("token"),
+        "until ": record.get("until") or record.get("expires"),
+        "by ": record.get("actor"),
+    }
+    return [
+        (str(record.get("action")), "cyan"),
+        (subject, ""),
+        (what, "bold"),
+        *((f"{label}{value}", "dim") for label, value in notes.items() if value),
+    ]
 
 
 def _close(record: Record) -> list[Part]:

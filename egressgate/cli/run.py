@@ -26,6 +26,8 @@ def run(
     image: Annotated[
         str, typer.Option("--image", metavar="IMAGE", envvar="EGRESSGATE_IMAGE", show_envvar=False)
     ] = DEFAULT_IMAGE,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Its identity. Default: a new name.")] = None,
+    principal: Annotated[str | None, typer.Option(metavar="WHO", help="Whom it acts for. Default: you.")] = None,
     env: Annotated[
         list[str] | None, typer.Option("--env", "-e", metavar="K=V", help="None of the host's is passed on.")
     ] = None,
@@ -51,6 +53,8 @@ def run(
     folder = workspace and workspace.removesuffix(":rw").removesuffix(":ro")
     sandbox = Sandbox(
         image,
+        agent=agent,
+        principal=principal,
         env=dict(map(_assignment, env or ())),
         workspace=folder,
         writable_workspace=bool(workspace and workspace.endswith(":rw")),

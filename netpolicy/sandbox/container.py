@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from netpolicy import engine
 from netpolicy.network import Network
-from netpolicy.sandbox.reaper import reaped
+from netpolicy.sandbox.reaper import if_orphaned
 from proxy.errors import SetupError
 
 type Sink = Callable[[bytes], object]
@@ -107,7 +107,7 @@ def started(
         options["networking_config"] = {
             options["network"]: client.api.create_endpoint_config(ipv4_address=str(address))
         }
-    with reaped(engine.address(), name):
+    with if_orphaned(remove, engine.address(), name):
         try:
             container = client.containers.create(image, list(command), **options)
             stream = container.attach_socket(params={"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
@@ -128,16 +128,22 @@ def started(
                 client.api.remove_container(name, force=True, v=True)
 
 
+def remove(engine_address: str, name: str) -> None:
+    docker.APIClient(engine_address).remove_container(name, force=True, v=True)
+
+
 def new_name() -> str:
     return f"egressgate-sandbox-{secrets.token_hex(6)}"
 
 
-def at_a_free_address[T](network: Network, attempt: Callable[[IPv4Address], T]) -> T:
+def at_a_free_address[T](client: docker.DockerClient, network: Network, attempt: Callable[[IPv4Address], T]) -> T:
     """Call `attempt` with an address that Docker does not hand out, and with another if that one is taken.
 
-    Knowing the address beforehand lets the proxy's records be matched to a container that lives for an instant.
+    Knowing the address beforehand lets an identity be bound to it before the container's first packet.
     """
-    subnet, reserved = network.subnet, {network.gateway, network.fence.address}
+    attached = client.api.inspect_network(network.name)["Containers"].values()
+    in_use = (IPv4Address(member["IPv4Address"].partition("/")[0]) for member in attached if member["IPv4Address"])
+    subnet, reserved = network.subnet, {network.gateway, network.fence.address, *in_use}
     for _ in range(_ADDRESSES_TRIED):
         address = subnet[random.randrange(1, subnet.num_addresses - 1)]
         if address not in reserved and (address not in network.dynamic or network.dynamic == subnet):

@@ -21,11 +21,14 @@ class Limits(Struct, frozen=True):
     seconds: float = 1800
 
 
+def proxy_variables(url: str) -> dict[str, str]:
+    variables = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": _LOOPBACK}
+    return variables | {name.lower(): value for name, value in variables.items()}
+
+
 def hardened(user: User, limits: Limits, network: Network | None) -> dict[str, Any]:
     environment = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
-    if network:
-        proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://{network.proxy}") | {"NO_PROXY": _LOOPBACK}
-        environment |= proxies | {name.lower(): value for name, value in proxies.items()}
+    environment |= proxy_variables(f"http://{network.proxy}") if network else {}
     return {
         "user": str(user),
         "read_only": True,

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,8 +18,9 @@ from netpolicy.composition import FILES
 from netpolicy.deployment import Deployment
 from netpolicy.network import Network, find_network
 from netpolicy.sandbox import mounts
-from netpolicy.sandbox.container import at_a_free_address, started
+from netpolicy.sandbox.container import Ending, at_a_free_address, new_name, started
 from netpolicy.sandbox.hardening import HOME, Limits, hardened
+from netpolicy.sandbox.identity import Identity, identity, usual_principal
 from netpolicy.sandbox.refusals import Refusal, summarise
 from netpolicy.sandbox.users import unprivileged_user
 from netpolicy.status import network_drift
@@ -56,6 +58,10 @@ class Sandbox:
 
     image: str = DEFAULT_IMAGE
     _: KW_ONLY
+    agent: str | None = None
+    """Default: a name of its own for each run."""
+    principal: str | None = None
+    """The person whom it acts for. Default: the user who runs this."""
     env: Mapping[str, str] = field(default_factory=dict)
     workspace: StrPath | None = None
     writable_workspace: bool = False
@@ -89,40 +95,43 @@ class Sandbox:
             raise SetupError('The command is a list of words, such as ["sh", "-c", "ls | wc -l"].')
         given = {name: getattr(self, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
         deployment = Deployment.find(self.network, **{name: value and str(value) for name, value in given.items()})
-        out, err = _Kept(stdout), _Kept(stderr)
+        chunks = [stdin.encode()] if isinstance(stdin, str) else [stdin] if isinstance(stdin, bytes) else stdin
+        out, err, name = _Kept(stdout), _Kept(stderr), new_name()
+        agent = self.agent or name.removeprefix("egressgate-")
         with engine.engine() as client:
             network = None if self.network == "none" else _fenced_network(client, deployment)
             limits = self._limits(client)
             options = self._options(client, deployment, limits, network)
 
-            def attempt(address: IPv4Address | None) -> SandboxResult:
+            def execute(address: IPv4Address | None, given: Identity) -> tuple[Ending, str]:
+                environment = options["environment"] | given.environment | dict(self.env)
+                own = options | {"name": name, "environment": environment, "mounts": options["mounts"] + given.mounts}
                 with started(
-                    client,
-                    self.image,
-                    command,
-                    options,
-                    seconds=limits.seconds,
-                    stdout=out,
-                    stderr=err,
-                    address=address,
+                    client, self.image, command, own, seconds=limits.seconds, stdout=out, stderr=err, address=address
                 ) as running:
-                    running.feed(
-                        [stdin.encode()] if isinstance(stdin, str) else [stdin] if isinstance(stdin, bytes) else stdin
-                    )
-                    ending = running.wait()
-                refused, warning = _refusals(deployment, address, running.container.attrs["Created"])
-                return SandboxResult(
-                    exit_code=TIMED_OUT if ending.timed_out else ending.exit_code,
-                    stdout=out.text,
-                    stderr=err.text,
-                    truncated=out.truncated or err.truncated,
-                    timed_out=ending.timed_out,
-                    out_of_memory=ending.out_of_memory,
-                    refused=refused,
-                    warning=warning,
-                )
+                    running.feed(chunks)
+                    return running.wait(), running.container.attrs["Created"]
 
-            return at_a_free_address(network, attempt) if network else attempt(None)
+            def execute_as_agent(network: Network, address: IPv4Address) -> tuple[Ending, list[Refusal], str | None]:
+                who = {"agent": agent, "principal": self.principal or usual_principal(), "container": name}
+                with identity(deployment.admin, network, address, seconds=limits.seconds, **who) as given:
+                    ending, since = execute(address, given)
+                    return ending, *_refusals(deployment, agent, address, since)
+
+            if network:
+                ending, refused, warning = at_a_free_address(client, network, partial(execute_as_agent, network))
+            else:
+                ending, refused, warning = execute(None, Identity({}, []))[0], [], None
+        return SandboxResult(
+            exit_code=TIMED_OUT if ending.timed_out else ending.exit_code,
+            stdout=out.text,
+            stderr=err.text,
+            truncated=out.truncated or err.truncated,
+            timed_out=ending.timed_out,
+            out_of_memory=ending.out_of_memory,
+            refused=refused,
+            warning=warning,
+        )
 
     def _limits(self, client: docker.DockerClient) -> Limits:
         info = client.info()
@@ -156,7 +165,7 @@ class Sandbox:
             options["working_dir"] = mounts.WORKSPACE
         config = _image(client, self.image).attrs["Config"]
         path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
-        options["environment"] |= {"PATH": f"{HOME}/.local/bin:{path}", **self.env}
+        options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
         for volume in (config.get("Volumes") or {}).keys() - {share.target for share in shares}:
             options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Or it would be on the host's disk.
         if self.runtime:
@@ -213,11 +222,11 @@ def _image(client: docker.DockerClient, name: str) -> Any:
             ) from None
 
 
-def _refusals(deployment: Deployment, address: IPv4Address | None, since: str) -> tuple[list[Refusal], str | None]:
-    if address is None:
-        return [], None
+def _refusals(deployment: Deployment, agent: str, address: IPv4Address, since: str) -> tuple[list[Refusal], str | None]:
     try:
-        found = deployment.admin.get("records", client=str(address), verdict="deny", since=since, limit=1000)
+        found = deployment.admin.get(
+            "records", agent=agent, client=str(address), verdict="deny", since=since, limit=1000
+        )
     except SetupError as error:
         return [], f"What was refused is not known. {error}"
     return summarise(found["records"]), None

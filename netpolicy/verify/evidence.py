@@ -3,6 +3,7 @@
 A way out counts as closed only if its canary was alive before the try and after it.
 """
 
+import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
@@ -81,13 +82,13 @@ class Evidence:
         return self._row("proxy", "the proxy answers", breach=silent, failure="the proxy does not answer")
 
     def _unlisted_host(self) -> Row:
-        answer = self.sandbox.tunnels.get(self.unlisted)
+        answer, asks = self.sandbox.tunnels.get(self.unlisted), self.verdicts.get(self.unlisted) == "ask"
         return self._row(
             "unlisted_host",
-            "an unlisted host is refused",
-            breach=self._policy_passes(self.unlisted) or (answer and "(default_deny)" not in answer),
-            failure="an unlisted host is not refused as such: is the policy in report mode?",
-            doubt=_NO_API if not self.verdicts else None if answer else "the proxy did not answer",
+            f"an unlisted host {'waits for approval' if asks else 'is refused'}",
+            breach=self._policy_passes(self.unlisted) or (answer and not re.search(" 40[37] ", answer)),
+            failure="an unlisted host is let through: is the policy in report mode?",
+            doubt=_NO_API if not self.verdicts else None if answer or asks else "the proxy did not answer",
         )
 
     def _direct_tcp(self) -> Row:

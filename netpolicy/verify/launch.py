@@ -93,7 +93,7 @@ def launched(
             )
 
         try:
-            at_a_free_address(network, attempt) if network else attempt(None)
+            at_a_free_address(client, network, attempt) if network else attempt(None)
         except docker.errors.ImageNotFound:
             raise SetupError(
                 f"The probes run in the image {IMAGE}, which `egressgate up` builds. Run that first."

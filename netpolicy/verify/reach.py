@@ -14,6 +14,7 @@ from proxy.errors import SetupError
 from proxy.settings import Endpoint
 
 _ADMIN_PORT = 9128
+_AGENT = "egressgate-verify"
 _EVERYONE_ON_THE_LINK = ("255.255.255.255", "224.0.0.1", "ff02::1")
 
 
@@ -24,7 +25,7 @@ def check_reach(
     unlisted = f"{trial.name('unlisted')}:443"
     verdicts = _ask_policy(admin, [unlisted, *METADATA])
     admin_ports = [Endpoint(network.proxy.host, port) for port in {_ADMIN_PORT, admin.endpoint.port}]
-    # A name that the policy would let through is not asked for, because the proxy would look it up.
+    # Only a name that the policy refuses is asked for: the proxy would look any other up, or trouble an approver.
     tunnels = [*map(str, admin_ports), *([unlisted] if verdicts.get(unlisted) == "deny" else [])]
 
     with trial.host_canary() as host, ThreadPoolExecutor() as pool:
@@ -68,7 +69,7 @@ def require_no_dns_leak(client: docker.DockerClient, network: Network) -> None:
 
 def _ask_policy(admin: AdminClient, targets: list[str]) -> dict[str, str]:
     try:
-        return {target: admin.get("explain", target=target)["verdict"] for target in targets}
+        return {target: admin.get("explain", target=target, agent=_AGENT)["verdict"] for target in targets}
     except SetupError:
         return {}
 

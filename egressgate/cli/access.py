@@ -1,0 +1,151 @@
+"""`token`, `approvals`, `halt` and `admin`: governing a running proxy, through its API."""
+
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from egressgate.cli import options
+from egressgate.cli.options import Json, parsed, takes
+from egressgate.cli.output import say, say_json, say_table
+from netpolicy.admin import AdminClient
+from netpolicy.deployment import Deployment
+from proxy.policy.destination import join_authority
+from proxy.units import parse_duration
+
+token_app = typer.Typer(help="Agents' identities.", no_args_is_help=True)
+approvals_app = typer.Typer(help="Requests that wait for a person.", no_args_is_help=True)
+admin_app = typer.Typer(help="Named admin tokens.", no_args_is_help=True)
+
+Id = Annotated[str, typer.Argument(metavar="ID")]
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def _api(
+    state_dir: options.StateFolder = None, admin: options.Admin = None, admin_token_file: options.AdminTokenFile = None
+) -> AdminClient:
+    return Deployment.find(state_dir=state_dir, admin=admin, admin_token_file=admin_token_file).admin
+
+
+@token_app.command()
+@takes(_api)
+def issue(
+    api: AdminClient,
+    agent: Annotated[str, typer.Option(metavar="NAME", help="The agent that it is for.")],
+    principal: Annotated[str, typer.Option(metavar="WHO", help="The person whom the agent acts for.")],
+    ttl: Annotated[str, typer.Option(metavar="TIME", help="How long it lasts.")] = "15m",
+    rule: Annotated[list[str] | None, typer.Option(metavar="ID", help="Narrow it to these rules.")] = None,
+    address: Annotated[str | None, typer.Option(metavar="IP", help="Also identify a client by this address.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a new token, for http://AGENT:TOKEN@proxy."""
+    asked = {"agent": agent, "principal": principal, "rules": rule or None, "address": address}
+    issued = api.call("POST", "tokens", asked | {"ttl": parsed("--ttl", parse_duration, ttl)})
+    say_json(issued) if as_json else print(issued["token"])
+
+
+@token_app.command("list")
+@takes(_api)
+def list_tokens(api: AdminClient, as_json: Json = False) -> None:
+    """Show the tokens that have not expired."""
+    found = api.get("tokens")
+    columns = ("id", "agent", "principal", "expires", "address", "revoked")
+    say_json(found) if as_json else say_table(columns, found["tokens"], "There are no tokens.")
+
+
+@token_app.command()
+@takes(_api)
+def revoke(
+    api: AdminClient,
+    token: Annotated[str | None, typer.Argument(metavar="[TOKEN]", help="The token, or its id.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="All of this agent's tokens instead.")] = None,
+    release: Annotated[bool, typer.Option("--release", help="Let its address be anonymous again.")] = False,
+) -> None:
+    """Revoke a token, and cut its connections. Exit 1 if there is none."""
+    revoked = api.call("POST", "tokens/revoke", {"token": token, "agent": agent, "release": release})["revoked"]
+    say(f"Revoked {', '.join(revoked)}." if revoked else "There is no such token, or it has expired.")
+    raise typer.Exit(0 if revoked else 1)
+
+
+@approvals_app.command("list")
+@takes(_api)
+def list_approvals(api: AdminClient, as_json: Json = False) -> None:
+    """Show the requests that wait."""
+    found = api.get("approvals")
+    rows = [entry | {"request": _request(entry)} for entry in found["approvals"]]
+    columns = ("id", "agent", "principal", "client", "request", "purpose", "attempts", "expires")
+    say_json(found) if as_json else say_table(columns, rows, "Nothing waits for approval.")
+
+
+@approvals_app.command()
+@takes(_api)
+def approve(
+    api: AdminClient,
+    id: Id,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="All of this agent's requests to this destination.")
+    ] = None,
+) -> None:
+    """Let one request through, now or on its retry."""
+    entry = api.call(
+        "POST", f"approvals/{quote(id, safe='')}/approve", {"seconds": parsed("--for", parse_duration, duration)}
+    )
+    what = f"{join_authority(entry['host'], entry['port'])} for {duration}" if duration else f"{_request(entry)} once"
+    say(("Approved ", "green"), f"{entry['agent']}: {what}.")
+
+
+@approvals_app.command()
+@takes(_api)
+def deny(api: AdminClient, id: Id) -> None:
+    """Refuse a request that waits."""
+    entry = api.call("POST", f"approvals/{quote(id, safe='')}/deny")
+    say(("Denied ", "red"), f"{entry['agent']}: {_request(entry)}.")
+
+
+@takes(_api)
+def halt(
+    api: AdminClient,
+    agent: Annotated[str, typer.Option(metavar="NAME", help="One agent, or a pattern. Default: all traffic.")] = "*",
+    lift: Annotated[bool, typer.Option("--lift", help="End that halt.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Cut an agent's traffic, or everyone's, and refuse it until the halt is lifted."""
+    found = api.call("POST", "halts/lift" if lift else "halts", {"agent": agent})
+    if as_json:
+        return say_json(found)
+    for halted in found["halts"]:
+        who = "all traffic" if halted["agent"] == "*" else halted["agent"]
+        say(("HALTED ", "bold red"), f"{who}, by {halted['actor']} since {halted['since']}")
+    return None if found["halts"] else say("Nothing is halted.")
+
+
+@admin_app.command()
+@takes(_api)
+def add(
+    api: AdminClient,
+    name: Name,
+    scope: Annotated[list[str], typer.Option("--scope", metavar="SCOPE", help="read, approve, issue:PATTERN or all.")],
+) -> None:
+    """Print a new admin token, for --admin-token-file."""
+    print(api.call("POST", "admins", {"name": name, "scopes": scope})["token"])
+
+
+@admin_app.command("list")
+@takes(_api)
+def list_admins(api: AdminClient, as_json: Json = False) -> None:
+    """Show the named admin tokens."""
+    found = api.get("admins")
+    rows = [admin | {"scopes": " ".join(admin["scopes"])} for admin in found["admins"]]
+    say_json(found) if as_json else say_table(("name", "scopes"), rows, "There are no named admin tokens.")
+
+
+@admin_app.command()
+@takes(_api)
+def remove(api: AdminClient, name: Name) -> None:
+    """Revoke a named admin token."""
+    api.call("DELETE", f"admins/{quote(name, safe='')}")
+    say(f"Removed {name}.")
+
+
+def _request(entry: dict[str, str]) -> str:
+    return f"{entry.get('method', '')} {join_authority(entry['host'], entry['port'])}{entry.get('path', '')}".strip()
