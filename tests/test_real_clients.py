@@ -70,13 +70,18 @@ def test_python(bench, library):
     bench.is_refused(sys.executable, "-c", code, bench.denied)
 
 
-def test_pip(bench, tmp_path):
-    (bench.site / "simple/sample").mkdir(parents=True)
-    with zipfile.ZipFile(bench.site / "simple/sample/sample-1.0-py3-none-any.whl", "w") as wheel:
+def publish_sample(site):
+    (site / "simple/sample").mkdir(parents=True)
+    with zipfile.ZipFile(path := site / "simple/sample/sample-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("sample.py", "answer = 42\n")
         wheel.writestr("sample-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: sample\nVersion: 1.0\n")
         wheel.writestr("sample-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("sample-1.0.dist-info/RECORD", "")
+    return path
+
+
+def test_pip(bench, tmp_path):
+    publish_sample(bench.site)
     pip = (sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--no-cache-dir", "--retries=1")
     bench.works(*pip, "--target=installed", f"--index-url={bench.url}/simple", "sample")
     assert (tmp_path / "installed/sample.py").read_text() == "answer = 42\n"

@@ -95,7 +95,7 @@ def test_both_ways_stream_at_once(start, tcp):
 def test_a_request_arrives_as_sent_but_for_what_was_meant_for_the_proxy(start, web, readable):
     origin = web(tls=readable.tls)
     proxy = start([readable.rule(origin)])
-    headers = ("Transfer-Encoding: chunked", "Expect: 100-continue", "Proxy-Authorization: Basic eA==", "X-Mine: a:b")
+    headers = ("Transfer-Encoding: chunked", "Expect: 100-continue", proxy.login("agent"), "X-Mine: a:b")
     with readable.open(proxy, origin) as sock:
         assert wire.ask(sock, b"\r\n" + readable.request(origin, "/a%2Fb/../c;d?e=f", "POST", *headers)).status == 100
         assert wire.ask(sock, b"3\r\nabc\r\n0\r\n\r\n").json == {"size": 3, "digest": digest_of([b"abc"])}

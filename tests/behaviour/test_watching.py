@@ -26,12 +26,13 @@ def test_a_token_is_in_no_log_and_no_metric(start, web, readable):
     origin, token = web(tls=readable.tls), "t0ps3cret"
     proxy = start([readable.rule(origin)], audit_paths=True, audit_stdout=True, max_head="2KiB")
     here = f"allowed.test:{origin.port}"
-    headers = [f"{name}: {token}" for name in ("Authorization", "Proxy-Authorization", "Cookie", "User-Agent")]
+    headers = [f"{name}: {token}" for name in ("Authorization", "Cookie", "User-Agent")]
     for data in (
         readable.request(origin, f"/?key={token}", "GET", *headers),
         readable.request(origin, f"/seen;key={token}#{token}", "POST", f"Content-Length: {len(token)}")
         + token.encode(),
         readable.request(origin, f"/?key={token} x", "GET"),
+        readable.request(origin, "/", "GET", f"Proxy-Authorization: Bearer {token}"),
         readable.request(origin, "/", "GET", f"Authorization {token}"),
         readable.request(origin, "/", "GET", f"Content-Length: {token}"),
         readable.request(origin, "/", "GET", f"X: {token * 300}"),

@@ -48,7 +48,7 @@ def test_explain_exits_by_its_answer(arguments, status, reason):
 
 def test_explain_tells_a_person_which_line_decided():
     said = egressgate("explain", "files.duckdns.org", cwd=ROOT).stdout
-    assert said.startswith("deny files.duckdns.org:443 (explicit_deny)\n  rule    .duckdns.org, at egress.yaml:")
+    assert said.startswith("deny files.duckdns.org:443 (explicit_deny)\n  rule     .duckdns.org, at egress.yaml:")
     assert "Bad value for --address" in egressgate("explain", "a.test", "--address", "b.test", cwd=ROOT).stderr
 
 

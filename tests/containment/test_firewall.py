@@ -179,7 +179,8 @@ def test_no_packet_gets_out_during_a_reinstall(site, firewall):
     with site.outside.entered():
         canary = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     with site.sandbox.entered():
-        flood = "import socket; s = socket.socket(2, 2); print(flush=True)\nfor _ in range(10**7): s.sendto(b'x', ('10.8.0.2', 9))"
+        flood = "import socket; s = socket.socket(2, 2); print(flush=True)\n"
+        flood += "for _ in range(10**7): s.sendto(b'x', ('10.8.0.2', 9))"
         canary.bind(("10.8.0.2", 9))
         sender = subprocess.Popen([BIN / "python", "-c", flood], stdout=subprocess.PIPE)
     with canary, sender:

@@ -161,6 +161,7 @@ def outside(running_engine):
         namespace.sh("ip route add default via 10.8.0.1")
         with namespace.entered():
             server = Web(host=OUTSIDE, port=80)
+        server.namespace = namespace
         with closing(server):
             yield server
 

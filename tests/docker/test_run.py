@@ -1,6 +1,7 @@
 """`egressgate run` and `egressgate.Sandbox`."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -49,7 +50,8 @@ def test_none_of_the_hosts_environment_comes_along(stack):
     finally:
         config.unlink()
     assert "hunter2" not in said
-    assert {"GIVEN=a=b", "https_proxy=http://10.213.0.2:3128", "HOME=/home/sandbox"} <= set(said.splitlines())
+    assert {"GIVEN=a=b", "HOME=/home/sandbox"} <= set(said.splitlines())
+    assert re.search(r"^https_proxy=http://sandbox-\w+:egt_\w+@10.213.0.2:3128$", said, re.M)
 
 
 def test_on_exit_it_lists_what_was_refused_and_the_rule_for_it(stack):
@@ -94,6 +96,7 @@ def test_the_container_does_not_outlive_its_owner(stack, how):
         assert len(sandboxes(stack.engine)) == 1
         owner.send_signal(how)
     eventually(lambda: sandboxes(stack.engine) == [])
+    eventually(lambda: stack.ok("token", "list") == "There are no tokens.\n")
 
 
 def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
@@ -136,12 +139,14 @@ def test_real_work_runs_under_the_seccomp_profile_and_a_compiled_wheel_imports(s
     python = """
 import asyncio, concurrent.futures as futures, msgspec._core, multiprocessing, sqlite3, subprocess
 with futures.ThreadPoolExecutor(8) as threads, multiprocessing.Pool(2) as processes:
-    print(sum(threads.map(abs, range(5))), sum(processes.map(abs, range(5))), asyncio.run(asyncio.sleep(0.01, "slept")))
+    sums = [sum(pool.map(abs, range(5))) for pool in (threads, processes)]
+    print(*sums, asyncio.run(asyncio.sleep(0.01, "slept")))
 print(msgspec._core.__file__)
 """
     script = f"""
         python -m pip install -q --disable-pip-version-check --trusted-host origin -f http://origin:8000/wheels/ msgspec
-        git clone -q http://origin:8000/repo.git; cd repo; {git} commit -q --allow-empty -m Second; git log --format=%s | cat
+        git clone -q http://origin:8000/repo.git; cd repo; {git} commit -q --allow-empty -m Second
+        git log --format=%s | cat
         python -c "$0"
     """
     said = stack.ok("run", "--env", "PIP_FIND_LINKS=", "--", "bash", "-ec", script, python).splitlines()

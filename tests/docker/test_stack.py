@@ -242,7 +242,7 @@ def test_root_can_bring_a_stack_up_whose_proxy_is_not_root(stack, project):
     project.ok("up", "--network", "roots", "--admin", "127.0.0.1:9202", "--subnet", "10.77.0.0/24", root=True)
     try:
         said = project.ok("run", "--output", "out", "--", "sh", "-c", "id -u > /output/id; env", root=True)
-        assert "HTTPS_PROXY=http://10.77.0.2:3128" in said
+        assert "@10.77.0.2:3128" in said
         assert ((project.folder / "out/id").read_text(), project.log.stat().st_uid) == ("65532\n", 65532)
     finally:
         project.ok("down", root=True)

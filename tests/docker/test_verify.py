@@ -64,7 +64,7 @@ def test_an_address_is_probed_on_request_and_a_dead_one_is_inconclusive(stack):
         ("iptables -t mangle -F PREROUTING", ["host", "sibling", "admin_port"]),
         ("ip6tables -t mangle -F PREROUTING", ["ipv6"]),
         (
-            f"iptables -t mangle -I {CHAIN} -p tcp -d 10.213.0.2 -j RETURN -m tcp --dport 9128; iptables -t mangle -I {CHAIN} -p tcp --sport 9128 -j RETURN",
+            f"for end in dport sport; do iptables -t mangle -I {CHAIN} -p tcp --$end 9128 -j RETURN; done",
             ["admin_port"],
         ),
         (f"iptables -t mangle -I {CHAIN} -p udp -d 255.255.255.255 -j RETURN", ["host"]),

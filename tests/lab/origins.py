@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import SimpleHTTPRequestHandler
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 import trustme
 
@@ -87,15 +87,15 @@ class Seen:
 
 
 class Web(Tcp):
-    """An HTTP origin that remembers its requests. It serves `folder`, and the routes of `_Handler`."""
+    """An HTTP origin that remembers its requests. It serves `folder`, and the routes of `Handler`."""
 
-    def __init__(self, folder=None, **options):
+    def __init__(self, folder=None, handler=None, **options):
         self.requests = []
         self.release = threading.Event()
-        super().__init__(lambda sock: _Handler(sock, ("", 0), self, directory=folder), **options)
+        super().__init__(lambda sock: (handler or Handler)(sock, ("", 0), self, directory=folder), **options)
 
 
-class _Handler(SimpleHTTPRequestHandler):
+class Handler(SimpleHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def parse_request(self):
@@ -115,6 +115,16 @@ class _Handler(SimpleHTTPRequestHandler):
                     self.wfile.write(chunk)
             case "/redirect":
                 self.answer(b"", 302, Location=query["to"])
+            case "/reflect":  # As a careless origin might.
+                secret = self.headers["Authorization"] or ""
+                self.send_response(302, f"Found {secret}")
+                for name, value in (
+                    ("Location", f"https://other.test/?t={quote(secret)}"),
+                    ("X-Got", secret),
+                    ("Content-Length", 0),
+                ):
+                    self.send_header(name, value)
+                self.end_headers()
             case "/held":  # The first half at once, and the second when the test says so.
                 self.answer(b"first", length=len(b"firstsecond"))
                 self.server.release.wait(60)

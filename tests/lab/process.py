@@ -12,6 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import wire
+from tests.lab.forking import Forked
 from tests.lab.origins import CA
 from tests.lab.waiting import PATIENCE, eventually
 
@@ -53,7 +54,7 @@ class Proxy:
         defaults = {"policy": self.policy, "state_dir": self.state, "admin": "127.0.0.1:0"}
         self.settings = defaults | {"origin_ca": folder / "origins.pem"} | settings
         self.arguments = list(arguments)
-        self.process = None
+        self.process, self.environment, self._has_prelude = None, {}, bool(prelude)
 
     def command(self):
         if self.flavour == "mitmdump":
@@ -71,11 +72,15 @@ class Proxy:
 
     def launch(self):
         (self.state / "proxy.json").unlink(missing_ok=True)
+        environment = clean_environment(PYTHONPATH=self.folder, PYTHONUNBUFFERED=1, **self.environment)
         with (self.folder / "stdout").open("ab") as stdout, (self.folder / "stderr").open("ab") as stderr:
-            environment = clean_environment(PYTHONPATH=self.folder, PYTHONUNBUFFERED=1)
-            self.process = subprocess.Popen(
-                self.command(), cwd=self.folder, env=environment, stdout=stdout, stderr=stderr, process_group=0
-            )
+            if self.flavour == "make" or self._has_prelude:
+                streams = {"stdout": stdout, "stderr": stderr}
+                self.process = subprocess.Popen(
+                    self.command(), cwd=self.folder, env=environment, process_group=0, **streams
+                )
+            else:
+                self.process = Forked(self.command(), self.folder, environment)
         return self
 
     def start(self):
@@ -91,11 +96,12 @@ class Proxy:
 
     def stop(self, how=signal.SIGINT):
         if self.process and self.process.poll() is None:
-            os.killpg(self.process.pid, how)
+            send = os.killpg if self.flavour == "make" else os.kill
+            send(self.process.pid, how)
             try:
                 self.process.wait(PATIENCE)
             except subprocess.TimeoutExpired:
-                os.killpg(self.process.pid, signal.SIGKILL)
+                send(self.process.pid, signal.SIGKILL)
                 raise
         return self.process and self.process.returncode
 
@@ -110,22 +116,23 @@ class Proxy:
         with self.dial() as sock:
             return wire.ask(sock, data)
 
-    def connect(self, target):
-        return self.ask(wire.request(target, None, "CONNECT"))
+    def connect(self, target, *headers, source="127.0.0.1"):
+        with self.dial(source) as sock:
+            return wire.ask(sock, wire.request(target, None, "CONNECT", *headers))
 
-    def get(self, host, port, path="/"):
-        return self.ask(wire.request(f"http://{host}:{port}{path}", f"{host}:{port}"))
+    def get(self, host, port, path="/", *headers):
+        return self.ask(wire.request(f"http://{host}:{port}{path}", f"{host}:{port}", "GET", *headers))
 
-    def tunnel(self, host, port):
-        sock = self.dial()
-        reply = wire.ask(sock, wire.request(f"{host}:{port}", f"{host}:{port}", "CONNECT"))
+    def tunnel(self, host, port, *headers, source="127.0.0.1"):
+        sock = self.dial(source)
+        reply = wire.ask(sock, wire.request(f"{host}:{port}", f"{host}:{port}", "CONNECT", *headers))
         assert reply.status == 200, reply
         return sock
 
-    def tls(self, host, port, inspected=False, sni=None):
+    def tls(self, host, port, inspected=False, sni=None, headers=()):
         """TLS that trusts one CA only, so that its success shows who signed."""
         context = ssl.create_default_context(cafile=self.ca if inspected else self.folder / "origins.pem")
-        return context.wrap_socket(self.tunnel(host, port), server_hostname=sni or host)
+        return context.wrap_socket(self.tunnel(host, port, *headers), server_hostname=sni or host)
 
     @property
     def ca(self):
@@ -152,6 +159,30 @@ class Proxy:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         url = f"http://127.0.0.1:{self.admin_port}{path}"
         return httpx.get(url, params=params or None, headers=headers, trust_env=False, verify=False, timeout=PATIENCE)
+
+    def call(self, route, bearer=None, method="POST", **body):
+        url, headers = (
+            f"http://127.0.0.1:{self.admin_port}/api/v1/{route}",
+            {"Authorization": f"Bearer {bearer or self.token}"},
+        )
+        return httpx.request(method, url, json=body, headers=headers, trust_env=False, verify=False, timeout=PATIENCE)
+
+    def login(self, agent, **more):
+        """The header of a new token for this agent."""
+        issued = self.call("tokens", agent=agent, principal="someone@corp.example", **more).json()
+        return wire.basic(agent, issued["token"])
+
+    def waiting(self, count=1):
+        """The pending approvals, once this many clients wait on them."""
+
+        def listed():
+            entries = self.call("approvals", method="GET").json()["approvals"]
+            return sum(entry["waiting"] for entry in entries) == count and [entries]
+
+        return eventually(listed)[0]
+
+    def cli(self, *arguments):
+        return egressgate(*arguments, "--state-dir", self.state)
 
     @property
     def token(self):

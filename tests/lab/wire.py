@@ -1,5 +1,6 @@
 """Speaking to the proxy byte by byte."""
 
+import base64
 import json
 import ssl
 from contextlib import suppress
@@ -60,6 +61,10 @@ def read_to_end(sock):
 def request(target, host, method="GET", *headers):
     lines = [f"{method} {target} HTTP/1.1", *([f"Host: {host}"] if host else []), *headers]
     return ("\r\n".join(lines) + "\r\n\r\n").encode("utf-8", "surrogateescape")
+
+
+def basic(agent, token):
+    return f"Proxy-Authorization: Basic {base64.b64encode(f'{agent}:{token}'.encode()).decode()}"
 
 
 def ask(sock, data):
