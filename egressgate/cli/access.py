@@ -1,6 +1,6 @@
 """`token`, `approvals`, `halt` and `admin`: governing a running proxy, through its API."""
 
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
@@ -147,5 +147,7 @@ def remove(api: AdminClient, name: Name) -> None:
     say(f"Removed {name}.")
 
 
-def _request(entry: dict[str, str]) -> str:
-    return f"{entry.get('method', '')} {join_authority(entry['host'], entry['port'])}{entry.get('path', '')}".strip()
+def _request(entry: dict[str, Any]) -> str:
+    where = join_authority(entry["host"], entry["port"]) + entry.get("path", "")
+    warnings = (f"[overridden by {header}]" for header in entry.get("overrides", ()))
+    return " ".join(filter(None, (entry.get("method"), where, *warnings)))

@@ -41,11 +41,13 @@ class Enforcer:
     async def requestheaders(self, flow: http.HTTPFlow) -> None:
         """Decide on the head, before mitmproxy has dialled or passed on any of the body."""
         request, self.challenging = flow.request, False
+        asked = self._describe(request)
         try:
-            passage = await self._gate.admit(self._connection, self._describe(request))
+            passage = await self._gate.admit(self._connection, asked)
         except Refused as refused:
-            has_body = "Transfer-Encoding" in request.headers or request.headers.get("Content-Length", "0") != "0"
-            if self._in_tunnel or has_body or request.method == "HEAD" or not is_challenge(refused.decision):
+            # mitmproxy would read a whole body before it answered, and would send ours even after HEAD.
+            simple = asked.call and not asked.call.has_body and request.method != "HEAD"
+            if self._in_tunnel or not simple or not is_challenge(refused.decision):
                 raise
             status, phrase, headers, body = http_answer(refused.decision)  # The connection stays, for the retry.
             flow.response = http.Response.make(status, body, dict(headers))

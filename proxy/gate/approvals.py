@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 
 from proxy.audit.chain import Record
 from proxy.gate.connection import Connection
-from proxy.gate.recorder import Recorder, recordable_path
+from proxy.gate.recorder import Recorder
 from proxy.policy.calls import Call
 from proxy.policy.decision import Decision, Reason
 from proxy.store.store import Grant, Store
+from proxy.text import printable
 from proxy.units import format_time
+
+_MAX_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,14 @@ class Pending:
         return {"id": self.id, **self.about, **state}
 
 
+def _describe(call: Call) -> Record:
+    """The whole path, and any header that may replace it or the method: the approver must not be misled."""
+    overrides = sorted({name for name, _ in call.overrides})
+    return {"method": call.method, "path": printable(call.path, _MAX_PATH)} | (
+        {"overrides": overrides} if overrides else {}
+    )
+
+
 class Approvals:
     def __init__(self, store: Store, recorder: Recorder, timeout: float, most_per_agent: int) -> None:
         self._store = store
@@ -88,7 +99,7 @@ class Approvals:
             ):
                 return None
             about = {"host": decision.host, "port": decision.port, "rule": decision.rule, "purpose": decision.purpose}
-            about |= {"method": call.method, "path": recordable_path(call.target)} if call else {}
+            about |= _describe(call) if call else {}
             entry = self._pending[question] = Pending(question, about | connection.who, time.time() + self._timeout)
             self._record(entry, "requested")
             if self.on_new:

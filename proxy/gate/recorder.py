@@ -56,7 +56,9 @@ class Recorder:
             self.write("decision", record)
 
     def without_unwanted_path(self, record: Record) -> Record:
-        return {key: value for key, value in record.items() if key != "path" or self._paths}
+        """A copy that has as much of its `path` as the operator wants written down."""
+        fields = {key: value for key, value in record.items() if key != "path"}
+        return fields | {"path": _recordable_path(record["path"])} if self._paths and "path" in record else fields
 
     def queried(self, who: Record, decision: Decision, kind: str | None) -> None:
         self._metrics.dns_queries.labels(decision.reason).inc()
@@ -137,10 +139,10 @@ class Recorder:
         if method:
             record["method"] = method
         if path and self._paths:
-            record["path"] = recordable_path(path)
+            record["path"] = _recordable_path(path)
         return record
 
 
-def recordable_path(target: str) -> str:
+def _recordable_path(target: str) -> str:
     """The query, the fragment and path parameters are where tokens travel."""
     return printable(re.split(r"[?#;]", target, maxsplit=1)[0], _MAX_PATH)

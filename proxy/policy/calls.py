@@ -41,6 +41,13 @@ class Call(Struct, frozen=True):
         return self.target.partition("?")[0]
 
     @property
+    def has_body(self) -> bool:
+        framing = ((name.lower(), value) for name, value in self.headers)
+        return any(
+            name == "transfer-encoding" or (name == "content-length" and value != "0") for name, value in framing
+        )
+
+    @property
     def overrides(self) -> list[tuple[str, str]]:
         """The headers by which some origins let a request be another. CGI and PHP read - _ and . alike."""
         plain = ((re.sub(r"[_.]", "-", name.lower()), value) for name, value in self.headers)
@@ -48,6 +55,8 @@ class Call(Struct, frozen=True):
 
     def readings(self) -> list[tuple[str, Segments]]:
         """Each method and path that an origin might act on. Raises `Ambiguous`."""
+        if self.method.upper() in ("GET", "HEAD") and self.has_body:
+            raise Ambiguous("an origin may ignore the body of a GET or HEAD, and then read it as another request")
         methods = {self.method}
         for name, value in self.overrides:
             if name in _PATH_OVERRIDES:
