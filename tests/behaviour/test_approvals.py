@@ -150,10 +150,17 @@ def test_the_webhook_hears_of_each_entry_once_and_in_harmless_words(start, tcp, 
     )
     socks = [proxy.dial(), proxy.dial()]
     for sock in socks:
-        sock.sendall(wire.request(f"http://deploy.test:{origin.port}/<!channel>\u009b2J", "deploy.test", "*A`&"))
+        sock.sendall(
+            wire.request(
+                f"http://deploy.test:{origin.port}/<!channel>\u009b2J;/../x",
+                "deploy.test",
+                "*A`&",
+                "X-HTTP-Method: DELETE",
+            )
+        )
     (entry,) = proxy.waiting(2)
     eventually(lambda: "answered 500" in proxy.output)
     what, how = f"`anonymous` asks for `?A?? deploy.test:{origin.port}`", f"egressgate approvals approve {entry['id']}"
     assert [body["text"] for body in bodies] == [f"{what}. To allow it: `{how}`"]
     assert ("channel" in str(bodies), "hunter2" in proxy.output) == (False, False)
-    assert "/<!channel>\\x9b2J" in proxy.cli("approvals", "list").stdout
+    assert "/<!channel>\\x9b2J;/../x [overridden by x-http-method]" in proxy.cli("approvals", "list").stdout

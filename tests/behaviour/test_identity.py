@@ -7,17 +7,8 @@ from contextlib import closing
 
 from tests.lab import wire
 from tests.lab.origins import echo
-from tests.lab.process import policy_text, rule
+from tests.lab.process import policy_text, raw, rule
 from tests.lab.waiting import eventually
-
-
-def raw(host, origin, **more):
-    return rule(host, origin.port, protocol="tcp", **more)
-
-
-def alive(sock):
-    sock.sendall(b"x")
-    return sock.recv(1) == b"x"
 
 
 def test_a_token_names_agent_and_principal_in_every_record_and_travels_no_further(start, web, route):
@@ -86,7 +77,7 @@ def test_revocation_and_expiry_cut_that_tokens_connections_only(start, tcp):
     revoked, kept, brief = (proxy.tunnel("allowed.test", origin.port, login) for login in logins)
     assert proxy.call("tokens/revoke", token=token).json()["revoked"]
     assert wire.read_to_end(revoked) == wire.read_to_end(brief) == b""
-    assert alive(kept)
+    assert wire.echoes(kept)
     assert proxy.connect(f"allowed.test:{origin.port}", logins[0]).outcome == (407, "bad_token")
     assert {record["agent"] for record in proxy.records("close", reason="revoked")} == {"revoked", "brief"}
     assert proxy.record("token", action="revoked", actor="admin", agent="revoked")
@@ -118,7 +109,8 @@ def test_an_address_carries_its_tokens_scope_and_revocation_for_one_instance(sta
     for instance, expected in (("another", anonymous), ("", bound)):
         proxy.stop()
         proxy.settings["instance"] = instance
-        assert proxy.start() and reasons() == expected  # noqa: PT018
+        proxy.start()
+        assert reasons() == expected
     with proxy.tunnel("a.test", origin.port, source="127.0.0.2") as sock:
         proxy.call("tokens/revoke", token=id)
         assert wire.read_to_end(sock) == b""
@@ -133,7 +125,7 @@ def test_a_halt_cuts_one_agent_or_all_until_it_is_lifted_and_survives_a_kill(sta
     target, one, other = f"a.lab.test:{origin.port}", proxy.login("one"), proxy.login("other")
     tunnels = [proxy.tunnel("a.lab.test", origin.port, *login) for login in ([one], [other], [])]
     assert proxy.cli("halt", "--agent", "one").stdout.startswith("HALTED one, by admin")
-    assert (wire.read_to_end(tunnels[0]), alive(tunnels[1]), alive(tunnels[2])) == (b"", True, True)
+    assert (wire.read_to_end(tunnels[0]), wire.echoes(tunnels[1]), wire.echoes(tunnels[2])) == (b"", True, True)
     proxy.call("halts")
     assert [wire.read_to_end(sock) for sock in tunnels[1:]] == [b"", b""]
     assert len(eventually(lambda: proxy.records("close", reason="halted")[2:])) == 1

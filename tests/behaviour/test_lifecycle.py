@@ -9,17 +9,8 @@ import pytest
 
 from tests.lab import wire
 from tests.lab.origins import echo
-from tests.lab.process import egressgate, policy_text, rule
+from tests.lab.process import egressgate, policy_text, raw
 from tests.lab.waiting import eventually
-
-
-def raw(host, origin, **more):
-    return rule(host, origin.port, **{"protocol": "tcp", **more})
-
-
-def is_alive(sock):
-    sock.sendall(b"x")
-    return sock.recv(1) == b"x"
 
 
 def test_a_reload_closes_the_tunnels_that_lost_their_rule_and_no_others(start, tcp, dns):
@@ -28,7 +19,7 @@ def test_a_reload_closes_the_tunnels_that_lost_their_rule_and_no_others(start, t
     dns.answers = {name: ["127.0.0.2"] for name in names}
     proxy = start([raw(name, origin) for name in names])
     tunnels = {name: proxy.tunnel(name, origin.port) for name in names}
-    assert all(map(is_alive, tunnels.values()))
+    assert all(map(wire.echoes, tunnels.values()))
     allow = [
         raw("kept.test", origin),
         raw("*.corp.test", origin),
@@ -42,7 +33,7 @@ def test_a_reload_closes_the_tunnels_that_lost_their_rule_and_no_others(start, t
         assert wire.read_to_end(tunnels[name]) == b""
         assert proxy.record("close", host=name, reason="revoked")
     eventually(lambda: origin.finished == 5)
-    assert all(is_alive(tunnels[name]) for name in names[:2])
+    assert all(wire.echoes(tunnels[name]) for name in names[:2])
 
 
 def test_a_reload_cuts_a_response_in_mid_stream(start, web, route):
@@ -76,7 +67,7 @@ def test_expiry_closes_what_is_open(start, tcp):
     proxy = start()
     proxy.reload(policy_text([raw("a.test", origin, expires=(datetime.now(UTC) + timedelta(seconds=4)).isoformat())]))
     with proxy.tunnel("a.test", origin.port) as sock:
-        assert is_alive(sock)
+        assert wire.echoes(sock)
         assert wire.read_to_end(sock) == b""
     assert proxy.record("close", reason="revoked")
     assert proxy.connect(f"a.test:{origin.port}").outcome == (403, "expired")
@@ -136,7 +127,7 @@ def test_a_broken_reload_keeps_the_last_good_policy_loudly(start, tcp):
         for broken in (policy_text([raw("new.test", origin)], ["http://x.test/"]), ""):
             record = proxy.reload(broken)
             assert (record["action"], record["policy"]) == ("rejected", digest)
-        assert is_alive(sock)
+        assert wire.echoes(sock)
     assert proxy.connect(f"new.test:{origin.port}").status == 403
     assert "POLICY NOT RELOADED" in proxy.output
     assert "egress.yaml:1: the file is empty" in proxy.admin("/api/v1/policy", proxy.token).json()["reload_error"]
@@ -170,7 +161,7 @@ def test_what_outlasts_the_drain_is_cut_and_recorded(start, tcp, signals):
     origin = tcp(echo)
     proxy = start([raw("a.test", origin)], drain_timeout="1s" if signals == [signal.SIGTERM] else "2m")
     with proxy.tunnel("a.test", origin.port) as sock:
-        assert is_alive(sock)
+        assert wire.echoes(sock)
         for number in signals:
             proxy.process.send_signal(number)
             time.sleep(0.3)

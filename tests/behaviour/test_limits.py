@@ -108,7 +108,8 @@ def test_connections_are_limited_per_client_and_in_all(start, tcp, cleanup):
     assert third.outcome == (429, "too_many_connections")
     assert connect("127.0.0.3")[1].status == 200
     assert "--max-connections" in connect("127.0.0.4")[1].json["detail"]
-    assert eventually(lambda: origin.connections >= 3) and origin.connections == 3  # noqa: PT018
+    eventually(lambda: origin.connections >= 3)
+    assert origin.connections == 3
     first.close()
     proxy.record("close")
     assert connect("127.0.0.2")[1].status == 200

@@ -44,6 +44,10 @@ def test_only_allowed_requests_reach_the_origin_and_as_they_were_sent(start, web
     ):
         with readable.open(proxy, origin) as sock:
             assert wire.ask(sock, readable.request(origin, path, method, header)).outcome == (403, reason)
+    smuggled = wire.request("/repos/evil", "allowed.test", "POST")
+    with readable.open(proxy, origin) as sock:
+        carrier = readable.request(origin, "/repos/acme/x", "GET", f"Content-Length: {len(smuggled)}")
+        assert wire.ask(sock, carrier + smuggled).outcome == (403, "ambiguous_request")
     assert (dns.questions, origin.connections) == ([], 0)
     paths = ["/@acme%2Fname", "/repos/acme//a%20b;v=1?q=../.."]
     for path in paths:

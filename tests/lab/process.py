@@ -38,6 +38,11 @@ def rule(host, port, **more):
     return {"host": host, "port": port, "protocol": "web", "resolves_to": ["127.0.0.0/8"], **more}
 
 
+def raw(host, origin, **more):
+    """An allow for an origin that does not speak HTTP."""
+    return rule(host, origin.port, **{"protocol": "tcp", **more})
+
+
 def policy_text(allow=(), deny=(), **more):
     return yaml.safe_dump({"egress": {"default": "deny", "allow": list(allow), "deny_explicit": list(deny), **more}})
 

@@ -58,6 +58,11 @@ def read_to_end(sock):
     return data
 
 
+def echoes(sock):
+    sock.sendall(b"x")
+    return sock.recv(1) == b"x"
+
+
 def request(target, host, method="GET", *headers):
     lines = [f"{method} {target} HTTP/1.1", *([f"Host: {host}"] if host else []), *headers]
     return ("\r\n".join(lines) + "\r\n\r\n").encode("utf-8", "surrogateescape")
