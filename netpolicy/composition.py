@@ -10,8 +10,11 @@ import yaml
 from msgspec import Struct
 
 from netpolicy import subnets
+from netpolicy.firewall.rules import parse_bridge
+from netpolicy.network import parse_name
 from netpolicy.shipped import shipped
 from proxy.errors import SetupError
+from proxy.settings import parse_endpoint
 from proxy.state import write_public
 
 COMPOSE_FILE = "egressgate.compose.yaml"
@@ -31,6 +34,13 @@ class Stack(Struct, frozen=True):
     outside_subnet: str
     admin: str
 
+    def __post_init__(self) -> None:
+        parse_name(self.network)
+        parse_bridge(self.bridge)
+        subnets.parse_subnet(self.subnet)
+        subnets.parse_subnet(self.outside_subnet)
+        parse_endpoint(self.admin)
+
 
 def find_compose_file(state_dir: Path) -> Path | None:
     """A project's own, from `init --compose`; or else the one that `up` keeps in the state folder."""
@@ -39,8 +49,9 @@ def find_compose_file(state_dir: Path) -> Path | None:
 
 def read_stack(path: Path) -> Stack:
     try:
-        return msgspec.convert(yaml.safe_load(path.read_bytes())["x-egressgate"], Stack)
-    except (OSError, yaml.YAMLError, KeyError, TypeError, msgspec.ValidationError) as error:
+        document = yaml.safe_load(path.read_bytes())
+        return msgspec.convert(document.get("x-egressgate", {}) if isinstance(document, dict) else {}, Stack)
+    except (OSError, yaml.YAMLError, msgspec.ValidationError, SetupError) as error:
         raise SetupError(
             f"The x-egressgate section of {path} cannot be read ({' '.join(str(error).split())}). "
             "Mend it, or delete the file and make it again."

@@ -22,7 +22,7 @@ _DEFAULTS = Limits()
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    command: Annotated[list[str], typer.Argument(metavar="CMD", help="The command, after --.")],
     image: Annotated[
         str, typer.Option("--image", metavar="IMAGE", envvar="EGRESSGATE_IMAGE", show_envvar=False)
     ] = DEFAULT_IMAGE,

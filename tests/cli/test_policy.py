@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -55,3 +56,13 @@ def test_explain_tells_a_person_which_line_decided():
 def test_offline_commands_do_not_import_mitmproxy():
     code = "import sys, egressgate.cli; print('mitmproxy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    "damage", [("10.213.0.0/22", "ten"), ("127.0.0.1:9128", "here"), ("x-egressgate:", "x-other:")]
+)
+def test_a_damaged_compose_file_is_a_clear_error(tmp_path, damage):
+    filled = re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", (ROOT / "compose/compose.yaml").read_text())
+    (tmp_path / "egressgate.compose.yaml").write_text(filled.replace(*damage))
+    result = egressgate("token", "list", cwd=tmp_path)
+    assert (result.returncode, "x-egressgate section" in result.stderr) == (2, True), result.stderr
