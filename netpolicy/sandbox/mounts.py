@@ -120,8 +120,7 @@ def _dangers(folder: Path, hidden: set[Path]) -> Iterator[tuple[Path, str]]:
 
 
 def _blank(target: str, is_folder: bool) -> Mount:
-    return (
-        Mount(target, None, "tmpfs", read_only=True)
-        if is_folder
-        else Mount(target, "/dev/null", "bind", read_only=True)
-    )
+    """An empty volume is root's, so it can be listed and not written. A tmpfs would keep the hidden folder's mode."""
+    if is_folder:
+        return Mount(target, None, "volume", no_copy=True)
+    return Mount(target, "/dev/null", "bind", read_only=True)

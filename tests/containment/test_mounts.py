@@ -78,7 +78,7 @@ def test_the_proxys_own_files_are_hidden_and_never_writable(tmp_path):
     put(policy := tmp_path / "egress.yaml")
     assert [(m["Target"], m["Type"]) for m in mount(tmp_path)] == [
         ("/workspace", "bind"),
-        ("/workspace/state", "tmpfs"),
+        ("/workspace/state", "volume"),
     ]
     with pytest.raises(SetupError, match="state folder"):
         mount(tmp_path / "state")

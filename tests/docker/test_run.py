@@ -102,7 +102,7 @@ def test_the_container_does_not_outlive_its_owner(stack, how):
 def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
     (stack.folder / ".env").write_text("KEY=hunter2")
     script = """
-        cat egress.yaml .env .egressgate/admin-token; ls .egressgate
+        cat egress.yaml .env .egressgate/admin-token; ls .egressgate && echo listed
         for place in / /workspace /workspace/.egressgate /output /tmp ~; do touch $place/new && echo wrote $place; done
     """
     try:
@@ -112,7 +112,8 @@ def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
     finally:
         (stack.folder / ".env").unlink()
     policy = (stack.folder / "egress.yaml").read_text()
-    assert said == policy + "wrote /output\nwrote /tmp\nwrote /home/sandbox\n"
+    assert said == policy + "listed\nwrote /output\nwrote /tmp\nwrote /home/sandbox\n"
+    assert stack.engine.client.volumes.list() == []
     assert (stack.folder / "out/new").stat().st_uid == USER
     assert "its own limits" in stack.egressgate("run", "--workspace", ".:rw", "--", "id").stderr
     assert "Docker socket" in stack.egressgate("run", "--output", stack.engine.folder, "--", "id").stderr
