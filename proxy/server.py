@@ -71,21 +71,21 @@ class Server:
             key=read_key(settings.audit_key_file),
         )
         log.listeners += [listener.offer for listener in (self._feed, self._mirror) if listener]
-        self._recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
+        recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
 
-        self._resolver = Resolver(settings.resolver, HostsFile(settings.hosts_file), settings.dns_timeout)
+        resolver = Resolver(settings.resolver, HostsFile(settings.hosts_file), settings.dns_timeout)
         store = Store(self.state.store, settings.instance_name)
         self.gate = Gate(
             policy,
             settings,
-            resolver=self._resolver,
+            resolver=resolver,
             store=store,
             vault=vault,
-            recorder=self._recorder,
+            recorder=recorder,
             metrics=metrics,
         )
         if settings.approval_webhook:
-            webhook, recordable = Webhook(settings.approval_webhook), self._recorder.without_unwanted_path
+            webhook, recordable = Webhook(settings.approval_webhook), recorder.without_unwanted_path
             self.gate.approvals.on_new = lambda entry: webhook.announce(recordable(entry.to_dict()))
         self.acceptor = Acceptor(self.gate, Front(self.gate, Engine(master, self.gate)))
         self._reloader = Reloader(files, self.gate)
@@ -131,7 +131,7 @@ class Server:
         for connection in self.gate.connections:
             connection.cut(Reason.SHUTDOWN)
             self.gate.leave(connection)
-        self._recorder.tick()
+        self.gate.recorder.tick()
         self.gate.store.database.flush_now()
         self._feed.close()
         if self._mirror:
@@ -143,7 +143,7 @@ class Server:
         for chore in self._chores:
             chore.cancel()
         await self._admin.stop()
-        await self._resolver.close()
+        await self.gate.resolver.close()
 
     def _serve_dns(self, endpoint: Endpoint) -> str:
         stub, tcp = DnsStub(self.gate), bind(endpoint, "--dns-listen")

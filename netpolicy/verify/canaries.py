@@ -5,11 +5,12 @@ import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ipaddress import IPv4Network
-from pathlib import Path
 from typing import Any
 
 import docker
 
+from netpolicy.firewall.firewall import families
+from netpolicy.firewall.rules import Family
 from netpolicy.network import Network, lookup, outside_name
 from netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
 from netpolicy.verify.launch import launched, probe_options
@@ -28,7 +29,7 @@ class Trial:
         self._client = client
         self._network = network
         self._runtime = runtime
-        self._ipv6 = _WITH_IPV6 if Path("/proc/net/if_inet6").exists() else {}
+        self._ipv6 = _WITH_IPV6 if Family.IPV6 in families() else {}
         self._secret = f"verify-{secrets.token_hex(6)}"
         self.port = random.randrange(20000, 30000)
         self.outside = str(_OUTSIDE[random.randrange(1, 255)])

@@ -47,6 +47,11 @@ async def closing(gate: Gate, event: str, records: list[Record]) -> None:
     gate.review()
     for record in records:
         gate.recorder.write(event, record)
+    await save(gate)
+
+
+async def save(gate: Gate) -> None:
+    """Write out a change that is already in force."""
     try:
         await gate.store.database.flush()
     except StoreError as error:

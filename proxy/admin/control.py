@@ -10,11 +10,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from proxy.admin import auth
-from proxy.admin.actions import checked, closing, opening, read_body
+from proxy.admin.actions import checked, closing, opening, read_body, save
 from proxy.gate.approvals import Pending
 from proxy.gate.gate import Gate
 from proxy.policy.agents import parse_agent_pattern
-from proxy.store.database import StoreError
 from proxy.store.store import EVERYONE, Halt
 from proxy.units import format_time
 
@@ -46,13 +45,10 @@ class ControlRoutes:
 
     async def approve(self, request: Request) -> Response:
         actor, asked = auth.require(request, auth.APPROVE), await read_body(request, Approve)
-        entry, database = self._entry(request), self._gate.store.database
-        if database.failing or not self._gate.approvals.approve(entry, actor, asked.seconds):
+        entry = self._entry(request)
+        if self._gate.store.database.failing or not self._gate.approvals.approve(entry, actor, asked.seconds):
             raise HTTPException(503, "The store or the audit log cannot be written, so this was not done.")
-        try:
-            await database.flush()
-        except StoreError as error:
-            raise HTTPException(503, f"This is in force, but would not yet survive a restart. {error}") from None
+        await save(self._gate)
         return JSONResponse(entry.to_dict())
 
     async def deny(self, request: Request) -> Response:

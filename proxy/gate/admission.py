@@ -55,10 +55,9 @@ class Admission:
                     await self._await_approval(passage)
                 self._check_budgets(passage.decision)
                 await self._resolve(passage)
-                passage.decision = self._judge(passage)
-                await self._fetch_secret(passage)
                 # Judged again after every wait, because a reload may have come meanwhile.
                 passage.decision = self._judge(passage)
+                await self._fetch_secret(passage)
                 if passage.decision.matched == rule and passage.decision.passes:
                     break
                 self._check_request(passage.decision)
@@ -165,6 +164,7 @@ class Admission:
             except SecretUnavailable as error:
                 detail = f"The secret {rule.credential.secret} cannot be added: {error}. Tell the proxy's operator."
                 raise self._refuse(passage.decision.overruled(Reason.SECRET_UNAVAILABLE, detail)) from None
+            passage.decision = self._judge(passage)  # That was a wait too.
 
     def _check_budgets(self, decision: Decision, *, spend: bool = False) -> None:
         if not (decision.matched and decision.matched.limits):

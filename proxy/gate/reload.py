@@ -43,6 +43,7 @@ class Reloader:
         self._asked = asyncio.Event()
         self.problem: str | None = None
         """Why the files on disk are not in force, while they are not."""
+        gate.metrics.stale_policy.set_function(lambda: self.problem is not None)
 
     def ask(self) -> None:
         """Reload now, changed or not."""
@@ -72,13 +73,11 @@ class Reloader:
             return None  # Changed again while it was read: the next poll comes back to it.
         self._gate.enforce(policy)
         self.problem = None
-        self._gate.metrics.stale_policy.set(0)
         logger.info("Reloaded: %s", policy)
         return None
 
     def _reject(self, problem: str) -> None:
         self.problem = problem
-        self._gate.metrics.stale_policy.set(1)
         self._gate.recorder.policy_rejected(problem)
         logger.error(
             "POLICY NOT RELOADED. The last good one (%s) stays in force.\n%s",
