@@ -101,11 +101,15 @@ def started(
     stderr: Sink,
     address: IPv4Address | None = None,
 ) -> Iterator[Running]:
+    """`options` are those of `containers.create`, and `endpoint_options`: driver options for the network endpoint."""
     name = options.get("name") or new_name()
     options = options | {"name": name, "stdin_open": True}
-    if address:
+    endpoint_options = options.pop("endpoint_options", None)
+    if address or endpoint_options:
         options["networking_config"] = {
-            options["network"]: client.api.create_endpoint_config(ipv4_address=str(address))
+            options["network"]: client.api.create_endpoint_config(
+                ipv4_address=address and str(address), driver_opt=endpoint_options
+            )
         }
     with if_orphaned(remove, engine.address(), name):
         try:
