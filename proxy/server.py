@@ -9,9 +9,11 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 
 from proxy.addon import ca
 from proxy.addon.internals.engine import Engine, Master, embed, signing_certificate
+from proxy.admin import auth
 from proxy.admin.api import Api
 from proxy.admin.app import AdminServer, make_app
 from proxy.admin.console.activity import Activity
@@ -33,6 +35,7 @@ from proxy.gate.secret_sources import load_sources
 from proxy.gate.shared_approvals import SharedApprovals
 from proxy.gate.vault import Vault
 from proxy.gate.webhook import Webhook
+from proxy.governing import Governing, describe
 from proxy.heap import Heap
 from proxy.listeners.acceptor import Acceptor
 from proxy.listeners.direct import Direct
@@ -42,6 +45,7 @@ from proxy.listeners.front import Front
 from proxy.listeners.ports import bind
 from proxy.policy.decision import Reason
 from proxy.policy.destination import parse_address
+from proxy.policy.needs import needs_of
 from proxy.policy.policy import Mode
 from proxy.settings import Endpoint, Settings
 from proxy.state import StateDir, Whereabouts, read_token
@@ -49,6 +53,7 @@ from proxy.store.database import StoreError
 from proxy.store.redis import RedisDatabase
 from proxy.store.shared import SharedStore
 from proxy.store.store import Store
+from proxy.store.tokens import key_of
 from proxy.text import plural
 
 logger = logging.getLogger(__name__)
@@ -104,7 +109,34 @@ class Server:
         self._doors = Doors(self.gate, Direct(self.gate, engine))
         self._reloader = Reloader(files, self.gate, self._doors.follow)
         console = ConsoleRoutes(self.gate, activity)
-        api = Api(token, self.gate, self._reloader, self._feed, bundle, lambda: self._doors.endpoints, console.routes)
+        origin_roots = roots.read_text() if settings.origin_ca else None
+
+        def governing() -> Governing:
+            sources = vault.sources.values()
+            commands = [Path(word) for source in sources for word in source.command if Path(word).exists()]
+            public = [
+                *files.as_read,
+                settings.hosts_file,
+                *settings.origin_ca,
+                *settings.upstream_ca,
+                settings.store_ca,
+            ]
+            private = [settings.secrets, settings.ca_key_file, settings.admin_token_file, settings.audit_key_file]
+            private += [source.file for source in sources]
+            return describe(
+                self.state.path, filter(None, [*public, *commands, settings.audit_path]), filter(None, private)
+            )
+
+        api = Api(
+            {key_of(self.state.ensure_guard_token()): auth.GUARD, key_of(token): auth.ROOT},
+            self.gate,
+            self._reloader,
+            self._feed,
+            lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
+            governing,
+            lambda: self._doors.endpoints,
+            console.routes,
+        )
         self._app = make_app(api, self.gate)
 
     def start(self, listening: list[Endpoint]) -> None:

@@ -31,6 +31,8 @@ class StateDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.admin_token = path / ADMIN_TOKEN
+        self.guard_token = path / "guard" / "token"
+        """In a folder of its own, which is all of the state that the guard's container sees."""
         self.ca_key = path / "ca.key"
         self.ca_certificate = path / "ca.pem"
         self.ca_bundle = path / "ca-bundle.pem"
@@ -46,8 +48,13 @@ class StateDir:
                 (self.path / ".gitignore").write_text("*\n")
 
     def ensure_admin_token(self) -> str:
-        ensure_secret(self.admin_token, lambda: f"{secrets.token_urlsafe(32)}\n".encode())
-        return read_token(self.admin_token)
+        return _ensure_token(self.admin_token)
+
+    def ensure_guard_token(self) -> str:
+        """Return the token with which a firewall guard may report, and do nothing else."""
+        with _explained(self.guard_token):
+            self.guard_token.parent.mkdir(mode=0o700, exist_ok=True)
+        return _ensure_token(self.guard_token)
 
     def announce(self, whereabouts: Whereabouts) -> None:
         write_public(self._whereabouts, msgspec.json.encode(whereabouts))
@@ -68,6 +75,11 @@ def read_token(path: Path) -> str:
     if not _TOKEN.fullmatch(token):
         raise SetupError(f"The admin token in {path} must be one word of at least 16 ASCII characters. {fix}")
     return token
+
+
+def _ensure_token(path: Path) -> str:
+    ensure_secret(path, lambda: f"{secrets.token_urlsafe(32)}\n".encode())
+    return read_token(path)
 
 
 def ensure_secret(path: Path, make: Callable[[], bytes]) -> bytes:

@@ -124,7 +124,9 @@ def halt(
 def add(
     api: AdminClient,
     name: Name,
-    scope: Annotated[list[str], typer.Option("--scope", metavar="SCOPE", help="read, approve, issue:PATTERN or all.")],
+    scope: Annotated[
+        list[str], typer.Option("--scope", metavar="SCOPE", help="read, approve, issue:PATTERN, report or all.")
+    ],
 ) -> None:
     """Print a new admin token, for --admin-token-file."""
     print(api.call("POST", "admins", {"name": name, "scopes": scope})["token"])

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 import msgspec
 from starlette.applications import Starlette
@@ -23,10 +23,12 @@ from proxy.audit.feed import Feed
 from proxy.audit.tail import Filter, parse_since, tail
 from proxy.gate.gate import Gate
 from proxy.gate.reload import Reloader
+from proxy.governing import Governing
 from proxy.policy.destination import Malformed
-from proxy.policy.needs import needs_of
+from proxy.policy.needs import Needs
 from proxy.reports import GuardReport
 from proxy.settings import Endpoint
+from proxy.store.store import Admin
 
 _HEARTBEAT = 15
 
@@ -36,19 +38,21 @@ class Api:
 
     def __init__(
         self,
-        token: str,
+        built_in: Mapping[str, Admin],
         gate: Gate,
         reloader: Reloader,
         feed: Feed,
-        ca_bundle: str,
+        needs: Callable[[str | None], Needs],
+        governing: Callable[[], Governing],
         doors: Callable[[], list[Endpoint]] = list,
         more_routes: Sequence[Route] = (),
     ) -> None:
-        self._token = token
+        self._built_in = built_in
         self._gate = gate
         self._reloader = reloader
         self._feed = feed
-        self._ca_bundle = ca_bundle
+        self._needs = needs
+        self._governing = governing
         self._doors = doors
         self._firewall = FirewallReports(gate.recorder, gate.metrics)
         routes = [
@@ -56,6 +60,7 @@ class Api:
             Route("/explain", self.explain),
             Route("/policy", self.policy),
             Route("/sandbox", self.sandbox),
+            Route("/governing", self.governing),
             Route("/decisions", self.decisions),
             Route("/decisions/live", self.live_decisions),
             Route("/records", self.records),
@@ -73,7 +78,10 @@ class Api:
             )
         if not self._gate.store.stale:
             await self._gate.store.catch_up()  # So that it makes no difference which replica is asked.
-        if admin := auth.authenticate(headers.get("Authorization", ""), self._token, self._gate.store):
+        if admin := auth.authenticate(headers.get("Authorization", ""), self._built_in, self._gate.store):
+            if auth.only_reports(admin) and scope["path"] != scope["root_path"] + "/firewall":
+                error = f"The admin token {admin.name} may only report on a firewall. Use another."
+                return await JSONResponse({"error": error}, 403)(scope, receive, send)
             return await self._app({**scope, "admin": admin}, receive, send)
         error = "Send an admin token as `Authorization: Bearer TOKEN`. One is in the state folder, in admin-token."
         return await JSONResponse({"error": error}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
@@ -103,7 +111,12 @@ class Api:
     async def sandbox(self, request: Request) -> Response:
         agent = request.query_params.get("agent")
         auth.require(request, auth.READ, agent=agent)
-        return JSONResponse(msgspec.to_builtins(needs_of(self._gate.policy, agent, self._ca_bundle)))
+        return JSONResponse(msgspec.to_builtins(self._needs(agent)))
+
+    def governing(self, request: Request) -> Response:
+        """Not a coroutine, so that the files are looked at in a thread."""
+        auth.require(request, auth.READ, agent=request.query_params.get("agent"))
+        return JSONResponse(msgspec.to_builtins(self._governing()))
 
     async def policy(self, request: Request) -> Response:
         return JSONResponse({**self._gate.policy.to_dict(), "reload_error": self._reloader.problem})
@@ -128,7 +141,7 @@ class Api:
 
     async def firewall(self, request: Request) -> Response:
         if request.method == "POST":
-            auth.require(request)
+            auth.require(request, auth.REPORT)
             self._firewall.receive(await read_body(request, GuardReport))
         guards = msgspec.to_builtins(self._firewall.latest())
         return JSONResponse({"guards": guards, "doors": [str(door) for door in self._doors()]})

@@ -1,6 +1,6 @@
 """Who is calling the API, and what they may do. Whoever starts sandboxes need not be able to approve their requests."""
 
-import hmac
+from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -9,25 +9,28 @@ from proxy.policy.agents import matches, parse_agent_pattern
 from proxy.store.store import Admin, Store
 from proxy.store.tokens import key_of
 
-READ, APPROVE, ISSUE, ALL = "read", "approve", "issue:", "all"
+READ, APPROVE, ISSUE, REPORT, ALL = "read", "approve", "issue:", "report", "all"
 ROOT = Admin("admin", (ALL,))
 """Whoever has the token in the state folder."""
+GUARD = Admin("guard", (REPORT,))
+"""Whoever has the guard's token, which is in the state folder too."""
 
 
 def parse_scope(text: str) -> str:
     if text.startswith(ISSUE):
         return ISSUE + parse_agent_pattern(text.removeprefix(ISSUE))
-    if text not in (READ, APPROVE, ALL):
-        raise ValueError(f"a scope is {READ}, {APPROVE}, {ISSUE}PATTERN or {ALL}")
+    if text not in (READ, APPROVE, REPORT, ALL):
+        raise ValueError(f"a scope is {READ}, {APPROVE}, {ISSUE}PATTERN, {REPORT} or {ALL}")
     return text
 
 
-def authenticate(authorization: str, root_token: str, store: Store) -> Admin | None:
+def authenticate(authorization: str, built_in: Mapping[str, Admin], store: Store) -> Admin | None:
+    """Return who this header names. `built_in` holds the tokens that are in files, by their keys."""
     scheme, _, token = authorization.partition(" ")
     if scheme.lower() != "bearer":
         return None
     key = key_of(token.strip())
-    return ROOT if hmac.compare_digest(key, key_of(root_token)) else store.admins.get(key)
+    return built_in.get(key) or store.admins.get(key)
 
 
 def caller(request: Request) -> Admin:
@@ -39,6 +42,10 @@ def may(admin: Admin, *scopes: str, agent: str | None = None) -> bool:
     """Whether it has any of these scopes, or may issue tokens for `agent`."""
     issuing = (scope.removeprefix(ISSUE) for scope in admin.scopes if scope.startswith(ISSUE))
     return bool({ALL, *scopes} & set(admin.scopes)) or any(matches(agent, pattern) for pattern in issuing)
+
+
+def only_reports(admin: Admin) -> bool:
+    return set(admin.scopes) == {REPORT}
 
 
 def require(request: Request, *scopes: str, agent: str | None = None) -> str:

@@ -15,7 +15,7 @@ class Needs(Struct, frozen=True):
     """Only if one of its rules inspects."""
 
 
-def needs_of(policy: Policy, agent: str | None, ca_bundle: str) -> Needs:
+def needs_of(policy: Policy, agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> Needs:
     rules = [rule for rule in policy.allows if rule.inspect and includes(rule.agents, agent)]
     names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}
     return Needs(dict.fromkeys(sorted(names), _PLACEHOLDER), ca_bundle if rules else None)

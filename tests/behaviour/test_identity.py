@@ -27,7 +27,7 @@ def test_a_token_names_agent_and_principal_in_every_record_and_travels_no_furthe
         assert proxy.get("allowed.test", origin.port, "/", *others).outcome == (403, "wrong_agent")
     assert origin.connections == 1
     proxy.stop()
-    assert not any(token.encode() in path.read_bytes() for path in proxy.state.iterdir())
+    assert not any(token.encode() in path.read_bytes() for path in proxy.state.rglob("*") if path.is_file())
 
 
 def test_a_bad_token_is_407_even_where_none_is_needed(start, tcp, dns):
@@ -174,6 +174,29 @@ def test_each_admin_scope_can_do_its_own_job_and_no_other(start):
     assert proxy.cli("admin", "add", "late", "--scope", "write").returncode == 2
     assert proxy.cli("admin", "remove", "boss").returncode == 0
     assert proxy.call("policy", tokens["boss"], "GET").status_code == 401
+
+
+def test_the_guards_token_can_only_report(start):
+    proxy = start()
+    named = proxy.call("admins", name="second-guard", scopes=["report"]).json()["token"]
+    report = {"bridge": "br0", "proxy": "10.0.0.2:3128", "drift": [], "sightings": [], "dropped": 0}
+    for token in ((proxy.state / "guard/token").read_text().strip(), named):
+        assert proxy.call("firewall", token, **report).json()["guards"][0]["report"] == report
+        assert proxy.call("firewall", token, "GET").status_code == 200
+        for route in (
+            "policy",
+            "whoami",
+            "decisions",
+            "records",
+            "tokens",
+            "approvals",
+            "governing",
+            "firewall/../policy",
+        ):
+            assert proxy.call(route, token, "GET").status_code == 403, route
+        for route in ("halts", "halts/lift", "tokens", "tokens/revoke", "admins"):
+            assert proxy.call(route, token, agent="ci-1").status_code == 403, route
+    assert proxy.call("halts", method="GET").json() == {"halts": []}
 
 
 def test_a_store_that_cannot_be_written_holds_up_no_traffic_and_opens_nothing(start, tcp):
