@@ -4,6 +4,8 @@ import threading
 
 from dnslib import AAAA, QTYPE, RCODE, RR, A, DNSRecord
 
+from tests.lab.ports import free_port
+
 
 class Dns:
     """A resolver that remembers every question. Names that it was not told about are at 127.0.0.1."""
@@ -14,7 +16,7 @@ class Dns:
         self.ttl = 60
         self.questions = []
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        self._socket.bind((host, port))
+        self._socket.bind((host, port or free_port()))
         self._socket.settimeout(0.1)
         self.address = f"{host}:{self._socket.getsockname()[1]}"
         self._open = True

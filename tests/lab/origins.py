@@ -11,6 +11,8 @@ from urllib.parse import parse_qs, quote, urlsplit
 
 import trustme
 
+from tests.lab.ports import free_port
+
 CA = trustme.CA()
 BLOCK = random.Random(1).randbytes(2**20)
 
@@ -45,7 +47,7 @@ class Tcp:
         self.heard = bytearray()
         self._talk, self._tls = talk or self._listen, tls
         self._socket = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
+            (host, port or free_port()), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
         )
         self.port = self._socket.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()

@@ -1,12 +1,10 @@
 import json
 import os
-import random
 import signal
 import socket
 import ssl
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -16,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.lab import wire
 from tests.lab.forking import Forked
 from tests.lab.origins import CA
+from tests.lab.ports import free_port
 from tests.lab.waiting import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -35,12 +34,9 @@ def egressgate(*arguments, cwd=None, timeout=120, **environment):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
-def free_port():
-    """Below the range from which the kernel gives ports to other tests."""
-    for _ in range(100):
-        with suppress(OSError), socket.create_server(("127.0.0.1", random.randrange(10000, 30000))) as probe:
-            return probe.getsockname()[1]
-    raise AssertionError("no free port")
+def with_own_port(value):
+    """Port 0 becomes one of ours. The kernel's choice is free for one protocol only, and only until a stop."""
+    return f"{value[:-1]}{free_port()}" if isinstance(value, str) and value.endswith(":0") else value
 
 
 def rule(host, port, **more):
@@ -73,11 +69,15 @@ class Proxy:
 
     def command(self):
         if self.flavour == "mitmdump":
-            options = [f"--set=egress_{name}={value}" for name, value in self.settings.items()]
-            own = ["--listen-host=127.0.0.1", "--listen-port=0", f"--set=confdir={self.folder / 'mitmproxy'}"]
+            options = [f"--set=egress_{name}={with_own_port(value)}" for name, value in self.settings.items()]
+            own = [
+                "--listen-host=127.0.0.1",
+                f"--listen-port={free_port()}",
+                f"--set=confdir={self.folder / 'mitmproxy'}",
+            ]
             return [BIN / "mitmdump", *own, *self.arguments, "-s", ADDON, *options]
         flags = [
-            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={with_own_port(value)}")
             for name, value in ({"listen": "127.0.0.1:0"} | self.settings).items()
             if value is not None
         ]
