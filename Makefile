@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run up down test lint format lock bench soak fuzz
+.PHONY: setup run up down test test-current-engine lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -19,6 +19,10 @@ up down: $(READY)
 # make test ARGS="-k relay"
 test: $(READY)
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+
+# The Docker tests again, on a current engine. It needs root, apt and micromamba.
+test-current-engine: $(READY)
+	scripts/current-engine $(BIN)/pytest tests/docker $(ARGS)
 
 # make bench ARGS="--only tunnels bulk"; docs/performance.md says what these three need.
 bench: $(READY)
