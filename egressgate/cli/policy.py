@@ -89,6 +89,7 @@ def _describe(decision: Decision) -> None:
         "expires": decision.passes and rule and rule.expires and f"{rule.expires:%Y-%m-%d %H:%M} UTC",
         "requests": decision.passes and rule and ", ".join(map(str, rule.requests)),
         "secret": decision.passes and rule and rule.credential and rule.credential.secret,
+        "keeps": decision.passes and rule and rule.credential and ", ".join(rule.credential.keep),
         "limits": decision.passes and rule and rule.limits and str(rule.limits),
         "why": decision.detail,
     }

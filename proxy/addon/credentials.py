@@ -6,6 +6,8 @@ from urllib.parse import quote, quote_plus
 from mitmproxy import http
 
 from proxy.gate.connection import Permit
+from proxy.policy.request import encode
+from proxy.policy.stripping import Stripper
 from proxy.policy.terms import Credential
 
 _REDACTED = b"REDACTED"
@@ -13,6 +15,7 @@ _REDACTED = b"REDACTED"
 
 class Injection:
     def __init__(self, credential: Credential, secret: str) -> None:
+        self._stripper = Stripper(credential)
         self._header = credential.header
         self._value = credential.header_value(secret)
         plain = {secret, self._value.removeprefix("Basic ").rstrip("=")} if credential.basic is not None else {secret}
@@ -25,14 +28,15 @@ class Injection:
         return cls(rule.credential, permit.secret) if rule and rule.credential and permit.secret else None
 
     def add_to(self, request: http.Request) -> None:
-        """In place of all that the sandbox sent under that name, in any spelling that an origin may take for it."""
-        self.make_room_in(request.headers)
-        request.headers[self._header] = self._value
+        """Put the secret in place of the sandbox's own credentials."""
+        request.path = self._stripper.target(request.path)
+        self.strip(request.headers)
+        if self._stripper.adds_secret(request.headers.items(multi=True)):
+            request.headers[self._header] = self._value
 
-    def make_room_in(self, headers: http.Headers) -> None:
-        for name in list(headers):
-            if name.lower().replace("_", "-") == self._header.lower().replace("_", "-"):
-                del headers[name]
+    def strip(self, headers: http.Headers) -> None:
+        rest = self._stripper.headers(headers.items(multi=True))
+        headers.fields = tuple((encode(name), encode(value)) for name, value in rest)
 
     def hide_from(self, request: http.Request, response: http.Response) -> None:
         """The request has been sent, and whoever sees the flow from here on has no need of the secret."""

@@ -90,7 +90,7 @@ class Enforcer:
                 if name.title() in _ONLY_IN_A_HEAD or Call("", "", [(name, "")]).overrides:
                     trailers.pop(name, None)
             if injection := self.allowed[flow].injection:
-                injection.make_room_in(trailers)
+                injection.strip(trailers)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response

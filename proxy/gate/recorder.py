@@ -13,6 +13,7 @@ from proxy.gate.metrics import Metrics
 from proxy.policy.decision import Decision, Reason
 from proxy.policy.destination import spelling
 from proxy.policy.policy import Policy
+from proxy.policy.stripping import Stripper
 from proxy.text import printable
 
 _MAX_PATH = 1024
@@ -33,8 +34,9 @@ class Recorder(Journal):
             record["upstream"] = passage.upstream
         if permit.approval:
             record["approval"] = permit.approval.id
-        if permit.secret and (rule := permit.decision.matched) and rule.credential:
-            record["credential"] = rule.credential.secret
+        credential = permit.decision.matched and permit.decision.matched.credential
+        if permit.secret and permit.call and credential and Stripper(credential).adds_secret(permit.call.headers):
+            record["credential"] = credential.secret
         return record
 
     def allowed(self, decision: Decision, record: Record) -> bool:

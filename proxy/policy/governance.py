@@ -14,6 +14,7 @@ from proxy.policy.values import read_list, read_mapping, read_text
 SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _HEADER = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _FRAMING = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te", "trailer")
+_KEPT_NAME = re.compile(r"(?=.*[A-Za-z0-9])[A-Za-z0-9$_.-]{1,64}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 
 
@@ -49,7 +50,8 @@ def read_credential(node: Node | None) -> Credential | None:
     if node is None:
         return None
     fields = read_mapping(node, "`credential`", Credential.__struct_fields__)
-    texts = {key: read_text(value, key) for key, value in fields.items()}
+    keep = tuple(read_text(item, "keep") for item in read_list(fields.get("keep")))
+    texts = {key: read_text(value, key) for key, value in fields.items() if key != "keep"}
     texts["secret"] = texts.get("secret", "").lower()
     header, value, user = texts.get("header", "x"), texts.get("value", "{secret}"), texts.get("basic", "x")
     problems = {
@@ -64,13 +66,15 @@ def read_credential(node: Node | None) -> Credential | None:
         and "takes in `basic` a user name with no colon, and then no `header` or `value`",
         "placeholder": not _VARIABLE.fullmatch(texts.get("placeholder", "x"))
         and "needs a `placeholder` that is a variable's name, such as GH_TOKEN",
+        "keep": not all(map(_KEPT_NAME.fullmatch, keep))
+        and "takes in `keep` a list of whole names of headers or query parameters, such as [Authorization, key]",
     }
     for key, problem in problems.items():
         if problem:
             raise Mistake(fields.get(key, node).line, f"this credential {problem}.")
     if header.lower() != "authorization" and "header" in texts:
         texts.setdefault("value", "{secret}")
-    return Credential(**texts)
+    return Credential(**texts, keep=keep)
 
 
 def _read_some[T](node: Node, key: str, parse: Callable[[str], T]) -> list[T]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from proxy.policy import agents, calls
 from proxy.policy.addresses import faces
@@ -16,6 +16,7 @@ from proxy.policy.destination import Address, Destination, Host, Malformed, pars
 from proxy.policy.expectations import Expectation, Failure
 from proxy.policy.request import parse_target, parse_url
 from proxy.policy.rules import Rule, RuleIndex
+from proxy.policy.stripping import fold_name
 from proxy.policy.twins import cancellations
 from proxy.policy.vetting import OFFLINE, Site, vet
 from proxy.text import plural, printable
@@ -184,8 +185,16 @@ class Policy:
         for rules in (self.allows, self.denies):
             digest.update(b"\n")
             for rule in rules:
-                digest.update(encoder.encode(replace(rule, source="", accept=())))
+                digest.update(encoder.encode(_meaning(rule)))
         return digest.hexdigest()[:16]
+
+
+def _meaning(rule: Rule) -> Rule:
+    """Return the rule as the digest sees it. An unused key is left out, so that older policies keep their digests."""
+    credential = rule.credential and asdict(rule.credential)
+    if credential and (keep := credential.pop("keep")):
+        credential["keep"] = sorted(set(map(fold_name, keep)))
+    return replace(rule, source="", accept=(), credential=credential)
 
 
 def _choose(rules: list[Rule], destination: Destination, now: float, asker: Asker, call: Call | None) -> Decision:

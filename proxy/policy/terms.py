@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from proxy.units import format_size, parse_count, parse_duration, parse_size
 
+PLACEHOLDER = "added-by-egressgate"
+"""The dummy value of a `placeholder` variable."""
 _PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 
 
@@ -17,6 +19,8 @@ class Credential(Struct, frozen=True):
     value: str = "Bearer {secret}"
     basic: str | None = None
     placeholder: str | None = None
+    keep: tuple[str, ...] = ()
+    """The headers and query parameters in which the sandbox may send a credential of its own."""
 
     def header_value(self, secret: str) -> str:
         if self.basic is None:

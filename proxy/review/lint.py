@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum, auto
+from itertools import filterfalse
 
 from msgspec import Struct
 
@@ -14,6 +15,7 @@ from proxy.policy.patterns import NamePattern, Pattern, RangePattern, covers
 from proxy.policy.policy import Mode, Policy
 from proxy.policy.problems import Problem, quoted
 from proxy.policy.rules import Rule
+from proxy.policy.stripping import Stripper
 from proxy.review import samples
 from proxy.review.risks import WHY, Risk, rented_below, risks_of
 
@@ -32,6 +34,7 @@ class Code(StrEnum):
     REPORT_MODE = auto()
     EMPTY_TEST = auto()
     UNKNOWN_ACCEPT = auto()
+    UNUSED_KEEP = auto()
 
 
 CODES: tuple[str, ...] = (*Code, *Risk)
@@ -96,6 +99,9 @@ def _upkeep(rule: Rule, now: float) -> Remarks:
         yield Code.EXPIRED, f"rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Remove it, or extend it."
     elif rule.expired(now + _SOON):
         yield Code.EXPIRES_SOON, f"rule {rule.id} ends at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend it, or let it go."
+    if rule.credential:
+        for name in filterfalse(Stripper(rule.credential).would_remove, rule.credential.keep):
+            yield Code.UNUSED_KEEP, f"`keep` names {quoted(name)}, which is never removed. Check its spelling."
     for code in sorted(set(rule.accept) - set(CODES)):
         yield Code.UNKNOWN_ACCEPT, f"`accept` names no warning {quoted(code)}. The codes are {', '.join(CODES)}."
 

@@ -35,6 +35,7 @@ _CREDENTIAL = {
     "value": (_TEXT, 'Default: "Bearer {secret}".'),
     "basic": (_TEXT, "A user name, for Basic authentication."),
     "placeholder": (_TEXT, "A variable that sandboxes get with a dummy value."),
+    "keep": (_some(_TEXT), "Headers and query parameters in which the sandbox may send a credential of its own."),
 }
 _LIMITS = {"requests": (_TEXT, "Such as 60/minute."), "upload": (_TEXT, "Such as 10MiB/hour.")}
 _RULE = {

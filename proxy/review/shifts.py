@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.rules import Protocol
-from proxy.policy.terms import Rate
+from proxy.policy.stripping import fold_name
+from proxy.policy.terms import Credential, Rate
 
 
 class Direction(StrEnum):
@@ -50,7 +53,7 @@ def shifts(before: Decision, after: Decision) -> Iterator[Shift]:
     if was and now:
         yield from _terms(before, after)
     elif now and after.matched and after.matched.credential:
-        yield Shift(Direction.WIDER, "credential", f"adds the secret {after.matched.credential.secret}")
+        yield from _credentials(None, after.matched.credential)
     elif was == now and (before.reason is Reason.EXPLICIT_DENY) != (after.reason is Reason.EXPLICIT_DENY):
         yield from _deny_alone(before, after)
 
@@ -70,11 +73,7 @@ def _terms(before: Decision, after: Decision) -> Iterator[Shift]:
         yield _either(before.inspect, "inspect", "is no longer inspected", "is now inspected")
     if before.protocol != after.protocol:
         yield _either(after.protocol is Protocol.TCP, "protocol", "carries any protocol", "carries only TLS and HTTP")
-    if (had := old and old.credential) != (has := new and new.credential):
-        if has:
-            yield Shift(Direction.WIDER, "credential", f"adds the secret {has.secret}{' in a new way' * bool(had)}")
-        elif had:
-            yield Shift(Direction.WIDER, "credential", f"lets the sandbox send its own in place of {had.secret}")
+    yield from _credentials(old.credential if old else None, new.credential if new else None)
     for what in ("requests", "upload"):
         limits = [getattr(rule.limits, what) if rule and rule.limits else None for rule in (old, new)]
         if limits[0] != limits[1]:
@@ -85,6 +84,19 @@ def _terms(before: Decision, after: Decision) -> Iterator[Shift]:
         yield _either(gateway, "addresses", "may reach the Docker host", "may no longer reach the Docker host")
     if (port := new and new.listen) != (old and old.listen):
         yield Shift(Direction.NEITHER, "listen", f"listens on {f'port {port}' if port else 'no port'}")
+
+
+def _credentials(old: Credential | None, new: Credential | None) -> Iterator[Shift]:
+    if new is None:
+        if old:
+            yield Shift(Direction.WIDER, "credential", f"lets the sandbox send its own in place of {old.secret}")
+        return
+    if old is None or replace(old, keep=()) != replace(new, keep=()):
+        yield Shift(Direction.WIDER, "credential", f"adds the secret {new.secret}{' in a new way' * bool(old)}")
+    were, are = ({fold_name(name): name for name in each.keep} if each else {} for each in (old, new))
+    for folded in sorted(were.keys() ^ are.keys()):
+        own = f"its own {(were | are)[folded]}"
+        yield _either(folded in are, "keep", f"lets the sandbox send {own}", f"no longer lets the sandbox send {own}")
 
 
 def _is_looser(old: Rate | None, new: Rate | None) -> bool:

@@ -161,6 +161,9 @@ def test_an_unquoted_port_is_read_as_meant(load):
         ("{host: a.test, credential: {secret: 'hunter2!'}}", "name of an entry"),
         ("{host: a.test, credential: {secret: s, header: Host}}", "plain name"),
         ("{host: a.test, credential: {secret: s, basic: me, header: X}}", "no `header`"),
+        ("{host: a.test, credential: {secret: s, keep: '*'}}", "whole names"),
+        ("{host: a.test, credential: {secret: s, keep: 'Authorization, Cookie'}}", "a list of"),
+        ("{host: a.test, credential: {secret: s, keep: ['Authorization: hunter2']}}", "whole names"),
         ("{host: a.test, credential: {secret: s, command: id}}", "unknown key"),
     ],
 )

@@ -33,6 +33,8 @@ A = {"host": "a.test"}
             [],
             [],
         ),
+        ([A | {"credential": {"secret": "key", "keep": ["Authorisation"]}}], [], ["unused_keep"]),
+        ([A | {"credential": {"secret": "key", "header": "X-Pin", "keep": ["x_pin", "sig", "Job-Token"]}}], [], []),
         ([A | {"accept": "paste"}], [], ["unknown_accept"]),
         ([{"host": "10.0.0.0/8"}, {"host": "11.0.0.0/16"}, A | {"resolves_to": "10.0.0.0/15"}], [], ["wide_range"] * 3),
         ([{"host": "10.1.0.0/16"}, {"host": "11.0.0.0/24"}, A | {"resolves_to": "10.0.0.0/16"}], [], []),
@@ -123,7 +125,9 @@ def test_the_schema_takes_what_the_docs_show_and_flags_what_the_loader_would():
     validator.check_schema(schema())
     example = (ROOT / "docs/policy.md").read_text().split("```yaml")[1].split("```")[0]
     validator.validate(json.loads(json.dumps(yaml.safe_load(example), default=str)))
-    validator.validate({"allow": [A | {"credential": {"secret": "key"}, "limits": {"upload": "1MiB/day"}}]})
+    validator.validate(
+        {"allow": [A | {"credential": {"secret": "key", "keep": ["sig"]}, "limits": {"upload": "1MiB/day"}}]}
+    )
     for wrong in ({"alow": []}, {"default": "allow"}, {"allow": [{"port": 1}]}, {"deny_explicit": [A | {"listen": 1}]}):
         assert not validator.is_valid({"egress": wrong})
 

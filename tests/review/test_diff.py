@@ -52,6 +52,7 @@ def confirmed(policy, change):
         ({"allow": [A]}, {"allow": [A | {"protocol": "tcp"}]}, "protocol"),
         ({"allow": [A]}, {"allow": [A | {"resolves_to": "10.0.0.0/16"}]}, "addresses"),
         ({"allow": [A]}, {"allow": [A | {"resolves_to": "host-gateway"}]}, "addresses"),
+        ({"allow": [A | {"credential": KEY}]}, {"allow": [A | {"credential": KEY | {"keep": "Cookie"}}]}, "keep"),
         ({}, {"mode": "report"}, "report_mode"),
         ({}, {"default": "ask"}, "default_ask"),
         ({"allow": [A], "identity": "required"}, {"allow": [A]}, "identity"),
@@ -83,6 +84,21 @@ def test_widenings_that_reach_nothing_new(policy, old, new, summary, monkeypatch
     monkeypatch.setattr("proxy.review.samples._MOST_STATES", 500)
     (change,) = diff(policy(old), policy(new), NOW)
     assert (change.shift.direction, summary in change.shift.summary) == ("wider", True)
+
+
+def test_keep_is_compared_name_by_name_in_any_spelling(policy):
+    def keeping(*names):
+        return policy([A | {"credential": KEY | {"keep": list(names)}}])
+
+    def said(old, new):
+        return [(change.shift.direction, change.shift.summary) for change in diff(old, new, NOW)]
+
+    assert said(keeping("X-Api-Key", "sig"), keeping("SIG", "x_api_key")) == []
+    assert said(keeping("Cookie", "sig"), keeping("key", "sig")) == [
+        ("wider", "lets the sandbox send its own key"),
+        ("narrower", "no longer lets the sandbox send its own Cookie"),
+    ]
+    assert ("wider", "lets the sandbox send its own sig") in said(policy(), keeping("sig"))
 
 
 def test_other_words_for_the_same_thing_are_no_change(policy):

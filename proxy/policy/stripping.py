@@ -1,0 +1,142 @@
+"""Which of the sandbox's own credentials are removed from a request whose rule adds one.
+
+An origin that gets two credentials may use either, so an agent could upload to a stranger's account on an allowed
+host. Names are compared in every spelling that an origin may accept. Whatever is not removed stays as it was sent.
+"""
+
+import base64
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from urllib.parse import unquote
+
+from proxy.policy.terms import PLACEHOLDER, Credential
+
+type Headers = list[tuple[str, str]]
+
+NAMES = (
+    *("auth", "bearer", "cookie", "cookie2", "jwt", "key", "passwd", "password", "secret", "token"),
+    *("client_assertion", "id_token", "oauth_consumer_key", "oauth_signature", "refresh_token"),
+    *("bearer_token", "deploy_token", "job_token", "private_token", "circle-token", "session_token"),
+    *("sig", "signature", "AWSAccessKeyId", "X-Amz-Credential", "X-Amz-Signature"),
+    *("GoogleAccessId", "X-Goog-Credential", "X-Goog-Signature", "$httpHeaders"),
+    *("X-Auth-Email", "X-Hny-Team", "X-Honeycomb-Team", "X-JFrog-Art-Api", "sentry_key"),
+)
+"""Headers and query parameters that carry a credential. `$httpHeaders` carries any header, in a query."""
+ENDINGS = (
+    *("authorization", "authentication", "access-token", "api-token", "auth-token", "security-token"),
+    *("api-key", "access-key", "app-key", "application-key", "auth-key", "functions-key", "license-key"),
+    *("master-key", "secret-key", "subscription-key", "api-secret", "client-secret"),
+)
+"""So do those whose names end like this, as X-Goog-Api-Key does."""
+HEADER_ENDINGS = ("auth", "jwt", "jwt-assertion", "password", "secret", "token")
+"""In a query, names that end like this are more often page markers and ordinary arguments."""
+HARMLESS_ENDINGS = (
+    *("client-token", "continuation-token", "csrf-token", "idempotency-token", "lock-token", "next-token"),
+    *("page-token", "sync-token", "x-ms-session-token", "xsrf-token"),
+)
+"""Tokens that name no account."""
+
+_MAX_DECODINGS = 3
+_PUNCTUATION = re.compile(r"[\W_]+")
+_IIS_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
+_BEFORE_SUBSCRIPT = re.compile(r"[\[\]]*([^\[\]\0]*)")
+
+
+def fold_name(name: str) -> str:
+    """Return a name without its case and punctuation, so that api_key, API-Key and apiKey are one."""
+    return _PUNCTUATION.sub("", unicodedata.normalize("NFKC", name).upper().casefold())
+
+
+_NAMES = frozenset(map(fold_name, NAMES))
+_ENDINGS = tuple(map(fold_name, ENDINGS))
+_HEADER_ENDINGS = tuple(map(fold_name, HEADER_ENDINGS))
+_HARMLESS_ENDINGS = tuple(map(fold_name, HARMLESS_ENDINGS))
+_SUBPROTOCOLS = fold_name("Sec-WebSocket-Protocol")
+
+
+class Stripper:
+    """Removes the sandbox's credentials under one rule's `credential`."""
+
+    def __init__(self, credential: Credential) -> None:
+        self._added = fold_name(credential.header)
+        self._kept = frozenset(map(fold_name, credential.keep))
+
+    def headers(self, headers: Iterable[tuple[str, str]]) -> Headers:
+        """Return the headers, or trailers, that may be sent on."""
+        rest = [(name, value) for name, value in headers if not self._removes_header(name, value)]
+        lists = [value for name, value in rest if fold_name(name) == _SUBPROTOCOLS]
+        offered = [protocol.strip() for value in lists for protocol in value.split(",")]
+        if (protocols := self._subprotocols(offered)) == offered:
+            return rest
+        rest = [(name, value) for name, value in rest if fold_name(name) != _SUBPROTOCOLS]
+        return [*rest, ("sec-websocket-protocol", ", ".join(protocols))] if protocols else rest
+
+    def target(self, target: str) -> str:
+        """Return the path and query without credentials. Some origins split a query at `;` as well as at `&`."""
+        path, _, query = target.partition("?")
+        removed = set(filter(self._removes_parameter, set(re.split("[&;]", query))))
+        if not removed:
+            return target
+        groups = ([each for each in group.split(";") if each not in removed] for group in query.split("&"))
+        query = "&".join(";".join(group) for group in groups if group)
+        return f"{path}?{query}" if query else path
+
+    def adds_secret(self, headers: Iterable[tuple[str, str]]) -> bool:
+        """Return False if the sandbox's own value stays in the very header that the secret would go in."""
+        return self._added not in self._kept or not any(
+            fold_name(name) == self._added and not self._removes_header(name, value) for name, value in headers
+        )
+
+    def would_remove(self, name: str) -> bool:
+        """Return whether anything of this name is removed without `keep`."""
+        return self._names_header(folded := fold_name(name)) or folded == _SUBPROTOCOLS
+
+    def _names_credential(self, folded: str) -> bool:
+        return folded == self._added or folded in _NAMES or folded.endswith(_ENDINGS)
+
+    def _names_header(self, folded: str) -> bool:
+        likely = folded.endswith(_HEADER_ENDINGS) and not folded.endswith(_HARMLESS_ENDINGS)
+        return likely or self._names_credential(folded)
+
+    def _keeps(self, folded: str, value: str) -> bool:
+        return folded in self._kept and not _is_placeholder(value)
+
+    def _removes_header(self, name: str, value: str) -> bool:
+        return self._names_header(folded := fold_name(name)) and not (value and self._keeps(folded, value))
+
+    def _removes_parameter(self, parameter: str) -> bool:
+        name, equals, value = parameter.partition("=")
+        if not equals:
+            return False
+        name = _decode(name)
+        # PHP and Rails read key[] and [key] as key. PHP also ends a name at NUL, and reads api[key as api_key.
+        readings = {name, name.partition("\0")[0], _BEFORE_SUBSCRIPT.findall(name)[0]}
+        return any(self._names_credential(each) and not self._keeps(each, value) for each in map(fold_name, readings))
+
+    def _subprotocols(self, offered: Sequence[str]) -> list[str]:
+        """A browser cannot set a WebSocket's headers, so APIs take a key as "api-key.KEY" or as "token, KEY"."""
+        allowed, follows_name = [], False
+        for protocol in offered:
+            labels = [self._names_header(fold_name(label)) for label in re.split("[. ]", protocol)]
+            if not (follows_name or any(labels)) or self._keeps(_SUBPROTOCOLS, protocol):
+                allowed.append(protocol)
+            follows_name = labels == [True]
+        return allowed
+
+
+def _decode(text: str) -> str:
+    """A gateway and the server behind it may each decode."""
+    for _ in range(_MAX_DECODINGS):
+        if "%" in text:
+            text = unquote(_IIS_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text))
+    return text
+
+
+def _is_placeholder(value: str) -> bool:
+    scheme, _, encoded = value.partition(" ")
+    with suppress(ValueError):
+        if scheme.lower() == "basic":
+            value = base64.b64decode(encoded).decode("latin-1")
+    return PLACEHOLDER in _decode(value)
