@@ -90,7 +90,7 @@ def test_the_secret_replaces_the_sandboxs_and_comes_back_in_no_header_log_or_met
     assert proxy.records(credential="key")
     said = str(reply) + proxy.admin("/metrics").text + proxy.admin("/api/v1/sandbox", proxy.token).text
     proxy.stop()
-    said += proxy.output + "".join(path.read_text("latin-1") for path in proxy.state.iterdir())
+    said += proxy.output + "".join(path.read_text("latin-1") for path in proxy.state.rglob("*") if path.is_file())
     assert ("s3cret" in said, encoded[20:-4] in said) == (False, False)
 
 
