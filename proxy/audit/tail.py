@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
-from itertools import islice, takewhile
+from itertools import chain, islice, pairwise, takewhile
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 
 from msgspec import Struct
 
+from proxy.audit.blocks import lines_since
 from proxy.audit.chain import Record, parse_record
 from proxy.audit.files import first_seq_in_name, open_all, read_lines, read_lines_backwards, rotated_files
 from proxy.units import parse_duration
@@ -29,12 +31,10 @@ class Filter(Struct, frozen=True):
     """In the log's own time format, which sorts as text."""
     client: str | None = None
 
-    def recent(self, record: Record) -> bool:
-        return str(record.get("time", "")) >= self.since
-
     def keeps(self, record: Record) -> bool:
         wanted = (("agent", self.agent), ("reason", self.reason), ("verdict", self.verdict), ("client", self.client))
-        return self.recent(record) and all(value in (None, record.get(field)) for field, value in wanted)
+        is_recent = str(record.get("time", "")) >= self.since
+        return is_recent and all(value in (None, record.get(field)) for field, value in wanted)
 
 
 def parse_since(text: str) -> str:
@@ -63,7 +63,8 @@ def tail_together(
     """As `tail`, of several replicas' logs. The past is in the order of their clocks."""
     with ExitStack() as stack:
         readers = [_Reader(log, stack.enter_context(open_all(log)), follow, on_foreign) for log in logs]
-        past = heapq.merge(*(each.past(wanted, count) for each in readers), key=lambda record: str(record.get("time")))
+        placed = heapq.merge(*(_with_places(each.past(wanted, count)) for each in readers), key=itemgetter(0))
+        past = (record for _, record in placed)
         yield from past if count is None else deque(past, count)
         futures = [reader.future() for reader in readers] if follow else []
         while futures:
@@ -83,10 +84,14 @@ class _Reader:
 
     def past(self, wanted: Filter, count: int | None) -> Iterable[Record]:
         pairs = list(zip(self._files, self._ends, strict=True))
-        if count is None:
-            return filter(wanted.keeps, self._records(line for pair in pairs for line in _lines_up_to(*pair)))
-        backwards = self._records(line for pair in reversed(pairs) for line in read_lines_backwards(*pair))
-        return reversed(list(islice(filter(wanted.keeps, takewhile(wanted.recent, backwards)), count)))
+        backwards = count is not None  # From the end, so that reading can stop once there are enough.
+        lines = (
+            line
+            for file, end in (reversed(pairs) if backwards else pairs)
+            for line in lines_since(file, end, wanted.since, backwards=backwards)
+        )
+        found = filter(wanted.keeps, self._records(lines))
+        return reversed(list(islice(found, count))) if backwards else found
 
     def future(self) -> Iterator[Record | None]:
         """None whenever there is nothing new."""
@@ -102,8 +107,13 @@ class _Reader:
                 self._on_foreign()
 
 
-def _lines_up_to(file: BinaryIO, end: int) -> Iterator[bytes]:
-    return takewhile(lambda _: file.tell() <= end, read_lines(file))
+def _with_places(records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
+    """Pair each record with the median of its time and its neighbours', so that one wrong date moves no other."""
+    before = ""
+    for record, following in pairwise(chain(records, [{"time": "~"}])):
+        now = str(record.get("time"))
+        yield sorted((before, now, str(following.get("time"))))[1], record
+        before = now
 
 
 def _follow(log: Path, file: BinaryIO) -> Iterator[bytes]:
