@@ -41,6 +41,18 @@ def test_hostile_queries_stay_text_and_answers_are_not_answered(start):
     assert proxy.record("dns", reason="direct_dns")["host"].isprintable()
 
 
+def test_allowed_lookups_leave_the_next_refusals_their_details(namespace, start):
+    proxy = start([rule("allowed.test", 443)], dns_listen="127.0.0.1:53", audit_refusal_burst=100)
+    for name in ["allowed.test"] * 1300 + ["other.test"]:
+        DNSRecord.question(name).send(*endpoint(proxy), timeout=20)
+    proxy.connect("other.test:443")
+    proxy.stop()
+    for record in (proxy.record("dns", host="other.test", type="A"), proxy.record(host="other.test", method="CONNECT")):
+        assert ("No rule allows it" in record["detail"], "count" in record) == (True, False)
+    counts = [record.get("count", 1) for record in proxy.records("dns", verdict="allow")]
+    assert sum(counts) == 1300 > len(counts)
+
+
 def test_a_flood_of_queries_is_recorded_as_counts(start):
     proxy = start(dns_listen="127.0.0.1:0", audit_refusal_burst=10)
     for number in range(500):
