@@ -9,6 +9,7 @@ resources:
 
 components:
   - components/valkey                  # or components/own-store
+  # - components/node-local-dns        # if the cluster has NodeLocal DNSCache
   # - components/monitoring            # needs the Prometheus operator
   # - components/example               # a sandbox that checks its own fence
 

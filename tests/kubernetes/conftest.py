@@ -10,7 +10,8 @@ def default():
 
 @pytest.fixture(scope="session")
 def full(tmp_path_factory):
-    return Manifests.with_components(tmp_path_factory.mktemp("full"), "valkey", "monitoring", "example")
+    components = ("valkey", "node-local-dns", "monitoring", "example")
+    return Manifests.with_components(tmp_path_factory.mktemp("full"), *components)
 
 
 @pytest.fixture(scope="session")

@@ -94,6 +94,8 @@ def world(full):
         "prometheus": pod(7, {"namespace": "monitoring"}),
         "dns": pod(8, {"namespace": "kube-system", "labels": {"k8s-app": "kube-dns"}}),
         "system pod": pod(9, {"namespace": "kube-system"}),
+        "dns cache": Peer("169.254.20.10"),
+        "dns cache at the Service's address": Peer("10.96.0.10"),
         "api server": Peer("172.18.0.2"),
         "another node": Peer("192.168.1.7"),
         "metadata": Peer("169.254.169.254"),
@@ -131,6 +133,11 @@ def test_the_proxy_reaches_only_dns_its_store_and_the_internet(request, reach, n
     internet = {("internet", port) for port in PORTS if port.startswith("TCP")}
     inside = {("dns", "UDP/53"), ("dns", "TCP/53"), (store, "TCP/6379")}
     assert reach(request.getfixturevalue(name), "proxy") == internet | inside
+
+
+def test_node_local_dns_adds_only_the_caches_port_53(default, full, reach):
+    caches = ("dns cache", "dns cache at the Service's address")
+    assert reach(full, "proxy") - reach(default, "proxy") == set(product(caches, ("UDP/53", "TCP/53")))
 
 
 def test_only_the_proxies_reach_the_store_and_it_reaches_nothing(default, reach, reached_by):
