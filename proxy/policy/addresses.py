@@ -32,7 +32,13 @@ _METADATA = _networks(
     "fd20:ce::254",  # Google Cloud
     "168.63.129.16",  # Azure
     "100.100.100.200",  # Alibaba Cloud
+    "fd00:100::100:200",
     "192.0.0.192",  # Oracle Cloud
+    "fd00:c1::a9fe:a9fe",
+    "fd00:a9fe:a9fe::1",  # Akamai (Linode)
+    "fd00:42::42",  # Scaleway
+    "100.96.0.96",  # Volcengine and BytePlus
+    "100.80.80.80",  # UCloud
 )
 METADATA_NAMES = frozenset(("metadata.google.internal", "metadata.goog", "instance-data.ec2.internal"))
 # Dialling the unspecified address reaches the proxy's own machine.
