@@ -29,7 +29,7 @@ from proxy.policy.values import (
     read_text,
 )
 
-DENY_KEYS = ("host", "port", "ports", "id", "purpose", "agents")
+DENY_KEYS = ("host", "port", "ports", "id", "purpose", "agents", "accept")
 ALLOW_KEYS = (
     *DENY_KEYS,
     "resolves_to",
@@ -41,7 +41,6 @@ ALLOW_KEYS = (
     "approval",
     "limits",
     "listen",
-    "accept",
 )
 _TAKEN_PORTS = (53, 80, 443)
 _HOST_GATEWAY = "host-gateway"
@@ -61,6 +60,7 @@ def read_deny(node: Node, file: str) -> Rule:
         ports=ports,
         purpose=_purpose(fields),
         agents=read_audience(fields.get("agents")),
+        accept=_accept(fields),
         source=f"{file}:{node.line}",
     )
 
@@ -98,7 +98,7 @@ def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
         credential=credential,
         approval="approval" in fields and bool(read_choice(fields["approval"], "approval", ["required"])),
         limits=read_limits(fields.get("limits")),
-        accept=tuple(read_text(item, "accept").lower() for item in read_list(fields.get("accept"))),
+        accept=_accept(fields),
         listen=_listen(fields.get("listen"), host, ports),
         source=f"{file}:{node.line}",
     )
@@ -192,6 +192,10 @@ def _id(fields: dict[str, Node], host: Pattern, ports: tuple[int, ...] | None) -
     if not _ID.fullmatch(text):
         raise Mistake(fields["id"].line, "an `id` is up to 128 ASCII characters with no spaces, such as docs-read.")
     return text
+
+
+def _accept(fields: dict[str, Node]) -> tuple[str, ...]:
+    return tuple(read_text(item, "accept").lower() for item in read_list(fields.get("accept")))
 
 
 def _purpose(fields: dict[str, Node]) -> str | None:

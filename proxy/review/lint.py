@@ -35,6 +35,7 @@ class Code(StrEnum):
     EMPTY_TEST = auto()
     UNKNOWN_ACCEPT = auto()
     UNUSED_KEEP = auto()
+    AGENT_CASE = auto()
 
 
 CODES: tuple[str, ...] = (*Code, *Risk)
@@ -53,13 +54,17 @@ def lint(policy: Policy, file: str, now: float) -> Iterator[Finding]:
         message = "Report mode lets through every name that no rule mentions. Remove `mode` to enforce."
         yield Finding(Code.REPORT_MODE, Problem(file, None, message))
     for rule in policy.allows:
-        for code, message in (*_reach(policy, rule), *_death(policy, rule), *_upkeep(rule, now)):
-            if code not in rule.accept:
-                yield Finding(code, Problem.at(rule.source, message))
+        yield from _findings(rule, *_reach(policy, rule), *_death(policy, rule), *_upkeep(rule, now), *_spelling(rule))
+    for rule in policy.denies:
+        yield from _findings(rule, *_spelling(rule))
     for test in policy.tests:
         if policy.explain(test.target, now, agent=test.agent).reason is Reason.IDENTITY_REQUIRED:
             message = "this test is refused for want of an identity, whatever the rules say. Give it an `agent`."
             yield Finding(Code.EMPTY_TEST, Problem.at(test.source, message))
+
+
+def _findings(rule: Rule, *remarks: tuple[str, str]) -> Iterator[Finding]:
+    return (Finding(code, Problem.at(rule.source, message)) for code, message in remarks if code not in rule.accept)
 
 
 def _reach(policy: Policy, rule: Rule) -> Remarks:
@@ -99,6 +104,14 @@ def _upkeep(rule: Rule, now: float) -> Remarks:
         yield Code.EXPIRED, f"rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Remove it, or extend it."
     elif rule.expired(now + _SOON):
         yield Code.EXPIRES_SOON, f"rule {rule.id} ends at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend it, or let it go."
+
+
+def _spelling(rule: Rule) -> Remarks:
+    for patterns in rule.agents:
+        for pattern in patterns:
+            if pattern.lower() not in patterns:
+                problem = f"case counts in `agents`, so {quoted(pattern)} does not cover {quoted(pattern.lower())}"
+                yield Code.AGENT_CASE, f"{problem}. Write it as the agents' names are written, or list both."
     if rule.credential:
         for name in filterfalse(Stripper(rule.credential).would_remove, rule.credential.keep):
             yield Code.UNUSED_KEEP, f"`keep` names {quoted(name)}, which is never removed. Check its spelling."

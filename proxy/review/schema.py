@@ -44,7 +44,7 @@ _RULE = {
     "ports": (_some(_PORT), "Several ports."),
     "id": ({"type": ["string", "number"]}, "The rule's name in refusals, records and metrics."),
     "purpose": ({"type": ["string", "null"]}, "Why the rule exists."),
-    "agents": (_some(_TEXT), 'Whom it is for, such as "ci-*".'),
+    "agents": (_some(_TEXT), 'Whom it is for, such as "ci-*". Case counts.'),
     "resolves_to": (_some(_TEXT), "Non-public addresses that the name may resolve to, or host-gateway."),
     "expires": (_TEXT, "A date, which lasts through that UTC day, or a time."),
     "protocol": (_choice(Protocol), "web carries TLS and HTTP; tcp carries anything."),
