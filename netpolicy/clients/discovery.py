@@ -11,6 +11,7 @@ from netpolicy.clients.kit import Kit, ask_needs
 from netpolicy.composition import Stack
 from netpolicy.deployment import Deployment
 from netpolicy.network import PROXY_PORT
+from proxy.certificates import OPERATORS_ROOTS
 from proxy.errors import SetupError
 from proxy.policy.destination import parse_address
 from proxy.policy.needs import Needs, needs_of
@@ -38,10 +39,12 @@ def find_needs(deployment: Deployment, agent: str | None) -> Needs:
         return ask_needs(deployment.admin, agent)
     if not deployment.settings.policy.exists():
         return Needs()
-    bundle = ""
+    bundle = roots = ""
     with suppress(OSError):
         bundle = deployment.state.ca_bundle.read_text()
-    if (needs := needs_of(deployment.settings.load_policy(), agent, bundle)).ca_bundle == "":
+        roots = deployment.state.origin_roots.read_text()
+    needs = needs_of(deployment.settings.load_policy(), agent, bundle, roots if OPERATORS_ROOTS in roots else None)
+    if needs.ca_bundle == "":
         raise SetupError("A rule inspects, so clients need the proxy's CA, which its first start makes. Start it.")
     return needs
 

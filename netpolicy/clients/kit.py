@@ -9,6 +9,8 @@ from urllib.parse import quote
 import msgspec
 
 from netpolicy.admin import AdminClient
+from netpolicy.clients.truststore import trust_store
+from proxy.certificates import split_bundle
 from proxy.errors import SetupError
 from proxy.policy.needs import Needs
 from proxy.settings import Endpoint
@@ -93,7 +95,7 @@ class Kit:
             _CONNECT: files(__package__).joinpath(_CONNECT).read_bytes(),
         }
         if bundle := self.needs.ca_bundle:
-            contents[_BUNDLE], contents[_TRUST_STORE] = bundle.encode(), _trust_store(bundle)
+            contents[_BUNDLE], contents[_TRUST_STORE] = bundle.encode(), trust_store(split_bundle(bundle.encode()))
             contents[_WGETRC] = f"ca_certificate = {self.folder / _BUNDLE}\n".encode()
         try:
             if not folder.is_dir():
@@ -112,15 +114,7 @@ class Kit:
         """The JVM reads no variable, and no login: give its token an --address."""
         place = {"proxyHost": self.proxy.host, "proxyPort": self.proxy.port}
         options = [f"-D{scheme}.{name}={value}" for scheme in ("http", "https") for name, value in place.items()]
+        options.append("-Daether.connector.http.useSystemProperties=true")  # Or Maven 3.9 ignores those.
         if self.needs.ca_bundle:
             options.append(f"-Djavax.net.ssl.trustStore={self.folder / _TRUST_STORE}")
         return options
-
-
-def _trust_store(bundle: str) -> bytes:
-    from cryptography import x509  # Here, so that the commands start without it.
-    from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
-
-    roots = enumerate(x509.load_pem_x509_certificates(bundle.encode()))
-    entries = [pkcs12.PKCS12Certificate(root, b"root-%d" % number) for number, root in roots]
-    return pkcs12.serialize_java_truststore(entries, NoEncryption())

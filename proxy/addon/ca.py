@@ -4,6 +4,8 @@ Every deployment makes its own CA. No other key ever signs.
 """
 
 import secrets
+import ssl
+import warnings
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -15,11 +17,15 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
+from proxy.certificates import OPERATORS_ROOTS, split_bundle
 from proxy.errors import SetupError
 from proxy.state import StateDir, ensure_secret, write_public
 
 _LIFETIME = timedelta(days=3650)
 _PEM = serialization.Encoding.PEM
+
+# mitmproxy parses the chain that an origin sends, which may end in such a root. It skips what it cannot parse.
+warnings.filterwarnings("ignore", "Parsed a (negative )?serial number", module=r"(mitmproxy|OpenSSL)\.")
 
 
 class Authority(NamedTuple):
@@ -51,11 +57,15 @@ def write_origin_roots(state: StateDir, extra: Iterable[Path]) -> Path:
     bundle = Path(certifi.where()).read_bytes()
     for path in extra:
         try:
-            bundle += b"".join(root.public_bytes(_PEM) for root in x509.load_pem_x509_certificates(path.read_bytes()))
+            roots = "".join(map(ssl.DER_cert_to_PEM_cert, split_bundle(path.read_bytes())))
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=roots)
+        except (ValueError, ssl.SSLError):
+            raise SetupError(
+                f"--origin-ca {path} holds no certificate, or a damaged one. It must be in PEM form."
+            ) from None
         except OSError as error:
             raise SetupError(f"Cannot read --origin-ca {path}: {error.strerror}.") from None
-        except ValueError:
-            raise SetupError(f"--origin-ca {path} holds no certificate. It must be in PEM form.") from None
+        bundle += (OPERATORS_ROOTS + roots).encode()
     write_public(state.origin_roots, bundle)
     return state.origin_roots
 

@@ -12,10 +12,11 @@ class Needs(Struct, frozen=True):
     placeholders: dict[str, str] = field(default_factory=dict)
     """An SDK will not start without its variable, even if that is a dummy."""
     ca_bundle: str | None = None
-    """Only if one of its rules inspects."""
+    """The roots to trust, if the public ones are not enough. The proxy's CA is among them only if a rule inspects."""
 
 
 def needs_of(policy: Policy, agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> Needs:
+    """`ca_bundle` has the proxy's CA. `origin_roots` has not, and is given only if the operator added roots."""
     rules = [rule for rule in policy.allows if rule.inspect and includes(rule.agents, agent)]
     names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}
-    return Needs(dict.fromkeys(sorted(names), _PLACEHOLDER), ca_bundle if rules else None)
+    return Needs(dict.fromkeys(sorted(names), _PLACEHOLDER), ca_bundle if rules else origin_roots)

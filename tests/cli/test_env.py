@@ -1,9 +1,17 @@
 import json
+import ssl
 import subprocess
+from pathlib import Path
 
+import certifi
+import pytest
 import yaml
 
-from tests.lab.process import egressgate, policy_text
+from proxy.certificates import split_bundle
+from tests.lab import wire
+from tests.lab.needs import need_programs
+from tests.lab.origins import CA, server_context
+from tests.lab.process import egressgate, policy_text, rule
 
 GITHUB = {"host": "api.test", "agents": ["ci-*"], "credential": {"secret": "key", "placeholder": "GH_TOKEN"}}
 
@@ -27,12 +35,57 @@ def test_every_form_says_the_same(start, tmp_path):
 
 
 def test_the_ca_and_placeholders_go_only_to_agents_that_need_them(start):
-    proxy = start(["a.test", GITHUB])
+    proxy = start(["a.test", GITHUB], origin_ca=None)
     assert not {"SSL_CERT_FILE", "GH_TOKEN"} & json.loads(proxy.cli("env", "--json").stdout).keys()
     variables = json.loads(proxy.cli("env", "--json", "--agent", "ci-1", "--token", "s3cret").stdout)
     assert {"SSL_CERT_FILE", "GH_TOKEN"} <= variables.keys()
     assert variables["HTTPS_PROXY"] == f"http://ci-1:s3cret@127.0.0.1:{proxy.port}"
     assert [path.name for path in (proxy.state / "client").iterdir() if b"s3cret" in path.read_bytes()] == []
+
+
+def test_origin_ca_reaches_clients_without_the_proxys_ca_when_nothing_inspects(start):
+    def bundle(proxy):
+        variables = json.loads(proxy.cli("env", "--json", "--policy", proxy.policy).stdout)
+        return Path(variables["SSL_CERT_FILE"]).read_text() if "SSL_CERT_FILE" in variables else None
+
+    proxy, plain = start(["a.test", GITHUB]), start(["a.test"], origin_ca=None)
+    given = bundle(proxy)
+    assert given.startswith(Path(certifi.where()).read_text())
+    assert (CA.cert_pem.bytes().decode() in given, proxy.ca.read_text() in given) == (True, False)
+    proxy.stop()
+    plain.stop()
+    assert (bundle(proxy), bundle(plain)) == (given, None)
+
+
+@pytest.fixture
+def zero_serial(tmp_path):
+    """A root as some of certifi's are, with its key in the same file."""
+    need_programs("openssl")
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
+    command = f"openssl req -x509 {key} -subj /CN=zero -set_serial 0 -addext subjectAltName=DNS:a.test -out cert.pem"
+    subprocess.run(f"{command} && cat key.pem cert.pem > zero.pem", shell=True, cwd=tmp_path, check=True)
+    return tmp_path / "zero.pem"
+
+
+@pytest.mark.parametrize("action", ["default", "error"])
+def test_roots_whose_serial_number_is_zero_are_trusted_without_a_warning(prepare, web, zero_serial, action):
+    need_programs("keytool")
+    (tls := server_context("a.test")).load_cert_chain(zero_serial)
+    origin, strict = web(tls=tls), {"PYTHONWARNINGS": f"{action}:Parsed a"}
+    proxy = prepare([rule("a.test", origin.port, inspect=True)], origin_ca=zero_serial, prelude="# A new Python.")
+    proxy.environment = strict
+    with proxy.start().tls("a.test", origin.port, inspected=True) as sock:
+        assert wire.ask(sock, wire.request("/", f"a.test:{origin.port}")).status == 200
+    result = egressgate("env", "--state-dir", proxy.state, **strict)
+    assert (result.returncode, result.stderr, "Parsed a" in proxy.output) == (0, "", False), proxy.output
+
+    bundle = (proxy.state / "client/ca-bundle.pem").read_text()
+    listed = subprocess.check_output(
+        ["keytool", "-list", "-rfc", "-storepass", "unused", "-keystore", proxy.state / "client/truststore.p12"]
+    )
+    assert sorted(split_bundle(listed)) == sorted(split_bundle(bundle.encode()))
+    assert ssl.PEM_cert_to_DER_cert(zero_serial.with_name("cert.pem").read_text()) in split_bundle(listed)
+    assert (listed.count(b"trustedCertEntry"), "PRIVATE" in bundle) == (bundle.count("BEGIN CERTIFICATE"), False)
 
 
 def test_with_no_proxy_running_it_reads_the_policy(tmp_path):

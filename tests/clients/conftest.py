@@ -31,10 +31,10 @@ class Bench:
         (folder / "resolv.conf").write_text(f"nameserver {PROXY}\n")
 
     def start(self, origin=None, **more):
-        """The second rule has `env` hand out the bundle, which holds the origins' CA too."""
+        """Tunnelled, no rule inspects, and clients trust the origin only because of --origin-ca."""
         self.origin = origin
         allow = rule("allowed.test", origin.port if origin else 443, inspect=self.inspected) | more
-        self.proxy = self._start([allow, {"host": "other.test", "inspect": True}], dns_listen=f"{PROXY}:53")
+        self.proxy = self._start([allow], dns_listen=f"{PROXY}:53")
         self.environment = clean_environment(HOME=self.folder) | json.loads(self.proxy.cli("env", "--json").stdout)
 
     def run(self, *command, **environment):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.needs import need_programs
-from tests.lab.process import BIN
+from tests.lab.needs import need_programs, unavailable
+from tests.lab.process import BIN, ROOT
 from tests.test_real_clients import publish_sample
 
 URL, DENIED = "https://allowed.test", "https://denied.test"
@@ -68,6 +68,25 @@ def test_cargo(site):
     site.works("cargo", "fetch", CARGO_REGISTRIES_LAB_INDEX=f"sparse+{URL}/", **own)
     assert [path.name for path in site.folder.glob(".cargo/registry/cache/*/*")] == ["sample-1.0.0.crate"]
     site.is_refused("cargo", "cargo", "fetch", CARGO_REGISTRIES_LAB_INDEX=f"sparse+{DENIED}/", **own)
+
+
+def test_maven(site):
+    if not (maven := ROOT / ".venv/maven/opt/maven/bin/mvn").exists():
+        unavailable(f"there is no {maven}: see .ci/run")
+    name = "<groupId>lab</groupId><artifactId>{}</artifactId><version>1</version>".format
+    project = "<project><modelVersion>4.0.0</modelVersion><packaging>pom</packaging>{}</project>".format
+    (site.site / "lab/sample/1").mkdir(parents=True)
+    (site.site / "lab/sample/1/sample-1.pom").write_text(project(name("sample")))
+    (site.folder / "pom.xml").write_text(project(f"<parent>{name('sample')}<relativePath/></parent>{name('mine')}"))
+
+    def build(url, cache):
+        mirror = f"<mirror><id>lab</id><mirrorOf>*</mirrorOf><url>{url}</url></mirror>"
+        (site.folder / "settings.xml").write_text(f"<settings><mirrors>{mirror}</mirrors></settings>")
+        return str(maven), "-V", "--batch-mode", "--settings=settings.xml", f"-Dmaven.repo.local={cache}", "validate"
+
+    assert "Apache Maven 3.9." in site.works(*build(URL, "cache"))
+    assert (site.folder / "cache/lab/sample/1/sample-1.pom").read_text() == project(name("sample"))
+    site.is_refused("Maven 3.9", *build(DENIED, "empty"))
 
 
 def test_apt_under_sudo_which_clears_the_variables(site):
