@@ -21,8 +21,16 @@ class Unsupported(SetupError):
     pass
 
 
+class NotFound(SetupError):
+    pass
+
+
 class NoAnswer(SetupError):
     pass
+
+
+class NotListening(NoAnswer):
+    """Nothing is there, as opposed to something that hangs or answers nonsense."""
 
 
 class AdminClient:
@@ -45,7 +53,7 @@ class AdminClient:
             response = connection.getresponse()
             answer = json.loads(response.read())
         except (OSError, http.client.HTTPException, ValueError) as error:
-            raise NoAnswer(
+            raise (NotListening if isinstance(error, ConnectionRefusedError) else NoAnswer)(
                 f"No proxy answers at {self.endpoint} ({getattr(error, 'strerror', None) or error}). "
                 "Start one with `egressgate up`, or say where it is with --admin."
             ) from None
@@ -57,7 +65,7 @@ class AdminClient:
                 "Run this in the folder where that proxy was started, or give --admin-token-file."
             )
         if response.status >= 400:
-            raise {409: Conflict, 422: Unsupported}.get(response.status, SetupError)(
+            raise {404: NotFound, 409: Conflict, 422: Unsupported}.get(response.status, SetupError)(
                 str(answer.get("error", f"The proxy answered {response.status}."))
             )
         return answer

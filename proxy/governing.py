@@ -5,30 +5,113 @@ folder, link and file on the way is also given by its device and inode.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+import socket
+import stat
+from collections.abc import Iterable
 from contextlib import suppress
+from enum import StrEnum, auto
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+type Inode = tuple[int, int]
+"""A device, and a number on it."""
+
+_MOST_LINKS = 40
+
+
+class Kind(StrEnum):
+    FILE = auto()
+    SECRET = auto()
+    STATE = auto()
+    """The state folder, with all that is in it."""
+
+
+class Step(Struct, frozen=True):
+    path: str
+    inode: Inode
+
+
+class Trace(Struct, frozen=True):
+    path: str
+    kind: Kind
+    steps: list[Step]
+    """Every folder, link and file that is passed in opening the path, from the root on, as far as they exist."""
+    exists: bool
+    former_folders: list[Inode] = []
+    """While the path is missing: the folders that last led to it, which may have been renamed."""
+
+
+class Machine(Struct, frozen=True):
+    kernel: str
+    """Inodes can be compared only between processes of one running kernel."""
+    root: Inode
+    hostname: str
 
 
 class Governing(Struct, frozen=True):
-    state_dir: str
-    files: list[str]
-    """Absolute paths, as the proxy sees them. Some may not exist yet."""
-    inodes: list[tuple[int, int]]
+    machine: Machine
+    traces: list[Trace]
+
+
+_last_folders: dict[Path, list[Inode]] = {}
 
 
 def describe(state_dir: Path, files: Iterable[Path], private: Iterable[Path]) -> Governing:
-    """Describe the state folder and the files that the proxy reads. Those in `private` hold secrets too."""
-    paths = sorted({path.absolute() for path in (*files, *private)})
-    inodes = {inode for path in (state_dir.absolute(), *paths) for inode in _inodes_on_the_way(path)}
-    return Governing(str(state_dir.absolute()), list(map(str, paths)), sorted(inodes))
+    """Describe the state folder and the files that the proxy reads. Those in `private` hold secrets too.
+
+    Call it also whenever they have been loaded, since it can follow a renamed folder only if it has seen it before.
+    """
+    kinds = dict.fromkeys(files, Kind.FILE) | dict.fromkeys(private, Kind.SECRET)
+    traces = [*(trace(path, kind) for path, kind in kinds.items()), *trace_state(state_dir)]
+    return Governing(this_machine(), list(map(_with_former_folders, traces)))
 
 
-def _inodes_on_the_way(path: Path) -> Iterator[tuple[int, int]]:
-    real = Path(os.path.realpath(path))
-    for step in (path, *path.parents, real, *real.parents):
-        with suppress(OSError):
-            status = step.lstat()
-            yield status.st_dev, status.st_ino
+def trace_state(folder: Path) -> list[Trace]:
+    """Trace a state folder and each of its entries, since one may be a link, or have a second name elsewhere."""
+    entries: list[Path] = []
+    with suppress(OSError):
+        entries = sorted(folder.iterdir())
+    kinds = {entry: Kind.FILE if entry.suffix == ".pem" else Kind.SECRET for entry in entries}
+    return [trace(folder, Kind.STATE), *(trace(entry, kind) for entry, kind in kinds.items())]
+
+
+def trace(path: Path, kind: Kind = Kind.FILE) -> Trace:
+    """Resolve a path one name at a time, as the kernel does."""
+    steps: list[Step] = []
+    folder, links = Path("/"), 0
+    with suppress(OSError):
+        path = path.absolute()
+        names = list(reversed(path.parts))
+        while names and links <= _MOST_LINKS:
+            here = Path(os.path.normpath(folder / names[-1]))  # `folder` has no link in it, so ".." is its parent.
+            status = here.lstat()
+            steps.append(Step(str(here), inode_of(status)))
+            if stat.S_ISLNK(status.st_mode):
+                names[-1:] = reversed((folder / here.readlink()).parts)
+                links += 1
+            else:
+                folder = here
+                names.pop()
+        return Trace(str(path), kind, steps, exists=not names)
+    return Trace(str(path), kind, steps, exists=False)
+
+
+def inode_of(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
+
+
+def this_machine() -> Machine:
+    kernel = hostname = socket.gethostname()
+    with suppress(OSError):  # Only Linux has it.
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return Machine(kernel, inode_of(Path("/").stat()), hostname)
+
+
+def _with_former_folders(found: Trace) -> Trace:
+    if not found.exists:
+        return structs.replace(found, former_folders=_last_folders.get(Path(found.path), []))
+    # Not a file's own inode, which is soon given to another file once it is deleted.
+    steps = found.steps if found.kind is Kind.STATE else found.steps[:-1]
+    _last_folders[Path(found.path)] = [step.inode for step in steps]
+    return found

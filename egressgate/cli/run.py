@@ -1,19 +1,23 @@
 """`run`: one command in a sandbox. It exits as the command does, 124 on timeout, and 125 for a failure of its own."""
 
+import io
+import locale
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, BinaryIO, TextIO
 
 import typer
 
 from egressgate.cli import options
 from egressgate.cli.options import parsed
 from netpolicy.sandbox.hardening import Limits
-from netpolicy.sandbox.sandbox import DEFAULT_IMAGE, Sandbox, SandboxResult
-from proxy.errors import SetupError
+from netpolicy.sandbox.output import Output
+from netpolicy.sandbox.sandbox import DEFAULT_IMAGE, OutputLost, Sandbox, SandboxResult
+from proxy.errors import EgressError, SetupError
 from proxy.text import inert
 from proxy.units import format_size, parse_duration
 
@@ -50,33 +54,41 @@ def run(
     admin_token_file: options.AdminTokenFile = None,
 ) -> None:
     """Run a command in a hardened container that can reach only the proxy, or with --network none, nothing."""
-    folder = workspace and workspace.removesuffix(":rw").removesuffix(":ro")
-    sandbox = Sandbox(
-        image,
-        agent=agent,
-        principal=principal,
-        env=dict(map(_assignment, env or ())),
-        workspace=folder,
-        writable_workspace=bool(workspace and workspace.endswith(":rw")),
-        hide=hide or (),
-        output=output,
-        timeout=parsed("--timeout", parse_duration, timeout) or 0,
-        cpus=cpus,
-        memory=memory,
-        pids=pids,
-        network=network,
-        runtime=runtime,
-        policy=policy,
-        state_dir=state_dir,
-        admin=admin,
-        admin_token_file=admin_token_file,
-    )
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Leave by way of the clean-up.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    result = sandbox.run(command, stdin=_standard_input(), stdout=sys.stdout.buffer, stderr=sys.stderr.buffer)
-    for line in _epilogue(result, timeout, memory):
-        print(inert(line), file=sys.stderr)
-    raise ChildStatus(result.exit_code)
+    stdout, stderr = _binary(sys.stdout), _binary(sys.stderr)
+    deadline = time.monotonic()
+    try:
+        sandbox = Sandbox(
+            image,
+            agent=agent,
+            principal=principal,
+            env=dict(map(_assignment, env or ())),
+            workspace=workspace and workspace.removesuffix(":rw").removesuffix(":ro"),
+            writable_workspace=bool(workspace and workspace.endswith(":rw")),
+            hide=hide or (),
+            output=output,
+            timeout=parsed("--timeout", parse_duration, timeout) or 0,
+            cpus=cpus,
+            memory=memory,
+            pids=pids,
+            network=network,
+            runtime=runtime,
+            policy=policy,
+            state_dir=state_dir,
+            admin=admin,
+            admin_token_file=admin_token_file,
+        )
+        result = sandbox.run(command, stdin=_standard_input(), stdout=stdout, stderr=stderr)
+        status, lines = result.exit_code, list(_epilogue(result, timeout, memory))
+        deadline += sandbox.timeout
+    except OutputLost as lost:
+        status, lines = OWN_FAILURE, list(_epilogue(lost.result, timeout, memory))
+        if not isinstance(lost.loss.cause, BrokenPipeError):  # Whoever writes `| head` knows.
+            lines.append(f"egressgate: {lost}")
+    except EgressError as error:
+        status, lines = OWN_FAILURE, str(error).splitlines()
+    raise ChildStatus(status if _say(lines, stderr, deadline - time.monotonic()) else OWN_FAILURE)
 
 
 class ChildStatus(SystemExit):
@@ -90,9 +102,23 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _binary(stream: TextIO | None) -> BinaryIO:
+    """A stream that was closed at the start becomes one that cannot be written. Its descriptor may be another's now."""
+    return stream.buffer if stream else io.FileIO(os.open(os.devnull, os.O_RDONLY), "w")
+
+
+def _say(lines: Iterable[str], stderr: BinaryIO, seconds: float) -> bool:
+    """Return whether the lines were written in time. `print` could wait for ever."""
+    text = "".join(f"{inert(line)}\n" for line in lines)
+    output = Output()
+    if text:
+        output.write("standard error", stderr, text.encode(locale.getpreferredencoding(), "backslashreplace"))
+    return output.finish(seconds) is None
+
+
 def _standard_input() -> Iterator[bytes]:
     with suppress(OSError):
-        while data := os.read(0, 2**16):
+        while sys.stdin and (data := os.read(0, 2**16)):
             yield data
 
 

@@ -4,13 +4,15 @@ import random
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from ipaddress import IPv4Address
 from typing import Any
 
 import docker
 import docker.errors
+import requests
 from docker.utils.socket import STDERR, frames_iter
 from msgspec import Struct
 
@@ -20,9 +22,10 @@ from netpolicy.sandbox.reaper import if_orphaned
 from proxy.errors import SetupError
 
 type Sink = Callable[[bytes], object]
+"""Takes a container's output. It must not wait once the container has ended; `output.Stream` does not."""
 
 _ADDRESSES_TRIED = 100
-_LAST_OUTPUT = 2
+_PROMPT_ANSWER = 0.5
 
 
 class Ending(Struct, frozen=True):
@@ -40,6 +43,8 @@ class Running:
         self.container = container
         self._stream = stream
         self._timed_out = False
+        self._failure: Exception | None = None
+        self.deadline = time.monotonic() + seconds
         self.timer = threading.Timer(seconds, self._time_out)
         self.timer.daemon = True
         self.timer.start()
@@ -66,27 +71,33 @@ class Running:
     def wait(self) -> Ending:
         status = self.container.wait(timeout=None)["StatusCode"]
         self.timer.cancel()
-        self._reader.join(_LAST_OUTPUT if self._timed_out else None)
+        self._reader.join()
+        if self._failure:
+            raise SetupError(f"Output was lost on its way from Docker ({self._failure}).") from self._failure
         self.container.reload()
         return Ending(status, self._timed_out, self.container.attrs["State"]["OOMKilled"])
+
+    def stop(self) -> None:
+        """Kill it, without waiting for that."""
+        threading.Thread(target=self._kill, daemon=True).start()
 
     def _time_out(self) -> None:
         self._timed_out = True
         self._kill()
 
     def _kill(self) -> None:
-        with suppress(docker.errors.APIError):  # It has just ended by itself.
+        with suppress(requests.RequestException):  # It has just ended by itself, or `wait` will fail too.
             self.container.kill()
 
     def _copy_output(self, stdout: Sink, stderr: Sink) -> None:
         try:
             for channel, data in frames_iter(self._stream, tty=False):
                 (stderr if channel == STDERR else stdout)(data)
-        except BrokenPipeError:  # Nobody reads any more, as after `| head`.
-            self._stream._sock.shutdown(socket.SHUT_RDWR)
+        except Exception as error:
+            self._failure = error
+            with suppress(OSError):
+                self._stream._sock.shutdown(socket.SHUT_RDWR)  # Docker cannot end a container while it waits to write.
             self._kill()
-        except (OSError, ValueError):
-            pass
 
 
 @contextmanager
@@ -130,6 +141,14 @@ def started(
         finally:
             with suppress(docker.errors.NotFound):
                 client.api.remove_container(name, force=True, v=True)
+
+
+def is_running(client: docker.DockerClient, name: str) -> bool:
+    """Return whether the engine promptly says so. It does not answer while it hands over a container's last output."""
+    impatient = docker.APIClient(engine.address(), version=client.api.api_version, timeout=_PROMPT_ANSWER)
+    with closing(impatient), suppress(requests.RequestException):
+        return bool(impatient.inspect_container(name)["State"]["Running"])
+    return False
 
 
 def remove(engine_address: str, name: str) -> None:

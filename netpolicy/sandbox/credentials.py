@@ -5,11 +5,15 @@ import re
 import stat
 from pathlib import Path
 
+KIT_PREFIX = ".egressgate-kit-"
+"""How the name begins of a folder that holds a running sandbox's token."""
+
 _NAMES = re.compile(
     r"\.(ssh|aws|azure|gnupg|kube|netrc|git-credentials|pypirc|pgpass|vault-token|terraformrc|envrc)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
     r"|\.env(\.(?!example$|sample$|template$|dist$).+)?"
     r"|application_default_credentials\.json"
+    rf"|{re.escape(KIT_PREFIX)}\w+"
 )
 _PATHS = (".docker/config.json", ".config/gcloud", ".config/gh", ".cargo/credentials", ".cargo/credentials.toml")
 # Files that are harmless unless they hold a token.

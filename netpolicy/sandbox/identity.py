@@ -1,15 +1,12 @@
 """A sandbox's own identity, for as long as it runs, and what it needs to work through the proxy."""
 
 import getpass
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address
 from pathlib import Path, PurePath
-from typing import Any
 
 from docker.types import Mount
-from msgspec import Struct
 
 from netpolicy.admin import AdminClient, Conflict, Unsupported
 from netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit, ask_needs
@@ -23,11 +20,6 @@ from proxy.state import write_public
 
 _PASSWD = "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{home}:/bin/sh\n"
 _TIME_TO_START_AND_STOP = 120
-
-
-class Identity(Struct, frozen=True):
-    environment: dict[str, str]
-    mounts: list[Any]
 
 
 def usual_principal() -> str:
@@ -47,8 +39,7 @@ def identity(
     principal: str,
     container: str,
     seconds: float,
-    user: str | None = None,
-) -> Iterator[Identity]:
+) -> Iterator[Kit]:
     """The token is bound to the address too, for clients that cannot send a password."""
     asked = {"agent": agent, "principal": principal, "address": str(address), "container": container}
     ttl = {"ttl": seconds + _TIME_TO_START_AND_STOP}
@@ -59,19 +50,20 @@ def identity(
     except Conflict as error:
         raise AddressTaken(str(error)) from None
     try:
-        kit = Kit(network.proxy, ask_needs(admin, agent), (agent, issued["token"]))
-        with tempfile.TemporaryDirectory(prefix="egressgate-") as private:
-            kit.write(folder := Path(private) / "client")
-            places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE}
-            if user:  # ssh will not run for a user who has no name.
-                places[PurePath("/etc/passwd")] = Path(private) / "passwd"
-                write_public(Path(private) / "passwd", _PASSWD.format(user=user, home=HOME).encode())
-            mounts = [Mount(str(target), str(source), "bind", read_only=True) for target, source in places.items()]
-            with if_orphaned(release, str(admin.endpoint), str(admin.token_file.absolute()), issued["id"]):
-                yield Identity(kit.variables, mounts)
+        with if_orphaned(release, str(admin.endpoint), str(admin.token_file.absolute()), issued["id"]):
+            yield Kit(network.proxy, ask_needs(admin, agent), (agent, issued["token"]))
     finally:
         with suppress(SetupError):  # With the proxy down, the token ends by its own time limit.
             release(str(admin.endpoint), str(admin.token_file), issued["id"])
+
+
+def kit_mounts(kit: Kit, user: str, private: Path) -> list[Mount]:
+    """Write the kit into a private folder, and return the mounts that give it to a sandbox."""
+    kit.write(folder := private / "client")
+    passwd = private / "passwd"  # ssh will not run for a user who has no name.
+    write_public(passwd, _PASSWD.format(user=user, home=HOME).encode())
+    places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE, PurePath("/etc/passwd"): passwd}
+    return [Mount(str(target), str(source), "bind", read_only=True) for target, source in places.items()]
 
 
 def release(endpoint: str, token_file: str, token_id: str) -> None:

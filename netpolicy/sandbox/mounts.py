@@ -3,16 +3,20 @@
 import os
 import pwd
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import docker.errors
 from docker.types import Mount
 from msgspec import Struct
 
 from netpolicy import engine
 from netpolicy.sandbox.credentials import danger_of, is_credential
+from netpolicy.sandbox.protection import Protection
 from netpolicy.sandbox.users import User
 from proxy.errors import SetupError
-from proxy.state import ADMIN_TOKEN
+from proxy.governing import inode_of
+from proxy.state import ADMIN_TOKEN, StateDir
 
 WORKSPACE = "/workspace"
 OUTPUT = "/output"
@@ -55,19 +59,24 @@ def refuse_by_place(folder: Path) -> None:
         what = "a proxy's state folder"
     else:
         return
-    raise SetupError(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
+    raise _wrong_place(folder, what)
 
 
-def mounts_for(share: Share, user: User, controls: Sequence[Path]) -> list[Mount]:
-    """`controls` are the files that govern sandboxes, which none may be able to write."""
+def mounts_for(share: Share, user: User, protection: Protection) -> list[Mount]:
     folder = share.folder.resolve()
     refuse_by_place(folder)
     if not folder.is_dir():
         raise SetupError(f"{share.folder} is not a folder.")
+    if any(inode_of(part.stat()) in protection.states for part in (folder, *folder.parents)):
+        raise _wrong_place(folder, "a proxy's state folder")
     if share.writable:
-        _require_safe_to_write(folder, user, controls)
+        _require_safe_to_write(folder, user, protection)
     hidden = {_inside(folder, name) for name in share.hidden}
-    if dangers := list(_dangers(folder, hidden)):
+    dangers, states = _survey(folder, hidden, protection)
+    if share.writable and (used := [state for state in states if StateDir(state).whereabouts()]):
+        raise _could_change(folder, str(used[0]))
+    hidden |= states
+    if dangers:
         named = ", ".join(f"{path.relative_to(folder)} ({what})" for path, what in dangers[:_MOST_NAMED])
         more = f" and {len(dangers) - _MOST_NAMED} more" * (len(dangers) > _MOST_NAMED)
         fix = f"Move it away{', or add --hide PATH' * (share.target == WORKSPACE)}."
@@ -78,13 +87,41 @@ def mounts_for(share: Share, user: User, controls: Sequence[Path]) -> list[Mount
     return [bind, *(_blank(f"{share.target}/{path.relative_to(folder)}", path.is_dir()) for path in outermost)]
 
 
-def _require_safe_to_write(folder: Path, user: User, controls: Sequence[Path]) -> None:
-    for path in controls:
-        if any(place.is_relative_to(folder) for place in (path.resolve(), path.absolute().parent.resolve())):
-            raise SetupError(
-                f"A sandbox that can write {folder} could change {path}, and so its own limits. "
-                "Mount it read-only, or give the sandbox a folder below it."
-            )
+@contextmanager
+def explaining_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
+    """Say why the engine does not find a folder that `mounts_for` found."""
+    try:
+        yield
+    except docker.errors.APIError as error:
+        missing = str(error.explanation).partition("bind source path does not exist: ")[2]
+        if missing not in (mount["Source"] for mount in mounts):
+            raise
+        raise SetupError(
+            f"The Docker engine cannot see {missing}. An engine in a virtual machine sees only the folders that are "
+            "shared with it, often just your home. Use a folder there, or share this one."
+        ) from None
+
+
+def _wrong_place(folder: Path, what: str) -> SetupError:
+    return SetupError(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
+
+
+def _could_change(folder: Path, what: str) -> SetupError:
+    return SetupError(
+        f"A sandbox that can write {folder} could change {what}, and so its own limits. "
+        "Mount it read-only, or give the sandbox a folder that holds none of the proxy's files."
+    )
+
+
+def _require_safe_to_write(folder: Path, user: User, protection: Protection) -> None:
+    if protection.doubts:
+        raise SetupError(
+            f"{folder} cannot be mounted writable, because it is not known which files govern sandboxes. "
+            f"{protection.doubts[0]}"
+        )
+    for place, governing in protection.conflicts(folder):
+        elsewhere = place != folder and not Path(governing).is_relative_to(place)
+        raise _could_change(folder, governing + f" (by way of {place})" * elsewhere)
     status = folder.stat()
     if not status.st_mode & (0o200 if status.st_uid == user.uid else 0o020 if status.st_gid == user.gid else 0o002):
         raise SetupError(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")
@@ -97,8 +134,9 @@ def _inside(folder: Path, name: str) -> Path:
     return path
 
 
-def _dangers(folder: Path, hidden: set[Path]) -> Iterator[tuple[Path, str]]:
-    """Walks the tree. A proxy's state folder is ours to know, so it joins `hidden` without a word."""
+def _survey(folder: Path, hidden: set[Path], protection: Protection) -> tuple[list[tuple[Path, str]], set[Path]]:
+    """Walk what is not hidden. Return what a sandbox must not have, and the state folders, which it never sees."""
+    dangers, states = [], set()
     pending, skipped = [str(folder)], set(map(str, hidden))
     while pending:
         current = pending.pop()
@@ -106,17 +144,22 @@ def _dangers(folder: Path, hidden: set[Path]) -> Iterator[tuple[Path, str]]:
             with os.scandir(current) as listing:
                 entries = [entry for entry in listing if entry.path not in skipped]
             if any(entry.name == ADMIN_TOKEN for entry in entries):
-                hidden.add(Path(current))
+                states.add(Path(current))
                 continue
             for entry in entries:
-                if what := danger_of(entry):
-                    yield Path(entry.path), what
-                elif entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
+                with suppress(FileNotFoundError):
+                    inode = inode_of(entry.stat(follow_symlinks=False))
+                    if inode in protection.states:
+                        states.add(Path(entry.path))
+                    elif what := "a secret of the proxy's" if inode in protection.secrets else danger_of(entry):
+                        dangers.append((Path(entry.path), what))
+                    elif entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
         except FileNotFoundError:
             continue
         except OSError:
-            yield Path(current), "a folder that cannot be checked"
+            dangers.append((Path(current), "a folder that cannot be checked"))
+    return dangers, states
 
 
 def _blank(target: str, is_folder: bool) -> Mount:

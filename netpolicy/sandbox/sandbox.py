@@ -1,30 +1,33 @@
 """`Sandbox`: what `egressgate run` does, for programs."""
 
-import io
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import docker
 import docker.errors
 
 from netpolicy import engine
-from netpolicy.composition import FILES
 from netpolicy.deployment import Deployment
 from netpolicy.network import Network, find_network
 from netpolicy.sandbox import mounts
-from netpolicy.sandbox.container import Ending, at_a_free_address, new_name, started
+from netpolicy.sandbox.container import Ending, at_a_free_address, is_running, new_name, started
+from netpolicy.sandbox.governors import learn_protection
 from netpolicy.sandbox.hardening import HOME, Limits, hardened
-from netpolicy.sandbox.identity import Identity, identity, usual_principal
+from netpolicy.sandbox.identity import identity, kit_mounts, usual_principal
+from netpolicy.sandbox.kit_folder import in_a_private_folder
+from netpolicy.sandbox.output import Loss, Output, Stream
+from netpolicy.sandbox.protection import Protection
 from netpolicy.sandbox.refusals import Refusal, summarise
 from netpolicy.sandbox.users import unprivileged_user
 from netpolicy.status import network_drift
-from proxy.errors import EgressError, SetupError
+from proxy.errors import SetupError
 from proxy.units import parse_size
 
 type StrPath = str | os.PathLike[str]
@@ -32,7 +35,6 @@ type StrPath = str | os.PathLike[str]
 DEFAULT_IMAGE = "python:3.13-slim"
 TIMED_OUT = 124
 _DEFAULTS = Limits()
-_MOST_KEPT = 10 * 2**20
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NEEDED_OF_THE_KERNEL = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 
@@ -50,6 +52,17 @@ class SandboxResult:
     refused: list[Refusal]
     warning: str | None = None
     """Set if the proxy could not be asked what it refused."""
+
+
+class OutputLost(SetupError):
+    """The command ran, but not all of its output reached the files that were given for it."""
+
+    def __init__(self, loss: Loss, result: SandboxResult) -> None:
+        super().__init__(loss, result)
+        self.loss, self.result = loss, result
+
+    def __str__(self) -> str:
+        return str(self.loss)
 
 
 @dataclass(frozen=True)
@@ -89,50 +102,67 @@ class Sandbox:
     ) -> SandboxResult:
         """Run one command to its end. Output is returned, or written as it comes to the files that are given.
 
-        Raises `EgressError` only if the command could not be run safely, never for what the command does.
+        Raises `EgressError` if the command could not be run safely or its output was lost, never for what it does.
         """
         if isinstance(command, str) or not command:
             raise SetupError('The command is a list of words, such as ["sh", "-c", "ls | wc -l"].')
         given = {name: getattr(self, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
         deployment = Deployment.find(self.network, **{name: value and str(value) for name, value in given.items()})
         chunks = [stdin.encode()] if isinstance(stdin, str) else [stdin] if isinstance(stdin, bytes) else stdin
-        out, err, name = _Kept(stdout), _Kept(stderr), new_name()
+        name = new_name()
         agent = self.agent or name.removeprefix("egressgate-")
-        with engine.engine() as client:
+        with engine.engine() as client, closing(Output(partial(is_running, client, name))) as output:
+            out, err = Stream("standard output", stdout, output), Stream("standard error", stderr, output)
             network = None if self.network == "none" else _fenced_network(client, deployment)
             limits = self._limits(client)
-            options = self._options(client, deployment, limits, network)
+            options = self._options(client, deployment, agent, limits, network)
 
-            def execute(address: IPv4Address | None, given: Identity) -> tuple[Ending, str]:
-                environment = options["environment"] | given.environment | dict(self.env)
-                own = options | {"name": name, "environment": environment, "mounts": options["mounts"] + given.mounts}
-                with started(
-                    client, self.image, command, own, seconds=limits.seconds, stdout=out, stderr=err, address=address
-                ) as running:
+            def execute(address: IPv4Address | None, variables: dict[str, str], more_mounts: list[Any]) -> _Outcome:
+                environment = options["environment"] | variables | dict(self.env)
+                own = options | {"name": name, "environment": environment, "mounts": options["mounts"] + more_mounts}
+                with (
+                    mounts.explaining_unshared(options["mounts"]),
+                    started(
+                        client,
+                        self.image,
+                        command,
+                        own,
+                        seconds=limits.seconds,
+                        stdout=out,
+                        stderr=err,
+                        address=address,
+                    ) as running,
+                ):
+                    output.loss.add_done_callback(lambda _: running.stop())
                     running.feed(chunks)
-                    return running.wait(), running.container.attrs["Created"]
+                    return _Outcome(running.wait(), running.container.attrs["Created"], running.deadline)
 
-            def execute_as_agent(network: Network, address: IPv4Address) -> tuple[Ending, list[Refusal], str | None]:
+            def execute_as_agent(network: Network, address: IPv4Address) -> tuple[_Outcome, list[Refusal], str | None]:
                 who = {"agent": agent, "principal": self.principal or usual_principal(), "container": name}
-                who["user"] = options["user"]
-                with identity(deployment.admin, network, address, seconds=limits.seconds, **who) as given:
-                    ending, since = execute(address, given)
-                    return ending, *_refusals(deployment, agent, address, since)
+                with identity(deployment.admin, network, address, seconds=limits.seconds, **who) as kit:
+                    outcome = in_a_private_folder(
+                        lambda folder: execute(address, kit.variables, kit_mounts(kit, options["user"], folder))
+                    )
+                    return outcome, *_refusals(deployment, agent, address, outcome.created)
 
             if network:
-                ending, refused, warning = at_a_free_address(client, network, partial(execute_as_agent, network))
+                outcome, refused, warning = at_a_free_address(client, network, partial(execute_as_agent, network))
             else:
-                ending, refused, warning = execute(None, Identity({}, []))[0], [], None
-        return SandboxResult(
-            exit_code=TIMED_OUT if ending.timed_out else ending.exit_code,
+                outcome, refused, warning = execute(None, {}, []), [], None
+            loss = output.finish(outcome.deadline - time.monotonic())
+        result = SandboxResult(
+            exit_code=TIMED_OUT if outcome.ending.timed_out else outcome.ending.exit_code,
             stdout=out.text,
             stderr=err.text,
             truncated=out.truncated or err.truncated,
-            timed_out=ending.timed_out,
-            out_of_memory=ending.out_of_memory,
+            timed_out=outcome.ending.timed_out,
+            out_of_memory=outcome.ending.out_of_memory,
             refused=refused,
             warning=warning,
         )
+        if loss:
+            raise OutputLost(loss, result) from loss.cause
+        return result
 
     def _limits(self, client: docker.DockerClient) -> Limits:
         info = client.info()
@@ -147,7 +177,7 @@ class Sandbox:
         return Limits(min(self.cpus, info["NCPU"]), memory, self.pids, self.timeout)
 
     def _options(
-        self, client: docker.DockerClient, deployment: Deployment, limits: Limits, network: Network | None
+        self, client: docker.DockerClient, deployment: Deployment, agent: str, limits: Limits, network: Network | None
     ) -> dict[str, Any]:
         shares = []
         if self.workspace is not None:
@@ -158,10 +188,10 @@ class Sandbox:
         if self.output is not None:
             mounts.refuse_by_place(Path(self.output))
             mounts.prepare_output(Path(self.output), user)
-        controls = _controls(deployment) if any(share.writable for share in shares) else []
+        protection = learn_protection(client, deployment, agent) if shares else Protection()
 
         options = hardened(user, limits, network)
-        options["mounts"] = [mount for share in shares for mount in mounts.mounts_for(share, user, controls)]
+        options["mounts"] = [mount for share in shares for mount in mounts.mounts_for(share, user, protection)]
         if self.workspace is not None:
             options["working_dir"] = mounts.WORKSPACE
         config = _image(client, self.image).attrs["Config"]
@@ -174,24 +204,10 @@ class Sandbox:
         return options
 
 
-class _Kept:
-    """A sink that passes output on, or else keeps a bounded amount of it."""
-
-    def __init__(self, file: BinaryIO | None) -> None:
-        self._file = file
-        self._kept = io.BytesIO()
-        self.truncated = False
-
-    def __call__(self, data: bytes) -> None:
-        if self._file:
-            self._file.write(data)
-            self._file.flush()
-        else:
-            self.truncated |= self._kept.write(data[: _MOST_KEPT - self._kept.tell()]) < len(data)
-
-    @property
-    def text(self) -> str:
-        return self._kept.getvalue().decode(errors="replace")
+class _Outcome(NamedTuple):
+    ending: Ending
+    created: str
+    deadline: float
 
 
 def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Network:
@@ -202,13 +218,6 @@ def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Netw
         raise SetupError(f"The network {network.name} is not fenced: {'; '.join(item.detail for item in drift)}. {fix}")
     deployment.admin.get("policy")  # A sandbox with no proxy would only fail in ways that explain nothing.
     return network
-
-
-def _controls(deployment: Deployment) -> list[Path]:
-    files = [deployment.state.admin_token, *(Path(name) for name in FILES if Path(name).exists())]
-    with suppress(EgressError):
-        deployment.settings.load_policy(files.append)
-    return [path for path in files if path.exists()]
 
 
 def _image(client: docker.DockerClient, name: str) -> Any:

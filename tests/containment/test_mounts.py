@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 
 from netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
+from netpolicy.sandbox.protection import Protection
 from netpolicy.sandbox.users import unprivileged_user
 from proxy.errors import SetupError
+from proxy.governing import trace
 
 
 def mount(folder, *hidden, writable=False, controls=()):
-    return mounts_for(Share(Path(folder), WORKSPACE, writable, hidden), unprivileged_user(), controls)
+    (protection := Protection()).add(map(trace, controls))
+    return mounts_for(Share(Path(folder), WORKSPACE, writable, hidden), unprivileged_user(), protection)
 
 
 def put(path, text=""):
@@ -25,7 +28,10 @@ def put(path, text=""):
         *((place, "Docker socket") for place in ("/", "/var/run", "/var/run/docker.sock")),
         *((place, "home folder") for place in (Path.home(), "/home", "/home/anyone", "/Users/anyone")),
         *((place, "part of the system") for place in ("/etc", "/etc/ssl", "/proc/1", "/var/lib")),
-        *((Path.home() / place, "credentials") for place in (".ssh", ".aws/sso", ".config/gcloud")),
+        *(
+            (Path.home() / place, "credentials")
+            for place in (".ssh", ".aws/sso", ".config/gcloud", ".egressgate-kit-0f/client")
+        ),
     ],
     ids=str,
 )

@@ -25,6 +25,10 @@ def sandboxes(engine):
     return engine.client.containers.list(all=True, filters={"name": "egressgate-sandbox-"}, ignore_removed=True)
 
 
+def kits(stack):
+    return list((stack.engine.folder / "home").glob(".egressgate-kit-*"))
+
+
 def test_streams_and_the_exit_status_are_the_commands(stack):
     result = stack.egressgate("run", "--", "sh", "-c", "cat; echo oops >&2; exit 2", input="piped in")
     assert (result.returncode, result.stdout, result.stderr) == (2, "piped in", "oops\n")
@@ -95,8 +99,10 @@ def test_the_container_does_not_outlive_its_owner(stack, how):
     with subprocess.Popen(command, env=stack.environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
         assert len(sandboxes(stack.engine)) == 1
+        assert [kit.stat().st_mode & 0o777 for kit in kits(stack)] == [0o700]
         owner.send_signal(how)
     eventually(lambda: sandboxes(stack.engine) == [])
+    eventually(lambda: kits(stack) == [])
     eventually(lambda: stack.ok("token", "list") == "There are no tokens.\n")
 
 
@@ -119,6 +125,46 @@ def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
     assert "its own limits" in stack.egressgate("run", "--workspace", ".:rw", "--", "id").stderr
     assert "Docker socket" in stack.egressgate("run", "--output", stack.engine.folder, "--", "id").stderr
     stack.ok("run", "--workspace", "out:rw", "--", "rm", "new")
+
+
+def test_the_stacks_files_are_protected_from_any_folder_and_after_a_rename(stack, project, cleanup):
+    def refusal(folder, *flags):
+        result = project.egressgate("run", "--workspace", f"{folder}:rw", *flags, "--", "id")
+        return (result.returncode, result.stdout) == (125, "") and result.stderr
+
+    policy, teams = stack.folder / "egress.yaml", stack.folder / "teams"
+    teams.mkdir()
+    cleanup.callback(shutil.rmtree, teams)
+    (teams / "ml.yaml").write_text("egress: {allow: [ml.test]}")
+    before, loads = policy.read_text(), len(stack.records("policy"))
+    cleanup.callback(policy.write_text, before)
+    policy.write_text(policy_text([ORIGIN], include=["teams/ml.yaml"]))
+    eventually(lambda: len(stack.records("policy")) > loads)
+    assert "ml.yaml, and so its own limits" in refusal(teams, "--network", "none")
+    project.ok("run", "--network", "none", "--output", "out", "--", "touch", "/output/new")
+
+    moved = stack.folder.rename(project.folder / "moved")
+    cleanup.callback(moved.rename, stack.folder)
+    token = ("--network", "none", "--admin-token-file", moved / ".egressgate/admin-token")
+    assert "has since been moved" in refusal(moved / "teams", "--network", "none")
+    assert "ml.yaml, and so its own limits" in refusal(moved / "teams", *token)
+    project.ok("run", *token, "--output", "out", "--", "id")
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["only the home", "all but the home"])
+def test_an_engine_that_shares_only_some_folders(stack, project, cleanup, shared):
+    def unshare(folder):
+        inside = ["nsenter", "--target", str(stack.engine.process.pid), "--mount"]
+        subprocess.run([*inside, "mount", "-t", "tmpfs", "none", folder], check=True)
+        cleanup.callback(subprocess.run, [*inside, "umount", folder], check=True)
+
+    unshare(project.folder)
+    unshare("/dev/shm" if shared else stack.engine.folder / "home")
+    said = stack.ok("run", "--", "sh", "-c", "id -un; cat /etc/egressgate/apt.conf", TMPDIR=str(project.folder))
+    assert said.startswith("sandbox\nAcquire::http::Proxy")
+    assert (kits(stack), list(project.folder.iterdir())) == ([], [])
+    result = stack.egressgate("run", "--output", project.folder / "out", "--", "id")
+    assert (result.returncode, "engine cannot see" in result.stderr) == (125, True), result.stderr
 
 
 def test_an_images_volumes_and_entry_point_do_not_apply(stack, engine):

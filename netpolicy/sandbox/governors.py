@@ -1,0 +1,153 @@
+"""Learning which files govern sandboxes: from the proxy, from every stack on the engine, and from this folder.
+
+Whatever cannot be learnt is recorded as a doubt, and never taken to mean that there is nothing to protect.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+import docker
+import msgspec
+
+from netpolicy.admin import AdminClient, NotFound, NotListening
+from netpolicy.composition import FILES
+from netpolicy.deployment import Deployment
+from netpolicy.sandbox.protection import Protection
+from proxy.errors import EgressError, SetupError
+from proxy.governing import Governing, Kind, Trace, this_machine, trace, trace_state
+from proxy.settings import Endpoint
+from proxy.state import StateDir
+
+_STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
+_STACK_STATE, _STACK_ADMIN = PurePath("/state"), "9128/tcp"
+
+
+def learn_protection(client: docker.DockerClient, deployment: Deployment, agent: str) -> Protection:
+    protection = Protection()
+    answered: set[Endpoint] = set()
+    endpoint = problem = None
+    try:
+        endpoint = deployment.admin.endpoint
+        _add_proxy(protection, client, _ask(deployment.admin, agent))
+        answered.add(endpoint)
+    except SetupError as error:
+        if deployment.given_admin or not isinstance(error, NotListening):  # Otherwise no proxy runs here.
+            problem = str(error)
+    for container in client.containers.list(all=True, filters={"label": _STACK_PROXY}, ignore_removed=True):
+        _add_stack(protection, container, agent, answered)
+    if problem and endpoint not in answered:
+        protection.doubts.append(problem)
+    protection.add(_this_folder(deployment))
+    return protection
+
+
+def _ask(admin: AdminClient, agent: str) -> Governing:
+    try:
+        return msgspec.convert(admin.get("governing", agent=agent), Governing)
+    except (NotFound, msgspec.ValidationError):
+        raise SetupError(
+            f"The proxy at {admin.endpoint} is of another version, and does not say which files it has loaded. "
+            "Start it again with this version, as `egressgate up` does."
+        ) from None
+
+
+def _add_proxy(protection: Protection, client: docker.DockerClient, governing: Governing) -> None:
+    """Add what a proxy reported, wherever that runs."""
+    there, here = governing.machine, this_machine()
+    containers = []
+    if (there.kernel, there.root) != (here.kernel, here.root):
+        running = client.containers.list(ignore_removed=True)
+        containers = [each for each in running if each.attrs["Config"]["Hostname"] == there.hostname]
+    if not containers and there.kernel != here.kernel:
+        raise SetupError(
+            f"The proxy runs on {there.hostname}, which is neither this machine nor one of its containers."
+        )
+    _add_report(protection, governing, [bind for container in containers for bind in _binds(container).items()])
+
+
+def _add_report(protection: Protection, governing: Governing, binds: list[tuple[PurePath, Path]]) -> None:
+    """The proxy's inodes say what it reads now. Its paths, taken through `binds`, say what a restart would read."""
+    comparable = governing.machine.kernel == this_machine().kernel
+    if comparable:
+        protection.add(governing.traces)
+    for reported in governing.traces:
+        passed = [trace(path) for step in reported.steps for path in _on_host(step.path, binds)]
+        protection.add([*(trace(path, reported.kind) for path in _on_host(reported.path, binds)), *passed])
+        if reported.exists:  # The path itself may be a link that leads into another mount.
+            protection.add(trace(path, reported.kind) for path in _on_host(reported.steps[-1].path, binds))
+        if not comparable and (moved := next((each for each in passed if _is_gone(Path(each.path))), None)):
+            protection.doubts.append(_moved(moved))
+
+
+def _add_stack(protection: Protection, container: Any, agent: str, answered: set[Endpoint]) -> None:
+    """Add a stack's files, even if it is stopped. Its proxy is asked with its own token, and then joins `answered`."""
+    binds = _binds(container)
+    state, published = binds.get(_STACK_STATE), (container.ports or {}).get(_STACK_ADMIN)
+    endpoint = Endpoint(published[0]["HostIp"], int(published[0]["HostPort"])) if published else None
+    if state and endpoint and endpoint not in answered:
+        with suppress(SetupError):
+            _add_report(protection, _ask(AdminClient(endpoint, StateDir(state).admin_token), agent), [*binds.items()])
+            answered.add(endpoint)
+    sources = [trace(source) for source in binds.values()]
+    protection.add([*sources, *(trace_state(state) if state else ()), *_compose_files(container.labels)])
+    if container.attrs["State"]["Running"] and endpoint not in answered:  # It reads only what is mounted in it.
+        for source in sources:
+            if source.exists:
+                protection.seal(
+                    source, f"the files of {container.name}, which does not say which in {source.path} it reads"
+                )
+            elif _is_gone(Path(source.path)):
+                protection.doubts.append(_moved(source))
+
+
+def _binds(container: Any) -> dict[PurePath, Path]:
+    """Map each place in a container to the host's path for it. Docker Desktop gives some with a prefix."""
+    return {
+        PurePath(mount["Destination"]): Path(mount["Source"].removeprefix("/host_mnt"))
+        for mount in container.attrs["Mounts"]
+        if mount["Type"] == "bind"
+    }
+
+
+def _on_host(path: str, binds: list[tuple[PurePath, Path]]) -> list[Path]:
+    """Return the host's name for a path in a container, by the innermost mount; or none, if it is not mounted."""
+    around = [(place, source) for place, source in binds if PurePath(path).is_relative_to(place)]
+    innermost = max((place for place, _ in around), default=None)
+    return [source / PurePath(path).relative_to(place) for place, source in around if place == innermost]
+
+
+def _is_gone(path: Path) -> bool:
+    """Another user's folder may only be closed to us, and then it is to our sandboxes too."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _moved(missing: Trace) -> str:
+    return (
+        f"A proxy's container was given {missing.path}, which has since been moved. "
+        "Move it back, or run `egressgate up` where it is now."
+    )
+
+
+def _compose_files(labels: dict[str, str]) -> Iterator[Trace]:
+    if folder := labels.get("com.docker.compose.project.working_dir"):
+        given = filter(None, labels.get("com.docker.compose.project.config_files", "").split(","))
+        yield from (trace(Path(folder, name)) for name in (*given, *FILES, ".env"))
+
+
+def _this_folder(deployment: Deployment) -> Iterator[Trace]:
+    """What a proxy that was started here, with the same flags, would read."""
+    files = [Path(name) for name in FILES if trace(Path(name)).exists]
+    if trace(deployment.settings.policy).exists:
+        with suppress(EgressError):
+            deployment.settings.load_policy(files.append)
+    yield from map(trace, files)
+    if trace(deployment.state.admin_token).exists:
+        yield from trace_state(deployment.state.path)
+    if token_file := deployment.settings.admin_token_file:
+        yield trace(token_file, Kind.SECRET)

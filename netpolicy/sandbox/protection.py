@@ -1,0 +1,64 @@
+"""What a sandbox must not change or read on this machine, known by inode, so that no other name gets round it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.governing import Inode, Kind, Trace, inode_of
+
+
+class Conflict(NamedTuple):
+    """Whoever can write `place` can change `governing`."""
+
+    place: Path
+    governing: str
+
+
+@dataclass
+class Protection:
+    """Each mapping gives, for messages, the governing file for whose sake an inode is in it."""
+
+    passed: dict[Inode, str] = field(default_factory=dict)
+    """Governing files, and the folders and links that lead to them."""
+    sealed: dict[Inode, str] = field(default_factory=dict)
+    """Folders in which anything may govern."""
+    states: set[Inode] = field(default_factory=set)
+    secrets: set[Inode] = field(default_factory=set)
+    doubts: list[str] = field(default_factory=list)
+    """Why this may not be everything."""
+
+    def add(self, traces: Iterable[Trace]) -> None:
+        for trace in traces:
+            for inode in (*(step.inode for step in trace.steps), *trace.former_folders):
+                self.passed.setdefault(inode, trace.path)
+            if trace.exists and trace.kind is Kind.SECRET:
+                self.secrets.add(trace.steps[-1].inode)
+            if trace.exists and trace.kind is Kind.STATE:
+                self.states.add(trace.steps[-1].inode)
+                self.seal(trace, trace.path)
+
+    def seal(self, folder: Trace, governing: str) -> None:
+        self.sealed[folder.steps[-1].inode] = governing
+
+    def conflicts(self, folder: Path) -> Iterator[Conflict]:
+        """Yield each place through which a writable mount of this resolved folder could change a governing file.
+
+        Hidden paths count too, since a sandbox could rename the folder above one and put its own in that place.
+        """
+        for above in folder.parents:
+            if governing := self.sealed.get(inode_of(above.stat())):
+                yield Conflict(folder, governing)
+        for path, inode in _tree(folder):
+            if governing := self.passed.get(inode):
+                yield Conflict(Path(path), governing)
+
+
+def _tree(folder: Path) -> Iterator[tuple[str, Inode]]:
+    yield str(folder), inode_of(folder.stat())
+    for parent, folders, files in os.walk(folder):
+        for name in (*folders, *files):
+            with suppress(OSError):
+                yield f"{parent}/{name}", inode_of(os.lstat(f"{parent}/{name}"))
