@@ -1,0 +1,128 @@
+"""The command line and the Python API of whichever egressgate is on the path, as lines of text that can be compared.
+
+Nothing here names an inner module: the commands are reached through the installed entry point, the rest by `__all__`.
+"""
+
+import inspect
+import re
+import subprocess
+import tempfile
+from enum import EnumType
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import get_args
+from unittest import mock
+
+import typer
+
+from tests.lab.process import BIN, clean_environment, egressgate
+
+_VARIABLE = re.compile(r"EGRESSGATE_[A-Z_]*[A-Z]")
+
+
+def commands():
+    """Yield each command with its name, and with its flags, their variables and choices, and its arguments."""
+    (script,) = entry_points(group="console_scripts", name="egressgate")
+    with mock.patch.object(typer.Typer, "__call__", autospec=True) as run:
+        script.load()()
+    yield from _command("egressgate", typer.main.get_command(run.call_args.args[0]))
+
+
+def _command(name, command):
+    yield name
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    for parameter in command.params:
+        is_argument = parameter in arguments
+        spellings = [f"ARGUMENT{arguments.index(parameter) + 1}"] if is_argument else parameter.opts
+        for spelling in (*spellings, *parameter.secondary_opts):
+            yield f"{name} {spelling}" + " VALUE" * (not is_argument and not parameter.is_flag)
+        label = f"{name} {spellings[0]}"
+        kind = parameter.type_descriptor.annotation
+        for choices in (kind, *get_args(kind)):
+            yield from (f"{label} {choice.value}" for choice in (choices if isinstance(choices, EnumType) else ()))
+        variables = [parameter.envvar] if isinstance(parameter.envvar, str) else parameter.envvar or ()
+        yield from (f"{label} from {variable}" for variable in variables)
+        if parameter.multiple or parameter.nargs == -1:
+            yield f"{label} repeats"
+        if parameter.required:
+            yield f"{name} requires {spellings[0]}"
+    for child in getattr(command, "commands", ()):
+        yield from _command(f"{name} {child}", command.commands[child])
+
+
+def addon_options(root):
+    addon = egressgate("addon-path", PYTHONPATH=root).stdout.strip()
+    with tempfile.TemporaryDirectory() as home:
+        environment = clean_environment(PYTHONPATH=root, HOME=home)
+        listed = subprocess.check_output(
+            [BIN / "mitmdump", "-s", addon, "--options"], cwd=home, env=environment, text=True
+        )
+    return re.findall(r"^egress_\w+", listed, re.MULTILINE)
+
+
+def variables(root):
+    """Return the variables that the docs name and the product uses, whether or not a flag goes with them."""
+
+    def found(*patterns):
+        paths = (path for pattern in patterns for path in root.glob(pattern))
+        return {name for path in paths for name in _VARIABLE.findall(path.read_text())}
+
+    used = found("egressgate/**/*.py", "netpolicy/**/*.py", "proxy/**/*.py", "compose/*.yaml")
+    return found("docs/*.md") & used | set(_VARIABLE.findall(" ".join(commands())))
+
+
+def python_api(policy_file):
+    package = import_module("egressgate")
+    policy = package.load_policy(policy_file)
+    yield from (f"Policy.{name}" for name in vars(policy) if not name.startswith("_"))
+    for name in package.__all__:
+        thing = getattr(package, name)
+        yield from _callable(name, thing)
+        if inspect.isclass(thing):
+            bases = (base.__name__ for base in thing.__mro__[1:-1])
+            yield from (f"{name} is a {base}" for base in bases if base in (*package.__all__, "Exception"))
+            for member in {*dir(thing), *getattr(thing, "__dataclass_fields__", ())} - {*dir(Exception)}:
+                if not member.startswith("_"):
+                    yield from _callable(f"{name}.{member}", getattr(thing, member, None))
+
+
+def _callable(name, thing):
+    yield name
+    try:
+        parameters = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
+    except (TypeError, ValueError):
+        return
+    for number, parameter in enumerate(parameters, start=1):
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            yield f"{name} takes {parameter.name}"
+            if parameter.default is parameter.empty:
+                yield f"{name} requires {parameter.name}"
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            yield f"{name} takes {parameter.name} as argument {number}"
+        if type(parameter.default) in (bool, int, float, str, bytes):
+            yield f"{name} takes {parameter.name}, by default {parameter.default!r}"
+
+
+def reasons(policy_file):
+    package = import_module("egressgate")
+    return map(str, type(package.explain(package.load_policy(policy_file), "a.example").reason))
+
+
+def shape(name, value):
+    """Yield the path and the type of everything in a JSON value."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from shape(f"{name}.{key}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from shape(f"{name}[]", item)
+    elif value is not None:
+        yield f"{name}: {'number' if type(value) in (int, float) else type(value).__name__}"
+    yield name
+
+
+def broken(released, current):
+    """Return what has gone, and what a released command or function has begun to require."""
+    gone = [line for line in set(released) - set(current) if " requires " not in line]
+    added = (line for line in set(current) - set(released) if " requires " in line)
+    return sorted(gone + [line for line in added if line.partition(" requires ")[0] in released])
