@@ -16,6 +16,8 @@ from mitmproxy import addonmanager, ctx, exceptions
 
 from proxy.addon.internals import stock
 from proxy.errors import EgressError, SetupError
+from proxy.gate.drops import Dropped
+from proxy.output import flush_output, never_blocking
 from proxy.server import Server
 from proxy.settings import SPECS, Endpoint, Settings, variable
 
@@ -83,6 +85,7 @@ class Standalone:
                 "egress_ca_key_file cannot be used: mitmproxy signs with the CA in its confdir. Remove it."
             )
         server = Server(settings, ctx.master)
+        stock.print_to(never_blocking(1, server.gate.metrics.drops.counter(Dropped.LOG_LINE)))
         if settings.origin_ca:
             ctx.options.ssl_verify_upstream_trusted_ca = str(server.state.origin_roots)
         if "flow_detail" in ctx.options and not stock.was_set("flow_detail"):
@@ -117,7 +120,11 @@ class _Closer:
     """A script's `done` may not be a coroutine, because unloading calls it too. This addon is not a script."""
 
     def __init__(self, server: Server) -> None:
-        self.done = server.close
+        self._server = server
+
+    async def done(self) -> None:
+        await self._server.close()
+        flush_output()
 
 
 def _conflicts() -> Iterator[str]:
@@ -135,5 +142,6 @@ def _die(message: str, status: int = 2) -> NoReturn:
     """End the process here and now. An exception would be logged by mitmproxy, which would then carry on."""
     try:
         print(f"egressgate: {message}", file=sys.stderr, flush=True)
+        flush_output()
     finally:
         os._exit(status)

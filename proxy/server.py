@@ -5,11 +5,10 @@ import logging
 import resource
 import signal
 import socket
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 from proxy.addon import ca
 from proxy.addon.internals.engine import Engine, Master, embed, signing_certificate
@@ -21,21 +20,19 @@ from proxy.admin.console.routes import ConsoleRoutes
 from proxy.audit.chain import read_key
 from proxy.audit.feed import Feed
 from proxy.audit.log import AuditLog
-from proxy.audit.mirror import Mirror
 from proxy.errors import SetupError
 from proxy.gate.approvals import Approvals
 from proxy.gate.crashes import report_crash
+from proxy.gate.drops import Dropped
 from proxy.gate.gate import Gate
 from proxy.gate.hosts import HostsFile
+from proxy.gate.loaded import LoadedFiles
 from proxy.gate.metrics import Metrics
 from proxy.gate.recorder import Recorder
-from proxy.gate.reload import PolicyFiles, Reloader
 from proxy.gate.resolver import Resolver
-from proxy.gate.secret_sources import load_sources
 from proxy.gate.shared_approvals import SharedApprovals
 from proxy.gate.vault import Vault
 from proxy.gate.webhook import Webhook
-from proxy.governing import Governing, describe
 from proxy.heap import Heap
 from proxy.listeners.acceptor import Acceptor
 from proxy.listeners.direct import Direct
@@ -43,18 +40,22 @@ from proxy.listeners.dns import DnsStub
 from proxy.listeners.doors import Doors
 from proxy.listeners.front import Front
 from proxy.listeners.ports import bind
+from proxy.output import LineWriter, flush_output, unblock_stderr
 from proxy.policy.decision import Reason
 from proxy.policy.destination import parse_address
 from proxy.policy.needs import needs_of
 from proxy.policy.policy import Mode
 from proxy.settings import Endpoint, Settings
 from proxy.state import StateDir, Whereabouts, read_token
-from proxy.store.database import StoreError
+from proxy.state_lock import FolderInUse, StateLock
 from proxy.store.redis import RedisDatabase
 from proxy.store.shared import SharedStore
+from proxy.store.sqlite import SqliteDatabase
 from proxy.store.store import Store
 from proxy.store.tokens import key_of
+from proxy.store.writer import Writer
 from proxy.text import plural
+from proxy.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -64,21 +65,21 @@ class Server:
 
     def __init__(self, settings: Settings, master: Master | None = None) -> None:
         self._settings = settings
-        files = PolicyFiles(settings)
-        policy = files.load()
+        self._files = LoadedFiles(settings)
 
         self.state = StateDir(settings.state_dir)
         self.state.create()
+        self._lock = StateLock(self.state.path)
         token = read_token(settings.admin_token_file) if settings.admin_token_file else self.state.ensure_admin_token()
-        secrets_file = settings.secrets or (self.state.secrets if self.state.secrets.exists() else None)
-        vault = Vault(load_sources(secrets_file) if secrets_file else {})
         roots = ca.write_origin_roots(self.state, settings.origin_ca)
         master = master or embed(ca.ensure_authority(self.state, settings.ca_key_file), roots)
         bundle = ca.write_bundle(self.state, signing_certificate(master))
 
         metrics = Metrics()
-        self._feed, activity = Feed(), Activity()
-        self._mirror = Mirror(sys.stdout.fileno(), metrics.mirror_drops.inc) if settings.audit_stdout else None
+        dropped = metrics.drops.counter
+        unblock_stderr(dropped(Dropped.LOG_LINE))
+        self._feed, activity = Feed(dropped(Dropped.LIVE_FEED)), Activity()
+        self._mirror = LineWriter(1, dropped(Dropped.AUDIT_STDOUT)) if settings.audit_stdout else None
         log = AuditLog(
             settings.audit_path,
             instance=settings.instance_name,
@@ -86,54 +87,39 @@ class Server:
             keep=settings.audit_keep,
             key=read_key(settings.audit_key_file),
         )
-        log.listeners += [listener.offer for listener in (self._feed, activity, self._mirror) if listener]
+        log.listeners += [self._feed.offer, activity.offer]
+        if mirror := self._mirror:
+            log.listeners.append(lambda record, line: mirror.write(line))
         recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
 
-        resolver = Resolver(settings.resolver, HostsFile(settings.hosts_file), settings.dns_timeout)
+        self._hosts = HostsFile(settings.hosts_file)
         store, approvals = self._open_store(recorder)
         self.gate = Gate(
-            policy,
+            self._files.policy.current,
             settings,
-            resolver=resolver,
+            resolver=Resolver(settings.resolver, self._hosts, settings.dns_timeout),
             store=store,
-            vault=vault,
+            vault=Vault(self._files.secrets.current),
             recorder=recorder,
             metrics=metrics,
             approvals=approvals,
         )
-        if settings.approval_webhook:
-            webhook, recordable = Webhook(settings.approval_webhook), recorder.without_unwanted_path
-            self.gate.approvals.on_new = lambda entry: webhook.announce(recordable(entry.to_dict()))
+        self._webhook = (
+            Webhook(settings.approval_webhook, dropped(Dropped.WEBHOOK)) if settings.approval_webhook else None
+        )
+        if webhook := self._webhook:
+            approvals.on_new = lambda entry: webhook.announce(recorder.without_unwanted_path(entry.to_dict()))
         engine = Engine(master, self.gate)
         self.acceptor = Acceptor(self.gate, Front(self.gate, engine))
         self._doors = Doors(self.gate, Direct(self.gate, engine))
-        self._reloader = Reloader(files, self.gate, self._doors.follow)
         console = ConsoleRoutes(self.gate, activity)
         origin_roots = roots.read_text() if settings.origin_ca else None
-
-        def governing() -> Governing:
-            sources = vault.sources.values()
-            commands = [Path(word) for source in sources for word in source.command if Path(word).exists()]
-            public = [
-                *files.as_read,
-                settings.hosts_file,
-                *settings.origin_ca,
-                *settings.upstream_ca,
-                settings.store_ca,
-            ]
-            private = [settings.secrets, settings.ca_key_file, settings.admin_token_file, settings.audit_key_file]
-            private += [source.file for source in sources]
-            return describe(
-                self.state.path, filter(None, [*public, *commands, settings.audit_path]), filter(None, private)
-            )
-
         api = Api(
             {key_of(self.state.ensure_guard_token()): auth.GUARD, key_of(token): auth.ROOT},
             self.gate,
-            self._reloader,
+            self._files,
             self._feed,
             lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
-            governing,
             lambda: self._doors.endpoints,
             console.routes,
         )
@@ -149,20 +135,23 @@ class Server:
         self._open_doors(listening)
         dns = self._serve_dns(self._settings.dns_listen) if self._settings.dns_listen else None
         self._admin = AdminServer(self._app, listener)
+        store = self.gate.store
         chores = (
-            self._reloader.run(),
+            *self._files.watch(self.gate, self._doors.follow),
             _every(0.25, self.gate.check_expiries),
+            _every(0.25, partial(self._hold_state_folder, Workers("the state folder's lock"))),
+            _every(0.1 if store.shared else 1, store.try_to_save),
             _every(1, self.gate.tick),
-            _every(1, self._save),
+            _every(1, partial(Workers("the hosts file").run, self._hosts.refresh)),
+            _every(1, self.gate.metrics.drops.log),
             _every(1, Heap().tick),
+            _every(10, lambda: store.sweep(time.time())),
         )
         self._chores = [asyncio.create_task(chore) for chore in chores]
-        store, queue = self.gate.store, self.gate.approvals
-        if isinstance(store, SharedStore) and isinstance(queue, SharedApprovals):
-            self._chores.append(asyncio.create_task(_every(0, lambda: store.keep_up(queue.publish, self.gate.review))))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reloader.ask)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._files.reload)
         log = self._settings.audit_log
-        self.state.announce(Whereabouts(str(listening[0]), str(admin), str(log.absolute()) if log else None, dns))
+        elsewhere = str(log.absolute()) if log else None
+        self.state.announce(Whereabouts(str(listening[0]), str(admin), elsewhere, dns, store.shared))
 
         logger.info("Policy    %s: %s", self._settings.policy, self.gate.policy)
         logger.info("Audit log %s (watch it with `egressgate audit tail --follow`)", self._settings.audit_path)
@@ -194,8 +183,12 @@ class Server:
             connection.cut(Reason.SHUTDOWN)
             self.gate.leave(connection)
         self.gate.recorder.tick()
-        self.gate.store.database.flush_now()
+        self.gate.store.writer.save_last()
+        self.gate.vault.close()
         self._feed.close()
+        if self._webhook:
+            self._webhook.close()
+        self.gate.metrics.drops.log(last=True)
         if self._mirror:
             self._mirror.close()
 
@@ -207,15 +200,18 @@ class Server:
         await self._admin.stop()
         await self.gate.resolver.close()
 
-    def _open_store(self, recorder: Recorder) -> tuple[Store, Approvals | None]:
+    def _open_store(self, recorder: Recorder) -> tuple[Store, Approvals]:
         settings = self._settings
         if settings.store_ca and not (settings.store and settings.store.url.startswith("rediss")):
             raise SetupError("--store-ca is for a rediss:// --store. Without the second s, nothing is encrypted.")
+        limits = (settings.approval_timeout, settings.max_approvals)
         if settings.store is None:
-            return Store(self.state.store, settings.instance_name), None
-        store = SharedStore(RedisDatabase(settings.store.url, settings.store.label, settings.store_ca))
+            own = Store(Writer(SqliteDatabase(self.state.store, self._lock.hold)), settings.instance_name)
+            return own, Approvals(own, recorder, *limits)
+        shared = SharedStore(RedisDatabase(settings.store.url, settings.store.label, settings.store_ca))
+        shared.on_lost = lambda: self.gate.review()
         logger.info("Store     %s (shared, so nobody is known by address)", settings.store.label)
-        return store, SharedApprovals(store, recorder, settings.approval_timeout, settings.max_approvals)
+        return shared, SharedApprovals(shared, recorder, *limits)
 
     def _open_doors(self, listening: list[Endpoint]) -> None:
         direct, dns, upstream = self._settings.direct, self._settings.dns_listen, self.gate.upstream
@@ -238,10 +234,15 @@ class Server:
         self.gate.surroundings.listening_on(endpoint)
         return str(endpoint)
 
-    async def _save(self) -> None:
-        self.gate.store.prune(time.time())
-        with suppress(StoreError):
-            await self.gate.store.database.flush()
+    async def _hold_state_folder(self, thread: Workers) -> None:
+        """If the folder was replaced and another proxy has taken it, commands go to that one, so this one stops."""
+        try:
+            await thread.run(self._lock.hold)
+        except FolderInUse:
+            logger.error("%s was replaced, and another proxy has taken it. Stopping.", self.state.path)
+            signal.raise_signal(signal.SIGINT)
+        except SetupError:
+            pass  # The store says so, if it needs the folder.
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None] | None]) -> None:
@@ -256,6 +257,13 @@ async def _every(seconds: float, chore: Callable[[], Awaitable[None] | None]) ->
 
 async def serve(settings: Settings) -> None:
     """Run until SIGTERM, which drains, or SIGINT or a second SIGTERM, which do not."""
+    try:
+        await _serve(settings)
+    finally:
+        flush_output()
+
+
+async def _serve(settings: Settings) -> None:
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

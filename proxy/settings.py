@@ -9,6 +9,7 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import unquote_to_bytes
@@ -29,6 +30,7 @@ from proxy.policy.loader import MAX_SIZE, MAX_VALUES, load_policy
 from proxy.policy.patterns import Pattern, parse_network, parse_pattern
 from proxy.policy.policy import Policy
 from proxy.policy.request import parse_url
+from proxy.policy.vetting import FAKE_IP_RANGE
 from proxy.units import format_size, parse_count, parse_duration, parse_size
 
 
@@ -61,6 +63,12 @@ def _parse_admin_host(text: str) -> Host:
         return parse_host(text)
     except Malformed:
         raise ValueError(f"{text!r} is not one name with no port or wildcard, such as egress.corp.example") from None
+
+
+def _parse_fake_ip_range(text: str) -> Network:
+    if not (isinstance(network := parse_network(text), IPv4Network) and network.subnet_of(FAKE_IP_RANGE)):
+        raise ValueError(f"write {FAKE_IP_RANGE} or a part of it. Any other range needs `resolves_to` in a rule")
+    return network
 
 
 def parse_switch(text: str) -> bool:
@@ -225,6 +233,9 @@ class Settings:
     host_gateway: Host = _network("host.docker.internal", parse_host, "HOST", "What host-gateway means in resolves_to.")
     sandbox_subnet: tuple[Network, ...] = _network(
         None, parse_network, "CIDR", "A network that sandboxes are on, and that is never dialled.", many=True
+    )
+    fake_ip_range: tuple[Network, ...] = _network(
+        None, _parse_fake_ip_range, "CIDR", f"Where a VPN puts every name: {FAKE_IP_RANGE}, or a part.", many=True
     )
     origin_ca: tuple[Path, ...] = _network(
         None, Path, "FILE", "A CA to trust, beside the public ones, for inspected origins.", many=True

@@ -25,6 +25,7 @@ class Whereabouts(Struct, frozen=True):
     audit_log: str | None
     """Only if it is not in the state folder, which may be seen from elsewhere under another path."""
     dns: str | None = None
+    shared_store: bool = False
 
 
 class StateDir:

@@ -29,6 +29,7 @@ COMMANDS = {
     "up": "stack:up",
     "down": "stack:down",
     "verify": "stack:verify",
+    "backup": "backup:backup",
     "halt": "access:halt",
     "console": "console:console",
     "run": "run:run",

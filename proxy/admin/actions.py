@@ -1,25 +1,39 @@
 """What every admin action goes through.
 
-One that opens something counts only once it is on record and in the store. One that closes something takes
-effect first, whatever then fails.
+One that opens access counts only once it is on record and in the store. One that closes access acts first, whatever
+then fails. The store's writer keeps that rule; this puts it on record and into HTTP.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from itertools import batched
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.routing import Route
 
+from proxy.admin import auth
 from proxy.audit.chain import Record
 from proxy.audit.feed import KEPT
-from proxy.gate.gate import Gate
+from proxy.gate.recorder import Recorder
 from proxy.store.database import StoreError
+from proxy.store.store import Store
+from proxy.store.writer import Overtaken
 from proxy.units import parse_count
+
+_RECORDED_AT_ONCE = 256
+
+
+class UrgentRoute(Route):
+    """A route that does not wait to hear from the store first, because it closes access or has no need of the store."""
 
 
 async def read_body[T](request: Request, shape: type[T]) -> T:
+    body = await request.body()
+    auth.caller(request)  # The token may have been removed while the body came.
     try:
-        return msgspec.json.decode(await request.body() or b"{}", type=shape)
+        return msgspec.json.decode(body or b"{}", type=shape)
     except msgspec.DecodeError as error:
         raise HTTPException(400, f"Bad request body: {error}.") from None
 
@@ -35,30 +49,41 @@ def read_limit(request: Request) -> int:
     return min(checked("limit", parse_count, request.query_params.get("limit", "100")), KEPT)
 
 
-async def opening(gate: Gate, event: str, record: Record, do: Callable[[], object], undo: Callable[[], object]) -> None:
-    if not gate.recorder.write(event, record):
-        raise HTTPException(503, "The audit log cannot be written, so this was not done.")
-    do()
-    try:
-        await gate.store.database.flush()
-    except StoreError as error:
-        undo()
-        gate.review()
-        gate.recorder.write(event, record | {"action": "undone"})
-        raise HTTPException(503, f"{error} This was not done.") from None
+class Actions:
+    def __init__(self, store: Store, recorder: Recorder) -> None:
+        self._store = store
+        self._recorder = recorder
+        self._under_way: set[Hashable] = set()
 
+    async def open(self, event: str, record: Record, what: Hashable, do: Callable[[], Awaitable[None]]) -> None:
+        """Record an action that opens access, and then do it. `what` names the thing that two may not open at once."""
+        if failure := self._store.writer.failure:
+            raise HTTPException(503, f"{failure} This was not done.")
+        if what in self._under_way:
+            raise HTTPException(409, "Someone else is doing the same at this moment. This was not done.")
+        if not self._recorder.write(event, record):
+            raise HTTPException(503, "The audit log cannot be written, so this was not done.")
+        self._under_way.add(what)
+        try:
+            await do()
+        except (StoreError, Overtaken) as error:
+            self._recorder.write(event, record | {"action": "undone"})
+            raise HTTPException(409 if isinstance(error, Overtaken) else 503, f"{error} This was not done.") from None
+        finally:
+            self._under_way.remove(what)
 
-async def closing(gate: Gate, event: str, records: list[Record]) -> None:
-    """Call when the change is made in memory."""
-    gate.review()
-    for record in records:
-        gate.recorder.write(event, record)
-    await save(gate)
+    async def close(self, event: str, records: Iterable[Record]) -> None:
+        """Record and save an action that closes access, which the caller has just put in force."""
+        await self.record(event, records)
+        try:
+            await self._store.writer.save()
+        except StoreError as error:
+            where = "at this replica only" if self._store.shared else "but would not yet survive a restart"
+            raise HTTPException(503, f"This is in force, {where}. {error}") from None
 
-
-async def save(gate: Gate) -> None:
-    """Write out a change that is already in force."""
-    try:
-        await gate.store.database.flush()
-    except StoreError as error:
-        raise HTTPException(503, f"This is in force, but would not yet survive a restart. {error}") from None
+    async def record(self, event: str, records: Iterable[Record]) -> None:
+        """Write many records without holding up traffic."""
+        for some in batched(records, _RECORDED_AT_ONCE):
+            for record in some:
+                self._recorder.write_soon(event, record)
+            await asyncio.sleep(0)

@@ -10,25 +10,26 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.routing import Route
+from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
 from proxy.admin import auth
-from proxy.admin.actions import checked, read_body, read_limit
+from proxy.admin.actions import Actions, UrgentRoute, checked, read_body, read_limit
 from proxy.admin.browsers import is_cross_site
 from proxy.admin.control import ControlRoutes
 from proxy.admin.firewall import FirewallReports
 from proxy.admin.tokens import TokenRoutes
 from proxy.audit.feed import Feed
 from proxy.audit.tail import Filter, parse_since, tail
+from proxy.gate.drops import Dropped
 from proxy.gate.gate import Gate
-from proxy.gate.reload import Reloader
-from proxy.governing import Governing
+from proxy.gate.loaded import LoadedFiles
 from proxy.policy.destination import Malformed
 from proxy.policy.needs import Needs
 from proxy.reports import GuardReport
 from proxy.settings import Endpoint
 from proxy.store.store import Admin
+from proxy.workers import Busy, Workers
 
 _HEARTBEAT = 15
 
@@ -40,21 +41,24 @@ class Api:
         self,
         built_in: Mapping[str, Admin],
         gate: Gate,
-        reloader: Reloader,
+        files: LoadedFiles,
         feed: Feed,
         needs: Callable[[str | None], Needs],
-        governing: Callable[[], Governing],
-        doors: Callable[[], list[Endpoint]] = list,
-        more_routes: Sequence[Route] = (),
+        doors: Callable[[], list[Endpoint]],
+        more_routes: Sequence[Route],
     ) -> None:
+        """`built_in` holds the admin tokens that are in files, by their keys."""
         self._built_in = built_in
         self._gate = gate
-        self._reloader = reloader
+        self._files = files
         self._feed = feed
         self._needs = needs
-        self._governing = governing
         self._doors = doors
         self._firewall = FirewallReports(gate.recorder, gate.metrics)
+        self._log_readers = Workers("the audit log's readers", threads=4, backlog=200)
+        self._file_readers = Workers("the look at the governing files", backlog=200)
+        gate.store.admins.listeners.append(lambda key, old, new: feed.cut_off(key))
+        actions = Actions(gate.store, gate.recorder)
         routes = [
             Route("/whoami", self.whoami),
             Route("/explain", self.explain),
@@ -64,27 +68,37 @@ class Api:
             Route("/decisions", self.decisions),
             Route("/decisions/live", self.live_decisions),
             Route("/records", self.records),
-            Route("/firewall", self.firewall, methods=["GET", "POST"]),
-            *TokenRoutes(gate).routes,
-            *ControlRoutes(gate).routes,
+            UrgentRoute("/firewall", self.firewall, methods=["GET", "POST"]),
+            *TokenRoutes(gate, actions).routes,
+            *ControlRoutes(gate, actions).routes,
             *more_routes,
         ]
-        self._app = Starlette(routes=routes, exception_handlers={HTTPException: _as_json})
+        self._urgent = [route for route in routes if isinstance(route, UrgentRoute)]
+        self._app = Starlette(routes=routes, exception_handlers={HTTPException: _as_json, Busy: self._when_busy})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if is_cross_site(headers := Headers(scope=scope)):
-            return await JSONResponse({"error": "The API takes no requests from other sites."}, 403)(
-                scope, receive, send
-            )
-        if not self._gate.store.stale:
-            await self._gate.store.catch_up()  # So that it makes no difference which replica is asked.
-        if admin := auth.authenticate(headers.get("Authorization", ""), self._built_in, self._gate.store):
-            if auth.only_reports(admin) and scope["path"] != scope["root_path"] + "/firewall":
-                error = f"The admin token {admin.name} may only report on a firewall. Use another."
-                return await JSONResponse({"error": error}, 403)(scope, receive, send)
-            return await self._app({**scope, "admin": admin}, receive, send)
-        error = "Send an admin token as `Authorization: Bearer TOKEN`. One is in the state folder, in admin-token."
-        return await JSONResponse({"error": error}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        key = auth.key_in(Headers(scope=scope).get("Authorization", ""))
+        scope = {**scope, "admin": lambda: self._built_in.get(key) or self._gate.store.admins.get(key)}
+        request = Request(scope)
+        try:
+            await self._let_in(request)
+        except HTTPException as error:
+            return await (await _as_json(request, error))(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    async def _let_in(self, request: Request) -> None:
+        scope, store = request.scope, self._gate.store
+        if is_cross_site(request.headers):
+            raise HTTPException(403, "The API takes no requests from other sites.")
+        is_urgent = scope["admin"]() and any(route.matches(scope)[0] is Match.FULL for route in self._urgent)
+        if not is_urgent and not (store.failing and request.method == "GET"):
+            await store.catch_up()  # So that it makes no difference which replica is asked.
+        if auth.only_reports(admin := auth.caller(request)) and scope["path"] != scope["root_path"] + "/firewall":
+            raise HTTPException(403, f"The admin token {admin.name} may only report on a firewall. Use another.")
+
+    async def _when_busy(self, request: Request, error: Exception) -> Response:
+        self._gate.metrics.drops.counter(Dropped.ADMIN_QUERY)()
+        return JSONResponse({"error": str(error)}, 503, {"Retry-After": "1"})
 
     async def whoami(self, request: Request) -> Response:
         admin = auth.caller(request)
@@ -113,13 +127,13 @@ class Api:
         auth.require(request, auth.READ, agent=agent)
         return JSONResponse(msgspec.to_builtins(self._needs(agent)))
 
-    def governing(self, request: Request) -> Response:
-        """Not a coroutine, so that the files are looked at in a thread."""
+    async def governing(self, request: Request) -> Response:
         auth.require(request, auth.READ, agent=request.query_params.get("agent"))
-        return JSONResponse(msgspec.to_builtins(self._governing()))
+        return JSONResponse(msgspec.to_builtins(await self._file_readers.run(self._files.describe)))
 
     async def policy(self, request: Request) -> Response:
-        return JSONResponse({**self._gate.policy.to_dict(), "reload_error": self._reloader.problem})
+        problems = {"reload_error": self._files.policy.problem, "secrets_error": self._files.secrets.problem}
+        return JSONResponse({**self._gate.policy.to_dict(), **problems})
 
     async def decisions(self, request: Request) -> Response:
         auth.require(request, auth.READ)
@@ -128,16 +142,16 @@ class Api:
 
     async def live_decisions(self, request: Request) -> Response:
         auth.require(request, auth.READ)
-        return StreamingResponse(self._events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
+        events = self._events(request)
+        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
 
-    def records(self, request: Request) -> Response:
-        """Not a coroutine, so that the log is read in a thread."""
+    async def records(self, request: Request) -> Response:
         query = request.query_params
         auth.require(request, auth.READ, agent=query.get("agent"))
         since = checked("since", parse_since, query.get("since", "1h"))
         wanted = Filter(query.get("agent"), query.get("reason"), query.get("verdict"), since, query.get("client"))
         found = tail(self._gate.settings.audit_path, wanted, read_limit(request), follow=False, on_foreign=lambda: None)
-        return JSONResponse({"records": list(found)})
+        return await self._log_readers.run(lambda: JSONResponse({"records": list(found)}))
 
     async def firewall(self, request: Request) -> Response:
         if request.method == "POST":
@@ -146,10 +160,10 @@ class Api:
         guards = msgspec.to_builtins(self._firewall.latest())
         return JSONResponse({"guards": guards, "doors": [str(door) for door in self._doors()]})
 
-    async def _events(self) -> AsyncIterator[bytes]:
-        with self._feed.subscribe() as lines:
+    async def _events(self, request: Request) -> AsyncIterator[bytes]:
+        with self._feed.subscribe(auth.key_in(request.headers["Authorization"])) as lines:
             yield b": connected\n\n"
-            while True:
+            while request.scope["admin"]():
                 try:
                     line = await asyncio.wait_for(lines.get(), _HEARTBEAT)
                 except TimeoutError:

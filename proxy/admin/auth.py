@@ -1,12 +1,12 @@
 """Who is calling the API, and what they may do. Whoever starts sandboxes need not be able to approve their requests."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from proxy.policy.agents import matches, parse_agent_pattern
-from proxy.store.store import Admin, Store
+from proxy.store.store import Admin
 from proxy.store.tokens import key_of
 
 READ, APPROVE, ISSUE, REPORT, ALL = "read", "approve", "issue:", "report", "all"
@@ -24,17 +24,18 @@ def parse_scope(text: str) -> str:
     return text
 
 
-def authenticate(authorization: str, built_in: Mapping[str, Admin], store: Store) -> Admin | None:
-    """Return who this header names. `built_in` holds the tokens that are in files, by their keys."""
+def key_in(authorization: str) -> str:
+    """Return the key under which this header's token is stored, if it is one of ours."""
     scheme, _, token = authorization.partition(" ")
-    if scheme.lower() != "bearer":
-        return None
-    key = key_of(token.strip())
-    return built_in.get(key) or store.admins.get(key)
+    return key_of(token.strip()) if scheme.lower() == "bearer" else ""
 
 
 def caller(request: Request) -> Admin:
-    admin: Admin = request.scope["admin"]
+    """Look the token up each time, so that its removal stops even a request that has begun."""
+    find: Callable[[], Admin | None] = request.scope["admin"]
+    if (admin := find()) is None:
+        error = "Send an admin token as `Authorization: Bearer TOKEN`. One is in the state folder, in admin-token."
+        raise HTTPException(401, error, {"WWW-Authenticate": "Bearer"})
     return admin
 
 

@@ -1,6 +1,7 @@
 """The routes by which people answer approvals and halt traffic."""
 
 import time
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -10,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from proxy.admin import auth
-from proxy.admin.actions import checked, closing, opening, read_body, save
+from proxy.admin.actions import Actions, UrgentRoute, checked, read_body
 from proxy.gate.approvals import Pending
 from proxy.gate.gate import Gate
 from proxy.policy.agents import parse_agent_pattern
@@ -27,33 +28,44 @@ class Halting(Struct, forbid_unknown_fields=True):
 
 
 class ControlRoutes:
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, actions: Actions) -> None:
         self._gate = gate
+        self._actions = actions
+        self._approvals = gate.approvals
         self._halts = gate.store.halts
         self.routes = [
             Route("/approvals", self.list_approvals),
             Route("/approvals/{id}/approve", self.approve, methods=["POST"]),
-            Route("/approvals/{id}/deny", self.deny, methods=["POST"]),
+            UrgentRoute("/approvals/{id}/deny", self.deny, methods=["POST"]),
             Route("/halts", self.list_halts),
-            Route("/halts", self.halt, methods=["POST"]),
+            UrgentRoute("/halts", self.halt, methods=["POST"]),
             Route("/halts/lift", self.lift, methods=["POST"]),
         ]
 
     async def list_approvals(self, request: Request) -> Response:
         auth.require(request, auth.READ, auth.APPROVE)
-        return JSONResponse({"approvals": [entry.to_dict() for entry in self._gate.approvals.pending()]})
+        return JSONResponse({"approvals": [entry.to_dict() for entry in self._approvals.pending()]})
 
     async def approve(self, request: Request) -> Response:
         actor, asked = auth.require(request, auth.APPROVE), await read_body(request, Approve)
         entry = self._entry(request)
-        if self._gate.store.database.failing or not self._gate.approvals.approve(entry, actor, asked.seconds):
-            raise HTTPException(503, "The store or the audit log cannot be written, so this was not done.")
-        await save(self._gate)
+        grant = self._approvals.grant_for(entry, asked.seconds)
+        record = self._approvals.describe(entry, "approved") | {"actor": actor}
+        record |= {"until": format_time(grant.expires)} if asked.seconds else {}
+        approve = partial(self._approvals.approve, entry, grant, standing=bool(asked.seconds))
+        await self._actions.open("approval", record, entry.question, approve)
+        await self._gate.store.catch_up()  # So that the other replicas no longer list it.
         return JSONResponse(entry.to_dict())
 
     async def deny(self, request: Request) -> Response:
-        actor = auth.require(request, auth.APPROVE)
-        self._gate.approvals.deny(entry := self._entry(request), actor)
+        actor, store = auth.require(request, auth.APPROVE), self._gate.store
+        if not self._approvals.find(request.path_params["id"]):
+            await store.catch_up()  # It may have been asked at another replica a moment ago.
+        entry = self._entry(request)
+        has_something_to_save = store.shared or entry.granting  # A restart forgets the entries of one proxy.
+        self._approvals.deny(entry)
+        finish = self._actions.close if has_something_to_save else self._actions.record
+        await finish("approval", [self._approvals.describe(entry, "denied") | {"actor": actor}])
         return JSONResponse(entry.to_dict())
 
     async def list_halts(self, request: Request) -> Response:
@@ -62,19 +74,17 @@ class ControlRoutes:
 
     async def halt(self, request: Request) -> Response:
         actor, pattern = auth.require(request), await _pattern(request)
-        self._halts.put(pattern, Halt(actor, time.time()))
-        await closing(self._gate, "halt", [{"action": "halted", "agent": pattern, "actor": actor}])
+        self._halts.close(pattern, Halt(actor, time.time()))
+        await self._actions.close("halt", [{"action": "halted", "agent": pattern, "actor": actor}])
         return self._in_force()
 
     async def lift(self, request: Request) -> Response:
         actor, pattern = auth.require(request), await _pattern(request)
-        if (halt := self._halts.get(pattern)) is None:
+        if self._halts.get(pattern) is None:
             others = ", ".join(other for other, _ in self._halts.items()) or "none"
             raise HTTPException(404, f"There is no halt of {pattern} to lift. In force: {others}.")
         record = {"action": "lifted", "agent": pattern, "actor": actor}
-        await opening(
-            self._gate, "halt", record, lambda: self._halts.remove(pattern), lambda: self._halts.put(pattern, halt)
-        )
+        await self._actions.open("halt", record, ("halt", pattern), partial(self._halts.open, {pattern: None}))
         return self._in_force()
 
     def _in_force(self) -> Response:
@@ -85,9 +95,8 @@ class ControlRoutes:
         return JSONResponse({"halts": halts})
 
     def _entry(self, request: Request) -> Pending:
-        for entry in self._gate.approvals.pending():
-            if entry.id == request.path_params["id"]:
-                return entry
+        if entry := self._approvals.find(request.path_params["id"]):
+            return entry
         raise HTTPException(404, "No request with that id is waiting: it was answered, or it timed out.")
 
 

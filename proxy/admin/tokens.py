@@ -1,6 +1,10 @@
 """The routes for agents' tokens and for named admin tokens."""
 
+import asyncio
 import time
+from contextlib import suppress
+from functools import partial
+from itertools import batched
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -10,17 +14,20 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from proxy.admin import auth
-from proxy.admin.actions import checked, closing, opening, read_body
+from proxy.admin.actions import Actions, UrgentRoute, checked, read_body
 from proxy.audit.chain import Record
 from proxy.gate.gate import Gate
 from proxy.policy.agents import parse_agent
 from proxy.policy.destination import parse_address
 from proxy.store import tokens
+from proxy.store.database import StoreError
 from proxy.store.store import Admin
 from proxy.store.tokens import Token
+from proxy.store.writer import Overtaken
 from proxy.units import format_time
 
 _ADMIN_PREFIX = "ega_"
+_LISTED_AT_ONCE = 256
 _LONGEST_TTL = 30 * 86400
 
 type Label = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -48,24 +55,26 @@ class NewAdmin(Struct, forbid_unknown_fields=True):
 
 
 class TokenRoutes:
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, actions: Actions) -> None:
         self._gate = gate
+        self._actions = actions
         self._tokens = gate.store.tokens
         self._admins = gate.store.admins
         self.routes = [
             Route("/tokens", self.list_tokens),
             Route("/tokens", self.issue, methods=["POST"]),
-            Route("/tokens/revoke", self.revoke, methods=["POST"]),
+            UrgentRoute("/tokens/revoke", self.revoke, methods=["POST"]),
             Route("/admins", self.list_admins),
             Route("/admins", self.add_admin, methods=["POST"]),
-            Route("/admins/{name}", self.remove_admin, methods=["DELETE"]),
+            UrgentRoute("/admins/{name}", self.remove_admin, methods=["DELETE"]),
         ]
 
     async def list_tokens(self, request: Request) -> Response:
-        live = self._tokens.live(time.time())
-        return JSONResponse(
-            {"tokens": [_describe(t) for t in live if auth.may(auth.caller(request), auth.READ, agent=t.agent)]}
-        )
+        admin, listed = auth.caller(request), []
+        for some in batched(self._tokens.live(time.time()), _LISTED_AT_ONCE):
+            listed += [_describe(token) for token in some if auth.may(admin, auth.READ, agent=token.agent)]
+            await asyncio.sleep(0)
+        return JSONResponse({"tokens": listed})
 
     async def issue(self, request: Request) -> Response:
         asked = await read_body(request, Issue)
@@ -93,28 +102,34 @@ class TokenRoutes:
             container=asked.container,
         )
         record = {"action": "issued", **_record(token), "actor": actor}
-        await opening(
-            self._gate,
-            "token",
-            record,
-            lambda: self._tokens.add(key, token),
-            lambda: self._tokens.revoke(token, release=True),
-        )
+        await self._actions.open("token", record, ("address", address or key), partial(self._tokens.issue, key, token))
         return JSONResponse({**_describe(token), "token": secret}, 201)
 
     async def revoke(self, request: Request) -> Response:
         asked = await read_body(request, Revoke)
         if (asked.token is None) == (asked.agent is None):
             raise HTTPException(400, "Name either a token, or its id, or an agent.")
-        named = self._tokens.find(asked.token or "")
-        found = [
-            t for t in self._tokens.live(time.time()) if t is named or t.id == asked.token or t.agent == asked.agent
-        ]
-        actor = auth.require(request, agent=found[0].agent) if found else ""
-        for token in found:
-            self._tokens.revoke(token, release=asked.release)
-        await closing(self._gate, "token", [{"action": "revoked", **_record(token), "actor": actor} for token in found])
-        return JSONResponse({"revoked": [token.id for token in found]})
+        found = await self._revoke(request, asked, {})
+        if self._gate.store.shared:  # Only now has this replica heard of the tokens that others have just issued.
+            found |= await self._revoke(request, asked, found)
+        if found and asked.release:
+            try:
+                with suppress(Overtaken):  # Then they have expired, or someone else has released them.
+                    await self._tokens.release(found)
+            except StoreError as error:
+                raise HTTPException(503, f"This is revoked, but its address is not released. {error}") from None
+        return JSONResponse({"revoked": [token.id for token in found.values()]})
+
+    async def _revoke(self, request: Request, asked: Revoke, done: dict[str, Token]) -> dict[str, Token]:
+        selected = self._tokens.select(asked.token, asked.agent, time.time())
+        found = {key: token for key, token in selected.items() if key not in done}
+        actor = auth.require(request, agent=next(iter(found.values())).agent) if found else ""
+        for key in found:
+            self._tokens.revoke(key)
+        if found or not done:
+            records = ({"action": "revoked", **_record(token), "actor": actor} for token in found.values())
+            await self._actions.close("token", records)
+        return found
 
     async def list_admins(self, request: Request) -> Response:
         auth.require(request)
@@ -128,21 +143,25 @@ class TokenRoutes:
             checked("name", parse_agent, asked.name),
             tuple(checked("scopes", auth.parse_scope, s) for s in asked.scopes),
         )
-        if admin.name in (auth.ROOT.name, *(other.name for _, other in self._admins.items())):
+        if admin.name == auth.ROOT.name or self._gate.store.admins_by_name.find(admin.name):
             raise HTTPException(409, f"There is already an admin token named {admin.name}. Choose another name.")
         secret, key = tokens.new_secret(_ADMIN_PREFIX)
         record = {"action": "admin_added", "name": admin.name, "scopes": admin.scopes, "actor": actor}
-        await opening(
-            self._gate, "token", record, lambda: self._admins.put(key, admin), lambda: self._admins.remove(key)
-        )
+        await self._actions.open("token", record, ("admin", admin.name), partial(self._admins.open, {key: admin}))
         return JSONResponse({"name": admin.name, "scopes": admin.scopes, "token": secret}, 201)
 
     async def remove_admin(self, request: Request) -> Response:
         actor, name = auth.require(request), request.path_params["name"]
-        if (key := next((key for key, admin in self._admins.items() if admin.name == name), None)) is None:
+        by_name = self._gate.store.admins_by_name
+        if not by_name.find(name):
+            await self._gate.store.catch_up()  # It may have been added at another replica a moment ago.
+        if not (keys := list(by_name.find(name))):
+            if failure := self._gate.store.writer.failure:  # An earlier removal may still be unsaved.
+                raise HTTPException(503, f"No admin token of that name is in force here. {failure}")
             raise HTTPException(404, "There is no admin token of that name. `egressgate admin list` shows them.")
-        self._admins.remove(key)
-        await closing(self._gate, "token", [{"action": "admin_removed", "name": name, "actor": actor}])
+        for key in keys:
+            self._admins.close(key, None)
+        await self._actions.close("token", [{"action": "admin_removed", "name": name, "actor": actor}])
         return JSONResponse({"removed": name})
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from proxy.audit.chain import Record
@@ -11,9 +11,10 @@ KEPT = 1000
 
 
 class Feed:
-    def __init__(self) -> None:
+    def __init__(self, on_drop: Callable[[], None]) -> None:
+        self._on_drop = on_drop
         self._recent: deque[bytes] = deque(maxlen=KEPT)
-        self._subscribers: set[asyncio.Queue[bytes]] = set()
+        self._subscribers: dict[asyncio.Queue[bytes], str] = {}
 
     def offer(self, record: Record, line: bytes) -> None:
         if record["event"] == "decision":
@@ -25,14 +26,22 @@ class Feed:
         return list(self._recent)[-count:]
 
     @contextmanager
-    def subscribe(self) -> Iterator[asyncio.Queue[bytes]]:
+    def subscribe(self, reader: str) -> Iterator[asyncio.Queue[bytes]]:
         """A queue of new lines, ended by an empty one. A reader that falls behind loses the oldest."""
         lines: asyncio.Queue[bytes] = asyncio.Queue(KEPT)
-        self._subscribers.add(lines)
+        self._subscribers[lines] = reader
         try:
             yield lines
         finally:
-            self._subscribers.discard(lines)
+            self._subscribers.pop(lines, None)
+
+    def cut_off(self, reader: str) -> None:
+        """End this reader's queues at once, without the lines that it has not taken yet."""
+        for lines in [lines for lines, owner in self._subscribers.items() if owner == reader]:
+            del self._subscribers[lines]
+            while not lines.empty():
+                lines.get_nowait()
+            lines.put_nowait(b"")
 
     def close(self) -> None:
         self._publish(b"")
@@ -41,4 +50,5 @@ class Feed:
         for lines in self._subscribers:
             if lines.full():
                 lines.get_nowait()
+                self._on_drop()
             lines.put_nowait(line)

@@ -17,7 +17,7 @@ from proxy.gate.approvals import Pending, Question
 from proxy.gate.connection import Approval, Connection, Passage, Permit, Request
 from proxy.gate.identity import BadToken, identify
 from proxy.gate.refusal import Refused
-from proxy.gate.resolver import ResolveError
+from proxy.gate.resolver import ResolveError, advice_on
 from proxy.gate.vault import SecretUnavailable
 from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.rules import Protocol
@@ -96,14 +96,16 @@ class Admission:
                 token = await identify(self._gate.store, connection.client, request.authorization)
         except BadToken:
             self._gate.close_passage(connection, Reason.DONE)
-            connection.token = self._gate.store.tokens.bound_to(connection.client, time.time())
+            self._gate.connections.identify(
+                connection, self._gate.store.tokens.bound_to(connection.client, time.time())
+            )
             complaint = complaints.STORE_UNREACHABLE if self._gate.store.stale else complaints.BAD_TOKEN
             raise self._refuse(Decision.refusal(*complaint, request.destination)) from None
         if (passage := connection.passage) and (
             passage.destination != request.destination or token is not connection.token
         ):
             self._gate.close_passage(connection, Reason.DONE)
-        connection.token = token
+        self._gate.connections.identify(connection, token)
 
     def _judge(self, permit: Permit) -> None:
         permit.decision = self._gate.judge(self._connection, permit)
@@ -181,7 +183,7 @@ class Admission:
                 addresses = await self._gate.resolver.resolve(host)
         except ResolveError as error:
             self._gate.metrics.dns_failures.inc()
-            detail = f"{host} did not resolve: {error}. Check the name, and the proxy's resolver."
+            detail = f"{host} did not resolve: {error}. {advice_on(str(host))}"
             raise self._refuse(permit.decision.overruled(Reason.DNS_FAILED, detail)) from None
         site = await self._gate.surroundings.site_for(permit.decision, addresses)
         if passage.addresses in ((), addresses):  # Of two requests that resolve at once, the first decides for both.
@@ -205,7 +207,7 @@ class Admission:
     def _check_budgets(self, decision: Decision, *, spend: bool = False) -> None:
         if not (decision.matched and decision.matched.limits):
             return
-        if self._gate.store.database.failing:
+        if self._gate.store.failing:
             raise self._refuse(decision.overruled(*complaints.STORE_FAILED))
         requests, upload = (self._gate.budget(self._connection, decision, kind) for kind in ("requests", "upload"))
         for reason, budget in ((Reason.REQUEST_LIMIT, requests), (Reason.UPLOAD_LIMIT, upload)):

@@ -54,6 +54,8 @@ class Pending:
     waiting: int = 0
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     refusal: Reason | None = None
+    granting: str | None = None
+    """The key of its grant, while that is being saved."""
     elsewhere: tuple[int, int] = (0, 0)
     """Attempts, and clients that wait, at other replicas."""
 
@@ -78,10 +80,18 @@ class Approvals:
         self._timeout = timeout
         self._most_per_agent = most_per_agent
         self._pending: dict[Question, Pending] = {}
+        self._by_id: dict[str, Pending] = {}
+        self._by_agent: dict[str, dict[Question, Pending]] = {}
         self.on_new: Callable[[Pending], None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._pending)
 
     def pending(self) -> list[Pending]:
         return list(self._pending.values())
+
+    def find(self, id: str) -> Pending | None:
+        return self._by_id.get(id)
 
     async def use_grant(self, question: Question) -> tuple[str, float] | None:
         """The approval that covers this question, and until when. One that was given once is now used up."""
@@ -95,53 +105,60 @@ class Approvals:
     def ask(self, question: Question, connection: Connection, decision: Decision, call: Call | None) -> Pending | None:
         """The entry for this question. None if its agent has too many already."""
         if (entry := self._pending.get(question)) is None:
-            if (
-                sum(other.about["agent"] == connection.agent for other in self._pending.values())
-                >= self._most_per_agent
-            ):
+            if len(self._by_agent.get(connection.agent, ())) >= self._most_per_agent:
                 return None
             about = {"host": decision.host, "port": decision.port, "rule": decision.rule, "purpose": decision.purpose}
             about |= _describe(call) if call else {}
-            entry = self._pending[question] = Pending(question, about | connection.who, time.time() + self._timeout)
+            self._add(entry := Pending(question, about | connection.who, time.time() + self._timeout))
             self._begin(entry)
         entry.attempts += 1
         return entry
 
-    def approve(self, entry: Pending, actor: str, seconds: float | None) -> bool:
-        """Once, which a client that has given up may still use on its retry; or for a time. False if unrecorded."""
-        question = entry.question
-        grant = Grant(entry.id, time.time() + (seconds or self._timeout))
-        if not self._record(entry, "approved", actor=actor, until=format_time(grant.expires) if seconds else None):
-            return False
-        self._store.grants.put(question.standing if seconds else question.once, grant)
-        for other in self.pending():
-            if other is entry or (seconds and other.question.standing == question.standing):
-                self._end(other, None)
-        return True
+    def grant_for(self, entry: Pending, seconds: float | None) -> Grant:
+        return Grant(entry.id, time.time() + (seconds or self._timeout))
 
-    def deny(self, entry: Pending, actor: str) -> None:
-        self._record(entry, "denied", actor=actor)
+    async def approve(self, entry: Pending, grant: Grant, *, standing: bool) -> None:
+        """Approve once, which a client that has given up may still use on its retry; or until the grant expires."""
+        question = entry.question
+        entry.granting = question.standing if standing else question.once
+        try:
+            await self._store.grants.open({entry.granting: grant})
+        finally:
+            entry.granting = None
+        for other in list(self._by_agent.get(entry.about["agent"], {}).values()):
+            if other is entry or (standing and other.question.standing == question.standing):
+                self._end(other, None)
+
+    def deny(self, entry: Pending) -> None:
+        if entry.granting:  # A denial wins over an approval that is still being saved.
+            self._store.grants.close(entry.granting, None)
         self._end(entry, Reason.APPROVAL_DENIED)
+
+    def describe(self, entry: Pending, action: str) -> Record:
+        """Return the record of something that happens to an entry."""
+        return {"action": action, "approval": entry.id, **self._recorder.without_unwanted_path(entry.about)}
 
     def expire(self) -> None:
         for entry in self.pending():
             if time.time() >= entry.expires:
                 if entry.attempts:  # Or it is for the replica that held it to record.
-                    self._record(entry, "expired")
+                    self._recorder.write("approval", self.describe(entry, "expired"))
                 self._end(entry, Reason.APPROVAL_TIMEOUT)
 
     def _begin(self, entry: Pending) -> None:
-        self._record(entry, "requested")
+        self._recorder.write("approval", self.describe(entry, "requested"))
         if self.on_new:
             self.on_new(entry)
 
+    def _add(self, entry: Pending) -> None:
+        self._pending[entry.question] = self._by_id[entry.id] = entry
+        self._by_agent.setdefault(entry.about["agent"], {})[entry.question] = entry
+
     def _end(self, entry: Pending, refusal: Reason | None) -> None:
-        del self._pending[entry.question]
+        agent = entry.about["agent"]
+        del self._pending[entry.question], self._by_agent[agent][entry.question]
+        self._by_id.pop(entry.id, None)
+        if not self._by_agent[agent]:
+            del self._by_agent[agent]
         entry.refusal = refusal
         entry.ended.set()
-
-    def _record(self, entry: Pending, action: str, **more: str | None) -> bool:
-        fields = self._recorder.without_unwanted_path(entry.about) | {
-            key: value for key, value in more.items() if value
-        }
-        return self._recorder.write("approval", {"action": action, "approval": entry.id, **fields})

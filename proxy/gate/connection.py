@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from msgspec import Struct, field
 
 from proxy.audit.chain import Record
-from proxy.policy.agents import ANONYMOUS
+from proxy.policy.agents import ANONYMOUS, matches
 from proxy.policy.calls import Call
 from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.destination import Address, Destination
@@ -177,6 +177,7 @@ class Connections:
         self._in_all = in_all
         self._open: set[Connection] = set()
         self._by_client: dict[str, int] = {}
+        self._by_token: dict[str, set[Connection]] = {}
         self.draining = False
         self.leaving = False
         """True from the word to stop, which may come some time before the drain."""
@@ -198,7 +199,23 @@ class Connections:
         self._by_client[connection.client] = count + 1
         return None
 
+    def identify(self, connection: Connection, token: Token | None) -> None:
+        """Set an open connection's token."""
+        if token is not connection.token:
+            self._forget_token(connection)
+            connection.token = token
+            if token:
+                self._by_token.setdefault(token.id, set()).add(connection)
+
+    def with_token(self, token: Token) -> list[Connection]:
+        return list(self._by_token.get(token.id, ()))
+
+    def of_agents(self, pattern: str) -> list[Connection]:
+        groups = (group for group in self._by_token.values() if matches(next(iter(group)).agent, pattern))
+        return [connection for group in groups for connection in group]
+
     def discard(self, connection: Connection) -> None:
+        self._forget_token(connection)
         if connection in self._open:
             self._open.remove(connection)
             if left := self._by_client.pop(connection.client) - 1:
@@ -222,3 +239,9 @@ class Connections:
             connection.cut(Reason.SHUTDOWN)
         if self._open:
             await asyncio.wait([connection.task for connection in self])
+
+    def _forget_token(self, connection: Connection) -> None:
+        if connection.token and (group := self._by_token.get(connection.token.id)):
+            group.discard(connection)
+            if not group:
+                del self._by_token[connection.token.id]

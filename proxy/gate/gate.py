@@ -6,6 +6,7 @@ Whatever fails on the way raises `Refused`, with the refusal already recorded.
 import math
 import socket
 import time
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec.structs import replace
@@ -31,7 +32,7 @@ from proxy.policy.policy import Policy
 from proxy.policy.rules import Protocol
 from proxy.settings import Settings
 from proxy.store.budgets import Budget
-from proxy.store.store import Store
+from proxy.store.store import EVERYONE, Halt, Store
 from proxy.store.tokens import Token
 
 
@@ -46,7 +47,7 @@ class Gate:
         vault: Vault,
         recorder: Recorder,
         metrics: Metrics,
-        approvals: Approvals | None = None,
+        approvals: Approvals,
     ) -> None:
         self.settings = settings
         self.resolver = resolver
@@ -55,28 +56,31 @@ class Gate:
         self.recorder = recorder
         self.metrics = metrics
         self.connections = Connections(settings.max_client_connections, settings.max_connections)
-        self.surroundings = Surroundings(resolver, settings.sandbox_subnet, settings.host_gateway)
+        self.surroundings = Surroundings(resolver, settings)
         self.upstream = Upstream.of(settings, resolver)
         self._precedents = Precedents(resolver)
-        self.approvals = approvals or Approvals(store, recorder, settings.approval_timeout, settings.max_approvals)
+        self.approvals = approvals
         metrics.open_connections.set_function(lambda: len(self.connections))
-        metrics.pending_approvals.set_function(lambda: len(self.approvals.pending()))
-        metrics.halts.set_function(lambda: len(store.halts.items()))
-        metrics.store_ok.set_function(lambda: not store.database.failing)
+        metrics.pending_approvals.set_function(lambda: len(self.approvals))
+        metrics.halts.set_function(lambda: len(store.halts))
+        metrics.store_ok.set_function(lambda: not store.failing)
+        store.tokens.on_end = lambda token: self._review(self.connections.with_token(token))
+        store.halts.listeners.append(self._review_halted)
         self.enforce(policy)
 
     # A connection's life, in order.
 
     def enter(self, connection: Connection) -> None:
-        connection.token = self.store.tokens.bound_to(connection.client, time.time())
+        self.connections.identify(connection, self.store.tokens.bound_to(connection.client, time.time()))
         if why := self.connections.add(connection):
             raise self.refuse(connection, Decision.refusal(Reason.TOO_MANY_CONNECTIONS, why))
 
     async def admit(self, connection: Connection, request: Request) -> Passage:
         """Decide on a tunnel or a request, whose permit is then `latest`. Requests to one place share a passage."""
         started, bound = time.perf_counter(), connection.token
-        if precedent := self._precedents.find(connection, request, time.time()):
-            connection.token, permit = precedent.token, precedent.repeat()
+        if not self.store.stale and (precedent := self._precedents.find(connection, request, time.time())):
+            self.connections.identify(connection, precedent.token)
+            permit = precedent.repeat()
             passage = connection.take(permit)  # Before the wait, so that a review meanwhile finds it.
             self.metrics.decision_seconds.observe(time.perf_counter() - started)
             if await self.recorder.allowed_with_others(permit.decision, precedent.record | {"id": connection.id}):
@@ -208,9 +212,16 @@ class Gate:
 
     def review(self) -> None:
         """Cut every connection that would not be let in now. One that is being admitted is judged by that."""
-        self._precedents.forget()
         self._next_expiry = self.policy.next_expiry(time.time())
-        for connection in self.connections:
+        self._review(self.connections)
+
+    def _review_halted(self, pattern: str, old: Halt | None, new: Halt | None) -> None:
+        if new:
+            self._review(self.connections if pattern == EVERYONE else self.connections.of_agents(pattern))
+
+    def _review(self, connections: Iterable[Connection]) -> None:
+        self._precedents.forget()
+        for connection in connections:
             for permit in connection.passage.permits if connection.passage else ():
                 now = self.judge(connection, permit)
                 if _still_holds(permit, now):
@@ -228,7 +239,6 @@ class Gate:
         """Call once a second."""
         self.connections.cut_idle(self.settings.idle_timeout)
         self.meter()
-        self.resolver.tick()
         self._precedents.forget()  # The hosts file may have changed, or the machine's own addresses.
         self.recorder.tick()
 

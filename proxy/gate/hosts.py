@@ -18,16 +18,18 @@ class HostsFile:
         return tuple(self._names.get(name, ()))
 
     def refresh(self) -> None:
+        """This blocks, and may run in a thread."""
         if (current := stamp(self._path)) == self._stamp:
             return
         try:
             text = self._path.read_text("utf-8-sig", errors="replace") if current else ""
         except OSError:
             return
-        self._stamp, self._names = current, {}
+        known: dict[Host, dict[Address, None]] = {}
         for line in text.split("\n"):  # `splitlines` would also end a comment at a form feed or U+2028.
             address, *names = line.partition("#")[0].split() or [""]
             for name in names:
                 with suppress(Malformed):
                     parsed = parse_address(address)
-                    self._names.setdefault(parse_host(name), {})[parsed] = None
+                    known.setdefault(parse_host(name), {})[parsed] = None
+        self._stamp, self._names = current, known

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from proxy.gate.collectors import AuditDisk, Expiries, Tally, Timing
 from proxy.gate.connection import Passage
+from proxy.gate.drops import Drops
 from proxy.policy.addresses import METADATA_NAMES, Kind, classify
 from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.policy import Policy
@@ -49,7 +50,8 @@ class Metrics:
         self.reload_failures = counter("policy_reload_failures_total", "Reloads that were rejected.")
         self.stale_policy = gauge("policy_stale", "1 while the files on disk are rejected and an older policy holds.")
         self.audit_failures = counter("audit_write_failures_total", "Records that could not be written.")
-        self.mirror_drops = counter("audit_stdout_drops_total", "Records that standard output did not take.")
+        self.stale_secrets = gauge("secrets_stale", "1 while the secrets file is rejected and an older one holds.")
+        self.drops = Drops(self.registry)
         self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
         self.halts = gauge("halts", "Halts in force.")
         self.store_ok = gauge("store_ok", "1 while the store can be reached and written.")

@@ -23,6 +23,14 @@ class ResolveError(EgressError):
     pass
 
 
+def advice_on(name: str) -> str:
+    """Say what to do about a name that did not resolve. In Kubernetes, even one with dots may rely on a search list."""
+    short = "Write the whole name, in the client and in the rule: the proxy tries no search domain."
+    return (
+        short if "." not in name else f"Check the name, and the proxy's resolver. Is it short for a longer one? {short}"
+    )
+
+
 class Resolver:
     def __init__(self, servers: Sequence[Endpoint], hosts: HostsFile, timeout: float) -> None:
         self._hosts = hosts
@@ -59,9 +67,6 @@ class Resolver:
             return math.inf
         until, cached = self._cache.get(name, (0, ()))
         return time.time() + until - time.monotonic() if cached is addresses else 0
-
-    def tick(self) -> None:
-        self._hosts.refresh()
 
     async def close(self) -> None:
         await self._dns.close()

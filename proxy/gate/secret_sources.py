@@ -8,11 +8,13 @@ from msgspec import Struct
 from proxy.policy.destination import Host, parse_host
 from proxy.policy.document import Budget, Node, parse_document
 from proxy.policy.encoding import decode_text
+from proxy.policy.files import ON_DISK, Files
 from proxy.policy.governance import SECRET_NAME, read_parsed
 from proxy.policy.problems import Mistake, PolicyError, Problem
 from proxy.policy.values import read_list, read_mapping, read_text
-from proxy.units import parse_duration
+from proxy.units import format_size, parse_duration
 
+MAX_SIZE = 16 * 2**20
 _KINDS = ("env", "file", "command")
 _COMMAND_CACHE = 300.0
 
@@ -25,9 +27,12 @@ class Source(Struct, frozen=True):
     hosts: frozenset[Host] | None = None
 
 
-def load_sources(path: Path) -> dict[str, Source]:
+def load_sources(path: Path, files: Files = ON_DISK, *, optional: bool = False) -> dict[str, Source]:
+    """Read the secrets file. If it is `optional` and missing, there are no secrets."""
     try:
-        document = parse_document(decode_text(path.read_bytes()), Budget(100_000))
+        if len(data := files.read(path, MAX_SIZE + 1)) > MAX_SIZE:
+            raise Mistake(None, f"the secrets file is larger than {format_size(MAX_SIZE)}. Is this the right file?")
+        document = parse_document(decode_text(data), Budget(100_000))
         section = read_mapping(document, "the secrets file", ["secrets"]).get("secrets", document)
         if not isinstance(section.value, dict):
             raise Mistake(section.line, "under `secrets:` go names, each with `env`, `file` or `command`.")
@@ -38,6 +43,8 @@ def load_sources(path: Path) -> dict[str, Source]:
     except Mistake as mistake:
         raise PolicyError([Problem(str(path), mistake.line, str(mistake))]) from None
     except OSError as error:
+        if optional and isinstance(error, FileNotFoundError):
+            return {}
         raise PolicyError([Problem(str(path), None, f"cannot read the secrets file: {error.strerror}.")]) from None
 
 

@@ -5,21 +5,22 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from proxy.gate.dialer import family_of
 from proxy.gate.resolver import ResolveError, Resolver
-from proxy.policy.addresses import Network
 from proxy.policy.decision import Decision
-from proxy.policy.destination import Address, Destination, Host, parse_address
+from proxy.policy.destination import Address, Destination, parse_address
 from proxy.policy.vetting import Site
-from proxy.settings import Endpoint
+from proxy.settings import Endpoint, Settings
 
 
 class Surroundings:
-    def __init__(self, resolver: Resolver, sandboxes: tuple[Network, ...], host_gateway: Host) -> None:
+    def __init__(self, resolver: Resolver, settings: Settings) -> None:
         self._resolver = resolver
-        self._host_gateway = host_gateway
+        self._host_gateway = settings.host_gateway
         self._listening: dict[int, set[Address]] = {}
-        self.site = Site(sandboxes=sandboxes)
+        self.site = Site(sandboxes=settings.sandbox_subnet, fake_addresses=settings.fake_ip_range)
         """What holds for every destination."""
 
     def listening_on(self, endpoint: Endpoint) -> None:
@@ -39,7 +40,7 @@ class Surroundings:
         everywhere = any(address.is_unspecified for address in bound)
         # A port that a container publishes is also reached at the host's address.
         own = (a for a in addresses if a in bound or (everywhere and (a in gateway or _is_local(a))))
-        return Site(frozenset(Destination(address, port) for address in own), self.site.sandboxes, gateway)
+        return replace(self.site, own=frozenset(Destination(address, port) for address in own), host_gateway=gateway)
 
     async def _gateway(self) -> tuple[Address, ...]:
         if not isinstance(self._host_gateway, str):

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from proxy.errors import EgressError
 from proxy.gate.secret_sources import Source
 from proxy.policy.destination import Host, parse_host
 from proxy.policy.policy import Policy
+from proxy.workers import Busy, Workers
 
 logger = logging.getLogger(__name__)
 
-_COMMAND_TIMEOUT = 30
+_FETCH_TIMEOUT = 30
 _RETRY_AFTER = 2.0
 _SHORTEST, _LONGEST = 4, 16384
 
@@ -25,14 +28,26 @@ class SecretUnavailable(EgressError):
 
 class Vault:
     def __init__(self, sources: Mapping[str, Source]) -> None:
-        self.sources = sources
-        self._cache: dict[str, tuple[float, str | SecretUnavailable]] = {}
-        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._secrets: dict[str, _Secret] = {}
+        self.use(sources)
+
+    def use(self, sources: Mapping[str, Source]) -> None:
+        """Put a secrets file in force. A secret whose entry has not changed stays in the cache."""
+        earlier, self._secrets = self._secrets, {}
+        for name, source in sources.items():
+            is_unchanged = name in earlier and earlier[name].source == source
+            self._secrets[name] = earlier.pop(name) if is_unchanged else _Secret(name, source)
+        for secret in earlier.values():
+            secret.end_command()
+
+    def close(self) -> None:
+        self.use({})
 
     def why_not(self, name: str, host: Host) -> str | None:
-        if (source := self.sources.get(name)) is None:
+        if (secret := self._secrets.get(name)) is None:
             return "it is not in the --secrets file"
-        return None if source.hosts is None or host in source.hosts else f"its `hosts` do not list {host}"
+        hosts = secret.source.hosts
+        return None if hosts is None or host in hosts else f"its `hosts` do not list {host}"
 
     def warn_of_gaps(self, policy: Policy) -> None:
         for rule in policy.allows:
@@ -40,45 +55,84 @@ class Vault:
                 logger.warning("Rule %s will refuse, for want of its secret: %s.", rule.id, why)
 
     async def secret(self, name: str, host: Host) -> str:
-        """Requests that need it at the same time share one fetch."""
-        if why := self.why_not(name, host):
-            raise SecretUnavailable(why)
-        if time.monotonic() >= self._cache.get(name, (0, ""))[0]:
-            if name not in self._fetches or self._fetches[name].done():
-                self._fetches[name] = asyncio.create_task(self._refresh(name))
-            await asyncio.shield(self._fetches[name])
-        if isinstance(secret := self._cache[name][1], SecretUnavailable):
-            raise SecretUnavailable(*secret.args)
+        """Return a secret by the entry that is in force, which may change while it is fetched."""
+        while not (why := self.why_not(name, host)):
+            secret = self._secrets[name]
+            value = await secret.get()
+            if self._secrets.get(name) is secret:
+                if isinstance(value, SecretUnavailable):
+                    raise SecretUnavailable(*value.args)
+                return value
+        raise SecretUnavailable(why)
+
+
+class _Secret:
+    """Each has a thread of its own, so one that hangs delays no other. Requests share one fetch."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        self.source = source
+        self._name = name
+        self._thread = Workers(f"the secret {name}")
+        self._value: str | SecretUnavailable = ""
+        self._good_until = 0.0
+        self._fetching: asyncio.Task[None] | None = None
+        self._command: subprocess.Popen[bytes] | None = None
+
+    async def get(self) -> str | SecretUnavailable:
+        if time.monotonic() >= self._good_until:
+            if self._fetching is None or self._fetching.done():
+                self._fetching = asyncio.create_task(self._refresh())
+            await asyncio.shield(self._fetching)
+        return self._value
+
+    def end_command(self) -> None:
+        """Kill its command, if that is running, with all that the command has started."""
+        if command := self._command:
+            with suppress(OSError):
+                os.killpg(command.pid, signal.SIGKILL)
+
+    async def _refresh(self) -> None:
+        try:
+            self._value = await asyncio.wait_for(self._thread.run(self._fetch), _FETCH_TIMEOUT)
+        except (TimeoutError, Busy):
+            self.end_command()
+            self._value = SecretUnavailable(f"its {self._kind} took too long")
+        except SecretUnavailable as error:
+            self._value = error
+        if failed := isinstance(self._value, SecretUnavailable):
+            logger.error("The secret %s is not available: %s.", self._name, self._value)
+        # A failure is remembered for a moment, so that a sandbox cannot make a command run hot.
+        self._good_until = time.monotonic() + (_RETRY_AFTER if failed else self.source.cache)
+
+    @property
+    def _kind(self) -> str:
+        return "file" if self.source.file else "command"
+
+    def _fetch(self) -> str:
+        try:
+            if self.source.env:
+                data = os.environb.get(self.source.env.encode(), b"")
+            else:
+                data = self.source.file.read_bytes() if self.source.file else self._run_command()
+        except OSError as error:
+            raise SecretUnavailable(f"its {self._kind} failed: {error.strerror}") from None
+        secret = data.decode("utf-8-sig", "replace").strip()
+        if not (_SHORTEST <= len(secret) <= _LONGEST and secret.isascii() and secret.isprintable()):
+            raise SecretUnavailable(
+                f"it is not one line of {_SHORTEST} or more ASCII characters" if secret else "it is empty"
+            )
         return secret
 
-    async def _refresh(self, name: str) -> None:
-        source = self.sources[name]
-        try:
-            secret = await asyncio.to_thread(_fetch, source)
-            self._cache[name] = (time.monotonic() + source.cache, secret)
-        except SecretUnavailable as error:  # Remembered for a moment, so that a sandbox cannot make it run hot.
-            logger.error("The secret %s is not available: %s.", name, error)
-            self._cache[name] = (time.monotonic() + _RETRY_AFTER, error)
-
-
-def _fetch(source: Source) -> str:
-    try:
-        if source.env:
-            data = os.environb.get(source.env.encode(), b"")
-        elif source.file:
-            data = source.file.read_bytes()
-        else:
-            quiet = subprocess.DEVNULL
-            data = subprocess.check_output(source.command, stdin=quiet, stderr=quiet, timeout=_COMMAND_TIMEOUT)
-    except subprocess.CalledProcessError as error:
-        raise SecretUnavailable(f"its command exited with status {error.returncode}") from None
-    except subprocess.TimeoutExpired:
-        raise SecretUnavailable("its command took too long") from None
-    except OSError as error:
-        raise SecretUnavailable(f"its {'file' if source.file else 'command'} failed: {error.strerror}") from None
-    secret = data.decode("utf-8-sig", "replace").strip()
-    if not (_SHORTEST <= len(secret) <= _LONGEST and secret.isascii() and secret.isprintable()):
-        raise SecretUnavailable(
-            f"it is not one line of {_SHORTEST} or more ASCII characters" if secret else "it is empty"
-        )
-    return secret
+    def _run_command(self) -> bytes:
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(
+            self.source.command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True
+        ) as self._command:
+            try:
+                output, _ = self._command.communicate(timeout=_FETCH_TIMEOUT + 1)
+            except subprocess.TimeoutExpired:  # Something that it started has left its group, and holds the pipe.
+                output = b""
+        status, self._command = self._command.returncode, None
+        if status:
+            raise SecretUnavailable(f"its command exited with status {status}")
+        return output

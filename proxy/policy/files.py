@@ -1,8 +1,12 @@
 """Where a policy's files come from."""
 
+import errno
 import os
 import stat
 from pathlib import Path
+
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""The errors that say nothing of the file, and may pass."""
 
 
 class Files:

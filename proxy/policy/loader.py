@@ -1,11 +1,11 @@
 """From files to a policy: all of it, or a `PolicyError` that lists what is wrong."""
 
-import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.policy.agents import Audience
@@ -13,7 +13,7 @@ from proxy.policy.document import Budget, Node, parse_document
 from proxy.policy.encoding import decode_text
 from proxy.policy.entries import read_allow, read_deny
 from proxy.policy.expectations import Expectation, read_test
-from proxy.policy.files import ON_DISK, Files
+from proxy.policy.files import ON_DISK, SHORTAGES, Files
 from proxy.policy.governance import read_audience
 from proxy.policy.policy import Mode, Policy
 from proxy.policy.problems import Mistake, PolicyError, Problem, quoted
@@ -24,7 +24,6 @@ from proxy.units import format_size
 MAX_SIZE = 16 * 2**20
 MAX_VALUES = 2_000_000
 _MAX_INCLUDE_DEPTH = 16
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 SETTINGS = {"default": ("deny", "ask"), "mode": tuple(Mode), "identity": ("optional", "required")}
 KEYS = (*SETTINGS, "include", "allow", "deny_explicit", "tests")
 
@@ -38,11 +37,45 @@ def load_policy(
     files: Files = ON_DISK,
 ) -> Policy:
     """Load a policy and its includes. `before_read` hears of each file, so that a caller can watch it."""
-    return _Loader(max_size, max_values, before_read, files).load(Path(path))
+    return PolicyLoader(Path(path), max_size, max_values).load(files, before_read)
 
 
-class _Loader:
-    def __init__(self, max_size: int, max_values: int, before_read: Callable[[Path], object], files: Files) -> None:
+class _Parsed(Struct, frozen=True):
+    """What one file says by itself."""
+
+    settings: dict[str, Node]
+    allows: list[Rule]
+    denies: list[Rule]
+    tests: list[Expectation]
+    includes: list[Node]
+    problems: list[Problem]
+    values: int
+
+
+type _ParsedFiles = dict[tuple[str, bytes, Audience, bool], _Parsed]
+
+
+class PolicyLoader:
+    """Loads one policy again and again. A file that has not changed since the last time is not parsed again."""
+
+    def __init__(self, path: Path, max_size: int, max_values: int) -> None:
+        self._path, self._max_size, self._max_values = path, max_size, max_values
+        self._parsed: _ParsedFiles = {}
+
+    def load(self, files: Files, before_read: Callable[[Path], object]) -> Policy:
+        one = _Load(self._max_size, self._max_values, before_read, files, self._parsed)
+        try:
+            return one.load(self._path)
+        finally:
+            self._parsed = one.parsed
+
+
+class _Load:
+    def __init__(
+        self, max_size: int, max_values: int, before_read: Callable[[Path], object], files: Files, earlier: _ParsedFiles
+    ) -> None:
+        self._earlier = earlier
+        self.parsed: _ParsedFiles = {}
         self._files = files
         self._max_size = max_size
         self._size = 0
@@ -88,29 +121,34 @@ class _Loader:
         file, identity = str(path), self._files.identity(path)
         self._loaded.add((identity, audience))
         with self._noting_mistakes(file):
-            document = parse_document(decode_text(self._read(path)), self._budget)
-            fields = _egress_section(document, included=bool(parents))
+            parsed = self._parse(file, self._read(path), audience, bool(parents))
             with self._noting_mistakes(file):
-                self._read_settings(fields, included=bool(parents))
-            for node in read_list(fields.get("allow")):
-                with self._noting_mistakes(file):
-                    self._add_allow(read_allow(node, file, audience), node.line)
-            for node in read_list(fields.get("deny_explicit")):
-                with self._noting_mistakes(file):
-                    self._denies.append(read_deny(node, file))
-            for node in read_list(fields.get("tests")):
-                with self._noting_mistakes(file):
-                    self._tests.append(read_test(node, file))
-            for node in read_list(fields.get("include")):
+                self._read_settings(parsed.settings, included=bool(parents))
+            self._problems += parsed.problems
+            for rule in parsed.allows:
+                if clash := self._add_allow(rule):
+                    self._problems.append(Problem.at(rule.source, clash))
+            self._denies += parsed.denies
+            self._tests += parsed.tests
+            for node in parsed.includes:
                 with self._noting_mistakes(file):
                     self._include(node, path, (*parents, identity), audience)
+
+    def _parse(self, file: str, data: bytes, audience: Audience, included: bool) -> _Parsed:
+        key = (file, data, audience, included)
+        if parsed := self._earlier.get(key):
+            self._budget.spend(parsed.values, 1)
+        else:
+            parsed = _parse_file(*key, self._budget)
+        self.parsed[key] = parsed
+        return parsed
 
     def _read(self, path: Path) -> bytes:
         self._before_read(path)
         try:
             data = self._files.read(path, max(self._max_size - self._size, 0) + 1)
         except OSError as error:
-            self._starved |= error.errno in _SHORTAGES
+            self._starved |= error.errno in SHORTAGES
             raise
         self._size += len(data)
         if self._size > self._max_size:
@@ -136,17 +174,18 @@ class _Loader:
                     fields["mode"].line, "`mode: report` and `default: ask` both decide on unlisted names. Keep one."
                 )
 
-    def _add_allow(self, rule: Rule, line: int) -> None:
+    def _add_allow(self, rule: Rule) -> str | None:
+        """Return how the rule clashes with an earlier one, if it does."""
         other = self._listening.setdefault(rule.listen, rule) if rule.listen else rule
-        if other.only_destination != rule.only_destination:
-            raise Mistake(line, f"the rule at {other.source} also listens on port {rule.listen}. Choose another.")
+        if other is not rule and other.only_destination != rule.only_destination:
+            return f"the rule at {other.source} also listens on port {rule.listen}. Choose another."
         twin = self._allows.setdefault(rule.id, rule)
         if twin is not rule and replace(twin, source=rule.source) != rule:
-            raise Mistake(
-                line,
+            return (
                 f"a different rule at {twin.source} also has the id {quoted(rule.id)}. "
-                "Merge the two, or give one an `id` of its own. A file for several agents is included once, for all.",
+                "Merge the two, or give one an `id` of its own. A file for several agents is included once, for all."
             )
+        return None
 
     def _include(self, node: Node, parent: Path, parents: tuple[str, ...], audience: Audience) -> None:
         if isinstance(node.value, dict):
@@ -173,6 +212,30 @@ class _Loader:
             raise Mistake(
                 node.line, f"cannot read {path}: {error.strerror}. Paths start at this file's folder."
             ) from None
+
+
+def _parse_file(file: str, data: bytes, audience: Audience, included: bool, budget: Budget) -> _Parsed:
+    before, problems = budget.spent, []
+    fields = _egress_section(parse_document(decode_text(data), budget), included)
+
+    def each[T](key: str, read: Callable[[Node], T]) -> list[T]:
+        entries = []
+        for node in read_list(fields.get(key)):
+            try:
+                entries.append(read(node))
+            except Mistake as mistake:
+                problems.append(Problem(file, mistake.line, str(mistake)))
+        return entries
+
+    return _Parsed(
+        {key: fields[key] for key in SETTINGS if key in fields},
+        each("allow", lambda node: read_allow(node, file, audience)),
+        each("deny_explicit", lambda node: read_deny(node, file)),
+        each("tests", lambda node: read_test(node, file)),
+        read_list(fields.get("include")),
+        problems,
+        budget.spent - before,
+    )
 
 
 def _cancellation(plain: Rule, careful: Rule) -> Problem:

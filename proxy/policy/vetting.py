@@ -1,5 +1,7 @@
 """Whether an address may be dialled under a decision."""
 
+from ipaddress import IPv4Network
+
 from msgspec import Struct
 
 from proxy.policy.addresses import Kind, Network, classify, faces, within
@@ -14,9 +16,13 @@ class Site(Struct, frozen=True):
     """Address-and-port pairs that lead back to the proxy."""
     sandboxes: tuple[Network, ...] = ()
     host_gateway: tuple[Address, ...] = ()
+    fake_addresses: tuple[Network, ...] = ()
+    """Where a VPN's resolver puts every name. Such an address stands for the name, and is no place of its own."""
 
 
 OFFLINE = Site()
+FAKE_IP_RANGE = IPv4Network("198.18.0.0/15")
+"""Reserved for benchmarks, and so what VPNs take their stand-in addresses from."""
 
 
 def vet(decision: Decision, address: Address, port: int, site: Site) -> Decision | None:
@@ -33,7 +39,11 @@ def vet(decision: Decision, address: Address, port: int, site: Site) -> Decision
         reason, why = Reason.FORBIDDEN_ADDRESS, f"with port {port} is the proxy itself. No rule can allow it."
     elif site.sandboxes and any(within(face, site.sandboxes) for face in faces(address)):
         reason, why = Reason.FORBIDDEN_ADDRESS, "is on a sandbox network. No rule can allow it."
-    elif kind is Kind.PUBLIC or decision.verdict is Verdict.DENY:
+    elif (
+        kind is Kind.PUBLIC
+        or decision.verdict is Verdict.DENY
+        or (within(address, site.fake_addresses) and decision.host != str(address))
+    ):
         return None
     elif rule is None:
         reason, why = (
@@ -45,4 +55,6 @@ def vet(decision: Decision, address: Address, port: int, site: Site) -> Decision
     else:
         reason = Reason.PRIVATE_ADDRESS
         why = f"is not public. If that is expected, add it or its range to `resolves_to` in rule {rule.id}."
+    if reason is Reason.PRIVATE_ADDRESS and address in FAKE_IP_RANGE and decision.host != str(address):
+        why += f" If a VPN answers every name from this range, start the proxy with --fake-ip-range {FAKE_IP_RANGE}."
     return decision.overruled(reason, f"{address} {why}", address=str(address))

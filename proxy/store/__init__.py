@@ -1,4 +1,4 @@
 """What must survive a restart: tokens, halts, grants and spent budgets.
 
-Each lives in memory, where the gate reads it, and is written through to SQLite, or to the Redis that replicas share.
+Each lives in memory, where the gate reads it, and is saved to SQLite, or to the Redis that replicas share.
 """

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from proxy.policy.terms import Rate
-from proxy.store.database import Backing, Table
+from proxy.store.table import Table
+from proxy.store.writer import Writer
 
 _SLOTS = 60
 
@@ -21,6 +22,10 @@ class Ledger(Struct):
     def forget_old(self, now: float) -> None:
         while self.slots and self.free_at() <= now:
             self.total -= self.slots.pop(0)[1]
+
+    def is_over(self, now: float) -> bool:
+        self.forget_old(now)
+        return not self.slots
 
     def free_at(self) -> float:
         return self.slots[0][0] + self.seconds * (1 + 1 / _SLOTS)
@@ -53,7 +58,7 @@ class Budget:
             start, before = ledger.slots.pop() if fresh else (now, 0)
             ledger.slots.append((start, before + spent))
             ledger.total += spent
-            self._ledgers.put(self._key, ledger)
+            self._ledgers.close(self._key, ledger)
         return spent == amount
 
     def retry_after(self) -> int:
@@ -71,14 +76,11 @@ class Budget:
 
 
 class Budgets:
-    def __init__(self, database: Backing) -> None:
-        self.ledgers = Table(database, "budget", Ledger)
+    def __init__(self, writer: Writer) -> None:
+        self.ledgers = Table(writer, "budget", Ledger)
 
     def of(self, agent: str, rule: str, kind: str, rate: Rate) -> Budget:
         return Budget(self.ledgers, f"{kind} {agent} {rule}", rate)
 
-    def prune(self, now: float) -> None:
-        for key, ledger in self.ledgers.items():
-            ledger.forget_old(now)
-            if not ledger.slots:
-                self.ledgers.remove(key)
+    async def sweep(self, now: float) -> None:
+        await self.ledgers.sweep(lambda ledger: ledger.is_over(now))

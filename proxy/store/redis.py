@@ -4,13 +4,11 @@ Each replica holds every entry, stamped with when it was written, and the later 
 empty, or from an old snapshot, is put right by the replicas: it can neither undo a revocation nor lift a halt.
 """
 
-import asyncio
-import logging
 import secrets
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,13 +19,13 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from proxy.errors import SetupError
-from proxy.store.database import StoreError, encoded
-
-logger = logging.getLogger(__name__)
+from proxy.store.database import Hear, Name, Rows, StoreError
+from proxy.workers import Busy, Workers
 
 SCHEMA_VERSION = 1
 _PREFIX = "{egressgate}:"
 _TIMEOUT = 2
+_BACKLOG = 1000
 _DELETIONS_KEPT = 3600
 """Seconds. A replica that has been out of touch for longer may hold what was deleted, so it offers only its halts."""
 
@@ -35,122 +33,121 @@ _DELETIONS_KEPT = 3600
 class _Version(NamedTuple):
     stamp: int
     text: str | None
-    heard: float
 
 
-type Versions = dict[str, _Version]
+type Versions = dict[Name, _Version]
 
 
 class RedisDatabase:
     def __init__(self, url: str, label: str, ca: Path | None) -> None:
         """`label` is the URL without its password."""
-        self.label = label
+        self._label = label
         self.replica = secrets.token_hex(6)
-        self.failing = False
-        self.in_touch_at = time.monotonic()
-        self._unwritten: dict[tuple[str, str], object] = {}
-        self._unsent: Versions = {}
-        self._followers: dict[str, Callable[[str, str | None], None]] = {}
-        self._writer = ThreadPoolExecutor(1, "store")
-        self._turn = asyncio.Lock()
+        self._in_touch_at = time.monotonic()
+        self._known: Versions = {}
+        self._deletions: deque[tuple[float, Name, _Version]] = deque()
+        self._thread = Workers("the store", backlog=_BACKLOG)
         options: dict[str, Any] = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
         options |= {"ssl_check_hostname": True, "ssl_ca_certs": ca and str(ca)} if url.startswith("rediss") else {}
         self._server = redis.Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0), **options)
         self._script = self._server.register_script(files(__package__).joinpath("exchange.lua").read_text())
         try:
-            self._cursor, self._known = self._exchange("0", {}) or ("0", {})
+            self._cursor, versions = self._exchange("0", {}) or ("0", {})
         except (redis.RedisError, OSError) as error:  # Which halts are in force is not known, so nothing may pass.
-            fix = "Check the server, the password in --store, and for rediss:// its --store-ca."
+            fix = "Check the server, the password in --store and its user's ACL, and for rediss:// its --store-ca."
             raise SetupError(f"Cannot use the store {label}: {str(error).rstrip('.')}. {fix}") from None
+        for name, version in versions.items():
+            self._remember(name, version)
 
     def load[T](self, kind: str, shape: type[T]) -> dict[str, T]:
-        texts = {name.partition(" ")[2]: each.text for name, each in self._known.items() if _kind(name) == kind}
+        texts = {key: each.text for (of_kind, key), each in self._known.items() if of_kind == kind}
         try:
             return {key: msgspec.json.decode(text, type=shape) for key, text in texts.items() if text}
         except msgspec.DecodeError as error:
-            raise SetupError(f"The store {self.label} holds a {kind} that cannot be read ({error}).") from None
+            raise SetupError(f"The store {self._label} holds a {kind} that cannot be read ({error}).") from None
 
-    def follow(self, kind: str, hear: Callable[[str, str | None], None]) -> None:
-        self._followers[kind] = hear
+    async def save(self, rows: Rows, hear: Hear) -> None:
+        changes = self._stamped(rows)
+        with self._translated():
+            answer = await self._thread.run(self._call, self._exchange, self._cursor, changes)
+            cursor, theirs = answer or await self._compare_all(changes)
+        outranked: Rows = {}
+        for name, version in theirs.items():
+            known = self._known.get(name)
+            if known is None or (version.stamp >= known.stamp and version != known):
+                if name[0] == "halt" and rows.get(name) and not version.text:
+                    outranked[name] = rows[name]
+                elif version.text != (known and known.text):
+                    hear(name, version.text)
+                self._remember(name, version)
+        self._cursor, self._in_touch_at = cursor, time.monotonic()
+        self._forget_old_deletions()
+        if outranked:  # A halt must not lose to an earlier lift that a faster clock has stamped.
+            await self.save(outranked, hear)
 
-    def note(self, kind: str, key: str, value: object) -> None:
-        self._unwritten[kind, key] = value
-
-    async def flush(self) -> None:
-        """Give our changes, and take the others'. Those that do not arrive are kept for the next time."""
-        async with self._turn:
-            self._stamp_changes()
-            try:
-                answer = await self._in_thread(self._cursor, dict(self._unsent))
-                self._take(*(answer or await self._compare_all()))
-            except (redis.RedisError, OSError, msgspec.DecodeError) as error:
-                if not self.failing:
-                    logger.error("Cannot reach the store %s (%s). What needs it is refused.", self.label, error)
-                self.failing = True
-                raise StoreError("The store cannot be reached.") from None
-            if self.failing:
-                logger.warning("The store answers again.")
-            self._unsent, self.failing, self.in_touch_at = {}, False, time.monotonic()
-
-    def flush_now(self) -> None:
-        self._stamp_changes()
-        with suppress(redis.RedisError, OSError):
-            if not self._unsent or self._writer.submit(self._exchange, "0", self._unsent).result():
-                return
-        logger.error("The last changes to the store %s are lost.", self.label)
+    def save_last(self, rows: Rows) -> None:
+        if rows:
+            with self._translated():
+                self._thread.submit(self._call, self._exchange, "0", self._stamped(rows)).result(2 * _TIMEOUT)
 
     async def claim(self, name: str, seconds: float) -> bool:
-        """True for only one of the replicas that ask."""
-        try:
-            asked = self._writer.submit(self._server.set, f"{_PREFIX}claim:{name}", 1, int(seconds) + 60, nx=True)
-            return bool(await asyncio.wrap_future(asked))
-        except (redis.RedisError, OSError):
-            raise StoreError("The store cannot be reached.") from None
+        """Return True for only one of the replicas that ask."""
+        key, lifetime = f"{_PREFIX}claim:{name}", int(seconds) + 60
+        with self._translated():
+            return bool(await self._thread.run(self._call, lambda: self._server.set(key, 1, lifetime, nx=True)))
 
-    def prune(self) -> None:
-        oldest = time.monotonic() - _DELETIONS_KEPT
-        self._known = {name: each for name, each in self._known.items() if each.text or each.heard > oldest}
-
-    def _stamp_changes(self) -> None:
+    def _stamped(self, rows: Rows) -> Versions:
         """A deletion only just outranks what it saw, so that it loses to a new version that it did not see."""
-        batch, self._unwritten = self._unwritten, {}
-        for kind, key, text in encoded(batch):
-            name = f"{kind} {key}"
+        now = time.time_ns() // 1000
+        for name, text in rows.items():
             least = self._known[name].stamp + 1 if name in self._known else 0
-            stamp = max(least, time.time_ns() // 1000) if text else least
-            self._known[name] = self._unsent[name] = _Version(stamp, text, time.monotonic())
+            self._remember(name, _Version(max(least, now) if text else least, text))
+        return {name: self._known[name] for name in rows}
 
-    async def _compare_all(self) -> tuple[str, Versions]:
-        recent = time.monotonic() - self.in_touch_at < _DELETIONS_KEPT
-        offer = {name: each for name, each in self._known.items() if recent or _kind(name) == "halt"} | self._unsent
-        cursor, theirs = await self._in_thread("0", offer) or ("0", {})
-        gone = {name: _Version(each.stamp + 1, None, 0) for name, each in self._known.items() if name not in theirs}
+    async def _compare_all(self, changes: Versions) -> tuple[str, Versions]:
+        recent = time.monotonic() - self._in_touch_at < _DELETIONS_KEPT
+        offer = {name: each for name, each in self._known.items() if recent or name[0] == "halt"} | changes
+        cursor, theirs = await self._thread.run(self._call, self._exchange, "0", offer) or ("0", {})
+        gone = {name: _Version(each.stamp + 1, None) for name, each in self._known.items() if name not in theirs}
         return cursor, gone | theirs
 
-    def _take(self, cursor: str, news: Versions) -> None:
-        for name, version in news.items():
-            kind, _, key = name.partition(" ")
-            known = self._known.get(name)
-            if known is None or (version.stamp >= known.stamp and version[:2] != known[:2]):
-                if kind in self._followers and (kind, key) not in self._unwritten:
-                    self._followers[kind](key, version.text)
-                self._known[name] = version
-        self._cursor = cursor
+    def _remember(self, name: Name, version: _Version) -> None:
+        self._known[name] = version
+        if version.text is None:
+            self._deletions.append((time.monotonic(), name, version))
 
-    async def _in_thread(self, cursor: str, changes: Versions) -> tuple[str, Versions] | None:
-        return await asyncio.wrap_future(self._writer.submit(self._exchange, cursor, changes))
+    def _forget_old_deletions(self) -> None:
+        oldest = time.monotonic() - _DELETIONS_KEPT
+        while self._deletions and self._deletions[0][0] < oldest:
+            _, name, version = self._deletions.popleft()
+            if self._known.get(name) is version:
+                del self._known[name]
 
     def _exchange(self, cursor: str, changes: Versions) -> tuple[str, Versions] | None:
+        """Give our changes and take the others'. Return None if the server has lost data, and so must be compared."""
         keys = ("entries", "changes", "deletions", "counter", "schema", f"receipt:{self.replica}")
-        given = [part for name, each in changes.items() for part in (name, str(each.stamp), each.text or "")]
+        given = [part for name, each in changes.items() for part in (" ".join(name), each.stamp, each.text or "")]
         answer = self._script([_PREFIX + key for key in keys], [SCHEMA_VERSION, cursor, _DELETIONS_KEPT, *given])
         if not answer:
             return None
-        pairs = ((name, held.partition(" ")) for name, held in zip(answer[1::2], answer[2::2], strict=True))
-        return answer[0], {
-            name: _Version(int(stamp), text or None, time.monotonic()) for name, (stamp, _, text) in pairs
-        }
+        theirs = {}
+        for name, held in zip(answer[1::2], answer[2::2], strict=True):
+            (kind, _, key), (stamp, _, text) = name.partition(" "), held.partition(" ")
+            theirs[kind, key] = _Version(int(stamp), text or None)
+        return answer[0], theirs
 
+    def _call[T](self, function: Callable[..., T], *arguments: object) -> T:
+        """After any error, connect anew: a failover may have left this connection open to what is now a replica."""
+        try:
+            return function(*arguments)
+        except redis.RedisError:
+            self._server.connection_pool.disconnect()
+            raise
 
-def _kind(name: str) -> str:
-    return name.partition(" ")[0]
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, OSError, Busy) as error:
+            why = str(error).rstrip(".") or "it does not answer"
+            raise StoreError(f"The store {self._label} cannot be reached ({why}).") from None

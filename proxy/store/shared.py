@@ -1,19 +1,18 @@
 """The store of several replicas. Each decides from its own copy, which it keeps a tenth of a second fresh."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct
 
-from proxy.store.database import StoreError, Table
 from proxy.store.redis import RedisDatabase
 from proxy.store.shared_budgets import SharedBudgets
 from proxy.store.store import Grant, Store
+from proxy.store.table import Table
+from proxy.store.writer import Writer
 
-_INTERVAL = 0.1
 _GRACE = 5
 """Seconds for which open connections outlast the store, so that its restart cuts none."""
 
@@ -42,59 +41,43 @@ class SharedStore(Store):
     shared = True
 
     def __init__(self, database: RedisDatabase) -> None:
-        self._open(database, None)
+        writer = Writer(database, self._trading)
         self._server, self.replica = database, database.replica
-        self.budgets = self._budgets = SharedBudgets(database, database.replica, self.catch_up)
-        self.asked = Table(database, "asked", Asked)
-        self.waiting = Table(database, "waiting", Waiting)
-        self._wanted = asyncio.Event()
-        self._next: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._tightened, self._health = False, (False, False)
-        self.halts.on_news = self.tokens.on_revoked = self._tighten
+        self._budgets = SharedBudgets(writer, database.replica, self.catch_up)
+        super().__init__(writer, None, self._budgets)
+        self.asked = Table(writer, "asked", Asked)
+        self.waiting = Table(writer, "waiting", Waiting)
+        self.before_trade: Callable[[], object] = lambda: None
+        self.on_lost: Callable[[], object] = lambda: None
+        """Called when the store has been out of reach for too long."""
+        self._was_lost = False
 
     @property
     def stale(self) -> bool:
-        return self._server.failing
+        return self.failing
 
     @property
     def lost(self) -> bool:
-        return self.stale and time.monotonic() - self._server.in_touch_at > _GRACE
-
-    async def catch_up(self) -> None:
-        self._wanted.set()
-        await asyncio.shield(self._next)
+        return self.stale and time.monotonic() - self.writer.saved_at > _GRACE
 
     async def use_up(self, key: str, grant: Grant) -> bool:
         claimed = await self._server.claim(grant.approval, grant.expires - time.time())
         if self.grants.get(key) == grant:
-            self.grants.remove(key)
+            self.grants.close(key, None)
         return claimed
 
-    async def keep_up(self, before: Callable[[], object], review: Callable[[], object]) -> None:
-        """One round. `review` is called if a connection may have lost its right."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), _INTERVAL)
-        self._wanted.clear()
-        done, self._next = self._next, asyncio.get_running_loop().create_future()
-        try:
-            before()
-            with suppress(StoreError), self._budgets.reporting():
-                await self._server.flush()
-            if self._tightened or self._health != (self.stale, self.lost):
-                self._tightened, self._health = False, (self.stale, self.lost)
-                review()
-            if self.stale:
-                await asyncio.sleep(_INTERVAL)
-        finally:
-            done.set_result(None)
-
-    def prune(self, now: float) -> None:
-        super().prune(now)
-        self._server.prune()
+    async def sweep(self, now: float) -> None:
+        await super().sweep(now)
         for table in (self.asked, self.waiting):
-            for key, entry in table.items():
-                if now > entry.expires + _GRACE:
-                    table.remove(key)
+            await table.sweep(lambda entry: now > entry.expires + _GRACE)
 
-    def _tighten(self, *_: object) -> None:
-        self._tightened = True
+    @contextmanager
+    def _trading(self) -> Iterator[None]:
+        self.before_trade()
+        try:
+            with self._budgets.reporting():
+                yield
+        finally:
+            was_lost, self._was_lost = self._was_lost, self.lost
+            if self._was_lost and not was_lost:
+                self.on_lost()

@@ -10,43 +10,27 @@ from contextlib import contextmanager
 
 from proxy.policy.terms import Rate
 from proxy.store.budgets import Budget, Budgets
-from proxy.store.database import Backing
+from proxy.store.writer import Writer
 
 _PARTS = 20
 
 
 class SharedBudgets(Budgets):
-    def __init__(self, database: Backing, replica: str, catch_up: Callable[[], Awaitable[None]]) -> None:
-        super().__init__(database)
+    def __init__(self, writer: Writer, replica: str, catch_up: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(writer)
         self.replica, self.catch_up = replica, catch_up
         self.unreported: Counter[str] = Counter()
-        self.others: dict[str, set[str]] = {}
-        """By budget, the keys of the other replicas' ledgers."""
-        self.ledgers.on_news = lambda key, old, new: self._index(key)
-        self._index_all()
+        self.by_budget = self.ledgers.index(lambda key, ledger: key.rpartition(" ")[0])
+        """Each budget's ledgers, one for each replica."""
 
     def of(self, agent: str, rule: str, kind: str, rate: Rate) -> Budget:
         return _SharedBudget(self, f"{kind} {agent} {rule}", rate)
-
-    def prune(self, now: float) -> None:
-        super().prune(now)
-        self._index_all()
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
         on_its_way = self.unreported.copy()
         yield
         self.unreported -= on_its_way
-
-    def _index_all(self) -> None:
-        self.others = {}
-        for key, _ in self.ledgers.items():
-            self._index(key)
-
-    def _index(self, key: str) -> None:
-        name, _, replica = key.rpartition(" ")
-        if replica != self.replica:
-            self.others.setdefault(name, set()).add(key)
 
 
 class _SharedBudget(Budget):
@@ -66,4 +50,4 @@ class _SharedBudget(Budget):
         return super().take(amount)
 
     def _keys(self) -> Iterable[str]:
-        return (self._key, *self._budgets.others.get(self._name, ()))
+        return self._budgets.by_budget.find(self._name)

@@ -1,13 +1,15 @@
 """The store as a whole."""
 
-from pathlib import Path
+from contextlib import suppress
 
 from msgspec import Struct
 
 from proxy.policy.agents import matches
 from proxy.store.budgets import Budgets
-from proxy.store.database import Backing, Database, Table
+from proxy.store.database import StoreError
+from proxy.store.table import Table
 from proxy.store.tokens import Tokens
+from proxy.store.writer import Writer
 
 EVERYONE = "*"
 
@@ -34,18 +36,21 @@ class Store:
 
     shared = False
 
-    def __init__(self, path: Path, instance: str) -> None:
-        self._open(Database(path), instance)
-        self.budgets = Budgets(self.database)
-
-    def _open(self, database: Backing, instance: str | None) -> None:
-        self.database = database
-        self.tokens = Tokens(self.database, instance)
-        self.halts = Table(self.database, "halt", Halt)
+    def __init__(self, writer: Writer, instance: str | None, budgets: Budgets | None = None) -> None:
+        self.writer = writer
+        self.tokens = Tokens(writer, instance)
+        self.budgets = budgets or Budgets(writer)
+        self.halts = Table(writer, "halt", Halt)
         """By agent pattern."""
-        self.grants = Table(self.database, "grant", Grant)
-        self.admins = Table(self.database, "admin", Admin)
+        self.grants = Table(writer, "grant", Grant)
+        self.admins = Table(writer, "admin", Admin)
         """By the hash of their token."""
+        self.admins_by_name = self.admins.index(lambda _, admin: admin.name)
+        self._halts_by_wildness = self.halts.index(lambda pattern, _: "*" in pattern)
+
+    @property
+    def failing(self) -> bool:
+        return self.writer.failure is not None
 
     @property
     def stale(self) -> bool:
@@ -58,19 +63,31 @@ class Store:
         return False
 
     async def catch_up(self) -> None:
-        """Hear what the other replicas have done until now, if the store can be reached."""
+        """Hear what other replicas have done until now, and learn whether a failing store works again."""
+        if self.shared or self.failing:
+            await self.try_to_save()
+
+    async def try_to_save(self) -> None:
+        with suppress(StoreError):
+            await self.writer.save()
 
     async def use_up(self, key: str, grant: Grant) -> bool:
-        """Whether this caller is the one who gets an approval that was given once. Raises `StoreError`."""
-        self.grants.remove(key)
+        """Return whether this caller is the one who gets an approval that was given once. Raise `StoreError`.
+
+        Its use is saved first, or a crash would let it be used again.
+        """
+        self.grants.close(key, None)
+        await self.writer.save()
         return True
 
     def is_halted(self, agent: str | None) -> bool:
-        return any(pattern == EVERYONE or matches(agent, pattern) for pattern, _ in self.halts.items())
+        if not self.halts:
+            return False
+        if self.halts.get(EVERYONE) or (agent and self.halts.get(agent)):
+            return True
+        return any(matches(agent, pattern) for pattern in self._halts_by_wildness.find(True))
 
-    def prune(self, now: float) -> None:
-        self.tokens.prune(now)
-        self.budgets.prune(now)
-        for key, grant in self.grants.items():
-            if now >= grant.expires:
-                self.grants.remove(key)
+    async def sweep(self, now: float) -> None:
+        await self.tokens.sweep(now)
+        await self.budgets.sweep(now)
+        await self.grants.sweep(lambda grant: now >= grant.expires)

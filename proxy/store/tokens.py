@@ -2,12 +2,14 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.policy.agents import Asker
-from proxy.store.database import Backing, Table
+from proxy.store.table import Table
+from proxy.store.writer import Writer
 
 PREFIX = "egt_"
 
@@ -44,55 +46,57 @@ def key_of(secret: str) -> str:
 
 
 class Tokens:
-    def __init__(self, database: Backing, instance: str | None) -> None:
+    def __init__(self, writer: Writer, instance: str | None) -> None:
         """With no `instance`, no address is anyone's."""
-        self._table = Table(database, "token", Token)
+        self._table = Table(writer, "token", Token)
         self._instance = instance
-        self._bound = {
-            t.address: t for _, t in self._table.items() if t.address and instance and t.instance == instance
-        }
-        self._table.on_news = self._hear
-        self.on_revoked: Callable[[], object] = lambda: None
+        self._by_id = self._table.index(lambda _, token: token.id)
+        self._by_agent = self._table.index(lambda _, token: token.agent)
+        self._by_address = self._table.index(
+            lambda _, token: token.address if instance and token.instance == instance else None
+        )
+        self._table.listeners.append(self._note_end)
+        self.on_end: Callable[[Token], object] = lambda token: None
+        """Hears of each token that no longer holds."""
 
     def find(self, secret: str) -> Token | None:
         return self._table.get(key_of(secret))
 
     def bound_to(self, address: str, now: float) -> Token | None:
         """A revoked token keeps its address, so that its sandbox cannot carry on as anonymous."""
-        token = self._bound.get(address)
-        return token if token and now < token.expires else None
+        for token in self._by_address.find(address).values():
+            if now < token.expires:
+                return token
+        return None
 
     def live(self, now: float) -> list[Token]:
         return [token for _, token in self._table.items() if now < token.expires]
 
-    def add(self, key: str, token: Token) -> None:
-        if token.address:
-            if earlier := self._bound.get(token.address):
-                self.revoke(earlier, release=True)
-            token.instance, self._bound[token.address] = self._instance, token
-        self._table.put(key, token)
+    def select(self, secret_or_id: str | None, agent: str | None, now: float) -> dict[str, Token]:
+        """Return one token or all of an agent's, by their keys. Those that have expired are left out."""
+        found = {**self._by_id.find(secret_or_id), **self._by_agent.find(agent)}
+        if secret_or_id and (token := self.find(secret_or_id)):
+            found[key_of(secret_or_id)] = token
+        return {key: token for key, token in found.items() if now < token.expires}
 
-    def revoke(self, token: Token, *, release: bool) -> None:
-        """With `release` its address is free again, and whoever comes there next inherits nothing."""
-        token.revoked = True
-        if release:
-            self._unbind(token)
-        key = next((key for key, stored in self._table.items() if stored is token), None)
-        if key:
-            self._table.remove(key) if release else self._table.put(key, token)
+    async def issue(self, key: str, token: Token) -> None:
+        """Add a token. It takes its address from any earlier one."""
+        token.instance = self._instance if token.address else None
+        await self._table.open({**dict.fromkeys(self._by_address.find(token.address)), key: token})
 
-    def prune(self, now: float) -> None:
-        for key, token in self._table.items():
-            if now >= token.expires:
-                self._unbind(token)
-                self._table.remove(key)
+    def revoke(self, key: str) -> None:
+        if (token := self._table.get(key)) and not token.revoked:
+            self._table.close(key, replace(token, revoked=True))
 
-    def _hear(self, key: str, old: Token | None, new: Token | None) -> None:
+    async def release(self, keys: Iterable[str]) -> None:
+        """Forget revoked tokens. That opens their addresses to whoever comes there next, as an anonymous client."""
+        await self._table.open(dict.fromkeys(keys))
+
+    async def sweep(self, now: float) -> None:
+        await self._table.sweep(lambda token: now >= token.expires)
+
+    def _note_end(self, key: str, old: Token | None, new: Token | None) -> None:
         """A token changes only by ending. Connections hold the old object, so that must say so."""
-        if old:
+        if old and not old.revoked:
             old.revoked = True
-            self.on_revoked()
-
-    def _unbind(self, token: Token) -> None:
-        if token.address and self._bound.get(token.address) is token:
-            del self._bound[token.address]
+            self.on_end(old)

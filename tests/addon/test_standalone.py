@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab import process, wire
 from tests.lab.process import ADDON, egressgate, rule
+from tests.lab.waiting import eventually
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def http_connect(flow): raise RuntimeError
     proxy = start([rule("allowed.test", origin.port)], arguments=beside(tmp_path, source))
     assert proxy.get("127.0.0.1", origin.port).status == proxy.connect(f"127.0.0.1:{origin.port}").status == 403
     assert origin.connections == 0
-    assert "has a http_connect hook, which is never called" in proxy.output
+    eventually(lambda: "has a http_connect hook, which is never called" in proxy.output)
 
 
 def test_other_scripts_see_allowed_flows_and_may_narrow_but_not_widen(start, web, tmp_path):

@@ -10,9 +10,9 @@ import pytest
 from proxy.audit.chain import seal
 from proxy.audit.files import rotated_files
 from proxy.audit.log import AuditLog
-from proxy.audit.mirror import Mirror
 from proxy.audit.verify import verify_log
 from proxy.errors import SetupError
+from proxy.output import LineWriter
 
 KEY = b"sixteen byte key"
 
@@ -171,9 +171,9 @@ def test_a_log_verifies_while_it_is_written_and_rotated(log):
 def test_a_collector_that_stops_reading_loses_lines_and_blocks_nothing():
     out, into = os.pipe()
     dropped = []
-    mirror = Mirror(into, lambda: dropped.append(1))
+    mirror = LineWriter(into, lambda: dropped.append(1))
     for _ in range(30_000):
-        mirror.offer({}, b"x" * 99 + b"\n")
+        mirror.write(b"x" * 99 + b"\n")
     assert len(dropped) > 5000
     os.close(out)
     mirror.close()

@@ -141,7 +141,7 @@ def test_the_webhook_hears_of_each_entry_once_and_in_harmless_words(start, tcp, 
     def receive(sock):
         head = wire.read_head(sock)
         bodies.append(json.loads(wire.read_exactly(sock, int(head.partition(b"Length: ")[2].split()[0]))))
-        sock.sendall(b"HTTP/1.1 500 Broken\r\n\r\n")
+        sock.sendall(b"HTTP/1.1 400 Bad\r\n\r\n")
 
     hook, origin = tcp(receive), web()
     proxy = start(
@@ -159,7 +159,7 @@ def test_the_webhook_hears_of_each_entry_once_and_in_harmless_words(start, tcp, 
             )
         )
     (entry,) = proxy.waiting(2)
-    eventually(lambda: "answered 500" in proxy.output)
+    eventually(lambda: "answered 400" in proxy.output)
     what, how = f"`anonymous` asks for `?A?? deploy.test:{origin.port}`", f"egressgate approvals approve {entry['id']}"
     assert [body["text"] for body in bodies] == [f"{what}. To allow it: `{how}`"]
     assert ("channel" in str(bodies), "hunter2" in proxy.output) == (False, False)

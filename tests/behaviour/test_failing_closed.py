@@ -67,7 +67,7 @@ def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
         assert b"hello" not in attempt(route, proxy, origin, "Connection: close"), step
         assert len(proxy.records(verdict="deny", reason="internal_error")) == number, step
     assert origin.requests == []
-    assert "Internal error (RuntimeError)" in proxy.output
+    eventually(lambda: "Internal error (RuntimeError)" in proxy.output)
     assert "secret" not in proxy.output + proxy.log.read_text()
     switch_on("")
     assert b"hello" in attempt(route, proxy, origin, "Connection: close")

@@ -129,7 +129,7 @@ def test_a_broken_reload_keeps_the_last_good_policy_loudly(start, tcp):
             assert (record["action"], record["policy"]) == ("rejected", digest)
         assert wire.echoes(sock)
     assert proxy.connect(f"new.test:{origin.port}").status == 403
-    assert "POLICY NOT RELOADED" in proxy.output
+    eventually(lambda: "POLICY NOT RELOADED" in proxy.output)
     assert "egress.yaml:1: the file is empty" in proxy.admin("/api/v1/policy", proxy.token).json()["reload_error"]
     assert (proxy.metric("egress_policy_reload_failures_total"), proxy.metric("egress_policy_stale")) == (2, 1)
     assert proxy.metric("egress_policy_info", digest=digest) == 1

@@ -11,6 +11,7 @@ from tests.behaviour.test_approvals import guarded, knock
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import free_port, policy_text, rule
+from tests.lab.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("console")
 
@@ -31,7 +32,7 @@ def test_signing_in_and_out(start, page):
     expect(page.locator("#who")).to_have_text("admin (all)")
     assert (page.url, page.context.cookies(), page.evaluate("localStorage.length")) == (home, [], 0)
     assert all(url.startswith(home) and proxy.token not in url for url in asked)
-    assert f"Console   {home}" in proxy.output
+    eventually(lambda: f"Console   {home}" in proxy.output)
     assert proxy.token not in proxy.output
 
     page.get_by_role("button", name="Sign out").click()

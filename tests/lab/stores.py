@@ -1,9 +1,10 @@
+import select
 import socket
 import subprocess
 from contextlib import suppress
 
 from tests.lab.needs import need_programs
-from tests.lab.origins import CA
+from tests.lab.origins import CA, Tcp
 from tests.lab.process import free_port
 from tests.lab.waiting import eventually
 
@@ -45,3 +46,24 @@ class Redis:
     def close(self):
         self.process.kill()
         self.process.wait()
+
+
+class Wire(Tcp):
+    """The network between a proxy and its Redis, which a test can break or lead to another server."""
+
+    def __init__(self, redis):
+        self.redis, self.is_cut, self.cut_after = redis, False, None
+        """Once `cut_after` has been sent, the server gets that request, but its answer is lost."""
+        super().__init__(self._carry)
+        self.url = redis.url.replace(f":{redis.port}/", f":{self.port}/")
+
+    def _carry(self, client):
+        with socket.create_connection(("127.0.0.1", self.redis.port)) as server:
+            other = {client: server, server: client}
+            while ready := select.select(list(other), [], [], 60)[0]:
+                if not (data := ready[0].recv(2**20)) or self.is_cut:
+                    return
+                other[ready[0]].sendall(data)
+                if ready[0] is client and self.cut_after and self.cut_after in data:
+                    server.recv(1)
+                    self.is_cut, self.cut_after = True, None

@@ -8,6 +8,7 @@ import yaml
 from proxy.review.lint import CODES, lint
 from proxy.review.schema import schema
 from tests.lab.process import BIN, ROOT, clean_environment, egressgate, policy_text
+from tests.lab.waiting import eventually
 from tests.review.conftest import NOW
 
 A = {"host": "a.test"}
@@ -97,7 +98,8 @@ def test_a_failing_deny_test_rejects_a_policy_and_a_failing_allow_test_blocks_no
     assert "expects deny" in proxy.reload(policy_text(["a.test", "b.test"], tests=tests))["detail"]
     assert proxy.connect("b.test:443").outcome == (403, "default_deny")
     assert proxy.reload(policy_text(["a.test"], ["a.test"], tests=tests))["action"] == "loaded"
-    assert (proxy.connect("a.test:443").outcome, "expects allow" in proxy.output) == ((403, "explicit_deny"), True)
+    assert proxy.connect("a.test:443").outcome == (403, "explicit_deny")
+    eventually(lambda: "expects allow" in proxy.output)
 
 
 def test_the_command_in_each_form(tmp_path):

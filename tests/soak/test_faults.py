@@ -68,7 +68,7 @@ def test_a_tunnel_that_finds_no_descriptor_is_refused_and_not_taken_for_a_bug(st
         assert wire.read_to_end(sock) == b""
     limit_descriptors(proxy, 1000)
     assert "run out of descriptors" in proxy.record(verdict="deny")["detail"]
-    assert "ulimit -n" in proxy.output
+    eventually(lambda: "ulimit -n" in proxy.output)
     assert "Please report it" not in proxy.output
     assert origin.heard == b""
 

@@ -5,10 +5,13 @@ script is reloaded. So each accepted socket goes to our own listener before any 
 """
 
 import asyncio
+import logging
 import socket
 from collections.abc import Awaitable, Callable, Iterator
+from typing import TextIO
 
 from mitmproxy import addonmanager, ctx, optmanager
+from mitmproxy.addons.termlog import TermLogHandler
 from mitmproxy.proxy import mode_servers, server_hooks
 
 type Serve = Callable[[socket.socket, str, bytes, str], Awaitable[None]]
@@ -41,6 +44,15 @@ def listening() -> list[tuple[str, int]]:
 
 def scripts() -> Iterator[object]:
     yield from addonmanager.traverse(ctx.master.addons.get("scriptloader").addons)
+
+
+def print_to(stream: TextIO) -> None:
+    """Send mitmdump's log and its list of flows to `stream`, in place of standard output."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, TermLogHandler):
+            handler.file = stream
+    if dumper := ctx.master.addons.get("dumper"):
+        dumper.outfp = stream
 
 
 def was_set(option: str) -> bool:

@@ -2,7 +2,6 @@
 
 import time
 
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -18,6 +17,7 @@ from proxy.policy.decision import Decision, Reason, Verdict
 from proxy.policy.destination import join_authority
 from proxy.policy.suggestion import explanation, suggestion
 from proxy.units import parse_duration
+from proxy.workers import Workers
 
 _MAX_WORDS = 10
 
@@ -27,6 +27,7 @@ class ConsoleRoutes:
         self._gate = gate
         self._activity = activity
         self._book: RuleBook | None = None
+        self._thread = Workers("the search of the rules", backlog=20)
         self.routes = [
             Route("/activity", self.activity),
             Route("/traffic", self.traffic),
@@ -58,10 +59,10 @@ class ConsoleRoutes:
         auth.require(request, auth.READ)
         order = checked("order", Order, request.query_params.get("order", Order.MOST_USED))
         if (book := self._book) is None or book.policy is not self._gate.policy:
-            book = self._book = await run_in_threadpool(RuleBook, self._gate.policy)
+            book = self._book = await self._thread.run(RuleBook, self._gate.policy)
         self._gate.meter()
         registry, words, limit = self._gate.metrics.registry, _words(request), read_limit(request)
-        return JSONResponse(await run_in_threadpool(book.page, registry, words, order, limit, time.time()))
+        return JSONResponse(await self._thread.run(book.page, registry, words, order, limit, time.time()))
 
     def _describe(self, tally: Tally) -> Record:
         record = tally.record

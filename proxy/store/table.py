@@ -1,0 +1,80 @@
+"""The entries of one kind, in memory. They change only through the writer."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Mapping
+from itertools import batched
+
+from proxy.store.writer import Changes, Writer
+
+_SWEPT_AT_ONCE = 500
+
+
+class Index[T]:
+    """A table's entries by something other than their key. An entry for which `label` gives None is left out."""
+
+    def __init__(self, label: Callable[[str, T], Hashable]) -> None:
+        self._label = label
+        self._groups: dict[Hashable, dict[str, T]] = {}
+
+    def find(self, label: Hashable) -> Mapping[str, T]:
+        return self._groups.get(label, {})
+
+    def update(self, key: str, old: T | None, new: T | None) -> None:
+        if old is not None and (label := self._label(key, old)) is not None:
+            del self._groups[label][key]
+            if not self._groups[label]:
+                del self._groups[label]
+        if new is not None and (label := self._label(key, new)) is not None:
+            self._groups.setdefault(label, {})[key] = new
+
+
+class Table[T]:
+    def __init__(self, writer: Writer, kind: str, shape: type[T]) -> None:
+        self.shape = shape
+        self.listeners: list[Callable[[str, T | None, T | None], object]] = []
+        """Each hears the key, the old value and the new one of every change, made here or at another replica."""
+        self._writer = writer
+        self._kind = kind
+        self._entries = writer.database.load(kind, shape)
+        writer.tables[kind] = self
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: str) -> T | None:
+        return self._entries.get(key)
+
+    def items(self) -> list[tuple[str, T]]:
+        return list(self._entries.items())
+
+    def index(self, label: Callable[[str, T], Hashable]) -> Index[T]:
+        index = Index(label)
+        for key, value in self._entries.items():
+            index.update(key, None, value)
+        self.listeners.append(index.update)
+        return index
+
+    def close(self, key: str, value: T | None) -> None:
+        """Make a change that opens no access. It is in force at once. None deletes."""
+        self._writer.close((self._kind, key), value)
+
+    async def open(self, values: Mapping[str, T | None]) -> None:
+        """Make changes that open access. They are in force once they are saved, and not at all if this raises."""
+        changes: Changes = {(self._kind, key): value for key, value in values.items()}
+        await self._writer.open(changes)
+
+    async def sweep(self, is_over: Callable[[T], bool]) -> None:
+        """Delete the entries that no longer mean anything, a few at a time, so that traffic flows meanwhile."""
+        for keys in batched(list(self._entries), _SWEPT_AT_ONCE):
+            for key in keys:
+                if (value := self._entries.get(key)) is not None and is_over(value):
+                    self.close(key, None)
+            await asyncio.sleep(0)
+
+    def apply(self, key: str, value: T | None) -> None:
+        """Only the writer calls this."""
+        old = self._entries.pop(key, None)
+        if value is not None:
+            self._entries[key] = value
+        for listener in self.listeners:
+            listener(key, old, value)
