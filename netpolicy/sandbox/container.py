@@ -41,7 +41,7 @@ class AddressTaken(SetupError):
 class Running:
     def __init__(self, container: Any, stream: Any, seconds: float, stdout: Sink, stderr: Sink) -> None:
         self.container = container
-        self._stream = stream
+        self._stream, self._socket = stream, stream._sock  # The stream forgets its socket when it is closed.
         self._timed_out = False
         self._failure: Exception | None = None
         self.deadline = time.monotonic() + seconds
@@ -62,9 +62,9 @@ class Running:
             with suppress(OSError, ValueError):
                 try:
                     for chunk in chunks:
-                        self._stream._sock.sendall(chunk)
+                        self._socket.sendall(chunk)
                 finally:
-                    self._stream._sock.shutdown(socket.SHUT_WR)
+                    self._socket.shutdown(socket.SHUT_WR)
 
         threading.Thread(target=copy, daemon=True).start()
 
@@ -96,7 +96,7 @@ class Running:
         except Exception as error:
             self._failure = error
             with suppress(OSError):
-                self._stream._sock.shutdown(socket.SHUT_RDWR)  # Docker cannot end a container while it waits to write.
+                self._socket.shutdown(socket.SHUT_RDWR)  # Docker cannot end a container while it waits to write.
             self._kill()
 
 
