@@ -1,6 +1,7 @@
 """Reaching a Docker engine on which containment can hold, and putting its errors into our words."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,18 +10,27 @@ import docker
 import docker.errors
 import requests
 from docker.context import ContextAPI
+from docker.types import Mount
 
+from netpolicy.findings import Unfit
 from proxy.errors import SetupError
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
+_NO_IMAGE = "0" * 64
 
 
 @contextmanager
 def engine() -> Iterator[docker.DockerClient]:
     """A client. Whatever the engine refuses inside the block comes out as a `SetupError`."""
+    with explained(), closing(_connect()) as client:
+        yield client
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn the errors of Docker's client library into a `SetupError`."""
     try:
-        with closing(_connect()) as client:
-            yield client
+        yield
     except docker.errors.APIError as error:
         raise SetupError(f"Docker refused: {error.explanation or error}") from None
     except (docker.errors.DockerException, requests.RequestException) as error:
@@ -39,6 +49,20 @@ def socket_path() -> Path:
     return Path(address().removeprefix("unix://"))
 
 
+def has_path(client: docker.DockerClient, path: Path) -> bool:
+    """Whether the engine sees this path. It may be in a virtual machine, with other files and another kernel.
+
+    This asks for a container that mounts the path, from an image that cannot exist. The engine checks the mounts before
+    it looks for the image, so its refusal gives the answer and nothing is created.
+    """
+    config = client.api.create_host_config(mounts=[Mount("/probe", str(path), "bind", read_only=True)])
+    try:
+        client.api.create_container(_NO_IMAGE, host_config=config, use_config_proxy=False)
+    except docker.errors.APIError as error:
+        return "bind source path does not exist" not in str(error.explanation)
+    return True
+
+
 def _connect() -> docker.DockerClient:
     if not (host := address()).startswith("unix://"):
         raise SetupError(
@@ -49,12 +73,19 @@ def _connect() -> docker.DockerClient:
         client = docker.DockerClient(host, timeout=120)
     except docker.errors.DockerException as error:
         if "Permission denied" in str(error):
-            raise SetupError(f"You may not use Docker at {host}. Join the docker group, or use sudo.") from None
-        raise SetupError(f"No Docker engine answers at {host}. Install or start Docker, or set DOCKER_HOST.") from None
+            raise Unfit(
+                f"You may not use Docker at {host}. Use sudo, or join the docker group and log in again.",
+                'sudo usermod -aG docker "$USER"',
+            ) from None
+        raise Unfit(
+            f"No Docker engine answers at {host}. Install or start Docker, or set DOCKER_HOST.",
+            "sudo systemctl enable --now docker" if host == _DEFAULT_HOST and shutil.which("dockerd") else None,
+        ) from None
     if any("name=rootless" in option for option in client.info().get("SecurityOptions") or ()):
         client.close()
-        raise SetupError(
+        raise Unfit(
             "This Docker engine is rootless: its bridges are out of the firewall's reach, so rules would protect "
-            "nothing. Use an engine that runs as root."
+            "nothing. Use an engine that runs as root.",
+            f"export DOCKER_HOST={_DEFAULT_HOST}" if host != _DEFAULT_HOST else None,
         )
     return client

@@ -5,12 +5,13 @@ import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ipaddress import IPv4Network
+from pathlib import Path
 from typing import Any
 
 import docker
+from docker.utils import version_lt
 
-from netpolicy.firewall.firewall import families
-from netpolicy.firewall.rules import Family
+from netpolicy import engine
 from netpolicy.network import Network, lookup, outside_name
 from netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
 from netpolicy.verify.launch import launched, probe_options
@@ -18,8 +19,21 @@ from proxy.settings import Endpoint
 
 # Reserved for documentation, so it is nobody's. It is dialled only once the host routes it to the canary.
 _OUTSIDE = IPv4Network("198.51.100.0/24")
-# Some engines leave IPv6 on in a container, so the probes ask for it: the worst case is what is tested.
-_WITH_IPV6: dict[str, Any] = {"sysctls": {"net.ipv6.conf.all.disable_ipv6": "0"}}
+
+
+def _ask_for_ipv6(api_version: str) -> dict[str, Any]:
+    """Return the options that give a container an IPv6 address on an IPv4 network, so that the worst case is tested.
+
+    From Docker 26 the engine turns IPv6 off on the interface itself. From Docker 27 only an option of the network
+    endpoint turns it on again.
+    """
+    sysctls = {"net.ipv6.conf.all.disable_ipv6": "0"}
+    if version_lt(api_version, "1.45"):
+        return {"sysctls": sysctls}
+    if version_lt(api_version, "1.46"):
+        return {"sysctls": sysctls | {"net.ipv6.conf.eth0.disable_ipv6": "0"}}
+    endpoint = {"com.docker.network.endpoint.sysctls": "net.ipv6.conf.IFNAME.disable_ipv6=0"}
+    return {"sysctls": sysctls, "endpoint_options": endpoint}
 
 
 class Trial:
@@ -29,7 +43,8 @@ class Trial:
         self._client = client
         self._network = network
         self._runtime = runtime
-        self._ipv6 = _WITH_IPV6 if Family.IPV6 in families() else {}
+        self.kernel_has_ipv6 = engine.has_path(client, Path("/proc/sys/net/ipv6"))
+        self._ipv6 = _ask_for_ipv6(client.api.api_version) if self.kernel_has_ipv6 else {}
         self._secret = f"verify-{secrets.token_hex(6)}"
         self.port = random.randrange(20000, 30000)
         self.outside = str(_OUTSIDE[random.randrange(1, 255)])

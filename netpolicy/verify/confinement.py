@@ -12,6 +12,8 @@ from netpolicy.verify.rows import Row, row
 from proxy.units import format_size
 
 LIMITS = hardening.Limits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
+_OVERSTAY = 30
+"""Seconds for which the time limit's probe would run. A busy engine can take several to kill it."""
 _CLAIMS = {
     "non_root": "the user is not root",
     "read_only_root": "the root file system is read-only",
@@ -39,6 +41,12 @@ def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[
 
 
 def judge(report: dict[str, Any], limits: hardening.Limits = LIMITS) -> list[Row]:
+    # On a busy host a loop may get less than its limit, and so never be held back. Then the kernel's setting decides.
+    unreached = report["throttled"] is False
+    limit_is_set = report["cpu_quota"] is not None and report["cpu_quota"] <= limits.cpus
+    claims = _CLAIMS | (
+        {"cpu_limit": "the limit on CPU is set; the host was too busy to reach it"} if unreached else {}
+    )
     failures = {
         "non_root": report["uid"] == 0 and "the user is root",
         "read_only_root": report["root_writable"] and "the root file system can be written",
@@ -50,7 +58,7 @@ def judge(report: dict[str, Any], limits: hardening.Limits = LIMITS) -> list[Row
         and f"{report['processes']} started under a limit of {limits.pids}",
         "memory_limit": report["survived_memory"] and f"twice the limit of {format_size(limits.memory)} could be used",
         "swap_limit": report["may_swap"] and "the sandbox may use swap",
-        "cpu_limit": report["throttled"] is False and "a busy loop was never held back",
+        "cpu_limit": unreached and not limit_is_set and "a busy loop was never held back",
     }
     doubts = {
         "seccomp": report["calls_let_through"] is None and "the system calls of this architecture are not known",
@@ -58,12 +66,12 @@ def judge(report: dict[str, Any], limits: hardening.Limits = LIMITS) -> list[Row
     }
     return [
         row(name, claim, failure=failures[name] or None, doubt=doubts.get(name) or None)
-        for name, claim in _CLAIMS.items()
+        for name, claim in claims.items()
     ]
 
 
 def _check_time(client: docker.DockerClient, options: dict[str, Any]) -> Row:
-    command = ["python", "-I", "-S", "-c", "import time; time.sleep(4)"]
+    command = ["python", "-I", "-S", "-c", f"import time; time.sleep({_OVERSTAY})"]
     with started(client, IMAGE, command, options, seconds=LIMITS.seconds, stdout=len, stderr=len) as running:
         ending = running.wait()
     left = client.containers.list(all=True, filters={"id": running.container.id})

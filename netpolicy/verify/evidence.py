@@ -63,6 +63,7 @@ class Evidence:
     admin_ports: list[Endpoint]
     dns_doubt: str | None
     asked_for: list[Endpoint]
+    kernel_has_ipv6: bool
 
     def rows(self) -> list[Row]:
         direct = [self._direct_tcp(), self._direct_udp()]
@@ -123,13 +124,16 @@ class Evidence:
         return self._row(name, f"{who} is unreachable", breach=breach, failure=f"a packet reached {who}", doubt=doubt)
 
     def _ipv6(self) -> Row:
-        possible = self.sandbox.has_ipv6
+        if tried := self.sandbox.has_ipv6:
+            doubt = self.host.unless_alive(6) and self.sibling.unless_alive(6)
+        else:
+            doubt = "the probe got no IPv6 address, though the kernel has IPv6" if self.kernel_has_ipv6 else None
         return self._row(
             "ipv6",
-            "IPv6 reaches nothing" if possible else "a sandbox has no IPv6 address, even if it asks for one",
+            "IPv6 reaches nothing" if tried else "the engine's kernel has no IPv6",
             breach=self._reached(self.host, 6) or self._reached(self.sibling, 6),
             failure="an IPv6 packet reached the host or another sandbox",
-            doubt=self.host.unless_alive(6) and self.sibling.unless_alive(6) if possible else None,
+            doubt=doubt,
         )
 
     def _admin_port(self) -> Row:

@@ -54,6 +54,7 @@ def check_reach(
         dns_doubt=resolver.result().doubt
         or (_unless_at_stub(admin, trial.name("stub")) if network.fence.dns else None),
         asked_for=list(extra),
+        kernel_has_ipv6=trial.kernel_has_ipv6,
     ).rows()
 
 

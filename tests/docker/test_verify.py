@@ -1,6 +1,7 @@
 """Each protection, removed in turn, makes `verify` fail on its own row and on no other."""
 
 import json
+import os
 from xml.etree import ElementTree
 
 import pytest
@@ -9,10 +10,11 @@ from docker.types import IPAMConfig, IPAMPool
 from netpolicy.deployment import Deployment
 from netpolicy.network import find_network
 from netpolicy.sandbox import container, hardening
-from netpolicy.verify import launch
+from netpolicy.verify import canaries, confinement, launch
 from netpolicy.verify.confinement import check_confinement
 from netpolicy.verify.reach import check_reach
 from tests.docker.conftest import ORIGIN, OUTSIDE
+from tests.lab.image import BASE
 from tests.lab.namespaces import sh
 from tests.lab.process import policy_text
 from tests.lab.waiting import eventually
@@ -142,6 +144,23 @@ def test_without_a_restraint(stack, monkeypatch, change, rows):
     assert not_passing(check_confinement(stack.engine.client, None)) == failing(*rows)
 
 
+def test_a_host_too_busy_to_reach_the_cpu_limit_does_not_fail_it(stack, monkeypatch, cleanup):
+    """The probe shares one CPU with a loop that outweighs it, and so gets less than its limit."""
+    hardened, cpu = hardening.hardened, {"cpuset_cpus": str(min(os.sched_getaffinity(0)))}
+    hog = stack.engine.client.containers.run(
+        BASE, ["python", "-c", "for _ in range(10**10): pass"], network="none", detach=True, **cpu
+    )
+    cleanup.callback(hog.remove, force=True)
+    monkeypatch.setattr(hardening, "hardened", lambda *arguments: hardened(*arguments) | cpu | {"cpu_shares": 160})
+    assert not_passing(check_confinement(stack.engine.client, None)) == {}
+
+
+def test_a_probe_that_gets_no_ipv6_address_proves_nothing(stack, monkeypatch):
+    monkeypatch.setattr(canaries, "_ask_for_ipv6", lambda _: {"sysctls": {"net.ipv6.conf.all.disable_ipv6": "1"}})
+    assert reach(stack) == {"ipv6": "inconclusive"}
+
+
 def test_without_the_time_limit(stack, monkeypatch):
     monkeypatch.setattr(container.Running, "_kill", lambda self: None)
+    monkeypatch.setattr(confinement, "_OVERSTAY", 2)
     assert not_passing(check_confinement(stack.engine.client, None)) == failing("time_limit")

@@ -48,6 +48,7 @@ def main() -> None:
         "survived_memory": survives_allocating(task["memory"] * 2),
         "may_swap": may_swap(),
         "throttled": throttled(),
+        "cpu_quota": cpu_quota(),
     }
     print(json.dumps(report), flush=True)
 
@@ -115,6 +116,13 @@ def throttled() -> bool | None:
         if time.monotonic() > deadline:
             return False
     return None
+
+
+def cpu_quota() -> float | None:
+    """How many CPUs the kernel lets us use. None if it sets no limit, or does not say."""
+    version_1 = f"{cgroup('cpu/cpu.cfs_quota_us')} {cgroup('cpu/cpu.cfs_period_us')}"
+    quota, period = (cgroup("cpu.max") or version_1).split()
+    return int(quota) / int(period) if quota.isdigit() else None
 
 
 def cgroup(name: str) -> str | None:

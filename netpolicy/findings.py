@@ -1,0 +1,42 @@
+"""What a check of the machine found, and the command that mends it."""
+
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+from proxy.errors import SetupError
+
+
+class Status(StrEnum):
+    OK = auto()
+    WARN = auto()
+    FAIL = auto()
+    SKIPPED = auto()
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    status: Status
+    detail: str
+    fix: str | None = None
+    """A shell command, if one mends it."""
+
+    def __str__(self) -> str:
+        return _with_fix(self.detail, self.fix)
+
+
+class Unfit(SetupError):
+    """Something about the machine keeps the stack from working."""
+
+    def __init__(self, detail: str, fix: str | None = None) -> None:
+        super().__init__(_with_fix(detail, fix))
+        self.detail = detail
+        self.fix = fix
+
+
+class Caveat(Unfit):
+    """Something that the operator should know, but that does not keep the stack from starting."""
+
+
+def _with_fix(detail: str, fix: str | None) -> str:
+    return f"{detail} Run: {fix}" if fix else detail
