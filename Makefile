@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run up down test test-current-engine lint format lock bench soak fuzz
+.PHONY: setup run up down test test-current-engine test-old-iptables lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -23,6 +23,11 @@ test: $(READY)
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)
 	scripts/current-engine $(BIN)/pytest tests/docker $(ARGS)
+
+# Ubuntu 22.04's iptables, 1.8.7, in place of its stand-in. It needs root and apt.
+test-old-iptables: $(READY)
+	scripts/unpack-debian bullseye .venv/old-iptables iptables libxtables12
+	OLD_ROOT=$(CURDIR)/.venv/old-iptables $(BIN)/pytest tests/containment/test_firewall.py -k cannot_show_ports
 
 # make bench ARGS="--only tunnels bulk"; docs/performance.md says what these three need.
 bench: $(READY)

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from netpolicy.admin import AdminClient
-from netpolicy.composition import Stack, find_compose_file, read_stack
+from netpolicy.composition import COMPOSE_FILE, Stack, find_compose_file, read_stack
 from netpolicy.network import DEFAULT_NAME
 from proxy.policy.destination import parse_address
 from proxy.settings import Endpoint, Settings, parse_endpoint
@@ -33,6 +33,11 @@ class Deployment:
     def compose_file(self) -> Path | None:
         return find_compose_file(self.settings.state_dir)
 
+    @property
+    def has_own_compose_file(self) -> bool:
+        """Whether the compose file is the project's, from `init --compose`, and not one that `up` writes afresh."""
+        return self.compose_file == Path(COMPOSE_FILE)
+
     @cached_property
     def stack(self) -> Stack | None:
         return read_stack(self.compose_file) if self.compose_file else None
@@ -46,6 +51,17 @@ class Deployment:
         return AdminClient(
             self.given_admin or self._find_admin(), self.settings.admin_token_file or self.state.admin_token
         )
+
+    @property
+    def reporter(self) -> AdminClient:
+        """The client for a guard. It has the token that can only report, unless a token file was given.
+
+        A state folder that only an earlier release has used has no such token, and then it has the admin token.
+        """
+        state = self.state
+        if self.settings.admin_token_file or (state.admin_token.exists() and not state.guard_token.exists()):
+            return self.admin
+        return AdminClient(self.admin.endpoint, state.guard_token)
 
     def _find_admin(self) -> Endpoint:
         running = self.state.whereabouts()

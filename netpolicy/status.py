@@ -16,8 +16,17 @@ from proxy.reports import MAX_AGE, Drift, HeardReport, Kind
 
 def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
     # Root may not see the bridge either: on Docker Desktop it is inside a virtual machine.
-    if tools.is_privileged() and find_bridge(fence.bridge):
-        return Firewall(with_doors(fence, admin), choose_backend(tables)).survey().drift
+    if not tools.is_privileged() or not find_bridge(fence.bridge):
+        return reported_drift(fence, admin)
+    seen = Firewall(with_doors(fence, admin), choose_backend(tables)).survey().drift
+    if seen and all(drift.kind is Kind.UNKNOWN for drift in seen):  # The guard's iptables may be able to show more.
+        reported = reported_drift(fence, admin)
+        return seen + reported if reported else []
+    return seen
+
+
+def reported_drift(fence: Fence, admin: AdminClient) -> list[Drift]:
+    """Return the drift in the guard's last report. If there is no fresh report, that is drift too."""
     try:
         heard = msgspec.convert(admin.get("firewall")["guards"], list[HeardReport])
     except SetupError as error:

@@ -58,6 +58,9 @@ class Target(ABC):
     def _changes(self, fence: Fence, network: Network | None) -> list[str]:
         if tools.is_privileged():
             survey = self._firewall(fence, self.backend()).survey()
+            hidden = any(table.ports_hidden for table in survey.installed.values())
+            if hidden and not status.firewall_drift(fence, self.deployment.admin, self.tables):
+                return []
             return list(installer.changes(survey.fence, survey, network))
         if not status.firewall_drift(fence, self.deployment.admin):
             return []

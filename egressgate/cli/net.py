@@ -97,7 +97,7 @@ def guard(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     firewall = Firewall(target.fence(), target.backend())
-    Guard(firewall, target.deployment.admin, target.sandbox_drift, heartbeat).run(stop)
+    Guard(firewall, target.deployment.reporter, target.sandbox_drift, heartbeat).run(stop)
 
 
 @app.command()

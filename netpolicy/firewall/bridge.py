@@ -10,7 +10,9 @@ from netpolicy.firewall.rules import Family
 from proxy.errors import SetupError
 from proxy.reports import Drift, Kind
 
-_HOST_WIDE = Path("/proc/sys/net/bridge")
+HOST_WIDE = Path("/proc/sys/net/bridge")
+"""The switches for all bridges. The folder exists only while the kernel has br_netfilter."""
+LOAD_MODULE = "sudo sh -c 'modprobe br_netfilter && echo br_netfilter > /etc/modules-load.d/egressgate.conf'"
 _FLAGS = {Family.IPV4: "nf_call_iptables", Family.IPV6: "nf_call_ip6tables"}
 
 
@@ -21,8 +23,8 @@ class Bridge(Struct, frozen=True):
 
     def drift(self, families: list[Family]) -> Drift | None:
         # Loading the module turns filtering on for every bridge of the host, so that is the operator's to do.
-        if not _HOST_WIDE.is_dir():
-            return Drift(Kind.BRIDGE_FILTERING_OFF, "br_netfilter is not loaded: run `sudo modprobe br_netfilter`")
+        if not HOST_WIDE.is_dir():
+            return Drift(Kind.BRIDGE_FILTERING_OFF, f"br_netfilter is not loaded: run `{LOAD_MODULE}`")
         if off := [family for family in families if family not in self.own_flags and not _on_host_wide(family)]:
             return Drift(Kind.BRIDGE_FILTERING_OFF, f"{' and '.join(off)} traffic within {self.name} is not filtered")
         return None
@@ -46,4 +48,4 @@ def find_bridge(name: str) -> Bridge | None:
 
 
 def _on_host_wide(family: Family) -> bool:
-    return (_HOST_WIDE / f"bridge-{_FLAGS[family].replace('_', '-')}").read_text().strip() == "1"
+    return (HOST_WIDE / f"bridge-{_FLAGS[family].replace('_', '-')}").read_text().strip() == "1"

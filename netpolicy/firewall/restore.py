@@ -8,6 +8,9 @@ from netpolicy.firewall import tools
 from netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, chain_name, hook
 
 _SAVED_RULE = re.compile(r"^\[(\d+):\d+\] -A (\S+) ?(.*)$", re.MULTILINE)
+_PORT_MATCH = re.compile(r" -m (?:tcp|udp) --[sd]port \d+")
+# From this version on, ports are stored in nf_tables in a form that earlier versions leave out when they print a rule.
+_PRINTS_EVERY_PORT = (1, 8, 8)
 
 
 class _Saved(NamedTuple):
@@ -26,12 +29,14 @@ class Restore:
         exists, saved = self._save(chain, family)
         ours = [rule for rule in saved if rule.chain == chain]
         so_far = fence.as_far_as(re.findall(r"--dport (\d+)", " ".join(rule.text for rule in ours)))
+        texts = [rule.text for rule in ours]
         return Installed(
             hooks=[_hooked_bridge(rule.text) for rule in saved if rule.chain == "PREROUTING"],
             chain_exists=exists,
-            chain_matches=[rule.text for rule in ours] == [str(rule) for rule in so_far.rules(family)],
+            chain_matches=texts == [str(rule) for rule in so_far.rules(family)],
             dropped=sum(rule.packets for rule in ours if rule.text == "-j DROP"),
             lacks_doors=fence.is_at(family) and so_far != fence,
+            ports_hidden=_lacks_only_ports(texts, fence, family) and self._hides_ports(family),
         )
 
     def apply(self, fence: Fence, family: Family) -> None:
@@ -53,6 +58,12 @@ class Restore:
         text = tools.run(self._program(family, "save"), "--counters", "--table", "mangle")
         return f"\n:{chain} " in text, [_Saved(int(count), *rest) for count, *rest in _SAVED_RULE.findall(text)]
 
+    def _hides_ports(self, family: Family) -> bool:
+        if self._tables != "nft":
+            return False
+        version = re.search(r" v(\d+)\.(\d+)\.(\d+)", tools.run(self._program(family, "save"), "--version"))
+        return version is not None and tuple(map(int, version.groups())) < _PRINTS_EVERY_PORT
+
     def _commit(self, family: Family, *lines: str) -> None:
         script = "\n".join(["*mangle", *lines, "COMMIT", ""])
         tools.run(self._program(family, "restore"), "--noflush", "--wait=5", input=script)
@@ -62,6 +73,12 @@ class Restore:
         # Before 1.8 there were only the legacy tables, under the plain names.
         plain = self._tables == "legacy" and not tools.find("iptables-legacy") and not tools.find("iptables-nft")
         return f"{stem}-{job}" if plain else f"{stem}-{self._tables}-{job}"
+
+
+def _lacks_only_ports(texts: list[str], fence: Fence, family: Family) -> bool:
+    """Whether these are the fence's rules with no ports. Without its port, one door's rules look like another's."""
+    bare = [_PORT_MATCH.sub("", str(rule)) for rule in fence.rules(family)]
+    return fence.is_at(family) and set(texts) == set(bare) and texts[-1] == bare[-1]
 
 
 def _hooked_bridge(text: str) -> str | None:

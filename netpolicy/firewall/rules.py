@@ -112,14 +112,18 @@ class Installed(Struct, frozen=True):
     chain_matches: bool
     dropped: int
     lacks_doors: bool = False
+    ports_hidden: bool = False
+    """The chain matches but for its ports, which this host's iptables is too old to print."""
 
     def drift(self, bridge: str, family: Family) -> Drift | None:
         if not self.chain_exists or bridge not in self.hooks:
             return Drift(Kind.RULES_MISSING, f"the {family} rules for {bridge} are missing")
-        if not self.chain_matches:
+        if not self.chain_matches and not self.ports_hidden:
             return Drift(Kind.RULES_ALTERED, f"the {family} rules in {chain_name(bridge)} are not the right ones")
         if None in self.hooks[: self.hooks.index(bridge)]:  # Our other bridges' hooks see none of this one's packets.
             return Drift(
                 Kind.NOT_FIRST, f"another {family} rule comes before the one for {bridge} in mangle PREROUTING"
             )
+        if self.ports_hidden:
+            return Drift(Kind.UNKNOWN, f"this host's iptables is too old to show the ports in {chain_name(bridge)}")
         return None

@@ -1,16 +1,21 @@
 """The rules on a bridge that Docker does not manage. One suite for every back end, in throwaway namespaces."""
 
 import json
+import os
+import shutil
+import signal
 import socket
 import subprocess
 import threading
 import time
 from contextlib import closing, suppress
 from ipaddress import ip_address
+from pathlib import Path
 
 import pytest
 
 from netpolicy import installer
+from netpolicy.deployment import Deployment
 from netpolicy.firewall.backend import Tables, choose_backend
 from netpolicy.firewall.firewall import Firewall, remove_rules
 from netpolicy.firewall.restore import Restore
@@ -323,6 +328,88 @@ def test_the_guard_repairs_reports_and_leaves_the_rules_behind(site, prepare, tm
     successor = subprocess.Popen(guard.args, env=clean_environment())
     cleanup.callback(successor.kill)
     assert proxy.record("firewall", action="repaired", bridge="br0", kind="rules_missing")
+
+
+def test_a_guard_needs_only_the_token_that_can_report(site, prepare, tmp_path, cleanup):
+    proxy = prepare(admin="127.0.0.1:9129")
+    proxy.start()
+    state = shutil.copytree(proxy.state / "guard", tmp_path / "copy/guard").parent
+    (state / "admin-token").write_text("not-the-token-of-this-proxy\n")
+    flags = [*FLAGS, "--state-dir", state, "--admin", "127.0.0.1:9129"]
+    guard = subprocess.Popen([BIN / "egressgate", "net", "guard", *flags], env=clean_environment())
+    cleanup.callback(guard.kill)
+    eventually(lambda: proxy.metric("egress_firewall_ok") == 1)
+
+
+def test_a_guard_takes_the_admin_token_if_told_to_or_if_there_is_no_other(tmp_path):
+    def token(**given):
+        return Deployment.find(state_dir=str(tmp_path), **given).reporter.token_file
+
+    assert (token(), token(admin_token_file="given")) == (tmp_path / "guard/token", Path("given"))
+    (tmp_path / "admin-token").touch()
+    assert token() == tmp_path / "admin-token"
+
+
+@pytest.fixture
+def old_iptables(site, tmp_path):
+    """A PATH on which iptables is 1.8.7. `make test-old-iptables` gives the real one.
+
+    Otherwise it is a stand-in that does what the real one does: it leaves out the ports of a later version's rules.
+    """
+    for six in ("", "6"):
+        name = f"ip{six}tables-nft-save"
+        if real := os.environ.get("OLD_ROOT"):
+            (libraries,) = Path(real).glob("usr/lib/*-linux-*")
+            script = f'LD_LIBRARY_PATH={libraries} XTABLES_LIBDIR={libraries}/xtables exec {real}/usr/sbin/{name} "$@"'
+        else:
+            script = (
+                f"""{shutil.which(name)} "$@" | sed -E 's/ -m (tcp|udp) --[sd]port [0-9]+//; s/v1[.0-9]+/v1.8.7/'"""
+            )
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    return f"{tmp_path}:{os.environ['PATH']}"
+
+
+def test_an_iptables_that_cannot_show_ports_takes_the_guards_word_for_them(site, old_iptables, prepare, cleanup):
+    proxy = prepare(admin="127.0.0.1:9129")
+    proxy.start()
+    flags = [
+        *FLAGS,
+        "--dns",
+        "--port",
+        "80",
+        "--tables",
+        "nft",
+        "--state-dir",
+        proxy.state,
+        "--admin",
+        "127.0.0.1:9129",
+    ]
+
+    def status():
+        said = egressgate("net", "status", "--json", *flags, PATH=old_iptables).stdout
+        return [item["kind"] for item in json.loads(said)["drift"]]
+
+    assert egressgate("net", "install", *flags).returncode == 0
+    assert "port" not in site.host.sh(f"PATH={old_iptables} iptables-nft-save -t mangle")
+    assert set(status()) == {"unknown"}  # Nobody vouches for the ports yet.
+    guard = subprocess.Popen([BIN / "egressgate", "net", "guard", *flags], env=clean_environment())
+    cleanup.callback(guard.kill)
+    eventually(lambda: status() == [])
+    assert egressgate("net", "plan", *flags, PATH=old_iptables).stdout == "Nothing to change.\n"
+
+    guard.send_signal(signal.SIGSTOP)  # What the old version can show is still seen at first hand.
+    site.host.sh("iptables-nft -t mangle -I PREROUTING -j ACCEPT")
+    assert status() == ["not_first"]
+    site.host.sh(f"iptables-nft -t mangle -I {CHAIN} -j RETURN")
+    assert status() == ["rules_altered"]
+
+
+def test_rules_that_really_have_no_ports_are_drift(site):
+    firewall = Firewall(FENCE, Restore("nft"))
+    installer.install_rules(firewall)
+    site.host.sh("iptables-nft-save -t mangle | sed -E 's/ -m tcp --[sd]port [0-9]+//' | iptables-nft-restore")
+    assert drift(firewall) == ["rules_altered"]
 
 
 def test_a_door_opens_just_its_port_and_one_that_nobody_claims_is_drift(site, backend):
