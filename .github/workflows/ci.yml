@@ -48,7 +48,7 @@ jobs:
     # which takes a privileged container, and a /tmp that is not on an overlay.
     container:
       image: python:3.13-bookworm
-      options: --privileged --init --cgroupns=host --volume /tmp
+      options: --privileged --init --cgroupns=host --volume /tmp --volume /lib/modules:/lib/modules:ro
     steps:
       - uses: actions/checkout@v4
         with:
@@ -57,6 +57,11 @@ jobs:
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
+      # Docker no longer loads it, and the job's container has no modules of its own, so this uses the runner's.
+      - name: Load br_netfilter
+        run: |
+          apt-get update -qq && apt-get install -y -qq --no-install-recommends kmod
+          modprobe br_netfilter
       - name: Trust the checkout, which belongs to the runner's user
         run: git config --system --add safe.directory "$GITHUB_WORKSPACE"
       - name: Install what the tests need, then make setup, make lint and make test
