@@ -76,7 +76,8 @@ services:
       - --state-dir=/state
       - --heartbeat=/run/sound-until
     volumes:
-      - {type: bind, source: "${EGRESSGATE_STATE_DIR:-../.egressgate}", target: /state, read_only: true}
+      # Only its own token, which can report and do nothing else.
+      - {type: bind, source: "${EGRESSGATE_STATE_DIR:-../.egressgate}/guard", target: /state/guard, read_only: true}
     tmpfs: [/run]
     healthcheck:
       test: [CMD-SHELL, 'read until < /run/sound-until && [ "$$until" -gt "$$(date +%s)" ]']

@@ -15,10 +15,11 @@ from netpolicy.network import parse_name
 from netpolicy.shipped import shipped
 from proxy.errors import SetupError
 from proxy.settings import parse_endpoint
-from proxy.state import write_public
 
 COMPOSE_FILE = "egressgate.compose.yaml"
 SETTINGS_FILE = "proxy.env"
+PROXY = "egressgate-proxy"
+GUARD = "egressgate-guard"
 _SANDBOX_FILE = "egressgate.sandbox.yaml"
 _SECCOMP_FILE = "egressgate.seccomp.json"
 FILES = {COMPOSE_FILE: "compose.yaml", _SANDBOX_FILE: "sandbox.yaml", _SECCOMP_FILE: "seccomp.json"}
@@ -63,10 +64,13 @@ def read_services(path: Path) -> set[str]:
     return set(yaml.safe_load(path.read_bytes()).get("services") or ())
 
 
-def write_files(
+def render_files(
     folder: Path, stack: Stack, *, policy_dir: str, policy: str, state_dir: str, user: str, portable: bool
-) -> None:
-    """With `portable` the files may be committed: a teammate can set EGRESSGATE_USER to their own."""
+) -> dict[str, str]:
+    """Return the text of each file, by name.
+
+    With `portable` the files may be committed: a teammate can set EGRESSGATE_USER to their own.
+    """
     values = {
         "NETWORK": stack.network,
         "BRIDGE": stack.bridge,
@@ -90,5 +94,4 @@ def write_files(
         value = json.dumps(values[match[1]], ensure_ascii=False)[1:-1].replace("$", "$$")  # Each stands inside quotes.
         return f"${{EGRESSGATE_USER:-{value}}}" if portable and match[1] == "USER" else value
 
-    for name, source in FILES.items():
-        write_public(folder / name, _VARIABLE.sub(fill, shipped(f"compose/{source}").read_text()).encode())
+    return {name: _VARIABLE.sub(fill, shipped(f"compose/{source}").read_text()) for name, source in FILES.items()}

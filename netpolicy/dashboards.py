@@ -30,7 +30,7 @@ _SHORTEST_PASSWORD = 16
 def require_services(deployment: Deployment) -> None:
     """A project's compose file is its own, so `up` does not bring it up to date."""
     own, stack = Path(COMPOSE_FILE), deployment.stack
-    if stack and deployment.compose_file == own and not read_services(own).issuperset(SERVICES):
+    if stack and deployment.has_own_compose_file and not read_services(own).issuperset(SERVICES):
         raise SetupError(
             f"{own} lacks Prometheus and Grafana, as a file from an earlier release does. "
             f"Move {', '.join(FILES)} away, run `egressgate init --compose --network {stack.network} "

@@ -2,10 +2,15 @@
 
 import io
 import tarfile
+import warnings
 from collections import deque
 from collections.abc import Callable
+from pathlib import PurePath
 
 import docker
+import docker.errors
+from docker import auth
+from docker.credentials import StoreError
 
 from netpolicy.shipped import PACKAGES, shipped
 from proxy.errors import SetupError
@@ -16,6 +21,7 @@ DEFAULT_BASE = "python:3.13-slim"
 
 def build_image(client: docker.DockerClient, base: str, on_step: Callable[[str], None]) -> None:
     output: deque[str] = deque(maxlen=15)
+    no_login = _log_in_only_for(client, base)
     # The Docker client's own proxy settings, if it has any, reach the build's pip and apt.
     events = client.api.build(
         fileobj=_context(), custom_context=True, tag=IMAGE, buildargs={"BASE": base}, forcerm=True, decode=True
@@ -24,10 +30,45 @@ def build_image(client: docker.DockerClient, base: str, on_step: Callable[[str],
         if "error" in event:
             raise SetupError(
                 f"{''.join(output)}The image could not be built from {base}: {event['error']}. See --base-image."
+                + (f" {no_login}" if no_login else "")
             )
         output.append(text := event.get("stream", ""))
         if text.startswith("Step ") and " RUN " in text:
             on_step(text.partition(" :")[0].lower())
+
+
+def has_file(client: docker.DockerClient, path: PurePath) -> bool:
+    """Whether the image holds this file."""
+    container = client.containers.create(IMAGE, network_mode="none")
+    try:
+        chunks, _ = container.get_archive(str(path))
+        deque(chunks, maxlen=0)
+    except docker.errors.NotFound:
+        return False
+    finally:
+        container.remove(v=True)
+    return True
+
+
+def _log_in_only_for(client: docker.DockerClient, base: str) -> str | None:
+    """Give the build the login for the base image's registry, and no other. Return why there is none, if that failed.
+
+    Left to itself the library asks every credential helper for every login, and fails if one of them is broken.
+    """
+    login, failure = None, None
+    try:
+        registry, _ = auth.resolve_repository_name(base)
+    except docker.errors.InvalidRepository as error:
+        raise SetupError(f"Bad value for --base-image: {error}.") from None
+    if not client.images.list(base):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # It warns of a missing helper, and then raises too.
+                login = auth.load_config().resolve_authconfig(registry)
+        except (docker.errors.DockerException, StoreError, OSError, ValueError, KeyError) as error:
+            failure = f"No login was sent, because Docker's credential helper for {registry} failed: {error}"
+    # The library has no public way to choose the logins of a build.
+    client.api._auth_configs = auth.AuthConfig({"auths": {registry: login or {}}})
+    return failure
 
 
 def _context() -> io.BytesIO:

@@ -26,6 +26,7 @@ COMMANDS = {
     "learn": "drafts:learn",
     "schema": "check:schema",
     "import": "drafts:import_",
+    "doctor": "doctor:doctor",
     "up": "stack:up",
     "down": "stack:down",
     "verify": "stack:verify",

@@ -7,6 +7,7 @@ import msgspec
 import typer
 
 from egressgate.cli import options
+from egressgate.cli.doctor import require_fit
 from egressgate.cli.options import Json, Runtime, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
 from netpolicy import dashboards, stack
@@ -33,13 +34,11 @@ def up(
     ] = False,
 ) -> None:
     """Start the fenced network, the proxy and the firewall guard on Docker."""
-    running = stack.up(
-        deployment,
-        parsed("--subnet", parse_subnet, subnet),
-        base_image,
-        lambda step: say((step, "dim")),
-        monitoring=monitoring,
-    )
+    wanted = parsed("--subnet", parse_subnet, subnet)
+    if monitoring:
+        dashboards.require_services(deployment)
+    require_fit(deployment, wanted)
+    running = stack.up(deployment, wanted, base_image, lambda step: say((step, "dim")), monitoring=monitoring)
     say(("OK ", "green"), f"The Docker network {running.network} ({running.subnet}) reaches only the proxy.")
     urls = stack.monitoring_urls(running)
     if grafana := urls.get(dashboards.GRAFANA):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from contextlib import closing
 
+import httpx
 import pytest
 
 from netpolicy.image import IMAGE
@@ -79,8 +80,12 @@ def test_only_the_guard_has_privileges_and_nothing_has_the_docker_socket(stack):
     assert f"Uid:\t{USER}\t" in status
     assert "CapBnd:\t0000000000000000" in status
     assert "NET_ADMIN" in guard.attrs["HostConfig"]["CapAdd"]
-    sources = {mount["Source"] for service in (proxy, guard) for mount in service.attrs["Mounts"]}
-    assert sources == {str(stack.folder), str(stack.state)}
+    sources = [{mount["Source"] for mount in service.attrs["Mounts"]} for service in (proxy, guard)]
+    assert sources == [{str(stack.folder), str(stack.state)}, {str(stack.state / "guard")}]
+    assert guard.exec_run(["ls", "-R", "/state"]).output.split() == [b"/state:", b"guard", b"/state/guard:", b"token"]
+    token = {"Authorization": "Bearer " + guard.exec_run(["cat", "/state/guard/token"]).output.decode().strip()}
+    with httpx.Client(base_url="http://127.0.0.1:9128/api/v1", headers=token, trust_env=False, verify=False) as api:
+        assert [api.get(route).status_code for route in ("firewall", "policy", "tokens")] == [200, 403, 403]
     assert stack.engine.client.images.get(IMAGE).attrs["Config"]["User"] == "65532:65532"
     assert proxy.ports == {"9128/tcp": [{"HostIp": "127.0.0.1", "HostPort": "9128"}]}
 
@@ -230,9 +235,10 @@ def test_a_first_up_that_fails_leaves_the_host_as_it_was(stack, project, engine)
     assert f"belongs to {stack.folder}" in project.egressgate("up").stderr
     assert f"belongs to {stack.folder}" in project.egressgate("down").stderr
     assert "choose another with --admin" in project.egressgate("up", "--network", "second").stderr
-    (project.folder / ".egressgate/proxy.env").write_text("EGRESSGATE_MAX_HEAD=big\n")
+    project.run("mkdir", ".egressgate")  # Only the proxy finds that this is no certificate, once all has been made.
+    (project.folder / ".egressgate/proxy.env").write_text("EGRESSGATE_ORIGIN_CA=/policy/egress.yaml\n")
     result = project.egressgate("up", "--network", "second", "--admin", "127.0.0.1:9201")
-    assert (result.returncode, "Bad value for --max-head" in result.stderr) == (2, True), result.stderr
+    assert (result.returncode, "did not become healthy" in result.stderr) == (2, True), result.stderr
     assert host() == before
 
 

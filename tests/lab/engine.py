@@ -5,7 +5,7 @@ So the tests may flush "the host's" firewall and restart "the host's" engine, an
 
 import json
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import docker
@@ -33,7 +33,7 @@ exec dockerd --config-file "$0/daemon.json"
 
 class Engine:
     def __init__(self, folder: Path):
-        need_programs("dockerd", "docker", "iptables", "unshare")
+        need_programs("dockerd", "docker", "iptables", "unshare", "nsenter")
         self.folder, self.host = folder, Namespace()
         self.url = f"unix://{folder}/docker.sock"
         self.settings = {
@@ -58,6 +58,16 @@ class Engine:
     def stop(self):
         self.process.terminate()
         self.process.wait(60)
+
+    @contextmanager
+    def without(self, folder):
+        """The engine alone sees this folder empty, as if it were in a virtual machine or had another kernel."""
+        inside = ["nsenter", "--mount", f"--target={self.process.pid}"]
+        subprocess.run([*inside, "mount", "-t", "tmpfs", "none", folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*inside, "umount", folder], check=True)
 
     def _connect(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()

@@ -1,0 +1,48 @@
+"""`doctor`: the checks that `up` makes before it builds anything."""
+
+from ipaddress import IPv4Network
+
+import msgspec
+import typer
+
+from egressgate.cli import options
+from egressgate.cli.options import Json, Subnet, parsed, takes
+from egressgate.cli.output import say, say_json
+from netpolicy.deployment import Deployment
+from netpolicy.findings import Status
+from netpolicy.preflight.checks import examine
+from netpolicy.subnets import parse_subnet
+from proxy.errors import SetupError
+from proxy.gate.secret_sources import load_sources
+
+_STYLES = {Status.OK: "green", Status.WARN: "yellow", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
+_STATUS_WIDTH = max(map(len, Status)) + 2
+
+
+@takes(options.deployment)
+def doctor(deployment: Deployment, subnet: Subnet = None, as_json: Json = False) -> None:
+    """Check whether `up` can work here, and change nothing. Exit 1 if it cannot."""
+    findings = examine(deployment, parsed("--subnet", parse_subnet, subnet), load_sources, running=True)
+    fit = all(finding.status is not Status.FAIL for finding in findings)
+    if as_json:
+        say_json({"ok": fit, "checks": msgspec.to_builtins(findings)})
+    else:
+        width = max(len(finding.check) for finding in findings) + 2
+        for finding in findings:
+            first, *more = [*finding.detail.splitlines(), *([f"Run: {finding.fix}"] if finding.fix else [])]
+            status = finding.status.upper().ljust(_STATUS_WIDTH)
+            say((status, _STYLES[finding.status]), finding.check.ljust(width), first)
+            for line in more:
+                say(" " * (_STATUS_WIDTH + width), line)
+        say(("Ready for `egressgate up`.", "bold green") if fit else ("`egressgate up` would fail.", "bold red"))
+    raise typer.Exit(0 if fit else 1)
+
+
+def require_fit(deployment: Deployment, subnet: IPv4Network | None) -> None:
+    """Print the warnings, and raise with every failure."""
+    findings = examine(deployment, subnet, load_sources)
+    for finding in findings:
+        if finding.status is Status.WARN:
+            say(("WARN ", _STYLES[Status.WARN]), str(finding))
+    if failures := [str(finding) for finding in findings if finding.status is Status.FAIL]:
+        raise SetupError("\n".join(failures))

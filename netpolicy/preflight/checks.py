@@ -1,0 +1,131 @@
+"""Every check, in order. One that needs what an earlier one failed to learn is skipped."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Any
+
+import docker
+
+from netpolicy import engine, status
+from netpolicy.compose import Compose
+from netpolicy.composition import COMPOSE_FILE, GUARD, PROXY, Stack
+from netpolicy.deployment import Deployment
+from netpolicy.findings import Caveat, Finding, Status, Unfit
+from netpolicy.network import find_network
+from netpolicy.plan import plan_stack
+from netpolicy.preflight import files, machine
+from netpolicy.proxy_container import ProxyContainer
+from netpolicy.services import find_containers, is_healthy, require_same_folder, service_of
+from netpolicy.upgrade import narrowed_guard_mount
+from proxy.errors import EgressError
+from proxy.settings import parse_endpoint
+
+
+def examine(
+    deployment: Deployment, subnet: IPv4Network | None, load_secrets: files.LoadSecrets, *, running: bool = False
+) -> list[Finding]:
+    """Check whether `up` can work here. With `running`, also look at the stack as it is now."""
+    with ExitStack() as cleanup:
+        it = _Examination(deployment, subnet, cleanup)
+        checks: list[tuple[str, Callable[[], str], tuple[str, ...]]] = [
+            ("engine", it.check_engine, ()),
+            ("compose", it.check_compose, ()),
+            ("kernel", lambda: machine.check_kernel(it.client, it.info), ("engine",)),
+            ("firewall", lambda: machine.check_firewall(it.info), ("engine",)),
+            ("policy", lambda: files.check_policy(deployment.settings), ()),
+            ("state", lambda: files.check_state(deployment.state), ()),
+            ("network", it.check_network, ("engine",)),
+            ("mounts", it.check_mounts, ("compose", "policy", "state", "network")),
+            ("settings", lambda: files.check_settings(it.proxy, deployment.state), ("mounts",)),
+            ("secrets", lambda: files.check_secrets(it.proxy, deployment.state, load_secrets), ("settings",)),
+            *([("stack", it.check_stack, ("network",))] if running else []),
+        ]
+        findings: dict[str, Finding] = {}
+        for name, check, needs in checks:
+            if unmet := [need for need in needs if findings[need].status in (Status.FAIL, Status.SKIPPED)]:
+                findings[name] = Finding(name, Status.SKIPPED, f"needs {' and '.join(unmet)}")
+            else:
+                findings[name] = _run(name, check)
+        return list(findings.values())
+
+
+def _run(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        with engine.explained():
+            return Finding(name, Status.OK, check())
+    except Unfit as error:
+        return Finding(name, Status.WARN if isinstance(error, Caveat) else Status.FAIL, error.detail, error.fix)
+    except EgressError as error:
+        return Finding(name, Status.FAIL, str(error))
+    except OSError as error:
+        return Finding(name, Status.FAIL, f"Cannot use {error.filename}: {error.strerror}.")
+
+
+class _Examination:
+    """The checks that share what they learn."""
+
+    def __init__(self, deployment: Deployment, subnet: IPv4Network | None, cleanup: ExitStack) -> None:
+        self._deployment = deployment
+        self._subnet = subnet
+        self._cleanup = cleanup
+
+    @cached_property
+    def client(self) -> docker.DockerClient:
+        return self._cleanup.enter_context(engine.engine())
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        return dict(self.client.info())
+
+    @cached_property
+    def compose(self) -> Compose:
+        return Compose.find()
+
+    @cached_property
+    def stack(self) -> Stack:
+        return plan_stack(self.client, self._deployment, self._subnet)
+
+    @cached_property
+    def proxy(self) -> ProxyContainer:
+        return ProxyContainer.read(self.compose, self._deployment, self.stack)
+
+    def check_engine(self) -> str:
+        return machine.check_engine(self.client.version(), self.info)
+
+    def check_compose(self) -> str:
+        return f"Compose {self.compose.version}, as `{self.compose}`"
+
+    def check_network(self) -> str:
+        stack = self.stack
+        containers = find_containers(self.client, stack.network)
+        require_same_folder(containers, self._deployment)
+        admin = parse_endpoint(stack.admin)
+        bindings = (port for each in containers for port in (each.attrs["HostConfig"]["PortBindings"] or {}).values())
+        if str(admin.port) not in {binding["HostPort"] for port in bindings for binding in port}:
+            machine.require_free_port(admin)
+        return f"{stack.network} on {stack.subnet}, with the admin port at {admin}"
+
+    def check_mounts(self) -> str:
+        # The policy's file shows that the engine has this very folder, and not an empty one of the same name.
+        policy = self.proxy.on_host(Path(self.proxy.environment.get("EGRESSGATE_POLICY", "")))
+        paths = [*([policy.path] if policy else []), *(bind.source for bind in self.proxy.binds)]
+        if self._deployment.has_own_compose_file:
+            narrowed_guard_mount(Path(COMPOSE_FILE))
+        return machine.check_mounts(self.client, self.info, paths)
+
+    def check_stack(self) -> str:
+        containers = find_containers(self.client, self.stack.network)
+        network = find_network(self.client, self.stack.network)
+        if not containers or not network:
+            return "not running"
+        if not any(service_of(each) == PROXY and is_healthy(each) for each in containers):
+            raise Caveat("The proxy is not healthy.", "egressgate up")
+        if drift := status.network_drift(network, self._deployment.admin):
+            raise Caveat(f"The firewall has drifted: {'; '.join(item.detail for item in drift)}.", "egressgate up")
+        holders = (each for each in containers for mount in each.attrs["Mounts"] if mount["Destination"] == "/state")
+        if any(service_of(each) == GUARD for each in holders):
+            raise Caveat("The guard is from an earlier release, and can read the admin token.", "egressgate up")
+        return "the proxy is healthy, and the firewall has no drift"

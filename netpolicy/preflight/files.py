@@ -1,0 +1,159 @@
+"""Checks of the files that the proxy will use, as it will see them from inside its container."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Protocol
+
+from netpolicy.composition import COMPOSE_FILE, SETTINGS_FILE
+from netpolicy.findings import Caveat, Unfit
+from netpolicy.plan import proxy_user
+from netpolicy.proxy_container import HostFile, ProxyContainer
+from netpolicy.sandbox.users import User
+from proxy.errors import SetupError
+from proxy.policy.problems import PolicyError, Problem
+from proxy.settings import Settings
+from proxy.state import StateDir, read_token
+
+_READ, _WRITE, _ENTER = 4, 2, 1
+
+
+class SecretSource(Protocol):
+    @property
+    def env(self) -> str | None: ...
+
+    @property
+    def file(self) -> Path | None: ...
+
+
+type LoadSecrets = Callable[[Path], Mapping[str, SecretSource]]
+
+
+def check_policy(settings: Settings) -> str:
+    """The proxy does not start with a policy that allows what its own tests say it must refuse."""
+    policy = settings.load_policy()
+    if too_open := [failure for failure in policy.failures(time.time()) if failure.too_open]:
+        raise PolicyError(Problem.at(failure.test.source, str(failure)) for failure in too_open)
+    return f"{settings.policy}: {policy}"
+
+
+def check_state(state: StateDir) -> str:
+    path, owner = state.path.absolute(), proxy_user(state)
+    nearest = next(step for step in (path, *path.parents) if os.path.lexists(step))
+    if not nearest.is_dir():
+        raise Unfit(f"{nearest} is not a folder. Move it away, or give another --state-dir.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        if nearest != path:
+            raise Unfit(f"You may not make the state folder in {nearest}. Give another --state-dir.")
+        raise Unfit(f"You may not write in the state folder {path}.", _chown(owner, path, "-R"))
+    for secret in (state.admin_token, state.guard_token, state.ca_key):
+        if any(step.exists() and not os.access(step, os.R_OK) for step in (secret.parent, secret)):
+            raise Unfit(f"You may not read {secret}.", _chown(owner, path, "-R"))
+        if secret.exists() and secret.stat().st_mode & 0o007:
+            raise Unfit(f"Anyone on this machine can read {secret}.", shlex.join(["chmod", "600", str(secret)]))
+    for token in filter(Path.exists, (state.admin_token, state.guard_token)):
+        read_token(token)
+    return f"{path} is writable" if nearest == path else f"{path} will be made"
+
+
+def check_settings(proxy: ProxyContainer, state: StateDir) -> str:
+    """Check the values in proxy.env, and the files that they name."""
+    file = state.path / SETTINGS_FILE
+    try:
+        settings = proxy.settings
+    except SetupError as error:
+        raise Unfit(f"{file}: {error}") from None
+    _require_owner_of_state(proxy, state)
+    log = proxy.on_host(settings.audit_path)
+    if settings.audit_log and (log.bind.read_only if log else proxy.has_only_binds):
+        raise Unfit(f"{file}: the proxy cannot write its audit log to {settings.audit_log}. Put that under /state.")
+    for name, path in proxy.inputs():
+        if found := proxy.on_host(path):
+            _require_readable(f"{name} names {path}", found, proxy, state)
+    for name, path in proxy.inputs():
+        if proxy.has_only_binds and not proxy.on_host(path):
+            raise Caveat(f"{name} names {path}, which works only if the image has it. {proxy.describe_mounts()}")
+    return f"{file} is valid" if file.exists() else "the defaults"
+
+
+def check_secrets(proxy: ProxyContainer, state: StateDir, load: LoadSecrets) -> str:
+    """A file that does not load is a failure. A secret that cannot be had is not, since only its own rules need it."""
+    settings = proxy.settings
+    path = settings.secrets or StateDir(settings.state_dir).secrets
+    if (found := proxy.on_host(path)) is None:
+        if settings.secrets or not proxy.has_only_binds:
+            return f"{path} is not on this host, so the proxy checks it"
+        raise Unfit(f"{state.secrets} links to a file that the proxy cannot see. {proxy.describe_mounts()}")
+    if not os.path.lexists(found.path):
+        return "there is no secrets file"
+    _require_readable(f"The secrets file is {path}", found, proxy, state)
+    sources = load(found.path)
+    for name, source in sources.items():
+        if source.env and not proxy.environment.get(source.env):
+            raise Caveat(f"The secret {name} comes from {source.env}, which {state.path / SETTINGS_FILE} does not set.")
+        if source.file:
+            beside = source.file.is_relative_to(found.path.parent)
+            inside = path.parent / source.file.relative_to(found.path.parent) if beside else source.file
+            _warn_unless_readable(f"The secret {name} comes from {inside}", inside, proxy, state)
+    return f"{found.path} is valid"
+
+
+def _warn_unless_readable(subject: str, path: PurePath, proxy: ProxyContainer, state: StateDir) -> None:
+    try:
+        if found := proxy.on_host(path):
+            _require_readable(subject, found, proxy, state)
+        elif proxy.has_only_binds:
+            raise Caveat(f"{subject}, which works only if the image has it. {proxy.describe_mounts()}")
+    except Unfit as error:
+        raise Caveat(error.detail, error.fix) from None
+
+
+def _require_readable(subject: str, file: HostFile, proxy: ProxyContainer, state: StateDir) -> None:
+    folders = [folder for folder in reversed(file.path.parents) if folder.is_relative_to(file.bind.source)]
+    for step, access in (*((folder, _ENTER) for folder in folders), (file.path, _READ)):
+        if not step.exists():
+            raise Unfit(f"{subject}, but there is no {file.path}.")
+        if proxy.user and not _is_handed_over(step, state) and not _permits(step, proxy.user, access):
+            raise Unfit(f"{subject}, but the proxy's user {proxy.user} may not read {step}.", _chown(proxy.user, step))
+    if file.path.is_dir():
+        raise Unfit(f"{subject}, but {file.path} is a folder.")
+
+
+def _require_owner_of_state(proxy: ProxyContainer, state: StateDir) -> None:
+    """A committed compose file names the user of whoever ran `init --compose`."""
+    owner = proxy_user(state)
+    if proxy.user is None or proxy.user.uid == owner.uid or sys.platform != "linux":
+        return
+    if not state.path.exists() or not _permits(state.path, proxy.user, _WRITE):
+        raise Unfit(
+            f"{COMPOSE_FILE} runs the proxy as {proxy.user}, who may not write in {state.path}.",
+            f"export EGRESSGATE_USER={owner}",
+        )
+
+
+def _is_handed_over(path: Path, state: StateDir) -> bool:
+    """Whether `up` gives this to the proxy's user, as it does with the state folder's own files if root runs it."""
+    return os.geteuid() == 0 and state.path.resolve() in (path.resolve(), path.parent.resolve())
+
+
+def _permits(path: Path, user: User, access: int) -> bool:
+    """Judge by the file's mode. An access control list, or a virtual machine's file sharing, may permit more."""
+    status = path.stat()
+    if sys.platform != "linux" or "system.posix_acl_access" in _attributes(path):
+        return True
+    shift = 6 if status.st_uid == user.uid else 3 if status.st_gid == user.gid else 0
+    return bool(status.st_mode >> shift & access)
+
+
+def _attributes(path: Path) -> list[str]:
+    try:
+        return os.listxattr(path)
+    except OSError:
+        return []
+
+
+def _chown(user: User, path: Path, *flags: str) -> str:
+    return shlex.join(["sudo", "chown", *flags, str(user), str(path)])

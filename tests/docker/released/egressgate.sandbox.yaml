@@ -1,0 +1,36 @@
+# What `egressgate run` gives a container, for a compose service to extend. It is never started itself.
+# `extends` does not carry `depends_on`, so each sandbox also says that it waits for the proxy and the guard.
+
+services:
+  sandbox:
+    networks: [egressgate]             # and no other: a second network undoes everything
+    dns: ["10.79.0.2"]
+    dns_search: ["."]
+    # What `egressgate env` prints and writes. `egressgate up` keeps it current.
+    env_file: "./.egressgate/client/sandbox.env"
+    volumes:
+      - type: bind
+        source: "./.egressgate/client"
+        target: /etc/egressgate
+        read_only: true
+      - type: bind
+        source: "./.egressgate/client/apt.conf"
+        target: /etc/apt/apt.conf.d/90egressgate
+        read_only: true
+    environment:
+      HOME: /home/sandbox
+      USER: sandbox
+    user: "65532:65532"
+    read_only: true
+    cap_drop: [ALL]
+    security_opt:
+      - no-new-privileges:true
+      - "seccomp=egressgate.seccomp.json"
+    tmpfs:
+      - /tmp:rw,noexec,nosuid,nodev,size=1g,mode=1777
+      - /home/sandbox:rw,exec,nosuid,nodev,size=1g,mode=1777
+    cpus: 1
+    mem_limit: 2g
+    memswap_limit: 2g
+    pids_limit: 512
+    init: true
