@@ -1,6 +1,7 @@
 """The whole stack on Docker: the networks, the proxy, the guard and their monitoring. None of it needs root."""
 
 import os
+import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from ipaddress import IPv4Network
@@ -40,6 +41,7 @@ from proxy.state import StateDir, write_public
 
 _IF_PORT_IS_TAKEN = "If the admin port is taken, choose another with --admin."
 _GUARD_PATIENCE = 30
+_RELOAD_PATIENCE = 10
 
 type Say = Callable[[str], None]
 
@@ -92,6 +94,7 @@ def up(
         token_file = deployment.settings.admin_token_file or deployment.state.admin_token
         admin = AdminClient(parse_endpoint(stack.admin), token_file)
         _await_guard(client, stack.network, sandboxes.fence, admin)
+        _await_secrets(admin)
         if not running:
             require_no_dns_leak(client, sandboxes)
         write_for_compose(deployment.state, stack, ask_needs(admin, None))
@@ -181,6 +184,15 @@ def _await_guard(client: docker.DockerClient, name: str, fence: Fence, admin: Ad
         return is_healthy(guard) and not drift
 
     await_services(client, name, [GUARD], is_well, _GUARD_PATIENCE)
+
+
+def _await_secrets(admin: AdminClient) -> None:
+    """A proxy that was already running reloads its secrets file, which it may only now have been allowed to read."""
+    deadline = time.monotonic() + _RELOAD_PATIENCE
+    while problem := admin.get("policy").get("secrets_error"):
+        if time.monotonic() > deadline:
+            raise SetupError(f"{problem}\nThe stack is up, but its secrets file is not in force.")
+        time.sleep(0.2)
 
 
 def _start_monitoring(

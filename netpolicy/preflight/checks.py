@@ -125,6 +125,9 @@ class _Examination:
             raise Caveat("The proxy is not healthy.", "egressgate up")
         if drift := status.network_drift(network, self._deployment.admin):
             raise Caveat(f"The firewall has drifted: {'; '.join(item.detail for item in drift)}.", "egressgate up")
+        in_force = self._deployment.admin.get("policy")
+        if problem := in_force.get("reload_error") or in_force.get("secrets_error"):
+            raise Caveat(f"The proxy has not reloaded its files: {problem}")
         holders = (each for each in containers for mount in each.attrs["Mounts"] if mount["Destination"] == "/state")
         if any(service_of(each) == GUARD for each in holders):
             raise Caveat("The guard is from an earlier release, and can read the admin token.", "egressgate up")

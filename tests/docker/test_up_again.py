@@ -2,6 +2,7 @@
 
 import base64
 import json
+import secrets
 import shutil
 from contextlib import closing
 
@@ -15,7 +16,8 @@ from netpolicy.network import find_network
 from netpolicy.stack import _await_guard
 from proxy.errors import SetupError
 from proxy.reports import Drift, GuardReport, Kind
-from tests.lab.origins import CA
+from tests.docker.conftest import OUTSIDE
+from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import ROOT, policy_text
 from tests.lab.waiting import eventually
 
@@ -54,6 +56,40 @@ def test_a_mistake_in_the_settings_is_named_and_once_it_is_mended_up_works(stack
     mended = up(settings)
     assert mended.returncode == 0, mended.stderr
     assert "EGRESSGATE_ORIGIN_CA=/policy/ca.pem" in service(engine, "mended", "proxy").attrs["Config"]["Env"]
+
+
+def test_secrets_that_root_writes_after_up_are_in_force_after_the_next(stack, project, engine, outside, cleanup):
+    def save(name, text):
+        (project.folder / ".egressgate" / name).write_text(text)
+        (project.folder / ".egressgate" / name).chmod(0o600)
+
+    def sent():
+        api.requests.clear()
+        project.ok("run", "--", "curl", "-s", f"https://{OUTSIDE}/", root=True)
+        return [seen.headers["Authorization"] for seen in api.requests]
+
+    with outside.namespace.entered():
+        api = cleanup.enter_context(closing(Web(host=OUTSIDE, port=443, tls=server_context(OUTSIDE))))
+    project.use_compose_plugin()
+    project.run("mkdir", ".egressgate")
+    CA.cert_pem.write_to_path(project.folder / "ca.pem")
+    save("proxy.env", "EGRESSGATE_ORIGIN_CA=/policy/ca.pem\n")
+    allow = {"host": OUTSIDE, "credential": {"secret": "api"}}
+    (project.folder / "egress.yaml").write_text(policy_text([allow]))
+    project.ok("up", "--network", "late", "--admin", "127.0.0.1:9207", root=True)
+    cleanup.callback(project.ok, "down", root=True)
+    proxy = service(engine, "late", "proxy").id
+
+    save("key", key := secrets.token_hex())
+    save("secrets.yaml", "secrets: {api: {file: key}}")
+    eventually(lambda: "has not reloaded" in project.ok("doctor", root=True))
+    project.ok("up", root=True)
+    assert sent() == [f"Bearer {key}"]
+
+    save("secrets.yaml", "secrets: {api: {}}")
+    refused = project.egressgate("up", root=True)
+    assert (refused.returncode, "secrets.yaml:1: a secret comes from" in refused.stderr) == (2, True), refused.stderr
+    assert (sent(), service(engine, "late", "proxy").id) == ([f"Bearer {key}"], proxy)
 
 
 def test_a_project_from_the_first_release_gets_the_guards_token_and_keeps_its_edits(stack, project, engine, cleanup):
