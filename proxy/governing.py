@@ -60,7 +60,7 @@ _last_folders: dict[Path, list[Inode]] = {}
 def describe(state_dir: Path, files: Iterable[Path], private: Iterable[Path]) -> Governing:
     """Describe the state folder and the files that the proxy reads. Those in `private` hold secrets too.
 
-    Call it also whenever they have been loaded, since it can follow a renamed folder only if it has seen it before.
+    Call it often, since it can follow a renamed folder only if it has seen it before.
     """
     kinds = dict.fromkeys(files, Kind.FILE) | dict.fromkeys(private, Kind.SECRET)
     traces = [*(trace(path, kind) for path, kind in kinds.items()), *trace_state(state_dir)]

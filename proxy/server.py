@@ -135,6 +135,7 @@ class Server:
         self._open_doors(listening)
         dns = self._serve_dns(self._settings.dns_listen) if self._settings.dns_listen else None
         self._admin = AdminServer(self._app, listener)
+        self._files.describe()  # Now and then again, since it can follow a renamed folder only if it has seen it.
         store = self.gate.store
         chores = (
             *self._files.watch(self.gate, self._doors.follow),
@@ -143,6 +144,7 @@ class Server:
             _every(0.1 if store.shared else 1, store.try_to_save),
             _every(1, self.gate.tick),
             _every(1, partial(Workers("the hosts file").run, self._hosts.refresh)),
+            _every(1, partial(Workers("the governing files").run, self._files.describe)),
             _every(1, self.gate.metrics.drops.log),
             _every(1, Heap().tick),
             _every(10, lambda: store.sweep(time.time())),
@@ -245,7 +247,7 @@ class Server:
             pass  # The store says so, if it needs the folder.
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None] | None]) -> None:
+async def _every(seconds: float, chore: Callable[[], Awaitable[object] | None]) -> None:
     while True:
         await asyncio.sleep(seconds)
         try:

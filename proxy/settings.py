@@ -207,7 +207,7 @@ class Settings:
         "1000",
         parse_count,
         "N",
-        "Refusals per client that are recorded one by one; a longer flood is counted.",
+        "Refusals, asks or DNS queries of each kind, per client, that are recorded one by one. More are counted.",
     )
 
     dns_listen: Endpoint | None = _network(
@@ -238,7 +238,7 @@ class Settings:
         None, _parse_fake_ip_range, "CIDR", f"Where a VPN puts every name: {FAKE_IP_RANGE}, or a part.", many=True
     )
     origin_ca: tuple[Path, ...] = _network(
-        None, Path, "FILE", "A CA to trust, beside the public ones, for inspected origins.", many=True
+        None, Path, "FILE", "A CA that the proxy and sandboxes trust for origins, beside the public ones.", many=True
     )
 
     max_head: int = _limit("64KiB", parse_size, "SIZE", "The largest request head, inside TLS too.")

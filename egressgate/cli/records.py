@@ -18,7 +18,7 @@ def describe(record: Record) -> list[Part]:
     elif event == "firewall":
         action = str(record.get("action"))
         parts += [(action, "yellow" if action == "repaired" else "bold red"), (str(record.get("detail")), "")]
-    elif event in ("token", "halt", "approval"):
+    elif event in ("token", "halt", "approval", "secrets"):
         parts += _action(record)
     else:
         parts += [

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
@@ -62,7 +63,10 @@ class LoadedFiles:
     def describe(self) -> Governing:
         """Describe every file that no sandbox may change. This blocks."""
         settings, sources = self._settings, self.secrets.current.values()
-        commands = [Path(word) for source in sources for word in source.command if os.path.lexists(word)]
+        words = [
+            word for source in sources if source.command for word in (shutil.which(source.command[0]), *source.command)
+        ]
+        commands = [Path(word) for word in words if word and os.path.lexists(word)]
         public = [*self.policy.paths, *commands, settings.hosts_file, settings.audit_path]
         public += filter(None, [*settings.origin_ca, *settings.upstream_ca, settings.store_ca])
         keys = [settings.ca_key_file, settings.admin_token_file, settings.audit_key_file]

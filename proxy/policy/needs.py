@@ -4,8 +4,7 @@ from msgspec import Struct, field
 
 from proxy.policy.agents import includes
 from proxy.policy.policy import Policy
-
-_PLACEHOLDER = "added-by-egressgate"
+from proxy.policy.terms import PLACEHOLDER
 
 
 class Needs(Struct, frozen=True):
@@ -19,4 +18,4 @@ def needs_of(policy: Policy, agent: str | None, ca_bundle: str, origin_roots: st
     """`ca_bundle` has the proxy's CA. `origin_roots` has not, and is given only if the operator added roots."""
     rules = [rule for rule in policy.allows if rule.inspect and includes(rule.agents, agent)]
     names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}
-    return Needs(dict.fromkeys(sorted(names), _PLACEHOLDER), ca_bundle if rules else origin_roots)
+    return Needs(dict.fromkeys(sorted(names), PLACEHOLDER), ca_bundle if rules else origin_roots)

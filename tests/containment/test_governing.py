@@ -115,7 +115,7 @@ def test_the_place_of_an_include_that_is_still_missing_is_protected(start, tmp_p
 def test_a_renamed_folder_is_followed_and_its_old_place_kept(start, tmp_path):
     put(policy := tmp_path / "old/app/egress.yaml", policy_text())
     given = flags(start(policy=policy))
-    assert verdict(tmp_path / "new", **given) == WORKSPACE
+    (tmp_path / "new").mkdir()
     policy.parent.rename(tmp_path / "new/renamed")
     for name in ("new/renamed", "new", "old", "old/app"):
         assert LIMITS in verdict(tmp_path / name, **given), name

@@ -1,0 +1,207 @@
+"""Admin actions, store faults and restarts in any order, on a real proxy, beside a model of what was acknowledged.
+
+The model has two views. `saved` is what the acknowledged actions have closed, and must hold across any restart.
+`in_force` adds what was closed while the store failed, and must hold until the next restart.
+"""
+
+import copy
+import shutil
+import signal
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from proxy.backup import back_up
+from proxy.state import StateDir
+from tests.lab import wire
+from tests.lab.stores import Redis, Wire
+from tests.lab.waiting import PATIENCE, eventually
+
+AGENTS = st.sampled_from(["a", "b"])
+PATTERNS = st.sampled_from(["a", "b", "*"])
+
+
+@dataclass
+class Closed:
+    halts: set = field(default_factory=set)
+    tokens: set = field(default_factory=set)
+    admins: set = field(default_factory=set)
+
+
+class Controls(RuleBasedStateMachine):
+    def __init__(self, prepare, origin, shared):
+        super().__init__()
+        self.cleanup, self.origin, self.shared = ExitStack(), origin, shared
+        self.http = self.cleanup.enter_context(httpx.Client(trust_env=False, verify=False, timeout=PATIENCE))
+        if shared:
+            folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+            self.network = self.cleanup.enter_context(closing(Wire(self.cleanup.enter_context(closing(Redis(folder))))))
+        self.proxy = prepare(**({"store": self.network.url} if shared else {})).start()
+        self.cleanup.callback(self.proxy.stop, signal.SIGKILL)
+        self.saved, self.in_force, self.in_doubt = Closed(), Closed(), Closed()
+        self.logins, self.admins, self.approved = {}, {}, set()
+        self.is_broken = False
+
+    def teardown(self):
+        self.cleanup.close()
+
+    def call(self, method, route, token=None, **body):
+        url = f"http://127.0.0.1:{self.proxy.admin_port}/api/v1/{route}"
+        return self.http.request(
+            method, url, json=body, headers={"Authorization": f"Bearer {token or self.proxy.token}"}
+        )
+
+    def was_done(self, answer):
+        assert answer.is_success != self.is_broken, answer.text
+        return answer.is_success
+
+    def closed(self, kind, names, answer):
+        for view in (self.in_force, self.in_doubt, *([self.saved] if answer.is_success else [])):
+            getattr(view, kind).update(names)
+
+    @initialize()
+    def begin(self):
+        self.issue("a")
+        self.issue("b")
+        self.add_admin()
+
+    @rule(agent=AGENTS)
+    def issue(self, agent):
+        if self.was_done(answer := self.call("POST", "tokens", agent=agent, principal="someone")):
+            self.logins[wire.basic(agent, answer.json()["token"])] = agent
+
+    @rule(agent=AGENTS, release=st.booleans())
+    def revoke(self, agent, release):
+        theirs = [login for login, owner in self.logins.items() if owner == agent]
+        self.closed("tokens", theirs, self.call("POST", "tokens/revoke", agent=agent, release=release))
+
+    @rule(pattern=PATTERNS)
+    def halt(self, pattern):
+        self.was_done(answer := self.call("POST", "halts", agent=pattern))
+        self.closed("halts", [pattern], answer)
+
+    @precondition(lambda self: self.in_force.halts)
+    @rule(data=st.data())
+    def lift(self, data):
+        pattern = data.draw(st.sampled_from(sorted(self.in_force.halts)))
+        if self.was_done(self.call("POST", "halts/lift", agent=pattern)):
+            for view in (self.saved, self.in_force, self.in_doubt):
+                view.halts.discard(pattern)
+
+    @rule()
+    def add_admin(self):
+        name = f"admin-{len(self.admins)}"
+        if self.was_done(answer := self.call("POST", "admins", name=name, scopes=["read"])):
+            self.admins[name] = answer.json()["token"]
+
+    @rule(data=st.data())
+    def remove_admin(self, data):
+        name = data.draw(st.sampled_from(sorted(self.admins)))
+        self.closed("admins", [name], self.call("DELETE", f"admins/{name}"))
+
+    @rule(agent=AGENTS, answer=st.sampled_from(["approve", "deny"]))
+    def ask(self, agent, answer):
+        """Approvals are for a long time, so the model knows of each agent whether it has one."""
+        logins = [each for each, owner in self.logins.items() if owner == agent and self.surely_passes(each)]
+        if not logins or (self.shared and self.is_broken):
+            return
+        with self.proxy.dial() as sock:
+            sock.sendall(wire.request(f"held.test:{self.origin.port}", None, "CONNECT", logins[0]))
+            if agent not in self.approved:
+                (entry,) = eventually(lambda: self.call("GET", "approvals").json()["approvals"])
+                route = f"approvals/{entry['id']}"
+                if answer == "approve" and self.was_done(self.call("POST", f"{route}/approve", seconds=3600)):
+                    self.approved.add(agent)
+                else:
+                    self.call("POST", f"{route}/deny")
+            assert (wire.read_reply(sock).status == 200) == (agent in self.approved)
+
+    @rule()
+    def break_or_mend_the_store(self):
+        self.is_broken = not self.is_broken
+        if self.shared:
+            self.network.is_cut = self.is_broken
+        elif self.is_broken:  # SQLite cannot make its journal where a link to nowhere stands.
+            eventually(self.block_the_journal)
+        else:
+            self.journal.unlink()
+        if not self.is_broken:
+            assert self.call("POST", "tokens/revoke", agent="nobody").is_success  # This waits for a save.
+
+    @property
+    def journal(self):
+        return self.proxy.state / "store.sqlite-journal"
+
+    def block_the_journal(self):
+        try:
+            self.journal.symlink_to("/nowhere/journal")
+        except FileExistsError:
+            return False
+        return True
+
+    @rule(how=st.sampled_from([signal.SIGKILL, signal.SIGTERM]), from_a_backup=st.booleans())
+    def restart(self, how, from_a_backup):
+        backup = self.proxy.folder / "backup"
+        if from_a_backup:
+            back_up(StateDir(self.proxy.state), backup)
+        self.proxy.stop(how)
+        if self.shared:
+            self.network.is_cut = False
+        elif self.is_broken:
+            self.journal.unlink()
+        if from_a_backup:
+            shutil.rmtree(self.proxy.state)
+            backup.rename(self.proxy.state)
+        self.proxy.start()
+        self.is_broken, self.in_force = False, copy.deepcopy(self.saved)
+
+    def is_closed(self, view, login):
+        return login in view.tokens or bool(view.halts & {"*", self.logins.get(login)})
+
+    def surely_passes(self, login):
+        return not self.is_closed(self.in_doubt, login) and not (self.shared and self.is_broken and login)
+
+    @invariant()
+    def traffic_is_no_more_open_than_was_acknowledged_and_no_less(self):
+        for login in (None, *self.logins):
+            try:
+                passes = self.proxy.connect(f"open.test:{self.origin.port}", *filter(None, [login])).status == 200
+            except ConnectionResetError:  # It was let in just as the store was found to be lost.
+                passes = False
+            assert not (passes and self.is_closed(self.in_force, login))
+            assert passes or not self.surely_passes(login)
+
+    @invariant()
+    def so_are_the_admin_tokens(self):
+        for name, token in self.admins.items():
+            works = self.call("GET", "whoami", token).is_success
+            assert not (works and name in self.in_force.admins)
+            assert works or name in self.in_doubt.admins
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
+def test_traffic_is_never_more_open_than_what_was_acknowledged(prepare, allow, origin, store):
+    def machine():
+        return Controls(lambda **settings: prepare(allow, **settings), origin, store == "redis")
+
+    run_state_machine_as_test(
+        machine,
+        settings=settings(
+            max_examples=6, stateful_step_count=30, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+        ),
+    )
