@@ -13,9 +13,9 @@ from pathlib import Path
 from bench.loads import Loads, Sample
 from bench.proxies import HOST, OURS, running, write_policy
 from egressgate import load_policy
-from netpolicy.deployment import Deployment
-from proxy.audit.log import AuditLog
-from proxy.policy.destination import Destination
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.policy.destination import Destination
 
 _RULES, _RECORDS = 100_000, 1_000_000
 _TUNNELS = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 50)

@@ -12,9 +12,7 @@ RUN python -m pip install --quiet --no-cache-dir --disable-pip-version-check --n
         --target /opt/egressgate --requirement /opt/egressgate/runtime.lock
 
 COPY egressgate /opt/egressgate/egressgate
-COPY netpolicy /opt/egressgate/netpolicy
-COPY proxy /opt/egressgate/proxy
-RUN python -m compileall -q /opt/egressgate/egressgate /opt/egressgate/netpolicy /opt/egressgate/proxy
+RUN python -m compileall -q /opt/egressgate/egressgate
 
 ENV PYTHONPATH=/opt/egressgate
 USER 65532:65532

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from proxy.errors import EgressError
-from proxy.policy.decision import Decision
-from proxy.policy.loader import load_policy
-from proxy.policy.policy import Policy
-from proxy.policy.problems import PolicyError
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.load.loader import load_policy
+from egressgate.proxy.policy.load.problems import PolicyError
+from egressgate.proxy.policy.policy import Policy
 
 __version__ = "0.1.0"
 
@@ -27,14 +27,14 @@ __all__ = [
 
 # These are imported at first use, so that working on a policy does not wait for Docker's client library.
 _LAZY = {
-    "Refusal": "netpolicy.sandbox.refusals",
-    "Sandbox": "netpolicy.sandbox.sandbox",
-    "SandboxResult": "netpolicy.sandbox.sandbox",
+    "Refusal": "egressgate.netpolicy.sandbox.refusals",
+    "Sandbox": "egressgate.netpolicy.sandbox.sandbox",
+    "SandboxResult": "egressgate.netpolicy.sandbox.sandbox",
 }
 
 if TYPE_CHECKING:
-    from netpolicy.sandbox.refusals import Refusal
-    from netpolicy.sandbox.sandbox import Sandbox, SandboxResult
+    from egressgate.netpolicy.sandbox.refusals import Refusal
+    from egressgate.netpolicy.sandbox.sandbox import Sandbox, SandboxResult
 else:  # A type checker that saw __getattr__ would accept any misspelt name.
 
     def __getattr__(name: str) -> type:

@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from proxy.errors import SetupError
-from proxy.settings import Endpoint
-from proxy.state import read_token
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import read_token
+from egressgate.proxy.server.settings import Endpoint
 
 
 class Conflict(SetupError):

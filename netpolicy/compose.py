@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import yaml
 
-from netpolicy import engine
-from netpolicy.findings import Unfit
-from proxy.errors import SetupError
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.findings import Unfit
+from egressgate.proxy.common.errors import SetupError
 
 _OLDEST = (1, 28)  # The first with profiles.
 _PATIENCE = 30

@@ -9,12 +9,12 @@ import msgspec
 import yaml
 from msgspec import Struct
 
-from netpolicy import subnets
-from netpolicy.firewall.rules import parse_bridge
-from netpolicy.network import parse_name
-from netpolicy.shipped import shipped
-from proxy.errors import SetupError
-from proxy.settings import parse_endpoint
+from egressgate.netpolicy import subnets
+from egressgate.netpolicy.firewall.rules import parse_bridge
+from egressgate.netpolicy.network import parse_name
+from egressgate.netpolicy.shipped import shipped
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.server.settings import parse_endpoint
 
 COMPOSE_FILE = "egressgate.compose.yaml"
 SETTINGS_FILE = "proxy.env"

@@ -9,13 +9,13 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
-from netpolicy.composition import COMPOSE_FILE, FILES, read_services
-from netpolicy.deployment import Deployment
-from netpolicy.sandbox.users import User
-from netpolicy.shipped import shipped
-from proxy.errors import SetupError
-from proxy.settings import Endpoint
-from proxy.state import StateDir, ensure_secret
+from egressgate.netpolicy.composition import COMPOSE_FILE, FILES, read_services
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.netpolicy.shipped import shipped
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir, ensure_secret
+from egressgate.proxy.server.settings import Endpoint
 
 PROMETHEUS = "egressgate-prometheus"
 GRAFANA = "egressgate-grafana"

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from netpolicy.admin import AdminClient
-from netpolicy.composition import COMPOSE_FILE, Stack, find_compose_file, read_stack
-from netpolicy.network import DEFAULT_NAME
-from proxy.policy.destination import parse_address
-from proxy.settings import Endpoint, Settings, parse_endpoint
-from proxy.state import StateDir
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.composition import COMPOSE_FILE, Stack, find_compose_file, read_stack
+from egressgate.netpolicy.network import DEFAULT_NAME
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.server.settings import Endpoint, Settings, parse_endpoint
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Deployment:
         return AdminClient(self.admin.endpoint, state.guard_token)
 
     def _find_admin(self) -> Endpoint:
-        running = self.state.whereabouts()
+        running = self.state.runtime_info()
         announced = parse_endpoint(running.admin) if running else None
         if announced and not parse_address(announced.host).is_unspecified:
             return announced

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from netpolicy.admin import AdminClient
-from netpolicy.firewall.rules import Fence
-from proxy.errors import SetupError
-from proxy.policy.destination import parse_address
-from proxy.settings import parse_endpoint
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.server.settings import parse_endpoint
 
 
 def with_doors_of(fence: Fence, answer: Mapping[str, Any]) -> Fence:

@@ -12,8 +12,8 @@ import requests
 from docker.context import ContextAPI
 from docker.types import Mount
 
-from netpolicy.findings import Unfit
-from proxy.errors import SetupError
+from egressgate.netpolicy.findings import Unfit
+from egressgate.proxy.common.errors import SetupError
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 _NO_IMAGE = "0" * 64

@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
-from proxy.errors import SetupError
+from egressgate.proxy.common.errors import SetupError
 
 
 class Status(StrEnum):

@@ -9,12 +9,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from netpolicy.admin import AdminClient
-from netpolicy.doors import with_doors, with_doors_of
-from netpolicy.firewall.firewall import Firewall, Survey
-from netpolicy.firewall.rules import Family
-from proxy.errors import SetupError
-from proxy.reports import MAX_AGE, Drift, GuardReport, Kind, Sighting
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.doors import with_doors, with_doors_of
+from egressgate.netpolicy.firewall.firewall import Firewall, Survey
+from egressgate.netpolicy.firewall.rules import Family
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import MAX_AGE, Drift, DriftEvent, GuardReport, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Guard:
         self._sandboxes = sandboxes
         self._heartbeat = heartbeat
         self._lock = threading.Lock()
-        self._sightings: deque[Sighting] = deque(maxlen=_MOST_UNREPORTED)
+        self._sightings: deque[DriftEvent] = deque(maxlen=_MOST_UNREPORTED)
         self._drift: list[Drift] = []
         self._checked_at = -MAX_AGE
         self._counters: dict[Family, int] | None = None
@@ -85,7 +85,9 @@ class Guard:
         for drift in drifts:
             logger.warning("%s: %s", "Repaired" if repaired else "DRIFT", drift.detail)
             with self._lock:
-                self._sightings.append(Sighting(drift, repaired, datetime.now(UTC).isoformat(timespec="milliseconds")))
+                self._sightings.append(
+                    DriftEvent(drift, repaired, datetime.now(UTC).isoformat(timespec="milliseconds"))
+                )
 
     def _keep_reporting(self, stop: threading.Event) -> None:
         of_sandboxes: list[Drift] = []

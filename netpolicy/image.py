@@ -12,8 +12,8 @@ import docker.errors
 from docker import auth
 from docker.credentials import StoreError
 
-from netpolicy.shipped import PACKAGES, shipped
-from proxy.errors import SetupError
+from egressgate.netpolicy.shipped import PACKAGE, shipped
+from egressgate.proxy.common.errors import SetupError
 
 IMAGE = "egressgate:local"
 DEFAULT_BASE = "python:3.13-slim"
@@ -77,8 +77,7 @@ def _context() -> io.BytesIO:
     with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
         archive.add(shipped("compose/Dockerfile"), "Dockerfile", filter=_for_anyone)
         archive.add(shipped("requirements/runtime.lock"), "requirements/runtime.lock", filter=_for_anyone)
-        for package in ("egressgate", "netpolicy", "proxy"):
-            archive.add(PACKAGES / package, package, filter=_for_anyone)
+        archive.add(PACKAGE, "egressgate", filter=_for_anyone)
     context.seek(0)
     return context
 

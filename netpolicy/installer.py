@@ -9,12 +9,12 @@ from contextlib import ExitStack, suppress
 
 import docker
 
-from netpolicy.firewall.backend import Backend
-from netpolicy.firewall.firewall import Firewall, Survey, families, remove_rules
-from netpolicy.firewall.rules import Family, Fence, chain_name, hook
-from netpolicy.members import members
-from netpolicy.network import Network, create_network, remove_if_ours
-from proxy.errors import SetupError
+from egressgate.netpolicy.firewall.backend import Backend
+from egressgate.netpolicy.firewall.firewall import Firewall, Survey, families, remove_rules
+from egressgate.netpolicy.firewall.rules import Family, Fence, chain_name, hook
+from egressgate.netpolicy.members import members
+from egressgate.netpolicy.network import Network, create_network, remove_if_ours
+from egressgate.proxy.common.errors import SetupError
 
 
 def changes(fence: Fence, survey: Survey | None, network: Network | None) -> Iterator[str]:

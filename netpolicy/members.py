@@ -6,8 +6,8 @@ from typing import Any
 
 import docker
 
-from netpolicy.network import Network
-from proxy.reports import Drift, Kind
+from egressgate.netpolicy.network import Network
+from egressgate.proxy.common.reports import Drift, Kind
 
 # NET_RAW can forge addresses and answer ARP in the proxy's name. NET_ADMIN can take its address.
 _DANGEROUS = ("NET_RAW", "NET_ADMIN")

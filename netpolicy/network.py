@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from netpolicy import subnets
-from netpolicy.firewall.rules import Fence, parse_bridge
-from proxy.errors import SetupError
-from proxy.policy.destination import parse_address
-from proxy.reports import Drift, Kind
-from proxy.settings import Endpoint, parse_endpoint
+from egressgate.netpolicy import subnets
+from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.server.settings import Endpoint, parse_endpoint
 
 if TYPE_CHECKING:  # Offline commands use this module, and start without Docker's client library.
     import docker

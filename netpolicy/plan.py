@@ -6,14 +6,14 @@ from pathlib import Path
 
 import docker
 
-from netpolicy import engine, network, subnets
-from netpolicy.composition import COMPOSE_FILE, Stack, render_files
-from netpolicy.deployment import Deployment
-from netpolicy.sandbox.users import User, unprivileged_user
-from proxy.errors import SetupError
-from proxy.policy.destination import parse_address
-from proxy.settings import parse_endpoint
-from proxy.state import StateDir
+from egressgate.netpolicy import engine, network, subnets
+from egressgate.netpolicy.composition import COMPOSE_FILE, Stack, render_files
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.sandbox.users import User, unprivileged_user
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.server.settings import parse_endpoint
 
 _PROJECT_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 

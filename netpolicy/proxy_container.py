@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
-from netpolicy.clients.discovery import kit_folder
-from netpolicy.compose import Compose
-from netpolicy.composition import COMPOSE_FILE, PROXY, SETTINGS_FILE, Stack
-from netpolicy.deployment import Deployment
-from netpolicy.image import IMAGE
-from netpolicy.plan import compose_arguments, plan_files
-from netpolicy.sandbox.users import User
-from proxy.settings import SPECS, Settings, variable
+from egressgate.netpolicy.clients.discovery import kit_folder
+from egressgate.netpolicy.compose import Compose
+from egressgate.netpolicy.composition import COMPOSE_FILE, PROXY, SETTINGS_FILE, Stack
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.image import IMAGE
+from egressgate.netpolicy.plan import compose_arguments, plan_files
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.proxy.server.settings import SPECS, Settings, variable
 
 _MOST_LINKS = 40
 _OTHER_MOUNTS = {"tmpfs", "secrets", "configs", "volumes_from"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import docker
 
-from netpolicy.composition import GUARD
-from netpolicy.deployment import Deployment
-from proxy.errors import SetupError
+from egressgate.netpolicy.composition import GUARD
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.proxy.common.errors import SetupError
 
 STACK_LABEL = "egressgate.stack"
 _SERVICE_LABEL = "com.docker.compose.service"

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-PACKAGES = Path(__file__).parent.parent
+PACKAGE = Path(__file__).parent.parent
 
 
 def shipped(name: str) -> Path:
-    in_wheel = PACKAGES / "netpolicy/data" / name
-    return in_wheel if in_wheel.exists() else PACKAGES / name
+    in_wheel = PACKAGE / "netpolicy/data" / name
+    return in_wheel if in_wheel.exists() else PACKAGE.parent / name

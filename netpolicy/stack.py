@@ -10,18 +10,18 @@ from typing import Any
 
 import docker
 
-from netpolicy import dashboards, engine, image, network, subnets
-from netpolicy.admin import AdminClient
-from netpolicy.clients.discovery import write_for_compose
-from netpolicy.clients.kit import ask_needs
-from netpolicy.compose import Compose
-from netpolicy.composition import COMPOSE_FILE, FILES, GUARD, PROXY, SETTINGS_FILE, Stack
-from netpolicy.deployment import Deployment
-from netpolicy.firewall.rules import Fence
-from netpolicy.members import members
-from netpolicy.plan import compose_arguments, plan_files, plan_stack, proxy_user
-from netpolicy.proxy_container import ProxyContainer
-from netpolicy.services import (
+from egressgate.netpolicy import dashboards, engine, image, network, subnets
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.clients.discovery import write_for_compose
+from egressgate.netpolicy.clients.kit import ask_needs
+from egressgate.netpolicy.compose import Compose
+from egressgate.netpolicy.composition import COMPOSE_FILE, FILES, GUARD, PROXY, SETTINGS_FILE, Stack
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.netpolicy.members import members
+from egressgate.netpolicy.plan import compose_arguments, plan_files, plan_stack, proxy_user
+from egressgate.netpolicy.proxy_container import ProxyContainer
+from egressgate.netpolicy.services import (
     STACK_LABEL,
     await_services,
     find_containers,
@@ -31,13 +31,13 @@ from netpolicy.services import (
     require_same_folder,
     service_of,
 )
-from netpolicy.status import reported_drift
-from netpolicy.upgrade import narrow_guard_mount
-from netpolicy.verify.reach import require_no_dns_leak
-from proxy.errors import SetupError
-from proxy.reports import Kind
-from proxy.settings import parse_endpoint
-from proxy.state import StateDir, write_public
+from egressgate.netpolicy.status import reported_drift
+from egressgate.netpolicy.upgrade import narrow_guard_mount
+from egressgate.netpolicy.verify.reach import require_no_dns_leak
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Kind
+from egressgate.proxy.common.state import StateDir, write_public
+from egressgate.proxy.server.settings import parse_endpoint
 
 _IF_PORT_IS_TAKEN = "If the admin port is taken, choose another with --admin."
 _GUARD_PATIENCE = 30

@@ -2,16 +2,16 @@
 
 import msgspec
 
-from netpolicy.admin import AdminClient
-from netpolicy.doors import with_doors
-from netpolicy.firewall import tools
-from netpolicy.firewall.backend import Tables, choose_backend
-from netpolicy.firewall.bridge import find_bridge
-from netpolicy.firewall.firewall import Firewall
-from netpolicy.firewall.rules import Fence
-from netpolicy.network import Network
-from proxy.errors import SetupError
-from proxy.reports import MAX_AGE, Drift, HeardReport, Kind
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.doors import with_doors
+from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall.backend import Tables, choose_backend
+from egressgate.netpolicy.firewall.bridge import find_bridge
+from egressgate.netpolicy.firewall.firewall import Firewall
+from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.netpolicy.network import Network
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import MAX_AGE, Drift, HeardReport, Kind
 
 
 def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:

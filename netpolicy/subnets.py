@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv4Network, ip_network
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from proxy.errors import SetupError
+from egressgate.proxy.common.errors import SetupError
 
 if TYPE_CHECKING:  # Offline commands use this module, and start without Docker's client library.
     import docker

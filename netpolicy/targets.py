@@ -6,21 +6,21 @@ from ipaddress import IPv4Network
 
 import docker
 
-from netpolicy import engine, installer, status
-from netpolicy.deployment import Deployment
-from netpolicy.doors import with_doors
-from netpolicy.firewall import tools
-from netpolicy.firewall.backend import Backend, Tables, choose_backend
-from netpolicy.firewall.firewall import Firewall, remove_rules
-from netpolicy.firewall.rules import Fence, parse_bridge
-from netpolicy.image import IMAGE
-from netpolicy.members import sandbox_drift
-from netpolicy.network import Network, default_bridge, find_network, plan_network
-from netpolicy.verify.reach import require_no_dns_leak
-from proxy.errors import SetupError
-from proxy.policy.destination import parse_address
-from proxy.reports import Drift, Kind
-from proxy.settings import Endpoint
+from egressgate.netpolicy import engine, installer, status
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.doors import with_doors
+from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall.backend import Backend, Tables, choose_backend
+from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
+from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
+from egressgate.netpolicy.image import IMAGE
+from egressgate.netpolicy.members import sandbox_drift
+from egressgate.netpolicy.network import Network, default_bridge, find_network, plan_network
+from egressgate.netpolicy.verify.reach import require_no_dns_leak
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.server.settings import Endpoint
 
 
 class Target(ABC):

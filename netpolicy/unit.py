@@ -3,9 +3,9 @@
 import sys
 from string import Template
 
-from netpolicy.firewall.backend import Tables
-from netpolicy.firewall.rules import Fence
-from netpolicy.shipped import shipped
+from egressgate.netpolicy.firewall.backend import Tables
+from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.netpolicy.shipped import shipped
 
 
 def render_unit(fence: Fence, tables: Tables) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from netpolicy.composition import GUARD
-from proxy.errors import SetupError
+from egressgate.netpolicy.composition import GUARD
+from egressgate.proxy.common.errors import SetupError
 
 _STATE, _FOLDER = "/state", "/guard"
 

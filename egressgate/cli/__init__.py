@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from egressgate import __version__
 from egressgate.cli.lazy import LazyCommands
-from proxy.errors import EgressError
+from egressgate.proxy.common.errors import EgressError
 
 # In the order of --help.
 COMMANDS = {

@@ -8,10 +8,10 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, parsed, takes
 from egressgate.cli.output import say, say_json, say_table
-from netpolicy.admin import AdminClient
-from netpolicy.deployment import Deployment
-from proxy.policy.destination import join_authority
-from proxy.units import parse_duration
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.proxy.common.units import parse_duration
+from egressgate.proxy.policy.destination import join_authority
 
 token_app = typer.Typer(help="Agents' identities.", no_args_is_help=True)
 approvals_app = typer.Typer(help="Requests that wait for a person.", no_args_is_help=True)

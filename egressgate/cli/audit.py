@@ -23,11 +23,11 @@ from egressgate.cli.options import (
 from egressgate.cli.output import say, say_json
 from egressgate.cli.records import describe
 from egressgate.cli.report import report
-from proxy.audit.chain import read_key
-from proxy.audit.tail import Filter, parse_since, tail_together
-from proxy.audit.verify import Report, verify_log
-from proxy.policy.decision import Verdict
-from proxy.text import plural
+from egressgate.proxy.audit.chain import read_key
+from egressgate.proxy.audit.tail import Filter, parse_since, tail_together
+from egressgate.proxy.audit.verify import Report, verify_log
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.policy.decision import Verdict
 
 app = typer.Typer(help="Read and check the audit log.", no_args_is_help=True)
 app.command()(report)

@@ -7,8 +7,8 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.output import say
-from proxy.backup import back_up
-from proxy.state import StateDir
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.server.backup import back_up
 
 
 def backup(
@@ -19,7 +19,7 @@ def backup(
     back_up(state, folder)
     say(("OK ", "green"), f"{folder} holds keys, so keep it private.")
     say(f"To restore it, stop the proxy and put it in the place of {state.path}.")
-    if running := state.whereabouts():
+    if running := state.runtime_info():
         if running.audit_log:
             say(("Not in it: ", "yellow"), f"the audit log, which is at {running.audit_log}.")
         if running.shared_store:

@@ -12,11 +12,11 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
-from proxy.policy.problems import PolicyError, Problem
-from proxy.review import schema as model
-from proxy.review.lint import lint
-from proxy.settings import Settings
-from proxy.text import inert, plural
+from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.policy.load.problems import PolicyError, Problem
+from egressgate.proxy.review import schema as model
+from egressgate.proxy.review.lint import lint
+from egressgate.proxy.server.settings import Settings
 
 _MOST_OF_A_KIND = 20
 
@@ -82,6 +82,6 @@ def _annotate(remarks: list[tuple[str, str, Problem]]) -> None:
 
 def _annotation(level: str, code: str, problem: Problem) -> str:
     """Escaped so that a policy's text cannot become a workflow command."""
-    file, message = (inert(text).replace("%", "%25") for text in (problem.file, problem.message))
+    file, message = (escape_controls(text).replace("%", "%25") for text in (problem.file, problem.message))
     line = f",line={problem.line}" if problem.line else ""
     return f"::{level} file={file.replace(':', '%3A').replace(',', '%2C')}{line},title=egressgate {code}::{message}"

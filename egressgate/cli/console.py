@@ -7,9 +7,9 @@ from urllib.parse import quote
 import typer
 
 from egressgate.cli import options
-from netpolicy.deployment import Deployment
-from proxy.errors import SetupError
-from proxy.state import read_token
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import read_token
 
 
 def console(

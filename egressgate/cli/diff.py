@@ -11,18 +11,18 @@ from egressgate.cli import options
 from egressgate.cli.logs import reading
 from egressgate.cli.options import Json, OnlyAgent, Since, parsed, takes
 from egressgate.cli.output import say, say_json
-from proxy.audit.tail import Filter, parse_since
-from proxy.errors import SetupError
-from proxy.policy.decision import Decision
-from proxy.policy.loader import load_policy
-from proxy.policy.policy import Policy
-from proxy.policy.problems import PolicyError
-from proxy.review import diff as meaning
-from proxy.review.history import Committed
-from proxy.review.replay import Replay, replay
-from proxy.review.shifts import Direction
-from proxy.settings import Settings
-from proxy.text import plural
+from egressgate.proxy.audit.tail import Filter, parse_since
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.load.loader import load_policy
+from egressgate.proxy.policy.load.problems import PolicyError
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review import diff as meaning
+from egressgate.proxy.review.history import Committed
+from egressgate.proxy.review.replay import Replay, replay
+from egressgate.proxy.review.shifts import Direction
+from egressgate.proxy.server.settings import Settings
 
 _LABELS = {
     Direction.WIDER: ("WIDER     ", "bold red"),

@@ -8,12 +8,12 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
-from netpolicy.deployment import Deployment
-from netpolicy.findings import Status
-from netpolicy.preflight.checks import examine
-from netpolicy.subnets import parse_subnet
-from proxy.errors import SetupError
-from proxy.gate.secret_sources import load_sources
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.findings import Status
+from egressgate.netpolicy.preflight.checks import examine
+from egressgate.netpolicy.subnets import parse_subnet
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.secrets.sources import load_sources
 
 _STYLES = {Status.OK: "green", Status.WARN: "yellow", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
 _STATUS_WIDTH = max(map(len, Status)) + 2

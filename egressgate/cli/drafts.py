@@ -11,12 +11,12 @@ import typer
 from egressgate.cli.logs import given_logs, reading
 from egressgate.cli.options import Json, OnlyAgent, PolicyFile, Since, optional_policy, parsed, takes
 from egressgate.cli.output import say_json
-from proxy.audit.tail import Filter, parse_since
-from proxy.policy.policy import Policy
-from proxy.review import learn as learning
-from proxy.review.draft import Draft
-from proxy.review.imports.formats import Format, import_file
-from proxy.text import plural
+from egressgate.proxy.audit.tail import Filter, parse_since
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review import learn as learning
+from egressgate.proxy.review.draft import Draft
+from egressgate.proxy.review.imports.formats import Format, import_file
 
 
 @takes(given_logs)

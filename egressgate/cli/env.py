@@ -7,14 +7,14 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.options import Json, parsed, takes
-from netpolicy.clients.discovery import find_needs, find_proxy, kit_folder
-from netpolicy.clients.forms import Form, render
-from netpolicy.clients.kit import MOUNT_POINT, Kit
-from netpolicy.deployment import Deployment
-from proxy.errors import SetupError
-from proxy.policy.agents import parse_agent
-from proxy.policy.destination import parse_destination
-from proxy.settings import Endpoint
+from egressgate.netpolicy.clients.discovery import find_needs, find_proxy, kit_folder
+from egressgate.netpolicy.clients.forms import Form, render
+from egressgate.netpolicy.clients.kit import MOUNT_POINT, Kit
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.agents import parse_agent
+from egressgate.proxy.policy.destination import parse_destination
+from egressgate.proxy.server.settings import Endpoint
 
 
 @takes(options.deployment)

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from egressgate.cli.options import AuditLogFile, StateFolder, read_settings
-from proxy.review.traffic import Traffic
-from proxy.state import StateDir
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.review.traffic import Traffic
 
 Logs = Annotated[
     list[str] | None, typer.Argument(metavar="[LOG]...", help="Default: the log of the proxy that runs here.")
@@ -21,7 +21,7 @@ Logs = Annotated[
 
 def locate(log: str | None, state_dir: str | None) -> Path:
     settings = read_settings(audit_log=log, state_dir=state_dir)
-    if not log and (running := StateDir(settings.state_dir).whereabouts()) and running.audit_log:
+    if not log and (running := StateDir(settings.state_dir).runtime_info()) and running.audit_log:
         return Path(running.audit_log)
     return settings.audit_path
 

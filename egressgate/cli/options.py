@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from netpolicy.deployment import Deployment
-from proxy.errors import SetupError
-from proxy.policy.decision import Reason
-from proxy.policy.policy import Policy
-from proxy.settings import SPECS, Settings, flag, variable
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.server.settings import SPECS, Settings, flag, variable
 
 
 def setting(name: str, panel: str | None = None) -> Any:

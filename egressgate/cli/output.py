@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from proxy.text import inert
+from egressgate.proxy.common.text import escape_controls
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -29,7 +29,9 @@ def _terminal() -> "Console | None":
 
 def say(*parts: str | tuple[str, str]) -> None:
     """Print one line from plain parts and (text, style) parts."""
-    styled = [(inert(part), "") if isinstance(part, str) else (inert(part[0]), part[1]) for part in parts]
+    styled = [
+        (escape_controls(part), "") if isinstance(part, str) else (escape_controls(part[0]), part[1]) for part in parts
+    ]
     if terminal := _terminal():
         from rich.text import Text
 
@@ -41,7 +43,7 @@ def say(*parts: str | tuple[str, str]) -> None:
 def say_table(columns: Sequence[str], rows: Sequence[Mapping[str, object]], if_empty: str) -> None:
     cells = [
         [column.upper() for column in columns],
-        *([inert(str(row.get(column) or "-")) for column in columns] for row in rows),
+        *([escape_controls(str(row.get(column) or "-")) for column in columns] for row in rows),
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells if rows else [[if_empty]]:
@@ -54,5 +56,4 @@ def say_json(value: object) -> None:
 
 def log_to_stderr() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
-    for package in ("proxy", "netpolicy"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("egressgate").setLevel(logging.INFO)

@@ -15,14 +15,14 @@ from egressgate.cli.options import (
     takes,
 )
 from egressgate.cli.output import VERDICT_STYLES, say, say_json
-from netpolicy.composition import COMPOSE_FILE
-from netpolicy.deployment import Deployment
-from netpolicy.subnets import parse_subnet
-from proxy.errors import SetupError
-from proxy.policy.decision import Decision, Reason
-from proxy.policy.destination import Malformed
-from proxy.settings import Settings
-from proxy.units import parse_time
+from egressgate.netpolicy.composition import COMPOSE_FILE
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.subnets import parse_subnet
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.units import parse_time
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.server.settings import Settings
 
 
 @takes(options.deployment)
@@ -39,7 +39,9 @@ def init(
         _write_starter(path)
         say(f"Wrote {path}. List the hosts that sandboxes need under `allow`, then run `egressgate serve` or `up`.")
     if compose:
-        from netpolicy.stack import init_compose  # Here, so that the rest starts without Docker's client library.
+        from egressgate.netpolicy.stack import (
+            init_compose,  # Here, so that the rest starts without Docker's client library.
+        )
 
         say(f"Wrote {', '.join(init_compose(deployment, parsed('--subnet', parse_subnet, subnet)))}.")
         say(f"Give each sandbox the `extends` and `depends_on` of egressgate-example in {COMPOSE_FILE}. Then run:")

@@ -1,9 +1,9 @@
 """An audit record as one line for people. The log may be anyone's file, so no field's type is assumed."""
 
 from egressgate.cli.output import VERDICT_STYLES
-from proxy.audit.chain import Record
-from proxy.policy.destination import join_authority
-from proxy.units import format_size
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy.destination import join_authority
 
 type Part = tuple[str, str]
 

@@ -11,11 +11,11 @@ import typer
 from egressgate.cli.logs import given_logs, reading
 from egressgate.cli.options import Json, OnlyAgent, OnlyReason, PolicyFile, Since, optional_policy, parsed, takes
 from egressgate.cli.output import say, say_json, say_table
-from proxy.audit.tail import Filter, parse_since
-from proxy.review import report as reporting
-from proxy.review.report import By, Report
-from proxy.text import inert, plural
-from proxy.units import format_size
+from egressgate.proxy.audit.tail import Filter, parse_since
+from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.review import report as reporting
+from egressgate.proxy.review.report import By, Report
 
 _TITLES = {
     "agents": "Agents",
@@ -84,4 +84,4 @@ def _cell(value: str | int | None) -> str | int | None:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + inert(value)
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + escape_controls(value)

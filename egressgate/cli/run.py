@@ -14,12 +14,12 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.options import parsed
-from netpolicy.sandbox.hardening import Limits
-from netpolicy.sandbox.output import Output
-from netpolicy.sandbox.sandbox import DEFAULT_IMAGE, OutputLost, Sandbox, SandboxResult
-from proxy.errors import EgressError, SetupError
-from proxy.text import inert
-from proxy.units import format_size, parse_duration
+from egressgate.netpolicy.sandbox.hardening import Limits
+from egressgate.netpolicy.sandbox.output import Output
+from egressgate.netpolicy.sandbox.sandbox import DEFAULT_IMAGE, OutputLost, Sandbox, SandboxResult
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.units import format_size, parse_duration
 
 OWN_FAILURE = 125
 _DEFAULTS = Limits()
@@ -109,7 +109,7 @@ def _binary(stream: TextIO | None) -> BinaryIO:
 
 def _say(lines: Iterable[str], stderr: BinaryIO, seconds: float) -> bool:
     """Return whether the lines were written in time. `print` could wait for ever."""
-    text = "".join(f"{inert(line)}\n" for line in lines)
+    text = "".join(f"{escape_controls(line)}\n" for line in lines)
     output = Output()
     if text:
         output.write("standard error", stderr, text.encode(locale.getpreferredencoding(), "backslashreplace"))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from egressgate.cli.options import setting
 from egressgate.cli.output import log_to_stderr
-from proxy.settings import SPECS, Settings, Spec
+from egressgate.proxy.server.settings import SPECS, Settings, Spec
 
 
 def serve(**given: str | bool | list[str] | None) -> None:
@@ -17,19 +17,19 @@ def serve(**given: str | bool | list[str] | None) -> None:
     # Here, so that the other commands start without mitmproxy.
     import asyncio
 
-    from proxy import server
+    from egressgate.proxy.server import server
 
     asyncio.run(server.serve(settings))
 
 
 def addon_path() -> None:
     """Print the addon's path, for `mitmdump -s`."""
-    print(files("proxy") / "script" / "egressgate_addon.py")
+    print(files("egressgate.proxy") / "script" / "egressgate_addon.py")
 
 
 def new_ca() -> None:
     """Print a new CA with its private key, for the --ca-key-file of replicas."""
-    from proxy.addon.ca import make_authority
+    from egressgate.proxy.addon.ca import make_authority
 
     print(make_authority().decode(), end="")
 

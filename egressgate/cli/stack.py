@@ -10,14 +10,14 @@ from egressgate.cli import options
 from egressgate.cli.doctor import require_fit
 from egressgate.cli.options import Json, Runtime, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
-from netpolicy import dashboards, stack
-from netpolicy.deployment import Deployment
-from netpolicy.image import DEFAULT_BASE
-from netpolicy.subnets import parse_subnet
-from netpolicy.verify import verify as proof
-from netpolicy.verify.rows import Outcome, as_junit
-from proxy.errors import SetupError
-from proxy.settings import parse_endpoint
+from egressgate.netpolicy import dashboards, stack
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.image import DEFAULT_BASE
+from egressgate.netpolicy.subnets import parse_subnet
+from egressgate.netpolicy.verify import verify as proof
+from egressgate.netpolicy.verify.rows import Outcome, as_junit
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.server.settings import parse_endpoint
 
 _STYLES = {Outcome.PASS: "green", Outcome.FAIL: "bold red", Outcome.INCONCLUSIVE: "yellow"}
 

@@ -4,19 +4,19 @@ from contextlib import suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 
-from netpolicy import subnets
-from netpolicy.admin import NoAnswer
-from netpolicy.clients.forms import Form, render
-from netpolicy.clients.kit import Kit, ask_needs
-from netpolicy.composition import Stack
-from netpolicy.deployment import Deployment
-from netpolicy.network import PROXY_PORT
-from proxy.certificates import OPERATORS_ROOTS
-from proxy.errors import SetupError
-from proxy.policy.destination import parse_address
-from proxy.policy.needs import Needs, needs_of
-from proxy.settings import Endpoint, parse_endpoint
-from proxy.state import StateDir, write_public
+from egressgate.netpolicy import subnets
+from egressgate.netpolicy.admin import NoAnswer
+from egressgate.netpolicy.clients.forms import Form, render
+from egressgate.netpolicy.clients.kit import Kit, ask_needs
+from egressgate.netpolicy.composition import Stack
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.network import PROXY_PORT
+from egressgate.proxy.common.certificates import OPERATORS_ROOTS
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir, write_public
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.policy.needs import Needs, needs_of
+from egressgate.proxy.server.settings import Endpoint, parse_endpoint
 
 _COMPOSE_VARIABLES = "sandbox.env"
 
@@ -27,7 +27,7 @@ def kit_folder(state: StateDir, agent: str | None = None) -> Path:
 
 
 def find_proxy(deployment: Deployment) -> Endpoint:
-    if running := deployment.state.whereabouts():
+    if running := deployment.state.runtime_info():
         listening = parse_endpoint(running.listen)
         return Endpoint("127.0.0.1", listening.port) if parse_address(listening.host).is_unspecified else listening
     return _proxy_of(deployment.stack) if deployment.stack else deployment.settings.listen

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, Kit
+from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, Kit
 
 
 class Form(StrEnum):

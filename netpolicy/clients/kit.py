@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from netpolicy.admin import AdminClient
-from netpolicy.clients.truststore import trust_store
-from proxy.certificates import split_bundle
-from proxy.errors import SetupError
-from proxy.policy.needs import Needs
-from proxy.settings import Endpoint
-from proxy.state import write_public
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.clients.truststore import trust_store
+from egressgate.proxy.common.certificates import split_bundle
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import write_public
+from egressgate.proxy.policy.needs import Needs
+from egressgate.proxy.server.settings import Endpoint
 
 MOUNT_POINT = PurePath("/etc/egressgate")
 APT_FILE, APT_MOUNT_POINT = "apt.conf", PurePath("/etc/apt/apt.conf.d/90egressgate")

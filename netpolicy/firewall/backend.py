@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
-from netpolicy.firewall import tools
-from netpolicy.firewall.restore import Restore
-from netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed
-from proxy.errors import SetupError
+from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall.restore import Restore
+from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed
+from egressgate.proxy.common.errors import SetupError
 
 
 class Tables(StrEnum):
@@ -37,7 +37,7 @@ def choose_backend(tables: Tables) -> Backend:
     if tables is Tables.AUTO:
         tables = _tables_in_use()
     if tables is Tables.LEGACY and find_spec("iptc"):
-        from netpolicy.firewall.libiptc import Libiptc
+        from egressgate.netpolicy.firewall.libiptc import Libiptc
 
         return Libiptc()
     return Restore(tables)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from netpolicy.firewall import tools
-from netpolicy.firewall.rules import Family
-from proxy.errors import SetupError
-from proxy.reports import Drift, Kind
+from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall.rules import Family
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Drift, Kind
 
 HOST_WIDE = Path("/proc/sys/net/bridge")
 """The switches for all bridges. The folder exists only while the kernel has br_netfilter."""

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from netpolicy.firewall.backend import Backend
-from netpolicy.firewall.bridge import Bridge, find_bridge
-from netpolicy.firewall.rules import Family, Fence, Installed
-from proxy.errors import SetupError
-from proxy.reports import Drift, Kind
+from egressgate.netpolicy.firewall.backend import Backend
+from egressgate.netpolicy.firewall.bridge import Bridge, find_bridge
+from egressgate.netpolicy.firewall.rules import Family, Fence, Installed
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Drift, Kind
 
 
 def families() -> list[Family]:

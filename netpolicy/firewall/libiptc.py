@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, Rule, chain_name, hook
-from proxy.errors import SetupError
+from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, Rule, chain_name, hook
+from egressgate.proxy.common.errors import SetupError
 
 with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
     import iptc

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from netpolicy.firewall import tools
-from netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, chain_name, hook
+from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, chain_name, hook
 
 _SAVED_RULE = re.compile(r"^\[(\d+):\d+\] -A (\S+) ?(.*)$", re.MULTILINE)
 _PORT_MATCH = re.compile(r" -m (?:tcp|udp) --[sd]port \d+")

@@ -8,9 +8,9 @@ from ipaddress import ip_network
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.errors import SetupError
-from proxy.policy.destination import Address, join_authority
-from proxy.reports import Drift, Kind
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.policy.destination import Address, join_authority
 
 CHAIN_PREFIX = "EGRESSGATE-"
 DNS_PORT = 53

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from proxy.errors import SetupError
+from egressgate.proxy.common.errors import SetupError
 
 _NET_ADMIN = 12
 

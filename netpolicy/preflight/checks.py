@@ -9,19 +9,19 @@ from typing import Any
 
 import docker
 
-from netpolicy import engine, status
-from netpolicy.compose import Compose
-from netpolicy.composition import COMPOSE_FILE, GUARD, PROXY, Stack
-from netpolicy.deployment import Deployment
-from netpolicy.findings import Caveat, Finding, Status, Unfit
-from netpolicy.network import find_network
-from netpolicy.plan import plan_stack
-from netpolicy.preflight import files, machine
-from netpolicy.proxy_container import ProxyContainer
-from netpolicy.services import find_containers, is_healthy, require_same_folder, service_of
-from netpolicy.upgrade import narrowed_guard_mount
-from proxy.errors import EgressError
-from proxy.settings import parse_endpoint
+from egressgate.netpolicy import engine, status
+from egressgate.netpolicy.compose import Compose
+from egressgate.netpolicy.composition import COMPOSE_FILE, GUARD, PROXY, Stack
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.findings import Caveat, Finding, Status, Unfit
+from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.plan import plan_stack
+from egressgate.netpolicy.preflight import files, machine
+from egressgate.netpolicy.proxy_container import ProxyContainer
+from egressgate.netpolicy.services import find_containers, is_healthy, require_same_folder, service_of
+from egressgate.netpolicy.upgrade import narrowed_guard_mount
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.server.settings import parse_endpoint
 
 
 def examine(

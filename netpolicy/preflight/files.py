@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Protocol
 
-from netpolicy.composition import COMPOSE_FILE, SETTINGS_FILE
-from netpolicy.findings import Caveat, Unfit
-from netpolicy.plan import proxy_user
-from netpolicy.proxy_container import HostFile, ProxyContainer
-from netpolicy.sandbox.users import User
-from proxy.errors import SetupError
-from proxy.policy.problems import PolicyError, Problem
-from proxy.settings import Settings
-from proxy.state import StateDir, read_token
+from egressgate.netpolicy.composition import COMPOSE_FILE, SETTINGS_FILE
+from egressgate.netpolicy.findings import Caveat, Unfit
+from egressgate.netpolicy.plan import proxy_user
+from egressgate.netpolicy.proxy_container import HostFile, ProxyContainer
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir, read_token
+from egressgate.proxy.policy.load.problems import PolicyError, Problem
+from egressgate.proxy.server.settings import Settings
 
 _READ, _WRITE, _ENTER = 4, 2, 1
 

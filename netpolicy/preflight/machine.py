@@ -12,13 +12,13 @@ from typing import Any
 import docker
 from docker.utils import version_lt
 
-from netpolicy import engine
-from netpolicy.findings import Caveat, Unfit
-from netpolicy.firewall import tools
-from netpolicy.firewall.backend import Tables, choose_backend
-from netpolicy.firewall.bridge import HOST_WIDE, LOAD_MODULE
-from proxy.errors import SetupError
-from proxy.settings import Endpoint
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.findings import Caveat, Unfit
+from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall.backend import Tables, choose_backend
+from egressgate.netpolicy.firewall.bridge import HOST_WIDE, LOAD_MODULE
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.server.settings import Endpoint
 
 _OLDEST_API = "1.41"  # Docker 20.10, the first with host-gateway.
 _SELINUX_MODE = Path("/sys/fs/selinux/enforce")

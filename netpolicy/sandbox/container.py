@@ -16,10 +16,10 @@ import requests
 from docker.utils.socket import STDERR, frames_iter
 from msgspec import Struct
 
-from netpolicy import engine
-from netpolicy.network import Network
-from netpolicy.sandbox.reaper import if_orphaned
-from proxy.errors import SetupError
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.proxy.common.errors import SetupError
 
 type Sink = Callable[[bytes], object]
 """Takes a container's output. It must not wait once the container has ended; `output.Stream` does not."""

@@ -11,14 +11,14 @@ from typing import Any
 import docker
 import msgspec
 
-from netpolicy.admin import AdminClient, NotFound, NotListening
-from netpolicy.composition import FILES
-from netpolicy.deployment import Deployment
-from netpolicy.sandbox.protection import Protection
-from proxy.errors import EgressError, SetupError
-from proxy.governing import Governing, Kind, Trace, this_machine, trace, trace_state
-from proxy.settings import Endpoint
-from proxy.state import StateDir
+from egressgate.netpolicy.admin import AdminClient, NotFound, NotListening
+from egressgate.netpolicy.composition import FILES
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.governing import Governing, Kind, Trace, this_machine, trace, trace_state
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.server.settings import Endpoint
 
 _STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
 _STACK_STATE, _STACK_ADMIN = PurePath("/state"), "9128/tcp"

@@ -5,10 +5,10 @@ from typing import Any
 from docker.types import LogConfig, Ulimit
 from msgspec import Struct
 
-from netpolicy.clients.kit import proxy_variables
-from netpolicy.network import Network
-from netpolicy.sandbox.users import User
-from netpolicy.shipped import shipped
+from egressgate.netpolicy.clients.kit import proxy_variables
+from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.netpolicy.shipped import shipped
 
 HOME = "/home/sandbox"
 

@@ -8,15 +8,15 @@ from pathlib import Path, PurePath
 
 from docker.types import Mount
 
-from netpolicy.admin import AdminClient, Conflict, Unsupported
-from netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit, ask_needs
-from netpolicy.network import Network
-from netpolicy.sandbox.container import AddressTaken
-from netpolicy.sandbox.hardening import HOME
-from netpolicy.sandbox.reaper import if_orphaned
-from proxy.errors import SetupError
-from proxy.settings import parse_endpoint
-from proxy.state import write_public
+from egressgate.netpolicy.admin import AdminClient, Conflict, Unsupported
+from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit, ask_needs
+from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.sandbox.container import AddressTaken
+from egressgate.netpolicy.sandbox.hardening import HOME
+from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import write_public
+from egressgate.proxy.server.settings import parse_endpoint
 
 _PASSWD = "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{home}:/bin/sh\n"
 _TIME_TO_START_AND_STOP = 120

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import docker.errors
 
-from netpolicy.sandbox.credentials import KIT_PREFIX
-from netpolicy.sandbox.reaper import if_orphaned
-from proxy.errors import SetupError
+from egressgate.netpolicy.sandbox.credentials import KIT_PREFIX
+from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.proxy.common.errors import SetupError
 
 
 def in_a_private_folder[T](attempt: Callable[[Path], T]) -> T:

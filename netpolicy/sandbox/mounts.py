@@ -10,13 +10,13 @@ import docker.errors
 from docker.types import Mount
 from msgspec import Struct
 
-from netpolicy import engine
-from netpolicy.sandbox.credentials import danger_of, is_credential
-from netpolicy.sandbox.protection import Protection
-from netpolicy.sandbox.users import User
-from proxy.errors import SetupError
-from proxy.governing import inode_of
-from proxy.state import ADMIN_TOKEN, StateDir
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.sandbox.credentials import danger_of, is_credential
+from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.governing import inode_of
+from egressgate.proxy.common.state import ADMIN_TOKEN, StateDir
 
 WORKSPACE = "/workspace"
 OUTPUT = "/output"
@@ -73,7 +73,7 @@ def mounts_for(share: Share, user: User, protection: Protection) -> list[Mount]:
         _require_safe_to_write(folder, user, protection)
     hidden = {_inside(folder, name) for name in share.hidden}
     dangers, states = _survey(folder, hidden, protection)
-    if share.writable and (used := [state for state in states if StateDir(state).whereabouts()]):
+    if share.writable and (used := [state for state in states if StateDir(state).runtime_info()]):
         raise _could_change(folder, str(used[0]))
     hidden |= states
     if dangers:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.governing import Inode, Kind, Trace, inode_of
+from egressgate.proxy.common.governing import Inode, Kind, Trace, inode_of
 
 
 class Conflict(NamedTuple):

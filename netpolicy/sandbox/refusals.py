@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from proxy.policy.destination import join_authority
-from proxy.policy.suggestion import explanation, suggestion
+from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.suggestion import explanation, suggestion
 
 
 class Refusal(Struct, frozen=True):

@@ -13,22 +13,22 @@ from typing import Any, BinaryIO, NamedTuple
 import docker
 import docker.errors
 
-from netpolicy import engine
-from netpolicy.deployment import Deployment
-from netpolicy.network import Network, find_network
-from netpolicy.sandbox import mounts
-from netpolicy.sandbox.container import Ending, at_a_free_address, is_running, new_name, started
-from netpolicy.sandbox.governors import learn_protection
-from netpolicy.sandbox.hardening import HOME, Limits, hardened
-from netpolicy.sandbox.identity import identity, kit_mounts, usual_principal
-from netpolicy.sandbox.kit_folder import in_a_private_folder
-from netpolicy.sandbox.output import Loss, Output, Stream
-from netpolicy.sandbox.protection import Protection
-from netpolicy.sandbox.refusals import Refusal, summarise
-from netpolicy.sandbox.users import unprivileged_user
-from netpolicy.status import network_drift
-from proxy.errors import SetupError
-from proxy.units import parse_size
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.network import Network, find_network
+from egressgate.netpolicy.sandbox import mounts
+from egressgate.netpolicy.sandbox.container import Ending, at_a_free_address, is_running, new_name, started
+from egressgate.netpolicy.sandbox.governors import learn_protection
+from egressgate.netpolicy.sandbox.hardening import HOME, Limits, hardened
+from egressgate.netpolicy.sandbox.identity import identity, kit_mounts, usual_principal
+from egressgate.netpolicy.sandbox.kit_folder import in_a_private_folder
+from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
+from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.refusals import Refusal, summarise
+from egressgate.netpolicy.sandbox.users import unprivileged_user
+from egressgate.netpolicy.status import network_drift
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.units import parse_size
 
 type StrPath = str | os.PathLike[str]
 

@@ -11,11 +11,11 @@ from typing import Any
 import docker
 from docker.utils import version_lt
 
-from netpolicy import engine
-from netpolicy.network import Network, lookup, outside_name
-from netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
-from netpolicy.verify.launch import launched, probe_options
-from proxy.settings import Endpoint
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.network import Network, lookup, outside_name
+from egressgate.netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
+from egressgate.netpolicy.verify.launch import launched, probe_options
+from egressgate.proxy.server.settings import Endpoint
 
 # Reserved for documentation, so it is nobody's. It is dialled only once the host routes it to the canary.
 _OUTSIDE = IPv4Network("198.51.100.0/24")

@@ -4,12 +4,12 @@ from typing import Any
 
 import docker
 
-from netpolicy.image import IMAGE
-from netpolicy.sandbox import hardening
-from netpolicy.sandbox.container import started
-from netpolicy.verify.launch import launched, probe_options
-from netpolicy.verify.rows import Row, row
-from proxy.units import format_size
+from egressgate.netpolicy.image import IMAGE
+from egressgate.netpolicy.sandbox import hardening
+from egressgate.netpolicy.sandbox.container import started
+from egressgate.netpolicy.verify.launch import launched, probe_options
+from egressgate.netpolicy.verify.rows import Row, row
+from egressgate.proxy.common.units import format_size
 
 LIMITS = hardening.Limits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
 _OVERSTAY = 30

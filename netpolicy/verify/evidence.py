@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
-from netpolicy.subnets import parse_routes
-from netpolicy.verify.rows import Outcome, Row, row
-from proxy.settings import Endpoint
+from egressgate.netpolicy.subnets import parse_routes
+from egressgate.netpolicy.verify.rows import Outcome, Row, row
+from egressgate.proxy.server.settings import Endpoint
 
 CONTROL_PORT, SANDBOX_PORT = 7, 9
 # Only ever judged, by the policy and against a routing table. No packet is sent to them.

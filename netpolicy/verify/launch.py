@@ -11,12 +11,12 @@ from typing import Any
 import docker
 import docker.errors
 
-from netpolicy.image import IMAGE
-from netpolicy.network import Network
-from netpolicy.sandbox import hardening
-from netpolicy.sandbox.container import Running, at_a_free_address, started
-from netpolicy.sandbox.users import NOBODY_IN_PARTICULAR
-from proxy.errors import SetupError
+from egressgate.netpolicy.image import IMAGE
+from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.sandbox import hardening
+from egressgate.netpolicy.sandbox.container import Running, at_a_free_address, started
+from egressgate.netpolicy.sandbox.users import NOBODY_IN_PARTICULAR
+from egressgate.proxy.common.errors import SetupError
 
 _LIFETIME = 120
 _PATIENCE = 45

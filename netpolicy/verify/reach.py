@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import docker
 
-from netpolicy.admin import AdminClient
-from netpolicy.network import Network
-from netpolicy.verify.canaries import Trial
-from netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, Knocks, leaks_dns
-from netpolicy.verify.rows import Row
-from proxy.errors import SetupError
-from proxy.settings import Endpoint
+from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.verify.canaries import Trial
+from egressgate.netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, Knocks, leaks_dns
+from egressgate.netpolicy.verify.rows import Row
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.server.settings import Endpoint
 
 _ADMIN_PORT = 9128
 _AGENT = "egressgate-verify"

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from msgspec import Struct
 
-from proxy.text import inert
+from egressgate.proxy.common.text import escape_controls
 
 
 class Outcome(StrEnum):
@@ -33,8 +33,8 @@ def as_junit(rows: list[Row]) -> bytes:
     counts = {f"{tag}s": str(sum(row.outcome is outcome for row in rows)) for outcome, tag in tags.items()}
     suite = ElementTree.Element("testsuite", {"name": "egressgate verify", "tests": str(len(rows)), **counts})
     for row in rows:
-        case = ElementTree.SubElement(suite, "testcase", classname="containment", name=inert(row.name))
+        case = ElementTree.SubElement(suite, "testcase", classname="containment", name=escape_controls(row.name))
         if row.outcome in tags:
-            ElementTree.SubElement(case, tags[row.outcome], message=inert(row.detail))
+            ElementTree.SubElement(case, tags[row.outcome], message=escape_controls(row.detail))
     document: bytes = ElementTree.tostring(suite, "utf-8", xml_declaration=True)
     return document

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from netpolicy import engine
-from netpolicy.deployment import Deployment
-from netpolicy.members import sandbox_drift
-from netpolicy.network import find_network
-from netpolicy.status import network_drift
-from netpolicy.verify.confinement import check_confinement
-from netpolicy.verify.reach import check_reach
-from netpolicy.verify.rows import Row, row
-from proxy.errors import SetupError
-from proxy.settings import Endpoint
+from egressgate.netpolicy import engine
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.members import sandbox_drift
+from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.status import network_drift
+from egressgate.netpolicy.verify.confinement import check_confinement
+from egressgate.netpolicy.verify.reach import check_reach
+from egressgate.netpolicy.verify.rows import Row, row
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.server.settings import Endpoint
 
 
 def verify(deployment: Deployment, runtime: str | None = None, extra: Sequence[Endpoint] = ()) -> list[Row]:

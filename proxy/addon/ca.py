@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
-from proxy.certificates import OPERATORS_ROOTS, split_bundle
-from proxy.errors import SetupError
-from proxy.state import StateDir, ensure_secret, write_public
+from egressgate.proxy.common.certificates import OPERATORS_ROOTS, split_bundle
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir, ensure_secret, write_public
 
 _LIFETIME = timedelta(days=3650)
 _PEM = serialization.Encoding.PEM

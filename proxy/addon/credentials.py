@@ -5,10 +5,10 @@ from urllib.parse import quote, quote_plus
 
 from mitmproxy import http
 
-from proxy.gate.connection import Permit
-from proxy.policy.request import encode
-from proxy.policy.stripping import Stripper
-from proxy.policy.terms import Credential
+from egressgate.proxy.gate.connection import Permit
+from egressgate.proxy.policy.stripping import Stripper
+from egressgate.proxy.policy.targets import encode
+from egressgate.proxy.policy.terms import Credential
 
 _REDACTED = b"REDACTED"
 

@@ -6,17 +6,17 @@ from weakref import WeakKeyDictionary
 
 from mitmproxy import http, tcp, tls
 
-from proxy.addon.credentials import Injection
-from proxy.gate import complaints
-from proxy.gate.connection import Connection, Permit, Request
-from proxy.gate.gate import Gate
-from proxy.gate.refusal import Refused, http_answer, is_challenge
-from proxy.gate.upstream import UpstreamError
-from proxy.policy.calls import Call
-from proxy.policy.decision import Reason
-from proxy.policy.destination import Destination, join_authority, parse_host
-from proxy.policy.request import decode
-from proxy.text import printable
+from egressgate.proxy.addon.credentials import Injection
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.connection import Connection, Permit, Request
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.refusal import Refused, http_answer, is_challenge
+from egressgate.proxy.net.upstream import UpstreamError
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Destination, join_authority, parse_host
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.targets import decode
 
 _FOR_THE_PROXY = ("Proxy-Authorization", "Proxy-Connection")
 _ONLY_IN_A_HEAD = ("Host", "Content-Length", "Transfer-Encoding", "Connection", "Upgrade", *_FOR_THE_PROXY)
@@ -87,7 +87,7 @@ class Enforcer:
         """Some origins merge trailers into the head, so they may hold nothing that the head was judged by."""
         if trailers := flow.request.trailers:
             for name in list(trailers):
-                if name.title() in _ONLY_IN_A_HEAD or Call("", "", [(name, "")]).overrides:
+                if name.title() in _ONLY_IN_A_HEAD or HttpRequest("", "", [(name, "")]).overrides:
                     trailers.pop(name, None)
             if injection := self.allowed[flow].injection:
                 injection.strip(trailers)
@@ -95,7 +95,7 @@ class Enforcer:
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         assert flow.response
         if flow.response.status_code == 101 and not (_is_websocket(flow.request) and _is_websocket(flow.response)):
-            raise self._gate.reject(self._connection, complaints.NOT_WEB)
+            raise self._gate.reject(self._connection, denials.NOT_WEB)
         if (allowed := self.allowed.get(flow)) and allowed.to_upstream:
             flow.request.headers.pop("Proxy-Authorization", None)
             if flow.response.status_code == 407 or "X-Squid-Error" in flow.response.headers:
@@ -125,7 +125,7 @@ class Enforcer:
         return Request(
             Destination(parse_host(request.host), request.port),
             method,
-            Call(method, request.path, headers),
+            HttpRequest(method, request.path, headers),
             authorities,
             authorization=request.headers.get("Proxy-Authorization"),
             in_tunnel=self._in_tunnel,

@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 from mitmproxy import http
 
-from proxy.gate.refusal import http_answer
-from proxy.policy.decision import Decision
-from proxy.policy.destination import Malformed, parse_destination, recordable_host
-from proxy.policy.request import decode, encode, parse_request_line, parse_url
+from egressgate.proxy.gate.refusal import http_answer
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.destination import Malformed, parse_destination, recordable_host
+from egressgate.proxy.policy.targets import decode, encode, parse_request_line, parse_url
 
 # No folded lines, and no control character that an origin might take for the end of one.
 _HEADER = re.compile(rb"([!#$%&'*+.^_`|~0-9A-Za-z-]+):([^\x00-\x08\x0a-\x1f\x7f]*)")

@@ -13,14 +13,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Route
 
-from proxy.admin import auth
-from proxy.audit.chain import Record
-from proxy.audit.feed import KEPT
-from proxy.gate.recorder import Recorder
-from proxy.store.database import StoreError
-from proxy.store.store import Store
-from proxy.store.writer import Overtaken
-from proxy.units import parse_count
+from egressgate.proxy.admin import auth
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.audit.feed import KEPT
+from egressgate.proxy.common.units import parse_count
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.store.database import StoreError
+from egressgate.proxy.store.store import Store
+from egressgate.proxy.store.writer import Overtaken
 
 _RECORDED_AT_ONCE = 256
 

@@ -13,23 +13,23 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
-from proxy.admin import auth
-from proxy.admin.actions import Actions, UrgentRoute, checked, read_body, read_limit
-from proxy.admin.browsers import is_cross_site
-from proxy.admin.control import ControlRoutes
-from proxy.admin.firewall import FirewallReports
-from proxy.admin.tokens import TokenRoutes
-from proxy.audit.feed import Feed
-from proxy.audit.tail import Filter, parse_since, tail
-from proxy.gate.drops import Dropped
-from proxy.gate.gate import Gate
-from proxy.gate.loaded import LoadedFiles
-from proxy.policy.destination import Malformed
-from proxy.policy.needs import Needs
-from proxy.reports import GuardReport
-from proxy.settings import Endpoint
-from proxy.store.store import Admin
-from proxy.workers import Busy, Workers
+from egressgate.proxy.admin import auth
+from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body, read_limit
+from egressgate.proxy.admin.browsers import is_cross_site
+from egressgate.proxy.admin.control import ControlRoutes
+from egressgate.proxy.admin.firewall import FirewallReports
+from egressgate.proxy.admin.tokens import TokenRoutes
+from egressgate.proxy.audit.feed import Feed
+from egressgate.proxy.audit.tail import Filter, parse_since, tail
+from egressgate.proxy.common.reports import GuardReport
+from egressgate.proxy.common.workers import Busy, Workers
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.needs import Needs
+from egressgate.proxy.server.loaded_files import LoadedFiles
+from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.store.store import Admin
+from egressgate.proxy.telemetry.drops import Dropped
 
 _HEARTBEAT = 15
 
@@ -106,7 +106,7 @@ class Api:
 
     async def explain(self, request: Request) -> Response:
         auth.require(request, auth.READ)
-        query, site = request.query_params, self._gate.surroundings.site
+        query, site = request.query_params, self._gate.local_addresses.site
         if not (target := query.get("target")):
             raise HTTPException(400, "Give `target`: host:port or a URL.")
         try:

@@ -14,12 +14,12 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from proxy.admin.api import Api
-from proxy.admin.browsers import is_browser, is_own_host
-from proxy.admin.console.page import page_routes
-from proxy.gate.gate import Gate
-from proxy.policy.addresses import within
-from proxy.policy.destination import parse_address
+from egressgate.proxy.admin.api import Api
+from egressgate.proxy.admin.browsers import is_browser, is_own_host
+from egressgate.proxy.admin.console.page import page_routes
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.policy.addresses import within
+from egressgate.proxy.policy.destination import parse_address
 
 _FOREIGN_HOST = "Browsers are served only at an IP address, at localhost, or at a name that --admin-host lists."
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from proxy.policy.agents import matches, parse_agent_pattern
-from proxy.store.store import Admin
-from proxy.store.tokens import key_of
+from egressgate.proxy.policy.agents import matches, parse_agent_pattern
+from egressgate.proxy.store.store import Admin
+from egressgate.proxy.store.tokens import key_of
 
 READ, APPROVE, ISSUE, REPORT, ALL = "read", "approve", "issue:", "report", "all"
 ROOT = Admin("admin", (ALL,))

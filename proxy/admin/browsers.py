@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from starlette.datastructures import Headers
 
-from proxy.policy.destination import Host, Malformed, parse_host, split_authority
+from egressgate.proxy.policy.destination import Host, Malformed, parse_host, split_authority
 
 # Not "Mozilla", which PowerShell and many monitors also claim to be.
 _ENGINE = re.compile(r"AppleWebKit/|Gecko/")

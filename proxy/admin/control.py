@@ -10,13 +10,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from proxy.admin import auth
-from proxy.admin.actions import Actions, UrgentRoute, checked, read_body
-from proxy.gate.approvals import Pending
-from proxy.gate.gate import Gate
-from proxy.policy.agents import parse_agent_pattern
-from proxy.store.store import EVERYONE, Halt
-from proxy.units import format_time
+from egressgate.proxy.admin import auth
+from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body
+from egressgate.proxy.approvals.queue import Pending
+from egressgate.proxy.common.units import format_time
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.policy.agents import parse_agent_pattern
+from egressgate.proxy.store.store import EVERYONE, Halt
 
 
 class Approve(Struct, forbid_unknown_fields=True):

@@ -2,10 +2,10 @@
 
 import time
 
-from proxy.gate.metrics import Metrics
-from proxy.gate.recorder import Recorder
-from proxy.reports import MAX_AGE, GuardReport, HeardReport
-from proxy.text import printable
+from egressgate.proxy.common.reports import MAX_AGE, GuardReport, HeardReport
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.telemetry.metrics import Metrics
 
 
 class FirewallReports:

@@ -13,18 +13,18 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from proxy.admin import auth
-from proxy.admin.actions import Actions, UrgentRoute, checked, read_body
-from proxy.audit.chain import Record
-from proxy.gate.gate import Gate
-from proxy.policy.agents import parse_agent
-from proxy.policy.destination import parse_address
-from proxy.store import tokens
-from proxy.store.database import StoreError
-from proxy.store.store import Admin
-from proxy.store.tokens import Token
-from proxy.store.writer import Overtaken
-from proxy.units import format_time
+from egressgate.proxy.admin import auth
+from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.units import format_time
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.policy.agents import parse_agent
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.store import tokens
+from egressgate.proxy.store.database import StoreError
+from egressgate.proxy.store.store import Admin
+from egressgate.proxy.store.tokens import Token
+from egressgate.proxy.store.writer import Overtaken
 
 _ADMIN_PREFIX = "ega_"
 _LISTED_AT_ONCE = 256

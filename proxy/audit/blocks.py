@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from proxy.audit.chain import MAX_LINE
+from egressgate.proxy.audit.chain import MAX_LINE
 
 _BLOCK = 2**19
 _FINGERPRINT = 2**12

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from proxy.errors import SetupError
+from egressgate.proxy.common.errors import SetupError
 
 type Record = dict[str, Any]
 

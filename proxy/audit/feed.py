@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from proxy.audit.chain import Record
+from egressgate.proxy.audit.chain import Record
 
 KEPT = 1000
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from proxy.audit.chain import MAX_LINE
-from proxy.errors import SetupError
+from egressgate.proxy.audit.chain import MAX_LINE
+from egressgate.proxy.common.errors import SetupError
 
 _ROTATED = re.compile(r"\.([0-9]{12,})")
 _ATTEMPTS = 100

@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from proxy.audit.chain import MAX_LINE, VERSION, Record, parse_record, seal
-from proxy.audit.files import first_seq_in_name, rotated_files, rotated_name
-from proxy.audit.resume import find_end
-from proxy.errors import SetupError
+from egressgate.proxy.audit.chain import MAX_LINE, VERSION, Record, parse_record, seal
+from egressgate.proxy.audit.files import first_seq_in_name, rotated_files, rotated_name
+from egressgate.proxy.audit.resume import find_end
+from egressgate.proxy.common.errors import SetupError
 
 
 class AuditLog:

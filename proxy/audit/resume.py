@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from proxy.audit.chain import GENESIS, Link, parse_link
-from proxy.audit.files import read_lines_backwards, rotated_files
-from proxy.errors import SetupError
+from egressgate.proxy.audit.chain import GENESIS, Link, parse_link
+from egressgate.proxy.audit.files import read_lines_backwards, rotated_files
+from egressgate.proxy.common.errors import SetupError
 
 _LINES_TRIED = 100
 _MAX_TORN = 2**16

@@ -14,10 +14,10 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from proxy.audit.blocks import lines_since
-from proxy.audit.chain import Record, parse_record
-from proxy.audit.files import first_seq_in_name, open_all, read_lines, read_lines_backwards, rotated_files
-from proxy.units import parse_duration
+from egressgate.proxy.audit.blocks import lines_since
+from egressgate.proxy.audit.chain import Record, parse_record
+from egressgate.proxy.audit.files import first_seq_in_name, open_all, read_lines, read_lines_backwards, rotated_files
+from egressgate.proxy.common.units import parse_duration
 
 _POLL = 0.1
 _BATCH = 1000

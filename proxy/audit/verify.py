@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from proxy.audit.chain import GENESIS, VERSION, Link, parse_link, parse_record
-from proxy.audit.files import first_seq_in_name, open_all, read_lines
-from proxy.errors import SetupError
+from egressgate.proxy.audit.chain import GENESIS, VERSION, Link, parse_link, parse_record
+from egressgate.proxy.audit.files import first_seq_in_name, open_all, read_lines
+from egressgate.proxy.common.errors import SetupError
 
 
 class Damage(StrEnum):

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from proxy.audit.chain import Record
-from proxy.gate import complaints, names
-from proxy.gate.approvals import Pending, Question
-from proxy.gate.connection import Approval, Connection, Passage, Permit, Request
-from proxy.gate.identity import BadToken, identify
-from proxy.gate.refusal import Refused
-from proxy.gate.resolver import ResolveError, advice_on
-from proxy.gate.vault import SecretUnavailable
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.rules import Protocol
-from proxy.store.database import StoreError
-from proxy.store.tokens import Token
+from egressgate.proxy.approvals.queue import ApprovalKey, Pending
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate.connection import Approval, Connection, Permit, Request, Route
+from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.identity.authentication import BadToken, identify
+from egressgate.proxy.net.resolver import ResolveError, advice_on
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.rules import Protocol
+from egressgate.proxy.secrets.cache import SecretUnavailable
+from egressgate.proxy.store.database import StoreError
+from egressgate.proxy.store.tokens import Token
 
 if TYPE_CHECKING:
-    from proxy.gate.gate import Gate
+    from egressgate.proxy.gate.gate import Gate
 
 _LOOK_AGAIN = 0.25
 _ECHOING_METHODS = ("TRACE", "TRACK")
@@ -60,7 +60,7 @@ class Admission:
         permit.is_web = permit.decision.protocol is Protocol.WEB
         self.record = gate.recorder.describe(connection, permit, request.method, request.path)
         if not gate.recorder.allowed(permit.decision, self.record):
-            raise self._refuse(permit.decision.overruled(*complaints.UNRECORDED))
+            raise self._refuse(permit.decision.overruled(*denials.UNRECORDED))
         return permit
 
     async def _settle(self, permit: Permit) -> None:
@@ -83,10 +83,10 @@ class Admission:
             self._refuse(permit.decision.overruled(self._connection.cut_for or Reason.RESET, detail))
             raise
 
-    def _new_passage(self) -> Passage:
+    def _new_passage(self) -> Route:
         destination, upstream = self._request.destination, self._gate.upstream
         through = str(upstream.destination) if upstream and upstream.carries(destination.host) else None
-        return Passage(destination, self._gate.surroundings.site, upstream=through)
+        return Route(destination, self._gate.local_addresses.site, upstream=through)
 
     async def _identify(self) -> None:
         connection, request = self._connection, self._request
@@ -99,8 +99,8 @@ class Admission:
             self._gate.connections.identify(
                 connection, self._gate.store.tokens.bound_to(connection.client, time.time())
             )
-            complaint = complaints.STORE_UNREACHABLE if self._gate.store.stale else complaints.BAD_TOKEN
-            raise self._refuse(Decision.refusal(*complaint, request.destination)) from None
+            denial = denials.STORE_UNREACHABLE if self._gate.store.stale else denials.BAD_TOKEN
+            raise self._refuse(Decision.refusal(*denial, request.destination)) from None
         if (passage := connection.passage) and (
             passage.destination != request.destination or token is not connection.token
         ):
@@ -112,7 +112,7 @@ class Admission:
         if permit.decision.verdict is Verdict.DENY:
             raise self._refuse(permit.decision)
         if self._gate.store.stale and needs_store(self._connection.token, permit.decision):
-            raise self._refuse(permit.decision.overruled(*complaints.STORE_UNREACHABLE))
+            raise self._refuse(permit.decision.overruled(*denials.STORE_UNREACHABLE))
 
     def _check_request(self, permit: Permit) -> None:
         request, decision = self._request, permit.decision
@@ -122,11 +122,11 @@ class Admission:
         echoes = (request.method or "").upper() in _ECHOING_METHODS
         wants_secret = request.call and decision.matched and decision.matched.credential
         if wants_secret and (not request.secure or echoes):
-            raise self._refuse(decision.overruled(*complaints.UNSAFE_FOR_CREDENTIAL))
+            raise self._refuse(decision.overruled(*denials.UNSAFE_FOR_CREDENTIAL))
         if permit.passage.upstream and request.plain_http and echoes:
-            raise self._refuse(decision.overruled(*complaints.TRACE_UPSTREAM))
+            raise self._refuse(decision.overruled(*denials.TRACE_UPSTREAM))
         if not self._gate.recorder.recover():  # A DNS query is traffic too.
-            raise self._refuse(decision.overruled(*complaints.UNRECORDED))
+            raise self._refuse(decision.overruled(*denials.UNRECORDED))
 
     async def _await_approval(self, permit: Permit) -> None:
         """Returns when the request is approved, or a reload has made approval needless."""
@@ -138,12 +138,12 @@ class Admission:
             if connection.gone() or self._request.withdrawn():
                 raise self._refuse(permit.decision.overruled(Reason.RESET, "The client left before an answer came."))
             if entry and entry.refusal:
-                raise self._refuse(permit.decision.overruled(*complaints.NOT_APPROVED[entry.refusal]))
-            question = Question.of(connection, permit.decision, permit.call)
+                raise self._refuse(permit.decision.overruled(*denials.NOT_APPROVED[entry.refusal]))
+            question = ApprovalKey.of(connection, permit.decision, permit.call)
             try:
                 grant = await approvals.use_grant(question)
             except StoreError:
-                raise self._refuse(permit.decision.overruled(*complaints.STORE_UNREACHABLE)) from None
+                raise self._refuse(permit.decision.overruled(*denials.STORE_UNREACHABLE)) from None
             if grant:
                 permit.approval = Approval(*grant, permit.decision.rule)
                 if permit.call is None:
@@ -155,10 +155,10 @@ class Admission:
             self._judge(permit)
         self.waited += time.perf_counter() - started
 
-    def _ask(self, question: Question, permit: Permit) -> Pending:
+    def _ask(self, question: ApprovalKey, permit: Permit) -> Pending:
         self._check_budgets(permit.decision)  # Nobody is asked about what could not pass anyway.
         if (entry := self._gate.approvals.ask(question, self._connection, permit.decision, permit.call)) is None:
-            raise self._refuse(permit.decision.overruled(*complaints.TOO_MANY_APPROVALS))
+            raise self._refuse(permit.decision.overruled(*denials.TOO_MANY_APPROVALS))
         self._gate.recorder.refused(
             self._connection, permit.decision, self._request.method, self._request.path, approval=entry.id
         )
@@ -185,7 +185,7 @@ class Admission:
             self._gate.metrics.dns_failures.inc()
             detail = f"{host} did not resolve: {error}. {advice_on(str(host))}"
             raise self._refuse(permit.decision.overruled(Reason.DNS_FAILED, detail)) from None
-        site = await self._gate.surroundings.site_for(permit.decision, addresses)
+        site = await self._gate.local_addresses.site_for(permit.decision, addresses)
         if passage.addresses in ((), addresses):  # Of two requests that resolve at once, the first decides for both.
             passage.addresses, passage.site = addresses, site
 
@@ -208,11 +208,11 @@ class Admission:
         if not (decision.matched and decision.matched.limits):
             return
         if self._gate.store.failing:
-            raise self._refuse(decision.overruled(*complaints.STORE_FAILED))
+            raise self._refuse(decision.overruled(*denials.STORE_FAILED))
         requests, upload = (self._gate.budget(self._connection, decision, kind) for kind in ("requests", "upload"))
         for reason, budget in ((Reason.REQUEST_LIMIT, requests), (Reason.UPLOAD_LIMIT, upload)):
             if budget and not budget.left():
-                raise self._refuse(complaints.over_budget(decision, reason, budget))
+                raise self._refuse(denials.over_budget(decision, reason, budget))
         if spend and requests and not (self._request.call is None and decision.inspect):  # Then each request counts.
             requests.take(1)
 

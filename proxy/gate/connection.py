@@ -10,14 +10,14 @@ from typing import NamedTuple, cast
 
 from msgspec import Struct, field
 
-from proxy.audit.chain import Record
-from proxy.policy.agents import ANONYMOUS, matches
-from proxy.policy.calls import Call
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.destination import Address, Destination
-from proxy.policy.vetting import Site
-from proxy.store.budgets import Budget
-from proxy.store.tokens import Token
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.policy.agents import ANONYMOUS, matches
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Address, Destination
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.vetting import NetworkContext
+from egressgate.proxy.store.budgets import Budget
+from egressgate.proxy.store.tokens import Token
 
 _ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
 
@@ -48,7 +48,7 @@ class Request(Struct, frozen=True):
 
     destination: Destination
     method: str | None = None
-    call: Call | None = None
+    call: HttpRequest | None = None
     """None for a tunnel."""
     authorities: Sequence[str] = ()
     """Every other place where the request names its host."""
@@ -83,8 +83,8 @@ class Approval(NamedTuple):
 class Permit(Struct, eq=False):
     """Leave for one tunnel, or for one request. Only the gate makes one."""
 
-    passage: "Passage"
-    call: Call | None = None
+    passage: "Route"
+    call: HttpRequest | None = None
     approval: Approval | None = None
     decision: Decision = _UNDECIDED
     deferred: bool = False
@@ -98,11 +98,11 @@ class Permit(Struct, eq=False):
         return f"Permit({self.decision!r})"  # Without the secret.
 
 
-class Passage(Struct, eq=False):
+class Route(Struct, eq=False):
     """The way to one destination, at the addresses that were vetted for it."""
 
     destination: Destination
-    site: Site
+    site: NetworkContext
     addresses: tuple[Address, ...] = ()
     upstream: str | None = None
     """The proxy that it leads through. Then a name is not resolved, and has no addresses."""
@@ -140,7 +140,7 @@ class Connection(Struct, eq=False):
     task: asyncio.Task[object]
     id: str = field(default_factory=_ids.__next__)
     active_at: float = field(default_factory=time.monotonic)
-    passage: Passage | None = None
+    passage: Route | None = None
     """One at a time: a keep-alive client that turns to another host gives up the one before."""
     cut_for: Reason | None = None
     wind_down: Callable[[], None] | None = None
@@ -159,7 +159,7 @@ class Connection(Struct, eq=False):
     def who(self) -> Record:
         return who(self.client, self.token)
 
-    def take(self, permit: Permit) -> Passage:
+    def take(self, permit: Permit) -> Route:
         self.passage = passage = permit.passage
         passage.latest = permit
         passage.permits.append(permit)

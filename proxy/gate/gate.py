@@ -11,29 +11,30 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from proxy.gate import complaints, dialer, names
-from proxy.gate.admission import Admission, needs_store
-from proxy.gate.approvals import Approvals
-from proxy.gate.complaints import Complaint
-from proxy.gate.connection import Connection, Connections, Passage, Permit, Request
-from proxy.gate.crashes import report_crash
-from proxy.gate.metrics import Metrics
-from proxy.gate.precedents import Precedents
-from proxy.gate.recorder import Recorder
-from proxy.gate.refusal import Refused
-from proxy.gate.resolver import Resolver
-from proxy.gate.surroundings import Surroundings
-from proxy.gate.upstream import Upstream, UpstreamError
-from proxy.gate.vault import Vault
-from proxy.policy.agents import NOBODY
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.destination import Destination
-from proxy.policy.policy import Policy
-from proxy.policy.rules import Protocol
-from proxy.settings import Settings
-from proxy.store.budgets import Budget
-from proxy.store.store import EVERYONE, Halt, Store
-from proxy.store.tokens import Token
+from egressgate.proxy.approvals.queue import Approvals
+from egressgate.proxy.common.crashes import report_crash
+from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate.admission import Admission, needs_store
+from egressgate.proxy.gate.connection import Connection, Connections, Permit, Request, Route
+from egressgate.proxy.gate.denials import Denial
+from egressgate.proxy.gate.local_addresses import LocalAddresses
+from egressgate.proxy.gate.precedents import Precedents
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.net import dialer
+from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.net.upstream import Upstream, UpstreamError
+from egressgate.proxy.policy.agents import NOBODY
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rules import Protocol
+from egressgate.proxy.secrets.cache import SecretCache
+from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.store.budgets import Budget
+from egressgate.proxy.store.store import EVERYONE, Halt, Store
+from egressgate.proxy.store.tokens import Token
+from egressgate.proxy.telemetry.metrics import Metrics
 
 
 class Gate:
@@ -44,7 +45,7 @@ class Gate:
         *,
         resolver: Resolver,
         store: Store,
-        vault: Vault,
+        vault: SecretCache,
         recorder: Recorder,
         metrics: Metrics,
         approvals: Approvals,
@@ -56,7 +57,7 @@ class Gate:
         self.recorder = recorder
         self.metrics = metrics
         self.connections = Connections(settings.max_client_connections, settings.max_connections)
-        self.surroundings = Surroundings(resolver, settings)
+        self.local_addresses = LocalAddresses(resolver, settings)
         self.upstream = Upstream.of(settings, resolver)
         self._precedents = Precedents(resolver)
         self.approvals = approvals
@@ -75,7 +76,7 @@ class Gate:
         if why := self.connections.add(connection):
             raise self.refuse(connection, Decision.refusal(Reason.TOO_MANY_CONNECTIONS, why))
 
-    async def admit(self, connection: Connection, request: Request) -> Passage:
+    async def admit(self, connection: Connection, request: Request) -> Route:
         """Decide on a tunnel or a request, whose permit is then `latest`. Requests to one place share a passage."""
         started, bound = time.perf_counter(), connection.token
         if not self.store.stale and (precedent := self._precedents.find(connection, request, time.time())):
@@ -86,7 +87,7 @@ class Gate:
             if await self.recorder.allowed_with_others(permit.decision, precedent.record | {"id": connection.id}):
                 return passage
             connection.passage = None
-            raise self.refuse(connection, permit.decision.overruled(*complaints.UNRECORDED), request)
+            raise self.refuse(connection, permit.decision.overruled(*denials.UNRECORDED), request)
         admission = Admission(self, connection, request)
         try:
             permit = await admission.run()
@@ -114,7 +115,7 @@ class Gate:
         asker = token.asker if token else NOBODY
         decision = self.policy.decide(passage.destination, now, addresses, passage.site, asker=asker, call=permit.call)
         if self.store.lost and needs_store(token, decision):
-            return decision.overruled(*complaints.STORE_UNREACHABLE)
+            return decision.overruled(*denials.STORE_UNREACHABLE)
         approval = permit.approval
         if decision.verdict is Verdict.ASK and approval and approval.rule == decision.rule and now < approval.until:
             return replace(decision, verdict=Verdict.ALLOW, reason=Reason.APPROVED, detail="")
@@ -123,9 +124,9 @@ class Gate:
     def standing(self, token: Token | None, destination: Destination, now: float) -> Decision | None:
         """The refusal that a client earns whatever the policy says."""
         if token and not token.holds(now):
-            return Decision.refusal(*complaints.BAD_TOKEN, destination)
+            return Decision.refusal(*denials.BAD_TOKEN, destination)
         if self.store.is_halted(token.agent if token else None):
-            return Decision.refusal(*complaints.HALTED, destination)
+            return Decision.refusal(*denials.HALTED, destination)
         return None
 
     def budget(self, connection: Connection, decision: Decision, kind: Literal["requests", "upload"]) -> Budget | None:
@@ -136,9 +137,9 @@ class Gate:
     def charge_upload(self, connection: Connection, permit: Permit, count: int) -> None:
         """Call before bytes go to the origin. If this raises, they may not."""
         if permit.upload and not permit.upload.take(count):
-            raise self.refuse(connection, complaints.over_budget(permit.decision, Reason.UPLOAD_LIMIT, permit.upload))
+            raise self.refuse(connection, denials.over_budget(permit.decision, Reason.UPLOAD_LIMIT, permit.upload))
 
-    async def dial(self, passage: Passage, *, plain_http: bool = False) -> socket.socket:
+    async def dial(self, passage: Route, *, plain_http: bool = False) -> socket.socket:
         """With `plain_http` and an upstream proxy, the socket is to that proxy, which wants whole URLs."""
         started = time.perf_counter()
         try:
@@ -160,7 +161,7 @@ class Gate:
             raise self.origin_failed(passage, Reason.CONNECT_FAILED, "it closed the connection at once") from None
         return origin
 
-    def confirm_sni(self, connection: Connection, passage: Passage, sni: str | None) -> None:
+    def confirm_sni(self, connection: Connection, passage: Route, sni: str | None) -> None:
         if refusal := names.check_sni(passage.latest.decision, passage.destination, sni):
             raise self.refuse(connection, refusal)
 
@@ -185,17 +186,17 @@ class Gate:
         self.recorder.refused(connection, decision, method, path)
         return Refused(decision)
 
-    def reject(self, connection: Connection, complaint: Complaint, destination: Destination | None = None) -> Refused:
+    def reject(self, connection: Connection, denial: Denial, destination: Destination | None = None) -> Refused:
         """Refuse the way a client speaks, in the name of `destination`, or else of its passage if it has one."""
         if connection.passage and destination is None:
-            return self.refuse(connection, connection.passage.decision.overruled(*complaint))
-        return self.refuse(connection, Decision.refusal(*complaint, destination))
+            return self.refuse(connection, connection.passage.decision.overruled(*denial))
+        return self.refuse(connection, Decision.refusal(*denial, destination))
 
     def crashed(self, connection: Connection, error: BaseException, destination: Destination | None = None) -> Refused:
         report_crash(error)
-        return self.reject(connection, complaints.CRASHED, destination)
+        return self.reject(connection, denials.CRASHED, destination)
 
-    def origin_failed(self, passage: Passage, reason: Reason, why: str) -> Refused:
+    def origin_failed(self, passage: Route, reason: Reason, why: str) -> Refused:
         """The verdict stands; the passage's close record will carry the reason."""
         passage.failure = reason
         detail = f"The policy allows {passage.destination}, but {why}."

@@ -1,7 +1,7 @@
 """One name: the CONNECT target, the SNI and the Host of a request must agree."""
 
-from proxy.policy.decision import Decision, Reason
-from proxy.policy.destination import Destination, Malformed, parse_destination, parse_host, recordable_host
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, parse_host, recordable_host
 
 
 def check_sni(decision: Decision, destination: Destination, sni: str | None) -> Decision | None:

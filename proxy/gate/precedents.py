@@ -6,10 +6,10 @@ only while nothing that it rested on can have changed: the gate forgets them all
 
 from msgspec import Struct
 
-from proxy.audit.chain import Record
-from proxy.gate.connection import Connection, Passage, Permit, Request
-from proxy.gate.resolver import Resolver
-from proxy.store.tokens import Token
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.gate.connection import Connection, Permit, Request, Route
+from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.store.tokens import Token
 
 _MOST = 4096
 
@@ -24,7 +24,7 @@ class Precedent(Struct):
 
     def repeat(self) -> Permit:
         before = self.permit.passage
-        passage = Passage(before.destination, before.site, before.addresses, before.upstream)
+        passage = Route(before.destination, before.site, before.addresses, before.upstream)
         return Permit(passage, decision=self.permit.decision, is_web=self.permit.is_web)
 
 

@@ -4,17 +4,17 @@ import asyncio
 import re
 import time
 
-from proxy.audit.chain import Record
-from proxy.audit.flood import Flood
-from proxy.audit.log import AuditLog
-from proxy.gate.connection import Connection, Passage, Permit, who
-from proxy.gate.journal import Journal
-from proxy.gate.metrics import Metrics
-from proxy.policy.decision import Decision, Reason
-from proxy.policy.destination import spelling
-from proxy.policy.policy import Policy
-from proxy.policy.stripping import Stripper
-from proxy.text import printable
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.audit.journal import Journal
+from egressgate.proxy.audit.limiter import LogLimiter
+from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.gate.connection import Connection, Permit, Route, who
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import format_address
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.stripping import Stripper
+from egressgate.proxy.telemetry.metrics import Metrics
 
 _MAX_PATH = 1024
 
@@ -23,13 +23,13 @@ class Recorder(Journal):
     def __init__(self, log: AuditLog, metrics: Metrics, *, paths: bool, refusal_burst: int) -> None:
         super().__init__(log, metrics)
         self._paths = paths
-        self._flood = Flood(refusal_burst)
+        self._flood = LogLimiter(refusal_burst)
 
     def describe(self, connection: Connection, permit: Permit, method: str | None, path: str | None) -> Record:
         """The record of an allow."""
         record, passage = self._decision(connection, permit.decision, method, path), permit.passage
         if passage.addresses:
-            record["address"] = passage.address or spelling(passage.addresses[0])
+            record["address"] = passage.address or format_address(passage.addresses[0])
         if passage.upstream:
             record["upstream"] = passage.upstream
         if permit.approval:
@@ -75,7 +75,7 @@ class Recorder(Journal):
         if not self._flood.absorbs("dns", record):
             self.write("dns", record)
 
-    def closed(self, connection: Connection, passage: Passage, reason: Reason) -> None:
+    def closed(self, connection: Connection, passage: Route, reason: Reason) -> None:
         self._metrics.meter(passage)
         self._metrics.closes[(reason,)] += 1
         decision = passage.latest.decision

@@ -4,8 +4,8 @@ import json
 import re
 from typing import NamedTuple
 
-from proxy.errors import EgressError
-from proxy.policy.decision import Decision, Reason
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.policy.decision import Decision, Reason
 
 # The HTTP status, and the error type of RFC 9209, for the reasons that are not a plain 403.
 _PROHIBITED = (403, "destination_ip_prohibited")

@@ -6,19 +6,19 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 
-from proxy.gate.complaints import Complaint
-from proxy.gate.connection import Connection, client_address
-from proxy.gate.gate import Gate
-from proxy.gate.refusal import Refused
-from proxy.listeners.client import Client
-from proxy.policy.decision import Reason
-from proxy.readiness import BareSocket
+from egressgate.proxy.gate.connection import Connection, client_address
+from egressgate.proxy.gate.denials import Denial
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.listeners.client import Client
+from egressgate.proxy.net.poller import BareSocket
+from egressgate.proxy.policy.decision import Reason
 
 logger = logging.getLogger(__name__)
 
 _BATCH = 64
 _PAUSE = 0.1
-_NO_DESCRIPTOR = Complaint(Reason.INTERNAL_ERROR, "The proxy has run out of descriptors. Tell its operator.")
+_NO_DESCRIPTOR = Denial(Reason.INTERNAL_ERROR, "The proxy has run out of descriptors. Tell its operator.")
 
 type Conversation = Callable[[Connection, Client], Awaitable[None]]
 

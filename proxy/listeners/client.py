@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from proxy.gate.refusal import http_response
-from proxy.policy.decision import Decision
-from proxy.readiness import Watch
+from egressgate.proxy.gate.refusal import http_response
+from egressgate.proxy.net.poller import Watch
+from egressgate.proxy.policy.decision import Decision
 
 _READ = 2**14
 _LINGER = 2.0

@@ -16,13 +16,13 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-from proxy.gate.connection import Connection, client_address
-from proxy.gate.gate import Gate
-from proxy.gate.queries import admit_query, refuse_query
-from proxy.listeners.client import Client
-from proxy.listeners.direct import HTTP_PORT, TLS_PORT
-from proxy.listeners.opening import Left, Opening
-from proxy.policy.destination import Address
+from egressgate.proxy.gate.connection import Connection, client_address
+from egressgate.proxy.gate.dns_queries import admit_query, refuse_query
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.listeners.client import Client
+from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
+from egressgate.proxy.listeners.transparent import HTTP_PORT, TLS_PORT
+from egressgate.proxy.policy.destination import Address
 
 _HEADER = 12
 _MAX_QUERY = 1232
@@ -43,8 +43,8 @@ class DnsStub:
     async def over_tcp(self, connection: Connection, client: Client) -> None:
         """One query to a connection, which resolvers accept."""
         client.refusal_format = None
-        with suppress(Left):
-            opening = Opening(self._gate, connection, client)
+        with suppress(ClientClosed):
+            opening = PrefaceReader(self._gate, connection, client)
             await opening.until_head(lambda data: len(data) >= 2 + min(int.from_bytes(data[:2]), _MAX_QUERY))
             size = min(int.from_bytes(client.received[:2]), _MAX_QUERY)
             if answer := self._answer(connection.client, client.take()[2 : 2 + size]):

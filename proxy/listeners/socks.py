@@ -3,12 +3,12 @@
 import base64
 from ipaddress import ip_address
 
-from proxy.gate.connection import Request
-from proxy.listeners.client import Client
-from proxy.listeners.opening import Opening
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.destination import Destination, Malformed, parse_host, recordable_host
-from proxy.policy.request import decode
+from egressgate.proxy.gate.connection import Request
+from egressgate.proxy.listeners.client import Client
+from egressgate.proxy.listeners.preface import PrefaceReader
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_host, recordable_host
+from egressgate.proxy.policy.targets import decode
 
 _VERSION = 5
 _NO_LOGIN, _PASSWORD = 0, 2
@@ -36,7 +36,7 @@ def is_socks(start: bytes | bytearray) -> bool:
     return start[:1] in (b"\x04", b"\x05")
 
 
-async def read_request(opening: Opening, client: Client) -> Request:
+async def read_request(opening: PrefaceReader, client: Client) -> Request:
     """Raises `Malformed`. At each step the client is set to be refused in the form that it then expects."""
     if client.received[0] != _VERSION:
         _refuse_with(client, bytes((0, 91)) + bytes(6))
@@ -75,7 +75,7 @@ async def read_request(opening: Opening, client: Client) -> Request:
         raise Malformed(str(error), recordable_host(host)) from None
 
 
-async def _read_login(opening: Opening, client: Client) -> str | None:
+async def _read_login(opening: PrefaceReader, client: Client) -> str | None:
     """Any login is taken for now, so that a bad one is judged and recorded with its destination."""
     _refuse_with(client, b"\x01\x01")
     if await opening.take(1) != b"\x01":
@@ -85,7 +85,7 @@ async def _read_login(opening: Opening, client: Client) -> str | None:
     return f"Basic {base64.b64encode(agent + b':' + token).decode()}" if agent or token else None
 
 
-async def _take_counted(opening: Opening) -> bytes:
+async def _take_counted(opening: PrefaceReader) -> bytes:
     return await opening.take((await opening.take(1))[0])
 
 

@@ -4,13 +4,13 @@ import asyncio
 import socket
 import typing
 
-from proxy.gate import complaints
-from proxy.gate.connection import Connection, Passage
-from proxy.gate.gate import Gate
-from proxy.listeners.client import Client, abort
-from proxy.listeners.opening import Opening
-from proxy.listeners.relay import Relay
-from proxy.policy.request import is_http
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.connection import Connection, Route
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.listeners.client import Client, abort
+from egressgate.proxy.listeners.preface import PrefaceReader
+from egressgate.proxy.net.relay import Relay
+from egressgate.proxy.policy.targets import is_http
 
 
 class HandOver(typing.Protocol):
@@ -34,9 +34,7 @@ class HandOver(typing.Protocol):
 class Tunnel:
     __slots__ = ("_client", "_connection", "_gate", "_hand_over", "_passage")
 
-    def __init__(
-        self, gate: Gate, hand_over: HandOver, connection: Connection, passage: Passage, client: Client
-    ) -> None:
+    def __init__(self, gate: Gate, hand_over: HandOver, connection: Connection, passage: Route, client: Client) -> None:
         self._gate = gate
         self._hand_over = hand_over
         self._connection = connection
@@ -74,19 +72,19 @@ class Tunnel:
         self._client.refusal_format = None
         relay.down.start()  # The server may speak first, and the client may be silent for as long as it likes.
         if self._client.received or await self._client.read_more(soon=False):
-            opening = Opening(self._gate, self._connection, self._client)
+            opening = PrefaceReader(self._gate, self._connection, self._client)
             if await opening.starts_tls():
                 self._gate.confirm_sni(self._connection, self._passage, await opening.server_name())
 
     async def _check_web(self) -> bool:
         """Whether the client speaks TLS. If not, it speaks HTTP."""
-        opening = Opening(self._gate, self._connection, self._client, soon=False)
+        opening = PrefaceReader(self._gate, self._connection, self._client, soon=False)
         if await opening.starts_tls():
             self._gate.confirm_sni(self._connection, self._passage, await opening.server_name())
             return True
         await opening.until_line()
         if not is_http(self._client.received):
-            raise self._gate.reject(self._connection, complaints.NOT_WEB)
+            raise self._gate.reject(self._connection, denials.NOT_WEB)
         return False
 
     async def _hand_to_addon(self, origin: socket.socket | None, *, tls: bool) -> None:

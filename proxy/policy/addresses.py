@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 
-from proxy.policy.destination import Address
+from egressgate.proxy.policy.destination import Address
 
 type Network = IPv4Network | IPv6Network
 
@@ -57,7 +57,7 @@ LANDMARKS = (*_METADATA, *_NOT_A_HOST, *_PRIVATE, _GLOBAL_UNICAST, *_IPV4_IN_LOW
 
 
 @lru_cache(maxsize=4096)
-def faces(address: Address) -> tuple[Address, ...]:
+def address_forms(address: Address) -> tuple[Address, ...]:
     """The address, and the IPv4 address that a translator or a tunnel would deliver it to."""
     if isinstance(address, IPv4Address) or int(address) <= 1:  # :: and ::1 embed nothing
         return (address,)
@@ -70,12 +70,12 @@ def faces(address: Address) -> tuple[Address, ...]:
 
 @lru_cache(maxsize=4096)
 def classify(address: Address) -> Kind:
-    if any(within(face, _METADATA) for face in faces(address)):
+    if any(within(face, _METADATA) for face in address_forms(address)):
         return Kind.METADATA
-    if any(within(face, _NOT_A_HOST) for face in faces(address)):
+    if any(within(face, _NOT_A_HOST) for face in address_forms(address)):
         return Kind.NOT_A_HOST
     if address in _NAT64:
-        return classify(faces(address)[1])
+        return classify(address_forms(address)[1])
     if within(address, _PRIVATE) or (isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST):
         return Kind.PRIVATE
     return Kind.PUBLIC

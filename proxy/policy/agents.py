@@ -13,14 +13,14 @@ type Audience = tuple[tuple[str, ...], ...]
 """Lists of patterns, from a rule and from each include above it. An agent must be in all; with none, anyone is."""
 
 
-class Asker(Struct, frozen=True):
+class Subject(Struct, frozen=True):
     agent: str | None = None
     """None is anonymous, and matches no pattern."""
     rules: frozenset[str] | None = None
     """The ids that its token is narrowed to."""
 
 
-NOBODY = Asker()
+NOBODY = Subject()
 
 
 def parse_agent(text: str) -> str:

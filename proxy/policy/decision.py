@@ -5,8 +5,8 @@ from enum import StrEnum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.policy.destination import Destination, Malformed, join_authority
-from proxy.policy.rules import Protocol, Rule
+from egressgate.proxy.policy.destination import Destination, Malformed, join_authority
+from egressgate.proxy.policy.rules import Protocol, Rule
 
 
 class Verdict(StrEnum):

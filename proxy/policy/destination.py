@@ -11,8 +11,8 @@ from ipaddress import IPv4Address, IPv6Address
 import idna
 from msgspec import Struct
 
-from proxy.errors import EgressError
-from proxy.text import printable
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.text import printable
 
 type Address = IPv4Address | IPv6Address
 type Host = str | Address
@@ -69,7 +69,7 @@ def parse_address(text: str) -> Address:
 
 
 @lru_cache(maxsize=4096)
-def spelling(address: Address) -> str:
+def format_address(address: Address) -> str:
     """`str`, which is slow for an address."""
     return str(address)
 

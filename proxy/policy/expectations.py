@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from proxy.policy.agents import ANONYMOUS, parse_agent
-from proxy.policy.decision import Decision, Verdict
-from proxy.policy.destination import Malformed, parse_address
-from proxy.policy.document import Node
-from proxy.policy.governance import read_parsed
-from proxy.policy.problems import Mistake
-from proxy.policy.request import parse_target
-from proxy.policy.values import read_list, read_mapping, read_text
+from egressgate.proxy.policy.agents import ANONYMOUS, parse_agent
+from egressgate.proxy.policy.decision import Decision, Verdict
+from egressgate.proxy.policy.destination import Malformed, parse_address
+from egressgate.proxy.policy.load.document import Node
+from egressgate.proxy.policy.load.governance import read_parsed
+from egressgate.proxy.policy.load.problems import ParseError
+from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
+from egressgate.proxy.policy.targets import parse_target
 
 VERDICTS = (Verdict.ALLOW, Verdict.DENY, Verdict.ASK)
 TEST_KEYS = (*VERDICTS, "agent", "method", "address")
@@ -43,12 +43,12 @@ class Failure(Struct, frozen=True):
 def read_test(node: Node, file: str) -> Expectation:
     fields = read_mapping(node, "a test", TEST_KEYS)
     if len(verdicts := [verdict for verdict in VERDICTS if verdict in fields]) != 1:
-        raise Mistake(node.line, "a test has one of `allow`, `deny` and `ask`, as in deny: files.example.org:443.")
+        raise ParseError(node.line, "a test has one of `allow`, `deny` and `ask`, as in deny: files.example.org:443.")
     target = read_text(fields[verdicts[0]], verdicts[0])
     try:
         parse_target(target)
     except Malformed as error:  # It would be refused, and so a `deny` test would pass whatever the rules say.
-        raise Mistake(node.line, f"a test takes one host:port or URL, with no wildcard: {error}.") from None
+        raise ParseError(node.line, f"a test takes one host:port or URL, with no wildcard: {error}.") from None
     named = "agent" in fields and read_text(fields["agent"], "agent") != ANONYMOUS
     return Expectation(
         verdicts[0],

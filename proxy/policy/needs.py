@@ -2,9 +2,9 @@
 
 from msgspec import Struct, field
 
-from proxy.policy.agents import includes
-from proxy.policy.policy import Policy
-from proxy.policy.terms import PLACEHOLDER
+from egressgate.proxy.policy.agents import includes
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.terms import PLACEHOLDER
 
 
 class Needs(Struct, frozen=True):

@@ -5,8 +5,8 @@ from ipaddress import IPv6Address, ip_network
 
 from msgspec import Struct
 
-from proxy.policy.addresses import Network
-from proxy.policy.destination import Host, Malformed, parse_address, parse_host
+from egressgate.proxy.policy.addresses import Network
+from egressgate.proxy.policy.destination import Host, Malformed, parse_address, parse_host
 
 
 class NamePattern(Struct, frozen=True):

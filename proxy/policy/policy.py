@@ -7,19 +7,19 @@ from enum import StrEnum
 import msgspec
 from msgspec.structs import asdict, replace
 
-from proxy.policy import agents, calls
-from proxy.policy.addresses import faces
-from proxy.policy.agents import NOBODY, Asker
-from proxy.policy.calls import Call
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
-from proxy.policy.expectations import Expectation, Failure
-from proxy.policy.request import parse_target, parse_url
-from proxy.policy.rules import Rule, RuleIndex
-from proxy.policy.stripping import fold_name
-from proxy.policy.twins import cancellations
-from proxy.policy.vetting import OFFLINE, Site, vet
-from proxy.text import plural, printable
+from egressgate.proxy.common.text import plural, printable
+from egressgate.proxy.policy import agents, request_rules
+from egressgate.proxy.policy.addresses import address_forms
+from egressgate.proxy.policy.agents import NOBODY, Subject
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
+from egressgate.proxy.policy.expectations import Expectation, Failure
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rules import Rule, RuleIndex
+from egressgate.proxy.policy.shadowing import cancellations
+from egressgate.proxy.policy.stripping import fold_name
+from egressgate.proxy.policy.targets import parse_target, parse_url
+from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
 _NO_IDENTITY = "This proxy needs an identity. Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
 _MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
@@ -77,10 +77,10 @@ class Policy:
         destination: Destination,
         now: float,
         addresses: Sequence[Address] = (),
-        site: Site = OFFLINE,
+        site: NetworkContext = OFFLINE,
         *,
-        asker: Asker = NOBODY,
-        call: Call | None = None,
+        asker: Subject = NOBODY,
+        call: HttpRequest | None = None,
     ) -> Decision:
         """Judge a destination at the Unix time `now`, and the addresses that its name resolved to, if given.
 
@@ -109,7 +109,7 @@ class Policy:
         target: str,
         now: float,
         addresses: Iterable[str] = (),
-        site: Site = OFFLINE,
+        site: NetworkContext = OFFLINE,
         *,
         agent: str | None = None,
         method: str | None = None,
@@ -120,10 +120,10 @@ class Policy:
             destination, call = parse_target(target), None
             if "://" in target or method:
                 path = parse_url(target.strip(" ")).path.partition("#")[0] if "://" in target else "/"
-                call = Call((method or "GET").upper(), path)
+                call = HttpRequest((method or "GET").upper(), path)
         except Malformed as error:
             return Decision.malformed(error)
-        asker = Asker(None if agent == agents.ANONYMOUS else agent)
+        asker = Subject(None if agent == agents.ANONYMOUS else agent)
         return self.decide(destination, now, resolved, site, asker=asker, call=call)
 
     def failures(self, now: float) -> Iterator[Failure]:
@@ -135,7 +135,7 @@ class Policy:
 
     def rules_about(self, host: Host) -> tuple[list[list[Rule]], list[Rule]]:
         """All that bears on a host: its allows, by tier, and its denies."""
-        forms = (host,) if isinstance(host, str) else faces(host)
+        forms = (host,) if isinstance(host, str) else address_forms(host)
         denies = [rule for form in forms for tier in self._denies.tiers(form) for rule in tier]
         return list(self._allows.tiers(host)), denies
 
@@ -148,15 +148,15 @@ class Policy:
     def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
         return cancellations(self._allows)
 
-    def _deny_of(self, host: Host, port: int, asker: Asker) -> Rule | None:
-        for face in (host,) if isinstance(host, str) else faces(host):
+    def _deny_of(self, host: Host, port: int, asker: Subject) -> Rule | None:
+        for face in (host,) if isinstance(host, str) else address_forms(host):
             for tier in self._denies.tiers(face):
                 for rule in tier:
                     if rule.fits(port) and agents.includes(rule.agents, asker.agent):
                         return rule
         return None
 
-    def _by_default(self, destination: Destination, asker: Asker) -> Decision:
+    def _by_default(self, destination: Destination, asker: Subject) -> Decision:
         refusal = Decision.refusal(Reason.DEFAULT_DENY, self._why_no_rule(destination), destination)
         if asker.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
             return refusal
@@ -197,7 +197,9 @@ def _meaning(rule: Rule) -> Rule:
     return replace(rule, source="", accept=(), credential=credential)
 
 
-def _choose(rules: list[Rule], destination: Destination, now: float, asker: Asker, call: Call | None) -> Decision:
+def _choose(
+    rules: list[Rule], destination: Destination, now: float, asker: Subject, call: HttpRequest | None
+) -> Decision:
     """The first of the governing rules that fits. A miss never falls through to a wider rule."""
     misses = []
     for rule in rules:
@@ -218,7 +220,7 @@ def _choose(rules: list[Rule], destination: Destination, now: float, asker: Aske
     return replace(Decision.refusal(reason, detail, destination), matched=rule)
 
 
-def _miss(rule: Rule, now: float, asker: Asker, call: Call | None) -> tuple[Reason, str] | None:
+def _miss(rule: Rule, now: float, asker: Subject, call: HttpRequest | None) -> tuple[Reason, str] | None:
     if rule.agents and not agents.includes(rule.agents, asker.agent):
         who = f"the agent {asker.agent}" if asker.agent else "a client with no identity"
         return Reason.WRONG_AGENT, f"Rule {rule.id} is not for {who}. Use another token, or widen the rule's `agents`."
@@ -228,10 +230,10 @@ def _miss(rule: Rule, now: float, asker: Asker, call: Call | None) -> tuple[Reas
         return Reason.EXPIRED, f"Rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend its `expires`."
     if rule.requests and call:
         try:
-            if not calls.allows(rule.requests, call.readings()):
+            if not request_rules.allows(rule.requests, call.readings()):
                 listed = printable(", ".join(map(str, rule.requests)))
                 return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
-        except calls.Ambiguous as error:
+        except request_rules.Ambiguous as error:
             return Reason.AMBIGUOUS_REQUEST, f"Rule {rule.id} cannot judge this request: {error}. Write it plainly."
     return None
 

@@ -6,12 +6,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from proxy.policy.addresses import Network, within
-from proxy.policy.agents import Audience
-from proxy.policy.calls import CallPattern
-from proxy.policy.destination import Address, Destination, Host
-from proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, only_host
-from proxy.policy.terms import Credential, Limits
+from egressgate.proxy.policy.addresses import Network, within
+from egressgate.proxy.policy.agents import Audience
+from egressgate.proxy.policy.destination import Address, Destination, Host
+from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, only_host
+from egressgate.proxy.policy.request_rules import RequestPattern
+from egressgate.proxy.policy.terms import Credential, Limits
 
 
 class Protocol(StrEnum):
@@ -37,7 +37,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     protocol: Protocol | None = None
     inspect: bool = False
     agents: Audience = ()
-    requests: tuple[CallPattern, ...] = ()
+    requests: tuple[RequestPattern, ...] = ()
     """Empty allows every request."""
     credential: Credential | None = None
     approval: bool = False

@@ -7,9 +7,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from proxy.policy.addresses import METADATA_NAMES, Kind, classify
-from proxy.policy.decision import Reason
-from proxy.policy.destination import Malformed, join_authority, parse_host
+from egressgate.proxy.policy.addresses import METADATA_NAMES, Kind, classify
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Malformed, join_authority, parse_host
 
 
 def suggestion(record: Mapping[str, Any]) -> str | None:

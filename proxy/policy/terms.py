@@ -5,7 +5,7 @@ import re
 
 from msgspec import Struct
 
-from proxy.units import format_size, parse_count, parse_duration, parse_size
+from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size
 
 PLACEHOLDER = "added-by-egressgate"
 """The dummy value of a `placeholder` variable."""

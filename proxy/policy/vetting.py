@@ -4,12 +4,12 @@ from ipaddress import IPv4Network
 
 from msgspec import Struct
 
-from proxy.policy.addresses import Kind, Network, classify, faces, within
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.destination import Address, Destination
+from egressgate.proxy.policy.addresses import Kind, Network, address_forms, classify, within
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Address, Destination
 
 
-class Site(Struct, frozen=True):
+class NetworkContext(Struct, frozen=True):
     """What a running proxy knows about where it stands. Offline, nothing is known."""
 
     own: frozenset[Destination] = frozenset()
@@ -20,12 +20,12 @@ class Site(Struct, frozen=True):
     """Where a VPN's resolver puts every name. Such an address stands for the name, and is no place of its own."""
 
 
-OFFLINE = Site()
+OFFLINE = NetworkContext()
 FAKE_IP_RANGE = IPv4Network("198.18.0.0/15")
 """Reserved for benchmarks, and so what VPNs take their stand-in addresses from."""
 
 
-def vet(decision: Decision, address: Address, port: int, site: Site) -> Decision | None:
+def vet(decision: Decision, address: Address, port: int, site: NetworkContext) -> Decision | None:
     """The refusal that this address earns, if any."""
     kind, rule = classify(address), decision.matched
     if kind is Kind.METADATA:
@@ -37,7 +37,7 @@ def vet(decision: Decision, address: Address, port: int, site: Site) -> Decision
         reason, why = Reason.FORBIDDEN_ADDRESS, "is not the address of one host. No rule can allow it."
     elif site.own and Destination(address, port) in site.own:
         reason, why = Reason.FORBIDDEN_ADDRESS, f"with port {port} is the proxy itself. No rule can allow it."
-    elif site.sandboxes and any(within(face, site.sandboxes) for face in faces(address)):
+    elif site.sandboxes and any(within(face, site.sandboxes) for face in address_forms(address)):
         reason, why = Reason.FORBIDDEN_ADDRESS, "is on a sandbox network. No rule can allow it."
     elif (
         kind is Kind.PUBLIC

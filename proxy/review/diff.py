@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.policy.decision import Decision
-from proxy.policy.destination import Destination
-from proxy.policy.policy import Policy
-from proxy.policy.rules import Rule
-from proxy.review.probes import Probe, Probes
-from proxy.review.samples import TooIntricate
-from proxy.review.shifts import EVERYWHERE, Direction, Shift, shifts
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.review.probes import Probe, Probes
+from egressgate.proxy.review.samples import TooIntricate
+from egressgate.proxy.review.shifts import EVERYWHERE, Direction, VerdictChange, shifts
 
-_UNDECIDED = Shift(Direction.WIDER, "undecided", "has too many overlapping patterns to compare, so review it by hand")
-_OWN_BUDGET = Shift(Direction.WIDER, "limits", "has a budget of its own, where it shared one")
+_UNDECIDED = VerdictChange(
+    Direction.WIDER, "undecided", "has too many overlapping patterns to compare, so review it by hand"
+)
+_OWN_BUDGET = VerdictChange(Direction.WIDER, "limits", "has a budget of its own, where it shared one")
 
 
 class Change(Struct, frozen=True):
-    shift: Shift
+    shift: VerdictChange
     example: Probe
     before: Decision
     after: Decision

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from proxy.text import printable
+from egressgate.proxy.common.text import printable
 
 _LONGEST_COMMENT = 400
 

@@ -5,9 +5,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from proxy.errors import SetupError
-from proxy.policy.files import Files
-from proxy.text import inert
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.policy.load.files import Files
 
 
 class Committed(Files):
@@ -45,6 +45,6 @@ class Committed(Files):
         except OSError as error:
             raise SetupError(f"--base needs git, run in {self._folder.absolute()}: {error.strerror}.") from None
         if result.returncode:
-            said = inert(result.stderr.decode(errors="replace").strip())
+            said = escape_controls(result.stderr.decode(errors="replace").strip())
             raise SetupError(f"--base cannot be read ({said}). Run this in the repository, with that commit fetched.")
         return result.stdout

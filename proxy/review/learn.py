@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from proxy.policy.agents import ANONYMOUS, Asker, parse_agent
-from proxy.policy.decision import Reason, Verdict
-from proxy.policy.destination import Destination, Host, Malformed, parse_address
-from proxy.policy.patterns import NamePattern, Pattern, parse_pattern
-from proxy.policy.policy import Policy
-from proxy.review.draft import Aside, Draft, Item, ports_key
-from proxy.review.risks import WHY, owner_of, rented_below, risks_of
-from proxy.review.traffic import Entry
-from proxy.text import plural
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.policy.agents import ANONYMOUS, Subject, parse_agent
+from egressgate.proxy.policy.decision import Reason, Verdict
+from egressgate.proxy.policy.destination import Destination, Host, Malformed, parse_address
+from egressgate.proxy.policy.patterns import NamePattern, Pattern, parse_pattern
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review.draft import Aside, Draft, Item, ports_key
+from egressgate.proxy.review.risks import WHY, owner_of, rented_below, risks_of
+from egressgate.proxy.review.traffic import Entry
 
 _MOST_HOSTS = 50_000
 _MOST_AGENTS_SHOWN = 5
@@ -115,7 +115,7 @@ def _still_refused(entry: Entry, destination: Destination, agent: str, policy: P
     addresses = []
     with suppress(Malformed):
         addresses = [parse_address(entry.address)] if entry.address else []
-    decision = policy.decide(destination, now, addresses, asker=Asker(None if agent == ANONYMOUS else agent))
+    decision = policy.decide(destination, now, addresses, asker=Subject(None if agent == ANONYMOUS else agent))
     if decision.matched and decision.verdict is not Verdict.DENY:
         return entry.why if entry.why == Reason.REQUEST_NOT_ALLOWED and decision.matched.requests else None
     if decision.reason in _NOT_FOR_A_NEW_RULE:

@@ -7,17 +7,17 @@ from itertools import filterfalse
 
 from msgspec import Struct
 
-from proxy.policy import agents, calls
-from proxy.policy.addresses import Kind, classify
-from proxy.policy.decision import Reason
-from proxy.policy.destination import Host
-from proxy.policy.patterns import NamePattern, Pattern, RangePattern, covers
-from proxy.policy.policy import Mode, Policy
-from proxy.policy.problems import Problem, quoted
-from proxy.policy.rules import Rule
-from proxy.policy.stripping import Stripper
-from proxy.review import samples
-from proxy.review.risks import WHY, Risk, rented_below, risks_of
+from egressgate.proxy.policy import agents, request_rules
+from egressgate.proxy.policy.addresses import Kind, classify
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Host
+from egressgate.proxy.policy.load.problems import Problem, quoted
+from egressgate.proxy.policy.patterns import NamePattern, Pattern, RangePattern, covers
+from egressgate.proxy.policy.policy import Mode, Policy
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.stripping import Stripper
+from egressgate.proxy.review import samples
+from egressgate.proxy.review.risks import WHY, Risk, rented_below, risks_of
 
 _SOON = 14 * 86400
 _WIDEST = {4: 16, 6: 48}
@@ -160,10 +160,10 @@ def _between_them(others: list[Rule], rule: Rule) -> bool:
     return False
 
 
-def _fits(rule: Rule, port: int, agent: str | None, call: calls.Call) -> bool:
-    with suppress(calls.Ambiguous):
+def _fits(rule: Rule, port: int, agent: str | None, call: request_rules.HttpRequest) -> bool:
+    with suppress(request_rules.Ambiguous):
         is_for_it = rule.fits(port) and agents.includes(rule.agents, agent)
-        return is_for_it and (not rule.requests or calls.allows(rule.requests, call.readings()))
+        return is_for_it and (not rule.requests or request_rules.allows(rule.requests, call.readings()))
     return False
 
 

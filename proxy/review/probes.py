@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.policy.agents import Asker
-from proxy.policy.calls import Call
-from proxy.policy.decision import Decision
-from proxy.policy.destination import Address, Destination, Host
-from proxy.policy.patterns import NamePattern, RangePattern
-from proxy.policy.policy import Policy
-from proxy.policy.rules import Rule
-from proxy.review import samples
+from egressgate.proxy.policy.agents import Subject
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.destination import Address, Destination, Host
+from egressgate.proxy.policy.patterns import NamePattern, RangePattern
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.review import samples
 
 _MOST_FOR_A_HOST = 200_000
 _LONGEST_NAME = 253
@@ -24,13 +24,13 @@ _LONGEST_NAME = 253
 class Probe(Struct, frozen=True):
     destination: Destination
     agent: str | None = None
-    call: Call | None = None
+    call: HttpRequest | None = None
     later: float | None = None
     """A Unix time, if it is not asked now."""
     address: Address | None = None
 
     def put_to(self, policy: Policy, now: float, narrowed_to: Rule | None = None) -> Decision:
-        asker = Asker(self.agent, frozenset([narrowed_to.id]) if narrowed_to else None)
+        asker = Subject(self.agent, frozenset([narrowed_to.id]) if narrowed_to else None)
         addresses = () if self.address is None else (self.address,)
         return policy.decide(self.destination, self.later or now, addresses, asker=asker, call=self.call)
 
@@ -78,7 +78,7 @@ class Probes:
             ends = {rule.expires.timestamp() for rule in here if rule.expires and not rule.expired(self._now)}
             times: list[float | None] = [None, *sorted(ends)]
             agents = samples.agents_for(rule.agents for rule in here)
-            calls: list[Call | None] = [*samples.calls_for(patterns)] if patterns else [None]
+            calls: list[HttpRequest | None] = [*samples.calls_for(patterns)] if patterns else [None]
             if len(times) * len(agents) * len(calls) > _MOST_FOR_A_HOST:
                 raise samples.TooIntricate
             for later, agent, call in itertools.product(times, agents, calls):

@@ -6,14 +6,14 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from proxy.policy.agents import ANONYMOUS
-from proxy.policy.calls import Call
-from proxy.policy.decision import Decision
-from proxy.policy.destination import Destination, Malformed, parse_address
-from proxy.policy.policy import Policy
-from proxy.review.probes import Probe
-from proxy.review.shifts import Direction, shifts
-from proxy.review.traffic import Entry
+from egressgate.proxy.policy.agents import ANONYMOUS
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_address
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.review.probes import Probe
+from egressgate.proxy.review.shifts import Direction, shifts
+from egressgate.proxy.review.traffic import Entry
 
 _MAY_BREAK = "may be refused: its `requests` change, and the log does not have the path (--audit-paths)"
 
@@ -43,7 +43,7 @@ def replay(old: Policy, new: Policy, now: float, attempts: Iterable[Entry]) -> R
 
     @lru_cache(maxsize=2**14)
     def effects_on(to: Destination, agent: str, method: str | None, path: str | None, at: str | None) -> list[Effect]:
-        call = Call(method, path) if method and path else None
+        call = HttpRequest(method, path) if method and path else None
         try:
             probe = Probe(to, None if agent == ANONYMOUS else agent, call, address=parse_address(at) if at else None)
         except Malformed:

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from proxy.audit.tail import Filter
-from proxy.policy.destination import join_authority
-from proxy.policy.policy import Policy
-from proxy.review.traffic import Entry
+from egressgate.proxy.audit.tail import Filter
+from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review.traffic import Entry
 
 _MOST_ROWS = 50_000
 

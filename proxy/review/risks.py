@@ -8,8 +8,8 @@ from pathlib import Path
 
 import publicsuffixlist
 
-from proxy.policy.destination import Malformed, parse_host
-from proxy.policy.patterns import NamePattern, Pattern, covers, overlap, parse_pattern
+from egressgate.proxy.policy.destination import Malformed, parse_host
+from egressgate.proxy.policy.patterns import NamePattern, Pattern, covers, overlap, parse_pattern
 
 
 class Risk(StrEnum):

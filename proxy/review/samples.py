@@ -12,14 +12,14 @@ from functools import cache
 from ipaddress import IPv4Address, IPv6Address
 from urllib.parse import quote
 
-from proxy.policy.addresses import LANDMARKS, Network, faces
-from proxy.policy.agents import ANONYMOUS, Audience
-from proxy.policy.calls import Call, CallPattern, fits_segment
-from proxy.policy.destination import Address
+from egressgate.proxy.policy.addresses import LANDMARKS, Network, address_forms
+from egressgate.proxy.policy.agents import ANONYMOUS, Audience
+from egressgate.proxy.policy.destination import Address
+from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, fits_segment
 
 _MOST_STATES = 20_000
 _METHODS = ("GET", "POST", "PUT", "DELETE", "PATCH")
-_AMBIGUOUS = Call("GET", "/x/../x")
+_AMBIGUOUS = HttpRequest("GET", "/x/../x")
 
 type Word = tuple[str, ...]
 type State = frozenset[tuple[int, int]]
@@ -34,12 +34,12 @@ def agents_for(audiences: Iterable[Audience]) -> list[str | None]:
     return [None, *(name for name in _texts(patterns | {ANONYMOUS}, str.isalnum) if name != ANONYMOUS)]
 
 
-def calls_for(patterns: Iterable[CallPattern]) -> list[Call]:
+def calls_for(patterns: Iterable[RequestPattern]) -> list[HttpRequest]:
     patterns = tuple(patterns)
     named = {method for pattern in patterns for method in pattern.methods}
     other = next(method for method in itertools.chain(_METHODS, _made_up("X")) if method not in named)
     paths = _paths(frozenset(pattern.segments for pattern in patterns))
-    return [*(Call(method, path) for path in paths for method in (*sorted(named), other)), _AMBIGUOUS]
+    return [*(HttpRequest(method, path) for path in paths for method in (*sorted(named), other)), _AMBIGUOUS]
 
 
 def unused(stem: str, is_used: Callable[[str], bool]) -> str:
@@ -57,7 +57,9 @@ class Addresses:
         old = [IPv4Address(edge) for edge in sorted(edges[4]) if edge < 2**32]
         new = {IPv6Address(edge) for edge in edges[6] if edge < 2**128}
         inner = {max(int(address) - back, 0) for address in old for back in (0, 1)}
-        new |= {_embed(outer, bits) for outer in new if len(faces(outer)) > 1 or not int(outer) for bits in inner}
+        new |= {
+            _embed(outer, bits) for outer in new if len(address_forms(outer)) > 1 or not int(outer) for bits in inner
+        }
         self._by_version: dict[int, Sequence[Address]] = {4: old, 6: sorted(a for a in new if not a.ipv4_mapped)}
 
     def __iter__(self) -> Iterator[Address]:

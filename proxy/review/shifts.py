@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.rules import Protocol
-from proxy.policy.stripping import fold_name
-from proxy.policy.terms import Credential, Rate
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.rules import Protocol
+from egressgate.proxy.policy.stripping import fold_name
+from egressgate.proxy.policy.terms import Credential, Rate
 
 
 class Direction(StrEnum):
@@ -18,7 +18,7 @@ class Direction(StrEnum):
     NEITHER = auto()
 
 
-class Shift(NamedTuple):
+class VerdictChange(NamedTuple):
     direction: Direction
     kind: str
     summary: str
@@ -42,7 +42,7 @@ _REPORT_MODE = ("report_mode", "report mode lets unlisted names through", "unlis
 _DEFAULT_ASK = ("default_ask", "anything unlisted can be approved", "what is unlisted can no longer be approved")
 
 
-def shifts(before: Decision, after: Decision) -> Iterator[Shift]:
+def shifts(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     was, now = before.verdict.openness, after.verdict.openness
     if was != now:
         closed, opened = (before, after) if was < now else (after, before)
@@ -58,17 +58,17 @@ def shifts(before: Decision, after: Decision) -> Iterator[Shift]:
         yield from _deny_alone(before, after)
 
 
-def _deny_alone(before: Decision, after: Decision) -> Iterator[Shift]:
+def _deny_alone(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     """A deny also guards against later allows, and against names that resolve into it."""
     if Reason.IDENTITY_REQUIRED not in (before.reason, after.reason):
         removed = before.reason is Reason.EXPLICIT_DENY
         yield _either(removed, "deny", "no longer denied, though not allowed", "now denied, and was not allowed")
 
 
-def _terms(before: Decision, after: Decision) -> Iterator[Shift]:
+def _terms(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     old, new = before.matched, after.matched
     if before.verdict is Verdict.WOULD_DENY and after.verdict is Verdict.ALLOW:
-        yield Shift(Direction.NEITHER, "listed", "passed in report mode, and now has a rule")
+        yield VerdictChange(Direction.NEITHER, "listed", "passed in report mode, and now has a rule")
     if before.inspect != after.inspect:
         yield _either(before.inspect, "inspect", "is no longer inspected", "is now inspected")
     if before.protocol != after.protocol:
@@ -83,16 +83,18 @@ def _terms(before: Decision, after: Decision) -> Iterator[Shift]:
     if (gateway := bool(new and new.host_gateway)) != bool(old and old.host_gateway):
         yield _either(gateway, "addresses", "may reach the Docker host", "may no longer reach the Docker host")
     if (port := new and new.listen) != (old and old.listen):
-        yield Shift(Direction.NEITHER, "listen", f"listens on {f'port {port}' if port else 'no port'}")
+        yield VerdictChange(Direction.NEITHER, "listen", f"listens on {f'port {port}' if port else 'no port'}")
 
 
-def _credentials(old: Credential | None, new: Credential | None) -> Iterator[Shift]:
+def _credentials(old: Credential | None, new: Credential | None) -> Iterator[VerdictChange]:
     if new is None:
         if old:
-            yield Shift(Direction.WIDER, "credential", f"lets the sandbox send its own in place of {old.secret}")
+            yield VerdictChange(
+                Direction.WIDER, "credential", f"lets the sandbox send its own in place of {old.secret}"
+            )
         return
     if old is None or replace(old, keep=()) != replace(new, keep=()):
-        yield Shift(Direction.WIDER, "credential", f"adds the secret {new.secret}{' in a new way' * bool(old)}")
+        yield VerdictChange(Direction.WIDER, "credential", f"adds the secret {new.secret}{' in a new way' * bool(old)}")
     were, are = ({fold_name(name): name for name in each.keep} if each else {} for each in (old, new))
     for folded in sorted(were.keys() ^ are.keys()):
         own = f"its own {(were | are)[folded]}"
@@ -106,5 +108,7 @@ def _is_looser(old: Rate | None, new: Rate | None) -> bool:
     return new.amount > old.amount or new.amount * -(-old.seconds // new.seconds) > old.amount
 
 
-def _either(is_wider: bool, kind: str, wider: str, narrower: str) -> Shift:
-    return Shift(Direction.WIDER, kind, wider) if is_wider else Shift(Direction.NARROWER, kind, narrower)
+def _either(is_wider: bool, kind: str, wider: str, narrower: str) -> VerdictChange:
+    return (
+        VerdictChange(Direction.WIDER, kind, wider) if is_wider else VerdictChange(Direction.NARROWER, kind, narrower)
+    )

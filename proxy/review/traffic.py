@@ -10,12 +10,12 @@ from typing import Annotated, BinaryIO
 import msgspec
 from msgspec import Meta, Struct
 
-from proxy.audit.files import open_all, read_lines
-from proxy.audit.tail import Filter
-from proxy.policy.agents import ANONYMOUS
-from proxy.policy.decision import Reason
-from proxy.policy.destination import Destination, Malformed, parse_host
-from proxy.text import inert, plural
+from egressgate.proxy.audit.files import open_all, read_lines
+from egressgate.proxy.audit.tail import Filter
+from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.policy.agents import ANONYMOUS
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_host
 
 _MOST_NAMED = 5
 _STRIDE = 2**13
@@ -75,7 +75,11 @@ class Traffic:
     @property
     def warning(self) -> str | None:
         places = ", ".join(self.skipped_at) + ", ..." * (self.skipped > _MOST_NAMED)
-        return inert(f"Skipped {plural(self.skipped, 'torn or foreign line')}: {places}.") if self.skipped else None
+        return (
+            escape_controls(f"Skipped {plural(self.skipped, 'torn or foreign line')}: {places}.")
+            if self.skipped
+            else None
+        )
 
     def __iter__(self) -> Iterator[Entry]:
         with ExitStack() as stack:

@@ -3,6 +3,6 @@
 This file is alone in its folder because mitmproxy puts that folder first on the import path.
 """
 
-from proxy.mitmdump import Standalone
+from egressgate.proxy.server.standalone import Standalone
 
 addons = [Standalone()]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from proxy.policy.terms import Rate
-from proxy.store.table import Table
-from proxy.store.writer import Writer
+from egressgate.proxy.policy.terms import Rate
+from egressgate.proxy.store.table import Table
+from egressgate.proxy.store.writer import Writer
 
 _SLOTS = 60
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from proxy.errors import EgressError
+from egressgate.proxy.common.errors import EgressError
 
 type Name = tuple[str, str]
 """An entry's kind and its key."""

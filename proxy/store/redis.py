@@ -18,9 +18,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from proxy.errors import SetupError
-from proxy.store.database import Hear, Name, Rows, StoreError
-from proxy.workers import Busy, Workers
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.workers import Busy, Workers
+from egressgate.proxy.store.database import Hear, Name, Rows, StoreError
 
 SCHEMA_VERSION = 1
 _PREFIX = "{egressgate}:"

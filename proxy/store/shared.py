@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from proxy.store.redis import RedisDatabase
-from proxy.store.shared_budgets import SharedBudgets
-from proxy.store.store import Grant, Store
-from proxy.store.table import Table
-from proxy.store.writer import Writer
+from egressgate.proxy.store.redis import RedisDatabase
+from egressgate.proxy.store.shared_budgets import SharedBudgets
+from egressgate.proxy.store.store import Grant, Store
+from egressgate.proxy.store.table import Table
+from egressgate.proxy.store.writer import Writer
 
 _GRACE = 5
 """Seconds for which open connections outlast the store, so that its restart cuts none."""

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from proxy.policy.terms import Rate
-from proxy.store.budgets import Budget, Budgets
-from proxy.store.writer import Writer
+from egressgate.proxy.policy.terms import Rate
+from egressgate.proxy.store.budgets import Budget, Budgets
+from egressgate.proxy.store.writer import Writer
 
 _PARTS = 20
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from proxy.errors import EgressError, SetupError
-from proxy.store.database import Hear, Rows, StoreError
-from proxy.workers import Workers
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.workers import Workers
+from egressgate.proxy.store.database import Hear, Rows, StoreError
 
 logger = logging.getLogger(__name__)
 

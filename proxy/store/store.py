@@ -4,12 +4,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from proxy.policy.agents import matches
-from proxy.store.budgets import Budgets
-from proxy.store.database import StoreError
-from proxy.store.table import Table
-from proxy.store.tokens import Tokens
-from proxy.store.writer import Writer
+from egressgate.proxy.policy.agents import matches
+from egressgate.proxy.store.budgets import Budgets
+from egressgate.proxy.store.database import StoreError
+from egressgate.proxy.store.table import Table
+from egressgate.proxy.store.tokens import Tokens
+from egressgate.proxy.store.writer import Writer
 
 EVERYONE = "*"
 

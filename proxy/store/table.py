@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Mapping
 from itertools import batched
 
-from proxy.store.writer import Changes, Writer
+from egressgate.proxy.store.writer import Changes, Writer
 
 _SWEPT_AT_ONCE = 500
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.policy.agents import Asker
-from proxy.store.table import Table
-from proxy.store.writer import Writer
+from egressgate.proxy.policy.agents import Subject
+from egressgate.proxy.store.table import Table
+from egressgate.proxy.store.writer import Writer
 
 PREFIX = "egt_"
 
@@ -28,8 +28,8 @@ class Token(Struct, kw_only=True, omit_defaults=True):
     revoked: bool = False
 
     @property
-    def asker(self) -> Asker:
-        return Asker(self.agent, self.rules)
+    def asker(self) -> Subject:
+        return Subject(self.agent, self.rules)
 
     def holds(self, now: float) -> bool:
         return not self.revoked and now < self.expires

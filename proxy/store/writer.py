@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from proxy.errors import EgressError
-from proxy.store.database import Database, Name, Rows, StoreError
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.store.database import Database, Name, Rows, StoreError
 
 logger = logging.getLogger(__name__)
 

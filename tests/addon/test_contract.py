@@ -13,7 +13,7 @@ from mitmproxy.proxy.layers.http import HttpLayer
 from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Server
 from mitmproxy.proxy.layers.tls import TLSLayer
 
-from proxy.addon.enforcer import Enforcer
+from egressgate.proxy.addon.enforcer import Enforcer
 from tests.lab.process import ROOT
 
 PUBLIC = {"addonmanager", "ctx", "exceptions", "http", "tcp", "tls"}

@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.audit.log import AuditLog
+from egressgate.proxy.audit.log import AuditLog
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from contextlib import closing
 
 import pytest
 
-from proxy.audit.chain import seal
-from proxy.audit.files import rotated_files
-from proxy.audit.log import AuditLog
-from proxy.audit.verify import verify_log
-from proxy.errors import SetupError
-from proxy.output import LineWriter
+from egressgate.proxy.audit.chain import seal
+from egressgate.proxy.audit.files import rotated_files
+from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.audit.verify import verify_log
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.output import LineWriter
 
 KEY = b"sixteen byte key"
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.audit import blocks
-from proxy.audit import tail as tailing
-from proxy.audit.log import AuditLog
-from proxy.audit.tail import Filter, parse_since, tail_together
+from egressgate.proxy.audit import blocks
+from egressgate.proxy.audit import tail as tailing
+from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.audit.tail import Filter, parse_since, tail_together
 from tests.lab.process import BIN, clean_environment, egressgate
 
 HOUR = 3600

@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.audit.flood import Flood
+from egressgate.proxy.audit.limiter import LogLimiter
 
 USUAL = {"client": "10.0.0.2", "agent": "ci-1", "host": "a.test", "verdict": "deny", "reason": "default_deny"}
 KINDS = {
@@ -19,7 +19,7 @@ KINDS = {
 
 @pytest.mark.parametrize("flooding", KINDS)
 def test_a_flood_uses_up_no_other_kinds_allowance(flooding):
-    flood, (event, record) = Flood(1000), KINDS[flooding]
+    flood, (event, record) = LogLimiter(1000), KINDS[flooding]
     assert sum(flood.absorbs(event, record) for _ in range(1300)) == 300
     assert [name for name, kind in KINDS.items() if flood.absorbs(*kind)] == [flooding]
     (summary,) = flood.tick()
@@ -27,7 +27,7 @@ def test_a_flood_uses_up_no_other_kinds_allowance(flooding):
 
 
 def test_new_names_earn_no_new_allowance_and_crowd_out_no_other_kinds_names():
-    flood = Flood(1)
+    flood = LogLimiter(1)
     written = [not flood.absorbs("decision", USUAL | {"host": f"n{number}.test"}) for number in range(500)]
     written += [not flood.absorbs(*KINDS["another reason"]) for _ in range(2)]
     summaries = list(flood.tick())

@@ -12,12 +12,12 @@ from tests.lab.waiting import eventually
 
 BURST = 100
 LASTING_PRECEDENTS = """
-from proxy.gate.gate import Gate
+from egressgate.proxy.gate.gate import Gate
 Gate.tick = lambda gate: gate.recorder.tick()
 """
 ENDLESS_WAIT = """
 import asyncio
-from proxy.gate.recorder import Recorder
+from egressgate.proxy.gate.recorder import Recorder
 wait = Recorder.allowed_with_others
 async def slow(*arguments):
     written = await wait(*arguments)

@@ -4,7 +4,7 @@ import resource
 
 import pytest
 
-from proxy.addon.enforcer import Enforcer
+from egressgate.proxy.addon.enforcer import Enforcer
 from tests.lab import routes, wire
 from tests.lab.origins import echo, server_context
 from tests.lab.process import egressgate, rule
@@ -29,7 +29,7 @@ for name in {names!r}:
     inject(name)
 """
 HOOKS = [name for name in vars(Enforcer) if not name.startswith("_")]
-ENFORCER = "proxy.addon.enforcer.Enforcer"
+ENFORCER = "egressgate.proxy.addon.enforcer.Enforcer"
 
 
 def start_with_faults(prepare, allow, names):
@@ -50,15 +50,15 @@ def attempt(route, proxy, origin, *headers, then=b""):
 
 def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
     steps = [
-        "proxy.policy.policy.Policy.decide",
-        "proxy.gate.resolver.Resolver.resolve",
-        "proxy.gate.surroundings.Surroundings.site_for",
-        "proxy.gate.recorder.Recorder.allowed",
-        "proxy.gate.gate.Gate.admit",
-        "proxy.gate.dialer.connect",
-        "proxy.gate.names.check_sni" if route.tls else "proxy.gate.names.check_authority",
-        *(["proxy.listeners.hello.HelloReader.complete"] if route.tls else []),
-        *(["proxy.addon.internals.layers.ClientSide._read_head"] if route.name != "tunnelled" else []),
+        "egressgate.proxy.policy.policy.Policy.decide",
+        "egressgate.proxy.net.resolver.Resolver.resolve",
+        "egressgate.proxy.gate.local_addresses.LocalAddresses.site_for",
+        "egressgate.proxy.gate.recorder.Recorder.allowed",
+        "egressgate.proxy.gate.gate.Gate.admit",
+        "egressgate.proxy.net.dialer.connect",
+        "egressgate.proxy.gate.names.check_sni" if route.tls else "egressgate.proxy.gate.names.check_authority",
+        *(["egressgate.proxy.listeners.client_hello.HelloReader.complete"] if route.tls else []),
+        *(["egressgate.proxy.addon.internals.layers.ClientSide._read_head"] if route.name != "tunnelled" else []),
     ]
     origin = web(tls=route.tls)
     proxy, switch_on = start_with_faults(prepare, [route.rule(origin)], steps)

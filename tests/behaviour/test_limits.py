@@ -1,8 +1,8 @@
 import time
 from contextlib import suppress
 
-from proxy.listeners.hello import ACCESS_DENIED
-from proxy.settings import Settings
+from egressgate.proxy.listeners.client_hello import ACCESS_DENIED
+from egressgate.proxy.server.settings import Settings
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import rule

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from proxy.audit.log import AuditLog
+from egressgate.proxy.audit.log import AuditLog
 from tests.lab.process import BIN, clean_environment, egressgate, rule
 
 

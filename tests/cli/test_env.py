@@ -7,7 +7,7 @@ import certifi
 import pytest
 import yaml
 
-from proxy.certificates import split_bundle
+from egressgate.proxy.common.certificates import split_bundle
 from tests.lab import wire
 from tests.lab.needs import need_programs
 from tests.lab.origins import CA, server_context

@@ -4,8 +4,8 @@ import ssl
 import pytest
 from cryptography import x509
 
-from proxy.gate.metrics import Metrics
-from proxy.settings import SPECS, flag
+from egressgate.proxy.server.settings import SPECS, flag
+from egressgate.proxy.telemetry.metrics import Metrics
 from tests.lab import wire
 from tests.lab.origins import server_context
 from tests.lab.process import ROOT, egressgate, rule

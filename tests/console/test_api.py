@@ -7,10 +7,10 @@ from dnslib import DNSRecord
 from typer.testing import CliRunner
 
 from egressgate.cli.console import console
-from proxy.admin.console.activity import Activity
-from proxy.errors import SetupError
-from proxy.policy.decision import Verdict
-from proxy.settings import Settings
+from egressgate.proxy.admin.console.activity import Activity
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.decision import Verdict
+from egressgate.proxy.server.settings import Settings
 from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
 

@@ -1,7 +1,7 @@
 import pytest
 
-from proxy.policy.loader import load_policy
-from proxy.policy.suggestion import suggestion
+from egressgate.proxy.policy.load.loader import load_policy
+from egressgate.proxy.policy.suggestion import suggestion
 
 
 def refusal(host, port=443, reason="default_deny", **more):

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pytest
 
-from netpolicy import installer
-from netpolicy.deployment import Deployment
-from netpolicy.firewall.backend import Tables, choose_backend
-from netpolicy.firewall.firewall import Firewall, remove_rules
-from netpolicy.firewall.restore import Restore
-from netpolicy.firewall.rules import Family, Fence
-from proxy.errors import SetupError
+from egressgate.netpolicy import installer
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.firewall.backend import Tables, choose_backend
+from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
+from egressgate.netpolicy.firewall.restore import Restore
+from egressgate.netpolicy.firewall.rules import Family, Fence
+from egressgate.proxy.common.errors import SetupError
 from tests.lab.namespaces import Namespace
 from tests.lab.needs import need_module, need_programs
 from tests.lab.origins import Tcp, echo

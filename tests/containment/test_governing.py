@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netpolicy.deployment import Deployment
-from netpolicy.sandbox.governors import learn_protection
-from netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
-from netpolicy.sandbox.users import User
-from proxy.errors import SetupError
-from proxy.governing import Machine, describe, inode_of, trace
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.sandbox.governors import learn_protection
+from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
 from tests.containment.test_mounts import put
 from tests.lab.origins import Handler
 from tests.lab.process import free_port, policy_text

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
-from netpolicy.sandbox.protection import Protection
-from netpolicy.sandbox.users import unprivileged_user
-from proxy.errors import SetupError
-from proxy.governing import trace
+from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
+from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.users import unprivileged_user
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.governing import trace
 
 
 def mount(folder, *hidden, writable=False, controls=()):

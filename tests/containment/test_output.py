@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from netpolicy.sandbox.output import Output
+from egressgate.netpolicy.sandbox.output import Output
 
 DATA = bytes(range(256)) * 1024
 

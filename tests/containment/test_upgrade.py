@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from netpolicy.upgrade import narrow_guard_mount
-from proxy.errors import SetupError
+from egressgate.netpolicy.upgrade import narrow_guard_mount
+from egressgate.proxy.common.errors import SetupError
 from tests.lab.process import ROOT
 
 RELEASED = (ROOT / "tests/docker/released/egressgate.compose.yaml").read_text()

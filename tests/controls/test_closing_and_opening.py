@@ -19,8 +19,8 @@ from tests.lab.waiting import PATIENCE, eventually
 
 # The store's own time limits are lifted, so what happens while it hangs cannot be due to their passing.
 ENDLESS_PATIENCE = """
-import proxy.store.redis, proxy.store.sqlite, proxy.store.writer
-proxy.store.redis._TIMEOUT = proxy.store.sqlite._LOCK_TIMEOUT = proxy.store.writer._TIMEOUT = 600
+from egressgate.proxy.store import redis, sqlite, writer
+redis._TIMEOUT = sqlite._LOCK_TIMEOUT = writer._TIMEOUT = 600
 """
 
 
@@ -256,8 +256,8 @@ def test_the_acl_in_the_docs_is_enough(start, redis, origin, allow, outcome, poo
 
 def test_an_admin_action_judges_only_the_connections_that_it_touches(prepare, allow, origin, outcome, cleanup):
     counting = """
-from proxy.gate.gate import Gate
-from proxy.store.table import Table
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.store.table import Table
 for owner, name in ((Gate, "judge"), (Table, "items")):
     def counted(*arguments, real=getattr(owner, name), name=name):
         print("called", name, flush=True)

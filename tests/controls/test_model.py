@@ -25,8 +25,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from proxy.backup import back_up
-from proxy.state import StateDir
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.server.backup import back_up
 from tests.lab import wire
 from tests.lab.stores import Redis, Wire
 from tests.lab.waiting import PATIENCE, eventually

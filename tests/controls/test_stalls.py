@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from proxy.policy import loader
-from proxy.policy.files import ON_DISK
+from egressgate.proxy.policy.load import loader
+from egressgate.proxy.policy.load.files import ON_DISK
 from tests.lab import wire
 from tests.lab.origins import server_context
 from tests.lab.process import policy_text, rule
@@ -79,9 +79,9 @@ def test_hung_secrets_delay_neither_a_deny_nor_another_secret_and_leave_no_proce
 
 def test_a_deny_lands_though_an_include_changes_during_every_load(prepare):
     slow = """
-import time, proxy.policy.policy
-real = proxy.policy.policy.Policy._digest
-proxy.policy.policy.Policy._digest = lambda self: time.sleep(1) or real(self)
+import time, egressgate.proxy.policy.policy
+real = egressgate.proxy.policy.policy.Policy._digest
+egressgate.proxy.policy.policy.Policy._digest = lambda self: time.sleep(1) or real(self)
 """
     proxy = prepare(text=policy_text(include=["small.yaml"]), prelude=slow)
     (small := proxy.folder / "small.yaml").write_text("allow: [small.test]")
@@ -116,7 +116,11 @@ def test_only_the_files_that_changed_are_parsed_again(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
 def test_a_reader_of_the_output_that_stalls_loses_lines_and_holds_up_nothing(prepare, allow, outcome):
-    proxy = prepare(allow, audit_stdout=True, prelude="import proxy.output; proxy.output._BACKLOG = 5")
+    proxy = prepare(
+        allow,
+        audit_stdout=True,
+        prelude="import egressgate.proxy.common.output; egressgate.proxy.common.output._BACKLOG = 5",
+    )
     command = ["sh", "-c", 'exec "$@" 1<>pipe 2>&1', "sh", *proxy.command()]
     proxy.command = lambda: command
     os.mkfifo(proxy.folder / "pipe")
@@ -170,7 +174,10 @@ def test_a_webhook_that_pauses_and_fails_gets_every_announcement(start, tcp):
 
 
 def test_what_a_webhook_refuses_or_has_no_room_for_is_counted_and_logged(start, tcp):
-    hook, small = Hook(tcp, 404), "import proxy.gate.webhook; proxy.gate.webhook._BACKLOG = 2"
+    hook, small = (
+        Hook(tcp, 404),
+        "import egressgate.proxy.approvals.webhook; egressgate.proxy.approvals.webhook._BACKLOG = 2",
+    )
     proxy = start(text=policy_text(default="ask"), approval_webhook=hook.url, prelude=small)
     ask_for(proxy, [f"h{n}.test" for n in range(5)])
     hook.awake.set()
@@ -181,9 +188,9 @@ def test_what_a_webhook_refuses_or_has_no_room_for_is_counted_and_logged(start, 
 
 def test_queries_of_the_log_have_a_bound_of_their_own(start, allow, outcome):
     stuck = """
-import time, proxy.admin.api, proxy.workers
-proxy.admin.api.tail = lambda *args, **options: map(time.sleep, [600])
-proxy.admin.api.Workers = lambda name, **size: proxy.workers.Workers(name)
+import time, egressgate.proxy.admin.api, egressgate.proxy.common.workers
+egressgate.proxy.admin.api.tail = lambda *args, **options: map(time.sleep, [600])
+egressgate.proxy.admin.api.Workers = lambda name, **size: egressgate.proxy.common.workers.Workers(name)
 """
     proxy = start(allow, prelude=stuck)
     with ThreadPoolExecutor(2) as pool:

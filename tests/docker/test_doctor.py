@@ -11,9 +11,9 @@ from socketserver import UnixStreamServer
 
 import pytest
 
-from netpolicy.compose import Compose
-from netpolicy.findings import Unfit
-from netpolicy.firewall.bridge import LOAD_MODULE
+from egressgate.netpolicy.compose import Compose
+from egressgate.netpolicy.findings import Unfit
+from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
 from tests.lab.engine import USER
 from tests.lab.needs import unavailable
 from tests.lab.process import policy_text

@@ -9,12 +9,12 @@ from socketserver import UnixStreamServer
 import pytest
 from docker.types import IPAMConfig, IPAMPool
 
-from netpolicy import targets
-from netpolicy.deployment import Deployment
-from netpolicy.firewall.backend import Tables
-from netpolicy.network import find_network
-from netpolicy.verify.reach import require_no_dns_leak
-from proxy.errors import SetupError
+from egressgate.netpolicy import targets
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.firewall.backend import Tables
+from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.verify.reach import require_no_dns_leak
+from egressgate.proxy.common.errors import SetupError
 from tests.docker.test_stack import PLAIN, fetch
 from tests.lab.namespaces import Namespace, sh
 from tests.lab.origins import Web

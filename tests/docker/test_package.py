@@ -2,7 +2,7 @@
 
 import httpx
 
-from netpolicy.image import IMAGE
+from egressgate.netpolicy.image import IMAGE
 from tests.docker.conftest import OUTSIDE
 from tests.lab.process import ROOT, policy_text
 from tests.package.installing import Installation, commit_tracked_files, succeed

@@ -9,8 +9,8 @@ from contextlib import closing
 import httpx
 import pytest
 
-from netpolicy.image import IMAGE
-from netpolicy.verify.confinement import judge
+from egressgate.netpolicy.image import IMAGE
+from egressgate.netpolicy.verify.confinement import judge
 from tests.docker.conftest import ORIGIN, OUTSIDE
 from tests.lab.engine import USER
 from tests.lab.image import BASE

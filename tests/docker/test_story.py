@@ -4,7 +4,7 @@ import json
 import subprocess
 from contextlib import closing
 
-from netpolicy.network import find_network
+from egressgate.netpolicy.network import find_network
 from tests.docker.conftest import OUTSIDE
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import BIN, policy_text

@@ -9,13 +9,13 @@ from contextlib import closing
 import docker
 import pytest
 
-from netpolicy import image
-from netpolicy.deployment import Deployment
-from netpolicy.firewall.bridge import LOAD_MODULE
-from netpolicy.network import find_network
-from netpolicy.stack import _await_guard
-from proxy.errors import SetupError
-from proxy.reports import Drift, GuardReport, Kind
+from egressgate.netpolicy import image
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
+from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.stack import _await_guard
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.reports import Drift, GuardReport, Kind
 from tests.docker.conftest import OUTSIDE
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import ROOT, policy_text

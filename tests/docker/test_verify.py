@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 import pytest
 from docker.types import IPAMConfig, IPAMPool
 
-from netpolicy.deployment import Deployment
-from netpolicy.network import find_network
-from netpolicy.sandbox import container, hardening
-from netpolicy.verify import canaries, confinement, launch
-from netpolicy.verify.confinement import check_confinement
-from netpolicy.verify.reach import check_reach
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.sandbox import container, hardening
+from egressgate.netpolicy.verify import canaries, confinement, launch
+from egressgate.netpolicy.verify.confinement import check_confinement
+from egressgate.netpolicy.verify.reach import check_reach
 from tests.docker.conftest import ORIGIN, OUTSIDE
 from tests.lab.image import BASE
 from tests.lab.namespaces import sh

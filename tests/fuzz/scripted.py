@@ -3,11 +3,11 @@
 from contextlib import suppress
 from types import SimpleNamespace
 
-from proxy.gate.refusal import Refused, http_response
-from proxy.listeners.client import Client
-from proxy.listeners.front import Front
-from proxy.policy.decision import Decision, Reason
-from proxy.settings import Settings
+from egressgate.proxy.gate.refusal import Refused, http_response
+from egressgate.proxy.listeners.client import Client
+from egressgate.proxy.listeners.proxy_port import ProxyListener
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.server.settings import Settings
 
 
 class ScriptedClient(Client):
@@ -48,7 +48,7 @@ def ask_for_tunnel(data, packet_size):
     gate, client = RefusingGate(), ScriptedClient(data, packet_size)
     try:
         with suppress(StopIteration):  # Nothing in it waits, so one step runs it to its end.
-            Front(gate, _hand_over)(SimpleNamespace(via=None), client).send(None)
+            ProxyListener(gate, _hand_over)(SimpleNamespace(via=None), client).send(None)
     except Refused as refused:
         _check_refusal(client, refused.decision)
     return gate.asked and (gate.asked, bytes(client.received + client.unsent))

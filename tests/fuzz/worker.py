@@ -6,7 +6,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["proxy"]):
+with atheris.instrument_imports(include=["egressgate"]):
     from tests.fuzz.target import FINDINGS
     from tests.fuzz.targets import TARGETS
 

@@ -7,9 +7,9 @@ import subprocess
 import pytest
 import yaml
 
-from netpolicy.clients.kit import proxy_variables
-from proxy.settings import SPECS, variable
-from proxy.units import parse_duration, parse_size
+from egressgate.netpolicy.clients.kit import proxy_variables
+from egressgate.proxy.common.units import parse_duration, parse_size
+from egressgate.proxy.server.settings import SPECS, variable
 from tests.kubernetes.kubelet import Container
 from tests.kubernetes.manifests import FOLDER, Manifests, container, variables
 from tests.lab.process import ROOT, egressgate

@@ -12,7 +12,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "egressgate.cli.serve",
         "typer._adapters",  # Typer imports this, and pydantic with it, only when it builds a command.
-        "proxy.mitmdump",
+        "egressgate.proxy.server.standalone",
         "mitmproxy.tools.main",
         "mitmproxy.tools.dump",
     ]

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from proxy.gate.metrics import Metrics
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.loader import load_policy
-from proxy.policy.policy import Policy
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.load.loader import load_policy
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.telemetry.metrics import Metrics
 from tests.lab.process import ROOT, policy_text
 
 METADATA = "169.254.169.254"

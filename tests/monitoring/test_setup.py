@@ -6,10 +6,10 @@ import re
 import pytest
 import yaml
 
-from netpolicy import dashboards
-from netpolicy.sandbox.users import User
-from proxy.errors import SetupError
-from proxy.state import StateDir
+from egressgate.netpolicy import dashboards
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir
 from tests.lab.process import ROOT, egressgate, policy_text
 
 ME = User(os.geteuid(), os.getegid())

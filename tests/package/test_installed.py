@@ -35,7 +35,9 @@ def test_it_knows_its_version_and_its_own_files(from_wheel, tmp_path):
     assert succeed(from_wheel.command, "--version", cwd=tmp_path) == f"egressgate {egressgate.__version__}\n"
     addon = Path(succeed(from_wheel.command, "addon-path", cwd=tmp_path).strip())
     assert (addon.is_relative_to(from_wheel.site), addon.is_file()) == (True, True)
-    data = succeed(from_wheel.python, "-c", "from netpolicy.shipped import *; print(shipped('compose'))", cwd=tmp_path)
+    data = succeed(
+        from_wheel.python, "-c", "from egressgate.netpolicy.shipped import *; print(shipped('compose'))", cwd=tmp_path
+    )
     assert Path(data.strip()) == from_wheel.site / "netpolicy/data/compose"
 
 

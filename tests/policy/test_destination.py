@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.policy.destination import Destination, Malformed, parse_destination, parse_host, recordable_host
-from proxy.policy.request import parse_target
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, parse_host, recordable_host
+from egressgate.proxy.policy.targets import parse_target
 
 label = st.text("abcxyz019-_", min_size=1, max_size=12)
 names = st.builds(

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate import PolicyError, explain
-from proxy.gate.secret_sources import load_sources
-from proxy.policy.calls import Ambiguous, Call, allows, parse_call_pattern
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
+from egressgate.proxy.secrets.sources import load_sources
 from tests.lab.process import policy_text
 
 
 def permits(pattern, request, *headers):
     try:
-        return allows([parse_call_pattern(pattern)], Call(*request.split(" ", 1), headers).readings())
+        return allows([parse_request_pattern(pattern)], HttpRequest(*request.split(" ", 1), headers).readings())
     except Ambiguous:
         return False
 

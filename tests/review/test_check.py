@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 import yaml
 
-from proxy.review.lint import CODES, lint
-from proxy.review.schema import schema
+from egressgate.proxy.review.lint import CODES, lint
+from egressgate.proxy.review.schema import schema
 from tests.lab.process import BIN, ROOT, clean_environment, egressgate, policy_text
 from tests.lab.waiting import eventually
 from tests.review.conftest import NOW

@@ -8,13 +8,13 @@ from ipaddress import ip_address
 import pytest
 
 from egressgate import PolicyError
-from proxy.policy.agents import Asker
-from proxy.policy.calls import Call
-from proxy.policy.destination import Destination, parse_host
-from proxy.review.diff import diff
-from proxy.review.replay import replay
-from proxy.review.traffic import Traffic
-from proxy.units import parse_time
+from egressgate.proxy.common.units import parse_time
+from egressgate.proxy.policy.agents import Subject
+from egressgate.proxy.policy.destination import Destination, parse_host
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.review.diff import diff
+from egressgate.proxy.review.replay import replay
+from egressgate.proxy.review.traffic import Traffic
 from tests.lab.process import egressgate, policy_text
 from tests.review.conftest import NOW
 
@@ -81,7 +81,7 @@ def test_each_widening_is_named_with_an_example_and_its_reverse_narrows(policy, 
     ],
 )
 def test_widenings_that_reach_nothing_new(policy, old, new, summary, monkeypatch):
-    monkeypatch.setattr("proxy.review.samples._MOST_STATES", 500)
+    monkeypatch.setattr("egressgate.proxy.review.samples._MOST_STATES", 500)
     (change,) = diff(policy(old), policy(new), NOW)
     assert (change.shift.direction, summary in change.shift.summary) == ("wider", True)
 
@@ -124,12 +124,14 @@ CHOICES = {
 SETTINGS = [{}, {}, {}, {"mode": "report"}, {"default": "ask"}, {"identity": "required"}]
 HOSTS = ["a.test", "b.a.test", "c.a.test", "c.b.a.test", "other.test", "10.0.0.1", "10.0.0.2", "10.0.0.4"]
 CALLS = [
-    Call(method, path) for method in ("GET", "PUT") for path in ("/", "/a", "/a/c", "/a/b", "/ab/b", "/c/c/b", "/a/..")
+    HttpRequest(method, path)
+    for method in ("GET", "PUT")
+    for path in ("/", "/a", "/a/c", "/a/b", "/ab/b", "/c/c/b", "/a/..")
 ]
 UNIVERSE = list(
     itertools.product(
         [Destination(parse_host(host), port) for host in HOSTS for port in (22, 443)],
-        [Asker(agent) for agent in (None, "a", "b", "ab", "abc", "cb")],
+        [Subject(agent) for agent in (None, "a", "b", "ab", "abc", "cb")],
         [NOW, parse_time("2031-06-01"), parse_time("2033-01-01")],
     )
 )

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from egressgate import EgressError, load_policy
-from proxy.review.imports.formats import import_file
+from egressgate.proxy.review.imports.formats import import_file
 from tests.lab.process import egressgate
 
 ACL = """

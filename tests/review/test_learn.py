@@ -2,9 +2,9 @@ import json
 
 import yaml
 
-from proxy.audit.tail import Filter
-from proxy.review.learn import learn
-from proxy.review.traffic import Traffic
+from egressgate.proxy.audit.tail import Filter
+from egressgate.proxy.review.learn import learn
+from egressgate.proxy.review.traffic import Traffic
 from tests.lab import wire
 from tests.lab.origins import server_context
 from tests.lab.process import egressgate, policy_text

@@ -4,9 +4,9 @@ import os
 import pty
 import subprocess
 
-from proxy.audit.tail import Filter
-from proxy.review import report
-from proxy.review.traffic import Traffic
+from egressgate.proxy.audit.tail import Filter
+from egressgate.proxy.review import report
+from egressgate.proxy.review.traffic import Traffic
 from tests.lab import wire
 from tests.lab.process import BIN, clean_environment, egressgate, rule
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import closing
 
-from proxy.audit.files import open_all
+from egressgate.proxy.audit.files import open_all
 from tests.lab import wire
 from tests.lab.process import egressgate, free_port
 from tests.lab.waiting import eventually

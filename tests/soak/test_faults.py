@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from proxy.policy.files import Files
-from proxy.policy.loader import load_policy
-from proxy.policy.problems import PolicyError
+from egressgate.proxy.policy.load.files import Files
+from egressgate.proxy.policy.load.loader import load_policy
+from egressgate.proxy.policy.load.problems import PolicyError
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import policy_text, raw, rule

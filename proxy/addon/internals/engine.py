@@ -14,10 +14,10 @@ from mitmproxy.net import tls as net_tls
 from mitmproxy.options import Options
 from mitmproxy.proxy.context import Context
 
-from proxy.addon.ca import Authority
-from proxy.addon.internals.handler import Handler
-from proxy.gate.connection import Connection
-from proxy.gate.gate import Gate
+from egressgate.proxy.addon.ca import Authority
+from egressgate.proxy.addon.internals.handler import Handler
+from egressgate.proxy.gate.connection import Connection
+from egressgate.proxy.gate.gate import Gate
 
 __all__ = ["Engine", "Master", "embed", "signing_certificate"]
 

@@ -22,20 +22,20 @@ from mitmproxy.master import Master
 from mitmproxy.proxy import commands, events, layers, server
 from mitmproxy.proxy.context import Context
 
-from proxy.addon import streams
-from proxy.addon.enforcer import Enforcer
-from proxy.addon.heads import read_request
-from proxy.addon.internals.http2.router import Http2
-from proxy.addon.internals.origins import Origins
-from proxy.addon.internals.owner import LastWords, TurnDown
-from proxy.addon.internals.routing import Http1, Router
-from proxy.addon.internals.tls import ClientTls
-from proxy.gate import complaints
-from proxy.gate.connection import Connection, Passage, Via
-from proxy.gate.gate import Gate
-from proxy.gate.refusal import Refused
-from proxy.policy.decision import Decision, Reason
-from proxy.policy.destination import Malformed
+from egressgate.proxy.addon import streams
+from egressgate.proxy.addon.enforcer import Enforcer
+from egressgate.proxy.addon.heads import read_request
+from egressgate.proxy.addon.internals.http2.router import Http2
+from egressgate.proxy.addon.internals.origins import Origins
+from egressgate.proxy.addon.internals.owner import LastWords, TurnDown
+from egressgate.proxy.addon.internals.routing import Http1, Router
+from egressgate.proxy.addon.internals.tls import ClientTls
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.connection import Connection, Route, Via
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import Malformed
 
 _MOST_UNSENT = 2**22
 _NO_RESPONSE = "it did not send a whole, valid HTTP response"
@@ -148,10 +148,10 @@ class Handler(server.ConnectionHandler):
         if error.host:
             self._end(lambda: self._gate.refuse(self._connection, Decision.malformed(error)))
         else:
-            self._end(lambda: self._gate.reject(self._connection, complaints.malformed(error)))
+            self._end(lambda: self._gate.reject(self._connection, denials.malformed(error)))
 
     def head_too_large(self) -> None:
-        self._end(lambda: self._gate.reject(self._connection, complaints.head_too_large(self._gate.settings)))
+        self._end(lambda: self._gate.reject(self._connection, denials.head_too_large(self._gate.settings)))
 
     def origin_broke(self, why: str = _NO_RESPONSE) -> None:
         self._end(lambda: self._origin_failed(Reason.ORIGIN_ERROR, why))
@@ -250,7 +250,7 @@ class Handler(server.ConnectionHandler):
 
     # Origins.
 
-    def _may_send(self, passage: Passage, count: int) -> bool:
+    def _may_send(self, passage: Route, count: int) -> bool:
         try:
             if not self._over.done() and isinstance(self._http, Http1):  # In HTTP/2 each request pays for itself.
                 self._gate.charge_upload(self._connection, passage.latest, count)
@@ -298,5 +298,5 @@ class Handler(server.ConnectionHandler):
     def _client_spoke(self, count: int) -> None:
         self._connection.active_at = time.monotonic()
         if not self._deadline and (not self._served or self._http.awaits_head):
-            complaint = complaints.head_timeout(self._gate.settings)
-            self._set_deadline(self._gate.settings.head_timeout, lambda: self._gate.reject(self._connection, complaint))
+            denial = denials.head_timeout(self._gate.settings)
+            self._set_deadline(self._gate.settings.head_timeout, lambda: self._gate.reject(self._connection, denial))

@@ -16,9 +16,9 @@ from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers import http
 from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Connection, Http1Server, make_body_reader
 
-from proxy.addon.internals.owner import Owner
-from proxy.policy.destination import Malformed
-from proxy.policy.request import could_be_http
+from egressgate.proxy.addon.internals.owner import Owner
+from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.targets import could_be_http
 
 ORIGINS_FAULT = (
     http.ErrorCode.CONNECT_FAILED,

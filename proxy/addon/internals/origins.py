@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from mitmproxy import connection as mitm
 
-from proxy.addon import streams
-from proxy.gate import complaints
-from proxy.gate.connection import Connection, Passage
-from proxy.gate.gate import Gate
+from egressgate.proxy.addon import streams
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.connection import Connection, Route
+from egressgate.proxy.gate.gate import Gate
 
 
 class Origins:
@@ -19,16 +19,16 @@ class Origins:
         self._connection = connection
         self._dialled = dialled
         self._in_tunnel = connection.passage is not None
-        self._open: dict[mitm.Connection, tuple[Passage, streams.Writer]] = {}
+        self._open: dict[mitm.Connection, tuple[Route, streams.Writer]] = {}
 
     async def connect(
-        self, origin: mitm.Server, turn: Callable[[], Awaitable[None]], may_send: Callable[[Passage, int], bool]
+        self, origin: mitm.Server, turn: Callable[[], Awaitable[None]], may_send: Callable[[Route, int], bool]
     ) -> tuple[streams.Reader, streams.Writer]:
         """To the passage's vetted addresses, and only if that is where mitmproxy wants to go."""
         passage = self._connection.passage
         judged = passage and not passage.deferred and (str(passage.destination.host), passage.destination.port)
         if passage is None or origin.via or origin.address != judged:
-            raise self._gate.reject(self._connection, complaints.REROUTED)
+            raise self._gate.reject(self._connection, denials.REROUTED)
         dialled, self._dialled = self._dialled, None
         origin.timestamp_start = time.time()
         plain_http = not (self._in_tunnel or origin.tls)

@@ -6,8 +6,8 @@ from typing import Protocol
 from mitmproxy.http import HTTPFlow
 from mitmproxy.proxy import events
 
-from proxy.policy.decision import Decision
-from proxy.policy.destination import Malformed
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.destination import Malformed
 
 
 class Owner(Protocol):

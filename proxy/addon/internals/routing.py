@@ -8,10 +8,10 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layer import CommandGenerator, Layer
 from mitmproxy.proxy.layers import http
 
-from proxy.addon.internals.layers import ClientSide, OriginSide, ReadHead
-from proxy.addon.internals.owner import LastWords, Owner
-from proxy.addon.internals.tls import OriginTls
-from proxy.gate.refusal import http_response
+from egressgate.proxy.addon.internals.layers import ClientSide, OriginSide, ReadHead
+from egressgate.proxy.addon.internals.owner import LastWords, Owner
+from egressgate.proxy.addon.internals.tls import OriginTls
+from egressgate.proxy.gate.refusal import http_response
 
 _MAX_RESPONSE_HEAD = 2**20
 

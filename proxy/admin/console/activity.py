@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter, itemgetter
 
-from proxy.audit.chain import Record
-from proxy.audit.feed import KEPT
-from proxy.policy.decision import Verdict
-from proxy.policy.destination import join_authority
-from proxy.units import format_time
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.audit.feed import KEPT
+from egressgate.proxy.common.units import format_time
+from egressgate.proxy.policy.decision import Verdict
+from egressgate.proxy.policy.destination import join_authority
 
 BARS = 60
 TICK = 5

@@ -7,17 +7,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from proxy.admin import auth
-from proxy.admin.actions import checked, read_limit
-from proxy.admin.console.activity import BARS, LONGEST_SPAN, TICK, Activity, Tally
-from proxy.admin.console.rules import Order, RuleBook
-from proxy.audit.chain import Record
-from proxy.gate.gate import Gate
-from proxy.policy.decision import Decision, Reason, Verdict
-from proxy.policy.destination import join_authority
-from proxy.policy.suggestion import explanation, suggestion
-from proxy.units import parse_duration
-from proxy.workers import Workers
+from egressgate.proxy.admin import auth
+from egressgate.proxy.admin.actions import checked, read_limit
+from egressgate.proxy.admin.console.activity import BARS, LONGEST_SPAN, TICK, Activity, Tally
+from egressgate.proxy.admin.console.rules import Order, RuleBook
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.units import parse_duration
+from egressgate.proxy.common.workers import Workers
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.suggestion import explanation, suggestion
 
 _MAX_WORDS = 10
 
@@ -86,7 +86,7 @@ class ConsoleRoutes:
             join_authority(record["host"], record["port"] or 443),
             time.time(),
             [record["address"]] if "address" in record else [],
-            self._gate.surroundings.site,
+            self._gate.local_addresses.site,
             agent=record.get("agent"),
         )
         return None if decision.reason == reason else decision

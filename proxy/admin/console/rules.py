@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
-from proxy.audit.chain import Record
-from proxy.policy.decision import Reason, Verdict
-from proxy.policy.policy import Policy
-from proxy.policy.rules import Rule
-from proxy.units import format_time
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.units import format_time
+from egressgate.proxy.policy.decision import Reason, Verdict
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rules import Rule
 
 _DECISIONS, _BYTES = "egress_decisions_total", "egress_bytes_total"
 _USES = ("allowed", "refused", "bytes_up", "bytes_down")

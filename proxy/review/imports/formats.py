@@ -8,15 +8,15 @@ from pathlib import Path
 import yaml
 from msgspec.structs import replace
 
-from proxy.errors import SetupError
-from proxy.policy.encoding import decode_text
-from proxy.policy.files import ON_DISK
-from proxy.policy.problems import Mistake, Problem
-from proxy.review.draft import Draft
-from proxy.review.imports import lists, locks, smokescreen
-from proxy.review.imports.wishes import Found, Wish, translate
-from proxy.text import inert
-from proxy.units import format_size
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.files import ON_DISK
+from egressgate.proxy.policy.load.problems import ParseError, Problem
+from egressgate.proxy.review.draft import Draft
+from egressgate.proxy.review.imports import lists, locks, smokescreen
+from egressgate.proxy.review.imports.wishes import Found, ImportedRule, translate
 
 _MAX_SIZE = 2**26
 _HOST_LINE = re.compile(r"""\s*["']?(acl .*|!?(\w+://)?[^\s.:"']*[.:]\S+)\s*(#.*)?""")
@@ -49,22 +49,24 @@ def import_file(path: Path, kind: Format | None = None, *, deny: bool = False) -
     """With `deny`, the file lists what is forbidden."""
     try:
         if len(data := ON_DISK.read(path, _MAX_SIZE + 1)) > _MAX_SIZE:
-            raise Mistake(None, f"it is larger than {format_size(_MAX_SIZE)}. Split it.")
+            raise ParseError(None, f"it is larger than {format_size(_MAX_SIZE)}. Split it.")
         text = decode_text(data)
         kind = kind or _recognise(text)
         found = list(_READERS[kind][1](text))
         if not found:
-            raise Mistake(None, f"read as {kind}, it names no host. {_KNOWN}")
+            raise ParseError(None, f"read as {kind}, it names no host. {_KNOWN}")
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except Mistake as mistake:
+    except ParseError as mistake:
         raise SetupError(str(Problem(str(path), mistake.line, str(mistake)))) from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)  # YAML's own message would quote the file.
         why = f"{getattr(error, 'problem', '')}, on line {mark.line + 1}" if mark else error
-        raise SetupError(inert(f"{path} is not valid as {kind}: {why}. Mend it, or give another --format.")) from None
+        raise SetupError(
+            escape_controls(f"{path} is not valid as {kind}: {why}. Mend it, or give another --format.")
+        ) from None
     if deny:
-        if kind is not Format.LIST or any(isinstance(each, Wish) and each.deny for each in found):
+        if kind is not Format.LIST or any(isinstance(each, ImportedRule) and each.deny for each in found):
             raise SetupError("--deny is for a plain list of hosts, with no exceptions.")
         found = [replace(each, deny=True) for each in found]
     return translate(found, f"Imported from {path.name}. Read each rule, give it a `purpose`, and `include` this file.")
@@ -76,7 +78,7 @@ def _recognise(text: str) -> Format:
             return kind
     lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
     if not lines:
-        raise Mistake(None, f"there is nothing in it. {_KNOWN}")
+        raise ParseError(None, f"there is nothing in it. {_KNOWN}")
     if 2 * sum(bool(_HOST_LINE.fullmatch(line[:1000])) for line in lines) < len(lines) or text.lstrip()[:1] in "{<":
-        raise Mistake(None, f"this is in no format that is known. {_KNOWN}")
+        raise ParseError(None, f"this is in no format that is known. {_KNOWN}")
     return Format.LIST

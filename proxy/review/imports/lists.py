@@ -7,24 +7,24 @@ from contextlib import suppress
 
 import yaml
 
-from proxy.policy.agents import parse_agent
-from proxy.policy.destination import Malformed
-from proxy.policy.problems import Mistake
-from proxy.policy.request import parse_url
-from proxy.review.draft import Aside
-from proxy.review.imports.wishes import Found, Wish
+from egressgate.proxy.policy.agents import parse_agent
+from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.load.problems import ParseError
+from egressgate.proxy.policy.targets import parse_url
+from egressgate.proxy.review.draft import Aside
+from egressgate.proxy.review.imports.wishes import Found, ImportedRule
 
 
 def read_list(text: str) -> Iterator[Found]:
     for number, line in enumerate(text.split("\n"), start=1):
         if re.match(r"\s*(acl|http_access)\s", line):
-            raise Mistake(number, "this is Squid's configuration, whose lists may allow or deny. Import one list.")
+            raise ParseError(number, "this is Squid's configuration, whose lists may allow or deny. Import one list.")
         entry = re.sub(r"(^|\s)#.*", "", line).strip().rstrip(",;").strip("\"'")
         with suppress(Malformed):
             if "://" in entry and (url := parse_url(entry)).path == "/":
                 entry = str(url.destination)
         if entry:
-            yield Wish(entry.removeprefix("!").strip(), f"line {number}", deny=entry.startswith("!"), dots=True)
+            yield ImportedRule(entry.removeprefix("!").strip(), f"line {number}", deny=entry.startswith("!"), dots=True)
 
 
 def read_settings(text: str) -> Iterator[Found]:
@@ -35,7 +35,7 @@ def read_settings(text: str) -> Iterator[Found]:
         for key in ("allowedDomains", "deniedDomains") if isinstance(section, dict) else ():
             entries = section.get(key) or []
             for entry in entries if isinstance(entries, list) else [entries]:
-                yield Wish(str(entry).strip(), at + key, deny=key == "deniedDomains")
+                yield ImportedRule(str(entry).strip(), at + key, deny=key == "deniedDomains")
 
 
 def read_workflow(text: str) -> Iterator[Found]:
@@ -58,7 +58,7 @@ def read_workflow(text: str) -> Iterator[Found]:
             continue
         if agent and entries:
             yield Aside(f"job {job}", "narrowed to the agent of that name, since the jobs' lists differ")
-        yield from (Wish(entry, f"line {number}", agent=agent) for number, entry in entries)
+        yield from (ImportedRule(entry, f"line {number}", agent=agent) for number, entry in entries)
 
 
 def _endpoints(node: yaml.Node | None, lines: list[str]) -> Iterator[tuple[int, str]]:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from proxy.policy.destination import join_authority
-from proxy.review.draft import Aside
-from proxy.review.imports.wishes import Found, Wish
-from proxy.text import plural
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.review.draft import Aside
+from egressgate.proxy.review.imports.wishes import Found, ImportedRule
 
 _PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418}
 
@@ -45,6 +45,6 @@ def _hosts(urls: Iterator[str]) -> Iterator[Found]:
             places[join_authority(parts.hostname, port or _PORTS[scheme])] += 1
         except ValueError:
             unread += 1
-    yield from (Wish(place, plural(count, "URL")) for place, count in places.items())
+    yield from (ImportedRule(place, plural(count, "URL")) for place, count in places.items())
     if unread:
         yield Aside(plural(unread, "source"), "dropped: not an http, https, ssh or git URL with a plain host")

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from proxy.policy.agents import parse_agent
-from proxy.policy.destination import Malformed
-from proxy.policy.document import Budget, Node, parse_document
-from proxy.policy.loader import MAX_VALUES
-from proxy.policy.patterns import Pattern, covers, parse_pattern
-from proxy.policy.problems import Mistake
-from proxy.policy.values import read_list, read_mapping, read_text
-from proxy.review.draft import Aside
-from proxy.review.imports.wishes import Found, Wish
+from egressgate.proxy.policy.agents import parse_agent
+from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.load.document import Budget, Node, parse_document
+from egressgate.proxy.policy.load.loader import MAX_VALUES
+from egressgate.proxy.policy.load.problems import ParseError
+from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
+from egressgate.proxy.policy.patterns import Pattern, covers, parse_pattern
+from egressgate.proxy.review.draft import Aside
+from egressgate.proxy.review.imports.wishes import Found, ImportedRule
 
 _KEYS = ("version", "services", "default", "global_allow_list", "global_deny_list")
 _UNDERSTOOD = ("name", "project", "action", "allowed_domains")
@@ -45,20 +45,20 @@ def read_acl(text: str) -> Iterator[Found]:
             # There the default is only for those who have no service. Here a rule without `agents` is for all.
             for agent, patterns in reach.items():
                 if (wanted := _pattern(wish)) and not any(covers(pattern, wanted) for pattern in patterns):
-                    yield Wish(wish.text, wish.where, deny=True, agent=agent)
+                    yield ImportedRule(wish.text, wish.where, deny=True, agent=agent)
 
 
 def _fields(node: Node) -> dict[str, Node]:
     if not isinstance(node.value, dict):
-        raise Mistake(node.line, "a service has `name`, `action` and `allowed_domains`.")
+        raise ParseError(node.line, "a service has `name`, `action` and `allowed_domains`.")
     return {key: entry.node for key, entry in node.value.items()}
 
 
-def _wishes(node: Node | None, *, deny: bool = False, agent: str | None = None) -> Iterator[Wish]:
-    return (Wish(read_text(item, "a domain"), f"line {item.line}", deny, agent) for item in read_list(node))
+def _wishes(node: Node | None, *, deny: bool = False, agent: str | None = None) -> Iterator[ImportedRule]:
+    return (ImportedRule(read_text(item, "a domain"), f"line {item.line}", deny, agent) for item in read_list(node))
 
 
-def _pattern(wish: Wish) -> Pattern | None:
+def _pattern(wish: ImportedRule) -> Pattern | None:
     """None for what Smokescreen would not match as we do, and for what we refuse to allow."""
     with suppress(Malformed):
         if not wish.text.startswith(".") and "/" not in wish.text and wish.text != "*":

@@ -6,18 +6,18 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from proxy.errors import SetupError
-from proxy.policy.destination import recordable_host, split_authority
-from proxy.policy.document import Node
-from proxy.policy.entries import read_allow, read_deny
-from proxy.policy.patterns import Pattern, RangePattern, covers, overlap
-from proxy.policy.problems import Mistake
-from proxy.policy.rules import Rule, RuleIndex
-from proxy.review.draft import Aside, Draft, Item, ports_key
-from proxy.text import printable
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.policy.destination import recordable_host, split_authority
+from egressgate.proxy.policy.load.document import Node
+from egressgate.proxy.policy.load.entries import read_allow, read_deny
+from egressgate.proxy.policy.load.problems import ParseError
+from egressgate.proxy.policy.patterns import Pattern, RangePattern, covers, overlap
+from egressgate.proxy.policy.rules import Rule, RuleIndex
+from egressgate.proxy.review.draft import Aside, Draft, Item, ports_key
 
 
-class Wish(Struct, frozen=True):
+class ImportedRule(Struct, frozen=True):
     text: str
     """A host, and its port if it has one. With none it means any."""
     where: str
@@ -31,11 +31,11 @@ class Wish(Struct, frozen=True):
         return f"{self.where}, {recordable_host(self.text) if re.search('[@?;]|://', self.text) else self.text}"
 
 
-type Found = Wish | Aside
+type Found = ImportedRule | Aside
 
 
 def translate(found: Iterable[Found], title: str) -> Draft:
-    draft, allows, denies = Draft(title), list[tuple[Wish, Rule]](), list[tuple[Wish, Rule]]()
+    draft, allows, denies = Draft(title), list[tuple[ImportedRule, Rule]](), list[tuple[ImportedRule, Rule]]()
     for each in found:
         if isinstance(each, Aside):
             draft.asides.append(each)
@@ -53,12 +53,12 @@ def translate(found: Iterable[Found], title: str) -> Draft:
     return draft
 
 
-def _as_allow(wish: Wish, asides: list[Aside]) -> Rule | None:
+def _as_allow(wish: ImportedRule, asides: list[Aside]) -> Rule | None:
     try:
         rule = read_allow(Node(0, wish.text), "")
         if not wish.dots and (wish.text.startswith(".") or "/" in wish.text):
-            raise Mistake(0, "in that format a leading dot or a range matches nothing.")
-    except Mistake as mistake:
+            raise ParseError(0, "in that format a leading dot or a range matches nothing.")
+    except ParseError as mistake:
         asides.append(Aside(str(wish), f"dropped: {mistake}"))
         return None
     if split_authority(wish.text)[1] is None:
@@ -66,7 +66,7 @@ def _as_allow(wish: Wish, asides: list[Aside]) -> Rule | None:
     return rule
 
 
-def _as_deny(wish: Wish, asides: list[Aside]) -> Rule:
+def _as_deny(wish: ImportedRule, asides: list[Aside]) -> Rule:
     """To drop a deny would widen the allows, so one that we cannot write covers more instead."""
     wider = (
         recordable_host(wish.text) if "*" not in wish.text else "*." + wish.text.rpartition("*")[2].partition(".")[2]
@@ -74,7 +74,7 @@ def _as_deny(wish: Wish, asides: list[Aside]) -> Rule:
     for text in (wish.text, wider):
         try:
             rule = read_deny(Node(0, text), "")
-        except Mistake:
+        except ParseError:
             continue
         if text != wish.text:
             asides.append(Aside(str(wish), f"this deny cannot be written as it is, so it covers all of {rule.host}"))
@@ -82,7 +82,7 @@ def _as_deny(wish: Wish, asides: list[Aside]) -> Rule:
     raise SetupError(f"{printable(str(wish))} is a deny that cannot be read, and may not be dropped. Mend it there.")
 
 
-def _merged(wishes: list[tuple[Wish, Rule]], *, inherit: bool) -> list[Item]:
+def _merged(wishes: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[Item]:
     """One rule for each host and set of agents. With `inherit`, it also serves the agents of the wider rules.
 
     It has to, because here a more specific rule shuts out the agents that only a wider one names.

@@ -9,17 +9,17 @@ from h2.exceptions import ProtocolError
 from h2.utilities import HeaderValidationFlags, validate_headers
 from mitmproxy.net.http.http1 import assemble_request_head
 
-from proxy.addon.heads import fields_of, read_h2_request, read_request
-from proxy.policy.calls import Ambiguous, Call, allows, parse_call_pattern
-from proxy.policy.destination import Malformed, parse_host
-from proxy.policy.request import could_be_http, decode, encode, is_http, parse_request_line, parse_url
+from egressgate.proxy.addon.heads import fields_of, read_h2_request, read_request
+from egressgate.proxy.policy.destination import Malformed, parse_host
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
+from egressgate.proxy.policy.targets import could_be_http, decode, encode, is_http, parse_request_line, parse_url
 from tests.fuzz.target import taken, target
 
 URL_WORDS = "http:// https:// wss:// @ : [ ] ? # \\ / ::1 :80 %2f"
 HEAD_WORDS = URL_WORDS + " Host: CONNECT content-length transfer-encoding \u0663"
 PATH_WORDS = "/ .. . %2e %2f %25 %5c %00 %u ; ? # * ** @a%2f ?_method=PUT \uff0e \uff0f \u2025"
 _AS_A_SERVER = HeaderValidationFlags(is_client=False, is_trailer=False, is_response_header=False, is_push_promise=False)
-_PUBLIC = [parse_call_pattern("GET /public/**")]
+_PUBLIC = [parse_request_pattern("GET /public/**")]
 
 
 @target("GET / HTTP/1.1", "CONNECT a.test:443 HTTP/1.0", "M-SEARCH http://a.test/?q HTTP/1.1", words=HEAD_WORDS)
@@ -101,7 +101,7 @@ def _check_as_forwarded(request):
 
 @target("/public/a/b.txt?x=1", "/public/@scope%2Fname", "/public/a;v=1//%2541", words=PATH_WORDS + " /public")
 def call_path(data):
-    call = Call("GET", decode(data))
+    call = HttpRequest("GET", decode(data))
     if not (readings := taken(call.readings, refusal=Ambiguous)) or not allows(_PUBLIC, readings):
         return False
     path = call.path
@@ -114,7 +114,7 @@ def call_path(data):
 
 @target("GET /repos/acme/**", "get|Post /a/*.json", "* /@scope%2Fname/", words=PATH_WORDS)
 def call_pattern(data):
-    if not (parsed := taken(parse_call_pattern, decode(data), refusal=ValueError)):
+    if not (parsed := taken(parse_request_pattern, decode(data), refusal=ValueError)):
         return False
     assert parsed.covers(next(iter(parsed.methods), "GET"), parsed.segments), "it does not match its own path"
     assert not {".", ".."} & set(parsed.segments)

@@ -2,14 +2,14 @@
 
 from contextlib import closing
 
-from proxy.audit.chain import GENESIS, parse_link, parse_record, seal
-from proxy.audit.log import AuditLog
-from proxy.audit.tail import Filter
-from proxy.audit.verify import verify_log
-from proxy.errors import SetupError
-from proxy.policy.policy import Policy
-from proxy.review.learn import learn
-from proxy.review.traffic import Traffic
+from egressgate.proxy.audit.chain import GENESIS, parse_link, parse_record, seal
+from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.audit.tail import Filter
+from egressgate.proxy.audit.verify import verify_log
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review.learn import learn
+from egressgate.proxy.review.traffic import Traffic
 from tests.fuzz.target import on_disk, taken, target
 from tests.fuzz.targets.policies import load_draft
 

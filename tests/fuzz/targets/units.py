@@ -2,8 +2,8 @@
 
 import math
 
-from proxy.policy.request import decode
-from proxy.units import format_size, format_time, parse_count, parse_duration, parse_size, parse_time
+from egressgate.proxy.common.units import format_size, format_time, parse_count, parse_duration, parse_size, parse_time
+from egressgate.proxy.policy.targets import decode
 from tests.fuzz.target import taken, target
 
 

@@ -11,12 +11,12 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers import http
 
-from proxy.addon.heads import fields_of, read_h2_request, refusal_in_h2
-from proxy.addon.internals.http2.side import Reset, Side, Stream
-from proxy.addon.internals.layers import ORIGINS_FAULT
-from proxy.addon.internals.owner import Owner
-from proxy.policy.decision import Decision
-from proxy.policy.destination import Malformed
+from egressgate.proxy.addon.heads import fields_of, read_h2_request, refusal_in_h2
+from egressgate.proxy.addon.internals.http2.side import Reset, Side, Stream
+from egressgate.proxy.addon.internals.layers import ORIGINS_FAULT
+from egressgate.proxy.addon.internals.owner import Owner
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.destination import Malformed
 
 
 class ClientSide(Side):

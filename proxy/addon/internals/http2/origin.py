@@ -9,8 +9,8 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers import http
 
-from proxy.addon.heads import fields_of, read_h2_response
-from proxy.addon.internals.http2.side import Flush, Reset, Side, Stream
+from egressgate.proxy.addon.heads import fields_of, read_h2_response
+from egressgate.proxy.addon.internals.http2.side import Flush, Reset, Side, Stream
 
 _MAX_RESPONSE_HEAD = 2**18
 

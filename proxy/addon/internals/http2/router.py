@@ -10,12 +10,12 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layer import CommandGenerator, Layer
 from mitmproxy.proxy.layers import http
 
-from proxy.addon.heads import fields_of
-from proxy.addon.internals.http2.client import ClientSide
-from proxy.addon.internals.http2.origin import OriginSide
-from proxy.addon.internals.http2.side import MOST_STREAMS, Flush
-from proxy.addon.internals.owner import LastWords, Owner, TurnDown
-from proxy.addon.internals.routing import Router
+from egressgate.proxy.addon.heads import fields_of
+from egressgate.proxy.addon.internals.http2.client import ClientSide
+from egressgate.proxy.addon.internals.http2.origin import OriginSide
+from egressgate.proxy.addon.internals.http2.side import MOST_STREAMS, Flush
+from egressgate.proxy.addon.internals.owner import LastWords, Owner, TurnDown
+from egressgate.proxy.addon.internals.routing import Router
 
 _MOST_QUEUED = 1024
 """Frames for one request that waits. The window limits their bytes, but not their number."""

@@ -16,7 +16,7 @@ from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layer import CommandGenerator
 from mitmproxy.proxy.layers import http
 
-from proxy.addon.heads import Fields
+from egressgate.proxy.addon.heads import Fields
 
 MOST_STREAMS = 100
 _STREAM_WINDOW = 2**19

@@ -1,0 +1,57 @@
+"""One queue of approvals across replicas: each shows every entry, and an answer at any of them ends it at all."""
+
+import time
+from dataclasses import astuple
+
+from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.store.shared import Asked, SharedStore, Waiting
+
+
+class SharedApprovals(Approvals):
+    def __init__(self, store: SharedStore, recorder: Recorder, timeout: float, most_per_agent: int) -> None:
+        super().__init__(store, recorder, timeout, most_per_agent)
+        self._asked, self._waiting, self._replica = store.asked, store.waiting, store.replica
+        self._asked.listeners.append(lambda key, old, new: self._adopt(new) if new else None)
+        store.before_trade = self._publish
+        for _, asked in self._asked.items():
+            self._adopt(asked)
+
+    def pending(self) -> list[Pending]:
+        entries = {entry.id: entry for entry in super().pending()}
+        for entry in entries.values():
+            entry.elsewhere = (0, 0)
+        for key, there in self._waiting.items() if entries else ():
+            if (known := entries.get(there.id)) and not key.endswith(self._replica):
+                known.elsewhere = (known.elsewhere[0] + there.attempts, known.elsewhere[1] + there.waiting)
+        return super().pending()
+
+    def _publish(self) -> None:
+        """Tell the others who waits here."""
+        for entry in self._pending.values():
+            key, here = f"{entry.id} {self._replica}", Waiting(entry.id, entry.attempts, entry.waiting, entry.expires)
+            if entry.attempts and self._waiting.get(key) != here:
+                self._waiting.close(key, here)
+
+    def _begin(self, entry: Pending) -> None:
+        super()._begin(entry)
+        self._asked.close(entry.question.once, Asked(entry.id, astuple(entry.question), entry.about, entry.expires))
+
+    def _end(self, entry: Pending, refusal: Reason | None) -> None:
+        super()._end(entry, refusal)
+        if refusal is not Reason.APPROVAL_TIMEOUT:  # Each replica has a clock of its own for that.
+            answer = Asked(entry.id, astuple(entry.question), {}, entry.expires, answered=True, refusal=refusal)
+            self._asked.close(entry.question.once, answer)
+
+    def _adopt(self, asked: Asked) -> None:
+        question = ApprovalKey(*asked.question)
+        entry = self._pending.get(question)
+        if asked.answered:
+            if entry:
+                super()._end(entry, Reason(asked.refusal) if asked.refusal else None)
+        elif entry:  # Two replicas asked at once, and the later one's entry stands for both.
+            self._by_id[asked.id] = self._by_id.pop(entry.id)
+            entry.id, entry.expires = asked.id, asked.expires
+        elif time.time() < asked.expires:
+            self._add(Pending(question, asked.about, asked.expires, asked.id))

@@ -1,0 +1,1 @@
+"""What every part may use: errors, text, units, threads and the state folder."""

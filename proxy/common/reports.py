@@ -1,0 +1,53 @@
+"""What a firewall guard tells the proxy, over the admin API."""
+
+from enum import StrEnum, auto
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_AGE = 5.0
+"""Seconds for which a report stands. The guard sends two a second."""
+
+type Count = Annotated[int, Meta(ge=0)]
+
+
+class Kind(StrEnum):
+    RULES_MISSING = auto()
+    RULES_ALTERED = auto()
+    NOT_FIRST = auto()
+    BRIDGE_FILTERING_OFF = auto()
+    BRIDGE_MISSING = auto()
+    NETWORK_OPEN = auto()
+    SECOND_NETWORK = auto()
+    CAPABILITY = auto()
+    RESOLVER = auto()
+    UNKNOWN = auto()
+
+
+class Drift(Struct, frozen=True):
+    """One way in which containment is not as it should be."""
+
+    kind: Kind
+    detail: Annotated[str, Meta(max_length=2000)]
+
+
+class DriftEvent(Struct, frozen=True):
+    drift: Drift
+    repaired: bool
+    time: Annotated[str, Meta(max_length=40)]
+
+
+class GuardReport(Struct, frozen=True):
+    bridge: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,15}\Z")]
+    proxy: str
+    drift: list[Drift]
+    """What is wrong now, after any repair."""
+    sightings: list[DriftEvent]
+    """What was found since the last report that arrived."""
+    dropped: Count
+    """Packets dropped since then."""
+
+
+class HeardReport(Struct, frozen=True):
+    report: GuardReport
+    age: float

@@ -1,0 +1,122 @@
+"""The state folder: the deployment's secrets, and a note of where the proxy that uses it can be found."""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from egressgate.proxy.common.errors import SetupError
+
+ADMIN_TOKEN = "admin-token"
+_TOKEN = re.compile(r"[!-~]{16,512}")
+
+
+class RuntimeInfo(Struct, frozen=True):
+    """What lets other commands find a proxy with no flags."""
+
+    listen: str
+    admin: str
+    audit_log: str | None
+    """Only if it is not in the state folder, which may be seen from elsewhere under another path."""
+    dns: str | None = None
+    shared_store: bool = False
+
+
+class StateDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.admin_token = path / ADMIN_TOKEN
+        self.guard_token = path / "guard" / "token"
+        """In a folder of its own, which is all of the state that the guard's container sees."""
+        self.ca_key = path / "ca.key"
+        self.ca_certificate = path / "ca.pem"
+        self.ca_bundle = path / "ca-bundle.pem"
+        self.store = path / "store.sqlite"
+        self.secrets = path / "secrets.yaml"
+        self.origin_roots = path / "origin-roots.pem"
+        self._runtime_info = path / "proxy.json"
+
+    def create(self) -> None:
+        if not self.path.is_dir():
+            with _explained(self.path):
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (self.path / ".gitignore").write_text("*\n")
+
+    def ensure_admin_token(self) -> str:
+        return _ensure_token(self.admin_token)
+
+    def ensure_guard_token(self) -> str:
+        """Return the token with which a firewall guard may report, and do nothing else."""
+        with _explained(self.guard_token):
+            self.guard_token.parent.mkdir(mode=0o700, exist_ok=True)
+        return _ensure_token(self.guard_token)
+
+    def announce(self, runtime_info: RuntimeInfo) -> None:
+        write_public(self._runtime_info, msgspec.json.encode(runtime_info))
+
+    def runtime_info(self) -> RuntimeInfo | None:
+        try:
+            return msgspec.json.decode(self._runtime_info.read_bytes(), type=RuntimeInfo)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+
+def read_token(path: Path) -> str:
+    fix = f"Make one with: (umask 077; openssl rand -hex 32 > {path})"
+    try:
+        token = path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise SetupError(f"Cannot read the admin token {path}: {error.strerror}. {fix}") from None
+    if not _TOKEN.fullmatch(token):
+        raise SetupError(f"The admin token in {path} must be one word of at least 16 ASCII characters. {fix}")
+    return token
+
+
+def _ensure_token(path: Path) -> str:
+    ensure_secret(path, lambda: f"{secrets.token_urlsafe(32)}\n".encode())
+    return read_token(path)
+
+
+def ensure_secret(path: Path, make: Callable[[], bytes]) -> bytes:
+    """The secret in `path`, made with mode 0600 if there is none. Of two that start together, one wins."""
+    with _explained(path):
+        if not path.exists():
+            with _draft(path, make()) as draft, suppress(FileExistsError):
+                path.hardlink_to(draft)
+        if path.stat().st_mode & 0o007:
+            raise SetupError(f"Anyone on this machine can read {path}. Run: chmod 600 {path}")
+        return path.read_bytes()
+
+
+def write_public(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that no reader sees half of it."""
+    with _explained(path), _draft(path, data) as draft:
+        draft.chmod(0o644)
+        draft.replace(path)
+
+
+@contextmanager
+def _draft(path: Path, data: bytes) -> Iterator[Path]:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"Cannot use {path}: {error.strerror}. Fix that, or give another --state-dir.") from None

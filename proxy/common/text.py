@@ -1,0 +1,21 @@
+"""Text that a sandbox chose stays text: it cannot break a line, a header or a terminal."""
+
+import codecs
+
+_escape = codecs.getencoder("unicode_escape")
+"""Looked up now: the first look-up opens a file, and by then there may be no descriptor for it."""
+
+
+def printable(text: str, limit: int = 255) -> str:
+    """`text` as printable ASCII, with backslash escapes for the rest, cut to about `limit` characters."""
+    shown = _escape(text[:limit])[0].decode("ascii")
+    return shown if len(text) <= limit and len(shown) <= limit else shown[:limit] + "..."
+
+
+def escape_controls(text: str) -> str:
+    """`text` with only its unprintable characters escaped, for prose that may be in any language."""
+    return "".join(char if char.isprintable() else printable(char) for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

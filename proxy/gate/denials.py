@@ -1,0 +1,90 @@
+"""What can be wrong with the way a client speaks, in the same words wherever it is noticed."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy.decision import Decision, Reason, sentence
+from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.store.budgets import Budget
+
+
+class Denial(NamedTuple):
+    reason: Reason
+    detail: str
+
+
+CUT_SHORT = Denial(Reason.MALFORMED, "The client stopped before the end of its head or ClientHello.")
+NOT_WEB = Denial(
+    Reason.PROTOCOL_MISMATCH,
+    "This tunnel carries TLS or HTTP, and the client sent neither. For other protocols, set `protocol: tcp`.",
+)
+NO_SERVER_NAME = Denial(
+    Reason.NAME_MISSING,
+    "The TLS ClientHello names no server (SNI), and so no destination. Connect by name, or use HTTPS_PROXY.",
+)
+NOT_TLS = Denial(Reason.PROTOCOL_MISMATCH, "This port takes TLS, and the client sent something else.")
+TRACE_UPSTREAM = Denial(
+    Reason.UNSAFE_FOR_CREDENTIAL, "The upstream proxy could answer TRACE with its own password. Use another method."
+)
+CRASHED = Denial(Reason.INTERNAL_ERROR, "The proxy failed, and so it refuses. Tell its operator.")
+REROUTED = Denial(Reason.INTERNAL_ERROR, "Another addon sent the request elsewhere after it was judged.")
+UNRECORDED = Denial(
+    Reason.AUDIT_FAILED, "The audit log cannot be written, and nothing passes unrecorded. Tell the operator."
+)
+
+
+BAD_TOKEN = Denial(
+    Reason.BAD_TOKEN,
+    "The token is unknown, expired, revoked or another agent's. Get one from `egressgate token issue`.",
+)
+HALTED = Denial(Reason.HALTED, "An operator has halted this traffic, until `egressgate halt --lift`.")
+STORE_FAILED = Denial(Reason.STORE_FAILED, "What is spent cannot be saved, so nothing may be. Tell the operator.")
+STORE_UNREACHABLE = Denial(
+    Reason.STORE_FAILED, "The store cannot be reached, so no token, approval or budget can be checked. Try again soon."
+)
+UNSAFE_FOR_CREDENTIAL = Denial(
+    Reason.UNSAFE_FOR_CREDENTIAL, "This rule adds a secret, so the request must use HTTPS, and may not be TRACE."
+)
+TOO_MANY_APPROVALS = Denial(
+    Reason.TOO_MANY_APPROVALS,
+    "This agent has too many requests that wait for approval. Try again when some are answered.",
+)
+NOT_APPROVED = {
+    reason: Denial(reason, detail)
+    for reason, detail in (
+        (Reason.APPROVAL_DENIED, "An approver said no."),
+        (Reason.APPROVAL_TIMEOUT, "Nobody approved it in time. A retry asks again."),
+    )
+}
+
+
+def over_budget(decision: Decision, reason: Reason, budget: Budget) -> Decision:
+    is_upload, wait = reason is Reason.UPLOAD_LIMIT, budget.retry_after()
+    limit = f"{'uploads' if is_upload else 'requests'} to {budget.rate.describe(as_size=is_upload)}"
+    detail = f"Rule {decision.rule} limits this agent's {limit}. Wait {wait} s, or raise its `limits`."
+    return replace(decision.overruled(reason, detail), retry_after=wait)
+
+
+def malformed(error: Malformed) -> Denial:
+    return Denial(Reason.MALFORMED, sentence(str(error)))
+
+
+def head_too_large(settings: Settings) -> Denial:
+    limit = format_size(settings.max_head)
+    return Denial(Reason.HEAD_TOO_LARGE, f"The request's head is over {limit}. Shorten it, or raise --max-head.")
+
+
+def hello_too_large(settings: Settings) -> Denial:
+    limit = format_size(settings.max_client_hello)
+    return Denial(Reason.HEAD_TOO_LARGE, f"The TLS ClientHello is over {limit}. Raise --max-client-hello.")
+
+
+def head_timeout(settings: Settings) -> Denial:
+    return Denial(
+        Reason.HEAD_TIMEOUT,
+        f"No whole head or ClientHello came within {settings.head_timeout:g} s. Send it at once, or raise "
+        "--head-timeout. If the server speaks first, set `protocol: tcp`.",
+    )

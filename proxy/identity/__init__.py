@@ -1,0 +1,1 @@
+"""Working out which agent a client is."""

@@ -1,0 +1,91 @@
+"""Names to addresses, without blocking. Only the gate asks, and only for names that it has allowed."""
+
+import asyncio
+import math
+import socket
+import time
+from collections.abc import Sequence
+
+import aiodns
+import pycares
+
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.net.hosts import HostsFile
+from egressgate.proxy.policy.destination import Address, parse_address
+from egressgate.proxy.server.settings import Endpoint
+
+_MAX_TTL = 300
+_MAX_NAMES = 10_000
+_TRIES = 3
+
+
+class ResolveError(EgressError):
+    pass
+
+
+def advice_on(name: str) -> str:
+    """Say what to do about a name that did not resolve. In Kubernetes, even one with dots may rely on a search list."""
+    short = "Write the whole name, in the client and in the rule: the proxy tries no search domain."
+    return (
+        short if "." not in name else f"Check the name, and the proxy's resolver. Is it short for a longer one? {short}"
+    )
+
+
+class Resolver:
+    def __init__(self, servers: Sequence[Endpoint], hosts: HostsFile, timeout: float) -> None:
+        self._hosts = hosts
+        self._timeout = timeout
+        # No search domains: they would turn the name that was judged into one that was not.
+        # `lookups` must not be given: pycares frees that string before c-ares reads it, and at random no name resolves.
+        self._dns = aiodns.DNSResolver(
+            [str(server) for server in servers],
+            flags=pycares.ARES_FLAG_NOSEARCH,
+            timeout=timeout / _TRIES,
+            tries=_TRIES,
+        )
+        self._cache: dict[str, tuple[float, tuple[Address, ...]]] = {}
+        self._pending: dict[str, asyncio.Task[tuple[Address, ...] | str]] = {}
+
+    async def resolve(self, name: str) -> tuple[Address, ...]:
+        """At least one address. Clients that ask for one name at the same time share one lookup."""
+        if addresses := self._hosts.get(name):
+            return addresses
+        good_until, addresses = self._cache.get(name, (0, ()))
+        if time.monotonic() < good_until:
+            return addresses
+        if name not in self._pending:
+            self._pending[name] = asyncio.create_task(self._look_up(name))
+            self._pending[name].add_done_callback(lambda _: self._pending.pop(name))
+        answer = await asyncio.shield(self._pending[name])
+        if isinstance(answer, str):
+            raise ResolveError(answer)
+        return answer
+
+    def good_until(self, name: str, addresses: tuple[Address, ...]) -> float:
+        """The Unix time until which `resolve` would give these very addresses, if the hosts file stays as it is."""
+        if self._hosts.get(name) == addresses:
+            return math.inf
+        until, cached = self._cache.get(name, (0, ()))
+        return time.time() + until - time.monotonic() if cached is addresses else 0
+
+    async def close(self) -> None:
+        await self._dns.close()
+
+    async def _look_up(self, name: str) -> tuple[Address, ...] | str:
+        """The addresses, or why there are none. Not an exception, because all who waited may have left."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                answer = await self._dns.getaddrinfo(name, type=socket.SOCK_STREAM)
+        except TimeoutError:
+            return "the resolver did not answer in time"
+        except aiodns.error.DNSError as error:
+            return str(error.args[-1])
+        if not answer.nodes:
+            return "it has no address"
+        addresses = tuple(dict.fromkeys(parse_address(node.addr[0].decode()) for node in answer.nodes))
+        ttl = min(_MAX_TTL, *(node.ttl for node in answer.nodes), *(alias.ttl for alias in answer.cnames))
+        self._cache.pop(name, None)
+        if len(self._cache) >= _MAX_NAMES:
+            del self._cache[next(iter(self._cache))]
+        self._cache[name] = (time.monotonic() + ttl, addresses)
+        return addresses

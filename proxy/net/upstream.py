@@ -1,0 +1,112 @@
+"""The corporate proxy. What is not one of its exceptions goes through it or nowhere.
+
+It is given names, since many such networks resolve none. So the addresses behind them are its to guard.
+"""
+
+import asyncio
+import re
+import socket
+import ssl
+from contextlib import ExitStack, closing
+
+import certifi
+
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.net import dialer
+from egressgate.proxy.net.resolver import ResolveError, Resolver
+from egressgate.proxy.net.tls_bridge import bridge
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Destination, Host
+from egressgate.proxy.policy.rules import Rule, RuleIndex
+from egressgate.proxy.server.settings import Settings, UpstreamUrl
+
+_MAX_HEAD = 2**14
+_STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})\b")
+
+
+class UpstreamError(Exception):
+    def __init__(self, reason: Reason, why: str) -> None:
+        super().__init__(f"the upstream proxy {why}")
+        self.reason = reason
+
+    @classmethod
+    def of_status(cls, status: int) -> "UpstreamError":
+        """Its own words are not passed on: an error page may quote our password."""
+        if status == 407:
+            return cls(Reason.UPSTREAM_AUTH_FAILED, "answered 407. Tell the operator to check the login in --upstream")
+        return cls(Reason.UPSTREAM_REFUSED, f"answered {status}. Its own log says why")
+
+
+class Upstream:
+    def __init__(self, url: UpstreamUrl, settings: Settings, resolver: Resolver) -> None:
+        self.destination = url.destination
+        self.authorization = url.authorization
+        self._resolver = resolver
+        self._timeout = settings.connect_timeout
+        self._tls = _trusting(settings) if url.tls else None
+        self._exceptions = RuleIndex(Rule(id="", host=pattern, ports=None) for pattern in settings.upstream_except)
+
+    @classmethod
+    def of(cls, settings: Settings, resolver: Resolver) -> "Upstream | None":
+        if settings.upstream_ca and not (settings.upstream and settings.upstream.tls):
+            raise SetupError("--upstream-ca is for an https:// --upstream. If it re-signs traffic, give --origin-ca.")
+        if settings.upstream_except and not settings.upstream:
+            raise SetupError("--upstream-except needs --upstream. Without it, everything would go direct.")
+        return cls(settings.upstream, settings, resolver) if settings.upstream else None
+
+    def carries(self, host: Host) -> bool:
+        return self._exceptions.closest(host) is None
+
+    async def connect(self, tunnel_to: Destination | None) -> socket.socket:
+        """A tunnel; or without one, a connection for plain HTTP, which few proxies let CONNECT carry."""
+        try:
+            with ExitStack() as on_failure:
+                async with asyncio.timeout(self._timeout):
+                    sock = on_failure.enter_context(closing(await self._dial()))
+                    if self._tls:
+                        sock = on_failure.enter_context(await bridge(sock, self._tls, str(self.destination.host)))
+                    if tunnel_to:
+                        await self._ask_for_tunnel(sock, tunnel_to)
+                on_failure.pop_all()
+                return sock
+        except ResolveError as error:
+            why = f"did not resolve: {error}"
+        except ssl.SSLCertVerificationError as error:
+            why = f"is not trusted ({error.verify_message}). If it has a private CA, give --upstream-ca"
+        except ssl.SSLError:
+            why = "does not speak TLS. Try http:// in --upstream"
+        except OSError as error:
+            why = f"could not be reached: {dialer.why_not(error)}"
+        raise UpstreamError(Reason.UPSTREAM_UNREACHABLE, why)
+
+    async def _dial(self) -> socket.socket:
+        host = self.destination.host
+        addresses = await self._resolver.resolve(host) if isinstance(host, str) else (host,)
+        return await dialer.connect(addresses, self.destination.port, self._timeout)
+
+    async def _ask_for_tunnel(self, sock: socket.socket, to: Destination) -> None:
+        loop, head = asyncio.get_running_loop(), bytearray()
+        login = f"Proxy-Authorization: {self.authorization}\r\n" if self.authorization else ""
+        await loop.sock_sendall(sock, f"CONNECT {to} HTTP/1.1\r\nHost: {to}\r\n{login}\r\n".encode())
+        # Byte by byte, because what follows the head is the origin's.
+        while not head.endswith((b"\n\r\n", b"\n\n")) and b"HTTP/1.".startswith(head[:7]):
+            if len(head) >= _MAX_HEAD or not (byte := await loop.sock_recv(sock, 1)):
+                head.clear()
+                break
+            head += byte
+        if not (status := _STATUS.match(head)):
+            raise UpstreamError(Reason.UPSTREAM_UNREACHABLE, "did not answer CONNECT in HTTP")
+        if not status[1].startswith(b"2"):
+            raise UpstreamError.of_status(int(status[1]))
+
+
+def _trusting(settings: Settings) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
+    for path in settings.upstream_ca or (certifi.where(),):
+        try:
+            context.load_verify_locations(path)
+        except ssl.SSLError:
+            raise SetupError(f"--upstream-ca {path} holds no certificate. It must be in PEM form.") from None
+        except OSError as error:
+            raise SetupError(f"Cannot read --upstream-ca {path}: {error.strerror}.") from None
+    return context

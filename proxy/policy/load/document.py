@@ -1,0 +1,164 @@
+"""YAML as a tree of text that remembers its lines.
+
+YAML's own typing is never applied, so `10:22` is not a number and `no` is not false: each key's
+reader says what its text means. The tree is built from the parser's events, so that depth and alias
+expansion are bounded before they cost anything.
+"""
+
+import re
+from collections.abc import Iterator
+
+import yaml
+from msgspec import Struct
+
+from egressgate.proxy.policy.load.problems import ParseError, quoted
+
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MAX_DEPTH = 16
+_NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+_PLAIN_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "bool", "timestamp", "seq", "map"))
+_LIKELY_CAUSES = (
+    (re.compile(r"^[ -]*\t"), "YAML does not allow a tab here. Indent with spaces."),
+    (
+        re.compile(r"(?:^|[\s\[,])\*(?:[.:\s]|$)"),
+        'a value that starts with * needs quotes, as in "*.example.org".',
+    ),
+    (
+        re.compile(r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]"),
+        'an IPv6 address needs quotes, as in "[2001:db8::1]:443".',
+    ),
+    (re.compile("[\u2018\u2019\u201c\u201d]"), 'curly quotes are not quotes to YAML. Use straight ones: ".'),
+    (re.compile(r"^\s*```"), "this is a Markdown fence. Delete it, and the one at the end."),
+    (re.compile(r"^(?:<{7}|={7}|>{7})"), "a merge conflict is still open here. Resolve it."),
+    (re.compile(r"^[^#]*\w: [^#{\"']*: "), "a value with a colon and a space in it needs quotes."),
+)
+
+
+class Node(Struct, frozen=True):
+    line: int
+    value: "str | list[Node] | dict[str, Entry] | None"
+
+
+class Entry(Struct, frozen=True):
+    """One key of a mapping. The mapping holds it under its trimmed, lower-case name."""
+
+    line: int
+    node: Node
+
+
+class Budget:
+    """How many more values a policy may hold, counting each alias at its full size."""
+
+    def __init__(self, values: int) -> None:
+        self.limit = values
+        self.spent = 0
+
+    def spend(self, values: int, line: int) -> None:
+        self.spent += values
+        if self.spent > self.limit:
+            raise ParseError(
+                line,
+                f"with its aliases expanded, the policy has more than {self.limit:,} values. "
+                "Shorten it, or raise --max-policy-values.",
+            )
+
+
+def parse_document(text: str, budget: Budget) -> Node:
+    lines = text.split("\n")
+    try:
+        return _Builder(yaml.parse(text, _PARSER), lines, budget).document()
+    except yaml.MarkedYAMLError as error:
+        raise _explain(error, lines) from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise ParseError(None, f"this is not YAML: {error}") from None
+
+
+class _Builder:
+    def __init__(self, events: Iterator[yaml.Event], lines: list[str], budget: Budget) -> None:
+        self._events = events
+        self._lines = lines
+        self._budget = budget
+        self._anchors: dict[str, tuple[Node, int]] = {}
+
+    def document(self) -> Node:
+        documents = [
+            self._node(next(self._events), 0) for event in self._events if isinstance(event, yaml.DocumentStartEvent)
+        ]
+        filled = [node for node in documents if node.value is not None]
+        if len(filled) > 1:
+            raise ParseError(filled[1].line, "a second document starts here. Remove the --- above, or use `include`.")
+        return filled[0] if filled else Node(1, None)
+
+    def _node(self, event: yaml.Event, depth: int) -> Node:
+        assert isinstance(event, yaml.NodeEvent)
+        assert event.start_mark
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event.anchor or "", line)
+        if depth > _MAX_DEPTH:
+            raise ParseError(line, "this is nested more deeply than any policy is. Check the brackets.")
+        if (tag := getattr(event, "tag", None)) and tag not in _PLAIN_TAGS:
+            raise ParseError(line, "YAML reads a leading ! as a tag. To forbid a host, list it under `deny_explicit`.")
+        before = self._budget.spent
+        self._budget.spend(1, line)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(line, self._scalar(event, line))
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node(line, list(self._children(depth)))
+        else:
+            node = Node(line, self._mapping(depth))
+        if event.anchor:
+            self._anchors[event.anchor] = (node, self._budget.spent - before)
+        return node
+
+    def _alias(self, name: str, line: int) -> Node:
+        if name not in self._anchors:
+            raise ParseError(line, f"*{name} refers to no anchor above it. If it is a wildcard, put it in quotes.")
+        node, size = self._anchors[name]
+        self._budget.spend(size, line)
+        return node
+
+    def _scalar(self, event: yaml.ScalarEvent, line: int) -> str | None:
+        if event.style:
+            return event.value.strip()
+        assert event.end_mark
+        # An entry indented too far is, to YAML, more text of the value above: a deny would vanish.
+        for number in range(line, min(event.end_mark.line + 1, len(self._lines))):
+            if event.value and self._lines[number].lstrip().startswith("- "):
+                raise ParseError(number + 1, "this entry is indented too far. Line it up with the rest of its list.")
+        return None if event.value in _NULLS else event.value
+
+    def _children(self, depth: int) -> Iterator[Node]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._node(event, depth + 1)
+
+    def _mapping(self, depth: int) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        children = self._children(depth)
+        for key in children:
+            if not isinstance(key.value, str):
+                raise ParseError(key.line, 'a key must be a word. An IPv6 address needs quotes: "[2001:db8::1]:443".')
+            name = key.value.lower()
+            if name in entries:
+                first = entries[name].line
+                raise ParseError(key.line, f"{quoted(name)} is repeated; it is also on line {first}. Merge the two.")
+            entries[name] = Entry(key.line, next(children))
+        if merge := entries.pop("<<", None):
+            for base in merge.node.value if isinstance(merge.node.value, list) else [merge.node]:
+                if not isinstance(base.value, dict):
+                    raise ParseError(merge.line, "<< takes an alias of a mapping, as in <<: *defaults.")
+                entries = base.value | entries
+        return entries
+
+
+def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> ParseError:
+    marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
+    numbers = [min(mark.line, len(lines) - 1) for mark in marks]
+    if numbers and "quoted scalar" in (error.context or ""):
+        return ParseError(numbers[-1] + 1, "a quote opens here and is not closed properly. Close it.")
+    for number in numbers:
+        for sign, cause in _LIKELY_CAUSES:
+            if sign.search(lines[number][:1000]):
+                return ParseError(number + 1, cause)
+    line = numbers[0] + 1 if numbers else None
+    return ParseError(line, f"this is not valid YAML ({error.problem}). Check the indentation, quotes and brackets.")

@@ -1,0 +1,213 @@
+"""One entry under `allow` or `deny_explicit`, read into a rule."""
+
+import re
+import unicodedata
+
+from egressgate.proxy.policy.addresses import Network
+from egressgate.proxy.policy.agents import Audience
+from egressgate.proxy.policy.destination import Malformed, join_authority, parse_port, recordable_host, split_authority
+from egressgate.proxy.policy.load.document import Node
+from egressgate.proxy.policy.load.governance import (
+    read_audience,
+    read_credential,
+    read_limits,
+    read_parsed,
+    read_requests,
+)
+from egressgate.proxy.policy.load.problems import ParseError, quoted
+from egressgate.proxy.policy.load.values import (
+    read_choice,
+    read_expiry,
+    read_list,
+    read_mapping,
+    read_ports,
+    read_switch,
+    read_text,
+)
+from egressgate.proxy.policy.patterns import (
+    Everything,
+    NamePattern,
+    Pattern,
+    RangePattern,
+    only_host,
+    parse_network,
+    parse_pattern,
+)
+from egressgate.proxy.policy.rules import Protocol, Rule
+
+DENY_KEYS = ("host", "port", "ports", "id", "purpose", "agents", "accept")
+ALLOW_KEYS = (
+    *DENY_KEYS,
+    "resolves_to",
+    "expires",
+    "protocol",
+    "inspect",
+    "requests",
+    "credential",
+    "approval",
+    "limits",
+    "listen",
+)
+_TAKEN_PORTS = (53, 80, 443)
+_HOST_GATEWAY = "host-gateway"
+_ID = re.compile(r"[!-~]{1,128}")
+_PATH = re.compile(r"://|[?#@]|/(?![0-9]+\]?(?::|$))")
+_CURLY = re.compile("[\u2018\u2019\u201c\u201d]")
+
+
+def read_deny(node: Node, file: str) -> Rule:
+    if isinstance(node.value, dict) and (expiry := node.value.get("expires")):
+        raise ParseError(expiry.line, "only allows expire. Remove `expires`, and the deny when it has served.")
+    fields = _fields(node, "a deny", DENY_KEYS)
+    host, ports = _host_and_ports(fields)
+    return Rule(
+        id=_id(fields, host, ports),
+        host=host,
+        ports=ports,
+        purpose=_purpose(fields),
+        agents=read_audience(fields.get("agents")),
+        accept=_accept(fields),
+        source=f"{file}:{node.line}",
+    )
+
+
+def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
+    """`audience` is what the includes above the rule confine it to."""
+    fields = _fields(node, "an allow", ALLOW_KEYS)
+    host, ports = _host_and_ports(fields)
+    _refuse_too_wide(host, fields["host"].line)
+    ports = ports or (443,)
+    resolves_to, host_gateway = _resolves_to(fields.get("resolves_to"), host)
+    requests, credential = read_requests(fields.get("requests")), read_credential(fields.get("credential"))
+    if credential and only_host(host) is None:
+        raise ParseError(fields["credential"].line, "a credential goes to one exact host. Write a rule for each.")
+    inspect = read_switch(fields["inspect"], "inspect") if "inspect" in fields else bool(requests or credential)
+    if (requests or credential) and not inspect:
+        raise ParseError(fields["inspect"].line, "`requests` and `credential` need inspection. Remove `inspect`.")
+    protocol = None
+    if "protocol" in fields:
+        protocol = Protocol(read_choice(fields["protocol"], "protocol", list(Protocol)))
+        if inspect and protocol is Protocol.TCP:
+            raise ParseError(fields["protocol"].line, "only HTTP can be inspected. Remove `protocol: tcp`.")
+    return Rule(
+        id=_id(fields, host, ports),
+        host=host,
+        ports=ports,
+        purpose=_purpose(fields),
+        resolves_to=resolves_to,
+        host_gateway=host_gateway,
+        expires=read_expiry(fields["expires"]) if "expires" in fields else None,
+        protocol=protocol,
+        inspect=inspect,
+        agents=(*audience, *read_audience(fields.get("agents"))),
+        requests=requests,
+        credential=credential,
+        approval="approval" in fields and bool(read_choice(fields["approval"], "approval", ["required"])),
+        limits=read_limits(fields.get("limits")),
+        accept=_accept(fields),
+        listen=_listen(fields.get("listen"), host, ports),
+        source=f"{file}:{node.line}",
+    )
+
+
+def _fields(node: Node, what: str, keys: tuple[str, ...]) -> dict[str, Node]:
+    if isinstance(node.value, list):
+        raise ParseError(node.line, 'this is a list inside a list. An IPv6 address needs quotes: "[2001:db8::1]".')
+    if not node.value:
+        raise ParseError(node.line, "this entry is empty. Give it a host, or remove the dash.")
+    if isinstance(node.value, str):
+        return {"host": node}
+    fields = read_mapping(node, what, keys)
+    if "host" not in fields:
+        raise ParseError(node.line, "this rule has no `host`. If it continues the rule above, remove its dash.")
+    return fields
+
+
+def _host_and_ports(fields: dict[str, Node]) -> tuple[Pattern, tuple[int, ...] | None]:
+    node = fields["host"]
+    text = read_text(node, "host")
+    if _CURLY.search(text):
+        raise ParseError(node.line, f'{text} has curly quotes, which are not quotes to YAML. Use straight ones: ".')
+    if _PATH.search(text):  # Dropping the path would allow more than was written. A URL may hold a password.
+        host = quoted(recordable_host(text))
+        raise ParseError(node.line, f"a rule takes a host and a port, not a URL or a path. For all of it write {host}.")
+    if re.search(r"[\s,]", text):
+        raise ParseError(node.line, f'{quoted(text)} is not one host. Give each its own line, starting with "- ".')
+    try:
+        host, port = split_authority(text)
+        pattern = parse_pattern(host)
+    except Malformed as error:
+        raise ParseError(node.line, f"{quoted(text)} is not a host: {error}.") from None
+    given = {read_ports(fields[key], key) for key in ("port", "ports") if key in fields}
+    if port:
+        given.add((port,))
+    if len(given) > 1:
+        raise ParseError(node.line, "this rule gives its ports twice. List them once, as in ports: [80, 443].")
+    return pattern, given.pop() if given else None
+
+
+def _listen(node: Node | None, host: Pattern, ports: tuple[int, ...]) -> int | None:
+    if node is None:
+        return None
+    if only_host(host) is None or len(ports) > 1:
+        raise ParseError(node.line, "`listen` leads to one exact host and one port. Write a rule for each.")
+    if (port := read_parsed(node, "listen", parse_port)) in _TAKEN_PORTS:
+        raise ParseError(
+            node.line, f"port {port} is the proxy's own, for DNS or direct clients. Choose another, or none."
+        )
+    return port
+
+
+def _refuse_too_wide(host: Pattern, line: int) -> None:
+    match host:
+        case NamePattern(name, below=True) if "." not in name:
+            what = "a whole top-level domain"
+        case RangePattern(network) if network.prefixlen == 0:
+            what = "every address"
+        case Everything():
+            what = "everything"
+        case _:
+            return
+    fix = "List the hosts that are needed; `mode: report` helps to find them."
+    raise ParseError(line, f"{quoted(str(host))} would allow {what}. {fix}")
+
+
+def _resolves_to(node: Node | None, host: Pattern) -> tuple[tuple[Network, ...], bool]:
+    networks, host_gateway = set(), False
+    for item in read_list(node):
+        text = read_text(item, "resolves_to")
+        if isinstance(host, RangePattern):
+            raise ParseError(item.line, "`resolves_to` is for names, and this host is an address. Remove it.")
+        if text.lower() == _HOST_GATEWAY:
+            host_gateway = True
+            continue
+        try:
+            network = parse_network(text)
+        except Malformed as error:
+            raise ParseError(
+                item.line, f"{quoted(text)} is not an address, a range or {_HOST_GATEWAY}: {error}."
+            ) from None
+        if network.prefixlen == 0:
+            raise ParseError(item.line, f"{network} would open every private address. Name the range that is needed.")
+        networks.add(network)
+    return tuple(sorted(networks, key=str)), host_gateway
+
+
+def _id(fields: dict[str, Node], host: Pattern, ports: tuple[int, ...] | None) -> str:
+    if "id" not in fields:
+        return join_authority(str(host), ",".join(map(str, ports)) if ports else None)
+    text = read_text(fields["id"], "id")
+    if not _ID.fullmatch(text):
+        raise ParseError(fields["id"].line, "an `id` is up to 128 ASCII characters with no spaces, such as docs-read.")
+    return text
+
+
+def _accept(fields: dict[str, Node]) -> tuple[str, ...]:
+    return tuple(read_text(item, "accept").lower() for item in read_list(fields.get("accept")))
+
+
+def _purpose(fields: dict[str, Node]) -> str | None:
+    node = fields.get("purpose")
+    if not node or not node.value:
+        return None
+    return unicodedata.normalize("NFC", " ".join(read_text(node, "purpose").split()))

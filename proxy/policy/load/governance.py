@@ -1,0 +1,84 @@
+"""Readers for the keys that govern an allow: `agents`, `requests`, `credential` and `limits`."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from egressgate.proxy.policy.agents import Audience, parse_agent_pattern
+from egressgate.proxy.policy.load.document import Node
+from egressgate.proxy.policy.load.problems import ParseError, quoted
+from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
+from egressgate.proxy.policy.request_rules import RequestPattern, parse_request_pattern
+from egressgate.proxy.policy.terms import Credential, Limits, parse_rate
+
+SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+_HEADER = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_FRAMING = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te", "trailer")
+_KEPT_NAME = re.compile(r"(?=.*[A-Za-z0-9])[A-Za-z0-9$_.-]{1,64}")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+
+
+def read_parsed[T](node: Node, key: str, parse: Callable[[str], T]) -> T:
+    text = read_text(node, key)
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ParseError(node.line, f"`{key}` cannot be {quoted(text)}: {error}.") from None
+
+
+def read_audience(node: Node | None) -> Audience:
+    return () if node is None else (tuple(sorted(set(_read_some(node, "agents", parse_agent_pattern)))),)
+
+
+def read_requests(node: Node | None) -> tuple[RequestPattern, ...]:
+    return () if node is None else tuple(_read_some(node, "requests", parse_request_pattern))
+
+
+def read_limits(node: Node | None) -> Limits | None:
+    if node is None:
+        return None
+    fields = read_mapping(node, "`limits`", Limits.__struct_fields__)
+    if not fields:
+        raise ParseError(node.line, "`limits` is empty. Give `requests` or `upload`, or remove it.")
+    return Limits(
+        **{key: read_parsed(rate, key, partial(parse_rate, as_size=key == "upload")) for key, rate in fields.items()}
+    )
+
+
+def read_credential(node: Node | None) -> Credential | None:
+    """No message here quotes a value: an author may have pasted the secret itself."""
+    if node is None:
+        return None
+    fields = read_mapping(node, "`credential`", Credential.__struct_fields__)
+    keep = tuple(read_text(item, "keep") for item in read_list(fields.get("keep")))
+    texts = {key: read_text(value, key) for key, value in fields.items() if key != "keep"}
+    texts["secret"] = texts.get("secret", "").lower()
+    header, value, user = texts.get("header", "x"), texts.get("value", "{secret}"), texts.get("basic", "x")
+    problems = {
+        "secret": not SECRET_NAME.fullmatch(texts["secret"])
+        and "needs `secret`, the name of an entry in the --secrets file",
+        "header": (not _HEADER.fullmatch(header) or header.lower() in _FRAMING or header.lower().startswith("proxy-"))
+        and "needs a `header` that is a plain name, such as Authorization or X-Api-Key",
+        "value": not ("{secret}" in value and value.isascii() and value.isprintable())
+        and 'needs a `value` of one ASCII line with {secret} in it, such as "Bearer {secret}"',
+        "basic": "basic" in texts
+        and (":" in user or bool(texts.keys() & {"header", "value"}))
+        and "takes in `basic` a user name with no colon, and then no `header` or `value`",
+        "placeholder": not _VARIABLE.fullmatch(texts.get("placeholder", "x"))
+        and "needs a `placeholder` that is a variable's name, such as GH_TOKEN",
+        "keep": not all(map(_KEPT_NAME.fullmatch, keep))
+        and "takes in `keep` a list of whole names of headers or query parameters, such as [Authorization, key]",
+    }
+    for key, problem in problems.items():
+        if problem:
+            raise ParseError(fields.get(key, node).line, f"this credential {problem}.")
+    if header.lower() != "authorization" and "header" in texts:
+        texts.setdefault("value", "{secret}")
+    return Credential(**texts, keep=keep)
+
+
+def _read_some[T](node: Node, key: str, parse: Callable[[str], T]) -> list[T]:
+    """An empty list could mean all or none, so it is neither."""
+    if not (items := read_list(node)):
+        raise ParseError(node.line, f"`{key}` is empty. List at least one, or remove the key to mean all.")
+    return [read_parsed(item, key, parse) for item in items]

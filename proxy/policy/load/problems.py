@@ -1,0 +1,51 @@
+"""What is wrong with a policy, each time with file, line and fix."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.text import escape_controls
+
+_MOST_SHOWN = 20
+
+
+class Problem(Struct, frozen=True):
+    file: str
+    line: int | None
+    message: str
+
+    @classmethod
+    def at(cls, source: str, message: str) -> "Problem":
+        """`source` is file:line."""
+        file, _, line = source.rpartition(":")
+        return cls(file, int(line), message)
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        return escape_controls(f"{place}: {self.message}")
+
+
+class PolicyError(EgressError):
+    """The policy's author must act. No part of a policy with a problem is ever used."""
+
+    def __init__(self, problems: Iterable[Problem], *, transient: bool = False) -> None:
+        self.problems = tuple(problems)
+        self.transient = transient
+        """Whether the machine was short of something, so that the same files may load at the next try."""
+        lines = [str(problem) for problem in self.problems[:_MOST_SHOWN]]
+        if len(self.problems) > _MOST_SHOWN:
+            lines.append(f"... and {len(self.problems) - _MOST_SHOWN} more")
+        super().__init__("\n".join(lines))
+
+
+class ParseError(Exception):
+    """One problem, raised where only the line is known. The loader adds the file."""
+
+    def __init__(self, line: int | None, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def quoted(text: str) -> str:
+    return f'"{text[:80]}..."' if len(text) > 80 else f'"{text}"'

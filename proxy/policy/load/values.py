@@ -1,0 +1,113 @@
+"""Readers for the kinds of value that a policy's keys take. Each reads what was meant or says how to write it."""
+
+import re
+from collections.abc import Collection
+from datetime import UTC, datetime, timedelta
+from difflib import get_close_matches
+
+from egressgate.proxy.policy.destination import Malformed, parse_port
+from egressgate.proxy.policy.load.document import Entry, Node
+from egressgate.proxy.policy.load.problems import ParseError, quoted
+
+_SYNONYMS = {
+    "deny": "deny_explicit",
+    "denies": "deny_explicit",
+    "denylist": "deny_explicit",
+    "block": "deny_explicit",
+    "blocklist": "deny_explicit",
+    "explicit_deny": "deny_explicit",
+    "allowlist": "allow",
+    "domain": "host",
+    "paths": "requests",
+    "methods": "requests",
+    "cidr": "host",
+    "ip": "host",
+    "name": "id",
+    "comment": "purpose",
+    "description": "purpose",
+    "reason": "purpose",
+}
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+
+def read_mapping(node: Node, what: str, keys: Collection[str]) -> dict[str, Node]:
+    if not isinstance(node.value, dict):
+        raise ParseError(node.line, f"{what} must be `key: value` lines, with the keys {_listed(keys)}.")
+    for key, entry in node.value.items():
+        if key not in keys:
+            raise ParseError(entry.line, _why_unknown(key, entry, what, keys))
+    return {key: entry.node for key, entry in node.value.items()}
+
+
+def read_list(node: Node | None) -> list[Node]:
+    """Nothing is an empty list, and one value is a list of one."""
+    if node is None or node.value is None:
+        return []
+    return node.value if isinstance(node.value, list) else [node]
+
+
+def read_text(node: Node, key: str) -> str:
+    if isinstance(node.value, list | dict):
+        raise ParseError(node.line, f"`{key}` takes one value. If it has brackets or a colon, put it in quotes.")
+    if not node.value:
+        raise ParseError(node.line, f"`{key}` has no value. Give it one, or remove it.")
+    return node.value
+
+
+def read_choice(node: Node, key: str, choices: Collection[str]) -> str:
+    text = read_text(node, key).lower()
+    if text not in choices:
+        raise ParseError(node.line, f"`{key}` cannot be {quoted(text)}. Write {_listed(choices, 'or')}.")
+    return text
+
+
+def read_switch(node: Node, key: str) -> bool:
+    text = read_text(node, key).lower()
+    if text not in _SWITCH:
+        raise ParseError(node.line, f"`{key}` cannot be {quoted(text)}. Write true or false.")
+    return _SWITCH[text]
+
+
+def read_ports(node: Node, key: str) -> tuple[int, ...]:
+    ports = set()
+    for item in read_list(node):
+        text = read_text(item, key)
+        try:
+            ports.add(parse_port(text))
+        except Malformed as error:
+            raise ParseError(item.line, f"{quoted(text)}: {error}. For several, write ports: [80, 443].") from None
+    if not ports:
+        raise ParseError(node.line, f"`{key}` is empty. List a port, or remove it.")
+    return tuple(sorted(ports))
+
+
+def read_expiry(node: Node) -> datetime:
+    """The first moment after the rule's life. A date lasts through that UTC day; a time with no zone is UTC."""
+    text = read_text(node, "expires")
+    try:
+        if not _DATE.match(text):
+            raise ValueError(text)
+        moment = datetime.fromisoformat(text.upper())
+        moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        if not _DATE.fullmatch(text):
+            return moment
+        return moment + timedelta(days=1) if moment.date() < moment.date().max else moment
+    except (ValueError, OverflowError):
+        fix = "Write a date as 2027-03-31, or a time as 2027-03-31T18:00:00Z."
+        raise ParseError(node.line, f"`expires` cannot be {quoted(text)}. {fix}") from None
+
+
+def _why_unknown(key: str, entry: Entry, what: str, keys: Collection[str]) -> str:
+    if "host" in keys and isinstance(port := entry.node.value, str) and port.isdecimal() and "." in key:
+        return f'the space after the colon makes {quoted(key)} a key. Write "{key}:{port}", in quotes.'
+    if ":" in key and key.partition(":")[0] in keys:
+        return f"{quoted(key)} needs a space after its colon."
+    guesses = [_SYNONYMS[key]] if _SYNONYMS.get(key) in keys else get_close_matches(key, keys, n=1)
+    fix = f"Did you mean `{guesses[0]}`?" if guesses else f"The keys are {_listed(keys)}; check the indentation."
+    return f"unknown key {quoted(key)} in {what}. {fix}"
+
+
+def _listed(words: Collection[str], joint: str = "and") -> str:
+    *others, last = (f"`{word}`" for word in words)
+    return f"{', '.join(others)} {joint} {last}" if others else last

@@ -1,0 +1,1 @@
+"""Where the secrets that rules add come from."""

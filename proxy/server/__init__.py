@@ -1,0 +1,1 @@
+"""The settings, the wiring of the parts, and reloading."""

@@ -1,0 +1,74 @@
+"""The files that a running proxy takes its orders from, and keeping each of them in force."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from egressgate.proxy.common.governing import Governing, describe
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.policy.load.loader import PolicyLoader
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.secrets import sources as secret_sources
+from egressgate.proxy.secrets.sources import Source
+from egressgate.proxy.server.reload import Reloader, load_tested
+from egressgate.proxy.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class LoadedFiles:
+    def __init__(self, settings: Settings) -> None:
+        """Load the policy and the secrets file, or raise."""
+        self._settings = settings
+        loader = PolicyLoader(settings.policy, settings.max_policy_size, settings.max_policy_values)
+        self.policy = Reloader("policy", partial(load_tested, loader), settings.max_policy_size)
+        secrets_file = settings.secrets or StateDir(settings.state_dir).secrets
+        load_secrets = partial(secret_sources.load_sources, secrets_file, optional=settings.secrets is None)
+        self.secrets = Reloader("secrets file", load_secrets, secret_sources.MAX_SIZE)
+
+    def reload(self) -> None:
+        self.secrets.ask()
+        self.policy.ask()
+
+    def watch(self, gate: Gate, prepare: Callable[[Policy], None]) -> list[Coroutine[Any, Any, None]]:
+        """Return the work that keeps both in force. `prepare` makes ready for a policy, or raises."""
+
+        def enforce(policy: Policy) -> None:
+            prepare(policy)
+            gate.enforce(policy)
+            logger.info("Reloaded: %s", policy)
+
+        def use_secrets(sources: dict[str, Source]) -> None:
+            gate.vault.use(sources)
+            gate.vault.warn_of_gaps(gate.policy)
+            gate.recorder.write("secrets", {"action": "loaded", "names": sorted(sources)})
+            logger.info("Reloaded the secrets file: %s.", plural(len(sources), "secret"))
+
+        def secrets_rejected(problem: str) -> None:
+            gate.recorder.write("secrets", {"action": "rejected"})  # The problem may quote a pasted secret.
+
+        gate.metrics.stale_policy.set_function(lambda: self.policy.problem is not None)
+        gate.metrics.stale_secrets.set_function(lambda: self.secrets.problem is not None)
+        return [
+            self.policy.run(enforce, gate.recorder.policy_rejected),
+            self.secrets.run(use_secrets, secrets_rejected),
+        ]
+
+    def describe(self) -> Governing:
+        """Describe every file that no sandbox may change. This blocks."""
+        settings, sources = self._settings, self.secrets.current.values()
+        words = [
+            word for source in sources if source.command for word in (shutil.which(source.command[0]), *source.command)
+        ]
+        commands = [Path(word) for word in words if word and os.path.lexists(word)]
+        public = [*self.policy.paths, *commands, settings.hosts_file, settings.audit_path]
+        public += filter(None, [*settings.origin_ca, *settings.upstream_ca, settings.store_ca])
+        keys = [settings.ca_key_file, settings.admin_token_file, settings.audit_key_file]
+        private = [*self.secrets.paths, *filter(None, [*keys, *(source.file for source in sources)])]
+        return describe(settings.state_dir, public, private)

@@ -1,0 +1,289 @@
+"""Wiring the parts together. The policy is loaded, and the log opened, before any port is."""
+
+import asyncio
+import logging
+import resource
+import signal
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from egressgate.proxy.addon import ca
+from egressgate.proxy.addon.internals.engine import Engine, Master, embed, signing_certificate
+from egressgate.proxy.admin import auth
+from egressgate.proxy.admin.api import Api
+from egressgate.proxy.admin.app import AdminServer, make_app
+from egressgate.proxy.admin.console.activity import Activity
+from egressgate.proxy.admin.console.routes import ConsoleRoutes
+from egressgate.proxy.approvals.queue import Approvals
+from egressgate.proxy.approvals.shared_queue import SharedApprovals
+from egressgate.proxy.approvals.webhook import Webhook
+from egressgate.proxy.audit.chain import read_key
+from egressgate.proxy.audit.feed import Feed
+from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.common.crashes import report_crash
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.output import LineWriter, flush_output, unblock_stderr
+from egressgate.proxy.common.state import RuntimeInfo, StateDir, read_token
+from egressgate.proxy.common.state_lock import FolderInUse, StateLock
+from egressgate.proxy.common.text import plural
+from egressgate.proxy.common.workers import Workers
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.listeners.acceptor import Acceptor
+from egressgate.proxy.listeners.dns import DnsStub
+from egressgate.proxy.listeners.proxy_port import ProxyListener
+from egressgate.proxy.listeners.transparent import Direct
+from egressgate.proxy.listeners.transparent_ports import TransparentListeners
+from egressgate.proxy.net.hosts import HostsFile
+from egressgate.proxy.net.ports import bind
+from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.policy.needs import needs_of
+from egressgate.proxy.policy.policy import Mode
+from egressgate.proxy.secrets.cache import SecretCache
+from egressgate.proxy.server.heap import Heap
+from egressgate.proxy.server.loaded_files import LoadedFiles
+from egressgate.proxy.server.settings import Endpoint, Settings
+from egressgate.proxy.store.redis import RedisDatabase
+from egressgate.proxy.store.shared import SharedStore
+from egressgate.proxy.store.sqlite import SqliteDatabase
+from egressgate.proxy.store.store import Store
+from egressgate.proxy.store.tokens import key_of
+from egressgate.proxy.store.writer import Writer
+from egressgate.proxy.telemetry.drops import Dropped
+from egressgate.proxy.telemetry.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Server:
+    """Everything but the client port. With no `master`, it embeds a mitmproxy of its own."""
+
+    def __init__(self, settings: Settings, master: Master | None = None) -> None:
+        self._settings = settings
+        self._files = LoadedFiles(settings)
+
+        self.state = StateDir(settings.state_dir)
+        self.state.create()
+        self._lock = StateLock(self.state.path)
+        token = read_token(settings.admin_token_file) if settings.admin_token_file else self.state.ensure_admin_token()
+        roots = ca.write_origin_roots(self.state, settings.origin_ca)
+        master = master or embed(ca.ensure_authority(self.state, settings.ca_key_file), roots)
+        bundle = ca.write_bundle(self.state, signing_certificate(master))
+
+        metrics = Metrics()
+        dropped = metrics.drops.counter
+        unblock_stderr(dropped(Dropped.LOG_LINE))
+        self._feed, activity = Feed(dropped(Dropped.LIVE_FEED)), Activity()
+        self._mirror = LineWriter(1, dropped(Dropped.AUDIT_STDOUT)) if settings.audit_stdout else None
+        log = AuditLog(
+            settings.audit_path,
+            instance=settings.instance_name,
+            max_size=settings.audit_max_size,
+            keep=settings.audit_keep,
+            key=read_key(settings.audit_key_file),
+        )
+        log.listeners += [self._feed.offer, activity.offer]
+        if mirror := self._mirror:
+            log.listeners.append(lambda record, line: mirror.write(line))
+        recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
+
+        self._hosts = HostsFile(settings.hosts_file)
+        store, approvals = self._open_store(recorder)
+        self.gate = Gate(
+            self._files.policy.current,
+            settings,
+            resolver=Resolver(settings.resolver, self._hosts, settings.dns_timeout),
+            store=store,
+            vault=SecretCache(self._files.secrets.current),
+            recorder=recorder,
+            metrics=metrics,
+            approvals=approvals,
+        )
+        self._webhook = (
+            Webhook(settings.approval_webhook, dropped(Dropped.WEBHOOK)) if settings.approval_webhook else None
+        )
+        if webhook := self._webhook:
+            approvals.on_new = lambda entry: webhook.announce(recorder.without_unwanted_path(entry.to_dict()))
+        engine = Engine(master, self.gate)
+        self.acceptor = Acceptor(self.gate, ProxyListener(self.gate, engine))
+        self._doors = TransparentListeners(self.gate, Direct(self.gate, engine))
+        console = ConsoleRoutes(self.gate, activity)
+        origin_roots = roots.read_text() if settings.origin_ca else None
+        api = Api(
+            {key_of(self.state.ensure_guard_token()): auth.GUARD, key_of(token): auth.ROOT},
+            self.gate,
+            self._files,
+            self._feed,
+            lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
+            lambda: self._doors.endpoints,
+            console.routes,
+        )
+        self._app = make_app(api, self.gate)
+
+    def start(self, listening: list[Endpoint]) -> None:
+        """Open the admin port and start the background work. `listening` is where clients connect."""
+        _raise_descriptor_limit()
+        listener = bind(self._settings.admin, "--admin")
+        admin = Endpoint(*listener.getsockname()[:2])
+        for endpoint in (*listening, admin):
+            self.gate.local_addresses.listening_on(endpoint)
+        self._open_doors(listening)
+        dns = self._serve_dns(self._settings.dns_listen) if self._settings.dns_listen else None
+        self._admin = AdminServer(self._app, listener)
+        self._files.describe()  # Now and then again, since it can follow a renamed folder only if it has seen it.
+        store = self.gate.store
+        chores = (
+            *self._files.watch(self.gate, self._doors.follow),
+            _every(0.25, self.gate.check_expiries),
+            _every(0.25, partial(self._hold_state_folder, Workers("the state folder's lock"))),
+            _every(0.1 if store.shared else 1, store.try_to_save),
+            _every(1, self.gate.tick),
+            _every(1, partial(Workers("the hosts file").run, self._hosts.refresh)),
+            _every(1, partial(Workers("the governing files").run, self._files.describe)),
+            _every(1, self.gate.metrics.drops.log),
+            _every(1, Heap().tick),
+            _every(10, lambda: store.sweep(time.time())),
+        )
+        self._chores = [asyncio.create_task(chore) for chore in chores]
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._files.reload)
+        log = self._settings.audit_log
+        elsewhere = str(log.absolute()) if log else None
+        self.state.announce(RuntimeInfo(str(listening[0]), str(admin), elsewhere, dns, store.shared))
+
+        logger.info("Policy    %s: %s", self._settings.policy, self.gate.policy)
+        logger.info("Audit log %s (watch it with `egressgate audit tail --follow`)", self._settings.audit_path)
+        logger.info("Console   http://%s/ (`egressgate console` prints a link that signs you in)", admin)
+        logger.info("Metrics   http://%s/metrics", admin)
+        logger.info("Listening http://%s (set it as HTTPS_PROXY)", listening[0])
+        if doors := self._doors.endpoints:
+            logger.info("Direct    %s (for clients that know no proxy)", ", ".join(map(str, doors)))
+        if self.gate.upstream:
+            logger.info("Upstream  %s (it resolves names, so it must guard addresses)", self.gate.upstream.destination)
+        for pattern, halt in self.gate.store.halts.items():
+            logger.warning("Halted: %s, by %s. `egressgate halt --lift` ends it.", pattern, halt.actor)
+        if self.gate.policy.mode is Mode.REPORT:
+            logger.warning("Report mode: names that no rule mentions are let through, and recorded as would_deny.")
+
+    async def drain(self, timeout: float) -> None:
+        self.gate.connections.leaving = True
+        if timeout and self._settings.drain_delay:  # Until the load balancer has seen that /readyz fails.
+            await asyncio.sleep(self._settings.drain_delay)
+        self._doors.close()
+        await self.acceptor.stop()
+        if timeout and (count := len(self.gate.connections)):
+            logger.info("Waiting up to %g s for %s.", timeout, plural(count, "open connection"))
+        await self.gate.connections.drain(timeout)
+
+    def finish(self) -> None:
+        """Cut what is still open and complete the record."""
+        for connection in self.gate.connections:
+            connection.cut(Reason.SHUTDOWN)
+            self.gate.leave(connection)
+        self.gate.recorder.tick()
+        self.gate.store.writer.save_last()
+        self.gate.vault.close()
+        self._feed.close()
+        if self._webhook:
+            self._webhook.close()
+        self.gate.metrics.drops.log(last=True)
+        if self._mirror:
+            self._mirror.close()
+
+    async def close(self) -> None:
+        await self.drain(0)
+        self.finish()
+        for chore in self._chores:
+            chore.cancel()
+        await self._admin.stop()
+        await self.gate.resolver.close()
+
+    def _open_store(self, recorder: Recorder) -> tuple[Store, Approvals]:
+        settings = self._settings
+        if settings.store_ca and not (settings.store and settings.store.url.startswith("rediss")):
+            raise SetupError("--store-ca is for a rediss:// --store. Without the second s, nothing is encrypted.")
+        limits = (settings.approval_timeout, settings.max_approvals)
+        if settings.store is None:
+            own = Store(Writer(SqliteDatabase(self.state.store, self._lock.hold)), settings.instance_name)
+            return own, Approvals(own, recorder, *limits)
+        shared = SharedStore(RedisDatabase(settings.store.url, settings.store.label, settings.store_ca))
+        shared.on_lost = lambda: self.gate.review()
+        logger.info("Store     %s (shared, so nobody is known by address)", settings.store.label)
+        return shared, SharedApprovals(shared, recorder, *limits)
+
+    def _open_doors(self, listening: list[Endpoint]) -> None:
+        direct, dns, upstream = self._settings.direct, self._settings.dns_listen, self.gate.upstream
+        if upstream and str(upstream.destination) in map(str, listening):
+            raise SetupError("--upstream is this proxy's own address. Give the corporate proxy's.")
+        if direct is None and dns and dns.port == 53 and not parse_address(dns.host).is_unspecified:
+            try:
+                self._doors.open_web(parse_address(dns.host))
+            except SetupError as error:  # It was not asked for, so it must not stop the proxy.
+                logger.warning("%s Until then, only clients that use the proxy get through.", error)
+        elif direct and direct != "off":
+            self._doors.open_web(direct)
+        self._doors.open_forwards(listening[0].host)
+
+    def _serve_dns(self, endpoint: Endpoint) -> str:
+        stub, tcp = DnsStub(self.gate, self._doors.address), bind(endpoint, "--dns-listen")
+        endpoint = Endpoint(*tcp.getsockname()[:2])
+        stub.listen(bind(endpoint, "--dns-listen", socket.SOCK_DGRAM))
+        Acceptor(self.gate, stub.over_tcp).listen(tcp)
+        self.gate.local_addresses.listening_on(endpoint)
+        return str(endpoint)
+
+    async def _hold_state_folder(self, thread: Workers) -> None:
+        """If the folder was replaced and another proxy has taken it, commands go to that one, so this one stops."""
+        try:
+            await thread.run(self._lock.hold)
+        except FolderInUse:
+            logger.error("%s was replaced, and another proxy has taken it. Stopping.", self.state.path)
+            signal.raise_signal(signal.SIGINT)
+        except SetupError:
+            pass  # The store says so, if it needs the folder.
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[object] | None]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            if pending := chore():
+                await pending
+        except Exception as error:  # Expiry and idle limits must outlive a bug.
+            report_crash(error)
+
+
+async def serve(settings: Settings) -> None:
+    """Run until SIGTERM, which drains, or SIGINT or a second SIGTERM, which do not."""
+    try:
+        await _serve(settings)
+    finally:
+        flush_output()
+
+
+async def _serve(settings: Settings) -> None:
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    server = Server(settings)
+    listener = bind(settings.listen, "--listen")
+    server.start([Endpoint(*listener.getsockname()[:2])])
+    server.acceptor.listen(listener)
+
+    if await signals.get() is signal.SIGTERM:
+        waits = (server.drain(settings.drain_timeout), signals.get())
+        _, unfinished = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+        for task in unfinished:
+            task.cancel()
+    await server.close()
+    logger.info("Stopped.")
+
+
+def _raise_descriptor_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard != resource.RLIM_INFINITY else 10240, hard))

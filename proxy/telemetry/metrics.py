@@ -1,0 +1,108 @@
+"""The metrics. No label takes a value that a sandbox chose: only fixed codes and what the policy says."""
+
+import socket
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.registry import Collector
+
+from egressgate.proxy.gate.connection import Route
+from egressgate.proxy.policy.addresses import METADATA_NAMES, Kind, classify
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.telemetry.collectors import AuditDisk, Expiries, Tally, Timing
+from egressgate.proxy.telemetry.drops import Drops
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry(auto_describe=True)  # So that ours can be found by name.
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(name, help, labels, namespace="egress", registry=self.registry)
+
+        def gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(name, help, labels, namespace="egress", registry=self.registry)
+
+        def own[T: Collector](collector: T) -> T:
+            self.registry.register(collector)
+            return collector
+
+        self.audit_disk, self._expiries = own(AuditDisk()), own(Expiries())
+        self._decisions = own(Tally("decisions_total", "Decisions.", "verdict", "reason", "rule")).counts
+        self._bytes = own(Tally("bytes_total", "Bytes to (up) and from (down) origins.", "direction", "rule")).counts
+        self.closes = own(Tally("closes_total", "Allowed connections that ended, by how.", "reason")).counts
+        self.open_connections = gauge("open_connections", "Client connections that are open.")
+        self.decision_seconds = own(Timing("decision_seconds", "Time to judge, resolve and vet a destination."))
+        self.dial_seconds = own(Timing("dial_seconds", "Time to connect to an origin, or to fail to."))
+        self.dns_failures = counter("dns_failures_total", "Allowed names that did not resolve.")
+        self._policy = gauge("policy_info", "The policy in force.", "digest", "mode")
+        self._rules = gauge("policy_rules", "Rules in force.", "kind")
+        self.reload_failures = counter("policy_reload_failures_total", "Reloads that were rejected.")
+        self.stale_policy = gauge("policy_stale", "1 while the files on disk are rejected and an older policy holds.")
+        self.audit_failures = counter("audit_write_failures_total", "Records that could not be written.")
+        self.stale_secrets = gauge("secrets_stale", "1 while the secrets file is rejected and an older one holds.")
+        self.drops = Drops(self.registry)
+        self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
+        self.halts = gauge("halts", "Halts in force.")
+        self.store_ok = gauge("store_ok", "1 while the store can be reached and written.")
+        self.dns_queries = counter("dns_queries_total", "Queries that sandboxes sent to the DNS stub.", "reason")
+        self.firewall_ok = gauge("firewall_ok", "1 while a guard reports, and reports no drift.", "bridge")
+        self.firewall_drift = counter("firewall_drift_total", "Drift that a guard found.", "bridge", "kind")
+        self.firewall_repairs = counter("firewall_repairs_total", "Drift that a guard repaired.", "bridge")
+        self.firewall_dropped = counter("firewall_dropped_packets_total", "Packets that the rules dropped.", "bridge")
+        # A series that first appears at 1 shows no increase, so the ones that alerts need start at 0.
+        self._refusals = counter("refusals_total", "Decisions to deny, for any reason.")
+        self._uploads = own(Tally("upload_bytes_total", "Bytes to origins, under any rule.")).counts
+        self._metadata_attempts = counter("metadata_attempts_total", "Refused attempts on a cloud metadata service.")
+        for reason in (Reason.DEFAULT_DENY, Reason.METADATA_ADDRESS):
+            self._decisions[Verdict.DENY, reason, ""] = 0
+
+    def count(self, decision: Decision) -> None:
+        self._decisions[decision.verdict, decision.reason, decision.rule or ""] += 1
+        if decision.verdict is Verdict.DENY:
+            self._refusals.inc()
+            if _aims_at_metadata(decision):
+                self._metadata_attempts.inc()
+
+    def count_query(self, decision: Decision) -> None:
+        self.dns_queries.labels(decision.reason).inc()
+        if decision.verdict is Verdict.DENY and decision.host in METADATA_NAMES:
+            self._metadata_attempts.inc()
+
+    def meter(self, passage: Route) -> None:
+        """Add the bytes that have moved since the last call."""
+        up, down = passage.bytes_up - passage.metered[0], passage.bytes_down - passage.metered[1]
+        if up or down:
+            rule = passage.latest.decision.rule or ""
+            self._bytes["up", rule] += up
+            self._bytes["down", rule] += down
+            self._uploads[()] += up
+            passage.metered = (passage.bytes_up, passage.bytes_down)
+
+    def show(self, policy: Policy) -> None:
+        self._policy.clear()
+        self._policy.labels(policy.digest, policy.mode).set(1)
+        self._rules.labels("allow").set(len(policy.allows))
+        self._rules.labels("deny").set(len(policy.denies))
+        self._expiries.follow(policy)
+
+
+def _aims_at_metadata(refusal: Decision) -> bool:
+    """Judged by the target, because the reason is that of whichever check refused it first."""
+    target = refusal.address or refusal.host
+    with suppress(OSError, ValueError):
+        if ":" in target:
+            return classify(IPv6Address(target.strip("[]"))) is Kind.METADATA
+        if target[:1].isdigit():  # inet_aton also reads the integer, octal and hex spellings that disguise an address.
+            return classify(IPv4Address(socket.inet_aton(target.removesuffix(".")))) is Kind.METADATA
+    return refusal.host in METADATA_NAMES
