@@ -22,19 +22,19 @@ test: $(READY)
 
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)
-	scripts/current-engine $(BIN)/pytest tests/docker $(ARGS)
+	scripts/current-engine $(BIN)/pytest tests/system/docker $(ARGS)
 
 # Ubuntu 22.04's iptables, 1.8.7, in place of its stand-in. It needs root and apt.
 test-old-iptables: $(READY)
 	scripts/unpack-debian bullseye .venv/old-iptables iptables libxtables12
-	OLD_ROOT=$(CURDIR)/.venv/old-iptables $(BIN)/pytest tests/containment/test_firewall.py -k cannot_show_ports
+	OLD_ROOT=$(CURDIR)/.venv/old-iptables $(BIN)/pytest tests/system/firewall/test_firewall.py -k cannot_show_ports
 
 # make bench ARGS="--only tunnels bulk"; docs/performance.md says what these three need.
 bench: $(READY)
 	@$(BIN)/python -m bench $(ARGS)
 
 soak: $(READY)
-	SOAK=long $(BIN)/pytest tests/soak $(ARGS)
+	SOAK=long $(BIN)/pytest tests/system/soak $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet --require-hashes --requirement requirements/fuzz.lock

@@ -1,7 +1,9 @@
-"""The tests in this folder run against `egressgate serve`, and against the addon under stock mitmdump.
+"""The tests directly in this folder run against `egressgate serve`, and against the addon under stock mitmdump.
 
-Those of what is stored also run with Redis in place of SQLite.
+Those of what is stored also run with Redis in place of SQLite. Subfolders choose their own flavours.
 """
+
+from pathlib import Path
 
 STORED = ("test_identity", "test_approvals", "test_budgets")
 NOT_ABOUT_MITMPROXY = ("test_upstream", "test_socks")
@@ -9,6 +11,8 @@ ONE_PROXYS_OWN = ("test_an_address_carries", "test_a_store_that_cannot_be_writte
 
 
 def pytest_generate_tests(metafunc):
+    if metafunc.definition.path.parent != Path(__file__).parent:
+        return
     file, flavours = metafunc.definition.path.stem, ["serve"]
     if file not in NOT_ABOUT_MITMPROXY:
         flavours.append("mitmdump")

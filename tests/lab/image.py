@@ -95,7 +95,7 @@ def build_monitoring(client):
     need_programs("prometheus")
     for tag, program, entrypoint in (
         (PROMETHEUS, Path(shutil.which("prometheus")), ["/program"]),
-        (GRAFANA, ROOT / "tests/docker/grafana_stand_in.py", ["python", "/program"]),
+        (GRAFANA, ROOT / "tests/system/docker/grafana_stand_in.py", ["python", "/program"]),
     ):
         context = BytesIO()
         with tarfile.open(fileobj=context, mode="w") as archive:

@@ -1,0 +1,138 @@
+"""Run a release's code, and record what it wrote and offered.
+
+Usage: `python -m tests.behaviour.compatibility.record CHECKOUT`
+"""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from datetime import UTC, datetime
+from importlib import import_module
+from itertools import product
+from pathlib import Path
+
+import redis
+
+from tests.behaviour.compatibility import surface
+from tests.behaviour.compatibility.scenario import INPUTS, RELEASES, Scenario, derived
+from tests.lab.process import Proxy
+from tests.lab.stores import Redis
+
+# The recorded proxy lives in the year 2100, so that its tokens, grants and budgets do not expire.
+_PRELUDE = """
+import hashlib, pathlib, secrets, sys, time
+sys.path.insert(0, {root!r})
+real_ns, real_hex = time.time_ns, secrets.token_hex
+ahead = 4102444800 * 10**9 - real_ns()
+time.time_ns = lambda: real_ns() + ahead
+time.time = lambda: time.time_ns() / 10**9
+derived = lambda: hashlib.sha256(pathlib.Path("holder").read_bytes()).hexdigest()[:48]
+secrets.token_hex = lambda size=None: derived() if size == 24 else real_hex(size)
+"""
+_NOW = datetime(2030, 1, 1, tzinfo=UTC).timestamp()
+_TARGETS = """
+    api.example api.example:80 api.example:25 a.api.example cdn.example a.b.cdn.example bad.cdn.example docs.example:80
+    paste.docs.example xn--bcher-kva.example old.example new.example db.example:5432 mirror.example hub.example
+    10.30.0.5 10.30.0.200 [2001:db8::1] other.example model.example git.example https://git.example/repos/acme/app
+    https://git.example/repos/other https://git.example/repos/acme/%2e%2e/other a..example
+"""
+_QUESTIONS = [
+    *({"target": target, "agent": agent} for target, agent in product(_TARGETS.split(), (None, "ci-1"))),
+    *({"target": target, "agent": "ml-1"} for target in ("api.example", "hub.example")),
+    {"target": "https://git.example/repos/acme/app", "agent": "ci-1", "method": "POST"},
+    *(
+        {"target": target, "agent": "ci-1", "addresses": [address]}
+        for target, address in product(("api.example", "db.example:5432"), ("10.20.0.1", "169.254.169.254", "0.0.0.0"))
+    ),
+]
+
+
+def record(root, scratch):
+    sys.path.insert(0, str(root))
+    package = import_module("egressgate")
+    assert Path(package.__file__).is_relative_to(root), f"{root} is not a checkout of egressgate"
+    release = RELEASES / package.__version__
+    if release.exists():
+        sys.exit(f"{release} is already recorded, and a record never changes. Raise the version first.")
+    draft = shutil.copytree(INPUTS, scratch / "release")
+    lists = _record_sqlite(root, scratch / "sqlite", draft) | {
+        "commands": surface.commands(),
+        "variables": surface.variables(root),
+        "addon-options": surface.addon_options(root),
+        "python": surface.python_api(INPUTS / "egress.yaml"),
+        "reasons": surface.reasons(INPUTS / "egress.yaml"),
+    }
+    (draft / "surface").mkdir()
+    for name, lines in lists.items():
+        (draft / f"surface/{name}.txt").write_text("".join(f"{line}\n" for line in sorted({*map(str.strip, lines)})))
+    _record_redis(root, scratch / "redis", draft)
+    for file in draft.glob("policies/*.yaml"):
+        _record_decisions(package.load_policy(file), file.with_suffix(".jsonl"))
+    shutil.copytree(draft, release)
+
+
+def _play(root, folder, **settings):
+    proxy = Proxy(folder, prelude=_PRELUDE.format(root=str(root)), hosts_file=os.devnull, **settings)
+    scenario = Scenario(proxy, root)
+    try:
+        lists = scenario.run()
+    finally:
+        proxy.stop(signal.SIGTERM)
+    assert all(token.endswith(derived(holder)) for holder, token in scenario.tokens.items()), "a token is random"
+    return scenario, lists
+
+
+def _record_sqlite(root, folder, draft):
+    folder.mkdir()
+    scenario, lists = _play(root, folder, audit_keep=1000)
+    _copy(scenario.proxy.state, "audit.jsonl*", draft / "audit")
+    for name in ("sqlite-as-left", "sqlite-checkpointed"):
+        _copy(scenario.proxy.state, "store.sqlite*", draft / name)
+        (draft / name / "store.sqlite-shm").unlink(missing_ok=True)
+    with closing(sqlite3.connect(draft / "sqlite-checkpointed/store.sqlite")) as database:
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    return lists | {"outputs": list(scenario.command_outputs())}
+
+
+def _record_redis(root, folder, draft):
+    """This run's log has a key, and has lost its oldest files to retention."""
+    folder.mkdir()
+    (key := folder / "audit.key").write_text(derived("audit key"))
+    with closing(Redis(folder)) as server, redis.Redis.from_url(server.url, decode_responses=True) as client:
+        scenario, _ = _play(root, folder, store=server.url, audit_key_file=key, audit_keep=3)
+        readers = {
+            "string": client.get,
+            "hash": client.hgetall,
+            "zset": lambda name: dict(client.zrange(name, 0, -1, withscores=True)),
+        }
+        kinds = {name: client.type(name) for name in sorted(client.keys()) if client.ttl(name) < 0}
+        content = {name: {kind: readers[kind](name)} for name, kind in kinds.items()}
+    (draft / "redis.json").write_text(json.dumps(content, indent=1) + "\n")
+    _copy(scenario.proxy.state, "audit.jsonl*", draft / "audit-keyed")
+
+
+def _record_decisions(policy, file):
+    lines = [policy.to_dict()]
+    for question in _QUESTIONS:
+        answer = policy.explain(now=_NOW, **question).to_dict()
+        answer.pop("detail", None)  # Its wording may improve.
+        lines.append({"question": {"now": _NOW, **question}, "answer": answer})
+    file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+
+
+def _copy(folder, pattern, target):
+    target.mkdir()
+    for path in folder.glob(pattern):
+        shutil.copyfile(path, target / path.name)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        record(Path(sys.argv[1]).resolve(), Path(scratch))

@@ -1,0 +1,232 @@
+"""No sandbox can change what governs it. The proxies are real; the engine is asked only for its list of containers."""
+
+import os
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.sandbox.governors import learn_protection
+from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
+from egressgate.netpolicy.sandbox.users import User
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
+from tests.lab.origins import Handler
+from tests.lab.process import free_port, policy_text
+from tests.unit.sandbox.test_mounts import put
+
+LIMITS, UNKNOWN = "its own limits", "not known which files govern"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """Whoever starts the sandbox stands in a folder that says nothing of any proxy."""
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+
+
+def flags(proxy):
+    return {"admin": f"127.0.0.1:{proxy.admin_port}", "admin_token_file": str(proxy.state / "admin-token")}
+
+
+def verdict(folder, *hidden, writable=True, containers=(), **given):
+    """The refusal, or else what is mounted where."""
+
+    def listed(filters=None, **_):
+        return [each for each in containers if each.labels or not filters]
+
+    folder.mkdir(parents=True, exist_ok=True)
+    client = SimpleNamespace(containers=SimpleNamespace(list=listed))
+    protection = learn_protection(client, Deployment.find("none", **given), "agent")
+    try:
+        mounts = mounts_for(Share(folder, WORKSPACE, writable, hidden), User(os.getuid(), os.getgid()), protection)
+    except SetupError as error:
+        return str(error)
+    return " ".join(mount["Target"] for mount in mounts)
+
+
+def test_every_file_that_the_proxy_reads_is_protected_from_any_folder(prepare, tmp_path):
+    names = ("policy", "include", "secrets", "key", "script", "hosts", "log", "ca", "state")
+    at = {name: tmp_path / name / "file" for name in names}
+    put(at["policy"], policy_text(include=[str(at["include"])]))
+    put(at["include"], "egress: {allow: [a.test]}")
+    put(at["secrets"], f"secrets: {{a: {{file: {at['key']}}}, b: {{command: [sh, {at['script']}]}}}}")
+    for name in ("key", "script", "hosts", "log"):
+        put(at[name])
+    proxy = prepare(
+        policy=at["policy"], secrets=at["secrets"], hosts_file=at["hosts"], audit_log=at["log"], origin_ca=at["ca"]
+    )
+    put(at["ca"], (proxy.folder / "origins.pem").read_text())
+    proxy.state = proxy.settings["state_dir"] = at["state"]
+    given = flags(proxy.start())
+
+    for name, path in at.items():
+        assert f"could change {path}" in verdict(path.parent, **given), name
+        assert LIMITS in verdict(path.parent, "file", **given), name
+    assert LIMITS in verdict(tmp_path, *names, **given)
+    assert "state folder" in verdict(at["state"] / "below", **given)
+    assert verdict(tmp_path / "policy/below", **given) == verdict(tmp_path / "other", **given) == WORKSPACE
+
+    for name in ("secrets", "key"):
+        assert "file (a secret of the proxy's)" in verdict(tmp_path / name, writable=False, **given)
+        assert verdict(tmp_path / name, "file", writable=False, **given) == "/workspace /workspace/file"
+    assert verdict(tmp_path / "policy", writable=False, **given) == WORKSPACE
+
+
+def test_links_do_not_get_round_it(prepare, tmp_path):
+    put(policy := tmp_path / "real/conf/egress.yaml", policy_text())
+    put(settings := tmp_path / "settings/proxy.env")
+    links = {
+        "first/egress.yaml": "../second/conf/egress.yaml",
+        "second/conf": "../third/conf",
+        "third/conf": "../real/conf",
+    }
+    proxy = prepare(policy=tmp_path / "first/egress.yaml")
+    for link, target in (links | {"alias": "real", proxy.state / "proxy.env": settings}).items():
+        (tmp_path / link).parent.mkdir(exist_ok=True)
+        (tmp_path / link).symlink_to(target)
+    given = flags(proxy.start())
+    for name in ("first", "second", "third", "real", "alias", "alias/conf", "settings"):
+        assert LIMITS in verdict(tmp_path / name, **given), name
+
+    (deep := tmp_path / "work/deep").mkdir(parents=True)
+    (deep / "symbolic").symlink_to(policy)
+    assert verdict(deep.parent, **given) == WORKSPACE
+    (deep / "hard").hardlink_to(policy)
+    assert f"by way of {deep / 'hard'}" in verdict(deep.parent, **given)
+    (deep / "notes.txt").hardlink_to(proxy.state / "ca.key")
+    assert "notes.txt (a secret" in verdict(deep.parent, writable=False, **given)
+
+
+def test_the_place_of_an_include_that_is_still_missing_is_protected(start, tmp_path):
+    proxy = start()
+    (tmp_path / "teams").mkdir()
+    proxy.reload(policy_text(include=[str(tmp_path / "teams/new/ml.yaml")]))
+    assert LIMITS in verdict(tmp_path / "teams", **flags(proxy))
+    assert LIMITS in verdict(tmp_path / "teams/new", **flags(proxy))
+    assert verdict(tmp_path / "teams/other", **flags(proxy)) == WORKSPACE
+
+
+def test_a_renamed_folder_is_followed_and_its_old_place_kept(start, tmp_path):
+    put(policy := tmp_path / "old/app/egress.yaml", policy_text())
+    given = flags(start(policy=policy))
+    (tmp_path / "new").mkdir()
+    policy.parent.rename(tmp_path / "new/renamed")
+    for name in ("new/renamed", "new", "old", "old/app"):
+        assert LIMITS in verdict(tmp_path / name, **given), name
+    assert verdict(tmp_path / "other", **given) == WORKSPACE
+
+
+def test_a_state_folder_is_hidden_and_never_inside_a_writable_mount(start, tmp_path):
+    put(token := tmp_path / "keys/token", os.urandom(16).hex())
+    apart, unknown = start(admin_token_file=token), start()
+    given = flags(apart) | {"admin_token_file": str(token)}
+    assert not (apart.state / "admin-token").exists()
+    for proxy in (apart, unknown):
+        assert verdict(proxy.folder, writable=False, **given) == "/workspace /workspace/state"
+        assert LIMITS in verdict(proxy.folder, **given)
+        assert "state folder" in verdict(proxy.state, writable=False, **given)
+
+
+def test_a_token_that_may_only_issue_learns_enough(start, tmp_path):
+    proxy = start()
+    put(token := tmp_path / "keys/token", proxy.call("admins", name="ci", scopes=["issue:ag*"]).json()["token"])
+    given = flags(proxy) | {"admin_token_file": str(token)}
+    assert LIMITS in verdict(proxy.folder, **given)
+    assert verdict(tmp_path / "other", **given) == WORKSPACE
+
+
+def answering(web, status, body):
+    class Admin(Handler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    return f"127.0.0.1:{web(handler=Admin).port}"
+
+
+def test_what_cannot_be_learnt_refuses_a_writable_mount_with_the_reason(start, web, tmp_path):
+    put(wrong := tmp_path / "keys/wrong", os.urandom(16).hex())
+    given = flags(start())
+    for change, reason in (
+        ({"admin_token_file": str(wrong)}, "does not accept the token"),
+        ({"admin_token_file": None}, "Cannot read the admin token"),
+        ({"admin": f"127.0.0.1:{free_port()}"}, "No proxy answers"),
+        ({"admin": answering(web, 404, b'{"error": "Not Found"}')}, "another version"),
+        ({"admin": answering(web, 200, b"{}")}, "another version"),
+    ):
+        said = verdict(tmp_path / "work", **given | change)
+        assert (UNKNOWN in said, reason in said) == (True, True), said
+        assert verdict(tmp_path / "work", writable=False, **given | change) == WORKSPACE
+
+
+def test_with_no_proxy_running_only_this_folders_files_are_protected(namespace, tmp_path):
+    assert verdict(Path.cwd()) == WORKSPACE
+    put(Path("egress.yaml"), policy_text(include=["teams/ml.yaml"]))
+    assert (LIMITS in verdict(Path.cwd()), LIMITS in verdict(Path("teams"))) == (True, True)
+    assert verdict(Path("out")) == WORKSPACE
+    with socket.create_server(("127.0.0.1", 9128)):
+        assert UNKNOWN in verdict(Path("out"))
+
+
+def container(binds, *, labels=None, running=True, port=None):
+    mounts = [{"Type": "bind", "Source": str(source), "Destination": str(place)} for place, source in binds.items()]
+    attrs = {"Mounts": mounts, "Config": {"Hostname": "abc"}, "State": {"Running": running}}
+    ports = {"9128/tcp": port and [{"HostIp": "127.0.0.1", "HostPort": port}]}
+    return SimpleNamespace(name="proxy-1", attrs=attrs, labels=labels, ports=ports)
+
+
+def test_a_proxy_in_a_virtual_machine_is_followed_through_its_mounts(web, tmp_path):
+    """`guest` stands for the container's view: the same names as in `host`, with other inodes."""
+    guest, host = tmp_path / "guest", tmp_path / "host/app"
+    for root in (guest, host):
+        for name in ("teams/ml.yaml", "keys/key", "state/store.sqlite"):
+            put(root / name)
+    put(token := tmp_path / "token", os.urandom(16).hex())
+    report = describe(guest / "state", [guest / "teams/ml.yaml"], [guest / "keys/key"])
+    report = msgspec.structs.replace(report, machine=Machine("another kernel", (1, 1), "abc"))
+    given = {"admin": answering(web, 200, msgspec.json.encode(report)), "admin_token_file": str(token)}
+    assert "neither this machine nor one of its containers" in verdict(host / "out", **given)
+
+    given["containers"] = [container({guest: f"/host_mnt{host}"})]
+    for folder in (host / "teams", host, host.parent):
+        assert LIMITS in verdict(folder, **given)
+    assert "a secret" in verdict(host / "keys", writable=False, **given)
+    assert verdict(host / "out", **given) == verdict(guest / "teams", **given) == WORKSPACE
+    host.rename(tmp_path / "renamed")
+    assert "has since been moved" in verdict(tmp_path / "renamed/teams", **given)
+
+
+def test_a_stack_that_cannot_be_asked_is_protected_by_its_mounts(namespace, tmp_path):
+    for name in ("app/egress.yaml", "data/state/proxy.env", "project/compose.yaml"):
+        put(tmp_path / name)
+    binds = {"/policy": tmp_path / "app", "/state": tmp_path / "data/state"}
+    labels = {"com.docker.compose.project.working_dir": str(tmp_path / "project")}
+    stopped, silent = container(binds, labels=labels, running=False), container(binds, labels=labels, port="9999")
+    for stack in (stopped, silent):
+        for name in ("app", "data", "project"):
+            assert LIMITS in verdict(tmp_path / name, containers=[stack])
+        assert verdict(tmp_path / "other", containers=[stack]) == WORKSPACE
+    assert verdict(tmp_path / "app/out", containers=[stopped]) == WORKSPACE
+    assert "proxy-1, which does not say" in verdict(tmp_path / "app/out", containers=[silent])
+
+
+def test_a_trace_ends_where_the_kernel_does(tmp_path):
+    put(tmp_path / "a/b/file")
+    for link, target in {"up": "..", "a/up": "../a/b", "a/b/up": tmp_path, "loop": "loop", "a/loop": "gone"}.items():
+        (tmp_path / link).symlink_to(target)
+
+    @given(st.lists(st.sampled_from(["a", "b", "up", "loop", ".."]), max_size=6), st.sampled_from(["", "file"]))
+    def check(names, last):
+        found = trace(path := tmp_path.joinpath(*names, last))
+        assert found.exists == path.exists()
+        assert not found.exists or found.steps[-1].inode == inode_of(path.stat())
+
+    check()

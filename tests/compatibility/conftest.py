@@ -1,8 +1,0 @@
-import pytest
-
-from tests.compatibility.scenario import RELEASES
-
-
-@pytest.fixture(params=sorted(RELEASES.glob("[0-9]*")), ids=lambda folder: folder.name)
-def release(request):
-    return request.param

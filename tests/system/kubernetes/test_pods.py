@@ -1,0 +1,152 @@
+"""The containers as real processes, in a throwaway network namespace where they keep their own ports."""
+
+import json
+import secrets
+import socket
+import sys
+from contextlib import suppress
+
+import httpx
+import pytest
+import redis
+
+from tests.lab import wire
+from tests.lab.needs import need_programs
+from tests.lab.process import BIN, policy_text
+from tests.lab.waiting import PATIENCE, eventually
+from tests.system.kubernetes.kubelet import Container, project
+from tests.system.kubernetes.manifests import container, program
+
+pytestmark = [pytest.mark.xdist_group("kubernetes"), pytest.mark.usefixtures("namespace")]
+
+
+class Store(Container):
+    def start(self, stack, executable):
+        super().start(stack, executable)
+        eventually(lambda: "Ready to accept connections" in self.output or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+
+
+class Replica(Container):
+    def admin(self, path, method="GET", **body):
+        token = (self.volume("secrets") / "admin-token").read_text()
+        url, headers = f"http://127.0.0.1:{self.ports['admin']}{path}", {"Authorization": f"Bearer {token}"}
+        return httpx.request(method, url, headers=headers, json=body or None, trust_env=False, verify=False)
+
+    def passes(self, probe):
+        assert self.process.poll() is None, self.output
+        with suppress(httpx.TransportError):
+            url = f"http://127.0.0.1:{self.ports[probe['httpGet']['port']]}{probe['httpGet']['path']}"
+            return httpx.get(url, headers={"User-Agent": "kube-probe/1.34"}, trust_env=False, verify=False).is_success
+        return False
+
+    def get(self, host, port, *headers):
+        with socket.create_connection(("127.0.0.1", self.ports["proxy"]), PATIENCE) as sock:
+            return wire.ask(sock, wire.request(f"http://{host}:{port}/", f"{host}:{port}", "GET", *headers))
+
+    def update_policy(self, text):
+        before = self.admin("/api/v1/policy").json()
+        project(self.volume("policy"), {"egress.yaml": text})
+        return eventually(lambda: (now := self.admin("/api/v1/policy").json()) != before and now)
+
+
+@pytest.fixture
+def sources(full, start):
+    """The ConfigMap, and the two Secrets that docs/kubernetes.md makes."""
+    first, password = start(), secrets.token_hex()
+    first.stop()
+    return {
+        "egressgate-policy": full.one("ConfigMap", "egressgate-policy")["data"],
+        "egressgate": {"admin-token": secrets.token_hex(), "ca.key": (first.state / "ca.key").read_text()},
+        "egressgate-store": {"password": password, "url": f"redis://:{password}@127.0.0.1:6379"},
+    }
+
+
+@pytest.fixture
+def replica(full, sources, tmp_path, cleanup):
+    need_programs("redis-server")
+    Store(full.pod("StatefulSet", "egressgate-store"), tmp_path / "store", sources).start(cleanup, "redis-server")
+    pod = full.pod("Deployment")
+    replica = Replica(pod, tmp_path / "replica", sources).start(cleanup, BIN / "egressgate")
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        eventually(lambda probe=probe: replica.passes(container(pod)[probe]), 60)
+    return replica
+
+
+def test_a_replica_follows_its_config_map_records_to_stdout_and_drains(full, replica, web):
+    origin, pod = web(), full.pod("Deployment")
+    assert replica.get("127.0.0.1", origin.port).outcome == (403, "default_deny")
+
+    replica.update_policy(policy_text([f"127.0.0.1:{origin.port}"], identity="required"))
+    issued = replica.admin("/api/v1/tokens", "POST", agent="ci-1", principal="someone@corp.example").json()
+    login = wire.basic("ci-1", issued["token"])
+    assert replica.get("127.0.0.1", origin.port, login).status == 200
+
+    assert replica.update_policy("egress: {default: allow}")["reload_error"]
+    assert replica.get("127.0.0.1", origin.port, login).status == 200
+
+    assert not replica.update_policy(policy_text())["reload_error"]
+    assert replica.get("127.0.0.1", origin.port, login).outcome == (403, "default_deny")
+
+    replica.process.terminate()
+    assert replica.process.wait(PATIENCE) == 0, replica.output
+    records = [json.loads(line) for line in replica.stdout.splitlines()]
+    assert replica.stdout == (replica.volume("state") / "audit.jsonl").read_text()
+    assert {record["instance"] for record in records} == {pod["metadata"]["name"]}
+    assert [each["verdict"] for each in records if each["event"] == "decision"] == ["deny", "allow", "allow", "deny"]
+
+
+def test_a_wide_rule_does_not_lead_into_the_cluster(namespace, sources, replica, web):
+    origins = {}
+    for address in ("10.96.0.1", "10.244.0.7", "10.20.0.5"):  # A Service, a pod, and a host outside the cluster.
+        namespace(address)
+        origins[address] = web(host=address, port=8080)
+    shipped = sources["egressgate-policy"]["egress.yaml"]
+    replica.update_policy(shipped.replace("  allow:\n", "  allow:\n    - {host: 10.0.0.0/8, port: 8080}\n"))
+
+    assert replica.get("10.96.0.1", 8080).outcome == (403, "forbidden_address")
+    assert replica.get("10.244.0.7", 8080).outcome == (403, "explicit_deny")
+    assert replica.get("10.20.0.5", 8080).status == 200
+    assert [origin.connections for origin in origins.values()] == [0, 0, 1]
+
+
+def test_the_example_passes_only_while_the_api_server_is_out_of_reach(namespace, full, replica, tcp, tmp_path, cleanup):
+    pod = full.pod("Pod", "example")
+    (alias,) = pod["spec"]["hostAliases"]
+    namespace(alias["ip"])
+
+    def run(name):
+        sandbox = Container(pod, tmp_path / name, {})
+        resolved = {
+            key: text.replace("//egressgate:", f"//{alias['ip']}:") for key, text in sandbox.environment.items()
+        }
+        sandbox.environment = resolved | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": 6443}
+        return sandbox.start(cleanup, sys.executable).process.wait(PATIENCE), sandbox.output
+
+    status, output = run("fenced")
+    assert status == 0, output
+    assert "egressgate refused unlisted.example:443 (default_deny)" in output
+
+    tcp(port=6443)
+    status, output = run("open")
+    assert status == 1
+    assert "NOT CONTAINED" in output
+
+
+def test_valkey_wants_its_password_and_survives_a_kill(full, tmp_path, cleanup):
+    password = secrets.token_hex()
+    valkey = Store(full.pod("StatefulSet", "egressgate-store"), tmp_path, {"egressgate-store": {"password": password}})
+    valkey.start(cleanup, program("valkey-server"))
+    url = f"redis://:{password}@127.0.0.1:{valkey.ports['store']}"
+
+    with socket.create_connection(("127.0.0.1", valkey.ports["store"]), PATIENCE) as stranger:
+        stranger.sendall(b"PING\r\n")
+        assert stranger.recv(64).startswith(b"-NOAUTH")
+    with redis.Redis.from_url(url) as client:
+        client.set("kept", "yes")
+
+    valkey.process.kill()
+    valkey.process.wait()
+    valkey.start(cleanup, program("valkey-server"))
+    with redis.Redis.from_url(url) as client:
+        assert client.get("kept") == b"yes"

@@ -1,0 +1,83 @@
+"""What the wheel, the sdist and a git URL deliver."""
+
+import ast
+import os
+import re
+import shutil
+import sys
+import tarfile
+from importlib.metadata import PathDistribution, packages_distributions
+from zipfile import ZipFile
+
+import egressgate
+from egressgate.netpolicy import image
+from tests.lab.process import ROOT
+from tests.system.package.installing import PACKAGES, build, succeed
+
+
+def metadata_of(installation):
+    return PathDistribution(installation.site / f"egressgate-{egressgate.__version__}.dist-info").metadata
+
+
+def test_a_git_url_and_a_wheel_install_identical_files(from_wheel, from_git):
+    assert from_git.files == from_wheel.files, "Does a new file need `git add`?"
+
+
+def test_every_source_and_data_file_is_inside(from_wheel, repository):
+    tracked = succeed("git", "ls-files", *PACKAGES, "compose", "requirements/runtime.lock", cwd=repository).splitlines()
+    expected = {name if name.startswith(PACKAGES) else f"netpolicy/data/{name}" for name in tracked}
+    assert {name for name in from_wheel.files if ".dist-info/" not in name} == expected
+    assert {f"netpolicy/data/compose/{name}" for name in ("seccomp.json", "compose.yaml", "Dockerfile")} <= expected
+    assert {f"{package}/py.typed" for package in PACKAGES} <= expected
+
+
+def test_the_sdist_builds_the_same_wheel(wheel, tmp_path):
+    with tarfile.open(build(ROOT, "sdist", tmp_path / "sdist")) as sdist:
+        sdist.extractall(tmp_path / "unpacked", filter="data")
+    (project,) = (tmp_path / "unpacked").iterdir()
+    assert build(project, "wheel", tmp_path / "wheel").read_bytes() == wheel.read_bytes()
+
+
+def test_a_state_folder_left_by_the_example_is_not_shipped(repository, tmp_path):
+    project = shutil.copytree(repository, tmp_path / "project", ignore=shutil.ignore_patterns(".git", "tests"))
+    (project / "compose/example/.egressgate").mkdir()
+    (project / "compose/example/.egressgate/ca.key").write_text("private")
+    with ZipFile(build(project, "wheel", tmp_path / "wheel")) as wheel:
+        example = [name for name in wheel.namelist() if "compose/example/" in name]
+    assert example
+    assert not [name for name in example if "ca.key" in name]
+
+
+def test_the_licence_is_declared_and_inside(from_wheel):
+    assert metadata_of(from_wheel)["License-Expression"] == "MIT"
+    (licence,) = from_wheel.site.glob("egressgate-*.dist-info/licenses/LICENSE")
+    assert licence.read_text().startswith("MIT License\n\nCopyright (c) The egressgate authors\n")
+
+
+def test_every_import_is_a_declared_dependency(from_wheel):
+    """Imports inside functions count too, and it is not enough that another dependency brings the library along."""
+
+    def canonical(requirement):
+        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+    imported = set()
+    for name in filter(lambda name: name.endswith(".py"), from_wheel.files):
+        for node in ast.walk(ast.parse((from_wheel.site / name).read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    declared = set(map(canonical, metadata_of(from_wheel).get_all("Requires-Dist")))
+    providers = {**packages_distributions(), "iptc": ["python-iptables"]}  # The extra may not be installed.
+    libraries = imported - sys.stdlib_module_names - set(PACKAGES)
+    assert "mitmproxy" in libraries
+    assert {name for name in libraries if declared.isdisjoint(map(canonical, providers.get(name, ())))} == set()
+
+
+def test_the_image_gets_files_where_an_installer_made_links(from_wheel, tmp_path, monkeypatch):
+    for package in PACKAGES:
+        shutil.copytree(from_wheel.site / package, tmp_path / package, copy_function=os.symlink)
+    monkeypatch.setattr(image, "PACKAGES", tmp_path)
+    with tarfile.open(fileobj=image._context()) as context:
+        assert context.getmember("egressgate/__main__.py").isfile()
+        assert [entry.name for entry in context if entry.issym()] == []
