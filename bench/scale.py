@@ -13,7 +13,7 @@ from pathlib import Path
 from bench.loads import Loads, Sample
 from bench.proxies import HOST, OURS, running, write_policy
 from egressgate import load_policy
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.policy.destination import Destination
 

@@ -25,7 +25,7 @@ class Finding(Struct, frozen=True):
         return _with_fix(self.detail, self.fix)
 
 
-class Unfit(SetupError):
+class CheckFailed(SetupError):
     """Something about the machine keeps the stack from working."""
 
     def __init__(self, detail: str, fix: str | None = None) -> None:
@@ -34,7 +34,7 @@ class Unfit(SetupError):
         self.fix = fix
 
 
-class Caveat(Unfit):
+class CheckWarning(CheckFailed):
     """Something that the operator should know, but that does not keep the stack from starting."""
 
 

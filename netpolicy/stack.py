@@ -10,18 +10,16 @@ from typing import Any
 
 import docker
 
-from egressgate.netpolicy import dashboards, engine, image, network, subnets
-from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.clients.discovery import write_for_compose
 from egressgate.netpolicy.clients.kit import ask_needs
-from egressgate.netpolicy.compose import Compose
-from egressgate.netpolicy.composition import COMPOSE_FILE, FILES, GUARD, PROXY, SETTINGS_FILE, Stack
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.firewall.rules import Fence
-from egressgate.netpolicy.members import members
-from egressgate.netpolicy.plan import compose_arguments, plan_files, plan_stack, proxy_user
-from egressgate.netpolicy.proxy_container import ProxyContainer
-from egressgate.netpolicy.services import (
+from egressgate.netpolicy.docker import dashboards, engine, image, network, subnets
+from egressgate.netpolicy.docker.compose import Compose
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES, GUARD, PROXY, SETTINGS_FILE, Stack
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.members import members
+from egressgate.netpolicy.docker.plan import compose_arguments, plan_files, plan_stack, proxy_user
+from egressgate.netpolicy.docker.services import (
     STACK_LABEL,
     await_services,
     find_containers,
@@ -31,11 +29,13 @@ from egressgate.netpolicy.services import (
     require_same_folder,
     service_of,
 )
-from egressgate.netpolicy.status import reported_drift
-from egressgate.netpolicy.upgrade import narrow_guard_mount
-from egressgate.netpolicy.verify.reach import require_no_dns_leak
+from egressgate.netpolicy.docker.status import reported_drift
+from egressgate.netpolicy.docker.upgrade import narrow_guard_mount
+from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
+from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Kind
+from egressgate.proxy.common.guard_reports import DriftKind
 from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.server.settings import parse_endpoint
 
@@ -179,7 +179,7 @@ def _await_guard(client: docker.DockerClient, name: str, fence: Fence, admin: Ad
     def is_well(guard: Any) -> bool:
         drift = reported_drift(fence, admin)
         for item in drift:
-            if item.kind is Kind.BRIDGE_FILTERING_OFF:  # Waiting will not load a kernel module.
+            if item.kind is DriftKind.BRIDGE_FILTERING_OFF:  # Waiting will not load a kernel module.
                 raise SetupError(f"The guard cannot fence the sandboxes: {item.detail}.")
         return is_healthy(guard) and not drift
 

@@ -6,19 +6,19 @@ from ipaddress import IPv4Network
 
 import docker
 
-from egressgate.netpolicy import engine, installer, status
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.doors import with_doors
+from egressgate.netpolicy.docker import engine, installer, status
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.image import IMAGE
+from egressgate.netpolicy.docker.members import sandbox_drift
+from egressgate.netpolicy.docker.network import Network, default_bridge, find_network, plan_network
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.backend import Backend, Tables, choose_backend
 from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
 from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
-from egressgate.netpolicy.image import IMAGE
-from egressgate.netpolicy.members import sandbox_drift
-from egressgate.netpolicy.network import Network, default_bridge, find_network, plan_network
-from egressgate.netpolicy.verify.reach import require_no_dns_leak
+from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
+from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.common.guard_reports import Drift, DriftKind
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.settings import Endpoint
 
@@ -53,7 +53,7 @@ class Target(ABC):
         return choose_backend(self.tables)
 
     def _firewall(self, fence: Fence, backend: Backend) -> Firewall:
-        return Firewall(with_doors(fence, self.deployment.admin), backend)
+        return Firewall(with_transparent_ports(fence, self.deployment.admin), backend)
 
     def _changes(self, fence: Fence, network: Network | None) -> list[str]:
         if tools.is_privileged():
@@ -140,7 +140,7 @@ class DockerNetwork(Target):
     def drift(self) -> list[Drift]:
         with engine.engine() as client:
             if (network := find_network(client, self.deployment.network, self._proxy)) is None:
-                return [Drift(Kind.BRIDGE_MISSING, f"there is no Docker network {self.deployment.network}")]
+                return [Drift(DriftKind.BRIDGE_MISSING, f"there is no Docker network {self.deployment.network}")]
             return status.network_drift(network, self.deployment.admin, self.tables) + sandbox_drift(client, network)
 
     def sandbox_drift(self) -> list[Drift]:

@@ -8,8 +8,8 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, parsed, takes
 from egressgate.cli.output import say, say_json, say_table
-from egressgate.netpolicy.admin import AdminClient
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.destination import join_authority
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import typer
 
 from egressgate.cli import options
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import read_token
 

@@ -19,9 +19,9 @@ from egressgate.proxy.policy.load.loader import load_policy
 from egressgate.proxy.policy.load.problems import PolicyError
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import diff as meaning
-from egressgate.proxy.review.history import Committed
+from egressgate.proxy.review.history import CommittedFiles
 from egressgate.proxy.review.replay import Replay, replay
-from egressgate.proxy.review.shifts import Direction
+from egressgate.proxy.review.verdict_changes import Direction
 from egressgate.proxy.server.settings import Settings
 
 _LABELS = {
@@ -77,7 +77,7 @@ def _load_both(settings: Settings, files: list[Path], base: str | None) -> tuple
     new = replace(settings, policy=path).load_policy()
     if not base:
         return replace(settings, policy=files[0]).load_policy(), new
-    if not (past := Committed(base, path)).has(path):
+    if not (past := CommittedFiles(base, path)).has(path):
         return Policy((), ()), new
     try:
         old = load_policy(path, max_size=settings.max_policy_size, max_values=settings.max_policy_values, files=past)

@@ -8,10 +8,10 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.findings import Status
 from egressgate.netpolicy.preflight.checks import examine
-from egressgate.netpolicy.subnets import parse_subnet
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.secrets.sources import load_sources
 

@@ -8,9 +8,9 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, parsed, takes
 from egressgate.netpolicy.clients.discovery import find_needs, find_proxy, kit_folder
-from egressgate.netpolicy.clients.forms import Form, render
+from egressgate.netpolicy.clients.formats import KitFormat, render
 from egressgate.netpolicy.clients.kit import MOUNT_POINT, Kit
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import parse_destination
@@ -20,7 +20,7 @@ from egressgate.proxy.server.settings import Endpoint
 @takes(options.deployment)
 def env(
     deployment: Deployment,
-    form: Annotated[Form, typer.Option("--format", help="What will read it.")] = Form.SHELL,
+    form: Annotated[KitFormat, typer.Option("--format", help="What will read it.")] = KitFormat.SHELL,
     proxy: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where clients reach the proxy. Default: this folder's.")
     ] = None,
@@ -45,12 +45,12 @@ def env(
         parsed("--proxy", _parse_proxy, proxy) or find_proxy(deployment),
         find_needs(deployment, agent),
         (agent, token) if agent and token else None,
-        PurePath(mounted_at or (MOUNT_POINT if form is Form.COMPOSE else folder.absolute())),
+        PurePath(mounted_at or (MOUNT_POINT if form is KitFormat.COMPOSE else folder.absolute())),
     )
     if not files:
         deployment.state.create()
     kit.write(folder)
-    print(render(kit, Form.JSON if as_json else form, folder), end="")
+    print(render(kit, KitFormat.JSON if as_json else form, folder), end="")
 
 
 def _parse_proxy(text: str) -> Endpoint:

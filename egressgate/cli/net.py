@@ -11,13 +11,13 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, Subnet, parsed, takes
 from egressgate.cli.output import log_to_stderr, say, say_json
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.firewall.backend import Tables
 from egressgate.netpolicy.firewall.firewall import Firewall
-from egressgate.netpolicy.guard import Guard
-from egressgate.netpolicy.subnets import parse_subnet
+from egressgate.netpolicy.firewall.guard import Guard
+from egressgate.netpolicy.firewall.systemd_unit import render_unit
 from egressgate.netpolicy.targets import BareBridge, DockerNetwork, Target
-from egressgate.netpolicy.unit import render_unit
 from egressgate.proxy.server.settings import parse_endpoint
 
 app = typer.Typer(help="The sandboxes' Docker network and its firewall.", no_args_is_help=True)

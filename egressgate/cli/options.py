@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.policy import Policy

@@ -15,9 +15,9 @@ from egressgate.cli.options import (
     takes,
 )
 from egressgate.cli.output import VERDICT_STYLES, say, say_json
-from egressgate.netpolicy.composition import COMPOSE_FILE
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.subnets import parse_subnet
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.decision import Decision, Reason

@@ -14,7 +14,7 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.options import parsed
-from egressgate.netpolicy.sandbox.hardening import Limits
+from egressgate.netpolicy.sandbox.hardening import ResourceLimits
 from egressgate.netpolicy.sandbox.output import Output
 from egressgate.netpolicy.sandbox.sandbox import DEFAULT_IMAGE, OutputLost, Sandbox, SandboxResult
 from egressgate.proxy.common.errors import EgressError, SetupError
@@ -22,7 +22,7 @@ from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.units import format_size, parse_duration
 
 OWN_FAILURE = 125
-_DEFAULTS = Limits()
+_DEFAULTS = ResourceLimits()
 
 
 def run(

@@ -10,10 +10,11 @@ from egressgate.cli import options
 from egressgate.cli.doctor import require_fit
 from egressgate.cli.options import Json, Runtime, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
-from egressgate.netpolicy import dashboards, stack
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.image import DEFAULT_BASE
-from egressgate.netpolicy.subnets import parse_subnet
+from egressgate.netpolicy import stack
+from egressgate.netpolicy.docker import dashboards
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.image import DEFAULT_BASE
+from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.verify import verify as proof
 from egressgate.netpolicy.verify.rows import Outcome, as_junit
 from egressgate.proxy.common.errors import SetupError

@@ -4,18 +4,18 @@ from contextlib import suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 
-from egressgate.netpolicy import subnets
-from egressgate.netpolicy.admin import NoAnswer
-from egressgate.netpolicy.clients.forms import Form, render
+from egressgate.netpolicy.admin_client import NoAnswer
+from egressgate.netpolicy.clients.formats import KitFormat, render
 from egressgate.netpolicy.clients.kit import Kit, ask_needs
-from egressgate.netpolicy.composition import Stack
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.network import PROXY_PORT
+from egressgate.netpolicy.docker import subnets
+from egressgate.netpolicy.docker.compose_files import Stack
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.network import PROXY_PORT
 from egressgate.proxy.common.certificates import OPERATORS_ROOTS
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.policy.needs import Needs, needs_of
+from egressgate.proxy.policy.needs import ClientNeeds, needs_of
 from egressgate.proxy.server.settings import Endpoint, parse_endpoint
 
 _COMPOSE_VARIABLES = "sandbox.env"
@@ -33,12 +33,12 @@ def find_proxy(deployment: Deployment) -> Endpoint:
     return _proxy_of(deployment.stack) if deployment.stack else deployment.settings.listen
 
 
-def find_needs(deployment: Deployment, agent: str | None) -> Needs:
+def find_needs(deployment: Deployment, agent: str | None) -> ClientNeeds:
     """By the policy in force; or, with no proxy running, by the one in this folder."""
     with suppress(NoAnswer):
         return ask_needs(deployment.admin, agent)
     if not deployment.settings.policy.exists():
-        return Needs()
+        return ClientNeeds()
     bundle = roots = ""
     with suppress(OSError):
         bundle = deployment.state.ca_bundle.read_text()
@@ -49,12 +49,12 @@ def find_needs(deployment: Deployment, agent: str | None) -> Needs:
     return needs
 
 
-def write_for_compose(state: StateDir, stack: Stack, needs: Needs | None = None) -> None:
+def write_for_compose(state: StateDir, stack: Stack, needs: ClientNeeds | None = None) -> None:
     """What `sandbox.yaml` reads. Compose wants it before the proxy can say what is needed, so that may come later."""
-    folder, kit = kit_folder(state), Kit(_proxy_of(stack), needs or Needs())
+    folder, kit = kit_folder(state), Kit(_proxy_of(stack), needs or ClientNeeds())
     if needs or not (folder / _COMPOSE_VARIABLES).exists():
         kit.write(folder)
-        write_public(folder / _COMPOSE_VARIABLES, render(kit, Form.DOTENV, folder).encode())
+        write_public(folder / _COMPOSE_VARIABLES, render(kit, KitFormat.DOTENV, folder).encode())
 
 
 def _proxy_of(stack: Stack) -> Endpoint:

@@ -8,12 +8,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.clients.truststore import trust_store
 from egressgate.proxy.common.certificates import split_bundle
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import write_public
-from egressgate.proxy.policy.needs import Needs
+from egressgate.proxy.policy.needs import ClientNeeds
 from egressgate.proxy.server.settings import Endpoint
 
 MOUNT_POINT = PurePath("/etc/egressgate")
@@ -40,14 +40,14 @@ def proxy_variables(url: str) -> dict[str, str]:
     return variables | {name.lower(): value for name, value in variables.items()}
 
 
-def ask_needs(admin: AdminClient, agent: str | None) -> Needs:
-    return msgspec.convert(admin.get("sandbox", **({"agent": agent} if agent else {})), Needs)
+def ask_needs(admin: AdminClient, agent: str | None) -> ClientNeeds:
+    return msgspec.convert(admin.get("sandbox", **({"agent": agent} if agent else {})), ClientNeeds)
 
 
 @dataclass(frozen=True)
 class Kit:
     proxy: Endpoint
-    needs: Needs = field(default_factory=Needs)
+    needs: ClientNeeds = field(default_factory=ClientNeeds)
     login: tuple[str, str] | None = field(default=None, repr=False)
     """An agent and its token."""
     folder: PurePath = MOUNT_POINT

@@ -8,7 +8,7 @@ from msgspec import Struct
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.rules import Family
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.common.guard_reports import Drift, DriftKind
 
 HOST_WIDE = Path("/proc/sys/net/bridge")
 """The switches for all bridges. The folder exists only while the kernel has br_netfilter."""
@@ -24,9 +24,11 @@ class Bridge(Struct, frozen=True):
     def drift(self, families: list[Family]) -> Drift | None:
         # Loading the module turns filtering on for every bridge of the host, so that is the operator's to do.
         if not HOST_WIDE.is_dir():
-            return Drift(Kind.BRIDGE_FILTERING_OFF, f"br_netfilter is not loaded: run `{LOAD_MODULE}`")
+            return Drift(DriftKind.BRIDGE_FILTERING_OFF, f"br_netfilter is not loaded: run `{LOAD_MODULE}`")
         if off := [family for family in families if family not in self.own_flags and not _on_host_wide(family)]:
-            return Drift(Kind.BRIDGE_FILTERING_OFF, f"{' and '.join(off)} traffic within {self.name} is not filtered")
+            return Drift(
+                DriftKind.BRIDGE_FILTERING_OFF, f"{' and '.join(off)} traffic within {self.name} is not filtered"
+            )
         return None
 
     def filter_traffic(self) -> None:

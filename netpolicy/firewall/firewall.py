@@ -8,7 +8,7 @@ from egressgate.netpolicy.firewall.backend import Backend
 from egressgate.netpolicy.firewall.bridge import Bridge, find_bridge
 from egressgate.netpolicy.firewall.rules import Family, Fence, Installed
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.common.guard_reports import Drift, DriftKind
 
 
 def families() -> list[Family]:
@@ -32,7 +32,7 @@ class Survey(Struct, frozen=True):
 
     @property
     def drift(self) -> list[Drift]:
-        absent = Drift(Kind.BRIDGE_MISSING, f"there is no bridge {self.fence.bridge} in this network namespace")
+        absent = Drift(DriftKind.BRIDGE_MISSING, f"there is no bridge {self.fence.bridge} in this network namespace")
         of_bridge = self.bridge.drift(list(self.installed)) if self.bridge else absent
         return [*self.rule_drift.values(), *([of_bridge] if of_bridge else [])]
 

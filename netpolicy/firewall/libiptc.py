@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, Installed, Rule, chain_name, hook
+from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, FirewallRule, Installed, chain_name, hook
 from egressgate.proxy.common.errors import SetupError
 
 with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
@@ -74,7 +74,7 @@ def _table(family: Family) -> Iterator[Any]:
         raise SetupError(f"python-iptables failed on the {family} mangle table: {error}") from None
 
 
-def _build(table: Any, rule: Rule, family: Family) -> Any:
+def _build(table: Any, rule: FirewallRule, family: Family) -> Any:
     built = iptc.Rule() if family is Family.IPV4 else iptc.Rule6()
     selectors = {
         "src": rule.source,

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.common.guard_reports import Drift, DriftKind
 from egressgate.proxy.policy.destination import Address, join_authority
 
 CHAIN_PREFIX = "EGRESSGATE-"
@@ -27,7 +27,7 @@ class Match(Struct, frozen=True):
     options: tuple[tuple[str, str], ...]
 
 
-class Rule(Struct, frozen=True, kw_only=True):
+class FirewallRule(Struct, frozen=True, kw_only=True):
     target: str
     source: str | None = None
     destination: str | None = None
@@ -44,8 +44,8 @@ class Rule(Struct, frozen=True, kw_only=True):
         return " ".join([*words, f"-j {self.target}"])
 
 
-def hook(bridge: str) -> Rule:
-    return Rule(interface=bridge, target=chain_name(bridge))
+def hook(bridge: str) -> FirewallRule:
+    return FirewallRule(interface=bridge, target=chain_name(bridge))
 
 
 def chain_name(bridge: str) -> str:
@@ -81,25 +81,25 @@ class Fence(Struct, frozen=True):
     def proxy(self) -> str:
         return join_authority(str(self.address), self.port)
 
-    def rules(self, family: Family) -> list[Rule]:
-        return [*(self._openings(family) if self.is_at(family) else ()), Rule(target="DROP")]
+    def rules(self, family: Family) -> list[FirewallRule]:
+        return [*(self._openings(family) if self.is_at(family) else ()), FirewallRule(target="DROP")]
 
     def is_at(self, family: Family) -> bool:
         return family is (Family.IPV4 if self.address.version == 4 else Family.IPV6)
 
-    def _openings(self, family: Family) -> list[Rule]:
+    def _openings(self, family: Family) -> list[FirewallRule]:
         proxy, rules = str(ip_network(self.address)), []
         # A reply must belong to a connection, so that forging the proxy's address opens nothing.
         reply = Match("conntrack", (("ctstate", "ESTABLISHED"), ("ctdir", "REPLY")))
         dns = [("udp", DNS_PORT), ("tcp", DNS_PORT)] if self.dns else []
         for protocol, port in [("tcp", self.port), *dns, *(("tcp", door) for door in sorted(self.doors))]:
             to_port, from_port = (Match(protocol, ((end, str(port)),)) for end in ("dport", "sport"))
-            rules.append(Rule(destination=proxy, protocol=protocol, matches=(to_port,), target="RETURN"))
-            rules.append(Rule(source=proxy, protocol=protocol, matches=(from_port, reply), target="RETURN"))
+            rules.append(FirewallRule(destination=proxy, protocol=protocol, matches=(to_port,), target="RETURN"))
+            rules.append(FirewallRule(source=proxy, protocol=protocol, matches=(from_port, reply), target="RETURN"))
         if family is Family.IPV6:  # What ARP does for IPv4, below the firewall.
             for kind in _NEIGHBOUR_DISCOVERY:
                 match = Match("icmp6", (("icmpv6-type", kind),))
-                rules.append(Rule(protocol="ipv6-icmp", matches=(match,), target="RETURN"))
+                rules.append(FirewallRule(protocol="ipv6-icmp", matches=(match,), target="RETURN"))
         return rules
 
 
@@ -117,13 +117,15 @@ class Installed(Struct, frozen=True):
 
     def drift(self, bridge: str, family: Family) -> Drift | None:
         if not self.chain_exists or bridge not in self.hooks:
-            return Drift(Kind.RULES_MISSING, f"the {family} rules for {bridge} are missing")
+            return Drift(DriftKind.RULES_MISSING, f"the {family} rules for {bridge} are missing")
         if not self.chain_matches and not self.ports_hidden:
-            return Drift(Kind.RULES_ALTERED, f"the {family} rules in {chain_name(bridge)} are not the right ones")
+            return Drift(DriftKind.RULES_ALTERED, f"the {family} rules in {chain_name(bridge)} are not the right ones")
         if None in self.hooks[: self.hooks.index(bridge)]:  # Our other bridges' hooks see none of this one's packets.
             return Drift(
-                Kind.NOT_FIRST, f"another {family} rule comes before the one for {bridge} in mangle PREROUTING"
+                DriftKind.NOT_FIRST, f"another {family} rule comes before the one for {bridge} in mangle PREROUTING"
             )
         if self.ports_hidden:
-            return Drift(Kind.UNKNOWN, f"this host's iptables is too old to show the ports in {chain_name(bridge)}")
+            return Drift(
+                DriftKind.UNKNOWN, f"this host's iptables is too old to show the ports in {chain_name(bridge)}"
+            )
         return None

@@ -9,17 +9,17 @@ from typing import Any
 
 import docker
 
-from egressgate.netpolicy import engine, status
-from egressgate.netpolicy.compose import Compose
-from egressgate.netpolicy.composition import COMPOSE_FILE, GUARD, PROXY, Stack
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.findings import Caveat, Finding, Status, Unfit
-from egressgate.netpolicy.network import find_network
-from egressgate.netpolicy.plan import plan_stack
+from egressgate.netpolicy.docker import engine, status
+from egressgate.netpolicy.docker.compose import Compose
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, GUARD, PROXY, Stack
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.network import find_network
+from egressgate.netpolicy.docker.plan import plan_stack
+from egressgate.netpolicy.docker.services import find_containers, is_healthy, require_same_folder, service_of
+from egressgate.netpolicy.docker.upgrade import narrowed_guard_mount
+from egressgate.netpolicy.findings import CheckFailed, CheckWarning, Finding, Status
 from egressgate.netpolicy.preflight import files, machine
-from egressgate.netpolicy.proxy_container import ProxyContainer
-from egressgate.netpolicy.services import find_containers, is_healthy, require_same_folder, service_of
-from egressgate.netpolicy.upgrade import narrowed_guard_mount
+from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.server.settings import parse_endpoint
 
@@ -56,8 +56,8 @@ def _run(name: str, check: Callable[[], str]) -> Finding:
     try:
         with engine.explained():
             return Finding(name, Status.OK, check())
-    except Unfit as error:
-        return Finding(name, Status.WARN if isinstance(error, Caveat) else Status.FAIL, error.detail, error.fix)
+    except CheckFailed as error:
+        return Finding(name, Status.WARN if isinstance(error, CheckWarning) else Status.FAIL, error.detail, error.fix)
     except EgressError as error:
         return Finding(name, Status.FAIL, str(error))
     except OSError as error:
@@ -122,13 +122,15 @@ class _Examination:
         if not containers or not network:
             return "not running"
         if not any(service_of(each) == PROXY and is_healthy(each) for each in containers):
-            raise Caveat("The proxy is not healthy.", "egressgate up")
+            raise CheckWarning("The proxy is not healthy.", "egressgate up")
         if drift := status.network_drift(network, self._deployment.admin):
-            raise Caveat(f"The firewall has drifted: {'; '.join(item.detail for item in drift)}.", "egressgate up")
+            raise CheckWarning(
+                f"The firewall has drifted: {'; '.join(item.detail for item in drift)}.", "egressgate up"
+            )
         in_force = self._deployment.admin.get("policy")
         if problem := in_force.get("reload_error") or in_force.get("secrets_error"):
-            raise Caveat(f"The proxy has not reloaded its files: {problem}")
+            raise CheckWarning(f"The proxy has not reloaded its files: {problem}")
         holders = (each for each in containers for mount in each.attrs["Mounts"] if mount["Destination"] == "/state")
         if any(service_of(each) == GUARD for each in holders):
-            raise Caveat("The guard is from an earlier release, and can read the admin token.", "egressgate up")
+            raise CheckWarning("The guard is from an earlier release, and can read the admin token.", "egressgate up")
         return "the proxy is healthy, and the firewall has no drift"

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Protocol
 
-from egressgate.netpolicy.composition import COMPOSE_FILE, SETTINGS_FILE
-from egressgate.netpolicy.findings import Caveat, Unfit
-from egressgate.netpolicy.plan import proxy_user
-from egressgate.netpolicy.proxy_container import HostFile, ProxyContainer
-from egressgate.netpolicy.sandbox.users import User
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, SETTINGS_FILE
+from egressgate.netpolicy.docker.plan import proxy_user
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.findings import CheckFailed, CheckWarning
+from egressgate.netpolicy.preflight.proxy_container import HostFile, ProxyContainer
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, read_token
 from egressgate.proxy.policy.load.problems import PolicyError, Problem
@@ -44,16 +44,16 @@ def check_state(state: StateDir) -> str:
     path, owner = state.path.absolute(), proxy_user(state)
     nearest = next(step for step in (path, *path.parents) if os.path.lexists(step))
     if not nearest.is_dir():
-        raise Unfit(f"{nearest} is not a folder. Move it away, or give another --state-dir.")
+        raise CheckFailed(f"{nearest} is not a folder. Move it away, or give another --state-dir.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         if nearest != path:
-            raise Unfit(f"You may not make the state folder in {nearest}. Give another --state-dir.")
-        raise Unfit(f"You may not write in the state folder {path}.", _chown(owner, path, "-R"))
+            raise CheckFailed(f"You may not make the state folder in {nearest}. Give another --state-dir.")
+        raise CheckFailed(f"You may not write in the state folder {path}.", _chown(owner, path, "-R"))
     for secret in (state.admin_token, state.guard_token, state.ca_key):
         if any(step.exists() and not os.access(step, os.R_OK) for step in (secret.parent, secret)):
-            raise Unfit(f"You may not read {secret}.", _chown(owner, path, "-R"))
+            raise CheckFailed(f"You may not read {secret}.", _chown(owner, path, "-R"))
         if secret.exists() and secret.stat().st_mode & 0o007:
-            raise Unfit(f"Anyone on this machine can read {secret}.", shlex.join(["chmod", "600", str(secret)]))
+            raise CheckFailed(f"Anyone on this machine can read {secret}.", shlex.join(["chmod", "600", str(secret)]))
     for token in filter(Path.exists, (state.admin_token, state.guard_token)):
         read_token(token)
     return f"{path} is writable" if nearest == path else f"{path} will be made"
@@ -65,17 +65,19 @@ def check_settings(proxy: ProxyContainer, state: StateDir) -> str:
     try:
         settings = proxy.settings
     except SetupError as error:
-        raise Unfit(f"{file}: {error}") from None
+        raise CheckFailed(f"{file}: {error}") from None
     _require_owner_of_state(proxy, state)
     log = proxy.on_host(settings.audit_path)
     if settings.audit_log and (log.bind.read_only if log else proxy.has_only_binds):
-        raise Unfit(f"{file}: the proxy cannot write its audit log to {settings.audit_log}. Put that under /state.")
+        raise CheckFailed(
+            f"{file}: the proxy cannot write its audit log to {settings.audit_log}. Put that under /state."
+        )
     for name, path in proxy.inputs():
         if found := proxy.on_host(path):
             _require_readable(f"{name} names {path}", found, proxy, state)
     for name, path in proxy.inputs():
         if proxy.has_only_binds and not proxy.on_host(path):
-            raise Caveat(f"{name} names {path}, which works only if the image has it. {proxy.describe_mounts()}")
+            raise CheckWarning(f"{name} names {path}, which works only if the image has it. {proxy.describe_mounts()}")
     return f"{file} is valid" if file.exists() else "the defaults"
 
 
@@ -86,14 +88,16 @@ def check_secrets(proxy: ProxyContainer, state: StateDir, load: LoadSecrets) -> 
     if (found := proxy.on_host(path)) is None:
         if settings.secrets or not proxy.has_only_binds:
             return f"{path} is not on this host, so the proxy checks it"
-        raise Unfit(f"{state.secrets} links to a file that the proxy cannot see. {proxy.describe_mounts()}")
+        raise CheckFailed(f"{state.secrets} links to a file that the proxy cannot see. {proxy.describe_mounts()}")
     if not os.path.lexists(found.path):
         return "there is no secrets file"
     _require_readable(f"The secrets file is {path}", found, proxy, state)
     sources = load(found.path)
     for name, source in sources.items():
         if source.env and not proxy.environment.get(source.env):
-            raise Caveat(f"The secret {name} comes from {source.env}, which {state.path / SETTINGS_FILE} does not set.")
+            raise CheckWarning(
+                f"The secret {name} comes from {source.env}, which {state.path / SETTINGS_FILE} does not set."
+            )
         if source.file:
             beside = source.file.is_relative_to(found.path.parent)
             inside = path.parent / source.file.relative_to(found.path.parent) if beside else source.file
@@ -106,20 +110,22 @@ def _warn_unless_readable(subject: str, path: PurePath, proxy: ProxyContainer, s
         if found := proxy.on_host(path):
             _require_readable(subject, found, proxy, state)
         elif proxy.has_only_binds:
-            raise Caveat(f"{subject}, which works only if the image has it. {proxy.describe_mounts()}")
-    except Unfit as error:
-        raise Caveat(error.detail, error.fix) from None
+            raise CheckWarning(f"{subject}, which works only if the image has it. {proxy.describe_mounts()}")
+    except CheckFailed as error:
+        raise CheckWarning(error.detail, error.fix) from None
 
 
 def _require_readable(subject: str, file: HostFile, proxy: ProxyContainer, state: StateDir) -> None:
     folders = [folder for folder in reversed(file.path.parents) if folder.is_relative_to(file.bind.source)]
     for step, access in (*((folder, _ENTER) for folder in folders), (file.path, _READ)):
         if not step.exists():
-            raise Unfit(f"{subject}, but there is no {file.path}.")
+            raise CheckFailed(f"{subject}, but there is no {file.path}.")
         if proxy.user and not _is_handed_over(step, state) and not _permits(step, proxy.user, access):
-            raise Unfit(f"{subject}, but the proxy's user {proxy.user} may not read {step}.", _chown(proxy.user, step))
+            raise CheckFailed(
+                f"{subject}, but the proxy's user {proxy.user} may not read {step}.", _chown(proxy.user, step)
+            )
     if file.path.is_dir():
-        raise Unfit(f"{subject}, but {file.path} is a folder.")
+        raise CheckFailed(f"{subject}, but {file.path} is a folder.")
 
 
 def _require_owner_of_state(proxy: ProxyContainer, state: StateDir) -> None:
@@ -128,7 +134,7 @@ def _require_owner_of_state(proxy: ProxyContainer, state: StateDir) -> None:
     if proxy.user is None or proxy.user.uid == owner.uid or sys.platform != "linux":
         return
     if not state.path.exists() or not _permits(state.path, proxy.user, _WRITE):
-        raise Unfit(
+        raise CheckFailed(
             f"{COMPOSE_FILE} runs the proxy as {proxy.user}, who may not write in {state.path}.",
             f"export EGRESSGATE_USER={owner}",
         )

@@ -12,8 +12,8 @@ from typing import Any
 import docker
 from docker.utils import version_lt
 
-from egressgate.netpolicy import engine
-from egressgate.netpolicy.findings import Caveat, Unfit
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.findings import CheckFailed, CheckWarning
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
 from egressgate.netpolicy.firewall.bridge import HOST_WIDE, LOAD_MODULE
@@ -29,25 +29,25 @@ _INSTALL_DOCKER = "Install Docker Engine from Docker's or your distribution's pa
 def check_engine(version: dict[str, Any], info: dict[str, Any]) -> str:
     number = version.get("Version")
     if any("Podman" in part.get("Name", "") for part in version.get("Components") or ()):
-        raise Unfit(
+        raise CheckFailed(
             f"The engine at {engine.address()} is Podman {number}. The stack depends on options of Docker's networks "
             f"and on its resolver, which Podman does not share. {_INSTALL_DOCKER}, and point DOCKER_HOST at it."
         )
     if str(info.get("DockerRootDir")).startswith("/var/snap/"):
-        raise Unfit(
+        raise CheckFailed(
             "This Docker engine is a snap. Its confinement stops every container that has no-new-privileges, as all "
             "of ours do. Replace it with the Debian package, which will not have the snap's images and volumes.",
             "sudo snap remove docker && sudo apt-get install docker.io docker-compose-v2",
         )
     if info.get("OSType") == "windows":
-        raise Unfit("This Docker engine runs Windows containers. Switch it to Linux containers.")
+        raise CheckFailed("This Docker engine runs Windows containers. Switch it to Linux containers.")
     if _has_security_option(info, "userns"):
-        raise Unfit(
+        raise CheckFailed(
             "This Docker engine remaps users, so the guard could not change the host's firewall. "
             "Remove userns-remap from /etc/docker/daemon.json, and restart Docker."
         )
     if version_lt(version["ApiVersion"], _OLDEST_API):
-        raise Unfit(f"Docker {number} is too old: the stack needs 20.10 or later. {_INSTALL_DOCKER}.")
+        raise CheckFailed(f"Docker {number} is too old: the stack needs 20.10 or later. {_INSTALL_DOCKER}.")
     return f"Docker {number} (API {version['ApiVersion']}) at {engine.address()}"
 
 
@@ -55,13 +55,13 @@ def check_kernel(client: docker.DockerClient, info: dict[str, Any]) -> str:
     where = "" if _shares_our_kernel(info) else " Load it in the engine's virtual machine."
     if not engine.has_path(client, HOST_WIDE):
         # Docker Desktop translates paths, so its answer may be about another machine. There the guard will tell.
-        raise (Caveat if _is_desktop(info) else Unfit)(
+        raise (CheckWarning if _is_desktop(info) else CheckFailed)(
             "The kernel module br_netfilter is not loaded, so no rule would see traffic between two sandboxes. "
             f"Loading it turns filtering on for every bridge of the host, so that is left to you.{where}",
             LOAD_MODULE,
         )
     if not engine.has_path(client, Path("/dev/net/tun")):
-        raise Caveat(
+        raise CheckWarning(
             f"There is no /dev/net/tun, so some rows of `verify` will be inconclusive.{where}", "sudo modprobe tun"
         )
     return f"Linux {info.get('KernelVersion')} has br_netfilter and tun"
@@ -75,7 +75,7 @@ def check_firewall(info: dict[str, Any]) -> str:
         tools.run("ip", "-Version")
         return f"{dockers}; root's commands read the rules with {choose_backend(Tables.AUTO).name}"
     except SetupError as error:
-        raise Caveat(f"`up` works, but root's `run` and `verify` read the rules themselves: {error}") from None
+        raise CheckWarning(f"`up` works, but root's `run` and `verify` read the rules themselves: {error}") from None
 
 
 def check_mounts(client: docker.DockerClient, info: dict[str, Any], paths: Iterable[Path]) -> str:
@@ -83,7 +83,7 @@ def check_mounts(client: docker.DockerClient, info: dict[str, Any], paths: Itera
     existing = list(dict.fromkeys(_nearest_existing(path) for path in paths))
     for path in existing:
         if not engine.has_path(client, path):
-            raise Unfit(
+            raise CheckFailed(
                 f"The Docker engine cannot see {path}. It is in a virtual machine or a container that does not share "
                 "that folder. Share the folder with it, or move to one that is shared, such as your home folder."
             )
@@ -99,7 +99,7 @@ def require_free_port(admin: Endpoint) -> None:
         socket.create_server(admin, family=family).close()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise Unfit(
+            raise CheckFailed(
                 f"The admin port {admin} is taken, perhaps by `egressgate serve` or by another stack. "
                 "Stop that, or choose another with --admin."
             ) from None
@@ -108,13 +108,13 @@ def require_free_port(admin: Endpoint) -> None:
 def _check_labels(folders: list[Path]) -> None:
     unlabelled = [folder for folder in folders if not any(label in _label_of(folder) for label in _CONTAINER_LABELS)]
     if not unlabelled:
-        raise Caveat(
+        raise CheckWarning(
             "SELinux confines containers: a folder that you give to `run` needs the label container_file_t too."
         )
     detail = f"SELinux keeps containers from reading {' and '.join(map(str, unlabelled))}."
     if any(Path.home().is_relative_to(folder) for folder in unlabelled):  # Relabelling a home folder breaks logins.
-        raise Unfit(f"{detail} Move the policy to a folder of its own, which can be labelled for containers.")
-    raise Unfit(detail, shlex.join(["sudo", "chcon", "-R", "-t", "container_file_t", *map(str, unlabelled)]))
+        raise CheckFailed(f"{detail} Move the policy to a folder of its own, which can be labelled for containers.")
+    raise CheckFailed(detail, shlex.join(["sudo", "chcon", "-R", "-t", "container_file_t", *map(str, unlabelled)]))
 
 
 def _label_of(path: Path) -> str:

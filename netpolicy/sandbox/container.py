@@ -16,8 +16,8 @@ import requests
 from docker.utils.socket import STDERR, frames_iter
 from msgspec import Struct
 
-from egressgate.netpolicy import engine
-from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 

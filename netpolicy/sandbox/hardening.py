@@ -6,14 +6,14 @@ from docker.types import LogConfig, Ulimit
 from msgspec import Struct
 
 from egressgate.netpolicy.clients.kit import proxy_variables
-from egressgate.netpolicy.network import Network
-from egressgate.netpolicy.sandbox.users import User
-from egressgate.netpolicy.shipped import shipped
+from egressgate.netpolicy.docker.network import Network
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.package_data import data_path
 
 HOME = "/home/sandbox"
 
 
-class Limits(Struct, frozen=True):
+class ResourceLimits(Struct, frozen=True):
     cpus: float = 2
     memory: int = 2 * 2**30
     """It includes the home and /tmp, which are in memory."""
@@ -21,14 +21,14 @@ class Limits(Struct, frozen=True):
     seconds: float = 1800
 
 
-def hardened(user: User, limits: Limits, network: Network | None) -> dict[str, Any]:
+def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dict[str, Any]:
     environment = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
     environment |= proxy_variables(f"http://{network.proxy}") if network else {}
     return {
         "user": str(user),
         "read_only": True,
         "cap_drop": ["ALL"],
-        "security_opt": ["no-new-privileges=true", f"seccomp={shipped('compose/seccomp.json').read_text()}"],
+        "security_opt": ["no-new-privileges=true", f"seccomp={data_path('compose/seccomp.json').read_text()}"],
         "tmpfs": {
             "/tmp": f"rw,noexec,nosuid,nodev,size={limits.memory // 2},mode=1777",
             # What is installed here must be able to load.

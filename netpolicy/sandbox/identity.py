@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 
 from docker.types import Mount
 
-from egressgate.netpolicy.admin import AdminClient, Conflict, Unsupported
+from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
 from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit, ask_needs
-from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.sandbox.container import AddressTaken
 from egressgate.netpolicy.sandbox.hardening import HOME
 from egressgate.netpolicy.sandbox.reaper import if_orphaned

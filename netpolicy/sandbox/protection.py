@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from egressgate.proxy.common.governing import Inode, Kind, Trace, inode_of
+from egressgate.proxy.common.governing import FileKind, Inode, Trace, inode_of
 
 
 class Conflict(NamedTuple):
@@ -34,9 +34,9 @@ class Protection:
         for trace in traces:
             for inode in (*(step.inode for step in trace.steps), *trace.former_folders):
                 self.passed.setdefault(inode, trace.path)
-            if trace.exists and trace.kind is Kind.SECRET:
+            if trace.exists and trace.kind is FileKind.SECRET:
                 self.secrets.add(trace.steps[-1].inode)
-            if trace.exists and trace.kind is Kind.STATE:
+            if trace.exists and trace.kind is FileKind.STATE:
                 self.states.add(trace.steps[-1].inode)
                 self.seal(trace, trace.path)
 

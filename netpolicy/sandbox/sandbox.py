@@ -13,20 +13,20 @@ from typing import Any, BinaryIO, NamedTuple
 import docker
 import docker.errors
 
-from egressgate.netpolicy import engine
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.network import Network, find_network
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.network import Network, find_network
+from egressgate.netpolicy.docker.status import network_drift
+from egressgate.netpolicy.docker.users import unprivileged_user
 from egressgate.netpolicy.sandbox import mounts
 from egressgate.netpolicy.sandbox.container import Ending, at_a_free_address, is_running, new_name, started
-from egressgate.netpolicy.sandbox.governors import learn_protection
-from egressgate.netpolicy.sandbox.hardening import HOME, Limits, hardened
+from egressgate.netpolicy.sandbox.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.hardening import HOME, ResourceLimits, hardened
 from egressgate.netpolicy.sandbox.identity import identity, kit_mounts, usual_principal
 from egressgate.netpolicy.sandbox.kit_folder import in_a_private_folder
 from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
 from egressgate.netpolicy.sandbox.protection import Protection
 from egressgate.netpolicy.sandbox.refusals import Refusal, summarise
-from egressgate.netpolicy.sandbox.users import unprivileged_user
-from egressgate.netpolicy.status import network_drift
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_size
 
@@ -34,7 +34,7 @@ type StrPath = str | os.PathLike[str]
 
 DEFAULT_IMAGE = "python:3.13-slim"
 TIMED_OUT = 124
-_DEFAULTS = Limits()
+_DEFAULTS = ResourceLimits()
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NEEDED_OF_THE_KERNEL = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 
@@ -164,7 +164,7 @@ class Sandbox:
             raise OutputLost(loss, result) from loss.cause
         return result
 
-    def _limits(self, client: docker.DockerClient) -> Limits:
+    def _limits(self, client: docker.DockerClient) -> ResourceLimits:
         info = client.info()
         if lacking := [what for feature, what in _NEEDED_OF_THE_KERNEL.items() if info.get(feature) is False]:
             raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
@@ -174,10 +174,15 @@ class Sandbox:
             raise SetupError(f"Bad memory limit: {error}.") from None
         if self.cpus < 0.01 or self.pids < 1 or not 0 < self.timeout < 10**7:  # To Docker, 0 means no limit.
             raise SetupError("The limits on CPUs, processes and time must each be above zero, and finite.")
-        return Limits(min(self.cpus, info["NCPU"]), memory, self.pids, self.timeout)
+        return ResourceLimits(min(self.cpus, info["NCPU"]), memory, self.pids, self.timeout)
 
     def _options(
-        self, client: docker.DockerClient, deployment: Deployment, agent: str, limits: Limits, network: Network | None
+        self,
+        client: docker.DockerClient,
+        deployment: Deployment,
+        agent: str,
+        limits: ResourceLimits,
+        network: Network | None,
     ) -> dict[str, Any]:
         shares = []
         if self.workspace is not None:

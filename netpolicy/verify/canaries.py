@@ -11,8 +11,8 @@ from typing import Any
 import docker
 from docker.utils import version_lt
 
-from egressgate.netpolicy import engine
-from egressgate.netpolicy.network import Network, lookup, outside_name
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.docker.network import Network, lookup, outside_name
 from egressgate.netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
 from egressgate.netpolicy.verify.launch import launched, probe_options
 from egressgate.proxy.server.settings import Endpoint
@@ -95,7 +95,9 @@ class Trial:
                 witness.doubt = f"its canary did not live to the end: {probe.trouble}"
 
     def _knock(self, word: str, task: dict[str, Any], options: dict[str, Any], network: Network | None) -> Knocks:
-        with launched(self._client, "knock", task | {"word": f"{self._secret}-{word}"}, options, network) as probe:
+        with launched(
+            self._client, "network_probe", task | {"word": f"{self._secret}-{word}"}, options, network
+        ) as probe:
             if (report := probe.answer()) is None:
                 return Knocks(doubt=f"the probe did not run: {probe.trouble}")
         return Knocks(

@@ -4,14 +4,14 @@ from typing import Any
 
 import docker
 
-from egressgate.netpolicy.image import IMAGE
+from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.sandbox import hardening
 from egressgate.netpolicy.sandbox.container import started
 from egressgate.netpolicy.verify.launch import launched, probe_options
 from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.units import format_size
 
-LIMITS = hardening.Limits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
+LIMITS = hardening.ResourceLimits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
 _OVERSTAY = 30
 """Seconds for which the time limit's probe would run. A busy engine can take several to kill it."""
 _CLAIMS = {
@@ -30,7 +30,7 @@ _CLAIMS = {
 
 def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[Row]:
     options = probe_options(runtime, limits=LIMITS)
-    with launched(client, "strain", {"pids": LIMITS.pids, "memory": LIMITS.memory}, options) as probe:
+    with launched(client, "limits_probe", {"pids": LIMITS.pids, "memory": LIMITS.memory}, options) as probe:
         report = probe.answer()
     if report is None:
         return [
@@ -40,7 +40,7 @@ def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[
     return [*judge(report), _check_time(client, options)]
 
 
-def judge(report: dict[str, Any], limits: hardening.Limits = LIMITS) -> list[Row]:
+def judge(report: dict[str, Any], limits: hardening.ResourceLimits = LIMITS) -> list[Row]:
     # On a busy host a loop may get less than its limit, and so never be held back. Then the kernel's setting decides.
     unreached = report["throttled"] is False
     limit_is_set = report["cpu_quota"] is not None and report["cpu_quota"] <= limits.cpus

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
-from egressgate.netpolicy.subnets import parse_routes
+from egressgate.netpolicy.docker.subnets import parse_routes
 from egressgate.netpolicy.verify.rows import Outcome, Row, row
 from egressgate.proxy.server.settings import Endpoint
 

@@ -11,20 +11,20 @@ from typing import Any
 import docker
 import docker.errors
 
-from egressgate.netpolicy.image import IMAGE
-from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.docker.image import IMAGE
+from egressgate.netpolicy.docker.network import Network
+from egressgate.netpolicy.docker.users import NOBODY_IN_PARTICULAR
 from egressgate.netpolicy.sandbox import hardening
 from egressgate.netpolicy.sandbox.container import Running, at_a_free_address, started
-from egressgate.netpolicy.sandbox.users import NOBODY_IN_PARTICULAR
 from egressgate.proxy.common.errors import SetupError
 
 _LIFETIME = 120
 _PATIENCE = 45
-_MODEST = hardening.Limits(cpus=1)
+_MODEST = hardening.ResourceLimits(cpus=1)
 
 
 def probe_options(
-    runtime: str | None, network: Network | None = None, limits: hardening.Limits = _MODEST
+    runtime: str | None, network: Network | None = None, limits: hardening.ResourceLimits = _MODEST
 ) -> dict[str, Any]:
     """A sandbox as `egressgate run` makes it."""
     return hardening.hardened(NOBODY_IN_PARTICULAR, limits, network) | ({"runtime": runtime} if runtime else {})

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from egressgate.netpolicy import engine
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.members import sandbox_drift
-from egressgate.netpolicy.network import find_network
-from egressgate.netpolicy.status import network_drift
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.members import sandbox_drift
+from egressgate.netpolicy.docker.network import find_network
+from egressgate.netpolicy.docker.status import network_drift
 from egressgate.netpolicy.verify.confinement import check_confinement
-from egressgate.netpolicy.verify.reach import check_reach
+from egressgate.netpolicy.verify.reachability import check_reach
 from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.server.settings import Endpoint

@@ -6,9 +6,9 @@ from urllib.parse import quote, quote_plus
 from mitmproxy import http
 
 from egressgate.proxy.gate.connection import Permit
+from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.stripping import Stripper
 from egressgate.proxy.policy.targets import encode
-from egressgate.proxy.policy.terms import Credential
 
 _REDACTED = b"REDACTED"
 

@@ -20,7 +20,7 @@ from egressgate.proxy.common.units import parse_count
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.store.database import StoreError
 from egressgate.proxy.store.store import Store
-from egressgate.proxy.store.writer import Overtaken
+from egressgate.proxy.store.writer import WriteConflict
 
 _RECORDED_AT_ONCE = 256
 
@@ -66,9 +66,11 @@ class Actions:
         self._under_way.add(what)
         try:
             await do()
-        except (StoreError, Overtaken) as error:
+        except (StoreError, WriteConflict) as error:
             self._recorder.write(event, record | {"action": "undone"})
-            raise HTTPException(409 if isinstance(error, Overtaken) else 503, f"{error} This was not done.") from None
+            raise HTTPException(
+                409 if isinstance(error, WriteConflict) else 503, f"{error} This was not done."
+            ) from None
         finally:
             self._under_way.remove(what)
 

@@ -21,11 +21,11 @@ from egressgate.proxy.admin.firewall import FirewallReports
 from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.feed import Feed
 from egressgate.proxy.audit.tail import Filter, parse_since, tail
-from egressgate.proxy.common.reports import GuardReport
+from egressgate.proxy.common.guard_reports import GuardReport
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.policy.destination import Malformed
-from egressgate.proxy.policy.needs import Needs
+from egressgate.proxy.policy.needs import ClientNeeds
 from egressgate.proxy.server.loaded_files import LoadedFiles
 from egressgate.proxy.server.settings import Endpoint
 from egressgate.proxy.store.store import Admin
@@ -43,7 +43,7 @@ class Api:
         gate: Gate,
         files: LoadedFiles,
         feed: Feed,
-        needs: Callable[[str | None], Needs],
+        needs: Callable[[str | None], ClientNeeds],
         doors: Callable[[], list[Endpoint]],
         more_routes: Sequence[Route],
     ) -> None:

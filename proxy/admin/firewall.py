@@ -2,7 +2,7 @@
 
 import time
 
-from egressgate.proxy.common.reports import MAX_AGE, GuardReport, HeardReport
+from egressgate.proxy.common.guard_reports import MAX_AGE, GuardReport, ReceivedReport
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.telemetry.metrics import Metrics
@@ -26,8 +26,8 @@ class FirewallReports:
             action = "repaired" if sighting.repaired else "drifted"
             self._recorder.write("firewall", {"action": action, **fields, "seen": printable(sighting.time)})
 
-    def latest(self) -> list[HeardReport]:
-        return [HeardReport(report, time.monotonic() - heard) for heard, report in self._latest.values()]
+    def latest(self) -> list[ReceivedReport]:
+        return [ReceivedReport(report, time.monotonic() - heard) for heard, report in self._latest.values()]
 
     def _is_ok(self, bridge: str) -> bool:
         heard, report = self._latest[bridge]

@@ -24,7 +24,7 @@ from egressgate.proxy.store import tokens
 from egressgate.proxy.store.database import StoreError
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.store.tokens import Token
-from egressgate.proxy.store.writer import Overtaken
+from egressgate.proxy.store.writer import WriteConflict
 
 _ADMIN_PREFIX = "ega_"
 _LISTED_AT_ONCE = 256
@@ -114,7 +114,7 @@ class TokenRoutes:
             found |= await self._revoke(request, asked, found)
         if found and asked.release:
             try:
-                with suppress(Overtaken):  # Then they have expired, or someone else has released them.
+                with suppress(WriteConflict):  # Then they have expired, or someone else has released them.
                     await self._tokens.release(found)
             except StoreError as error:
                 raise HTTPException(503, f"This is revoked, but its address is not released. {error}") from None

@@ -6,7 +6,7 @@ from dataclasses import astuple
 from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.store.shared import Asked, SharedStore, Waiting
+from egressgate.proxy.store.shared import ReplicaWaiters, SharedApproval, SharedStore
 
 
 class SharedApprovals(Approvals):
@@ -30,21 +30,28 @@ class SharedApprovals(Approvals):
     def _publish(self) -> None:
         """Tell the others who waits here."""
         for entry in self._pending.values():
-            key, here = f"{entry.id} {self._replica}", Waiting(entry.id, entry.attempts, entry.waiting, entry.expires)
+            key, here = (
+                f"{entry.id} {self._replica}",
+                ReplicaWaiters(entry.id, entry.attempts, entry.waiting, entry.expires),
+            )
             if entry.attempts and self._waiting.get(key) != here:
                 self._waiting.close(key, here)
 
     def _begin(self, entry: Pending) -> None:
         super()._begin(entry)
-        self._asked.close(entry.question.once, Asked(entry.id, astuple(entry.question), entry.about, entry.expires))
+        self._asked.close(
+            entry.question.once, SharedApproval(entry.id, astuple(entry.question), entry.about, entry.expires)
+        )
 
     def _end(self, entry: Pending, refusal: Reason | None) -> None:
         super()._end(entry, refusal)
         if refusal is not Reason.APPROVAL_TIMEOUT:  # Each replica has a clock of its own for that.
-            answer = Asked(entry.id, astuple(entry.question), {}, entry.expires, answered=True, refusal=refusal)
+            answer = SharedApproval(
+                entry.id, astuple(entry.question), {}, entry.expires, answered=True, refusal=refusal
+            )
             self._asked.close(entry.question.once, answer)
 
-    def _adopt(self, asked: Asked) -> None:
+    def _adopt(self, asked: SharedApproval) -> None:
         question = ApprovalKey(*asked.question)
         entry = self._pending.get(question)
         if asked.answered:

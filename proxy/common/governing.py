@@ -20,7 +20,7 @@ type Inode = tuple[int, int]
 _MOST_LINKS = 40
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
     FILE = auto()
     SECRET = auto()
     STATE = auto()
@@ -34,7 +34,7 @@ class Step(Struct, frozen=True):
 
 class Trace(Struct, frozen=True):
     path: str
-    kind: Kind
+    kind: FileKind
     steps: list[Step]
     """Every folder, link and file that is passed in opening the path, from the root on, as far as they exist."""
     exists: bool
@@ -62,7 +62,7 @@ def describe(state_dir: Path, files: Iterable[Path], private: Iterable[Path]) ->
 
     Call it often, since it can follow a renamed folder only if it has seen it before.
     """
-    kinds = dict.fromkeys(files, Kind.FILE) | dict.fromkeys(private, Kind.SECRET)
+    kinds = dict.fromkeys(files, FileKind.FILE) | dict.fromkeys(private, FileKind.SECRET)
     traces = [*(trace(path, kind) for path, kind in kinds.items()), *trace_state(state_dir)]
     return Governing(this_machine(), list(map(_with_former_folders, traces)))
 
@@ -72,11 +72,11 @@ def trace_state(folder: Path) -> list[Trace]:
     entries: list[Path] = []
     with suppress(OSError):
         entries = sorted(folder.iterdir())
-    kinds = {entry: Kind.FILE if entry.suffix == ".pem" else Kind.SECRET for entry in entries}
-    return [trace(folder, Kind.STATE), *(trace(entry, kind) for entry, kind in kinds.items())]
+    kinds = {entry: FileKind.FILE if entry.suffix == ".pem" else FileKind.SECRET for entry in entries}
+    return [trace(folder, FileKind.STATE), *(trace(entry, kind) for entry, kind in kinds.items())]
 
 
-def trace(path: Path, kind: Kind = Kind.FILE) -> Trace:
+def trace(path: Path, kind: FileKind = FileKind.FILE) -> Trace:
     """Resolve a path one name at a time, as the kernel does."""
     steps: list[Step] = []
     folder, links = Path("/"), 0
@@ -112,6 +112,6 @@ def _with_former_folders(found: Trace) -> Trace:
     if not found.exists:
         return structs.replace(found, former_folders=_last_folders.get(Path(found.path), []))
     # Not a file's own inode, which is soon given to another file once it is deleted.
-    steps = found.steps if found.kind is Kind.STATE else found.steps[:-1]
+    steps = found.steps if found.kind is FileKind.STATE else found.steps[:-1]
     _last_folders[Path(found.path)] = [step.inode for step in steps]
     return found

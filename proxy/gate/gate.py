@@ -112,7 +112,7 @@ class Gate:
         if refusal := self.standing(token, passage.destination, now):
             return refusal
         addresses = () if permit.deferred else passage.addresses
-        asker = token.asker if token else NOBODY
+        asker = token.subject if token else NOBODY
         decision = self.policy.decide(passage.destination, now, addresses, passage.site, asker=asker, call=permit.call)
         if self.store.lost and needs_store(token, decision):
             return decision.overruled(*denials.STORE_UNREACHABLE)

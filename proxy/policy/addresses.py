@@ -14,7 +14,7 @@ from egressgate.proxy.policy.destination import Address
 type Network = IPv4Network | IPv6Network
 
 
-class Kind(Enum):
+class AddressKind(Enum):
     PUBLIC = auto()
     PRIVATE = auto()
     METADATA = auto()
@@ -52,13 +52,20 @@ _PRIVATE = _networks(
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 _IPV4_IN_LOW_BITS = (_NAT64, *_networks("64:ff9b:1::/96", "::ffff:0:0:0/96", "::/96"))
-LANDMARKS = (*_METADATA, *_NOT_A_HOST, *_PRIVATE, _GLOBAL_UNICAST, *_IPV4_IN_LOW_BITS, *_networks("2001::/32", "::1"))
-"""An address's kind changes only at the edges of these, or with the IPv4 address inside it."""
+SPECIAL_RANGES = (
+    *_METADATA,
+    *_NOT_A_HOST,
+    *_PRIVATE,
+    _GLOBAL_UNICAST,
+    *_IPV4_IN_LOW_BITS,
+    *_networks("2001::/32", "::1"),
+)
+"""An address's kind changes only at the edges of these ranges, or with the IPv4 address embedded in it."""
 
 
 @lru_cache(maxsize=4096)
 def address_forms(address: Address) -> tuple[Address, ...]:
-    """The address, and the IPv4 address that a translator or a tunnel would deliver it to."""
+    """Return the address, and any IPv4 address that a translator or a tunnel would deliver it to."""
     if isinstance(address, IPv4Address) or int(address) <= 1:  # :: and ::1 embed nothing
         return (address,)
     if within(address, _IPV4_IN_LOW_BITS):
@@ -69,16 +76,16 @@ def address_forms(address: Address) -> tuple[Address, ...]:
 
 
 @lru_cache(maxsize=4096)
-def classify(address: Address) -> Kind:
-    if any(within(face, _METADATA) for face in address_forms(address)):
-        return Kind.METADATA
-    if any(within(face, _NOT_A_HOST) for face in address_forms(address)):
-        return Kind.NOT_A_HOST
+def classify(address: Address) -> AddressKind:
+    if any(within(form, _METADATA) for form in address_forms(address)):
+        return AddressKind.METADATA
+    if any(within(form, _NOT_A_HOST) for form in address_forms(address)):
+        return AddressKind.NOT_A_HOST
     if address in _NAT64:
         return classify(address_forms(address)[1])
     if within(address, _PRIVATE) or (isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST):
-        return Kind.PRIVATE
-    return Kind.PUBLIC
+        return AddressKind.PRIVATE
+    return AddressKind.PUBLIC
 
 
 def within(address: Address, networks: Iterable[Network]) -> bool:

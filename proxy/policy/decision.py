@@ -17,12 +17,12 @@ class Verdict(StrEnum):
 
     @property
     def openness(self) -> int:
-        """For comparing: refused, then held for a person, then let through."""
+        """Return a rank for comparisons: 0 if traffic is refused, 1 if it waits for approval, and 2 if it passes."""
         return 0 if self is Verdict.DENY else 1 if self is Verdict.ASK else 2
 
 
 class Reason(StrEnum):
-    """Fixed codes. `docs/policy.md` explains each, and a test holds it to that."""
+    """The stable code for why a decision was made. A test checks that `docs/policy.md` explains each one."""
 
     # What the policy says.
     ALLOWED = auto()
@@ -83,7 +83,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     reason: Reason
     host: str = ""
-    """Normalised, or escaped if it is malformed. Empty if the client never got as far as naming one."""
+    """The normalised host, or the escaped text if it is malformed. It is empty if the client never named one."""
     port: int | None = None
     matched: Rule | None = None
     address: str | None = None
@@ -91,7 +91,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     presented: str | None = None
     """The SNI or Host that disagreed with `host`; empty if there was none."""
     detail: str = ""
-    """Why, and what to do about it."""
+    """A message that says why, and what to do about it."""
     retry_after: int | None = None
     """Seconds until a limit has room again."""
 
@@ -107,7 +107,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     def overruled(
         self, reason: Reason, detail: str, *, address: str | None = None, presented: str | None = None
     ) -> "Decision":
-        """A refusal of the same destination under the same rule, because a later check failed."""
+        """Return a refusal of the same destination under the same rule, for when a later check fails."""
         return replace(self, verdict=Verdict.DENY, reason=reason, detail=detail, address=address, presented=presented)
 
     @property
@@ -136,7 +136,7 @@ class Decision(Struct, frozen=True, kw_only=True):
         return join_authority(self.host, self.port)
 
     def to_dict(self) -> dict[str, str | int | None]:
-        """The five fields that every decision has, and those of the others that are set."""
+        """Return the five fields that every decision has, and those of the others that are set."""
         fields: dict[str, str | int | None] = {
             "verdict": self.verdict.value,
             "reason": self.reason.value,

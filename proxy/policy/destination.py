@@ -43,7 +43,7 @@ class Destination(Struct, frozen=True, cache_hash=True):
 
 
 def parse_host(text: str) -> Host:
-    """A lower-case ASCII name without its trailing dot, or an address."""
+    """Return an address, or a lower-case ASCII name without its trailing dot."""
     if len(text) > 4 * _MAX_NAME:
         raise Malformed("the host is too long")
     if text.startswith("[") and text.endswith("]"):
@@ -70,7 +70,7 @@ def parse_address(text: str) -> Address:
 
 @lru_cache(maxsize=4096)
 def format_address(address: Address) -> str:
-    """`str`, which is slow for an address."""
+    """Return `str(address)` from a cache, because formatting an address is slow."""
     return str(address)
 
 
@@ -108,7 +108,7 @@ def parse_destination(authority: str, default_port: int | None = None) -> Destin
 
 
 def recordable_host(text: str) -> str:
-    """The host in a target that does not parse, without the parts where secrets travel."""
+    """Return the host of a malformed target, without the parts that may hold a secret."""
     text = re.sub(r"\A[A-Za-z][A-Za-z0-9+.-]*://", "", text)
     text = re.split(r"[/?#; ]", text, maxsplit=1)[0].rpartition("@")[2]
     return printable(text[: text.find("]") + 1] if text.startswith("[") else text.partition(":")[0])

@@ -1,4 +1,4 @@
-"""Deciding. A deny always wins, the most specific allow governs, and everything else is refused."""
+"""The policy and its decision. A deny always wins, the most specific allow applies, and the rest is refused."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,8 +23,8 @@ from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
 _NO_IDENTITY = "This proxy needs an identity. Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
 _MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
-# The rule that came nearest to fitting explains the refusal best.
-_NEARNESS = (
+# When no rule fits, the refusal gives the latest of these reasons, since that rule came closest to fitting.
+_MISMATCH_ORDER = (
     Reason.WRONG_AGENT,
     Reason.OUT_OF_SCOPE,
     Reason.EXPIRED,
@@ -58,9 +58,9 @@ class Policy:
         self.requires_identity = requires_identity
         self.tests = tuple(tests)
         self.digest = self._digest()
-        """Names the policy's meaning: comments, layout and spelling do not change it."""
+        """A hash of the policy's meaning. Comments, layout and spelling do not change it."""
         self.forwards = {rule.listen: to for rule in self.allows if rule.listen and (to := rule.only_destination)}
-        """Where each `listen` port leads."""
+        """The destination of each `listen` port."""
         self._allows = RuleIndex(self.allows)
         self._denies = RuleIndex(self.denies)
         self._expiries = {rule.expires.timestamp() for rule in self.allows if rule.expires}
@@ -84,18 +84,19 @@ class Policy:
     ) -> Decision:
         """Judge a destination at the Unix time `now`, and the addresses that its name resolved to, if given.
 
-        Without a `call` this is a tunnel, which a rule with `requests` lets in so that each request can be judged.
+        `site` is what the proxy knows of its own network, `asker` is the client, and `call` is the HTTP request.
+        Without a request this is a tunnel, which a rule with `requests` lets in so that each request can be judged.
         """
         host, port = destination.host, destination.port
         if self.requires_identity and asker.agent is None:
             return Decision.refusal(Reason.IDENTITY_REQUIRED, _NO_IDENTITY, destination)
         if isinstance(host, str):
-            if deny := self._deny_of(host, port, asker):
+            if deny := self._matching_deny(host, port, asker):
                 return _denied(destination, deny)
         else:
             addresses = (host,)
         for address in addresses:
-            if deny := self._deny_of(address, port, asker):
+            if deny := self._matching_deny(address, port, asker):
                 return _denied(destination, deny, address)
         rules = self._allows.governing(host, port)
         decision = _choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
@@ -127,14 +128,14 @@ class Policy:
         return self.decide(destination, now, resolved, site, asker=asker, call=call)
 
     def failures(self, now: float) -> Iterator[Failure]:
-        """Those of its own tests that do not hold."""
+        """Run the policy's own tests, and yield those that fail."""
         for test in self.tests:
             decision = self.explain(test.target, now, test.addresses, agent=test.agent, method=test.method)
             if decision.verdict.openness != test.verdict.openness:
                 yield Failure(test, decision)
 
     def rules_about(self, host: Host) -> tuple[list[list[Rule]], list[Rule]]:
-        """All that bears on a host: its allows, by tier, and its denies."""
+        """Return the allows that match a host, grouped with the most specific first, and the denies that match it."""
         forms = (host,) if isinstance(host, str) else address_forms(host)
         denies = [rule for form in forms for tier in self._denies.tiers(form) for rule in tier]
         return list(self._allows.tiers(host)), denies
@@ -148,17 +149,17 @@ class Policy:
     def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
         return cancellations(self._allows)
 
-    def _deny_of(self, host: Host, port: int, asker: Subject) -> Rule | None:
-        for face in (host,) if isinstance(host, str) else address_forms(host):
-            for tier in self._denies.tiers(face):
+    def _matching_deny(self, host: Host, port: int, subject: Subject) -> Rule | None:
+        for form in (host,) if isinstance(host, str) else address_forms(host):
+            for tier in self._denies.tiers(form):
                 for rule in tier:
-                    if rule.fits(port) and agents.includes(rule.agents, asker.agent):
+                    if rule.fits(port) and agents.includes(rule.agents, subject.agent):
                         return rule
         return None
 
-    def _by_default(self, destination: Destination, asker: Subject) -> Decision:
+    def _by_default(self, destination: Destination, subject: Subject) -> Decision:
         refusal = Decision.refusal(Reason.DEFAULT_DENY, self._why_no_rule(destination), destination)
-        if asker.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
+        if subject.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
             return refusal
         if self.asks_by_default:
             return replace(refusal, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=_MUST_ASK)
@@ -185,11 +186,11 @@ class Policy:
         for rules in (self.allows, self.denies):
             digest.update(b"\n")
             for rule in rules:
-                digest.update(encoder.encode(_meaning(rule)))
+                digest.update(encoder.encode(_for_digest(rule)))
         return digest.hexdigest()[:16]
 
 
-def _meaning(rule: Rule) -> Rule:
+def _for_digest(rule: Rule) -> Rule:
     """Return the rule as the digest sees it. An unused key is left out, so that older policies keep their digests."""
     credential = rule.credential and asdict(rule.credential)
     if credential and (keep := credential.pop("keep")):
@@ -198,12 +199,12 @@ def _meaning(rule: Rule) -> Rule:
 
 
 def _choose(
-    rules: list[Rule], destination: Destination, now: float, asker: Subject, call: HttpRequest | None
+    rules: list[Rule], destination: Destination, now: float, subject: Subject, request: HttpRequest | None
 ) -> Decision:
-    """The first of the governing rules that fits. A miss never falls through to a wider rule."""
-    misses = []
+    """Decide by the first of `rules` that fits. If none does, refuse: a wider rule is never tried."""
+    mismatches = []
     for rule in rules:
-        if (miss := _miss(rule, now, asker, call)) is None:
+        if (mismatch := _mismatch(rule, now, subject, request)) is None:
             host, port = str(destination.host), destination.port
             if rule.approval:
                 return Decision(
@@ -215,22 +216,22 @@ def _choose(
                     detail=_MUST_ASK,
                 )
             return Decision(verdict=Verdict.ALLOW, reason=Reason.ALLOWED, host=host, port=port, matched=rule)
-        misses.append((miss, rule))
-    (reason, detail), rule = max(misses, key=lambda pair: _NEARNESS.index(pair[0][0]))
+        mismatches.append((mismatch, rule))
+    (reason, detail), rule = max(mismatches, key=lambda pair: _MISMATCH_ORDER.index(pair[0][0]))
     return replace(Decision.refusal(reason, detail, destination), matched=rule)
 
 
-def _miss(rule: Rule, now: float, asker: Subject, call: HttpRequest | None) -> tuple[Reason, str] | None:
-    if rule.agents and not agents.includes(rule.agents, asker.agent):
-        who = f"the agent {asker.agent}" if asker.agent else "a client with no identity"
+def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | None) -> tuple[Reason, str] | None:
+    if rule.agents and not agents.includes(rule.agents, subject.agent):
+        who = f"the agent {subject.agent}" if subject.agent else "a client with no identity"
         return Reason.WRONG_AGENT, f"Rule {rule.id} is not for {who}. Use another token, or widen the rule's `agents`."
-    if asker.rules is not None and rule.id not in asker.rules:
+    if subject.rules is not None and rule.id not in subject.rules:
         return Reason.OUT_OF_SCOPE, f"This token is not for rule {rule.id}. Issue one with that --rule."
     if rule.expired(now):
         return Reason.EXPIRED, f"Rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend its `expires`."
-    if rule.requests and call:
+    if rule.requests and request:
         try:
-            if not request_rules.allows(rule.requests, call.readings()):
+            if not request_rules.allows(rule.requests, request.readings()):
                 listed = printable(", ".join(map(str, rule.requests)))
                 return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
         except request_rules.Ambiguous as error:

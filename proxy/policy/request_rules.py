@@ -25,11 +25,11 @@ _PATH_OVERRIDES = ("x-original-url", "x-original-uri", "x-rewrite-url", "x-overr
 
 
 class Ambiguous(ValueError):
-    pass
+    """Origins could read this request in a way that the rules cannot judge."""
 
 
 class HttpRequest(Struct, frozen=True):
-    """One HTTP request, as far as rules care."""
+    """The parts of an HTTP request that rules look at."""
 
     method: str
     target: str
@@ -49,12 +49,12 @@ class HttpRequest(Struct, frozen=True):
 
     @property
     def overrides(self) -> list[tuple[str, str]]:
-        """The headers by which some origins let a request be another. CGI and PHP read - _ and . alike."""
+        """Return the headers that override the method or the path. CGI and PHP treat `-`, `_` and `.` alike."""
         plain = ((re.sub(r"[_.]", "-", name.lower()), value) for name, value in self.headers)
         return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES + _PATH_OVERRIDES]
 
     def readings(self) -> list[tuple[str, Segments]]:
-        """Each method and path that an origin might act on. Raises `Ambiguous`."""
+        """Return each method and path that an origin might act on. Raise `Ambiguous` if that is not safe to tell."""
         if self.method.upper() in ("GET", "HEAD") and self.has_body:
             raise Ambiguous("an origin may ignore the body of a GET or HEAD, and then read it as another request")
         methods = {self.method}
@@ -75,7 +75,7 @@ class HttpRequest(Struct, frozen=True):
 
 class RequestPattern(Struct, frozen=True):
     methods: tuple[str, ...]
-    """Empty for any."""
+    """The allowed methods. An empty tuple allows every method."""
     segments: Segments
 
     def __str__(self) -> str:
@@ -84,7 +84,7 @@ class RequestPattern(Struct, frozen=True):
     def covers(self, method: str, path: Segments) -> bool:
         if self.methods and method not in self.methods:
             return False
-        # How many of the path's segments the pattern so far can account for. Linear, whatever the path.
+        # This holds each number of path segments that the pattern so far can match, so there is no backtracking.
         reached = {0}
         for wanted in self.segments:
             if wanted == "**":
@@ -120,7 +120,7 @@ def fits_segment(segment: str, wanted: str) -> bool:
 
 
 def _split(path: str) -> Segments:
-    """npm writes the package @scope/name as @scope%2Fname. That one use of %2F is always two segments."""
+    """Split a path into segments. npm writes @scope/name as @scope%2Fname, which always counts as two."""
     return tuple(_SCOPED_PACKAGE.sub(r"/\1/", path).split("/")[1:])
 
 

@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from egressgate.proxy.policy.addresses import Network, within
 from egressgate.proxy.policy.agents import Audience
+from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.destination import Address, Destination, Host
+from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, only_host
 from egressgate.proxy.policy.request_rules import RequestPattern
-from egressgate.proxy.policy.terms import Credential, Limits
 
 
 class Protocol(StrEnum):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
-from egressgate.proxy.policy.terms import PLACEHOLDER, Credential
+from egressgate.proxy.policy.credentials import PLACEHOLDER, Credential
 
 type Headers = list[tuple[str, str]]
 

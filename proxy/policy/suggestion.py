@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from egressgate.proxy.policy.addresses import METADATA_NAMES, Kind, classify
+from egressgate.proxy.policy.addresses import METADATA_NAMES, AddressKind, classify
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Malformed, join_authority, parse_host
 
@@ -39,4 +39,8 @@ def _may_be_allowed(text: str) -> bool:
         host = parse_host(text)
     except Malformed:
         return False
-    return host not in METADATA_NAMES if isinstance(host, str) else classify(host) in (Kind.PUBLIC, Kind.PRIVATE)
+    return (
+        host not in METADATA_NAMES
+        if isinstance(host, str)
+        else classify(host) in (AddressKind.PUBLIC, AddressKind.PRIVATE)
+    )

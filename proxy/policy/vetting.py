@@ -1,48 +1,48 @@
-"""Whether an address may be dialled under a decision."""
+"""Checking that a resolved address may be dialled under a decision."""
 
 from ipaddress import IPv4Network
 
 from msgspec import Struct
 
-from egressgate.proxy.policy.addresses import Kind, Network, address_forms, classify, within
+from egressgate.proxy.policy.addresses import AddressKind, Network, address_forms, classify, within
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination
 
 
 class NetworkContext(Struct, frozen=True):
-    """What a running proxy knows about where it stands. Offline, nothing is known."""
+    """What a running proxy knows about its own network. Offline, nothing is known."""
 
     own: frozenset[Destination] = frozenset()
     """Address-and-port pairs that lead back to the proxy."""
     sandboxes: tuple[Network, ...] = ()
     host_gateway: tuple[Address, ...] = ()
     fake_addresses: tuple[Network, ...] = ()
-    """Where a VPN's resolver puts every name. Such an address stands for the name, and is no place of its own."""
+    """The ranges from which a VPN's resolver answers every name. Such an address only stands for the name."""
 
 
 OFFLINE = NetworkContext()
 FAKE_IP_RANGE = IPv4Network("198.18.0.0/15")
-"""Reserved for benchmarks, and so what VPNs take their stand-in addresses from."""
+"""This range is reserved for benchmarks, so VPNs take their fake addresses from it."""
 
 
-def vet(decision: Decision, address: Address, port: int, site: NetworkContext) -> Decision | None:
-    """The refusal that this address earns, if any."""
+def vet(decision: Decision, address: Address, port: int, context: NetworkContext) -> Decision | None:
+    """Return a refusal if the address may not be dialled, and None if it may."""
     kind, rule = classify(address), decision.matched
-    if kind is Kind.METADATA:
+    if kind is AddressKind.METADATA:
         reason, why = (
             Reason.METADATA_ADDRESS,
             "is a link-local or cloud metadata address. No rule can allow it.",
         )
-    elif kind is Kind.NOT_A_HOST:
+    elif kind is AddressKind.NOT_A_HOST:
         reason, why = Reason.FORBIDDEN_ADDRESS, "is not the address of one host. No rule can allow it."
-    elif site.own and Destination(address, port) in site.own:
+    elif context.own and Destination(address, port) in context.own:
         reason, why = Reason.FORBIDDEN_ADDRESS, f"with port {port} is the proxy itself. No rule can allow it."
-    elif site.sandboxes and any(within(face, site.sandboxes) for face in address_forms(address)):
+    elif context.sandboxes and any(within(form, context.sandboxes) for form in address_forms(address)):
         reason, why = Reason.FORBIDDEN_ADDRESS, "is on a sandbox network. No rule can allow it."
     elif (
-        kind is Kind.PUBLIC
+        kind is AddressKind.PUBLIC
         or decision.verdict is Verdict.DENY
-        or (within(address, site.fake_addresses) and decision.host != str(address))
+        or (within(address, context.fake_addresses) and decision.host != str(address))
     ):
         return None
     elif rule is None:
@@ -50,7 +50,7 @@ def vet(decision: Decision, address: Address, port: int, site: NetworkContext) -
             Reason.PRIVATE_ADDRESS,
             "is not public. Allow the name, with that address in `resolves_to`.",
         )
-    elif rule.names(address) or (rule.host_gateway and address in site.host_gateway):
+    elif rule.names(address) or (rule.host_gateway and address in context.host_gateway):
         return None
     else:
         reason = Reason.PRIVATE_ADDRESS

@@ -12,7 +12,7 @@ from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.review.probes import Probe, Probes
 from egressgate.proxy.review.samples import TooIntricate
-from egressgate.proxy.review.shifts import EVERYWHERE, Direction, VerdictChange, shifts
+from egressgate.proxy.review.verdict_changes import EVERYWHERE, Direction, VerdictChange, verdict_changes
 
 _UNDECIDED = VerdictChange(
     Direction.WIDER, "undecided", "has too many overlapping patterns to compare, so review it by hand"
@@ -91,7 +91,7 @@ class _Comparison:
         self, probe: Probe, before: Decision, after: Decision, old: Rule | None = None, new: Rule | None = None
     ) -> Iterator[Change]:
         """`old` and `new` are what the asker's token is narrowed to, under each policy."""
-        yield from (Change(shift, probe, before, after) for shift in shifts(before, after))
+        yield from (Change(shift, probe, before, after) for shift in verdict_changes(before, after))
         were, are = (set(answer.matched.resolves_to if answer.matched else ()) for answer in (before, after))
         if before.verdict.openness and after.verdict.openness and were != are:
             for address in (
@@ -99,7 +99,9 @@ class _Comparison:
             ):
                 there = replace(probe, address=address)
                 answers = there.put_to(self._old, self._now, old), there.put_to(self._new, self._now, new)
-                yield from (Change(shift, there, *answers) for shift in shifts(*answers) if shift.kind == "addresses")
+                yield from (
+                    Change(shift, there, *answers) for shift in verdict_changes(*answers) if shift.kind == "addresses"
+                )
 
     def _for_narrowed_tokens(self, probe: Probe, after: Decision) -> Iterator[Change]:
         """A twin that never comes first still serves a token that is narrowed to it."""

@@ -10,12 +10,12 @@ from egressgate.proxy.common.text import printable
 _LONGEST_COMMENT = 400
 
 
-class Item(Struct):
+class DraftRule(Struct):
     rule: dict[str, object]
     comment: str = ""
 
 
-class Aside(Struct):
+class Note(Struct):
     """What is left out of the rules, or not taken as it was."""
 
     what: str
@@ -25,9 +25,9 @@ class Aside(Struct):
 
 class Draft(Struct):
     title: str
-    allow: list[Item] = field(default_factory=list)
-    deny_explicit: list[Item] = field(default_factory=list)
-    asides: list[Aside] = field(default_factory=list)
+    allow: list[DraftRule] = field(default_factory=list)
+    deny_explicit: list[DraftRule] = field(default_factory=list)
+    asides: list[Note] = field(default_factory=list)
 
     def __str__(self) -> str:
         return "".join(f"{line}\n" for line in self._lines())

@@ -10,7 +10,7 @@ from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.load.files import Files
 
 
-class Committed(Files):
+class CommittedFiles(Files):
     def __init__(self, ref: str, policy: Path) -> None:
         self._folder = policy.parent if policy.is_absolute() else Path()
         up = self._git("rev-parse", "--show-cdup").decode().strip()

@@ -11,7 +11,7 @@ from egressgate.proxy.policy.decision import Reason, Verdict
 from egressgate.proxy.policy.destination import Destination, Host, Malformed, parse_address
 from egressgate.proxy.policy.patterns import NamePattern, Pattern, parse_pattern
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.review.draft import Aside, Draft, Item, ports_key
+from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
 from egressgate.proxy.review.risks import WHY, owner_of, rented_below, risks_of
 from egressgate.proxy.review.traffic import Entry
 
@@ -66,16 +66,16 @@ def learn(
         rule = _rule(pattern, need, per_agent)
         if reason in _NOT_FOR_A_NEW_RULE:
             offered = rule | {"resolves_to": sorted(need.addresses)} if reason == Reason.PRIVATE_ADDRESS else None
-            draft.asides.append(Aside(f"{host} ({need})", _NOT_FOR_A_NEW_RULE[Reason(reason)], offered))
+            draft.asides.append(Note(f"{host} ({need})", _NOT_FOR_A_NEW_RULE[Reason(reason)], offered))
         elif why := next(_doubts(pattern, need, owners if not wildcards else Counter()), None):
-            draft.asides.append(Aside(f"{host} ({need})", why, rule))
+            draft.asides.append(Note(f"{host} ({need})", why, rule))
         else:
             safe[pattern] = need
     for pattern, need in (_with_wildcards(safe, wildcards) if wildcards else safe).items():
-        draft.allow.append(Item(_rule(pattern, need, per_agent), str(need)))
+        draft.allow.append(DraftRule(_rule(pattern, need, per_agent), str(need)))
     if unheard:
         why = f"left out, as only {_MOST_HOSTS:,} hosts are kept or a flood was recorded as counts"
-        draft.asides.append(Aside(plural(unheard, "attempt"), f"{why}. Try --agent or --since"))
+        draft.asides.append(Note(plural(unheard, "attempt"), f"{why}. Try --agent or --since"))
     return draft
 
 

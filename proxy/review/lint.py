@@ -8,7 +8,7 @@ from itertools import filterfalse
 from msgspec import Struct
 
 from egressgate.proxy.policy import agents, request_rules
-from egressgate.proxy.policy.addresses import Kind, classify
+from egressgate.proxy.policy.addresses import AddressKind, classify
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Host
 from egressgate.proxy.policy.load.problems import Problem, quoted
@@ -77,7 +77,7 @@ def _reach(policy: Policy, rule: Rule) -> Remarks:
             yield risk, f"{listed} {WHY[risk]}. Narrow the rule with `requests`, or deny that host."
     ranges = [(network, _WIDEST) for network in rule.resolves_to]
     if isinstance(host, RangePattern):
-        ranges.append((host.network, _WIDEST_PUBLIC if classify(host.network[0]) is Kind.PUBLIC else _WIDEST))
+        ranges.append((host.network, _WIDEST_PUBLIC if classify(host.network[0]) is AddressKind.PUBLIC else _WIDEST))
     for network, widest in ranges:
         if network.prefixlen < widest[network.version]:
             yield (
@@ -90,7 +90,7 @@ def _death(policy: Policy, rule: Rule) -> Remarks:
     ends = (rule.host.network[0], rule.host.network[-1]) if isinstance(rule.host, RangePattern) else ()
     if denies := _denies_of(policy, rule, rule.host):
         yield Code.DEAD_RULE, f"the deny at {denies[0].source} refuses all that this rule allows. Remove one of them."
-    elif ends and all(classify(end) is Kind.METADATA for end in ends):
+    elif ends and all(classify(end) is AddressKind.METADATA for end in ends):
         yield Code.DEAD_RULE, "link-local and metadata addresses are never dialled. Remove this rule."
     elif twins := _twins_before(policy, rule):
         message = f"rule {twins[0].id} at {twins[0].source} comes first and fits all that this one does"

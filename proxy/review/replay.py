@@ -12,8 +12,8 @@ from egressgate.proxy.policy.destination import Destination, Malformed, parse_ad
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.review.probes import Probe
-from egressgate.proxy.review.shifts import Direction, shifts
 from egressgate.proxy.review.traffic import Entry
+from egressgate.proxy.review.verdict_changes import Direction, verdict_changes
 
 _MAY_BREAK = "may be refused: its `requests` change, and the log does not have the path (--audit-paths)"
 
@@ -51,7 +51,7 @@ def replay(old: Policy, new: Policy, now: float, attempts: Iterable[Entry]) -> R
         before, after = probe.put_to(old, now), probe.put_to(new, now)
         if not (before.verdict.openness or after.verdict.openness):
             return []
-        found = [Effect(s.direction, str(to), s.summary) for s in shifts(before, after) if s.kind != "listed"]
+        found = [Effect(s.direction, str(to), s.summary) for s in verdict_changes(before, after) if s.kind != "listed"]
         # In a tunnel that was inspected, each request has a record of its own.
         is_blind = call is None and not (method in (None, "CONNECT") and before.inspect)
         if is_blind and before.passes and after.passes and _requests(after) not in (set(), _requests(before)):

@@ -12,7 +12,7 @@ from functools import cache
 from ipaddress import IPv4Address, IPv6Address
 from urllib.parse import quote
 
-from egressgate.proxy.policy.addresses import LANDMARKS, Network, address_forms
+from egressgate.proxy.policy.addresses import SPECIAL_RANGES, Network, address_forms
 from egressgate.proxy.policy.agents import ANONYMOUS, Audience
 from egressgate.proxy.policy.destination import Address
 from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, fits_segment
@@ -51,7 +51,7 @@ class Addresses:
 
     def __init__(self, networks: Iterable[Network]) -> None:
         edges: dict[int, set[int]] = {4: set(), 6: set()}
-        for network in (*networks, *LANDMARKS):
+        for network in (*networks, *SPECIAL_RANGES):
             edges[network.version] |= {int(network.network_address), int(network.broadcast_address) + 1}
         edges[6] |= {0xFFFF << 32, 1 << 48}  # IPv4 inside IPv6, which is normalised away.
         old = [IPv4Address(edge) for edge in sorted(edges[4]) if edge < 2**32]

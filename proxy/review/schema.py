@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.expectations import TEST_KEYS, VERDICTS
+from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS
 from egressgate.proxy.policy.load.loader import KEYS, SETTINGS
 from egressgate.proxy.policy.rules import Protocol
-from egressgate.proxy.policy.terms import Credential, Limits
 from egressgate.proxy.review.lint import CODES
 
 type Schema = dict[str, Any]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from egressgate.proxy.common.units import format_size, parse_duration
 from egressgate.proxy.policy.destination import Host, parse_host
-from egressgate.proxy.policy.load.document import Budget, Node, parse_document
+from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import SECRET_NAME, read_parsed
@@ -32,7 +32,7 @@ def load_sources(path: Path, files: Files = ON_DISK, *, optional: bool = False) 
     try:
         if len(data := files.read(path, MAX_SIZE + 1)) > MAX_SIZE:
             raise ParseError(None, f"the secrets file is larger than {format_size(MAX_SIZE)}. Is this the right file?")
-        document = parse_document(decode_text(data), Budget(100_000))
+        document = parse_document(decode_text(data), ValueCounter(100_000))
         section = read_mapping(document, "the secrets file", ["secrets"]).get("secrets", document)
         if not isinstance(section.value, dict):
             raise ParseError(section.line, "under `secrets:` go names, each with `env`, `file` or `command`.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from egressgate.proxy.policy.terms import Rate
+from egressgate.proxy.policy.limits import Rate
 from egressgate.proxy.store.table import Table
 from egressgate.proxy.store.writer import Writer
 

@@ -17,7 +17,7 @@ _GRACE = 5
 """Seconds for which open connections outlast the store, so that its restart cuts none."""
 
 
-class Asked(Struct, frozen=True):
+class SharedApproval(Struct, frozen=True):
     """A request that waits for a person, as every replica sees it."""
 
     id: str
@@ -28,7 +28,7 @@ class Asked(Struct, frozen=True):
     refusal: str | None = None
 
 
-class Waiting(Struct, frozen=True):
+class ReplicaWaiters(Struct, frozen=True):
     """At one replica."""
 
     id: str
@@ -45,8 +45,8 @@ class SharedStore(Store):
         self._server, self.replica = database, database.replica
         self._budgets = SharedBudgets(writer, database.replica, self.catch_up)
         super().__init__(writer, None, self._budgets)
-        self.asked = Table(writer, "asked", Asked)
-        self.waiting = Table(writer, "waiting", Waiting)
+        self.asked = Table(writer, "asked", SharedApproval)
+        self.waiting = Table(writer, "waiting", ReplicaWaiters)
         self.before_trade: Callable[[], object] = lambda: None
         self.on_lost: Callable[[], object] = lambda: None
         """Called when the store has been out of reach for too long."""

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from egressgate.proxy.policy.terms import Rate
+from egressgate.proxy.policy.limits import Rate
 from egressgate.proxy.store.budgets import Budget, Budgets
 from egressgate.proxy.store.writer import Writer
 

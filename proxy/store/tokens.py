@@ -28,7 +28,7 @@ class Token(Struct, kw_only=True, omit_defaults=True):
     revoked: bool = False
 
     @property
-    def asker(self) -> Subject:
+    def subject(self) -> Subject:
         return Subject(self.agent, self.rules)
 
     def holds(self, now: float) -> bool:

@@ -27,7 +27,7 @@ type Changes = dict[Name, object]
 """The new value of each entry, or None to delete it."""
 
 
-class Overtaken(EgressError):
+class WriteConflict(EgressError):
     """An entry was changed by someone else while a change that opens access was being saved."""
 
 
@@ -163,7 +163,7 @@ class Writer:
     def _apply(self, name: Name, value: object) -> None:
         for opening in self._openings:
             if name in opening.changes:
-                opening.refusal = Overtaken("Someone else changed the same thing at the same moment.")
+                opening.refusal = WriteConflict("Someone else changed the same thing at the same moment.")
         self.tables[name[0]].apply(name[1], value)
 
 

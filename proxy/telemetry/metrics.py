@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from egressgate.proxy.gate.connection import Route
-from egressgate.proxy.policy.addresses import METADATA_NAMES, Kind, classify
+from egressgate.proxy.policy.addresses import METADATA_NAMES, AddressKind, classify
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.telemetry.collectors import AuditDisk, Expiries, Tally, Timing
@@ -102,7 +102,7 @@ def _aims_at_metadata(refusal: Decision) -> bool:
     target = refusal.address or refusal.host
     with suppress(OSError, ValueError):
         if ":" in target:
-            return classify(IPv6Address(target.strip("[]"))) is Kind.METADATA
+            return classify(IPv6Address(target.strip("[]"))) is AddressKind.METADATA
         if target[:1].isdigit():  # inet_aton also reads the integer, octal and hex spellings that disguise an address.
-            return classify(IPv4Address(socket.inet_aton(target.removesuffix(".")))) is Kind.METADATA
+            return classify(IPv4Address(socket.inet_aton(target.removesuffix(".")))) is AddressKind.METADATA
     return refusal.host in METADATA_NAMES

@@ -46,7 +46,7 @@ class Entry(Struct, frozen=True):
     node: Node
 
 
-class Budget:
+class ValueCounter:
     """How many more values a policy may hold, counting each alias at its full size."""
 
     def __init__(self, values: int) -> None:
@@ -63,7 +63,7 @@ class Budget:
             )
 
 
-def parse_document(text: str, budget: Budget) -> Node:
+def parse_document(text: str, budget: ValueCounter) -> Node:
     lines = text.split("\n")
     try:
         return _Builder(yaml.parse(text, _PARSER), lines, budget).document()
@@ -74,7 +74,7 @@ def parse_document(text: str, budget: Budget) -> Node:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[yaml.Event], lines: list[str], budget: Budget) -> None:
+    def __init__(self, events: Iterator[yaml.Event], lines: list[str], budget: ValueCounter) -> None:
         self._events = events
         self._lines = lines
         self._budget = budget

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from egressgate.proxy.policy.agents import Audience, parse_agent_pattern
+from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.limits import Limits, parse_rate
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.problems import ParseError, quoted
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
 from egressgate.proxy.policy.request_rules import RequestPattern, parse_request_pattern
-from egressgate.proxy.policy.terms import Credential, Limits, parse_rate
 
 SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _HEADER = re.compile(r"[A-Za-z0-9_-]{1,64}")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.expectations import Expectation, read_test
-from egressgate.proxy.policy.load.document import Budget, Node, parse_document
+from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.entries import read_allow, read_deny
 from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
@@ -79,7 +79,7 @@ class _Load:
         self._files = files
         self._max_size = max_size
         self._size = 0
-        self._budget = Budget(max_values)
+        self._budget = ValueCounter(max_values)
         self._before_read = before_read
         self._problems: list[Problem] = []
         self._loaded: set[tuple[str, Audience]] = set()
@@ -214,7 +214,7 @@ class _Load:
             ) from None
 
 
-def _parse_file(file: str, data: bytes, audience: Audience, included: bool, budget: Budget) -> _Parsed:
+def _parse_file(file: str, data: bytes, audience: Audience, included: bool, budget: ValueCounter) -> _Parsed:
     before, problems = budget.spent, []
     fields = _egress_section(parse_document(decode_text(data), budget), included)
 

@@ -16,7 +16,7 @@ from egressgate.proxy.policy.load.files import ON_DISK
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.review.draft import Draft
 from egressgate.proxy.review.imports import lists, locks, smokescreen
-from egressgate.proxy.review.imports.wishes import Found, ImportedRule, translate
+from egressgate.proxy.review.imports.translate import Found, ImportedRule, translate
 
 _MAX_SIZE = 2**26
 _HOST_LINE = re.compile(r"""\s*["']?(acl .*|!?(\w+://)?[^\s.:"']*[.:]\S+)\s*(#.*)?""")

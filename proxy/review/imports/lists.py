@@ -11,8 +11,8 @@ from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.targets import parse_url
-from egressgate.proxy.review.draft import Aside
-from egressgate.proxy.review.imports.wishes import Found, ImportedRule
+from egressgate.proxy.review.draft import Note
+from egressgate.proxy.review.imports.translate import Found, ImportedRule
 
 
 def read_list(text: str) -> Iterator[Found]:
@@ -54,10 +54,10 @@ def read_workflow(text: str) -> Iterator[Found]:
         try:
             agent = parse_agent(job) if differ else None
         except ValueError as error:
-            yield Aside(f"job {job}", f"dropped: {error}")
+            yield Note(f"job {job}", f"dropped: {error}")
             continue
         if agent and entries:
-            yield Aside(f"job {job}", "narrowed to the agent of that name, since the jobs' lists differ")
+            yield Note(f"job {job}", "narrowed to the agent of that name, since the jobs' lists differ")
         yield from (ImportedRule(entry, f"line {number}", agent=agent) for number, entry in entries)
 
 

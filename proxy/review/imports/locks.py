@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.destination import join_authority
-from egressgate.proxy.review.draft import Aside
-from egressgate.proxy.review.imports.wishes import Found, ImportedRule
+from egressgate.proxy.review.draft import Note
+from egressgate.proxy.review.imports.translate import Found, ImportedRule
 
 _PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418}
 
@@ -47,4 +47,4 @@ def _hosts(urls: Iterator[str]) -> Iterator[Found]:
             unread += 1
     yield from (ImportedRule(place, plural(count, "URL")) for place, count in places.items())
     if unread:
-        yield Aside(plural(unread, "source"), "dropped: not an http, https, ssh or git URL with a plain host")
+        yield Note(plural(unread, "source"), "dropped: not an http, https, ssh or git URL with a plain host")

@@ -5,20 +5,20 @@ from contextlib import suppress
 
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import Malformed
-from egressgate.proxy.policy.load.document import Budget, Node, parse_document
+from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.loader import MAX_VALUES
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
 from egressgate.proxy.policy.patterns import Pattern, covers, parse_pattern
-from egressgate.proxy.review.draft import Aside
-from egressgate.proxy.review.imports.wishes import Found, ImportedRule
+from egressgate.proxy.review.draft import Note
+from egressgate.proxy.review.imports.translate import Found, ImportedRule
 
 _KEYS = ("version", "services", "default", "global_allow_list", "global_deny_list")
 _UNDERSTOOD = ("name", "project", "action", "allowed_domains")
 
 
 def read_acl(text: str) -> Iterator[Found]:
-    acl = read_mapping(parse_document(text, Budget(MAX_VALUES)), "a Smokescreen ACL", _KEYS)
+    acl = read_mapping(parse_document(text, ValueCounter(MAX_VALUES)), "a Smokescreen ACL", _KEYS)
     for_all = list(_wishes(acl.get("global_allow_list")))
     yield from for_all
     yield from _wishes(acl.get("global_deny_list"), deny=True)
@@ -28,7 +28,7 @@ def read_acl(text: str) -> Iterator[Found]:
         try:
             agent = parse_agent(read_text(service.get("name", Node(node.line, None)), "name"))
         except ValueError as error:
-            yield Aside(f"line {node.line}, this service", f"dropped: {error}")
+            yield Note(f"line {node.line}, this service", f"dropped: {error}")
             continue
         own = list(_wishes(service.get("allowed_domains"), agent=agent))
         reach[agent] = [pattern for wish in (*own, *for_all) if (pattern := _pattern(wish))]
@@ -39,7 +39,7 @@ def read_acl(text: str) -> Iterator[Found]:
         yield from _remarks(default, f"line {acl['default'].line}, the default")
         for wish in _wishes(default.get("allowed_domains")):
             if _pattern(wish) is None:
-                yield Aside(str(wish), "dropped: it is not a name or a wildcard")
+                yield Note(str(wish), "dropped: it is not a name or a wildcard")
                 continue
             yield wish
             # There the default is only for those who have no service. Here a rule without `agents` is for all.
@@ -66,8 +66,8 @@ def _pattern(wish: ImportedRule) -> Pattern | None:
     return None
 
 
-def _remarks(service: dict[str, Node], what: str) -> Iterator[Aside]:
+def _remarks(service: dict[str, Node], what: str) -> Iterator[Note]:
     if (action := service["action"].value if "action" in service else "enforce") != "enforce":
-        yield Aside(what, f"narrowed: `action: {action}` lets unlisted hosts through, and here only its list passes")
+        yield Note(what, f"narrowed: `action: {action}` lets unlisted hosts through, and here only its list passes")
     for key in sorted(service.keys() - _UNDERSTOOD):
-        yield Aside(what, f"dropped `{key}`, which has no equivalent")
+        yield Note(what, f"dropped `{key}`, which has no equivalent")

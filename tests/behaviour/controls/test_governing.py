@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.sandbox.governors import learn_protection
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
-from egressgate.netpolicy.sandbox.users import User
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
 from tests.lab.origins import Handler

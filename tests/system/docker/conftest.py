@@ -10,9 +10,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
 from egressgate.netpolicy.firewall.firewall import Firewall
-from egressgate.netpolicy.network import find_network
 from tests.lab import image
 from tests.lab.dns import Dns
 from tests.lab.engine import USER, Engine

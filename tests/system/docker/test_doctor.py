@@ -11,8 +11,8 @@ from socketserver import UnixStreamServer
 
 import pytest
 
-from egressgate.netpolicy.compose import Compose
-from egressgate.netpolicy.findings import Unfit
+from egressgate.netpolicy.docker.compose import Compose
+from egressgate.netpolicy.findings import CheckFailed
 from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
 from tests.lab.engine import USER
 from tests.lab.needs import unavailable
@@ -148,7 +148,7 @@ def test_a_compose_that_cannot_start_the_stack_is_named(tmp_path, monkeypatch, s
     (tmp_path / "docker-compose").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "docker-compose").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(Unfit, match=words):
+    with pytest.raises(CheckFailed, match=words):
         Compose.find()
 
 

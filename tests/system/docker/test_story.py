@@ -4,7 +4,7 @@ import json
 import subprocess
 from contextlib import closing
 
-from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.docker.network import find_network
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import BIN, policy_text
 from tests.lab.waiting import eventually

@@ -9,13 +9,13 @@ from contextlib import closing
 import docker
 import pytest
 
-from egressgate.netpolicy import image
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker import image
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
-from egressgate.netpolicy.network import find_network
 from egressgate.netpolicy.stack import _await_guard
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Drift, GuardReport, Kind
+from egressgate.proxy.common.guard_reports import Drift, DriftKind, GuardReport
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import ROOT, policy_text
 from tests.lab.waiting import eventually
@@ -123,7 +123,7 @@ def test_a_guard_that_finds_no_br_netfilter_is_believed_at_once(unguarded):
     """Where the engine's kernel cannot be asked beforehand, this is how `up` learns of it."""
     client, admin = unguarded.engine.client, Deployment.find().admin
     fence = find_network(client, "egressgate").fence
-    drift = Drift(Kind.BRIDGE_FILTERING_OFF, f"br_netfilter is not loaded: run `{LOAD_MODULE}`")
+    drift = Drift(DriftKind.BRIDGE_FILTERING_OFF, f"br_netfilter is not loaded: run `{LOAD_MODULE}`")
     admin.call("POST", "firewall", GuardReport(fence.bridge, fence.proxy, [drift], [], 0))
     with pytest.raises(SetupError, match="modprobe br_netfilter"):
         _await_guard(client, "egressgate", fence, admin)

@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 import pytest
 from docker.types import IPAMConfig, IPAMPool
 
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.network import find_network
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.sandbox import container, hardening
 from egressgate.netpolicy.verify import canaries, confinement, launch
 from egressgate.netpolicy.verify.confinement import check_confinement
-from egressgate.netpolicy.verify.reach import check_reach
+from egressgate.netpolicy.verify.reachability import check_reach
 from tests.lab.image import BASE
 from tests.lab.namespaces import sh
 from tests.lab.process import policy_text

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from egressgate.netpolicy import installer
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker import installer
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
 from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
 from egressgate.netpolicy.firewall.restore import Restore

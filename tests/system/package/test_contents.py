@@ -10,7 +10,7 @@ from importlib.metadata import PathDistribution, packages_distributions
 from zipfile import ZipFile
 
 import egressgate
-from egressgate.netpolicy import image
+from egressgate.netpolicy.docker import image
 from tests.lab.process import ROOT
 from tests.system.package.installing import PACKAGES, build, succeed
 

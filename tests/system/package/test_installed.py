@@ -36,7 +36,10 @@ def test_it_knows_its_version_and_its_own_files(from_wheel, tmp_path):
     addon = Path(succeed(from_wheel.command, "addon-path", cwd=tmp_path).strip())
     assert (addon.is_relative_to(from_wheel.site), addon.is_file()) == (True, True)
     data = succeed(
-        from_wheel.python, "-c", "from egressgate.netpolicy.shipped import *; print(shipped('compose'))", cwd=tmp_path
+        from_wheel.python,
+        "-c",
+        "from egressgate.netpolicy.package_data import *; print(data_path('compose'))",
+        cwd=tmp_path,
     )
     assert Path(data.strip()) == from_wheel.site / "netpolicy/data/compose"
 

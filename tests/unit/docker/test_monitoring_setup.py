@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
-from egressgate.netpolicy import dashboards
-from egressgate.netpolicy.sandbox.users import User
+from egressgate.netpolicy.docker import dashboards
+from egressgate.netpolicy.docker.users import User
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
 from tests.lab.process import ROOT, egressgate, policy_text

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from egressgate.netpolicy.upgrade import narrow_guard_mount
+from egressgate.netpolicy.docker.upgrade import narrow_guard_mount
 from egressgate.proxy.common.errors import SetupError
 from tests.lab.process import ROOT
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from egressgate.netpolicy.docker.users import unprivileged_user
 from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
 from egressgate.netpolicy.sandbox.protection import Protection
-from egressgate.netpolicy.sandbox.users import unprivileged_user
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from egressgate.netpolicy import subnets
+from egressgate.netpolicy.docker import subnets
 from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.proxy.common.guard_reports import Drift, DriftKind
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.settings import Endpoint, parse_endpoint
 
@@ -53,7 +53,9 @@ class Network(Struct, frozen=True, kw_only=True):
 
     @property
     def drift(self) -> list[Drift]:
-        return [] if self.internal else [Drift(Kind.NETWORK_OPEN, f"the Docker network {self.name} is not internal")]
+        return (
+            [] if self.internal else [Drift(DriftKind.NETWORK_OPEN, f"the Docker network {self.name} is not internal")]
+        )
 
 
 def parse_name(name: str) -> str:

@@ -9,11 +9,11 @@ from contextlib import ExitStack, suppress
 
 import docker
 
+from egressgate.netpolicy.docker.members import members
+from egressgate.netpolicy.docker.network import Network, create_network, remove_if_ours
 from egressgate.netpolicy.firewall.backend import Backend
 from egressgate.netpolicy.firewall.firewall import Firewall, Survey, families, remove_rules
 from egressgate.netpolicy.firewall.rules import Family, Fence, chain_name, hook
-from egressgate.netpolicy.members import members
-from egressgate.netpolicy.network import Network, create_network, remove_if_ours
 from egressgate.proxy.common.errors import SetupError
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import docker
 import msgspec
 
-from egressgate.netpolicy.admin import AdminClient, NotFound, NotListening
-from egressgate.netpolicy.composition import FILES
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.admin_client import AdminClient, NotFound, NotListening
+from egressgate.netpolicy.docker.compose_files import FILES
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.protection import Protection
 from egressgate.proxy.common.errors import EgressError, SetupError
-from egressgate.proxy.common.governing import Governing, Kind, Trace, this_machine, trace, trace_state
+from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.server.settings import Endpoint
 
@@ -150,4 +150,4 @@ def _this_folder(deployment: Deployment) -> Iterator[Trace]:
     if trace(deployment.state.admin_token).exists:
         yield from trace_state(deployment.state.path)
     if token_file := deployment.settings.admin_token_file:
-        yield trace(token_file, Kind.SECRET)
+        yield trace(token_file, FileKind.SECRET)

@@ -9,10 +9,10 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
-from egressgate.netpolicy.composition import COMPOSE_FILE, FILES, read_services
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.sandbox.users import User
-from egressgate.netpolicy.shipped import shipped
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES, read_services
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, ensure_secret
 from egressgate.proxy.server.settings import Endpoint
@@ -22,7 +22,7 @@ GRAFANA = "egressgate-grafana"
 SERVICES = (PROMETHEUS, GRAFANA)
 IF_PORT_IS_TAKEN = "If a port is taken, choose another with EGRESSGATE_PROMETHEUS_PORT or EGRESSGATE_GRAFANA_PORT."
 _READY_PATHS = {PROMETHEUS: "/-/ready", GRAFANA: "/api/health"}
-_SHIPPED = shipped("compose/monitoring")
+_SHIPPED = data_path("compose/monitoring")
 _CONFIG = "monitoring/config"
 _SHORTEST_PASSWORD = 16
 

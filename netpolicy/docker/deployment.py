@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from egressgate.netpolicy.admin import AdminClient
-from egressgate.netpolicy.composition import COMPOSE_FILE, Stack, find_compose_file, read_stack
-from egressgate.netpolicy.network import DEFAULT_NAME
+from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, find_compose_file, read_stack
+from egressgate.netpolicy.docker.network import DEFAULT_NAME
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.settings import Endpoint, Settings, parse_endpoint

@@ -11,7 +11,7 @@ MAX_AGE = 5.0
 type Count = Annotated[int, Meta(ge=0)]
 
 
-class Kind(StrEnum):
+class DriftKind(StrEnum):
     RULES_MISSING = auto()
     RULES_ALTERED = auto()
     NOT_FIRST = auto()
@@ -27,7 +27,7 @@ class Kind(StrEnum):
 class Drift(Struct, frozen=True):
     """One way in which containment is not as it should be."""
 
-    kind: Kind
+    kind: DriftKind
     detail: Annotated[str, Meta(max_length=2000)]
 
 
@@ -48,6 +48,6 @@ class GuardReport(Struct, frozen=True):
     """Packets dropped since then."""
 
 
-class HeardReport(Struct, frozen=True):
+class ReceivedReport(Struct, frozen=True):
     report: GuardReport
     age: float

@@ -9,18 +9,18 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from egressgate.netpolicy.admin import AdminClient
-from egressgate.netpolicy.doors import with_doors, with_doors_of
+from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.firewall.firewall import Firewall, Survey
 from egressgate.netpolicy.firewall.rules import Family
+from egressgate.netpolicy.firewall.transparent_ports import with_reported_ports, with_transparent_ports
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import MAX_AGE, Drift, DriftEvent, GuardReport, Kind
+from egressgate.proxy.common.guard_reports import MAX_AGE, Drift, DriftEvent, DriftKind, GuardReport
 
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.5
 _MOST_UNREPORTED = 1000
-_MENDED_BY_INSTALLING = (Kind.RULES_MISSING, Kind.BRIDGE_FILTERING_OFF)
+_MENDED_BY_INSTALLING = (DriftKind.RULES_MISSING, DriftKind.BRIDGE_FILTERING_OFF)
 
 
 class Guard:
@@ -45,8 +45,8 @@ class Guard:
     def run(self, stop: threading.Event) -> None:
         logger.info("Guarding %s with %s.", self._firewall.fence.bridge, self._firewall.backend.name)
         with suppress(SetupError):  # The rules of a guard before this one may have doors, and be right.
-            if any(drift.kind is Kind.RULES_ALTERED for drift in self._firewall.survey().drift):
-                self._firewall.fence = self._wanted = with_doors(self._fixed, self._admin)
+            if any(drift.kind is DriftKind.RULES_ALTERED for drift in self._firewall.survey().drift):
+                self._firewall.fence = self._wanted = with_transparent_ports(self._fixed, self._admin)
         self._check(first=True)
         threading.Thread(target=self._keep_reporting, args=(stop,), daemon=True).start()
         while not stop.wait(INTERVAL):
@@ -69,7 +69,7 @@ class Guard:
                 logger.info("Installed the rules.")  # On a new bridge, or after a boot, nothing has drifted.
                 found = [drift for drift in found if drift.kind not in _MENDED_BY_INSTALLING]
         except SetupError as error:
-            left = [*found, Drift(Kind.UNKNOWN, str(error))]
+            left = [*found, Drift(DriftKind.UNKNOWN, str(error))]
         self._note([drift for drift in found if drift not in left], repaired=True)
         self._note([drift for drift in left if drift not in self._drift], repaired=False)
         self._drift, self._checked_at = left, time.monotonic()
@@ -96,7 +96,7 @@ class Guard:
             try:
                 known, of_sandboxes = of_sandboxes, self._sandboxes()
             except SetupError as error:
-                known, of_sandboxes = of_sandboxes, [Drift(Kind.UNKNOWN, str(error))]
+                known, of_sandboxes = of_sandboxes, [Drift(DriftKind.UNKNOWN, str(error))]
             self._note([drift for drift in of_sandboxes if drift not in known], repaired=False)
             try:
                 self._report(of_sandboxes)
@@ -113,7 +113,7 @@ class Guard:
         fence, drift = self._firewall.fence, self._drift + of_sandboxes
         with self._lock:
             report = GuardReport(fence.bridge, fence.proxy, drift, list(self._sightings), self._dropped)
-        self._wanted = with_doors_of(self._fixed, self._admin.call("POST", "firewall", report))
+        self._wanted = with_reported_ports(self._fixed, self._admin.call("POST", "firewall", report))
         with self._lock:
             self._dropped -= report.dropped
             for _ in range(min(len(report.sightings), len(self._sightings))):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.limits import Rate
 from egressgate.proxy.policy.rules import Protocol
 from egressgate.proxy.policy.stripping import fold_name
-from egressgate.proxy.policy.terms import Credential, Rate
 
 
 class Direction(StrEnum):
@@ -42,7 +43,7 @@ _REPORT_MODE = ("report_mode", "report mode lets unlisted names through", "unlis
 _DEFAULT_ASK = ("default_ask", "anything unlisted can be approved", "what is unlisted can no longer be approved")
 
 
-def shifts(before: Decision, after: Decision) -> Iterator[VerdictChange]:
+def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     was, now = before.verdict.openness, after.verdict.openness
     if was != now:
         closed, opened = (before, after) if was < now else (after, before)

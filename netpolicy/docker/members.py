@@ -6,8 +6,8 @@ from typing import Any
 
 import docker
 
-from egressgate.netpolicy.network import Network
-from egressgate.proxy.common.reports import Drift, Kind
+from egressgate.netpolicy.docker.network import Network
+from egressgate.proxy.common.guard_reports import Drift, DriftKind
 
 # NET_RAW can forge addresses and answer ARP in the proxy's name. NET_ADMIN can take its address.
 _DANGEROUS = ("NET_RAW", "NET_ADMIN")
@@ -34,15 +34,15 @@ def sandbox_drift(client: docker.DockerClient, network: Network) -> list[Drift]:
 def _drift_of(sandbox: Any, network: Network) -> Iterator[Drift]:
     config, networks = sandbox.attrs["HostConfig"], _networks(sandbox)
     if others := sorted(networks.keys() - {network.name}):
-        yield Drift(Kind.SECOND_NETWORK, f"{sandbox.name} is also on {', '.join(others)}: disconnect it")
+        yield Drift(DriftKind.SECOND_NETWORK, f"{sandbox.name} is also on {', '.join(others)}: disconnect it")
     if held := [name for name in _DANGEROUS if _holds(config, name)]:
-        yield Drift(Kind.CAPABILITY, f"{sandbox.name} has {' and '.join(held)}: start it with --cap-drop ALL")
+        yield Drift(DriftKind.CAPABILITY, f"{sandbox.name} has {' and '.join(held)}: start it with --cap-drop ALL")
     # With no resolver of its own, engines before 26 pass its queries to a resolver on the host's loopback.
     resolvers = config.get("Dns") or []
     safe = resolvers and all(server == network.proxy.host or ip_address(server).is_loopback for server in resolvers)
     if networks and not safe:
         yield Drift(
-            Kind.RESOLVER, f"{sandbox.name} does not use the DNS stub: start it with --dns {network.proxy.host}"
+            DriftKind.RESOLVER, f"{sandbox.name} does not use the DNS stub: start it with --dns {network.proxy.host}"
         )
 
 

@@ -10,7 +10,7 @@ import yaml
 from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, Kit
 
 
-class Form(StrEnum):
+class KitFormat(StrEnum):
     SHELL = auto()
     DOTENV = auto()
     COMPOSE = auto()
@@ -19,23 +19,23 @@ class Form(StrEnum):
     SSH = auto()
 
 
-def render(kit: Kit, form: Form, folder: Path) -> str:
+def render(kit: Kit, form: KitFormat, folder: Path) -> str:
     """`folder` is where the kit's files are on this machine."""
     match form:
-        case Form.SHELL:
+        case KitFormat.SHELL:
             return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in kit.variables.items())
-        case Form.DOTENV:  # Unquoted, because `docker run --env-file` would keep the quotes.
+        case KitFormat.DOTENV:  # Unquoted, because `docker run --env-file` would keep the quotes.
             return "".join(f"{name}={value}\n" for name, value in kit.variables.items())
-        case Form.COMPOSE:
+        case KitFormat.COMPOSE:
             mounts = {folder.absolute(): kit.folder, folder.absolute() / APT_FILE: APT_MOUNT_POINT}
             volumes = [
                 {"type": "bind", "source": str(source).replace("$", "$$"), "target": str(target), "read_only": True}
                 for source, target in mounts.items()
             ]
             return yaml.safe_dump({"environment": kit.variables, "volumes": volumes}, sort_keys=False, width=1000)
-        case Form.JSON:
+        case KitFormat.JSON:
             return json.dumps(kit.variables) + "\n"
-        case Form.APT:
+        case KitFormat.APT:
             return kit.apt_conf
-        case Form.SSH:
+        case KitFormat.SSH:
             return kit.ssh_config

@@ -2,24 +2,26 @@
 
 import msgspec
 
-from egressgate.netpolicy.admin import AdminClient
-from egressgate.netpolicy.doors import with_doors
+from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
 from egressgate.netpolicy.firewall.bridge import find_bridge
 from egressgate.netpolicy.firewall.firewall import Firewall
 from egressgate.netpolicy.firewall.rules import Fence
-from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.reports import MAX_AGE, Drift, HeardReport, Kind
+from egressgate.proxy.common.guard_reports import MAX_AGE, Drift, DriftKind, ReceivedReport
 
 
 def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
     # Root may not see the bridge either: on Docker Desktop it is inside a virtual machine.
     if not tools.is_privileged() or not find_bridge(fence.bridge):
         return reported_drift(fence, admin)
-    seen = Firewall(with_doors(fence, admin), choose_backend(tables)).survey().drift
-    if seen and all(drift.kind is Kind.UNKNOWN for drift in seen):  # The guard's iptables may be able to show more.
+    seen = Firewall(with_transparent_ports(fence, admin), choose_backend(tables)).survey().drift
+    if seen and all(
+        drift.kind is DriftKind.UNKNOWN for drift in seen
+    ):  # The guard's iptables may be able to show more.
         reported = reported_drift(fence, admin)
         return seen + reported if reported else []
     return seen
@@ -28,18 +30,18 @@ def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUT
 def reported_drift(fence: Fence, admin: AdminClient) -> list[Drift]:
     """Return the drift in the guard's last report. If there is no fresh report, that is drift too."""
     try:
-        heard = msgspec.convert(admin.get("firewall")["guards"], list[HeardReport])
+        heard = msgspec.convert(admin.get("firewall")["guards"], list[ReceivedReport])
     except SetupError as error:
         return [
             Drift(
-                Kind.UNKNOWN,
+                DriftKind.UNKNOWN,
                 f"the rules for {fence.bridge} cannot be seen from here, and no guard vouches for them. {error}",
             )
         ]
     for guard in heard:
         if (guard.report.bridge, guard.report.proxy) == (fence.bridge, fence.proxy) and guard.age < MAX_AGE:
             return guard.report.drift
-    return [Drift(Kind.UNKNOWN, f"no guard has reported on {fence.bridge} in the last {MAX_AGE:g} s")]
+    return [Drift(DriftKind.UNKNOWN, f"no guard has reported on {fence.bridge} in the last {MAX_AGE:g} s")]
 
 
 def network_drift(network: Network, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from egressgate.netpolicy.composition import GUARD
+from egressgate.netpolicy.docker.compose_files import GUARD
 from egressgate.proxy.common.errors import SetupError
 
 _STATE, _FOLDER = "/state", "/guard"

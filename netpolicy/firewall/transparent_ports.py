@@ -3,22 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from egressgate.netpolicy.admin import AdminClient
+from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.firewall.rules import Fence
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.settings import parse_endpoint
 
 
-def with_doors_of(fence: Fence, answer: Mapping[str, Any]) -> Fence:
+def with_reported_ports(fence: Fence, answer: Mapping[str, Any]) -> Fence:
     """`answer` is from the admin API's `firewall` route."""
     doors = ((parse_address(host), port) for host, port in map(parse_endpoint, answer.get("doors", ())))
     return fence.with_doors(port for address, port in doors if address == fence.address or address.is_unspecified)
 
 
-def with_doors(fence: Fence, admin: AdminClient) -> Fence:
+def with_transparent_ports(fence: Fence, admin: AdminClient) -> Fence:
     """With no proxy to ask, there are none."""
     try:
-        return with_doors_of(fence, admin.get("firewall"))
+        return with_reported_ports(fence, admin.get("firewall"))
     except SetupError:
         return fence

@@ -5,12 +5,12 @@ from string import Template
 
 from egressgate.netpolicy.firewall.backend import Tables
 from egressgate.netpolicy.firewall.rules import Fence
-from egressgate.netpolicy.shipped import shipped
+from egressgate.netpolicy.package_data import data_path
 
 
 def render_unit(fence: Fence, tables: Tables) -> str:
     python = sys.executable.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("$", "$$")
     ports = "".join(f" --port {door}" for door in sorted(fence.doors))
     flags = f"--bridge {fence.bridge} --proxy {fence.proxy}{' --dns' * fence.dns}{ports} --tables {tables}"
-    template = Template(shipped("compose/egressgate-firewall.service").read_text())
+    template = Template(data_path("compose/egressgate-firewall.service").read_text())
     return template.substitute(bridge=fence.bridge, python=python, flags=flags)

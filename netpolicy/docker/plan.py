@@ -6,10 +6,10 @@ from pathlib import Path
 
 import docker
 
-from egressgate.netpolicy import engine, network, subnets
-from egressgate.netpolicy.composition import COMPOSE_FILE, Stack, render_files
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.sandbox.users import User, unprivileged_user
+from egressgate.netpolicy.docker import engine, network, subnets
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, render_files
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.users import User, unprivileged_user
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.policy.destination import parse_address

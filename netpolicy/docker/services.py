@@ -7,8 +7,8 @@ from typing import Any
 
 import docker
 
-from egressgate.netpolicy.composition import GUARD
-from egressgate.netpolicy.deployment import Deployment
+from egressgate.netpolicy.docker.compose_files import GUARD
+from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 
 STACK_LABEL = "egressgate.stack"

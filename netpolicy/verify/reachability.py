@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import docker
 
-from egressgate.netpolicy.admin import AdminClient
-from egressgate.netpolicy.network import Network
+from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.verify.canaries import Trial
 from egressgate.netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, Knocks, leaks_dns
 from egressgate.netpolicy.verify.rows import Row

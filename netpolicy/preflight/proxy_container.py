@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Self
 import yaml
 
 from egressgate.netpolicy.clients.discovery import kit_folder
-from egressgate.netpolicy.compose import Compose
-from egressgate.netpolicy.composition import COMPOSE_FILE, PROXY, SETTINGS_FILE, Stack
-from egressgate.netpolicy.deployment import Deployment
-from egressgate.netpolicy.image import IMAGE
-from egressgate.netpolicy.plan import compose_arguments, plan_files
-from egressgate.netpolicy.sandbox.users import User
+from egressgate.netpolicy.docker.compose import Compose
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, PROXY, SETTINGS_FILE, Stack
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.image import IMAGE
+from egressgate.netpolicy.docker.plan import compose_arguments, plan_files
+from egressgate.netpolicy.docker.users import User
 from egressgate.proxy.server.settings import SPECS, Settings, variable
 
 _MOST_LINKS = 40

@@ -12,7 +12,7 @@ import requests
 from docker.context import ContextAPI
 from docker.types import Mount
 
-from egressgate.netpolicy.findings import Unfit
+from egressgate.netpolicy.findings import CheckFailed
 from egressgate.proxy.common.errors import SetupError
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
@@ -73,17 +73,17 @@ def _connect() -> docker.DockerClient:
         client = docker.DockerClient(host, timeout=120)
     except docker.errors.DockerException as error:
         if "Permission denied" in str(error):
-            raise Unfit(
+            raise CheckFailed(
                 f"You may not use Docker at {host}. Use sudo, or join the docker group and log in again.",
                 'sudo usermod -aG docker "$USER"',
             ) from None
-        raise Unfit(
+        raise CheckFailed(
             f"No Docker engine answers at {host}. Install or start Docker, or set DOCKER_HOST.",
             "sudo systemctl enable --now docker" if host == _DEFAULT_HOST and shutil.which("dockerd") else None,
         ) from None
     if any("name=rootless" in option for option in client.info().get("SecurityOptions") or ()):
         client.close()
-        raise Unfit(
+        raise CheckFailed(
             "This Docker engine is rootless: its bridges are out of the firewall's reach, so rules would protect "
             "nothing. Use an engine that runs as root.",
             f"export DOCKER_HOST={_DEFAULT_HOST}" if host != _DEFAULT_HOST else None,

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import yaml
 
-from egressgate.netpolicy import engine
-from egressgate.netpolicy.findings import Unfit
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.findings import CheckFailed
 from egressgate.proxy.common.errors import SetupError
 
 _OLDEST = (1, 28)  # The first with profiles.
@@ -30,11 +30,13 @@ class Compose:
                 continue
             found = cls(command, version)
             if "podman" in version:
-                raise Unfit(f"`{found}` is podman-compose, not Docker Compose.", _install_command())
+                raise CheckFailed(f"`{found}` is podman-compose, not Docker Compose.", _install_command())
             if found._number and found._number < _OLDEST:
-                raise Unfit(f"Docker Compose {version} is too old: the stack needs 1.28 or later.", _install_command())
+                raise CheckFailed(
+                    f"Docker Compose {version} is too old: the stack needs 1.28 or later.", _install_command()
+                )
             return found
-        raise Unfit("Docker Compose is not installed. Install its plugin.", _install_command())
+        raise CheckFailed("Docker Compose is not installed. Install its plugin.", _install_command())
 
     def __str__(self) -> str:
         return " ".join(self.command)

@@ -9,10 +9,10 @@ import msgspec
 import yaml
 from msgspec import Struct
 
-from egressgate.netpolicy import subnets
+from egressgate.netpolicy.docker import subnets
+from egressgate.netpolicy.docker.network import parse_name
 from egressgate.netpolicy.firewall.rules import parse_bridge
-from egressgate.netpolicy.network import parse_name
-from egressgate.netpolicy.shipped import shipped
+from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.server.settings import parse_endpoint
 
@@ -94,4 +94,4 @@ def render_files(
         value = json.dumps(values[match[1]], ensure_ascii=False)[1:-1].replace("$", "$$")  # Each stands inside quotes.
         return f"${{EGRESSGATE_USER:-{value}}}" if portable and match[1] == "USER" else value
 
-    return {name: _VARIABLE.sub(fill, shipped(f"compose/{source}").read_text()) for name, source in FILES.items()}
+    return {name: _VARIABLE.sub(fill, data_path(f"compose/{source}").read_text()) for name, source in FILES.items()}

@@ -14,7 +14,7 @@ from egressgate.proxy.policy.load.entries import read_allow, read_deny
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.patterns import Pattern, RangePattern, covers, overlap
 from egressgate.proxy.policy.rules import Rule, RuleIndex
-from egressgate.proxy.review.draft import Aside, Draft, Item, ports_key
+from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
 
 
 class ImportedRule(Struct, frozen=True):
@@ -31,13 +31,13 @@ class ImportedRule(Struct, frozen=True):
         return f"{self.where}, {recordable_host(self.text) if re.search('[@?;]|://', self.text) else self.text}"
 
 
-type Found = ImportedRule | Aside
+type Found = ImportedRule | Note
 
 
 def translate(found: Iterable[Found], title: str) -> Draft:
     draft, allows, denies = Draft(title), list[tuple[ImportedRule, Rule]](), list[tuple[ImportedRule, Rule]]()
     for each in found:
-        if isinstance(each, Aside):
+        if isinstance(each, Note):
             draft.asides.append(each)
         elif each.deny:
             denies.append((each, _as_deny(each, draft.asides)))
@@ -48,25 +48,25 @@ def translate(found: Iterable[Found], title: str) -> Draft:
             deny for other, deny in denies if other.agent in (None, wish.agent) and overlap(deny.host, rule.host)
         )
         if deny := next((deny for deny in clashes if any(map(deny.fits, rule.ports or ()))), None):
-            draft.asides.append(Aside(str(wish), f"narrowed: here the deny of {deny.host} wins over it"))
+            draft.asides.append(Note(str(wish), f"narrowed: here the deny of {deny.host} wins over it"))
     draft.allow, draft.deny_explicit = _merged(allows, inherit=True), _merged(denies, inherit=False)
     return draft
 
 
-def _as_allow(wish: ImportedRule, asides: list[Aside]) -> Rule | None:
+def _as_allow(wish: ImportedRule, asides: list[Note]) -> Rule | None:
     try:
         rule = read_allow(Node(0, wish.text), "")
         if not wish.dots and (wish.text.startswith(".") or "/" in wish.text):
             raise ParseError(0, "in that format a leading dot or a range matches nothing.")
     except ParseError as mistake:
-        asides.append(Aside(str(wish), f"dropped: {mistake}"))
+        asides.append(Note(str(wish), f"dropped: {mistake}"))
         return None
     if split_authority(wish.text)[1] is None:
-        asides.append(Aside(str(wish), "narrowed from any port to 443"))
+        asides.append(Note(str(wish), "narrowed from any port to 443"))
     return rule
 
 
-def _as_deny(wish: ImportedRule, asides: list[Aside]) -> Rule:
+def _as_deny(wish: ImportedRule, asides: list[Note]) -> Rule:
     """To drop a deny would widen the allows, so one that we cannot write covers more instead."""
     wider = (
         recordable_host(wish.text) if "*" not in wish.text else "*." + wish.text.rpartition("*")[2].partition(".")[2]
@@ -77,12 +77,12 @@ def _as_deny(wish: ImportedRule, asides: list[Aside]) -> Rule:
         except ParseError:
             continue
         if text != wish.text:
-            asides.append(Aside(str(wish), f"this deny cannot be written as it is, so it covers all of {rule.host}"))
+            asides.append(Note(str(wish), f"this deny cannot be written as it is, so it covers all of {rule.host}"))
         return rule
     raise SetupError(f"{printable(str(wish))} is a deny that cannot be read, and may not be dropped. Mend it there.")
 
 
-def _merged(wishes: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[Item]:
+def _merged(wishes: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[DraftRule]:
     """One rule for each host and set of agents. With `inherit`, it also serves the agents of the wider rules.
 
     It has to, because here a more specific rule shuts out the agents that only a wider one names.
@@ -96,7 +96,7 @@ def _merged(wishes: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[I
     for (host, port), own in agents.items():
         every = own.union(*(agents.get((wider, port), ()) for wider in _covering(index, host) if inherit))
         ports[host, frozenset([None] if None in every else every)].append(port)
-    return [Item(_rule(host, listed, names)) for (host, names), listed in ports.items()]
+    return [DraftRule(_rule(host, listed, names)) for (host, names), listed in ports.items()]
 
 
 def _covering(index: RuleIndex, host: Pattern) -> list[Pattern]:

@@ -1,31 +1,12 @@
-"""The terms on which a rule lets an agent through: a credential to add, and limits to keep."""
+"""A rule's `limits`: how many requests and uploaded bytes each agent may use in a period."""
 
-import base64
 import re
 
 from msgspec import Struct
 
 from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size
 
-PLACEHOLDER = "added-by-egressgate"
-"""The dummy value of a `placeholder` variable."""
 _PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
-
-
-class Credential(Struct, frozen=True):
-    secret: str
-    """A name in the operator's secrets file. The policy never holds a secret, nor says where one comes from."""
-    header: str = "Authorization"
-    value: str = "Bearer {secret}"
-    basic: str | None = None
-    placeholder: str | None = None
-    keep: tuple[str, ...] = ()
-    """The headers and query parameters in which the sandbox may send a credential of its own."""
-
-    def header_value(self, secret: str) -> str:
-        if self.basic is None:
-            return self.value.replace("{secret}", secret)
-        return "Basic " + base64.b64encode(f"{self.basic}:{secret}".encode()).decode()
 
 
 class Rate(Struct, frozen=True):

@@ -5,6 +5,6 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent.parent
 
 
-def shipped(name: str) -> Path:
+def data_path(name: str) -> Path:
     in_wheel = PACKAGE / "netpolicy/data" / name
     return in_wheel if in_wheel.exists() else PACKAGE.parent / name

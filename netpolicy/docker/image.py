@@ -12,7 +12,7 @@ import docker.errors
 from docker import auth
 from docker.credentials import StoreError
 
-from egressgate.netpolicy.shipped import PACKAGE, shipped
+from egressgate.netpolicy.package_data import PACKAGE, data_path
 from egressgate.proxy.common.errors import SetupError
 
 IMAGE = "egressgate:local"
@@ -75,8 +75,8 @@ def _context() -> io.BytesIO:
     context = io.BytesIO()
     # Some installers fill an environment with links into their cache, which would lead nowhere in the image.
     with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
-        archive.add(shipped("compose/Dockerfile"), "Dockerfile", filter=_for_anyone)
-        archive.add(shipped("requirements/runtime.lock"), "requirements/runtime.lock", filter=_for_anyone)
+        archive.add(data_path("compose/Dockerfile"), "Dockerfile", filter=_for_anyone)
+        archive.add(data_path("requirements/runtime.lock"), "requirements/runtime.lock", filter=_for_anyone)
         archive.add(PACKAGE, "egressgate", filter=_for_anyone)
     context.seek(0)
     return context
