@@ -1,83 +1,103 @@
-"""`make bench`. It needs root, for a network namespace and a hosts file of its own."""
+"""`make bench`. It needs root, for a network namespace and a resolver of its own. It exits 1 if a target is missed."""
 
 import argparse
 import os
-import resource
+import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import results, scale
+from bench import network, results, scale
+from bench.fairness import check_same_work
 from bench.loads import Loads
-from bench.proxies import HOST, LOAD_CORE, MITMDUMP, NO_PROXY, OURS, SQUID, TINYPROXY, Running, running
+from bench.programs import unpack_packages
+from bench.proxies import BASELINE, NO_PROXY, OURS, SQUID, Contender, Running
 from bench.results import Race
 
 _RACES = [
-    Race("tunnels", 32, "New tunnels a second", SQUID),
-    Race("bulk", 4, "Bulk transfer, GiB a second", SQUID, per=2**30),
-    Race("trips", 32, "Small round trips a second", SQUID),
-    Race("requests", 8, "Inspected requests a second", MITMDUMP),
+    Race("requests", 16, "Inspected requests a second", target=0.25, aim=0.6),
+    Race("connections", 16, "New inspected connections a second", target=1.2, aim=2),
+    Race("download", 4, "Inspected download, MiB a second", target=1.2, aim=2, per=2**20),
+    Race("tunnels", 32, "New tunnels a second, over 200 hosts", target=0.9, aim=1.5),
+    Race("bulk", 4, "Tunnelled bulk, GiB a second", target=1.15, per=2**30),
+    Race("trips", 32, "Tunnelled round trips a second", target=0.8),
 ]
-_PARTS = [*(race.work for race in _RACES), "idle", "rules", "report"]
-_PROGRAMS = ("cc", "ip", "sysctl", "taskset", "squid", "tinyproxy")
-# With no TIME_WAIT, one run cannot leave the next short of ports.
-_SET_UP = (
-    'ip link set lo up; sysctl -qw net.ipv4.tcp_max_tw_buckets=0; mount --make-rprivate /; mount --bind "$0" /etc/hosts'
-)
+_PARTS = [*(race.work for race in _RACES), "memory", "idle", "rules", "report"]
+_PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
 
-def main() -> None:
+def main() -> int:
+    given = _arguments()
+    ours = Contender(OURS, Path(__file__).parent.parent, given.prefix)
+    contenders = [ours, *([Contender(BASELINE, given.baseline)] if given.baseline else []), Contender(SQUID)]
+    races = [race for race in _RACES if race.work in given.only]
+    unpack_packages()
+    with ExitStack() as stack:
+        network.isolate(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        if "report" in given.only:  # While this process is small, since a child's peak memory starts at ours.
+            _print(scale.long_report(folder))
+        loads = Loads(folder, stack.enter_context(network.servers(folder)))
+        if races:
+            with ExitStack() as running:
+                proxies = [running.enter_context(contender.running(folder)) for contender in contenders]
+                tls = check_same_work(proxies, folder)
+                _print([f"Each proxy enforces the rule, adds the credential, and speaks {tls}."])
+                for race in races:
+                    _run(race, proxies, loads, given.rounds, given.seconds)
+            _print(results.table(races))
+            _print(results.targets(races))
+            if given.chart:
+                given.chart.write_text(results.chart(races))
+        met = [race.met for race in races]
+        if "memory" in given.only:
+            met.append(_compare_memory(contenders, loads, folder))
+        if "idle" in given.only:
+            _print(scale.idle_tunnels(ours, loads, folder))
+        if "rules" in given.only:
+            _print(scale.many_rules(ours, loads, folder, given.rounds, given.seconds))
+    return 0 if all(met) else 1
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--seconds", type=float, default=1, help="How long each proxy works in each round.")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="Another checkout, to measure in the same rounds.")
+    parser.add_argument("--prefix", type=shlex.split, default=[], help="What to put before this checkout's proxy.")
     parser.add_argument("--chart", type=Path, help="Where to write an SVG chart.")
     given = parser.parse_args()
+    if given.rounds < 1 or given.seconds <= 0:
+        parser.error("--rounds and --seconds must be more than 0")
+    if given.baseline and not (given.baseline / "egressgate/__main__.py").exists():
+        parser.error(f"{given.baseline} is not a checkout of egressgate")
     if os.geteuid() or not all(map(shutil.which, _PROGRAMS)):
         parser.error(f"run this as root, with these installed: {', '.join(_PROGRAMS)}")
-
-    with tempfile.TemporaryDirectory() as name:
-        isolate(folder := Path(name))
-        loads, races = Loads(folder), [race for race in _RACES if race.work in given.only]
-        if races:
-            _run(races, loads, folder, given.rounds, given.seconds)
-            _print(results.table(races))
-        if given.chart:
-            given.chart.write_text(results.chart(races))
-        if "report" in given.only:  # While this process is small, since a child's peak memory starts at ours.
-            _print(scale.long_report(folder))
-        if "idle" in given.only:
-            _print(scale.idle_tunnels(loads, folder))
-        if "rules" in given.only:
-            _print(scale.many_rules(loads, folder, given.rounds, given.seconds))
+    return given
 
 
-def isolate(folder: Path) -> None:
-    folder.chmod(0o1777)  # Squid gives up root.
-    (folder / "hosts").write_text(f"127.0.0.1 {HOST}\n")
-    os.unshare(os.CLONE_NEWNET | os.CLONE_NEWNS)
-    subprocess.run(["sh", "-ec", _SET_UP, folder / "hosts"], check=True)
-    os.sched_setaffinity(0, {LOAD_CORE})
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-
-
-def _run(races: list[Race], loads: Loads, folder: Path, rounds: int, seconds: float) -> None:
+def _run(race: Race, proxies: list[Running], loads: Loads, rounds: int, seconds: float) -> None:
     """Every round tries every proxy, each time starting with another. The first only warms them up."""
-    with ExitStack() as stack:
-        proxies = [stack.enter_context(running(name, folder)) for name in (OURS, SQUID, TINYPROXY, MITMDUMP)]
-        proxies.append(Running(NO_PROXY))
-        for race in races:
-            able = [each for each in proxies if race.work != "requests" or each.name not in (SQUID, TINYPROXY)]
-            race.samples = {proxy.name: [] for proxy in able}
-            for number in range(rounds + 1):
-                print(f"{race.work}: round {number} of {rounds}", end="\r", file=sys.stderr)
-                for proxy in able[number % len(able) :] + able[: number % len(able)]:
-                    sample = loads.measure(race.work, race.clients, proxy, seconds if number else seconds / 4)
-                    race.samples[proxy.name] += [sample] * bool(number)
+    ways = [*((proxy.name, proxy) for proxy in proxies), (NO_PROXY, None)]
+    race.samples = {name: [] for name, _ in ways}
+    for number in range(rounds + 1):
+        if sys.stderr.isatty():
+            print(f"{race.work}: round {number} of {rounds}\033[K", end="\r", file=sys.stderr)
+        for name, proxy in ways[number % len(ways) :] + ways[: number % len(ways)]:
+            sample = loads.measure(race.work, race.clients, proxy, seconds if number else seconds / 2)
+            race.samples[name] += [sample] * bool(number)
+
+
+def _compare_memory(contenders: list[Contender], loads: Loads, folder: Path) -> bool:
+    """Print the memory of an idle inspected connection. Return False if ours is more than the baseline's."""
+    sizes = {each.name: round(scale.idle_inspected_bytes(each, loads, folder) / 1024) for each in contenders}
+    met = sizes[OURS] <= sizes.get(BASELINE, sizes[OURS])
+    figures = ", ".join(f"{size} KiB in {name}" for name, size in sizes.items())
+    _print([f"An idle inspected connection: {figures}." + ("" if met else " **Missed**: more than the baseline.")])
+    return met
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -85,4 +105,4 @@ def _print(lines: Iterable[str]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,131 +1,128 @@
-"""The contenders. Each has the same allowlist, logs every connection to a file, and is pinned to one core."""
+"""The contenders. Each has one core, the same allowlist, request rule and credential, and a log in a file."""
 
-import os
-import socket
+import secrets
+import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-HOST, ORIGIN_PORT, INSPECTED_PORT = "allowed.test", 443, 8443
-PROXY_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
-OURS, SQUID, TINYPROXY, MITMDUMP, NO_PROXY = "egressgate", "Squid", "tinyproxy", "mitmdump", "no proxy"
-_BIN = Path(sys.executable).parent
-_PORTS = {OURS: 3128, SQUID: 3129, TINYPROXY: 3130, MITMDUMP: 3131}
+import trustme
 
-_SQUID = """
-http_port 127.0.0.1:{port}
-acl allowed dstdomain -n {names}
-acl tls port {ORIGIN_PORT}
-http_access allow CONNECT tls allowed
+from bench.network import INSPECTED_HOST, INSPECTED_PORT, TUNNELLED_HOSTS, TUNNELLED_PORT
+from bench.programs import PROXY_CORE, UNPACKED, Process, serving
+
+OURS, BASELINE, SQUID, NO_PROXY = "egressgate", "baseline", "Squid", "no proxy"
+SECRET = secrets.token_hex(24)
+_PORTS = {OURS: 3128, BASELINE: 3129, SQUID: 3130}
+
+_SQUID = f"""
+http_port 127.0.0.1:{{port}} ssl-bump tls-cert={{home}}/signing.pem generate-host-certificates=on
+sslcrtd_program {{home}}/lib/security_file_certgen -s {{home}}/certificates -M 4MB
+tls_outgoing_options cafile={{folder}}/origin-ca.pem
+
+acl tunnelled dstdomain -n "{{home}}/tunnelled.txt"
+acl tunnelled_port port {TUNNELLED_PORT}
+acl inspected dstdomain -n {INSPECTED_HOST}
+acl inspected_port port {INSPECTED_PORT}
+acl reads method GET
+acl api urlpath_regex ^/v1/
+acl step1 at_step SslBump1
+http_access allow CONNECT tunnelled_port tunnelled
+http_access allow CONNECT inspected_port inspected
+http_access allow inspected_port inspected reads api
 http_access deny all
-access_log stdio:{folder}/squid.log
-cache_log {folder}/squid-cache.log
+ssl_bump splice tunnelled_port
+ssl_bump peek step1
+ssl_bump bump all
+request_header_access Authorization deny inspected
+request_header_add Authorization "Bearer {SECRET}" inspected
+
+access_log stdio:{{home}}/access.log
 cache deny all
-dns_nameservers 127.0.0.1
+
+# The rest only lets it run without being installed.
+cache_log /dev/null
+error_directory {{home}}/errors
+icon_directory {{home}}
+mime_table /dev/null
+logfile_daemon {{home}}/lib/log_file_daemon
+unlinkd_program {{home}}/lib/unlinkd
 pid_filename none
 pinger_enable off
+shutdown_lifetime 0 seconds
 visible_hostname bench.test
 """
-_TINYPROXY = """
-Port {port}
-Listen 127.0.0.1
-MaxClients 1000
-LogFile "{folder}/tinyproxy.log"
-LogLevel Connect
-Filter "{folder}/tinyproxy.filter"
-FilterDefaultDeny Yes
-ConnectPort {ORIGIN_PORT}
-"""
-_ADDON = """
-from mitmproxy import http
-
-log = open("{folder}/mitmdump.log", "a", buffering=1)
-
-def http_connect(flow):
-    print(flow.request.host, flow.request.port, file=log)
-    if flow.request.host not in "{names}".split():
-        flow.response = http.Response.make(403)
-
-def tls_clienthello(data):
-    data.ignore_connection = data.context.server.address[1] == {ORIGIN_PORT}
-
-def requestheaders(flow):
-    print(flow.request.method, flow.request.host, file=log)
-"""
+# A script rather than `python -m`, so that `python -m cProfile` can be a prefix too.
+_LAUNCHER = f"#!{sys.executable}\nimport runpy\nrunpy.run_module('egressgate', run_name='__main__')\n"
 
 
 @dataclass(frozen=True)
 class Running:
     name: str
-    port: int = 0
-    pid: int | None = None
-
-    def cpu_seconds(self) -> float:
-        """In user and kernel mode, with that of its threads."""
-        if self.pid is None:
-            return 0
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    port: int
+    ca: Path
+    """The one CA that its clients trust, so that a request that was not inspected fails."""
+    process: Process
 
 
-def other_names(rules: int) -> list[str]:
-    return [f"host-{number}.other.test" for number in range(rules - 1)]
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    checkout: Path | None = None
+    """Where egressgate's code is. Squid has none."""
+    prefix: Sequence[str] = ()
+
+    @contextmanager
+    def running(self, folder: Path) -> Iterator[Running]:
+        """Start it afresh, with its files in the subfolder that has its name."""
+        home, port = folder / self.name, _PORTS[self.name]
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir()
+        command = self._egressgate(home, port) if self.checkout else _squid(home, port)
+        with serving(command, port=port, core=PROXY_CORE, output=folder / f"{self.name}.out") as process:
+            yield Running(self.name, port, home / "ca.pem", process)
+
+    def _egressgate(self, home: Path, port: int) -> list[object]:
+        write_policy(home / "egress.yaml", len(TUNNELLED_HOSTS) + 1)
+        (home / "secrets.yaml").write_text("secrets: {api: {env: BENCH_SECRET}}\n")
+        (launcher := home / "launch.py").write_text(_LAUNCHER)
+        launcher.chmod(0o755)
+        flags = [
+            f"--listen=127.0.0.1:{port}",
+            f"--admin=127.0.0.1:{port + 6000}",
+            f"--policy={home}/egress.yaml",
+            f"--state-dir={home}",
+            f"--origin-ca={home.parent}/origin-ca.pem",
+            "--max-client-connections=16000",
+        ]
+        return ["env", f"PYTHONPATH={self.checkout}", f"BENCH_SECRET={SECRET}", *self.prefix, launcher, "serve", *flags]
 
 
 def write_policy(path: Path, rules: int) -> None:
-    ours = f"host: {HOST}, resolves_to: [127.0.0.1]"
-    entries = [f"{{{ours}}}", f"{{{ours}, port: {INSPECTED_PORT}, inspect: true}}", *other_names(rules)]
-    (draft := path.with_suffix(".new")).write_text("egress:\n  allow:\n" + "".join(f"    - {e}\n" for e in entries))
-    draft.replace(path)
+    """Allow the inspected host, then the tunnelled ones, and then as many others as make up the number of rules."""
+    local = "resolves_to: [127.0.0.1]"
+    inspected = 'requests: ["GET /v1/**"], credential: {secret: api}'
+    entries = [
+        f"{{host: {INSPECTED_HOST}, port: {INSPECTED_PORT}, {local}, {inspected}}}",
+        *(f"{{host: {host}, port: {TUNNELLED_PORT}, {local}}}" for host in TUNNELLED_HOSTS),
+        *(f"host-{number}.other.test" for number in range(rules)),
+    ][:rules]
+    path.write_text("egress:\n  allow:\n" + "".join(f"    - {entry}\n" for entry in entries))
 
 
-@contextmanager
-def running(name: str, folder: Path, *, prefix: Sequence[str] = ()) -> Iterator[Running]:
-    """Its CA, if it has one, is then in `folder`."""
-    command = [*prefix, *map(str, _command(name, folder))]
-    with (
-        (folder / f"{name}.out").open("a") as output,
-        subprocess.Popen(["taskset", "-c", str(PROXY_CORE), *command], stdout=output, stderr=output) as process,
-    ):
-        try:
-            _await_port(_PORTS[name], process, folder / f"{name}.out")
-            yield Running(name, _PORTS[name], process.pid)
-        finally:
-            process.kill()
-
-
-def _command(name: str, folder: Path) -> list[object]:
-    names, port = [HOST, *other_names(10)], _PORTS[name]
-
-    def written(file: str, template: str) -> Path:
-        values = {"port": port, "names": " ".join(names), "folder": folder, "ORIGIN_PORT": ORIGIN_PORT}
-        (folder / file).write_text(template.format(**values))
-        return folder / file
-
-    if name == SQUID:
-        return ["squid", "-N", "-n", f"bench{os.getpid()}", "-f", written("squid.conf", _SQUID)]
-    if name == TINYPROXY:
-        written("tinyproxy.filter", "".join(f"^{each}$\n" for each in names))
-        return ["tinyproxy", "-d", "-c", written("tinyproxy.conf", _TINYPROXY)]
-    if name == MITMDUMP:
-        settings = (f"confdir={folder}", f"ssl_verify_upstream_trusted_ca={folder}/origin-ca.pem")
-        own = ["-q", "--listen-host=127.0.0.1", f"--listen-port={port}", *(f"--set={each}" for each in settings)]
-        return [_BIN / "mitmdump", *own, "-s", written("allowlist.py", _ADDON)]
-    write_policy(folder / "egress.yaml", 10)
-    own = [f"--policy={folder}/egress.yaml", f"--state-dir={folder}", f"--origin-ca={folder}/origin-ca.pem"]
-    return [_BIN / "egressgate", "serve", *own, "--max-client-connections=16000"]
-
-
-def _await_port(port: int, process: subprocess.Popen[bytes], output: Path) -> None:
-    for _ in range(600):
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        if process.poll() is not None:
-            break
-        time.sleep(0.1)
-    raise SystemExit(f"{output.stem} did not start:\n{output.read_text()}")
+def _squid(home: Path, port: int) -> list[object]:
+    # Squid gives up root, and its own user may be unable to read the checkout.
+    shutil.copytree(UNPACKED / "usr/lib/squid", home / "lib")
+    shutil.copytree(UNPACKED / "usr/share/squid-langpack/templates", home / "errors")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(home / "ca.pem")
+    (home / "signing.pem").write_bytes(authority.cert_pem.bytes() + authority.private_key_pem.bytes())
+    (home / "tunnelled.txt").write_text("\n".join(TUNNELLED_HOSTS))
+    (home / "squid.conf").write_text(_SQUID.format(port=port, home=home, folder=home.parent))
+    database: list[str | Path] = [home / "lib/security_file_certgen", "-c", "-s", home / "certificates", "-M", "4MB"]
+    subprocess.run(database, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["chown", "-R", "proxy", home], check=True)
+    return [UNPACKED / "usr/sbin/squid", "-N", "-d1", "-n", f"bench{secrets.token_hex(4)}", "-f", home / "squid.conf"]

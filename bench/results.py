@@ -1,11 +1,11 @@
-"""The results, as a table and as a chart."""
+"""The results, as tables and as a chart."""
 
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bench.loads import Sample
-from bench.proxies import NO_PROXY, OURS
+from bench.proxies import BASELINE, NO_PROXY, OURS, SQUID
 
 _BAR, _WIDTH, _LEFT = 20, 440, 100
 
@@ -15,7 +15,9 @@ class Race:
     work: str
     clients: int
     title: str
-    rival: str
+    target: float
+    """The multiple of Squid's rate that egressgate must reach."""
+    aim: float | None = None
     per: float = 1
     """How many of the generator's operations make one of the title's."""
     samples: dict[str, list[Sample]] = field(default_factory=dict)
@@ -23,33 +25,51 @@ class Race:
     def rates(self, name: str) -> list[float]:
         return [sample.rate / self.per for sample in self.samples[name]]
 
-    def ratios(self, name: str) -> list[float]:
-        """Round by round, so that a slow spell of the machine cancels out."""
-        return [own / other for own, other in zip(self.rates(name), self.rates(self.rival), strict=True)]
+    def costs(self, name: str) -> list[float]:
+        """Return the proxy's CPU seconds for each of the title's operations."""
+        return [sample.proxy_cpu / sample.operations * self.per for sample in self.samples[name]]
+
+    def speed_up(self, name: str, over: str = SQUID) -> float:
+        return _median_ratio(self.rates(name), self.rates(over))
+
+    def cpu_speed_up(self, name: str, over: str = SQUID) -> float:
+        """Compare operations for each second of CPU, which is what the rates would be with a whole core each."""
+        return _median_ratio(self.costs(over), self.costs(name))
+
+    @property
+    def met(self) -> bool:
+        return self.speed_up(OURS) >= self.target
 
 
 def table(races: list[Race]) -> Iterator[str]:
-    yield "| Work | Proxy | Median | Range | Against the rival | CPU for each | Proxy's core | Generator's core |"
+    yield "| Work | Proxy | Median | Range | Against Squid | CPU for each | Proxy's core | Generator's core |"
     yield "|---|---|--:|--:|--:|--:|--:|--:|"
     for race in races:
         for number, (name, samples) in enumerate(race.samples.items()):
-            rates, ratios = race.rates(name), race.ratios(name)
-            cpu = statistics.median(each.proxy_cpu / each.operations * race.per for each in samples)
+            rates, cpu = race.rates(name), statistics.median(race.costs(name))
             proxy, load = (
                 statistics.median(getattr(each, kind) / each.seconds for each in samples)
                 for kind in ("proxy_cpu", "load_cpu")
             )
-            cells = [
+            yield _row(
                 "" if number else race.title,
                 f"**{name}**" if name == OURS else name,
                 _figure(statistics.median(rates)),
                 f"{_figure(min(rates))} to {_figure(max(rates))}",
-                "rival" if name == race.rival else f"{statistics.median(ratios):.2f}",
-                "" if name == NO_PROXY else f"{cpu * 1e3:,.0f} ms" if cpu > 0.01 else f"{cpu * 1e6:,.0f} µs",
+                "" if name == SQUID else f"{race.speed_up(name):.2f}",
+                "" if name == NO_PROXY else f"{cpu * 1e3:,.0f} ms" if cpu > 0.1 else f"{cpu * 1e6:,.0f} µs",
                 "" if name == NO_PROXY else f"{proxy:.0%}",
                 f"{load:.0%}",
-            ]
-            yield f"| {' | '.join(cells)} |"
+            )
+
+
+def targets(races: list[Race]) -> Iterator[str]:
+    rivals = [name for name in (SQUID, BASELINE) if name in races[0].samples]
+    yield _row("Work", *(f"Against {name} | By CPU time" for name in rivals), "Must reach", "Aim", "Result")
+    yield "|---|" + "--:|--:|" * (len(rivals) + 1) + "---|"
+    for race in races:
+        ratios = (f"{race.speed_up(OURS, name):.2f} | {race.cpu_speed_up(OURS, name):.2f}" for name in rivals)
+        yield _row(race.title, *ratios, f"{race.target}", f"{race.aim or ''}", "Met" if race.met else "**Missed**")
 
 
 def chart(races: list[Race]) -> str:
@@ -75,3 +95,12 @@ def chart(races: list[Race]) -> str:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+
+def _median_ratio(these: list[float], those: list[float]) -> float:
+    """Divide round by round, so that a slow spell of the machine cancels out."""
+    return statistics.median(this / that for this, that in zip(these, those, strict=True))
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"

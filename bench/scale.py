@@ -1,4 +1,4 @@
-"""What size costs egressgate: many idle tunnels, many rules, and a long log."""
+"""What size costs egressgate: many idle connections, many rules, and a long log."""
 
 import os
 import resource
@@ -11,42 +11,50 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.loads import Loads, Sample
-from bench.proxies import HOST, OURS, running, write_policy
+from bench.network import TUNNELLED_HOSTS
+from bench.proxies import OURS, Contender, write_policy
 from egressgate import load_policy
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.policy.destination import Destination
 
-_RULES, _RECORDS = 100_000, 1_000_000
+_RULES, _RECORDS, _INSPECTED = 100_000, 1_000_000, 300
 _TUNNELS = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 50)
 
 
-def idle_tunnels(loads: Loads, folder: Path) -> Iterator[str]:
-    with running(OURS, folder) as proxy:
-        descriptors = Path(f"/proc/{proxy.pid}/fd")
-        before = _resident(proxy.pid), len(list(descriptors.iterdir()))
-        with loads.idle_tunnels(proxy, _TUNNELS):
-            each = (len(list(descriptors.iterdir())) - before[1]) / _TUNNELS
-            cpu = proxy.cpu_seconds()
+def idle_inspected_bytes(contender: Contender, loads: Loads, folder: Path) -> float:
+    """Return the memory of one idle inspected connection. The proxy is a new one, with no freed memory to use again."""
+    with contender.running(folder) as proxy, loads.connected("requests", 20, proxy):  # These pay what is paid once.
+        before = proxy.process.resident_bytes()
+        with loads.connected("requests", _INSPECTED, proxy):
+            return (proxy.process.resident_bytes() - before) / _INSPECTED
+
+
+def idle_tunnels(ours: Contender, loads: Loads, folder: Path) -> Iterator[str]:
+    with ours.running(folder) as proxy:
+        process = proxy.process
+        memory, descriptors = process.resident_bytes(), process.descriptors()
+        with loads.connected("trips", _TUNNELS, proxy):
+            each, cpu = (process.descriptors() - descriptors) / _TUNNELS, process.cpu_seconds()
             time.sleep(5)
             yield (
-                f"{_TUNNELS:,} idle tunnels: {_resident(proxy.pid):.0f} MiB, from {before[0]:.0f} with none; "
-                f"{each:.2f} descriptors each; {(proxy.cpu_seconds() - cpu) / 5:.1%} of a core."
+                f"{_TUNNELS:,} idle tunnels: {process.resident_bytes() / 2**20:.0f} MiB, from {memory / 2**20:.0f} "
+                f"with none; {each:.2f} descriptors each; {(process.cpu_seconds() - cpu) / 5:.1%} of a core."
             )
 
 
-def many_rules(loads: Loads, folder: Path, rounds: int, seconds: float) -> Iterator[str]:
+def many_rules(ours: Contender, loads: Loads, folder: Path, rounds: int, seconds: float) -> Iterator[str]:
     few, many = _decision_times(folder, rounds)
     yield f"One decision: {few * 1e6:.2f} µs with 10 rules, {many * 1e6:.2f} µs with {_RULES:,} ({many / few:.2f} x)."
     write_policy(large := folder / "large.yaml", _RULES)
-    with running(OURS, folder) as proxy:
+    with ours.running(folder) as proxy:
 
         def rate() -> float:
             return statistics.median(loads.measure("tunnels", 32, proxy, seconds).rate for _ in range(rounds))
 
         before, started, during = rate(), time.monotonic(), list[Sample]()
-        large.replace(folder / "egress.yaml")
-        while _rules_in_force(folder) < _RULES and len(during) < 120:
+        large.replace(folder / OURS / "egress.yaml")
+        while _rules_in_force(folder / OURS) < _RULES and len(during) < 120:
             during.append(loads.measure("tunnels", 32, proxy, 1))
         yield (
             f"Reloading to {_RULES:,} rules under full load took {time.monotonic() - started:.0f} s. New tunnels a "
@@ -76,8 +84,8 @@ def long_report(folder: Path) -> Iterator[str]:
 
 
 def _decision_times(folder: Path, rounds: int) -> list[float]:
-    """Of an allowed name and of an unlisted one, straight from the policy and so without the gate's cache."""
-    timers, places = [], [Destination(HOST, 443), Destination("a.b.unlisted.test", 443)]
+    """Time the policy's decision on an allowed name and on an unlisted one, with few rules and with many."""
+    timers, places = [], [Destination(TUNNELLED_HOSTS[0], 443), Destination("a.b.unlisted.test", 443)]
     for rules in (10, _RULES):
         write_policy(folder / "timed.yaml", rules)
         decide = load_policy(folder / "timed.yaml").decide
@@ -88,7 +96,3 @@ def _decision_times(folder: Path, rounds: int) -> list[float]:
 
 def _rules_in_force(folder: Path) -> int:
     return int(Deployment.find(state_dir=str(folder)).admin.get("policy")["allows"])
-
-
-def _resident(pid: int | None) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024

@@ -1,0 +1,80 @@
+"""What the proxies reach: a DNS server and an HTTPS origin, in a network namespace that has only loopback."""
+
+import os
+import resource
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import trustme
+
+from bench.programs import LOAD_CORE, UNPACKED, Process, serving
+
+TUNNELLED_HOSTS, TUNNELLED_PORT = [f"www.site-{number:03}.test" for number in range(200)], 443
+INSPECTED_HOST, INSPECTED_PORT = "api.inspected.test", 8443
+
+# With no TIME_WAIT, one run cannot leave the next short of ports.
+_SET_UP = """
+ip link set lo up
+sysctl -qw net.ipv4.tcp_max_tw_buckets=0
+mount --make-rprivate /
+mount --bind "$0" /etc/resolv.conf
+"""
+_DNSMASQ = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/test/ --address=/test/127.0.0.1"
+_NGINX = """
+daemon off;
+master_process off;
+user root;
+pid nginx.pid;
+events { worker_connections 4096; }
+http {
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; scgi_temp_path temp; uwsgi_temp_path temp;
+    log_format seen "$uri|$http_authorization|$ssl_protocol $ssl_cipher $ssl_curve";
+    access_log off;
+    open_file_cache max=10;
+    keepalive_requests 1000000000;
+    keepalive_timeout 10m;
+    server {
+        listen 127.0.0.1:%d ssl;
+        ssl_protocols TLSv1.3;
+        ssl_certificate origin.pem;
+        ssl_certificate_key origin.pem;
+        root .;
+        add_header Cache-Control "private, no-store";
+        add_header Strict-Transport-Security "max-age=31536000";
+        add_header X-Request-Id $request_id;
+        location /v1/items/ { default_type application/json; try_files /small =404; }
+        location /v1/files/ { default_type application/octet-stream; try_files /large =404; }
+        location / { access_log origin.log seen; return 200; }
+    }
+}
+"""
+
+
+def isolate(folder: Path) -> None:
+    """Move this process into namespaces of its own, and onto the core that the proxies leave."""
+    folder.chmod(0o1777)  # Squid gives up root.
+    (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+    os.unshare(os.CLONE_NEWNET | os.CLONE_NEWNS)
+    subprocess.run(["sh", "-ec", _SET_UP, folder / "resolv.conf"], check=True)
+    os.sched_setaffinity(0, {LOAD_CORE})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+@contextmanager
+def servers(folder: Path) -> Iterator[Process]:
+    """Run dnsmasq and nginx, and give the latter. It records in `origin.log` each request that is not the load's."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "origin-ca.pem")
+    authority.issue_cert(INSPECTED_HOST).private_key_and_cert_chain_pem.write_to_path(folder / "origin.pem")
+    (folder / "small").write_text('{"text": "' + "x" * 1012 + '"}')
+    (folder / "large").write_bytes(os.urandom(64 * 2**20))
+    (folder / "nginx.conf").write_text(_NGINX % INSPECTED_PORT)
+    dnsmasq = [UNPACKED / "usr/sbin/dnsmasq", *_DNSMASQ.split(), "--local-ttl=60"]
+    nginx = [UNPACKED / "usr/sbin/nginx", "-p", folder, "-c", "nginx.conf"]
+    with (
+        serving(dnsmasq, port=53, core=LOAD_CORE, output=folder / "dnsmasq.out"),
+        serving(nginx, port=INSPECTED_PORT, core=LOAD_CORE, output=folder / "nginx.out") as origin,
+    ):
+        yield origin

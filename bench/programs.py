@@ -1,0 +1,77 @@
+"""The programs that the benchmark runs: fetching them, starting them on a core, and reading what they use."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from signal import SIGKILL, SIGTERM
+
+PROXY_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+UNPACKED = Path(sys.prefix) / "bench"
+_PACKAGES = ("squid-openssl", "squid-langpack", "nginx", "dnsmasq-base")
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        """Return its time in user and kernel mode, with that of its threads and of the helpers that it has running."""
+        clock = ~self.pid << 3 | 2  # What clock_getcpuclockid(3) gives. /proc counts only hundredths of a second.
+        helpers = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        return time.clock_gettime(clock) + sum(Process(int(pid)).cpu_seconds() for pid in helpers)
+
+    def resident_bytes(self) -> int:
+        return int(Path(f"/proc/{self.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024
+
+    def descriptors(self) -> int:
+        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+
+
+def unpack_packages() -> None:
+    """Fetch Squid, nginx and dnsmasq once. They are not installed, since Debian would start them as services."""
+    if UNPACKED.exists():
+        return
+    with tempfile.TemporaryDirectory(dir=UNPACKED.parent) as scratch:
+        download = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", *_PACKAGES]
+        if subprocess.run(download, cwd=scratch, check=False).returncode:
+            raise SystemExit(f"Cannot download {', '.join(_PACKAGES)}. Run apt-get update, and try again.")
+        for package in sorted(Path(scratch).glob("*.deb")):
+            subprocess.run(["dpkg", "-x", package, "root"], cwd=scratch, check=True)
+        Path(scratch, "root").rename(UNPACKED)
+
+
+@contextmanager
+def serving(command: Sequence[object], *, port: int, core: int, output: Path) -> Iterator[Process]:
+    """Run a server, and give the process that listens on the port.
+
+    Under a profiler that is not the process that was started. It is the one to stop, so that the profiler outlives it
+    and writes its report.
+    """
+    pinned = ["taskset", "-c", str(core), *map(str, command)]
+    with output.open("w") as file, subprocess.Popen(pinned, stdout=file, stderr=file) as started:
+        pid = started.pid
+        try:
+            pid = _await_listener(port, started, output)
+            yield Process(pid)
+        finally:
+            for signal in (SIGTERM, SIGKILL):
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    if started.poll() is None:
+                        os.kill(pid, signal)
+                        started.wait(60)
+
+
+def _await_listener(port: int, started: subprocess.Popen[bytes], output: Path) -> int:
+    deadline = time.monotonic() + 120
+    while started.poll() is None and time.monotonic() < deadline:
+        if owner := re.search(rb"pid=(\d+)", subprocess.check_output(["ss", "-Hltnp", f"sport = :{port}"])):
+            return int(owner[1])
+        time.sleep(0.2)
+    raise SystemExit(f"{output.stem} did not start:\n{output.read_text()}")
