@@ -7,7 +7,7 @@ any reading is refused outright.
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
@@ -26,6 +26,16 @@ _PATH_OVERRIDES = ("x-original-url", "x-original-uri", "x-rewrite-url", "x-overr
 
 class Ambiguous(ValueError):
     """Origins could read this request in a way that the rules cannot judge."""
+
+
+class Readings(Struct, frozen=True):
+    """Every method and path that an origin might act on, for one request."""
+
+    methods: set[str]
+    paths: set[Segments]
+    as_sent: Segments
+    """The path split at its plain slashes and then decoded, so that a segment may hold a slash."""
+    is_get_with_body: bool
 
 
 class HttpRequest(Struct, frozen=True):
@@ -53,10 +63,10 @@ class HttpRequest(Struct, frozen=True):
         plain = ((re.sub(r"[_.]", "-", name.lower()), value) for name, value in self.headers)
         return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES + _PATH_OVERRIDES]
 
-    def readings(self) -> list[tuple[str, Segments]]:
+    def readings(self) -> Readings:
         """Return each method and path that an origin might act on. Raise `Ambiguous` if that is not safe to tell."""
-        if self.method.upper() in ("GET", "HEAD") and self.has_body:
-            raise Ambiguous("an origin may ignore the body of a GET or HEAD, and then read it as another request")
+        if self.method.upper() == "HEAD" and self.has_body:
+            raise Ambiguous("an origin may ignore the body of a HEAD, and then read it as another request")
         methods = {self.method}
         for name, value in self.overrides:
             if name in _PATH_OVERRIDES:
@@ -70,20 +80,29 @@ class HttpRequest(Struct, frozen=True):
                 methods.add(unquote(value).strip().upper())
         if len(methods) > 2:
             raise Ambiguous("it overrides its method more than once")
-        return [(method, segments) for segments in _path_readings(self.path) for method in methods]
+        return Readings(methods, *_path_readings(self.path), self.method.upper() == "GET" and self.has_body)
 
 
 class RequestPattern(Struct, frozen=True):
     methods: tuple[str, ...]
     """The allowed methods. An empty tuple allows every method."""
     segments: Segments
+    """A slash inside one of them was written as %2F."""
 
     def __str__(self) -> str:
-        return f"{','.join(self.methods) or '*'} /{'/'.join(self.segments)}"
+        path = "/".join(segment.replace("/", "%2F") for segment in self.segments)
+        return f"{','.join(self.methods) or '*'} /{path}"
+
+    def decoded(self) -> list["RequestPattern"]:
+        """Return what this pattern becomes at origins that read its %2F as a slash, if it has one."""
+        split = split_again(self.segments)
+        forms = {split, _merge_slashes(split)} if split != self.segments else ()
+        return [RequestPattern(self.methods, form) for form in forms]
 
     def covers(self, method: str, path: Segments) -> bool:
-        if self.methods and method not in self.methods:
-            return False
+        return (not self.methods or method in self.methods) and self.covers_path(path)
+
+    def covers_path(self, path: Segments) -> bool:
         # This holds each number of path segments that the pattern so far can match, so there is no backtracking.
         reached = {0}
         for wanted in self.segments:
@@ -96,8 +115,20 @@ class RequestPattern(Struct, frozen=True):
         return len(path) in reached
 
 
-def allows(patterns: Sequence[RequestPattern], readings: Iterable[tuple[str, Segments]]) -> bool:
-    return all(any(pattern.covers(*reading) for pattern in patterns) for reading in readings)
+def allows(patterns: Sequence[RequestPattern], readings: Readings) -> bool:
+    """Return whether every reading is covered by one of the patterns. Raise `Ambiguous` for a body that is unsafe."""
+    if len(readings.paths) > 1:
+        # The author who wrote %2F has accepted both of its readings, but only for a request that has it there too.
+        named = (pattern for pattern in patterns if pattern.covers_path(readings.as_sent))
+        patterns = [*patterns, *(form for pattern in named for form in pattern.decoded())]
+
+    def allows_method(method: str) -> bool:
+        return all(any(pattern.covers(method, path) for pattern in patterns) for path in readings.paths)
+
+    # Where POST is allowed, the sandbox can already send this path a body of its choice.
+    if readings.is_get_with_body and not allows_method("POST"):
+        raise Ambiguous("a GET may have a body only where POST is allowed too, as it could be read as another request")
+    return all(map(allows_method, readings.methods))
 
 
 def parse_request_pattern(text: str) -> RequestPattern:
@@ -108,15 +139,27 @@ def parse_request_pattern(text: str) -> RequestPattern:
     segments = tuple(map(unquote, _split(match[2])))
     if any("**" in segment and segment != "**" for segment in segments):
         raise ValueError("** stands for whole segments, so it goes between slashes")
-    if any(segment in (".", "..") or "/" in segment for segment in segments) or "" in segments[:-1]:
-        raise ValueError("write the path plainly, with no dot segment, doubled slash or %2F")
+    if any(segment in (".", "..") for segment in split_again(segments)) or "" in segments[:-1]:
+        raise ValueError("write the path plainly, with no dot segment or doubled slash")
     return RequestPattern(() if match[1] == "*" else tuple(sorted(re.split(r"\s*[,|]\s*", match[1].upper()))), segments)
 
 
 def fits_segment(segment: str, wanted: str) -> bool:
     if "*" not in wanted:
         return segment == wanted
+    if "/" in wanted:
+        parts, wanted_parts = segment.split("/"), wanted.split("/")
+        return len(parts) == len(wanted_parts) and all(map(fits_segment, parts, wanted_parts))
     return segment != "" and fnmatchcase(segment, wanted.replace("[", "[[]").replace("?", "[?]"))
+
+
+def split_again(segments: Segments) -> Segments:
+    """Return the segments that an origin sees if it decodes a path before it splits it."""
+    return tuple("/".join(segments).split("/"))
+
+
+def _merge_slashes(segments: Segments) -> Segments:
+    return (*filter(None, segments[:-1]), segments[-1])
 
 
 def _split(path: str) -> Segments:
@@ -124,7 +167,8 @@ def _split(path: str) -> Segments:
     return tuple(_SCOPED_PACKAGE.sub(r"/\1/", path).split("/")[1:])
 
 
-def _path_readings(path: str) -> set[Segments]:
+def _path_readings(path: str) -> tuple[set[Segments], Segments]:
+    """Return every reading of a path, and the one that takes it as it was sent."""
     if not path.startswith("/") or "#" in path or len(path) > _MAX_PATH:
         raise Ambiguous(f"its path does not start with a slash, has a fragment, or is over {_MAX_PATH} characters")
     once = tuple(map(unquote, _split(path)))
@@ -139,7 +183,7 @@ def _path_readings(path: str) -> set[Segments]:
     texts += [re.split(r"[?#]", text)[0] for text in texts]
     readings = {once, *(tuple(text.split("/")[1:]) for text in texts)}
     readings |= {tuple(segment.partition(";")[0] for segment in reading) for reading in readings}
-    readings |= {(*filter(None, reading[:-1]), reading[-1]) for reading in readings}
+    readings |= set(map(_merge_slashes, readings))
     if any(segment.strip() in (".", "..") for reading in readings for segment in reading):
         raise Ambiguous("its path has a dot segment")
-    return readings
+    return readings, once

@@ -4,18 +4,19 @@ Two values that the same patterns match are judged alike, so one of each such ki
 """
 
 import itertools
+import math
 import string
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, reduce
 from ipaddress import IPv4Address, IPv6Address
 from urllib.parse import quote
 
 from egressgate.proxy.policy.addresses import SPECIAL_RANGES, Network, address_forms
 from egressgate.proxy.policy.agents import ANONYMOUS, Audience
 from egressgate.proxy.policy.destination import Address
-from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, fits_segment
+from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, fits_segment, split_again
 
 _MOST_STATES = 20_000
 _METHODS = ("GET", "POST", "PUT", "DELETE", "PATCH")
@@ -38,7 +39,7 @@ def calls_for(patterns: Iterable[RequestPattern]) -> list[HttpRequest]:
     patterns = tuple(patterns)
     named = {method for pattern in patterns for method in pattern.methods}
     other = next(method for method in itertools.chain(_METHODS, _made_up("X")) if method not in named)
-    paths = _paths(frozenset(pattern.segments for pattern in patterns))
+    paths = _paths(frozenset(form.segments for pattern in patterns for form in (pattern, *pattern.decoded())))
     return [*(HttpRequest(method, path) for path in paths for method in (*sorted(named), other)), _AMBIGUOUS]
 
 
@@ -91,9 +92,19 @@ def _texts(globs: frozenset[str], may_start: Callable[[str], bool] = bool) -> li
 @cache
 def _paths(patterns: frozenset[Word]) -> list[str]:
     globs = frozenset(segment for pattern in patterns for segment in pattern if segment != "**")
-    segments = [*(text for text in _texts(globs | {".", ".."}) if text not in (".", "..")), ""]
-    words = _kinds(sorted(patterns), "**", segments, fits_segment, lambda _: True)
+    texts = _texts(frozenset(split_again((*globs, ".", ".."))))
+    plain = [*(text for text in texts if text not in (".", "..")), ""]
+    with_slashes = sorted({segment for glob in globs if "/" in glob for segment in _segments_like(glob, plain)})
+    words = _kinds(sorted(patterns), "**", [*plain, *with_slashes], fits_segment, lambda _: True)
     return ["".join(f"/{quote(segment, safe='@:')}" for segment in word) for word in words]
+
+
+def _segments_like(glob: str, plain: Sequence[str]) -> Iterator[str]:
+    """Return a segment of each kind that fits a glob with slashes, which a rule writes as %2F."""
+    choices = [[text for text in plain if fits_segment(text, part)] for part in glob.split("/")]
+    if math.prod(map(len, choices)) > _MOST_STATES:
+        raise TooIntricate
+    return map("/".join, itertools.product(*choices))
 
 
 def _kinds(
@@ -103,7 +114,10 @@ def _kinds(
     fits: Callable[[str, str], bool],
     may_start: Callable[[str], bool],
 ) -> list[Word]:
-    """The shortest word for each set of patterns that a word can match, found by running them all at once."""
+    """The shortest word for each set of patterns that a word can match, found by running them all at once.
+
+    A symbol with slashes is read both as one symbol and as several, as origins do, so each word has two states.
+    """
 
     def settled(places: Iterable[tuple[int, int]]) -> State:
         state = set()
@@ -117,16 +131,24 @@ def _kinds(
         wanted = ((number, at, patterns[number][at]) for number, at in state if at < len(patterns[number]))
         return settled((n, at + (each != many)) for n, at, each in wanted if each == many or fits(symbol, each))
 
-    found: dict[frozenset[int], Word] = {}
-    seen: set[State] = set()
-    queue: deque[tuple[Word, State]] = deque([((), settled((number, 0) for number in range(len(patterns))))])
+    def after_both(whole: State, split: State, symbol: str) -> tuple[State, State]:
+        state = after(whole, symbol)
+        return state, state if whole == split and "/" not in symbol else reduce(after, symbol.split("/"), split)
+
+    def matched(state: State) -> frozenset[int]:
+        return frozenset(number for number, at in state if at == len(patterns[number]))
+
+    found: dict[tuple[frozenset[int], ...], Word] = {}
+    seen: set[tuple[State, State]] = set()
+    start = settled((number, 0) for number in range(len(patterns)))
+    queue: deque[tuple[Word, tuple[State, State]]] = deque([((), (start, start))])
     while queue:
         word, before = queue.popleft()
         for symbol in alphabet if word else filter(may_start, alphabet):
-            if (state := after(before, symbol)) not in seen:
-                seen.add(state)
-                queue.append(((*word, symbol), state))
-                found.setdefault(frozenset(n for n, at in state if at == len(patterns[n])), (*word, symbol))
+            if (states := after_both(*before, symbol)) not in seen:
+                seen.add(states)
+                queue.append(((*word, symbol), states))
+                found.setdefault(tuple(map(matched, states)), (*word, symbol))
         if len(seen) > _MOST_STATES:
             raise TooIntricate
     return list(found.values())

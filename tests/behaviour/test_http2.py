@@ -53,7 +53,7 @@ def test_a_refusal_ends_one_request_and_the_origin_never_sees_it(start, h2_origi
     running = peer.start("/open/slow", "POST", end=False)
     assert outcome(peer.ask("/closed", "POST", end=False)) == (403, "request_not_allowed")
     assert outcome(peer.ask("/open/x", headers={":authority": "other.test"})) == (403, "name_mismatch")
-    assert outcome(peer.ask("/open/x", end=False)) == (403, "ambiguous_request")
+    assert outcome(peer.ask("/open/../x")) == (403, "ambiguous_request")
     peer.send(running, b"still here", end=True)
     assert peer.result(running).body == b"still here"
     assert [seen.headers[":path"] for seen in origin.requests] == ["/open/slow"]

@@ -56,6 +56,21 @@ def test_only_allowed_requests_reach_the_origin_and_as_they_were_sent(start, web
     assert [seen.path for seen in origin.requests] == paths
 
 
+def test_a_get_with_a_body_and_a_named_encoded_slash_arrive_as_sent(start, tcp, readable):
+    heard = []
+
+    def talk(sock):
+        heard.append((wire.read_head(sock).split()[:2], wire.read_exactly(sock, 2)))
+        sock.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+    origin, path = tcp(talk, tls=readable.tls), "/projects/acme%2Fapp/issues"
+    proxy = start([readable.rule(origin, requests=[f"GET,POST {path}"]) | {"inspect": True}])
+    for sent, status in ((path.replace("%2F", "/"), 403), (path, 204)):
+        with readable.open(proxy, origin) as sock:
+            assert wire.ask(sock, readable.request(origin, sent, "GET", "Content-Length: 2") + b"{}").status == status
+    assert heard == [([b"GET", path.encode()], b"{}")]
+
+
 def test_each_request_on_a_connection_is_judged_and_gets_only_its_own_rules_secret(prepare, web):
     origin = web(tls=INSPECTED.tls)
     first = INSPECTED.rule(origin, id="with", requests=["GET /"], credential={"secret": "key"})

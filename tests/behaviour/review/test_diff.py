@@ -209,6 +209,28 @@ def test_diff_misses_no_widening_that_brute_force_finds(policy):
     assert min(outcomes.count(True), outcomes.count(False)) > 80
 
 
+def test_diff_agrees_with_brute_force_on_encoded_slashes(policy):
+    chance, outcomes = random.Random(2), []
+    globs = ["a", "b", "*", "**", "a%2Fb", "a%2F*", "*%2Fb", "a%2Fb*", "*%2F*", "%2F"]
+    texts = ["a", "b", "bc", "c", "%2F", *(f"{x}%2F{y}" for x in "ac" for y in ("b", "bc", "c"))]
+    paths = ["/" + "/".join(word) for size in (1, 2, 3) for word in itertools.product(texts, repeat=size)]
+
+    def pattern():
+        return "GET /" + "/".join(chance.choices(globs, k=chance.randint(1, 2)))
+
+    def passes(rules, path):
+        return rules.decide(Destination("a.test", 443), NOW, call=HttpRequest("GET", path)).passes
+
+    cases = [(["GET /*", "GET /a/b"], "GET /a%2Fb*"), (["GET /*", "GET /a/b"], "GET /a%2Fb")]
+    for before, added in cases + [([pattern(), pattern()], pattern()) for _ in range(40)]:
+        old, new = policy([A | {"requests": before}]), policy([A | {"requests": [*before, added]}])
+        changes = diff(old, new, NOW)
+        outcomes.append(bool(changes))
+        assert bool(changes) == any(passes(new, path) and not passes(old, path) for path in paths), (before, added)
+        assert all(confirmed(new, change).passes and not confirmed(old, change).passes for change in changes)
+    assert min(outcomes.count(True), outcomes.count(False)) > 5
+
+
 def test_replay_says_whose_traffic_would_change(policy, log):
     old = policy(["a.test", "b.test", "c.test", {"host": "d.test", "requests": "GET /**"}])
     narrow = {"requests": "GET /docs/**"}

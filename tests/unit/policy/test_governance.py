@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate import PolicyError, explain
+from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
 from egressgate.proxy.secrets.sources import load_sources
 from tests.lab.process import policy_text
@@ -46,6 +47,17 @@ def permits(pattern, request, *headers):
         ),
         ("GET /@acme%2F*", ["/@acme%2Fname"], ["/@acme"]),
         ("GET /projects/**", ["/projects/group%2Fname/issues"], ["/projects%2Fx"]),
+        (
+            "GET /projects/acme%2Fapp/issues",
+            ["/projects/acme%2Fapp/issues", "/projects/%61cme%2fapp/issues?state=open"],
+            ["/projects/acme/app/issues", "/projects/acme%252Fapp/issues", "/projects/acme%2Fapp%2Fissues"],
+        ),
+        (
+            "GET /p/acme%2F*/**",
+            ["/p/acme%2Fapp", "/p/acme%2Fapp/files/src%2Fmain.py", "/p/acme%2Fapp//x;v=1"],
+            ["/p/acme%2F", "/p/acme%2Fa%2Fb", "/p/acme%2F..", "/p/acme%2F;x", "/p/evil%2Fapp", "/p/acme/app/a%2Fb"],
+        ),
+        ("GET /queues/%2F/*", ["/queues/%2F/jobs"], ["/queues/jobs", "/queues///jobs", "/queues/%2F/a%2Fb"]),
         ("GET /users/*", ["/users/@me"], ["/users/@me%2Fsecrets"]),
     ],
 )
@@ -74,6 +86,33 @@ def test_an_override_must_be_allowed_too():
     assert not permits("POST /**", "POST /x?a=1&%5Fmethod=DELETE")
     assert not permits("GET /**", "GET /x", ("X-Original-URL", "/admin"))
     assert not permits("GET /**", "get /x")
+
+
+def test_a_pattern_with_an_encoded_slash_is_shown_as_written_and_cannot_climb():
+    assert str(parse_request_pattern("GET /projects/acme%2fapp/*")) == "GET /projects/acme%2Fapp/*"
+    with pytest.raises(ValueError, match="dot segment"):
+        parse_request_pattern("GET /projects/acme%2F../x")
+
+
+@pytest.mark.parametrize("framing", [("Content-Length", "2"), ("Transfer-Encoding", "chunked")])
+@pytest.mark.parametrize(
+    ("requests", "request_line", "reason"),
+    [
+        (["GET,POST /*/_search"], "GET /logs/_search", "allowed"),
+        (["GET /**", "POST /*/_search"], "GET /logs/_search", "allowed"),
+        (["* /**"], "GET /logs/_search", "allowed"),
+        (["GET /**", "POST /*/_search"], "GET /logs/_doc", "ambiguous_request"),
+        (["GET /**", "POST /*/_search"], "GET /a%2Fb/_search", "ambiguous_request"),
+        (["GET,PUT,DELETE /**"], "GET /logs/_search", "ambiguous_request"),
+        (["* /**"], "HEAD /logs/_search", "ambiguous_request"),
+        (["POST /**"], "GET /logs/_search", "request_not_allowed"),
+        (["GET,POST /**"], "GET /logs?_method=DELETE", "request_not_allowed"),
+    ],
+)
+def test_a_get_may_have_a_body_only_where_a_post_may(load, framing, requests, request_line, reason):
+    policy = load(policy_text([{"host": "a.test", "requests": requests}]))
+    call = HttpRequest(*request_line.split(), [framing])
+    assert policy.decide(Destination("a.test", 443), 0, call=call).reason == reason
 
 
 PIECES = ["/", "/", "a", "b", "pub", "..", ".", "%2e", "%2f", "%252f", "%252e", ";", "%3b", "%3f", "@a%2f"]
