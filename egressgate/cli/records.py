@@ -21,11 +21,9 @@ def describe(record: Record) -> list[Part]:
     elif event in ("token", "halt", "approval", "secrets"):
         parts += _action(record)
     else:
-        parts += [
-            (f"{_who(record):<15}", "dim"),
-            (f"{_where(record):<32}", "dim" if event == "close" else "bold"),
-        ]
-        parts += _close(record) if event == "close" else _decision(record)
+        has_bytes = event in ("close", "request", "progress")
+        parts += [(f"{_who(record):<15}", "dim"), (f"{_where(record):<32}", "dim" if has_bytes else "bold")]
+        parts += _transfer(record) if has_bytes else _decision(record)
     spaced = [(f"{text}  ", style) for text, style in parts if text]
     return [*spaced[:-1], (spaced[-1][0].rstrip(), spaced[-1][1])]
 
@@ -78,10 +76,18 @@ def _action(record: Record) -> list[Part]:
     ]
 
 
-def _close(record: Record) -> list[Part]:
+def _transfer(record: Record) -> list[Part]:
     up, down = (size if isinstance(size, int) else 0 for size in (record.get("bytes_up"), record.get("bytes_down")))
-    moved = f"{format_size(up)} up, {format_size(down)} down, {record.get('seconds')} s"
-    return [("" if record.get("reason") == "done" else str(record.get("reason")), "yellow"), (moved, "dim")]
+    moved = f"{format_size(up)} up, {format_size(down)} down"
+    rule = (f"rule {record['rule']}" if record.get("rule") else "", "dim")
+    if record["event"] == "progress":
+        return [(f"another {moved}", "dim"), rule]
+    reason = "" if record.get("reason") == "done" else str(record.get("reason"))
+    parts = [(reason, "yellow"), (f"{moved}, {record.get('seconds')} s", "dim")]
+    if record["event"] == "close":
+        return parts
+    removed = f"without its upgrade to {record['upgrade_removed']}" if record.get("upgrade_removed") else ""
+    return [(str(record.get("status") or "no response"), ""), (removed, "yellow"), *parts, rule]
 
 
 def _policy(record: Record) -> list[Part]:

@@ -22,6 +22,7 @@ _TITLES = {
     "destinations": "Top destinations",
     "refusals": "Refusals",
     "uploads": "Uploads",
+    "rules": "Top rules",
     "first_seen": "First seen",
     "unused_rules": "Unused rules",
 }

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from egressgate.proxy.audit.attempts import PASSING
 from egressgate.proxy.audit.tail import Filter
 from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.policy import Policy
@@ -75,6 +76,7 @@ def report(
     destinations = _Tally(("host", "port"), ("passed", "bytes_up", "bytes_down"))
     refusals = _Tally(("host", "port", "verdict", "reason"), ("count",))
     uploads = _Tally(("host", "port", *(() if by_agent else ("agent",))), ("bytes_up",))
+    rules = _Tally(("rule",), ("passed", "bytes_up", "bytes_down"))
     first_seen: dict[str, tuple[str, str | None]] = {}
     used: set[str | None] = set()
     records, first, last, lost_hosts = 0, "~", "", False
@@ -82,7 +84,7 @@ def report(
     for entry in entries:
         if wanted.agent not in (None, entry.agent) or (until and entry.time >= until):
             continue
-        passed = entry.event == "decision" and entry.verdict in ("allow", "would_deny")
+        passed = entry.is_attempt and entry.verdict in PASSING
         if passed and ((seen := first_seen.get(entry.host)) is None or entry.time < seen[0]):
             if seen or len(first_seen) < _MOST_ROWS:
                 first_seen[entry.host] = (entry.time, entry.agent)
@@ -90,31 +92,29 @@ def report(
                 lost_hosts = True
         if entry.time < wanted.since:
             continue
-        if passed:
+        if passed or entry.event == "progress":
             used.add(entry.rule)
         if wanted.reason not in (None, entry.reason):
             continue
         records, first, last = records + 1, min(first, entry.time), max(last, entry.time)
-        if entry.event != "close" and not entry.is_attempt:
+        if not ((moved := entry.new_bytes) or entry.is_attempt):
             continue
         group: Key = ((period_of(entry.time),) if period_of else ()) + ((entry.agent,) if by_agent else ())
         who: Key = () if by_agent else (entry.agent,)
         of_agent, place = agents.row(group + who), (*group, entry.host, entry.port)
-        if entry.event == "close":
-            for row in (of_agent, destinations.row(place)):
-                row[-2] += entry.bytes_up
-                row[-1] += entry.bytes_down
-            if entry.bytes_up:
-                uploads.row(place + who)[0] += entry.bytes_up
-            continue
-        if passed:
-            of_agent[0] += entry.count
-            destinations.row(place)[0] += entry.count
+        if passed or moved:
+            up, down = moved or (0, 0)
+            for row in (of_agent, destinations.row(place), rules.row((*group, entry.rule))):
+                row[0] += entry.count * passed
+                row[-2] += up
+                row[-1] += down
+            if up:
+                uploads.row(place + who)[0] += up
         if entry.verdict in ("deny", "would_deny"):
             of_agent[1] += entry.count * (not passed)
             refusals.row((*place, entry.verdict, entry.why))[0] += entry.count
 
-    tallies = {"agents": agents, "destinations": destinations, "refusals": refusals, "uploads": uploads}
+    tallies = {"agents": agents, "destinations": destinations, "refusals": refusals, "uploads": uploads, "rules": rules}
     sections = {name: [_with_target(row) for row in tally.top(top, groups)] for name, tally in tallies.items()}
     newest = heapq.nlargest(top, first_seen.items(), key=lambda item: item[1][0])
     sections["first_seen"] = [

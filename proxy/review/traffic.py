@@ -2,7 +2,8 @@
 
 import codecs
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -10,6 +11,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 from msgspec import Meta, Struct
 
+from egressgate.proxy.audit.attempts import MOST_OPEN_TUNNELS, Step, step_of
 from egressgate.proxy.audit.files import open_all, read_lines
 from egressgate.proxy.audit.tail import Filter
 from egressgate.proxy.common.text import escape_controls, plural
@@ -20,6 +22,7 @@ from egressgate.proxy.policy.destination import Destination, Malformed, parse_ho
 _MOST_NAMED = 5
 _STRIDE = 2**13
 _USUAL_PORT = 443
+_EVENTS_WITH_BYTES = ("close", "request", "progress")
 
 type Count = Annotated[int, Meta(ge=0)]
 
@@ -30,6 +33,7 @@ class Entry(Struct, gc=False):
     seq: int
     event: str
     time: str
+    id: str | None = None
     verdict: str = ""
     reason: str = ""
     cause: str = ""
@@ -41,13 +45,23 @@ class Entry(Struct, gc=False):
     path: str | None = None
     address: str | None = None
     count: Count = 1
+    """How many attempts it stands for. `Traffic` makes it 0 for a tunnel whose requests are counted."""
     bytes_up: Count = 0
     bytes_down: Count = 0
+    reported_up: Count = 0
+    reported_down: Count = 0
+
+    @property
+    def new_bytes(self) -> tuple[int, int] | None:
+        """The bytes up and down that no earlier record gave, or None if this event has no bytes."""
+        if self.event not in _EVENTS_WITH_BYTES:
+            return None
+        return max(0, self.bytes_up - self.reported_up), max(0, self.bytes_down - self.reported_down)
 
     @property
     def is_attempt(self) -> bool:
         """A client that knows no proxy is refused at its DNS query, and tries nothing more."""
-        return self.event == "decision" or (self.event == "dns" and self.verdict == "deny")
+        return self.count > 0 and (self.event == "decision" or (self.event == "dns" and self.verdict == "deny"))
 
     @property
     def why(self) -> str:
@@ -82,6 +96,10 @@ class Traffic:
         )
 
     def __iter__(self) -> Iterator[Entry]:
+        """Yield every record. A tunnel's decision comes late, once it is known whether it carried requests."""
+        return _count_requests_once(self._in_order())
+
+    def _in_order(self) -> Iterator[Entry]:
         with ExitStack() as stack:
             opened = (file for log in self._logs for file in stack.enter_context(open_all(log)))
             files = {(status := os.fstat(file.fileno()))[1:3]: (file, status.st_size) for file in opened}
@@ -106,3 +124,20 @@ class Traffic:
                     self.skipped_at += [f"{file.name}:{number}"] * (self.skipped <= _MOST_NAMED)
             if not number % _STRIDE:
                 self._on_progress(before + file.tell(), total)
+
+
+def _count_requests_once(entries: Iterable[Entry]) -> Iterator[Entry]:
+    tunnels: OrderedDict[str, Entry] = OrderedDict()
+    for entry in entries:
+        if entry.id and (step := step_of(entry.event, entry.verdict, entry.method)):
+            if tunnel := tunnels.pop(entry.id, None):
+                if step is Step.REQUEST:
+                    tunnel.count = 0
+                yield tunnel
+            if step is Step.TUNNEL:
+                tunnels[entry.id] = entry
+                if len(tunnels) > MOST_OPEN_TUNNELS:
+                    yield tunnels.popitem(last=False)[1]
+                continue
+        yield entry
+    yield from tunnels.values()

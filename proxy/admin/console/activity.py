@@ -2,12 +2,13 @@
 
 import heapq
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter, itemgetter
 
+from egressgate.proxy.audit.attempts import MOST_OPEN_TUNNELS, Step, step_of
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.feed import KEPT
 from egressgate.proxy.common.units import format_time
@@ -46,14 +47,17 @@ class Traffic:
     def __init__(self) -> None:
         self._ticks: deque[tuple[int, Counter[str]]] = deque(maxlen=LONGEST_SPAN // TICK)
 
-    def add(self, verdict: str, count: int, now: float) -> None:
+    def add(self, verdict: str, count: int, now: float) -> Counter[str]:
+        """Count attempts, and return the counts of the tick that they went to."""
         tick = int(now // TICK) * TICK
         if not self._ticks or self._ticks[-1][0] != tick:
             self._ticks.append((tick, Counter()))
-        self._ticks[-1][1][verdict] += count
+        counts = self._ticks[-1][1]
+        counts[verdict] += count
+        return counts
 
     def bars(self, step: int, now: float) -> list[Record]:
-        """Decisions by verdict in each of the last steps, the oldest first. `step` is a multiple of `TICK`."""
+        """Attempts by verdict in each of the last steps, the oldest first. `step` is a multiple of `TICK`."""
         last = int(now // step)
         bars: dict[int, Counter[str]] = {number: Counter() for number in range(last - BARS + 1, last + 1)}
         for tick, counts in self._ticks:
@@ -79,7 +83,7 @@ class Refusals:
     def __init__(self) -> None:
         self._tallies: dict[tuple[object, ...], Tally] = {}
 
-    def add(self, record: Record, count: int) -> None:
+    def add(self, record: Record, count: int) -> Tally:
         key = (record["host"], record["port"], record["verdict"], record["reason"])
         tally = self._tallies.pop(key, Tally(record))
         self._tallies[key] = tally  # Last, as the newest.
@@ -90,6 +94,7 @@ class Refusals:
             newest = islice(reversed(self._tallies.values()), KEPT // 2)
             kept = set(map(id, (*self.top(KEPT // 2), *newest)))
             self._tallies = {key: tally for key, tally in self._tallies.items() if id(tally) in kept}
+        return tally
 
     def top(self, limit: int) -> list[Tally]:
         return heapq.nlargest(limit, self._tallies.values(), key=attrgetter("count"))
@@ -98,12 +103,27 @@ class Refusals:
 class Activity:
     def __init__(self) -> None:
         self.latest, self.traffic, self.refusals = Latest(), Traffic(), Refusals()
+        self._tunnels: OrderedDict[str, tuple[str, Counter[str], Tally | None]] = OrderedDict()
+        """Where each open tunnel was counted, so that its first request can take its place."""
 
     def offer(self, record: Record, line: bytes) -> None:
         """A lookup counts only if it is refused. One that is answered is followed by its connection's decision."""
-        if (event := record["event"]) == "decision" or (event == "dns" and record["verdict"] == Verdict.DENY):
+        event, verdict = record["event"], record.get("verdict", "")
+        step = step_of(event, verdict, record.get("method")) if "id" in record else None
+        if step and (tunnel := self._tunnels.pop(record["id"], None)) and step is Step.REQUEST:
+            _take_back(*tunnel)
+        if event == "decision" or (event == "dns" and verdict == Verdict.DENY):
             count = record.get("count", 1)
             self.latest.add(record)
-            self.traffic.add(record["verdict"], count, time.time())
-            if record["host"] and record["verdict"] in _REFUSED:
-                self.refusals.add(record, count)
+            counts = self.traffic.add(verdict, count, time.time())
+            tally = self.refusals.add(record, count) if record["host"] and verdict in _REFUSED else None
+            if step is Step.TUNNEL:
+                self._tunnels[record["id"]] = (verdict, counts, tally)
+                if len(self._tunnels) > MOST_OPEN_TUNNELS:
+                    self._tunnels.popitem(last=False)
+
+
+def _take_back(verdict: str, counts: Counter[str], tally: Tally | None) -> None:
+    counts[verdict] -= 1
+    if tally:
+        tally.count -= 1
