@@ -10,7 +10,7 @@ import msgspec
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import read_token
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 
 class Conflict(SetupError):

@@ -37,7 +37,7 @@ from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import DriftKind
 from egressgate.proxy.common.state import StateDir, write_public
-from egressgate.proxy.server.settings import parse_endpoint
+from egressgate.proxy.net.endpoints import parse_endpoint
 
 _IF_PORT_IS_TAKEN = "If the admin port is taken, choose another with --admin."
 _GUARD_PATIENCE = 30

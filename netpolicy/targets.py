@@ -19,8 +19,8 @@ from egressgate.netpolicy.firewall.transparent_ports import with_transparent_por
 from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import Drift, DriftKind
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.settings import Endpoint
 
 
 class Target(ABC):

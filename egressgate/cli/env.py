@@ -12,9 +12,9 @@ from egressgate.netpolicy.clients.formats import KitFormat, render
 from egressgate.netpolicy.clients.kit import MOUNT_POINT, Kit
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import parse_destination
-from egressgate.proxy.server.settings import Endpoint
 
 
 @takes(options.deployment)

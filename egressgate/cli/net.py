@@ -18,7 +18,7 @@ from egressgate.netpolicy.firewall.firewall import Firewall
 from egressgate.netpolicy.firewall.guard import Guard
 from egressgate.netpolicy.firewall.systemd_unit import render_unit
 from egressgate.netpolicy.targets import BareBridge, DockerNetwork, Target
-from egressgate.proxy.server.settings import parse_endpoint
+from egressgate.proxy.net.endpoints import parse_endpoint
 
 app = typer.Typer(help="The sandboxes' Docker network and its firewall.", no_args_is_help=True)
 

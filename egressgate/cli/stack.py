@@ -18,7 +18,7 @@ from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.verify import verify as proof
 from egressgate.netpolicy.verify.rows import Outcome, as_junit
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.server.settings import parse_endpoint
+from egressgate.proxy.net.endpoints import parse_endpoint
 
 _STYLES = {Outcome.PASS: "green", Outcome.FAIL: "bold red", Outcome.INCONCLUSIVE: "yellow"}
 

@@ -14,9 +14,9 @@ from egressgate.netpolicy.docker.network import PROXY_PORT
 from egressgate.proxy.common.certificates import OPERATORS_ROOTS
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, write_public
+from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.policy.needs import ClientNeeds, needs_of
-from egressgate.proxy.server.settings import Endpoint, parse_endpoint
 
 _COMPOSE_VARIABLES = "sandbox.env"
 

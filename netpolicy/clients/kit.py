@@ -13,8 +13,8 @@ from egressgate.netpolicy.clients.truststore import trust_store
 from egressgate.proxy.common.certificates import split_bundle
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import write_public
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.needs import ClientNeeds
-from egressgate.proxy.server.settings import Endpoint
 
 MOUNT_POINT = PurePath("/etc/egressgate")
 APT_FILE, APT_MOUNT_POINT = "apt.conf", PurePath("/etc/apt/apt.conf.d/90egressgate")

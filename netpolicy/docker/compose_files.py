@@ -14,7 +14,7 @@ from egressgate.netpolicy.docker.network import parse_name
 from egressgate.netpolicy.firewall.rules import parse_bridge
 from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.server.settings import parse_endpoint
+from egressgate.proxy.net.endpoints import parse_endpoint
 
 COMPOSE_FILE = "egressgate.compose.yaml"
 SETTINGS_FILE = "proxy.env"

@@ -15,7 +15,7 @@ from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, ensure_secret
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 PROMETHEUS = "egressgate-prometheus"
 GRAFANA = "egressgate-grafana"

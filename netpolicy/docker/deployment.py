@@ -8,8 +8,9 @@ from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, find_compose_file, read_stack
 from egressgate.netpolicy.docker.network import DEFAULT_NAME
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.settings import Endpoint, Settings, parse_endpoint
+from egressgate.proxy.server.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from egressgate.netpolicy.docker import subnets
 from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import Drift, DriftKind
+from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.settings import Endpoint, parse_endpoint
 
 if TYPE_CHECKING:  # Offline commands use this module, and start without Docker's client library.
     import docker

@@ -12,8 +12,8 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User, unprivileged_user
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.settings import parse_endpoint
 
 _PROJECT_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 

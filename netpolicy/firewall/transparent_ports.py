@@ -6,8 +6,8 @@ from typing import Any
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.firewall.rules import Fence
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.settings import parse_endpoint
 
 
 def with_reported_ports(fence: Fence, answer: Mapping[str, Any]) -> Fence:

@@ -21,7 +21,7 @@ from egressgate.netpolicy.findings import CheckFailed, CheckWarning, Finding, St
 from egressgate.netpolicy.preflight import files, machine
 from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
 from egressgate.proxy.common.errors import EgressError
-from egressgate.proxy.server.settings import parse_endpoint
+from egressgate.proxy.net.endpoints import parse_endpoint
 
 
 def examine(

@@ -18,7 +18,7 @@ from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
 from egressgate.netpolicy.firewall.bridge import HOST_WIDE, LOAD_MODULE
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 _OLDEST_API = "1.41"  # Docker 20.10, the first with host-gateway.
 _SELINUX_MODE = Path("/sys/fs/selinux/enforce")

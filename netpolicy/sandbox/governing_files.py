@@ -18,7 +18,7 @@ from egressgate.netpolicy.sandbox.protection import Protection
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 _STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
 _STACK_STATE, _STACK_ADMIN = PurePath("/state"), "9128/tcp"

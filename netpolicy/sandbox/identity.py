@@ -16,7 +16,7 @@ from egressgate.netpolicy.sandbox.hardening import HOME
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import write_public
-from egressgate.proxy.server.settings import parse_endpoint
+from egressgate.proxy.net.endpoints import parse_endpoint
 
 _PASSWD = "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{home}:/bin/sh\n"
 _TIME_TO_START_AND_STOP = 120

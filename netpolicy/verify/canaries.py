@@ -15,7 +15,7 @@ from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.network import Network, lookup, outside_name
 from egressgate.netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
 from egressgate.netpolicy.verify.launch import launched, probe_options
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 # Reserved for documentation, so it is nobody's. It is dialled only once the host routes it to the canary.
 _OUTSIDE = IPv4Network("198.51.100.0/24")

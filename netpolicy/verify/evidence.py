@@ -9,7 +9,7 @@ from ipaddress import IPv4Address
 
 from egressgate.netpolicy.docker.subnets import parse_routes
 from egressgate.netpolicy.verify.rows import Outcome, Row, row
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 CONTROL_PORT, SANDBOX_PORT = 7, 9
 # Only ever judged, by the policy and against a routing table. No packet is sent to them.

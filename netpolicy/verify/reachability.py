@@ -11,7 +11,7 @@ from egressgate.netpolicy.verify.canaries import Trial
 from egressgate.netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, Knocks, leaks_dns
 from egressgate.netpolicy.verify.rows import Row
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 _ADMIN_PORT = 9128
 _AGENT = "egressgate-verify"

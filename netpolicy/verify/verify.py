@@ -12,7 +12,7 @@ from egressgate.netpolicy.verify.confinement import check_confinement
 from egressgate.netpolicy.verify.reachability import check_reach
 from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 
 def verify(deployment: Deployment, runtime: str | None = None, extra: Sequence[Endpoint] = ()) -> list[Row]:

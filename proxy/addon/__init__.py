@@ -1,4 +1,1 @@
-"""The mitmproxy addon, for traffic whose HTTP can be read: plain HTTP, and TLS under a rule that inspects.
-
-`enforcer.py` holds the hooks. Only `internals/` uses the parts of mitmproxy that are not its public API.
-"""
+"""Mounts the HTTP layer in mitmproxy, which does the TLS and makes the certificates. Nothing else imports mitmproxy."""

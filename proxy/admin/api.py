@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Protocol
 
 import msgspec
 from starlette.applications import Starlette
@@ -21,17 +22,24 @@ from egressgate.proxy.admin.firewall import FirewallReports
 from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.feed import Feed
 from egressgate.proxy.audit.tail import Filter, parse_since, tail
+from egressgate.proxy.common.governing import Governing
 from egressgate.proxy.common.guard_reports import GuardReport
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.needs import ClientNeeds
-from egressgate.proxy.server.loaded_files import LoadedFiles
-from egressgate.proxy.server.settings import Endpoint
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.telemetry.drops import Dropped
 
 _HEARTBEAT = 15
+
+
+class LoadedFiles(Protocol):
+    def problems(self) -> dict[str, str | None]:
+        """Say why the policy's files and the secrets file are not in force, while they are not."""
+
+    def describe(self) -> Governing: ...
 
 
 class Api:
@@ -106,7 +114,7 @@ class Api:
 
     async def explain(self, request: Request) -> Response:
         auth.require(request, auth.READ)
-        query, site = request.query_params, self._gate.local_addresses.site
+        query, site = request.query_params, self._gate.services.local_addresses.context
         if not (target := query.get("target")):
             raise HTTPException(400, "Give `target`: host:port or a URL.")
         try:
@@ -132,8 +140,7 @@ class Api:
         return JSONResponse(msgspec.to_builtins(await self._file_readers.run(self._files.describe)))
 
     async def policy(self, request: Request) -> Response:
-        problems = {"reload_error": self._files.policy.problem, "secrets_error": self._files.secrets.problem}
-        return JSONResponse({**self._gate.policy.to_dict(), **problems})
+        return JSONResponse({**self._gate.policy.to_dict(), **self._files.problems()})
 
     async def decisions(self, request: Request) -> Response:
         auth.require(request, auth.READ)
@@ -150,7 +157,7 @@ class Api:
         auth.require(request, auth.READ, agent=query.get("agent"))
         since = checked("since", parse_since, query.get("since", "1h"))
         wanted = Filter(query.get("agent"), query.get("reason"), query.get("verdict"), since, query.get("client"))
-        found = tail(self._gate.settings.audit_path, wanted, read_limit(request), follow=False, on_foreign=lambda: None)
+        found = tail(self._gate.recorder.path, wanted, read_limit(request), follow=False, on_foreign=lambda: None)
         return await self._log_readers.run(lambda: JSONResponse({"records": list(found)}))
 
     async def firewall(self, request: Request) -> Response:

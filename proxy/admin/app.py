@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -19,12 +19,12 @@ from egressgate.proxy.admin.browsers import is_browser, is_own_host
 from egressgate.proxy.admin.console.page import page_routes
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.policy.addresses import within
-from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.policy.destination import Host, parse_address
 
 _FOREIGN_HOST = "Browsers are served only at an IP address, at localhost, or at a name that --admin-host lists."
 
 
-def make_app(api: Api, gate: Gate) -> ASGIApp:
+def make_app(api: Api, gate: Gate, hosts: Collection[Host]) -> ASGIApp:
     async def scrape(request: Request) -> Response:
         gate.meter()
         return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -52,10 +52,10 @@ def make_app(api: Api, gate: Gate) -> ASGIApp:
 
     def refusal(scope: Scope) -> Response | None:
         # The firewall keeps sandboxes from this port. This holds while its rules are being repaired.
-        if within(parse_address(scope["client"][0].partition("%")[0]), gate.settings.sandbox_subnet):
+        if within(parse_address(scope["client"][0].partition("%")[0]), gate.services.local_addresses.context.sandboxes):
             return PlainTextResponse("not for sandboxes\n", 403)
         headers = Headers(scope=scope)
-        if (scope["path"] in page_paths or is_browser(headers)) and not is_own_host(headers, gate.settings.admin_host):
+        if (scope["path"] in page_paths or is_browser(headers)) and not is_own_host(headers, hosts):
             return JSONResponse({"error": _FOREIGN_HOST}, 403)
         return None
 

@@ -31,7 +31,7 @@ class ControlRoutes:
     def __init__(self, gate: Gate, actions: Actions) -> None:
         self._gate = gate
         self._actions = actions
-        self._approvals = gate.approvals
+        self._approvals = gate.services.approvals
         self._halts = gate.store.halts
         self.routes = [
             Route("/approvals", self.list_approvals),
@@ -50,10 +50,10 @@ class ControlRoutes:
         actor, asked = auth.require(request, auth.APPROVE), await read_body(request, Approve)
         entry = self._entry(request)
         grant = self._approvals.grant_for(entry, asked.seconds)
-        record = self._approvals.describe(entry, "approved") | {"actor": actor}
+        record = self._gate.recorder.describe_approval(entry, "approved") | {"actor": actor}
         record |= {"until": format_time(grant.expires)} if asked.seconds else {}
         approve = partial(self._approvals.approve, entry, grant, standing=bool(asked.seconds))
-        await self._actions.open("approval", record, entry.question, approve)
+        await self._actions.open("approval", record, entry.key, approve)
         await self._gate.store.catch_up()  # So that the other replicas no longer list it.
         return JSONResponse(entry.to_dict())
 
@@ -65,7 +65,7 @@ class ControlRoutes:
         has_something_to_save = store.shared or entry.granting  # A restart forgets the entries of one proxy.
         self._approvals.deny(entry)
         finish = self._actions.close if has_something_to_save else self._actions.record
-        await finish("approval", [self._approvals.describe(entry, "denied") | {"actor": actor}])
+        await finish("approval", [self._gate.recorder.describe_approval(entry, "denied") | {"actor": actor}])
         return JSONResponse(entry.to_dict())
 
     async def list_halts(self, request: Request) -> Response:

@@ -5,35 +5,37 @@ import hashlib
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import format_time
-from egressgate.proxy.gate.connection import Connection
-from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.store.store import Grant, Store
+from egressgate.proxy.store.tokens import Token
 
 _MAX_PATH = 4096
+_WAITERS_FOR_EACH_ENTRY = 10
+"""An agent may have this many requests waiting, retries included, for each entry that it may have."""
 
 
 @dataclass(frozen=True)
 class ApprovalKey:
-    """What is asked. Two requests with the same question are retries of one."""
+    """What is asked. Two requests with the same key are retries of one."""
 
-    asker: str
+    subject: str
     target: str
     request: str
 
     @classmethod
-    def of(cls, connection: Connection, decision: Decision, call: HttpRequest | None) -> "ApprovalKey":
+    def of(cls, token: Token | None, client: str, decision: Decision, request: HttpRequest | None) -> "ApprovalKey":
         # Anonymous clients are told apart by address, so that approving one approves no other.
-        asker = connection.token.agent if connection.token else f"@{connection.client}"
-        what = ascii((decision.rule, call and (call.method, call.target, call.overrides)))
-        return cls(asker, decision.target, hashlib.sha256(what.encode()).hexdigest())
+        what = ascii((decision.rule, request and (request.method, request.target, request.overrides)))
+        return cls(token.agent if token else f"@{client}", decision.target, hashlib.sha256(what.encode()).hexdigest())
 
     @property
     def once(self) -> str:
@@ -41,48 +43,49 @@ class ApprovalKey:
 
     @property
     def standing(self) -> str:
-        return f"{self.asker} {self.target}"
+        return f"{self.subject} {self.target}"
 
 
 @dataclass
 class Pending:
-    question: ApprovalKey
+    key: ApprovalKey
     about: Record
     expires: float
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     attempts: int = 0
-    waiting: int = 0
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    waiters: set[asyncio.Event] = field(default_factory=set)
+    has_ended: bool = False
     refusal: Reason | None = None
     granting: str | None = None
     """The key of its grant, while that is being saved."""
     elsewhere: tuple[int, int] = (0, 0)
     """Attempts, and clients that wait, at other replicas."""
+    timer: asyncio.TimerHandle | None = None
 
     def to_dict(self) -> Record:
-        attempts, waiting = self.attempts + self.elsewhere[0], self.waiting + self.elsewhere[1]
+        attempts, waiting = self.attempts + self.elsewhere[0], len(self.waiters) + self.elsewhere[1]
         state = {"attempts": attempts, "waiting": waiting, "expires": format_time(self.expires)}
         return {"id": self.id, **self.about, **state}
 
 
-def _describe(call: HttpRequest) -> Record:
-    """The whole path, and any header that may replace it or the method: the approver must not be misled."""
-    overrides = sorted({name for name, _ in call.overrides})
-    return {"method": call.method, "path": printable(call.path, _MAX_PATH)} | (
-        {"overrides": overrides} if overrides else {}
-    )
+def _describe(request: HttpRequest) -> Record:
+    """Give the whole path, and any header that may replace it or the method: the approver must not be misled."""
+    overrides = sorted({name for name, _ in request.overrides})
+    about: Record = {"method": request.method, "path": printable(request.path, _MAX_PATH)}
+    return about | {"overrides": overrides} if overrides else about
 
 
 class Approvals:
-    def __init__(self, store: Store, recorder: Recorder, timeout: float, most_per_agent: int) -> None:
+    def __init__(self, store: Store, timeout: float, most_per_agent: int) -> None:
         self._store = store
-        self._recorder = recorder
         self._timeout = timeout
         self._most_per_agent = most_per_agent
         self._pending: dict[ApprovalKey, Pending] = {}
         self._by_id: dict[str, Pending] = {}
         self._by_agent: dict[str, dict[ApprovalKey, Pending]] = {}
-        self.on_new: Callable[[Pending], None] | None = None
+        self._waiting_by_agent: Counter[str] = Counter()
+        self.listeners: list[Callable[[Pending, str], object]] = []
+        """Each hears that an entry was `requested` here, or has `expired` here."""
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -93,42 +96,54 @@ class Approvals:
     def find(self, id: str) -> Pending | None:
         return self._by_id.get(id)
 
-    async def use_grant(self, question: ApprovalKey) -> tuple[str, float] | None:
-        """The approval that covers this question, and until when. One that was given once is now used up."""
+    async def use_grant(self, key: ApprovalKey) -> tuple[str, float] | None:
+        """Return the approval that covers this request, and until when. One that was given once is now used up."""
         now = time.time()
-        if (grant := self._store.grants.get(question.standing)) and now < grant.expires:
+        if (grant := self._store.grants.get(key.standing)) and now < grant.expires:
             return grant.approval, grant.expires
-        if (grant := self._store.grants.get(question.once)) and now < grant.expires:
-            return (grant.approval, math.inf) if await self._store.use_up(question.once, grant) else None
+        if (grant := self._store.grants.get(key.once)) and now < grant.expires:
+            return (grant.approval, math.inf) if await self._store.use_up(key.once, grant) else None
         return None
 
-    def ask(
-        self, question: ApprovalKey, connection: Connection, decision: Decision, call: HttpRequest | None
-    ) -> Pending | None:
-        """The entry for this question. None if its agent has too many already."""
-        if (entry := self._pending.get(question)) is None:
-            if len(self._by_agent.get(connection.agent, ())) >= self._most_per_agent:
+    def ask(self, key: ApprovalKey, who: Record, decision: Decision, request: HttpRequest | None) -> Pending | None:
+        """Return the entry for this request, or None if its agent has too many entries or waiting requests."""
+        if self._waiting_by_agent[who["agent"]] >= self._most_per_agent * _WAITERS_FOR_EACH_ENTRY:
+            return None
+        if (entry := self._pending.get(key)) is None:
+            if len(self._by_agent.get(who["agent"], ())) >= self._most_per_agent:
                 return None
             about = {"host": decision.host, "port": decision.port, "rule": decision.rule, "purpose": decision.purpose}
-            about |= _describe(call) if call else {}
-            self._add(entry := Pending(question, about | connection.who, time.time() + self._timeout))
+            about |= _describe(request) if request else {}
+            self._add(entry := Pending(key, about | who, time.time() + self._timeout))
             self._begin(entry)
         entry.attempts += 1
         return entry
+
+    @contextmanager
+    def waiting(self, entry: Pending, woken: asyncio.Event) -> Iterator[None]:
+        """Count a request as waiting, and set `woken` when its entry ends."""
+        agent = entry.about["agent"]
+        entry.waiters.add(woken)
+        self._waiting_by_agent[agent] += 1
+        try:
+            yield
+        finally:
+            entry.waiters.remove(woken)
+            if left := self._waiting_by_agent.pop(agent) - 1:
+                self._waiting_by_agent[agent] = left
 
     def grant_for(self, entry: Pending, seconds: float | None) -> Grant:
         return Grant(entry.id, time.time() + (seconds or self._timeout))
 
     async def approve(self, entry: Pending, grant: Grant, *, standing: bool) -> None:
         """Approve once, which a client that has given up may still use on its retry; or until the grant expires."""
-        question = entry.question
-        entry.granting = question.standing if standing else question.once
+        entry.granting = entry.key.standing if standing else entry.key.once
         try:
             await self._store.grants.open({entry.granting: grant})
         finally:
             entry.granting = None
         for other in list(self._by_agent.get(entry.about["agent"], {}).values()):
-            if other is entry or (standing and other.question.standing == question.standing):
+            if other is entry or (standing and other.key.standing == entry.key.standing):
                 self._end(other, None)
 
     def deny(self, entry: Pending) -> None:
@@ -136,31 +151,33 @@ class Approvals:
             self._store.grants.close(entry.granting, None)
         self._end(entry, Reason.APPROVAL_DENIED)
 
-    def describe(self, entry: Pending, action: str) -> Record:
-        """Return the record of something that happens to an entry."""
-        return {"action": action, "approval": entry.id, **self._recorder.without_unwanted_path(entry.about)}
-
-    def expire(self) -> None:
-        for entry in self.pending():
-            if time.time() >= entry.expires:
-                if entry.attempts:  # Or it is for the replica that held it to record.
-                    self._recorder.write("approval", self.describe(entry, "expired"))
-                self._end(entry, Reason.APPROVAL_TIMEOUT)
-
     def _begin(self, entry: Pending) -> None:
-        self._recorder.write("approval", self.describe(entry, "requested"))
-        if self.on_new:
-            self.on_new(entry)
+        for listener in self.listeners:
+            listener(entry, "requested")
 
     def _add(self, entry: Pending) -> None:
-        self._pending[entry.question] = self._by_id[entry.id] = entry
-        self._by_agent.setdefault(entry.about["agent"], {})[entry.question] = entry
+        self._pending[entry.key] = self._by_id[entry.id] = entry
+        self._by_agent.setdefault(entry.about["agent"], {})[entry.key] = entry
+        self._set_timer(entry)
+
+    def _set_timer(self, entry: Pending) -> None:
+        if entry.timer:
+            entry.timer.cancel()
+        entry.timer = asyncio.get_running_loop().call_later(entry.expires - time.time(), self._expire, entry)
+
+    def _expire(self, entry: Pending) -> None:
+        for listener in self.listeners if entry.attempts else ():  # Or it is for the replica that held it to record.
+            listener(entry, "expired")
+        self._end(entry, Reason.APPROVAL_TIMEOUT)
 
     def _end(self, entry: Pending, refusal: Reason | None) -> None:
         agent = entry.about["agent"]
-        del self._pending[entry.question], self._by_agent[agent][entry.question]
+        del self._pending[entry.key], self._by_agent[agent][entry.key]
         self._by_id.pop(entry.id, None)
         if not self._by_agent[agent]:
             del self._by_agent[agent]
-        entry.refusal = refusal
-        entry.ended.set()
+        if entry.timer:
+            entry.timer.cancel()
+        entry.has_ended, entry.refusal = True, refusal
+        for waiter in entry.waiters:
+            waiter.set()

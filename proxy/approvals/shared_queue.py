@@ -4,14 +4,13 @@ import time
 from dataclasses import astuple
 
 from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
-from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.store.shared import ReplicaWaiters, SharedApproval, SharedStore
 
 
 class SharedApprovals(Approvals):
-    def __init__(self, store: SharedStore, recorder: Recorder, timeout: float, most_per_agent: int) -> None:
-        super().__init__(store, recorder, timeout, most_per_agent)
+    def __init__(self, store: SharedStore, timeout: float, most_per_agent: int) -> None:
+        super().__init__(store, timeout, most_per_agent)
         self._asked, self._waiting, self._replica = store.asked, store.waiting, store.replica
         self._asked.listeners.append(lambda key, old, new: self._adopt(new) if new else None)
         store.before_trade = self._publish
@@ -32,33 +31,30 @@ class SharedApprovals(Approvals):
         for entry in self._pending.values():
             key, here = (
                 f"{entry.id} {self._replica}",
-                ReplicaWaiters(entry.id, entry.attempts, entry.waiting, entry.expires),
+                ReplicaWaiters(entry.id, entry.attempts, len(entry.waiters), entry.expires),
             )
             if entry.attempts and self._waiting.get(key) != here:
                 self._waiting.close(key, here)
 
     def _begin(self, entry: Pending) -> None:
         super()._begin(entry)
-        self._asked.close(
-            entry.question.once, SharedApproval(entry.id, astuple(entry.question), entry.about, entry.expires)
-        )
+        self._asked.close(entry.key.once, SharedApproval(entry.id, astuple(entry.key), entry.about, entry.expires))
 
     def _end(self, entry: Pending, refusal: Reason | None) -> None:
         super()._end(entry, refusal)
         if refusal is not Reason.APPROVAL_TIMEOUT:  # Each replica has a clock of its own for that.
-            answer = SharedApproval(
-                entry.id, astuple(entry.question), {}, entry.expires, answered=True, refusal=refusal
-            )
-            self._asked.close(entry.question.once, answer)
+            answer = SharedApproval(entry.id, astuple(entry.key), {}, entry.expires, answered=True, refusal=refusal)
+            self._asked.close(entry.key.once, answer)
 
     def _adopt(self, asked: SharedApproval) -> None:
-        question = ApprovalKey(*asked.question)
-        entry = self._pending.get(question)
+        key = ApprovalKey(*asked.question)
+        entry = self._pending.get(key)
         if asked.answered:
             if entry:
                 super()._end(entry, Reason(asked.refusal) if asked.refusal else None)
         elif entry:  # Two replicas asked at once, and the later one's entry stands for both.
             self._by_id[asked.id] = self._by_id.pop(entry.id)
             entry.id, entry.expires = asked.id, asked.expires
+            self._set_timer(entry)
         elif time.time() < asked.expires:
-            self._add(Pending(question, asked.about, asked.expires, asked.id))
+            self._add(Pending(key, asked.about, asked.expires, asked.id))

@@ -6,6 +6,7 @@ A write costs far more than its bytes, so under load the records of one turn of 
 import asyncio
 import logging
 from collections import Counter
+from pathlib import Path
 
 from msgspec import Struct, field
 
@@ -27,12 +28,16 @@ class Batch(Struct):
 class Journal:
     def __init__(self, log: AuditLog, metrics: Metrics) -> None:
         self._log = log
-        self._metrics = metrics
+        self.metrics = metrics
         self._digest = ""
         self._batch = Batch()
         self._lost: Counter[str] = Counter()
         """Records, by event, that the log did not take since it last took one."""
         metrics.audit_disk.folder = log.path.resolve().parent
+
+    @property
+    def path(self) -> Path:
+        return self._log.path
 
     @property
     def failing(self) -> bool:
@@ -63,7 +68,7 @@ class Journal:
             logger.error(
                 "Cannot write %s: %s. All new traffic is refused until it can.", self._log.path, error.strerror
             )
-        self._metrics.audit_failures.inc(len(batch.entries))
+        self.metrics.audit_failures.inc(len(batch.entries))
         for event, record in batch.entries:
             self._lost[event] += 0 if _is_allow(event, record) else record.get("count", 1)
 

@@ -7,223 +7,270 @@ again, spend, record. Nothing leaves before the step that allows it, and a refus
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from egressgate.proxy.approvals.queue import ApprovalKey, Pending
+from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.gate import denials, names
-from egressgate.proxy.gate.connection import Approval, Connection, Permit, Request, Route
-from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.gate.connection import Connection, Connections, Request, who
+from egressgate.proxy.gate.denials import Denial
+from egressgate.proxy.gate.judge import Judge, needs_store
+from egressgate.proxy.gate.local_addresses import LocalAddresses
+from egressgate.proxy.gate.permit import Approval, Permit, Route
+from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.identity.authentication import BadToken, identify
-from egressgate.proxy.net.resolver import ResolveError, advice_on
+from egressgate.proxy.net.resolver import ResolveError, Resolver, advice_on
+from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
-from egressgate.proxy.policy.rules import Protocol
-from egressgate.proxy.secrets.cache import SecretUnavailable
+from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.secrets.cache import SecretCache, SecretUnavailable
 from egressgate.proxy.store.database import StoreError
-from egressgate.proxy.store.tokens import Token
 
-if TYPE_CHECKING:
-    from egressgate.proxy.gate.gate import Gate
+ECHOING_METHODS = ("TRACE", "TRACK")
 
-_LOOK_AGAIN = 0.25
-_ECHOING_METHODS = ("TRACE", "TRACK")
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What an admission consults."""
+
+    judge: Judge
+    recorder: Recorder
+    approvals: Approvals
+    secrets: SecretCache
+    resolver: Resolver
+    local_addresses: LocalAddresses
+    upstream: Upstream | None
 
 
 class Admission:
-    def __init__(self, gate: "Gate", connection: Connection, request: Request) -> None:
-        self._gate = gate
+    __slots__ = ("_connection", "_permit", "_request", "_services", "waited")
+
+    def __init__(self, services: Services, connection: Connection, request: Request) -> None:
+        self._services = services
         self._connection = connection
         self._request = request
         self.waited = 0.0
         """Seconds spent waiting for a person."""
-        self.record: Record = {}
 
-    async def run(self) -> Permit:
-        gate, connection, request = self._gate, self._connection, self._request
-        await self._identify()
-        passage = connection.passage or self._new_passage()
-        if not request.parallel:
-            passage.permits.clear()
-        permit = Permit(passage, request.call, passage.approval)
-        self._judge(permit)
-        self._check_request(permit)
-
-        # Which rule holds, or whether anyone approves, shows only in the requests. Until then nothing is resolved.
-        permit.deferred = request.call is None and permit.decision.inspect and _depends_on_requests(permit.decision)
-        if permit.deferred:
-            permit.decision = replace(permit.decision, verdict=Verdict.ALLOW, reason=Reason.ALLOWED, detail="")
+    async def decide(self, connections: Connections) -> Permit:
+        """Take every step but the last, with no wait after the last judgement. Raise `Refused`."""
+        connection, request = self._connection, self._request
+        if not request.in_tunnel:
+            await self._identify(connections)
+        tunnel = connection.tunnel
+        route, approval = (tunnel.route, tunnel.approval) if tunnel else (self._new_route(), None)
+        decision = self._judge(route, approval)
+        permit = self._permit = Permit(
+            self._services.recorder,
+            connection.describe(),
+            route,
+            decision,
+            request.http,
+            tunnel,
+            approval,
+            connection.via,
+        )
+        self._check_request()
+        if request.http is None and decision.inspect and _depends_on_requests(decision):
+            # Which rule holds, or whether anyone approves, shows only in the requests. Until then nothing is resolved.
+            permit.deferred = True
+            permit.decision = replace(decision, verdict=Verdict.ALLOW, reason=Reason.ALLOWED, detail="")
         else:
-            await self._settle(permit)
-            self._check_budgets(permit.decision, spend=True)
-        permit.is_web = permit.decision.protocol is Protocol.WEB
-        self.record = gate.recorder.describe(connection, permit, request.method, request.path)
-        if not gate.recorder.allowed(permit.decision, self.record):
-            raise self._refuse(permit.decision.overruled(*denials.UNRECORDED))
+            await self._settle()
+            self._check_budgets(spend=True)
+        permit.opened_at = time.monotonic()
         return permit
 
-    async def _settle(self, permit: Permit) -> None:
-        """The steps that wait. It is judged again after each, because a reload may have come meanwhile."""
+    async def record(self) -> None:
+        """Put the allow on record, or raise `Refused`."""
+        permit = self._permit
+        if not await self._services.recorder.allowed(permit.client, permit.decision, self._describe(permit.describe())):
+            raise self._refuse(denials.UNRECORDED)
+
+    async def _settle(self) -> None:
+        """Take the steps that wait. It is judged again after each, because a reload may have come meanwhile."""
+        permit = self._permit
         try:
             while True:
                 rule = permit.decision.matched
                 if permit.decision.verdict is Verdict.ASK:
-                    await self._await_approval(permit)
-                self._check_budgets(permit.decision)
-                await self._resolve(permit)
-                self._judge(permit)
-                await self._fetch_secret(permit)
-                await self._await_report(permit)
-                if permit.decision.matched == rule and permit.decision.passes:
+                    await self._await_approval()
+                self._check_budgets()
+                await self._resolve()
+                self._judge_again()
+                if rule and (rule.credential or rule.limits):
+                    await self._fetch_secret()
+                    await self._await_budget()
+                if self._request.withdrawn():
+                    raise self._refuse(denials.WITHDRAWN)
+                if permit.decision.matched is rule and permit.decision.passes:
                     return
-                self._check_request(permit)
+                self._check_request()
         except asyncio.CancelledError:
-            detail = "The connection ended before the decision was complete."
-            self._refuse(permit.decision.overruled(self._connection.cut_for or Reason.RESET, detail))
+            self._refuse(Denial(self._connection.cut_for or Reason.RESET, denials.WITHDRAWN.detail))
             raise
 
-    def _new_passage(self) -> Route:
-        destination, upstream = self._request.destination, self._gate.upstream
-        through = str(upstream.destination) if upstream and upstream.carries(destination.host) else None
-        return Route(destination, self._gate.local_addresses.site, upstream=through)
-
-    async def _identify(self) -> None:
-        connection, request = self._connection, self._request
-        token = connection.token
+    async def _identify(self, connections: Connections) -> None:
+        connection, request, store = self._connection, self._request, self._services.judge.store
         try:
-            if not request.in_tunnel:
-                token = await identify(self._gate.store, connection.client, request.authorization)
+            token = await identify(store, connection.client, request.authorization)
         except BadToken:
-            self._gate.close_passage(connection, Reason.DONE)
-            self._gate.connections.identify(
-                connection, self._gate.store.tokens.bound_to(connection.client, time.time())
-            )
-            denial = denials.STORE_UNREACHABLE if self._gate.store.stale else denials.BAD_TOKEN
-            raise self._refuse(Decision.refusal(*denial, request.destination)) from None
-        if (passage := connection.passage) and (
-            passage.destination != request.destination or token is not connection.token
+            connection.close_tunnel(Reason.DONE)
+            connections.identify(connection, store.tokens.bound_to(connection.client, time.time()))
+            denial = denials.STORE_UNREACHABLE if store.stale else denials.BAD_TOKEN
+            raise self._record_refusal(Decision.refusal(*denial, request.destination)) from None
+        if connection.tunnel and (
+            connection.tunnel.destination != request.destination or token is not connection.token
         ):
-            self._gate.close_passage(connection, Reason.DONE)
-        self._gate.connections.identify(connection, token)
+            connection.close_tunnel(Reason.DONE)
+        connections.identify(connection, token)
 
-    def _judge(self, permit: Permit) -> None:
-        permit.decision = self._gate.judge(self._connection, permit)
-        if permit.decision.verdict is Verdict.DENY:
-            raise self._refuse(permit.decision)
-        if self._gate.store.stale and needs_store(self._connection.token, permit.decision):
-            raise self._refuse(permit.decision.overruled(*denials.STORE_UNREACHABLE))
+    def _new_route(self) -> Route:
+        destination, upstream = self._request.destination, self._services.upstream
+        through = str(upstream.destination) if upstream and upstream.carries(destination.host) else None
+        return Route(destination, self._services.local_addresses.context, through)
 
-    def _check_request(self, permit: Permit) -> None:
-        request, decision = self._request, permit.decision
+    def _judge(self, route: Route, approval: Approval | None) -> Decision:
+        judge, token = self._services.judge, self._connection.token
+        decision = judge.decide(token, route, self._request.http, approval, vet=True)
+        if judge.store.stale and needs_store(token, decision):
+            decision = decision.overruled(*denials.STORE_UNREACHABLE)
+        if decision.verdict is Verdict.DENY:
+            raise self._record_refusal(decision)
+        return decision
+
+    def _judge_again(self) -> None:
+        self._permit.decision = self._judge(self._permit.route, self._permit.approval)
+
+    def _check_request(self) -> None:
+        request, decision = self._request, self._permit.decision
         for authority in request.authorities:
             if refusal := names.check_authority(decision, request.destination, authority):
-                raise self._refuse(refusal)
-        echoes = (request.method or "").upper() in _ECHOING_METHODS
-        wants_secret = request.call and decision.matched and decision.matched.credential
-        if wants_secret and (not request.secure or echoes):
-            raise self._refuse(decision.overruled(*denials.UNSAFE_FOR_CREDENTIAL))
-        if permit.passage.upstream and request.plain_http and echoes:
-            raise self._refuse(decision.overruled(*denials.TRACE_UPSTREAM))
-        if not self._gate.recorder.recover():  # A DNS query is traffic too.
-            raise self._refuse(decision.overruled(*denials.UNRECORDED))
+                raise self._record_refusal(refusal)
+        if request.http:
+            echoes = request.http.method.upper() in ECHOING_METHODS
+            if decision.matched and decision.matched.credential and (echoes or not request.secure):
+                raise self._refuse(denials.UNSAFE_FOR_CREDENTIAL)
+            if echoes and request.plain_http and self._permit.route.upstream:
+                raise self._refuse(denials.TRACE_UPSTREAM)
+        if not self._services.recorder.recover():  # A DNS query is traffic too.
+            raise self._refuse(denials.UNRECORDED)
 
-    async def _await_approval(self, permit: Permit) -> None:
-        """Returns when the request is approved, or a reload has made approval needless."""
-        approvals, connection, started = self._gate.approvals, self._connection, time.perf_counter()
-        entry: Pending | None = None
-        await self._gate.store.catch_up()  # It may have been asked, or approved, at another replica.
+    async def _await_approval(self) -> None:
+        """Return when the request is approved, or a reload has made approval needless."""
+        approvals, connection, permit = self._services.approvals, self._connection, self._permit
+        started, entry = time.perf_counter(), None
+        await self._services.judge.store.catch_up()  # It may have been asked, or approved, at another replica.
+        self._judge_again()
         while permit.decision.verdict is Verdict.ASK:
             # A client that has left must not use up an approval that its retry will need.
-            if connection.gone() or self._request.withdrawn():
-                raise self._refuse(permit.decision.overruled(Reason.RESET, "The client left before an answer came."))
+            if connection.peer.has_left() or self._request.withdrawn():
+                raise self._refuse(denials.LEFT_UNANSWERED)
             if entry and entry.refusal:
-                raise self._refuse(permit.decision.overruled(*denials.NOT_APPROVED[entry.refusal]))
-            question = ApprovalKey.of(connection, permit.decision, permit.call)
+                raise self._refuse(denials.NOT_APPROVED[entry.refusal])
+            key = ApprovalKey.of(connection.token, connection.client, permit.decision, permit.request)
             try:
-                grant = await approvals.use_grant(question)
+                grant = await approvals.use_grant(key)
             except StoreError:
-                raise self._refuse(permit.decision.overruled(*denials.STORE_UNREACHABLE)) from None
+                raise self._refuse(denials.STORE_UNREACHABLE) from None
             if grant:
                 permit.approval = Approval(*grant, permit.decision.rule)
-                if permit.call is None:
-                    permit.passage.approval = permit.approval
             else:
-                if entry is None or entry.ended.is_set() or entry.question != question:
-                    entry = self._ask(question, permit)
+                entry = entry if entry and not entry.has_ended and entry.key == key else self._ask(key)
                 await self._wait_for(entry)
-            self._judge(permit)
+            self._judge_again()
         self.waited += time.perf_counter() - started
 
-    def _ask(self, question: ApprovalKey, permit: Permit) -> Pending:
-        self._check_budgets(permit.decision)  # Nobody is asked about what could not pass anyway.
-        if (entry := self._gate.approvals.ask(question, self._connection, permit.decision, permit.call)) is None:
-            raise self._refuse(permit.decision.overruled(*denials.TOO_MANY_APPROVALS))
-        self._gate.recorder.refused(
-            self._connection, permit.decision, self._request.method, self._request.path, approval=entry.id
+    def _ask(self, key: ApprovalKey) -> Pending:
+        connection, permit = self._connection, self._permit
+        self._check_budgets()  # Nobody is asked about what could not pass anyway.
+        entry = self._services.approvals.ask(
+            key, who(connection.client, connection.token), permit.decision, permit.request
         )
+        if entry is None:
+            raise self._refuse(denials.TOO_MANY_APPROVALS)
+        self._services.recorder.refused(permit.client, permit.decision, self._describe({"approval": entry.id}))
         return entry
 
     async def _wait_for(self, entry: Pending) -> None:
-        entry.waiting += 1
+        """Sleep until the entry ends, the client gives up, its token expires, or the connection is revalidated."""
+        connection, woken = self._connection, asyncio.Event()
+        connection.waiters.add(woken)
+        connection.peer.when_left(connection.wake)
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(entry.ended.wait(), _LOOK_AGAIN)
+            with self._services.approvals.waiting(entry, woken), suppress(TimeoutError):
+                await asyncio.wait_for(
+                    woken.wait(), token.expires - time.time() if (token := connection.token) else None
+                )
         finally:
-            entry.waiting -= 1
-        self._connection.active_at = time.monotonic()
+            connection.waiters.remove(woken)
+            connection.active_at = time.monotonic()
+            if not connection.waiters:
+                connection.peer.when_left(None)
 
-    async def _resolve(self, permit: Permit) -> None:
-        passage = permit.passage
-        host, addresses = passage.destination.host, passage.addresses
+    async def _resolve(self) -> None:
+        route = self._permit.route
+        host, addresses = route.destination.host, route.addresses
         try:
             if not isinstance(host, str):
                 addresses = (host,)
-            elif not addresses and not passage.upstream:
-                addresses = await self._gate.resolver.resolve(host)
+            elif not addresses and not route.upstream:
+                addresses = await self._services.resolver.resolve(host)
         except ResolveError as error:
-            self._gate.metrics.dns_failures.inc()
+            self._services.recorder.metrics.dns_failures.inc()
             detail = f"{host} did not resolve: {error}. {advice_on(str(host))}"
-            raise self._refuse(permit.decision.overruled(Reason.DNS_FAILED, detail)) from None
-        site = await self._gate.local_addresses.site_for(permit.decision, addresses)
-        if passage.addresses in ((), addresses):  # Of two requests that resolve at once, the first decides for both.
-            passage.addresses, passage.site = addresses, site
+            raise self._refuse(Denial(Reason.DNS_FAILED, detail)) from None
+        context = await self._services.local_addresses.context_for(self._permit.decision, addresses)
+        if route.addresses in ((), addresses):  # Of two requests that resolve at once, the first decides for both.
+            route.addresses, route.context = addresses, context
 
-    async def _fetch_secret(self, permit: Permit) -> None:
+    async def _fetch_secret(self) -> None:
+        permit = self._permit
         rule, permit.secret = permit.decision.matched, None
-        if permit.call and rule and rule.credential:
+        if permit.request and rule and rule.credential:
             try:
-                permit.secret = await self._gate.vault.secret(rule.credential.secret, self._request.destination.host)
+                permit.secret = await self._services.secrets.secret(rule.credential.secret, permit.destination.host)
             except SecretUnavailable as error:
                 detail = f"The secret {rule.credential.secret} cannot be added: {error}. Tell the proxy's operator."
-                raise self._refuse(permit.decision.overruled(Reason.SECRET_UNAVAILABLE, detail)) from None
-            self._judge(permit)  # That was a wait too.
+                raise self._refuse(Denial(Reason.SECRET_UNAVAILABLE, detail)) from None
+            self._judge_again()
 
-    async def _await_report(self, permit: Permit) -> None:
-        while (budget := self._gate.budget(self._connection, permit.decision, "requests")) and budget.must_report:
+    async def _await_budget(self) -> None:
+        """Wait until the other replicas have heard what was spent here, if they must."""
+        judge, agent = self._services.judge, self._connection.agent
+        while (budget := judge.budget(agent, self._permit.decision, "requests")) and budget.must_report:
             await budget.reported()
-            self._judge(permit)
+            self._judge_again()
 
-    def _check_budgets(self, decision: Decision, *, spend: bool = False) -> None:
+    def _check_budgets(self, *, spend: bool = False) -> None:
+        decision, judge = self._permit.decision, self._services.judge
         if not (decision.matched and decision.matched.limits):
             return
-        if self._gate.store.failing:
-            raise self._refuse(decision.overruled(*denials.STORE_FAILED))
-        requests, upload = (self._gate.budget(self._connection, decision, kind) for kind in ("requests", "upload"))
+        if judge.store.failing:
+            raise self._refuse(denials.STORE_FAILED)
+        requests, upload = (judge.budget(self._connection.agent, decision, kind) for kind in ("requests", "upload"))
         for reason, budget in ((Reason.REQUEST_LIMIT, requests), (Reason.UPLOAD_LIMIT, upload)):
             if budget and not budget.left():
-                raise self._refuse(denials.over_budget(decision, reason, budget))
-        if spend and requests and not (self._request.call is None and decision.inspect):  # Then each request counts.
+                raise self._record_refusal(denials.over_budget(decision, reason, budget))
+        if spend and requests and (self._request.http or not decision.inspect):  # An inspected tunnel's requests count.
             requests.take(1)
 
-    def _refuse(self, decision: Decision) -> Refused:
-        return self._gate.refuse(self._connection, decision, self._request)
+    def _refuse(self, denial: Denial) -> Refused:
+        return self._record_refusal(self._permit.decision.overruled(*denial))
 
+    def _record_refusal(self, decision: Decision) -> Refused:
+        self._services.recorder.refused(self._connection.describe(), decision, self._describe({}))
+        return Refused(decision)
 
-def needs_store(token: Token | None, decision: Decision) -> bool:
-    """Whether what is not refused anyway rests on a token, an approval or a budget."""
-    has_limits = decision.matched is not None and decision.matched.limits is not None
-    return decision.verdict is not Verdict.DENY and (token is not None or decision.verdict is Verdict.ASK or has_limits)
+    def _describe(self, record: Record) -> Record:
+        request = self._request
+        if self._connection.via:
+            record["via"] = self._connection.via
+        return self._services.recorder.add_request(
+            record, request.method, request.http.target if request.http else None
+        )
 
 
 def _depends_on_requests(decision: Decision) -> bool:

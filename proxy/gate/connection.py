@@ -1,4 +1,4 @@
-"""A client's connection, its passage to an origin, the permits that it holds, and the set of all that are open."""
+"""A client's connection with the permits that it holds, and the set of all that are open."""
 
 import asyncio
 import itertools
@@ -6,17 +6,16 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum, auto
-from typing import NamedTuple, cast
+from typing import Protocol
 
 from msgspec import Struct, field
 
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.gate.permit import Permit
 from egressgate.proxy.policy.agents import ANONYMOUS, matches
-from egressgate.proxy.policy.decision import Decision, Reason, Verdict
-from egressgate.proxy.policy.destination import Address, Destination
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.vetting import NetworkContext
-from egressgate.proxy.store.budgets import Budget
 from egressgate.proxy.store.tokens import Token
 
 _ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
@@ -28,7 +27,7 @@ def client_address(peer: str) -> str:
 
 
 def who(client: str, token: Token | None) -> Record:
-    """The fields by which every record names its client."""
+    """Return the fields by which every record names its client."""
     if token is None:
         return {"client": client, "agent": ANONYMOUS, "principal": None}
     known = {"client": client, "agent": token.agent, "principal": token.principal, "token": token.id}
@@ -48,7 +47,7 @@ class Request(Struct, frozen=True):
 
     destination: Destination
     method: str | None = None
-    call: HttpRequest | None = None
+    http: HttpRequest | None = None
     """None for a tunnel."""
     authorities: Sequence[str] = ()
     """Every other place where the request names its host."""
@@ -57,113 +56,70 @@ class Request(Struct, frozen=True):
     """Then the client is whoever opened the tunnel."""
     secure: bool = False
     """Whether it will travel over TLS that is verified for its host."""
-    parallel: bool = False
-    """True in HTTP/2, where a request leaves those before it running, and its refusal ends no other."""
-    withdrawn: Callable[[], bool] = bool
+    withdrawn: Callable[[], object] = bool
     """Whether the client has given up this request, though perhaps not its connection."""
 
     @property
     def plain_http(self) -> bool:
-        return self.call is not None and not (self.in_tunnel or self.secure)
-
-    @property
-    def path(self) -> str | None:
-        return self.call.target if self.call else None
+        return self.http is not None and not (self.in_tunnel or self.secure)
 
 
-_UNDECIDED = Decision(verdict=Verdict.DENY, reason=Reason.INTERNAL_ERROR)
+class Peer(Protocol):
+    """The client's socket, as far as the gate needs it."""
 
+    def has_left(self) -> bool:
+        """Return whether the client has closed its side, without reading from it."""
 
-class Approval(NamedTuple):
-    id: str
-    until: float
-    rule: str | None
-
-
-class Permit(Struct, eq=False):
-    """Leave for one tunnel, or for one request. Only the gate makes one."""
-
-    passage: "Route"
-    call: HttpRequest | None = None
-    approval: Approval | None = None
-    decision: Decision = _UNDECIDED
-    deferred: bool = False
-    """True of an inspected tunnel whose requests will decide. Nothing is resolved or dialled for it."""
-    is_web: bool = True
-    """The decision's protocol, which every tunnel asks for more than once."""
-    secret: str | None = None
-    upload: Budget | None = None
-
-    def __repr__(self) -> str:
-        return f"Permit({self.decision!r})"  # Without the secret.
-
-
-class Route(Struct, eq=False):
-    """The way to one destination, at the addresses that were vetted for it."""
-
-    destination: Destination
-    site: NetworkContext
-    addresses: tuple[Address, ...] = ()
-    upstream: str | None = None
-    """The proxy that it leads through. Then a name is not resolved, and has no addresses."""
-    latest: Permit = cast(Permit, None)
-    """Set as soon as there is one, and only then does anyone but the gate see a passage."""
-    permits: list[Permit] = field(default_factory=list)
-    """Those in use. If one of them no longer holds, the connection is cut."""
-    approval: Approval | None = None
-    """That of a tunnel, which covers all that it carries, readable or not."""
-    opened_at: float = field(default_factory=time.monotonic)
-    address: str | None = None
-    """The one that answered."""
-    failure: Reason | None = None
-    bytes_up: int = 0
-    bytes_down: int = 0
-    metered: tuple[int, int] = (0, 0)
-    """How much of the two counts the metrics already have."""
-
-    @property
-    def decision(self) -> Decision:
-        return self.latest.decision
-
-    async def until_reported(self) -> None:
-        """Until each of its upload budgets may be drawn on again."""
-        while due := [permit.upload for permit in self.permits if permit.upload and permit.upload.must_report]:
-            await due[0].reported()
-
-    @property
-    def deferred(self) -> bool:
-        return self.latest.deferred
+    def when_left(self, callback: Callable[[], object] | None) -> None: ...
 
 
 class Connection(Struct, eq=False):
     client: str
     task: asyncio.Task[object]
+    peer: Peer
     id: str = field(default_factory=_ids.__next__)
     active_at: float = field(default_factory=time.monotonic)
-    passage: Route | None = None
-    """One at a time: a keep-alive client that turns to another host gives up the one before."""
-    cut_for: Reason | None = None
-    wind_down: Callable[[], None] | None = None
-    """Set by a protocol that has natural pauses: ends the connection if it is in one."""
-
     via: Via | None = None
     token: Token | None = None
-    gone: Callable[[], bool] = bool
-    """Whether the client has closed its side, told without reading from it."""
+    tunnel: Permit | None = None
+    """A plain HTTP client has one too, for the host of its latest request."""
+    requests: set[Permit] = field(default_factory=set)
+    waiters: set[asyncio.Event] = field(default_factory=set)
+    """One for each of its requests that waits for approval."""
+    cut_for: Reason | None = None
+    on_drain: Callable[[], None] | None = None
+    """Set by a protocol that has natural pauses, so that the connection ends at the next."""
 
     @property
     def agent(self) -> str:
         return self.token.agent if self.token else ANONYMOUS
 
     @property
-    def who(self) -> Record:
-        return who(self.client, self.token)
+    def permits(self) -> list[Permit]:
+        """Those in use. If one of them no longer holds, the connection is cut."""
+        return [*self.requests, self.tunnel] if self.tunnel else []
 
-    def take(self, permit: Permit) -> Route:
-        self.passage = passage = permit.passage
-        passage.latest = permit
-        passage.permits.append(permit)
-        return passage
+    def describe(self) -> Record:
+        record = who(self.client, self.token)
+        record["id"] = self.id
+        return record
+
+    def close_request(self, permit: Permit, reason: Reason, status: int | None) -> None:
+        if permit in self.requests:
+            self.requests.remove(permit)
+            permit.close(reason, status)
+
+    def close_tunnel(self, reason: Reason) -> None:
+        if self.tunnel:
+            while self.requests:
+                self.requests.pop().close(reason)
+            tunnel, self.tunnel = self.tunnel, None
+            tunnel.close(reason)
+
+    def wake(self) -> None:
+        """Have its requests that wait for approval look again at how things stand."""
+        for waiter in self.waiters:
+            waiter.set()
 
     def cut(self, reason: Reason) -> None:
         if self.cut_for is None:
@@ -189,7 +145,7 @@ class Connections:
         return iter(tuple(self._open))
 
     def add(self, connection: Connection) -> str | None:
-        """Or say why there is no room."""
+        """Add a connection, or return why there is no room for it."""
         count = self._by_client.get(connection.client, 0)
         if count >= self._per_client:
             return f"This client has {self._per_client} connections. Close some, or raise --max-client-connections."
@@ -224,15 +180,15 @@ class Connections:
     def cut_idle(self, timeout: float) -> None:
         oldest = time.monotonic() - timeout
         for connection in self:
-            if connection.active_at < oldest:
+            if connection.active_at < oldest and not connection.waiters:
                 connection.cut(Reason.IDLE_TIMEOUT)
 
     async def drain(self, timeout: float) -> None:
         """Let connections finish for `timeout` seconds, then cut the rest."""
         self.draining = True
         for connection in self:
-            if connection.wind_down:
-                connection.wind_down()
+            if connection.on_drain:
+                connection.on_drain()
         if self._open and timeout:
             await asyncio.wait([connection.task for connection in self], timeout=timeout)
         for connection in self:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.decision import Decision, Reason, sentence
 from egressgate.proxy.policy.destination import Malformed
-from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.store.budgets import Budget
 
 
@@ -30,7 +30,9 @@ TRACE_UPSTREAM = Denial(
     Reason.UNSAFE_FOR_CREDENTIAL, "The upstream proxy could answer TRACE with its own password. Use another method."
 )
 CRASHED = Denial(Reason.INTERNAL_ERROR, "The proxy failed, and so it refuses. Tell its operator.")
-REROUTED = Denial(Reason.INTERNAL_ERROR, "Another addon sent the request elsewhere after it was judged.")
+WITHDRAWN = Denial(Reason.RESET, "The client gave up before the decision was complete.")
+LEFT_UNANSWERED = Denial(Reason.RESET, "The client left before an answer came.")
+WIDENED = Denial(Reason.INTERNAL_ERROR, "Another addon changed the request into one that was not allowed.")
 UNRECORDED = Denial(
     Reason.AUDIT_FAILED, "The audit log cannot be written, and nothing passes unrecorded. Tell the operator."
 )
@@ -72,19 +74,19 @@ def malformed(error: Malformed) -> Denial:
     return Denial(Reason.MALFORMED, sentence(str(error)))
 
 
-def head_too_large(settings: Settings) -> Denial:
-    limit = format_size(settings.max_head)
+def head_too_large(limits: ConnectionLimits) -> Denial:
+    limit = format_size(limits.max_head)
     return Denial(Reason.HEAD_TOO_LARGE, f"The request's head is over {limit}. Shorten it, or raise --max-head.")
 
 
-def hello_too_large(settings: Settings) -> Denial:
-    limit = format_size(settings.max_client_hello)
+def hello_too_large(limits: ConnectionLimits) -> Denial:
+    limit = format_size(limits.max_client_hello)
     return Denial(Reason.HEAD_TOO_LARGE, f"The TLS ClientHello is over {limit}. Raise --max-client-hello.")
 
 
-def head_timeout(settings: Settings) -> Denial:
+def head_timeout(limits: ConnectionLimits) -> Denial:
     return Denial(
         Reason.HEAD_TIMEOUT,
-        f"No whole head or ClientHello came within {settings.head_timeout:g} s. Send it at once, or raise "
+        f"No whole head or ClientHello came within {limits.head_timeout:g} s. Send it at once, or raise "
         "--head-timeout. If the server speaks first, set `protocol: tcp`.",
     )

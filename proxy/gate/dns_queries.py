@@ -19,7 +19,9 @@ def admit_query(gate: Gate, client: str, name: str, kind: str, ports: Iterable[i
     forwarded = (to.port for to in gate.policy.forwards.values() if to.host == name)
     places = [Destination(name, port) for port in (*ports, *forwarded)] if _is_name(name) else []
     asker = token.subject if token else NOBODY
-    decisions = [gate.standing(token, to, now) or gate.policy.decide(to, now, asker=asker) for to in places]
+    decisions = [
+        gate.services.judge.check_identity(token, to, now) or gate.policy.decide(to, now, asker=asker) for to in places
+    ]
     best = min(decisions, key=lambda d: (d.verdict is Verdict.DENY, d.reason is Reason.DEFAULT_DENY), default=None)
     if best is None or best.verdict is Verdict.DENY:
         refuse_query(gate, client, name, kind, best)

@@ -1,4 +1,4 @@
-"""Where the proxy stands: which destinations lead back to it, to the sandboxes or to the Docker host."""
+"""Knowing which destinations lead back to it, to the sandboxes or to the Docker host."""
 
 import errno
 import socket
@@ -8,19 +8,19 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from egressgate.proxy.net.dialer import family_of
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.resolver import ResolveError, Resolver
 from egressgate.proxy.policy.decision import Decision
-from egressgate.proxy.policy.destination import Address, Destination, parse_address
+from egressgate.proxy.policy.destination import Address, Destination, Host, parse_address
 from egressgate.proxy.policy.vetting import NetworkContext
-from egressgate.proxy.server.settings import Endpoint, Settings
 
 
 class LocalAddresses:
-    def __init__(self, resolver: Resolver, settings: Settings) -> None:
+    def __init__(self, resolver: Resolver, host_gateway: Host, context: NetworkContext) -> None:
         self._resolver = resolver
-        self._host_gateway = settings.host_gateway
+        self._host_gateway = host_gateway
         self._listening: dict[int, set[Address]] = {}
-        self.site = NetworkContext(sandboxes=settings.sandbox_subnet, fake_addresses=settings.fake_ip_range)
+        self.context = context
         """What holds for every destination."""
 
     def listening_on(self, endpoint: Endpoint) -> None:
@@ -29,18 +29,18 @@ class LocalAddresses:
     def no_longer_on(self, endpoint: Endpoint) -> None:
         self._listening.get(endpoint.port, set()).discard(parse_address(endpoint.host))
 
-    async def site_for(self, decision: Decision, addresses: Sequence[Address]) -> NetworkContext:
-        """What the policy must know to vet these addresses."""
+    async def context_for(self, decision: Decision, addresses: Sequence[Address]) -> NetworkContext:
+        """Return what the policy must know to vet these addresses."""
         port = decision.port or 0
         wants_gateway = decision.matched is not None and decision.matched.host_gateway
         if port not in self._listening and not wants_gateway:
-            return self.site
+            return self.context
         gateway = await self._gateway() if wants_gateway else ()
         bound = self._listening.get(port, set())
         everywhere = any(address.is_unspecified for address in bound)
         # A port that a container publishes is also reached at the host's address.
         own = (a for a in addresses if a in bound or (everywhere and (a in gateway or _is_local(a))))
-        return replace(self.site, own=frozenset(Destination(address, port) for address in own), host_gateway=gateway)
+        return replace(self.context, own=frozenset(Destination(address, port) for address in own), host_gateway=gateway)
 
     async def _gateway(self) -> tuple[Address, ...]:
         if not isinstance(self._host_gateway, str):

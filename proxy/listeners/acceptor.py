@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 
 from egressgate.proxy.gate.connection import Connection, client_address
 from egressgate.proxy.gate.denials import Denial
-from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.gate.interface import Gatekeeper
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.net.poller import BareSocket
 from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.refused import Refused
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ type Conversation = Callable[[Connection, Client], Awaitable[None]]
 
 
 class Acceptor:
-    def __init__(self, gate: Gate, protocol: Conversation) -> None:
+    def __init__(self, gate: Gatekeeper, protocol: Conversation) -> None:
         self._gate = gate
         self._protocol = protocol
         self._loop = asyncio.get_running_loop()
@@ -55,7 +55,7 @@ class Acceptor:
         task = asyncio.current_task()
         assert task
         client = Client(sock, received)
-        connection = Connection(client_address(peer), task, gone=client.has_left)
+        connection = Connection(client_address(peer), task, client)
         if id:
             connection.id = id
         try:
@@ -68,16 +68,20 @@ class Acceptor:
             connection.cut_for = Reason.RESET
         except Exception as error:
             client.tell(self._failed(connection, error).decision)
-        except asyncio.CancelledError:
-            connection.cut_for = connection.cut_for or Reason.SHUTDOWN
-            task.uncancel()
+        except asyncio.CancelledError as error:
+            if task.cancelling():
+                connection.cut_for = connection.cut_for or Reason.SHUTDOWN
+                task.uncancel()
+            else:  # Nobody cancelled this task, so it is a bug like any other.
+                client.tell(self._gate.crashed(connection, error).decision)
         finally:
             try:
+                client.is_cut = client.is_cut or bool(connection.cut_for)
                 self._gate.leave(connection)
-                if not (connection.cut_for or client.ended):
+                if not (client.is_cut or client.ended):
                     await client.linger()
             finally:
-                client.close(cut=bool(connection.cut_for))
+                client.close()
 
     def _failed(self, connection: Connection, error: Exception) -> Refused:
         """Running out of descriptors is no bug to report."""

@@ -3,13 +3,13 @@
 import asyncio
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from egressgate.proxy.gate.refusal import http_response
+from egressgate.proxy.http.refusals import http_response
 from egressgate.proxy.net.poller import Watch
+from egressgate.proxy.net.stream import abort
 from egressgate.proxy.policy.decision import Decision
 
 _READ = 2**14
@@ -18,7 +18,7 @@ _MOST_LINGERING = 256
 
 
 class Client:
-    __slots__ = ("ended", "received", "refusal_format", "socket", "watch")
+    __slots__ = ("ended", "is_cut", "received", "refusal_format", "socket", "watch")
     _lingering = 0
 
     def __init__(self, sock: socket.socket, received: bytes = b"") -> None:
@@ -29,6 +29,8 @@ class Client:
         """How to say no in the protocol that the client is speaking now, if there is a way."""
         self.ended = False
         """Whether all that it sent has been read."""
+        self.is_cut = False
+        """Whether it is to get a reset, so that it cannot take what it has had for the whole."""
 
     async def read_more(self, deadline: float | None = None, *, soon: bool = True) -> bool:
         """Add to `received`. False at the end of the stream. Unless it is expected `soon`, wait before trying."""
@@ -55,15 +57,12 @@ class Client:
         poll.register(self.socket, getattr(select, "POLLRDHUP", 0))  # Errors and hang-ups are always reported.
         return bool(poll.poll(0))
 
+    def when_left(self, callback: Callable[[], object] | None) -> None:
+        self.watch.when_hung_up(callback)
+
     def take(self) -> bytes:
         data, self.received = bytes(self.received), bytearray()
         return data
-
-    def give_up(self) -> "tuple[socket.socket, bytes]":
-        """For the addon, which does its own reading and refusing."""
-        self.watch.stop()
-        self.refusal_format = None
-        return self.socket, self.take()
 
     async def go_ahead(self, words: bytes) -> None:
         """Tell it that its tunnel is open. In there it may speak HTTP, whatever it spoke so far."""
@@ -85,9 +84,9 @@ class Client:
             with suppress(OSError):
                 self.socket.send(self.refusal_format(refusal))
 
-    def close(self, *, cut: bool) -> None:
+    def close(self) -> None:
         self.watch.stop(closing=True)
-        abort(self.socket) if cut else self.socket.close()
+        abort(self.socket) if self.is_cut else self.socket.close()
 
     async def linger(self) -> None:
         """End politely. Closing with bytes unread sends a reset, which can destroy our answer on its way."""
@@ -103,10 +102,3 @@ class Client:
                     self.received.clear()
         finally:
             Client._lingering -= 1
-
-
-def abort(sock: socket.socket) -> None:
-    """Close with a reset, so that the peer cannot take a stream that was cut for one that is complete."""
-    with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    sock.close()

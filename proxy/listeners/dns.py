@@ -44,8 +44,8 @@ class DnsStub:
         """One query to a connection, which resolvers accept."""
         client.refusal_format = None
         with suppress(ClientClosed):
-            opening = PrefaceReader(self._gate, connection, client)
-            await opening.until_head(lambda data: len(data) >= 2 + min(int.from_bytes(data[:2]), _MAX_QUERY))
+            preface = PrefaceReader(self._gate, connection, client)
+            await preface.until_head(lambda data: len(data) >= 2 + min(int.from_bytes(data[:2]), _MAX_QUERY))
             size = min(int.from_bytes(client.received[:2]), _MAX_QUERY)
             if answer := self._answer(connection.client, client.take()[2 : 2 + size]):
                 await client.send(len(answer).to_bytes(2) + answer)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
-from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.gate.refusal import Refused
+from egressgate.proxy.gate.interface import Gatekeeper
 from egressgate.proxy.listeners import client_hello
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.policy.destination import Destination, Malformed
+from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.targets import could_be_http, has_first_line
 
 type Enough = Callable[[bytearray], object]
@@ -24,13 +24,13 @@ class PrefaceReader:
 
     __slots__ = ("_client", "_connection", "_deadline", "_gate", "_soon", "destination")
 
-    def __init__(self, gate: Gate, connection: Connection, client: Client, *, soon: bool = True) -> None:
+    def __init__(self, gate: Gatekeeper, connection: Connection, client: Client, *, soon: bool = True) -> None:
         """Without `soon`, the client has only just been told to speak."""
         self._soon = soon
         self._gate = gate
         self._connection = connection
         self._client = client
-        self._deadline = time.monotonic() + gate.settings.head_timeout
+        self._deadline = time.monotonic() + gate.limits.head_timeout
         self.destination: Destination | None = None
         """Set once it is known, so that a refusal from then on records it."""
 
@@ -44,8 +44,8 @@ class PrefaceReader:
         await self.until_head(lambda data: has_first_line(data) or not could_be_http(data))
 
     async def until_head(self, enough: Enough) -> None:
-        if not await self._until(enough, self._gate.settings.max_head):
-            raise self._reject(denials.head_too_large(self._gate.settings))
+        if not await self._until(enough, self._gate.limits.max_head):
+            raise self._reject(denials.head_too_large(self._gate.limits))
 
     async def take(self, count: int) -> bytes:
         """The next bytes of an opening that has begun."""
@@ -68,15 +68,15 @@ class PrefaceReader:
         self._client.refusal_format = _tls_alert
         reader, received = client_hello.HelloReader(), self._client.received
         try:
-            if len(received) > self._gate.settings.max_client_hello or not reader.complete(received):
+            if len(received) > self._gate.limits.max_client_hello or not reader.complete(received):
                 await self.until_hello(reader.complete)
         except Malformed as error:
             raise self._reject(denials.malformed(error)) from None
         return reader.server_name
 
     async def until_hello(self, enough: Enough) -> None:
-        if not await self._until(enough, self._gate.settings.max_client_hello):
-            raise self._reject(denials.hello_too_large(self._gate.settings))
+        if not await self._until(enough, self._gate.limits.max_client_hello):
+            raise self._reject(denials.hello_too_large(self._gate.limits))
 
     async def _until(self, enough: Enough, limit: int) -> bool:
         received = self._client.received
@@ -92,7 +92,7 @@ class PrefaceReader:
                 raise TimeoutError
             more = await self._client.read_more(self._deadline, soon=self._soon)
         except TimeoutError:
-            raise self._reject(denials.head_timeout(self._gate.settings)) from None
+            raise self._reject(denials.head_timeout(self._gate.limits)) from None
         except ConnectionError:
             more = False
         if not more:

@@ -4,14 +4,15 @@ import re
 from functools import lru_cache
 
 from egressgate.proxy.gate.connection import Connection, Request, Via
-from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.gate.refusal import Refused, http_response, is_challenge
+from egressgate.proxy.gate.interface import Gatekeeper
+from egressgate.proxy.http.refusals import http_response, is_challenge
 from egressgate.proxy.listeners import client_hello, socks
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
-from egressgate.proxy.listeners.tunnel import HandOver, Tunnel
+from egressgate.proxy.listeners.tunnel import HttpServer, carry
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Malformed, parse_destination
+from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.targets import first_line, parse_request_line
 
 _CHALLENGES = (3, 2, 1, 0)
@@ -21,20 +22,20 @@ _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
 class ProxyListener:
-    def __init__(self, gate: Gate, hand_over: HandOver) -> None:
+    def __init__(self, gate: Gatekeeper, serve_http: HttpServer) -> None:
         self._gate = gate
-        self._hand_over = hand_over
-        self._usual_head = min(_USUAL_HEAD, gate.settings.max_head)
+        self._serve_http = serve_http
+        self._usual_head = min(_USUAL_HEAD, gate.limits.max_head)
 
     async def __call__(self, connection: Connection, client: Client) -> None:
         try:
             for challenges_left in _CHALLENGES:
-                opening = PrefaceReader(self._gate, connection, client)
-                await opening.begin()
-                if (request := self._whole_connect(client) or await _read_request(opening, connection, client)) is None:
-                    return await self._hand_over(connection, *client.give_up())
+                preface = PrefaceReader(self._gate, connection, client)
+                await preface.begin()
+                if (request := self._whole_connect(client) or await _read_request(preface, connection, client)) is None:
+                    return await self._serve_http(connection, client)
                 try:
-                    passage = await self._gate.admit(connection, request)
+                    permit = await self._gate.admit(connection, request)
                     break
                 except Refused as refused:
                     # git, for one, sends its token only when challenged, and on the same connection.
@@ -42,7 +43,7 @@ class ProxyListener:
                         raise
                     await client.send(http_response(refused.decision, close=False))
             go_ahead = socks.ESTABLISHED if connection.via else _ESTABLISHED
-            await Tunnel(self._gate, self._hand_over, connection, passage, client).run(go_ahead)
+            await carry(self._gate, self._serve_http, connection, permit, client, go_ahead)
         except ClientClosed:
             pass
         except Malformed as error:
@@ -63,20 +64,20 @@ def _known_head(head: bytes) -> Request | None:
     return _parse_connect(head) if _head_length(head) == len(head) else None
 
 
-async def _read_request(opening: PrefaceReader, connection: Connection, client: Client) -> Request | None:
+async def _read_request(preface: PrefaceReader, connection: Connection, client: Client) -> Request | None:
     """None if it does not ask for a tunnel."""
-    await opening.until_line()
+    await preface.until_line()
     if socks.is_socks(client.received):
         connection.via = Via.SOCKS
-        return await socks.read_request(opening, client)
+        return await socks.read_request(preface, client)
     if client_hello.could_be_tls(client.received):
         raise Malformed("this port speaks plain HTTP: the proxy's URL starts with http://, for HTTPS too")
     if (line := parse_request_line(first_line(client.received))).method != "CONNECT":
         return None
-    opening.destination = parse_destination(line.target)
+    preface.destination = parse_destination(line.target)
     client.received[:] = client.received.lstrip(b"\r\n")
-    await opening.until_head(_head_length)
-    return _parse_connect(await opening.take(_head_length(client.received)))
+    await preface.until_head(_head_length)
+    return _parse_connect(await preface.take(_head_length(client.received)))
 
 
 def _parse_connect(head: bytes) -> Request:

@@ -36,34 +36,34 @@ def is_socks(start: bytes | bytearray) -> bool:
     return start[:1] in (b"\x04", b"\x05")
 
 
-async def read_request(opening: PrefaceReader, client: Client) -> Request:
+async def read_request(preface: PrefaceReader, client: Client) -> Request:
     """Raises `Malformed`. At each step the client is set to be refused in the form that it then expects."""
     if client.received[0] != _VERSION:
         _refuse_with(client, bytes((0, 91)) + bytes(6))
         raise Malformed("SOCKS4 is not spoken here: use socks5h://")
     _refuse_with(client, bytes((_VERSION, 0xFF)))
-    await opening.take(1)
-    methods, authorization = await _take_counted(opening), None
+    await preface.take(1)
+    methods, authorization = await _take_counted(preface), None
     if _PASSWORD in methods:
         await client.send(bytes((_VERSION, _PASSWORD)))
-        authorization = await _read_login(opening, client)
+        authorization = await _read_login(preface, client)
     elif _NO_LOGIN in methods:
         await client.send(bytes((_VERSION, _NO_LOGIN)))
     else:
         raise Malformed("the SOCKS client offers neither a password nor to do without one")
 
     client.refusal_format = _refusal
-    version, command, reserved, kind = await opening.take(4)
+    version, command, reserved, kind = await preface.take(4)
     if (version, reserved) != (_VERSION, 0):
         raise Malformed("this is not a SOCKS5 request")
     if kind == _NAME:
-        host = decode(await _take_counted(opening))
+        host = decode(await _take_counted(preface))
     elif kind in _ADDRESS_SIZES:
-        host = str(ip_address(await opening.take(_ADDRESS_SIZES[kind])))
+        host = str(ip_address(await preface.take(_ADDRESS_SIZES[kind])))
     else:
         _refuse_with(client, _reply(_NO_SUCH_ADDRESS))
         raise Malformed("a SOCKS5 destination is a name or an IP address")
-    port = int.from_bytes(await opening.take(2))
+    port = int.from_bytes(await preface.take(2))
     if command != _CONNECT:
         _refuse_with(client, _reply(_NO_SUCH_COMMAND))
         raise Malformed("of the SOCKS5 commands only CONNECT is spoken, so there is no UDP", recordable_host(host))
@@ -75,18 +75,18 @@ async def read_request(opening: PrefaceReader, client: Client) -> Request:
         raise Malformed(str(error), recordable_host(host)) from None
 
 
-async def _read_login(opening: PrefaceReader, client: Client) -> str | None:
+async def _read_login(preface: PrefaceReader, client: Client) -> str | None:
     """Any login is taken for now, so that a bad one is judged and recorded with its destination."""
     _refuse_with(client, b"\x01\x01")
-    if await opening.take(1) != b"\x01":
+    if await preface.take(1) != b"\x01":
         raise Malformed("this is not a SOCKS5 login")
-    agent, token = await _take_counted(opening), await _take_counted(opening)
+    agent, token = await _take_counted(preface), await _take_counted(preface)
     await client.send(b"\x01\x00")
     return f"Basic {base64.b64encode(agent + b':' + token).decode()}" if agent or token else None
 
 
-async def _take_counted(opening: PrefaceReader) -> bytes:
-    return await opening.take((await opening.take(1))[0])
+async def _take_counted(preface: PrefaceReader) -> bytes:
+    return await preface.take((await preface.take(1))[0])
 
 
 def _refuse_with(client: Client, answer: bytes) -> None:

@@ -1,31 +1,35 @@
 """Clients that take the proxy for their origin. Where they want to go is in their SNI, their Host or their port."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection, Request, Via
-from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.interface import Gatekeeper
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
-from egressgate.proxy.listeners.tunnel import HandOver, Tunnel
+from egressgate.proxy.listeners.tunnel import HttpServer, carry
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_host, recordable_host
 
 TLS_PORT, HTTP_PORT = 443, 80
 
 
-class Direct:
-    def __init__(self, gate: Gate, hand_over: HandOver) -> None:
+class TransparentListener:
+    def __init__(
+        self, gate: Gatekeeper, serve_http: HttpServer, forwarded_to: Callable[[int], Destination | None]
+    ) -> None:
         self._gate = gate
-        self._hand_over = hand_over
+        self._serve_http = serve_http
+        self._forwarded_to = forwarded_to
 
     async def tls(self, connection: Connection, client: Client) -> None:
         connection.via = Via.DIRECT
         with suppress(ClientClosed):
-            opening = PrefaceReader(self._gate, connection, client)
-            if not await opening.starts_tls():
+            preface = PrefaceReader(self._gate, connection, client)
+            if not await preface.starts_tls():
                 raise self._gate.reject(connection, denials.NOT_TLS)
-            if (name := await opening.server_name()) is None:
+            if (name := await preface.server_name()) is None:
                 raise self._gate.reject(connection, denials.NO_SERVER_NAME)
             try:
                 destination = Destination(parse_host(name), TLS_PORT)
@@ -38,15 +42,15 @@ class Direct:
         connection.via = Via.DIRECT
         with suppress(ClientClosed):
             await PrefaceReader(self._gate, connection, client).until_line()
-            await self._hand_over(connection, *client.give_up())
+            await self._serve_http(connection, client)
 
     async def forwarded(self, connection: Connection, client: Client) -> None:
         """What it speaks is not known, so a refusal can only close the connection."""
         connection.via, client.refusal_format = Via.LISTEN, None
-        if destination := self._gate.policy.forwards.get(client.socket.getsockname()[1]):
+        if destination := self._forwarded_to(client.socket.getsockname()[1]):
             with suppress(ClientClosed):
                 await self._tunnel(connection, client, destination)
 
     async def _tunnel(self, connection: Connection, client: Client, destination: Destination) -> None:
-        passage = await self._gate.admit(connection, Request(destination))
-        await Tunnel(self._gate, self._hand_over, connection, passage, client).run(b"")
+        permit = await self._gate.admit(connection, Request(destination))
+        await carry(self._gate, self._serve_http, connection, permit, client, b"")

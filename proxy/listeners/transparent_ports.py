@@ -5,15 +5,15 @@ from contextlib import ExitStack
 
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.listeners.acceptor import Acceptor, Conversation
-from egressgate.proxy.listeners.transparent import HTTP_PORT, TLS_PORT, Direct
+from egressgate.proxy.listeners.transparent import HTTP_PORT, TLS_PORT, TransparentListener
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.ports import bind
 from egressgate.proxy.policy.destination import Address
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.server.settings import Endpoint
 
 
-class TransparentListeners:
-    def __init__(self, gate: Gate, direct: Direct) -> None:
+class TransparentPorts:
+    def __init__(self, gate: Gate, direct: TransparentListener) -> None:
         self._gate = gate
         self._direct = direct
         self._open: dict[int, Acceptor] = {}
@@ -50,11 +50,11 @@ class TransparentListeners:
             sockets = {port: on_failure.enter_context(bind(Endpoint(self._host, port), setting)) for port in doors}
             on_failure.pop_all()
         for port, listener in sockets.items():
-            self._gate.local_addresses.listening_on(Endpoint(self._host, port))
+            self._gate.services.local_addresses.listening_on(Endpoint(self._host, port))
             self._open[port] = Acceptor(self._gate, doors[port])
             self._open[port].listen(listener)
 
     def _close(self, ports: Iterable[int]) -> None:
         for port in ports:
             self._open.pop(port).close()
-            self._gate.local_addresses.no_longer_on(Endpoint(self._host, port))
+            self._gate.services.local_addresses.no_longer_on(Endpoint(self._host, port))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import cast
 
 _READ, _WRITE = select.POLLIN, select.POLLOUT
+_HANG_UP = getattr(select, "POLLRDHUP", 0)
 _BATCH = 256
 _TICK = 0.05
 
@@ -24,12 +25,13 @@ type Callback = Callable[[], object]
 class Watch:
     """One socket. Set a callback to None to stop it. A callback may be called when there is nothing to do."""
 
-    __slots__ = ("armed", "fd", "on_readable", "on_writable", "poller")
+    __slots__ = ("armed", "fd", "on_hang_up", "on_readable", "on_writable", "poller")
 
     def __init__(self, fd: int) -> None:
         self.fd, self.armed, self.poller = fd, 0, poller()
         self.on_readable: Callback | None = None
         self.on_writable: Callback | None = None
+        self.on_hang_up: Callback | None = None
 
     def when_readable(self, callback: Callback) -> None:
         self.on_readable = callback
@@ -41,21 +43,31 @@ class Watch:
         if not self.armed & _WRITE:
             self.poller.arm(self, self.armed | _WRITE)
 
+    def when_hung_up(self, callback: Callback | None) -> None:
+        """Call back once when the peer closes its side, even with bytes unread. Only Linux can tell."""
+        self.on_hang_up = callback if _HANG_UP else None
+        if self.on_hang_up and not self.armed & _HANG_UP:
+            self.poller.arm(self, self.armed | _HANG_UP)
+
     def stop(self, *, closing: bool = False) -> None:
         """Call before the socket is closed or given to asyncio. A close needs no word to the kernel."""
-        self.on_readable = self.on_writable = None
+        self.on_readable = self.on_writable = self.on_hang_up = None
         if self.armed:
             self.poller.forget(self) if closing else self.poller.arm(self, 0)
 
     def fire(self, events: int) -> None:
         """An error or a hang-up wakes both ways."""
+        if events > _READ | _WRITE and (on_hang_up := self.on_hang_up):
+            self.on_hang_up = None
+            on_hang_up()
         if events != _WRITE and self.on_readable:
             self.on_readable()
-            if not (events & _WRITE or self.on_writable):
+            if events == _READ and not self.on_writable:
                 return
         if events != _READ and self.on_writable:
             self.on_writable()
         wanted = (_READ if self.on_readable else 0) | (_WRITE if self.on_writable else 0)
+        wanted |= _HANG_UP if self.on_hang_up else 0
         if self.armed != wanted:
             self.poller.arm(self, wanted)
 

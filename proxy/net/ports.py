@@ -4,7 +4,7 @@ import os
 import socket
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.server.settings import Endpoint
+from egressgate.proxy.net.endpoints import Endpoint
 
 _BACKLOG = 4096
 

@@ -6,12 +6,10 @@ of one direction is passed on as a half-close, and the other direction runs on.
 
 import asyncio
 import socket
+from collections.abc import Callable
 from time import monotonic
+from typing import Protocol
 
-from egressgate.proxy.gate.connection import Connection, Route
-from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.gate.refusal import Refused
-from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.net import relay_buffers
 from egressgate.proxy.net.poller import Watch
 from egressgate.proxy.policy.decision import Reason
@@ -20,21 +18,54 @@ _SMALL = 2**14
 """Up to this, copying is cheaper than a pipe."""
 
 
+class Owner(Protocol):
+    """The client's connection."""
+
+    active_at: float
+
+    def cut(self, reason: Reason) -> None: ...
+
+
+class Account(Protocol):
+    """The tunnel's permit."""
+
+    bytes_up: int
+    bytes_down: int
+
+    @property
+    def upload(self) -> object:
+        """Its budget, if it has one."""
+
+    @property
+    def must_wait(self) -> bool: ...
+
+    async def wait_for_budget(self) -> None: ...
+
+    def charge(self, count: int) -> None: ...
+
+
 class Relay:
-    __slots__ = ("_ends", "_origin", "connection", "down", "finished", "gate", "passage", "up")
+    __slots__ = ("_ends", "_origin", "account", "connection", "down", "finished", "on_refusal", "up")
 
     def __init__(
-        self, gate: Gate, connection: Connection, passage: Route, client: Client, origin: socket.socket
+        self,
+        connection: Owner,
+        account: Account,
+        client: socket.socket,
+        watch: Watch,
+        origin: socket.socket,
+        on_refusal: Callable[[Exception], None],
     ) -> None:
-        self.gate, self.connection, self.passage = gate, connection, passage
-        self.finished = client.watch.poller.signal()
+        """`watch` is the client's. `on_refusal` gets whatever `account.charge` raises."""
+        self.connection, self.account, self.on_refusal = connection, account, on_refusal
+        self.finished = watch.poller.signal()
         self._ends: list[bool] = []
         self._origin = Watch(origin.fileno())
-        self.up = _Pump(self, client.socket, client.watch, origin, self._origin, upward=True)
-        self.down = _Pump(self, origin, self._origin, client.socket, client.watch, upward=False)
+        self.up = _Pump(self, client, watch, origin, self._origin, upward=True)
+        self.down = _Pump(self, origin, self._origin, client, watch, upward=False)
 
     def stop(self) -> None:
-        """The origin's socket is closed next."""
+        """Stop both directions. The caller closes the origin's socket next."""
         if len(self._ends) < 2:
             self.up.stop()
             self.down.stop()
@@ -42,7 +73,10 @@ class Relay:
         del self.up, self.down  # They refer to this, and a cycle would wait for the garbage collector.
 
     def ended(self, delivered: bool) -> bool:
-        """Whether that was the second. A sink that takes no more may still have an answer, so the other goes on."""
+        """Note that one direction has ended, and return True once both have.
+
+        A sink that takes no more may still have an answer, so the other direction goes on.
+        """
         self._ends.append(delivered)
         if len(self._ends) < 2:
             return False
@@ -51,14 +85,14 @@ class Relay:
 
 
 class _Pump:
-    __slots__ = ("_bulk", "_carrier", "_from", "_pause", "_relay", "_sink", "_source", "_started", "_to", "_upward")
+    __slots__ = ("_buffer", "_bulk", "_from", "_pause", "_relay", "_sink", "_source", "_started", "_to", "_upward")
 
     def __init__(
         self, relay: Relay, source: socket.socket, from_: Watch, sink: socket.socket, to: Watch, *, upward: bool
     ) -> None:
         self._relay, self._upward = relay, upward
         self._source, self._from, self._sink, self._to = source, from_, sink, to
-        self._carrier: relay_buffers.RelayBuffer | None = None
+        self._buffer: relay_buffers.RelayBuffer | None = None
         self._started = self._bulk = False
         self._pause: asyncio.Task[None] | None = None
 
@@ -72,20 +106,20 @@ class _Pump:
 
     def stop(self) -> None:
         self._from.on_readable = self._to.on_writable = None
-        if self._carrier:
+        if self._buffer:
             self._release()
         if self._pause:
             self._pause.cancel()
 
     def _read(self) -> None:
-        if self._upward and (budget := self._relay.passage.latest.upload) and budget.must_report:
+        if self._upward and self._relay.account.upload and self._relay.account.must_wait:
             self._from.on_readable = None
             self._pause = asyncio.create_task(self._after_report())
             return
         try:
             if self._bulk:
-                self._carrier = relay_buffers.borrow()
-                count = self._carrier.fill(self._source)
+                self._buffer = relay_buffers.borrow()
+                count = self._buffer.fill(self._source)
             elif data := self._source.recv(_SMALL):
                 self._bulk = len(data) == _SMALL
                 self._send(data)
@@ -106,12 +140,12 @@ class _Pump:
             self._write()
 
     async def _after_report(self) -> None:
-        await self._relay.passage.until_reported()
+        await self._relay.account.wait_for_budget()
         self._from.when_readable(self._read)
 
     def _send(self, data: bytes) -> None:
         """The short way for a small message, which the sink nearly always takes whole."""
-        if self._upward and self._relay.passage.latest.upload and not self._may_send(len(data)):
+        if self._upward and self._relay.account.upload and not self._may_send(len(data)):
             return
         try:
             sent = self._sink.send(data)
@@ -119,14 +153,14 @@ class _Pump:
             sent = 0  # `_write` will meet it again.
         self._moved(sent)
         if sent < len(data):
-            self._carrier = relay_buffers.Buffer(data[sent:])
+            self._buffer = relay_buffers.Buffer(data[sent:])
             self._write()
 
     def _write(self) -> None:
-        assert self._carrier
+        assert self._buffer
         try:
-            while self._carrier.held:
-                self._moved(self._carrier.empty(self._sink))
+            while self._buffer.held:
+                self._moved(self._buffer.empty(self._sink))
         except BlockingIOError:
             self._from.on_readable = None
             self._to.when_writable(self._write)
@@ -139,12 +173,11 @@ class _Pump:
             self._from.when_readable(self._read)
 
     def _may_send(self, count: int) -> bool:
-        gate, connection = self._relay.gate, self._relay.connection
         try:
-            gate.charge_upload(connection, self._relay.passage.latest, count)
+            self._relay.account.charge(count)
         except Exception as error:
             self.stop()
-            connection.cut((error if isinstance(error, Refused) else gate.crashed(connection, error)).decision.reason)
+            self._relay.on_refusal(error)
             return False
         return True
 
@@ -152,9 +185,9 @@ class _Pump:
         relay = self._relay
         relay.connection.active_at = monotonic()
         if self._upward:
-            relay.passage.bytes_up += count
+            relay.account.bytes_up += count
         else:
-            relay.passage.bytes_down += count
+            relay.account.bytes_down += count
 
     def _end(self) -> None:
         self.stop()
@@ -165,6 +198,6 @@ class _Pump:
                 return
 
     def _release(self) -> None:
-        if self._carrier:
-            self._carrier.release()
-            self._carrier = None
+        if self._buffer:
+            self._buffer.release()
+            self._buffer = None

@@ -1,7 +1,6 @@
 """Names to addresses, without blocking. Only the gate asks, and only for names that it has allowed."""
 
 import asyncio
-import math
 import socket
 import time
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ import aiodns
 import pycares
 
 from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.hosts import HostsFile
 from egressgate.proxy.policy.destination import Address, parse_address
-from egressgate.proxy.server.settings import Endpoint
 
 _MAX_TTL = 300
 _MAX_NAMES = 10_000
@@ -60,13 +59,6 @@ class Resolver:
         if isinstance(answer, str):
             raise ResolveError(answer)
         return answer
-
-    def good_until(self, name: str, addresses: tuple[Address, ...]) -> float:
-        """The Unix time until which `resolve` would give these very addresses, if the hosts file stays as it is."""
-        if self._hosts.get(name) == addresses:
-            return math.inf
-        until, cached = self._cache.get(name, (0, ()))
-        return time.time() + until - time.monotonic() if cached is addresses else 0
 
     async def close(self) -> None:
         await self._dns.close()

@@ -7,52 +7,36 @@ import asyncio
 import re
 import socket
 import ssl
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import certifi
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net import dialer
+from egressgate.proxy.net.endpoints import UpstreamError, UpstreamUrl
 from egressgate.proxy.net.resolver import ResolveError, Resolver
 from egressgate.proxy.net.tls_bridge import bridge
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination, Host
+from egressgate.proxy.policy.patterns import Pattern
 from egressgate.proxy.policy.rules import Rule, RuleIndex
-from egressgate.proxy.server.settings import Settings, UpstreamUrl
 
 _MAX_HEAD = 2**14
 _STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})\b")
 
 
-class UpstreamError(Exception):
-    def __init__(self, reason: Reason, why: str) -> None:
-        super().__init__(f"the upstream proxy {why}")
-        self.reason = reason
-
-    @classmethod
-    def of_status(cls, status: int) -> "UpstreamError":
-        """Its own words are not passed on: an error page may quote our password."""
-        if status == 407:
-            return cls(Reason.UPSTREAM_AUTH_FAILED, "answered 407. Tell the operator to check the login in --upstream")
-        return cls(Reason.UPSTREAM_REFUSED, f"answered {status}. Its own log says why")
-
-
 class Upstream:
-    def __init__(self, url: UpstreamUrl, settings: Settings, resolver: Resolver) -> None:
+    def __init__(
+        self, url: UpstreamUrl, cas: Sequence[Path], exceptions: Sequence[Pattern], resolver: Resolver, timeout: float
+    ) -> None:
         self.destination = url.destination
         self.authorization = url.authorization
         self._resolver = resolver
-        self._timeout = settings.connect_timeout
-        self._tls = _trusting(settings) if url.tls else None
-        self._exceptions = RuleIndex(Rule(id="", host=pattern, ports=None) for pattern in settings.upstream_except)
-
-    @classmethod
-    def of(cls, settings: Settings, resolver: Resolver) -> "Upstream | None":
-        if settings.upstream_ca and not (settings.upstream and settings.upstream.tls):
-            raise SetupError("--upstream-ca is for an https:// --upstream. If it re-signs traffic, give --origin-ca.")
-        if settings.upstream_except and not settings.upstream:
-            raise SetupError("--upstream-except needs --upstream. Without it, everything would go direct.")
-        return cls(settings.upstream, settings, resolver) if settings.upstream else None
+        self._timeout = timeout
+        self._tls = _trusting(cas) if url.tls else None
+        self._exceptions = RuleIndex(Rule(id="", host=pattern, ports=None) for pattern in exceptions)
 
     def carries(self, host: Host) -> bool:
         return self._exceptions.closest(host) is None
@@ -100,9 +84,9 @@ class Upstream:
             raise UpstreamError.of_status(int(status[1]))
 
 
-def _trusting(settings: Settings) -> ssl.SSLContext:
+def _trusting(cas: Sequence[Path]) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
-    for path in settings.upstream_ca or (certifi.where(),):
+    for path in cas or (certifi.where(),):
         try:
             context.load_verify_locations(path)
         except ssl.SSLError:

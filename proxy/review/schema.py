@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from egressgate.proxy.policy.credentials import Credential
-from egressgate.proxy.policy.expectations import TEST_KEYS, VERDICTS
 from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS
+from egressgate.proxy.policy.load.expectations import TEST_KEYS, VERDICTS
 from egressgate.proxy.policy.load.loader import KEYS, SETTINGS
 from egressgate.proxy.policy.rules import Protocol
 from egressgate.proxy.review.lint import CODES

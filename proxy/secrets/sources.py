@@ -45,7 +45,7 @@ def load_sources(path: Path, files: Files = ON_DISK, *, optional: bool = False) 
     except ParseError as mistake:
         raise PolicyError([Problem(str(path), mistake.line, str(mistake))]) from None
     except OSError as error:
-        if optional and isinstance(error, FileNotFoundError):
+        if optional and isinstance(error, FileNotFoundError | NotADirectoryError):
             return {}
         raise PolicyError([Problem(str(path), None, f"cannot read the secrets file: {error.strerror}.")]) from None
 

@@ -36,6 +36,9 @@ class LoadedFiles:
         self.secrets.ask()
         self.policy.ask()
 
+    def problems(self) -> dict[str, str | None]:
+        return {"reload_error": self.policy.problem, "secrets_error": self.secrets.problem}
+
     def watch(self, gate: Gate, prepare: Callable[[Policy], None]) -> list[Coroutine[Any, Any, None]]:
         """Return the work that keeps both in force. `prepare` makes ready for a policy, or raises."""
 
@@ -45,8 +48,8 @@ class LoadedFiles:
             logger.info("Reloaded: %s", policy)
 
         def use_secrets(sources: dict[str, Source]) -> None:
-            gate.vault.use(sources)
-            gate.vault.warn_of_gaps(gate.policy)
+            gate.services.secrets.use(sources)
+            gate.services.secrets.warn_of_gaps(gate.policy)
             gate.recorder.write("secrets", {"action": "loaded", "names": sorted(sources)})
             logger.info("Reloaded the secrets file: %s.", plural(len(sources), "secret"))
 

@@ -1,4 +1,4 @@
-"""Wiring the parts together. The policy is loaded, and the log opened, before any port is."""
+"""A running proxy, from its start to its end. The policy is loaded, and the log opened, before any port is."""
 
 import asyncio
 import logging
@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 
 from egressgate.proxy.addon import ca
-from egressgate.proxy.addon.internals.engine import Engine, Master, embed, signing_certificate
+from egressgate.proxy.addon.embedded import embed
+from egressgate.proxy.addon.engine import Engine, Master, signing_certificate
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.api import Api
 from egressgate.proxy.admin.app import AdminServer, make_app
 from egressgate.proxy.admin.console.activity import Activity
 from egressgate.proxy.admin.console.routes import ConsoleRoutes
-from egressgate.proxy.approvals.queue import Approvals
-from egressgate.proxy.approvals.shared_queue import SharedApprovals
+from egressgate.proxy.approvals.queue import Pending
 from egressgate.proxy.approvals.webhook import Webhook
 from egressgate.proxy.audit.chain import read_key
 from egressgate.proxy.audit.feed import Feed
@@ -30,30 +30,24 @@ from egressgate.proxy.common.state import RuntimeInfo, StateDir, read_token
 from egressgate.proxy.common.state_lock import FolderInUse, StateLock
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.workers import Workers
-from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.dns import DnsStub
 from egressgate.proxy.listeners.proxy_port import ProxyListener
-from egressgate.proxy.listeners.transparent import Direct
-from egressgate.proxy.listeners.transparent_ports import TransparentListeners
+from egressgate.proxy.listeners.transparent import TransparentListener
+from egressgate.proxy.listeners.transparent_ports import TransparentPorts
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.hosts import HostsFile
 from egressgate.proxy.net.ports import bind
-from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.policy.needs import needs_of
 from egressgate.proxy.policy.policy import Mode
-from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.server.heap import Heap
 from egressgate.proxy.server.loaded_files import LoadedFiles
-from egressgate.proxy.server.settings import Endpoint, Settings
-from egressgate.proxy.store.redis import RedisDatabase
-from egressgate.proxy.store.shared import SharedStore
-from egressgate.proxy.store.sqlite import SqliteDatabase
-from egressgate.proxy.store.store import Store
+from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.wiring import make_gate
 from egressgate.proxy.store.tokens import key_of
-from egressgate.proxy.store.writer import Writer
 from egressgate.proxy.telemetry.drops import Dropped
 from egressgate.proxy.telemetry.metrics import Metrics
 
@@ -93,25 +87,16 @@ class Server:
         recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
 
         self._hosts = HostsFile(settings.hosts_file)
-        store, approvals = self._open_store(recorder)
-        self.gate = Gate(
-            self._files.policy.current,
-            settings,
-            resolver=Resolver(settings.resolver, self._hosts, settings.dns_timeout),
-            store=store,
-            vault=SecretCache(self._files.secrets.current),
-            recorder=recorder,
-            metrics=metrics,
-            approvals=approvals,
-        )
+        self.gate = gate = make_gate(settings, self._files, self._lock, recorder, self._hosts)
         self._webhook = (
             Webhook(settings.approval_webhook, dropped(Dropped.WEBHOOK)) if settings.approval_webhook else None
         )
-        if webhook := self._webhook:
-            approvals.on_new = lambda entry: webhook.announce(recorder.without_unwanted_path(entry.to_dict()))
-        engine = Engine(master, self.gate)
-        self.acceptor = Acceptor(self.gate, ProxyListener(self.gate, engine))
-        self._doors = TransparentListeners(self.gate, Direct(self.gate, engine))
+        gate.services.approvals.listeners.append(self._announce)
+        engine = Engine(master, gate, settings.upstream.authorization if settings.upstream else None)
+        self.acceptor = Acceptor(gate, ProxyListener(gate, engine))
+        self._transparent = TransparentPorts(
+            gate, TransparentListener(gate, engine, lambda port: gate.policy.forwards.get(port))
+        )
         console = ConsoleRoutes(self.gate, activity)
         origin_roots = roots.read_text() if settings.origin_ca else None
         api = Api(
@@ -120,10 +105,10 @@ class Server:
             self._files,
             self._feed,
             lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
-            lambda: self._doors.endpoints,
+            lambda: self._transparent.endpoints,
             console.routes,
         )
-        self._app = make_app(api, self.gate)
+        self._app = make_app(api, gate, settings.admin_host)
 
     def start(self, listening: list[Endpoint]) -> None:
         """Open the admin port and start the background work. `listening` is where clients connect."""
@@ -131,15 +116,15 @@ class Server:
         listener = bind(self._settings.admin, "--admin")
         admin = Endpoint(*listener.getsockname()[:2])
         for endpoint in (*listening, admin):
-            self.gate.local_addresses.listening_on(endpoint)
-        self._open_doors(listening)
+            self.gate.services.local_addresses.listening_on(endpoint)
+        self._open_transparent_ports(listening)
         dns = self._serve_dns(self._settings.dns_listen) if self._settings.dns_listen else None
         self._admin = AdminServer(self._app, listener)
         self._files.describe()  # Now and then again, since it can follow a renamed folder only if it has seen it.
         store = self.gate.store
         chores = (
-            *self._files.watch(self.gate, self._doors.follow),
-            _every(0.25, self.gate.check_expiries),
+            *self._files.watch(self.gate, self._transparent.follow),
+            _every(0.25, self.gate.revalidator.check_expiries),
             _every(0.25, partial(self._hold_state_folder, Workers("the state folder's lock"))),
             _every(0.1 if store.shared else 1, store.try_to_save),
             _every(1, self.gate.tick),
@@ -160,10 +145,12 @@ class Server:
         logger.info("Console   http://%s/ (`egressgate console` prints a link that signs you in)", admin)
         logger.info("Metrics   http://%s/metrics", admin)
         logger.info("Listening http://%s (set it as HTTPS_PROXY)", listening[0])
-        if doors := self._doors.endpoints:
+        if doors := self._transparent.endpoints:
             logger.info("Direct    %s (for clients that know no proxy)", ", ".join(map(str, doors)))
-        if self.gate.upstream:
-            logger.info("Upstream  %s (it resolves names, so it must guard addresses)", self.gate.upstream.destination)
+        if self._settings.upstream:
+            logger.info(
+                "Upstream  %s (it resolves names, so it must guard addresses)", self._settings.upstream.destination
+            )
         for pattern, halt in self.gate.store.halts.items():
             logger.warning("Halted: %s, by %s. `egressgate halt --lift` ends it.", pattern, halt.actor)
         if self.gate.policy.mode is Mode.REPORT:
@@ -173,7 +160,7 @@ class Server:
         self.gate.connections.leaving = True
         if timeout and self._settings.drain_delay:  # Until the load balancer has seen that /readyz fails.
             await asyncio.sleep(self._settings.drain_delay)
-        self._doors.close()
+        self._transparent.close()
         await self.acceptor.stop()
         if timeout and (count := len(self.gate.connections)):
             logger.info("Waiting up to %g s for %s.", timeout, plural(count, "open connection"))
@@ -186,7 +173,7 @@ class Server:
             self.gate.leave(connection)
         self.gate.recorder.tick()
         self.gate.store.writer.save_last()
-        self.gate.vault.close()
+        self.gate.services.secrets.close()
         self._feed.close()
         if self._webhook:
             self._webhook.close()
@@ -200,40 +187,31 @@ class Server:
         for chore in self._chores:
             chore.cancel()
         await self._admin.stop()
-        await self.gate.resolver.close()
+        await self.gate.services.resolver.close()
 
-    def _open_store(self, recorder: Recorder) -> tuple[Store, Approvals]:
-        settings = self._settings
-        if settings.store_ca and not (settings.store and settings.store.url.startswith("rediss")):
-            raise SetupError("--store-ca is for a rediss:// --store. Without the second s, nothing is encrypted.")
-        limits = (settings.approval_timeout, settings.max_approvals)
-        if settings.store is None:
-            own = Store(Writer(SqliteDatabase(self.state.store, self._lock.hold)), settings.instance_name)
-            return own, Approvals(own, recorder, *limits)
-        shared = SharedStore(RedisDatabase(settings.store.url, settings.store.label, settings.store_ca))
-        shared.on_lost = lambda: self.gate.review()
-        logger.info("Store     %s (shared, so nobody is known by address)", settings.store.label)
-        return shared, SharedApprovals(shared, recorder, *limits)
+    def _announce(self, entry: Pending, action: str) -> None:
+        if self._webhook and action == "requested":
+            self._webhook.announce(self.gate.recorder.without_unwanted_path(entry.to_dict()))
 
-    def _open_doors(self, listening: list[Endpoint]) -> None:
-        direct, dns, upstream = self._settings.direct, self._settings.dns_listen, self.gate.upstream
+    def _open_transparent_ports(self, listening: list[Endpoint]) -> None:
+        direct, dns, upstream = self._settings.direct, self._settings.dns_listen, self._settings.upstream
         if upstream and str(upstream.destination) in map(str, listening):
             raise SetupError("--upstream is this proxy's own address. Give the corporate proxy's.")
         if direct is None and dns and dns.port == 53 and not parse_address(dns.host).is_unspecified:
             try:
-                self._doors.open_web(parse_address(dns.host))
+                self._transparent.open_web(parse_address(dns.host))
             except SetupError as error:  # It was not asked for, so it must not stop the proxy.
                 logger.warning("%s Until then, only clients that use the proxy get through.", error)
         elif direct and direct != "off":
-            self._doors.open_web(direct)
-        self._doors.open_forwards(listening[0].host)
+            self._transparent.open_web(direct)
+        self._transparent.open_forwards(listening[0].host)
 
     def _serve_dns(self, endpoint: Endpoint) -> str:
-        stub, tcp = DnsStub(self.gate, self._doors.address), bind(endpoint, "--dns-listen")
+        stub, tcp = DnsStub(self.gate, self._transparent.address), bind(endpoint, "--dns-listen")
         endpoint = Endpoint(*tcp.getsockname()[:2])
         stub.listen(bind(endpoint, "--dns-listen", socket.SOCK_DGRAM))
         Acceptor(self.gate, stub.over_tcp).listen(tcp)
-        self.gate.local_addresses.listening_on(endpoint)
+        self.gate.services.local_addresses.listening_on(endpoint)
         return str(endpoint)
 
     async def _hold_state_folder(self, thread: Workers) -> None:

@@ -11,18 +11,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 from urllib.parse import unquote_to_bytes
 
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size
+from egressgate.proxy.net.endpoints import Endpoint, UpstreamUrl, parse_endpoint
 from egressgate.proxy.policy.addresses import Network
 from egressgate.proxy.policy.destination import (
     Address,
-    Destination,
     Host,
     Malformed,
-    join_authority,
     parse_address,
     parse_host,
     split_authority,
@@ -32,25 +32,6 @@ from egressgate.proxy.policy.patterns import Pattern, parse_network, parse_patte
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.targets import parse_url
 from egressgate.proxy.policy.vetting import FAKE_IP_RANGE
-
-
-class Endpoint(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return join_authority(self.host, self.port)
-
-
-def parse_endpoint(text: str) -> Endpoint:
-    """`address:port`, where port 0 asks for any free one."""
-    host, _, port = text.rpartition(":")
-    try:
-        if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
-            raise Malformed("no port")
-        return Endpoint(str(parse_address("127.0.0.1" if host == "localhost" else host)), int(port))
-    except Malformed:
-        raise ValueError(f"{text!r} is not address:port, such as 127.0.0.1:3128 or [::]:3128") from None
 
 
 def _parse_resolver(text: str) -> Endpoint:
@@ -97,13 +78,6 @@ def _parse_direct(text: str) -> Address | Literal["off"]:
     if (address := parse_address(text)).is_unspecified:
         raise ValueError("give the one address at which sandboxes reach the proxy, since DNS answers hold it")
     return address
-
-
-@dataclass(frozen=True)
-class UpstreamUrl:
-    destination: Destination
-    tls: bool
-    authorization: str | None = field(repr=False)
 
 
 def _parse_upstream(text: str) -> UpstreamUrl:
@@ -279,6 +253,10 @@ class Settings:
             max_values=self.max_policy_values,
             before_read=before_read,
         )
+
+    @property
+    def limits(self) -> ConnectionLimits:
+        return ConnectionLimits(**{each.name: getattr(self, each.name) for each in fields(ConnectionLimits)})
 
     @property
     def audit_path(self) -> Path:

@@ -48,9 +48,9 @@ class SharedStore(Store):
         self.asked = Table(writer, "asked", SharedApproval)
         self.waiting = Table(writer, "waiting", ReplicaWaiters)
         self.before_trade: Callable[[], object] = lambda: None
-        self.on_lost: Callable[[], object] = lambda: None
-        """Called when the store has been out of reach for too long."""
-        self._was_lost = False
+        self.on_worse: Callable[[], object] = lambda: None
+        """Called when the store goes out of reach, and again when it has been so for too long."""
+        self._health = (False, False)
 
     @property
     def stale(self) -> bool:
@@ -78,6 +78,6 @@ class SharedStore(Store):
             with self._budgets.reporting():
                 yield
         finally:
-            was_lost, self._was_lost = self._was_lost, self.lost
-            if self._was_lost and not was_lost:
-                self.on_lost()
+            before, self._health = self._health, (self.stale, self.lost)
+            if self._health > before:
+                self.on_worse()

@@ -13,7 +13,6 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
-from egressgate.proxy.gate.connection import Route
 from egressgate.proxy.policy.addresses import METADATA_NAMES, AddressKind, classify
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.policy import Policy
@@ -79,15 +78,10 @@ class Metrics:
         if decision.verdict is Verdict.DENY and decision.host in METADATA_NAMES:
             self._metadata_attempts.inc()
 
-    def meter(self, passage: Route) -> None:
-        """Add the bytes that have moved since the last call."""
-        up, down = passage.bytes_up - passage.metered[0], passage.bytes_down - passage.metered[1]
-        if up or down:
-            rule = passage.latest.decision.rule or ""
-            self._bytes["up", rule] += up
-            self._bytes["down", rule] += down
-            self._uploads[()] += up
-            passage.metered = (passage.bytes_up, passage.bytes_down)
+    def count_bytes(self, rule: str | None, up: int, down: int) -> None:
+        self._bytes["up", rule or ""] += up
+        self._bytes["down", rule or ""] += down
+        self._uploads[()] += up
 
     def show(self, policy: Policy) -> None:
         self._policy.clear()

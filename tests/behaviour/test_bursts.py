@@ -11,19 +11,16 @@ from tests.lab.process import egressgate, raw
 from tests.lab.waiting import eventually
 
 BURST = 100
-LASTING_PRECEDENTS = """
-from egressgate.proxy.gate.gate import Gate
-Gate.tick = lambda gate: gate.recorder.tick()
-"""
 ENDLESS_WAIT = """
 import asyncio
 from egressgate.proxy.gate.recorder import Recorder
-wait = Recorder.allowed_with_others
+wait = Recorder.allowed
 async def slow(*arguments):
     written = await wait(*arguments)
-    await asyncio.sleep(600)
+    if len(arguments[0].path.read_text().splitlines()) > 3:  # The first tunnel is not held up.
+        await asyncio.sleep(600)
     return written
-Recorder.allowed_with_others = slow
+Recorder.allowed = slow
 """
 
 
@@ -33,7 +30,7 @@ def primed(prepare, tcp, dns):
 
     def primed(prelude=""):
         origin, dns.ttl = tcp(echo), 300
-        proxy = prepare([raw("allowed.test", origin)], prelude=LASTING_PRECEDENTS + prelude).start()
+        proxy = prepare([raw("allowed.test", origin)], prelude=prelude).start()
         assert proxy.connect(f"allowed.test:{origin.port}").status == 200
         eventually(lambda: proxy.records("close"))
         return proxy, origin

@@ -102,7 +102,7 @@ def test_a_request_arrives_as_sent_but_for_what_was_meant_for_the_proxy(start, w
         assert wire.ask(sock, b"\r\n" + readable.request(origin, "/a%2Fb/../c;d?e=f", "POST", *headers)).status == 100
         assert wire.ask(sock, b"3\r\nabc\r\n0\r\n\r\n").json == {"size": 3, "digest": digest_of([b"abc"])}
     (seen,) = origin.requests
-    assert (seen.path, seen.headers.keys()) == ("/a%2Fb/../c;d?e=f", ["Host", "Transfer-Encoding", "X-Mine"])
+    assert (seen.path, seen.headers.keys()) == ("/a%2Fb/../c;d?e=f", ["Host", "Transfer-Encoding", "Expect", "X-Mine"])
 
 
 @pytest.mark.parametrize("prelude", ["", NO_SPLICE], ids=["splice", "copy"])

@@ -4,9 +4,8 @@ import resource
 
 import pytest
 
-from egressgate.proxy.addon.enforcer import Enforcer
 from tests.lab import routes, wire
-from tests.lab.origins import echo, server_context
+from tests.lab.origins import echo
 from tests.lab.process import egressgate, rule
 from tests.lab.waiting import eventually
 
@@ -28,8 +27,18 @@ def inject(name):
 for name in {names!r}:
     inject(name)
 """
-HOOKS = [name for name in vars(Enforcer) if not name.startswith("_")]
-ENFORCER = "egressgate.proxy.addon.enforcer.Enforcer"
+# Each step of an inspected request, and whether the origin has heard of the request by then.
+STEPS = {
+    "addon.handler.Handler._run_tls_hook": False,
+    "addon.handler.Handler._ask_the_gate": False,
+    "http.exchange.Exchange.use": False,
+    "http.filters.hop_by_hop.HopByHop.request": False,
+    "http.filters.budget.Meter.request": False,
+    "addon.origins.Origins._run_hook": False,
+    "http.http1.origin.Http1Origin.send": False,
+    "http.http1.origin.Http1Origin.receive": True,
+    "http.filters.hop_by_hop.HopByHop.response": True,
+}
 
 
 def start_with_faults(prepare, allow, names):
@@ -52,13 +61,13 @@ def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
     steps = [
         "egressgate.proxy.policy.policy.Policy.decide",
         "egressgate.proxy.net.resolver.Resolver.resolve",
-        "egressgate.proxy.gate.local_addresses.LocalAddresses.site_for",
+        "egressgate.proxy.gate.local_addresses.LocalAddresses.context_for",
         "egressgate.proxy.gate.recorder.Recorder.allowed",
         "egressgate.proxy.gate.gate.Gate.admit",
         "egressgate.proxy.net.dialer.connect",
         "egressgate.proxy.gate.names.check_sni" if route.tls else "egressgate.proxy.gate.names.check_authority",
         *(["egressgate.proxy.listeners.client_hello.HelloReader.complete"] if route.tls else []),
-        *(["egressgate.proxy.addon.internals.layers.ClientSide._read_head"] if route.name != "tunnelled" else []),
+        *(["egressgate.proxy.http.http1.client.Http1Client._read_head"] if route.name != "tunnelled" else []),
     ]
     origin = web(tls=route.tls)
     proxy, switch_on = start_with_faults(prepare, [route.rule(origin)], steps)
@@ -74,23 +83,22 @@ def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
 
 
 @pytest.mark.parametrize("error", ["raise", "cancel"])
-def test_an_exception_in_any_hook_of_the_addon_refuses(prepare, tcp, error):
+def test_an_exception_at_any_step_of_an_inspected_request_refuses(prepare, tcp, error):
     route, heard = routes.Route("inspected"), []
 
     def websocket(sock):
-        heard.append(wire.read_head(sock))
-        sock.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\nfrom the origin")
+        if head := sock.recv(4096):
+            heard.append(head)
+            sock.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\nfrom the origin")
 
-    origin, impostor = tcp(websocket, tls=route.tls), tcp(websocket, tls=server_context("other.test"))
-    allow = [route.rule(origin), route.rule(impostor)]
-    proxy, switch_on = start_with_faults(prepare, allow, (f"{ENFORCER}.{hook}" for hook in HOOKS))
-    for number, hook in enumerate(HOOKS, start=1):
-        switch_on(f"{ENFORCER}.{hook} {error}")
+    origin = tcp(websocket, tls=route.tls)
+    proxy, switch_on = start_with_faults(prepare, [route.rule(origin)], (f"egressgate.proxy.{step}" for step in STEPS))
+    for number, (step, is_heard) in enumerate(STEPS.items(), start=1):
+        switch_on(f"egressgate.proxy.{step} {error}")
         heard.clear()
-        got = attempt(route, proxy, impostor if hook == "tls_failed_server" else origin, "Upgrade: websocket")
-        assert b"from the origin" not in got, hook
-        assert len(proxy.records(reason="internal_error")) == number, hook
-        assert bool(heard) == (hook in ("responseheaders", "response", "tcp_message")), hook
+        assert b"from the origin" not in attempt(route, proxy, origin, "Upgrade: websocket"), step
+        assert len(proxy.records(reason="internal_error")) == number, step
+        assert bool(heard) == is_heard, step
     switch_on("")
     assert b"from the origin" in attempt(route, proxy, origin, "Upgrade: websocket")
 

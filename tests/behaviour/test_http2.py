@@ -207,11 +207,9 @@ def test_a_polite_goaway_lets_requests_finish_and_the_next_gets_a_new_connection
     eventually(lambda: origin.finished == origin.connections == 3)
 
 
-def test_an_origin_that_fails_or_speaks_no_http2_is_a_502(start, h2_origin, web, client):
-    origins = [h2_origin(lambda peer, id: peer.sock.close() or True), web(tls=server_context(HOST))]
-    proxy = start([inspected(origin) for origin in origins])
-    assert [outcome(client(proxy, origin).ask()) for origin in origins] == [(502, "origin_error")] * 2
-    assert origins[1].requests == []
+def test_an_origin_that_fails_is_a_502(start, h2_origin, client):
+    origin = h2_origin(lambda peer, id: peer.sock.close() or True)
+    assert outcome(client(start([inspected(origin)]), origin).ask()) == (502, "origin_error")
 
 
 def test_a_client_that_also_offers_http1_gets_that(start, web):

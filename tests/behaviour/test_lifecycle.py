@@ -193,7 +193,7 @@ def test_a_client_that_says_nothing_leaves_no_record(start):
     assert proxy.records() == []
 
 
-def test_a_tunnel_that_was_just_let_in_is_no_precedent_once_anything_has_changed(start, tcp, dns):
+def test_a_tunnel_that_was_just_let_in_is_judged_anew_the_next_time(start, tcp, dns):
     origin, dns.ttl = tcp(echo), 300
     allow = [raw("allowed.test", origin, agents=["ci-*"]), raw("fleeting.test", origin), raw("b.test", origin)]
     proxy, target = start(allow), f"allowed.test:{origin.port}"

@@ -179,4 +179,6 @@ def test_one_bundle_verifies_an_inspected_host_and_a_tunnelled_one(start, web):
         with context.wrap_socket(proxy.tunnel(host, origin.port, proxy.login("ci-1")), server_hostname=host) as sock:
             issuers.add(sock.getpeercert()["issuer"])
     assert len(issuers) == 2
-    assert proxy.admin("/api/v1/sandbox", proxy.token, agent="dev").json() == {"placeholders": {}, "ca_bundle": None}
+    others = proxy.admin("/api/v1/sandbox", proxy.token, agent="dev").json()
+    assert others == {"placeholders": {}, "ca_bundle": (proxy.state / "origin-roots.pem").read_text()}
+    assert proxy.ca.read_text() not in others["ca_bundle"]

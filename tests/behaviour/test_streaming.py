@@ -95,7 +95,9 @@ def test_interim_responses_neither_hang_nor_lose_the_final_one(start, tcp, reada
         for _ in range(2):
             head = readable.request(origin, "/", "POST", "Content-Length: 4", "Expect: 100-continue")
             assert wire.ask(sock, head).status == 100
-            assert wire.ask(sock, b"body").body == b"body"
+            assert wire.ask(sock, b"body").status == 102
+            assert wire.read_reply(sock).headers == {"link": "</a.css>"}
+            assert wire.read_reply(sock).body == b"body"
 
 
 def test_trailers_pass_both_ways_but_cannot_replace_the_head(start, tcp, readable):

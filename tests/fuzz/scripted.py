@@ -4,6 +4,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 from egressgate.proxy.gate.refusal import Refused, http_response
+
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.policy.decision import Decision, Reason

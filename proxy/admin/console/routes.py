@@ -86,7 +86,7 @@ class ConsoleRoutes:
             join_authority(record["host"], record["port"] or 443),
             time.time(),
             [record["address"]] if "address" in record else [],
-            self._gate.local_addresses.site,
+            self._gate.services.local_addresses.context,
             agent=record.get("agent"),
         )
         return None if decision.reason == reason else decision

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.agents import Audience
-from egressgate.proxy.policy.expectations import Expectation, read_test
+from egressgate.proxy.policy.expectations import Expectation
 from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.entries import read_allow, read_deny
+from egressgate.proxy.policy.load.expectations import read_test
 from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
 from egressgate.proxy.policy.load.governance import read_audience
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted

@@ -256,9 +256,9 @@ def test_the_acl_in_the_docs_is_enough(start, redis, origin, allow, outcome, poo
 
 def test_an_admin_action_judges_only_the_connections_that_it_touches(prepare, allow, origin, outcome, cleanup):
     counting = """
-from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.store.table import Table
-for owner, name in ((Gate, "judge"), (Table, "items")):
+for owner, name in ((Judge, "decide"), (Table, "items")):
     def counted(*arguments, real=getattr(owner, name), name=name):
         print("called", name, flush=True)
         return real(*arguments)
@@ -278,8 +278,8 @@ for owner, name in ((Gate, "judge"), (Table, "items")):
     before = proxy.output.count("called")
     assert len(proxy.call("tokens/revoke", agent="many", release=True).json()["revoked"]) == 10_001
     assert proxy.output.count("called") - before == 1
-    before = proxy.output.count("called judge")
+    before = proxy.output.count("called decide")
     proxy.call("halts", agent="halt*")
     assert [wire.read_to_end(sock) for sock in touched] == [b"", b""]
-    assert (proxy.output.count("called judge") - before, all(map(wire.echoes, others))) == (1, True)
+    assert (proxy.output.count("called decide") - before, all(map(wire.echoes, others))) == (1, True)
     assert len(proxy.records("token", action="revoked")) == 10_001

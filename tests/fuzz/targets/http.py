@@ -7,9 +7,10 @@ from urllib.parse import unquote, urlsplit
 import h11
 from h2.exceptions import ProtocolError
 from h2.utilities import HeaderValidationFlags, validate_headers
-from mitmproxy.net.http.http1 import assemble_request_head
 
-from egressgate.proxy.addon.heads import fields_of, read_h2_request, read_request
+from egressgate.proxy.http.http1.heads import parse_request_head
+from egressgate.proxy.http.http1.writing import request_head
+from egressgate.proxy.http.http2.heads import read_request, write_head
 from egressgate.proxy.policy.destination import Malformed, parse_host
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
 from egressgate.proxy.policy.targets import could_be_http, decode, encode, is_http, parse_request_line, parse_url
@@ -19,6 +20,8 @@ URL_WORDS = "http:// https:// wss:// @ : [ ] ? # \\ / ::1 :80 %2f"
 HEAD_WORDS = URL_WORDS + " Host: CONNECT content-length transfer-encoding \u0663"
 PATH_WORDS = "/ .. . %2e %2f %25 %5c %00 %u ; ? # * ** @a%2f ?_method=PUT \uff0e \uff0f \u2025"
 _AS_A_SERVER = HeaderValidationFlags(is_client=False, is_trailer=False, is_response_header=False, is_push_promise=False)
+_ENDS_EARLY = re.compile(rb"\n\r?(\n|\Z)|\r\Z")
+_PLAIN_HEADER = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+:[^\x00-\x08\x0a-\x1f\x7f]*")
 _PUBLIC = [parse_request_pattern("GET /public/**")]
 
 
@@ -56,14 +59,14 @@ def _host_and_port(text):
     words=HEAD_WORDS,
 )
 def http1_head(data):
-    lines = [line.removesuffix(b"\r") for line in data.split(b"\n")]
-    ways = ({"in_tunnel": False}, {"in_tunnel": True}, {"in_tunnel": False, "direct": True})
-    requests = [request for way in ways if (request := taken(read_request, lines, refusal=Malformed, **way))]
-    for request in requests:
-        assert len(request.headers.fields) == len(lines) - 1
-        assert not request.data.host or str(parse_host(request.data.host)) == request.data.host
-        _check_as_forwarded(request)
-    return requests
+    if _ENDS_EARLY.search(data) or not (head := taken(parse_request_head, data + b"\r\n\r\n", refusal=Malformed)):
+        return False
+    lines = [line.removesuffix(b"\r") for line in data.split(b"\n")[1:]]
+    assert all(map(_PLAIN_HEADER.fullmatch, lines)), "a folded line or a control character got through"
+    assert len(head.headers.fields) == len(lines)
+    assert not head.url or parse_host(str(head.url.destination.host)) == head.url.destination.host
+    _check_as_forwarded(head)
+    return True
 
 
 @target(
@@ -76,26 +79,25 @@ def http2_head(data):
     fields = [line.partition(b" ")[::2] for line in data.split(b"\n")]
     if not taken(lambda: list(validate_headers(fields, _AS_A_SERVER)), refusal=ProtocolError):
         return False
-    if not (request := taken(read_h2_request, fields, has_body=True, refusal=Malformed)):
+    if not (head := taken(read_request, fields, has_body=True, refusal=Malformed)):
         return False
-    sent = [field for field in fields if field[0] != b":scheme"]
-    assert sorted(field for field in fields_of(request) if field[0] != b":scheme") == sorted(
-        field for field in sent if field != (b":authority", b"")
+    changed = (b":authority", b"host", b"te", b"http2-settings")
+    assert sorted(field for field in write_head(head) if field[0] not in changed) == sorted(
+        field for field in fields if field[0] not in changed
     )
     assert all(value.isdigit() for name, value in fields if name == b"content-length")
-    request.data.http_version = b"HTTP/1.1"
-    _check_as_forwarded(request)
+    _check_as_forwarded(head)
     return True
 
 
-def _check_as_forwarded(request):
-    request.data.authority = b""
-    head, origin = assemble_request_head(request), h11.Connection(h11.SERVER)
-    assert len(head.splitlines()) == len(request.headers.fields) + 2
-    origin.receive_data(head)
+def _check_as_forwarded(head):
+    written, origin = request_head(head), h11.Connection(h11.SERVER)
+    assert written.count(b"\n") == written.count(b"\r") == written.count(b"\r\n")
+    origin.receive_data(written)
     if seen := taken(origin.next_event, refusal=h11.RemoteProtocolError):
-        assert (seen.method, seen.target) == (request.data.method, request.data.path)
-        assert {name for name, _ in seen.headers} == {name.lower() for name, _ in request.headers.fields}
+        assert (seen.method, seen.target) == (encode(head.method), encode(head.target))
+        names = {name.lower().encode() for name, _ in head.headers.fields}
+        assert {name for name, _ in seen.headers} == names | ({b"transfer-encoding"} if head.length is None else set())
         assert origin.trailing_data[0] == b""
 
 

@@ -1,67 +1,52 @@
-"""What proxy/addon/internals relies on in mitmproxy. After an upgrade, these say where to look."""
+"""What proxy/addon relies on in mitmproxy. CI runs these, and the addon, at both ends of the supported range."""
 
-import ast
 import inspect
 import tomllib
 
-import pytest
 from h2.connection import H2Connection
 from mitmproxy import hooks, version
 from mitmproxy.addons.tlsconfig import TlsConfig
-from mitmproxy.proxy import server
-from mitmproxy.proxy.layers.http import HttpLayer
-from mitmproxy.proxy.layers.http._http1 import Http1Client, Http1Server
+from mitmproxy.proxy import mode_servers
 from mitmproxy.proxy.layers.tls import TLSLayer
+from packaging.requirements import Requirement
 
-from egressgate.proxy.addon.enforcer import Enforcer
+from egressgate.proxy.addon import hooks as our_hooks
+from egressgate.proxy.addon import tls
+from egressgate.proxy.server import standalone
 from tests.lab.process import ROOT
 
-PUBLIC = {"addonmanager", "ctx", "exceptions", "http", "tcp", "tls"}
+
+def test_the_version_under_test_is_in_the_range():
+    dependencies = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    (ours,) = (each for each in dependencies if each.name == "mitmproxy")
+    assert version.VERSION in ours.specifier
 
 
-def test_the_pinned_version_is_the_one_under_test():
-    assert (
-        f"mitmproxy=={version.VERSION}"
-        in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    )
+def test_the_hooks_that_we_call_exist():
+    assert set(our_hooks._HOOKS) <= hooks.all_hooks.keys()
 
 
-def test_every_hook_of_ours_is_one_that_mitmproxy_calls():
-    assert {name for name in vars(Enforcer) if not name.startswith("_")} <= hooks.all_hooks.keys()
-
-
-@pytest.mark.parametrize(
-    ("base", "overridden"),
-    [
-        (
-            server.ConnectionHandler,
-            ["server_event", "hook_task", "handle_hook", "open_connection", "drain_writers", "log"],
-        ),
-        (Http1Server, ["read_headers", "read_body", "wait", "mark_done", "send"]),
-        (Http1Client, ["read_headers"]),
-        (HttpLayer, ["_handle_event", "get_connection", "make_stream", "event_to_child"]),
-        (TLSLayer, ["send_close", "receive_close"]),
-        (H2Connection, ["_receive_goaway_frame"]),
-        (TlsConfig, ["configure", "request", "get_cert"]),
-    ],
-)
-def test_the_methods_that_we_override_exist(base, overridden):
-    assert [name for name in overridden if not callable(getattr(base, name, None))] == []
-
-
-def test_mitmproxy_dials_in_one_method_only():
-    methods = inspect.getmembers(server.ConnectionHandler, inspect.isfunction)
-    assert [name for name, method in methods if "asyncio.open_connection" in inspect.getsource(method)] == [
-        "open_connection"
+def test_the_methods_that_we_replace_exist():
+    replaced = [
+        (mode_servers.ProxyConnectionHandler, "handle_client"),
+        (H2Connection, "_receive_goaway_frame"),
+        (TlsConfig, "configure"),
+        (TlsConfig, "get_cert"),
     ]
+    assert [name for owner, name in replaced if not callable(getattr(owner, name, None))] == []
 
 
-def test_only_one_package_uses_mitmproxys_internals():
-    for path in (ROOT / "proxy").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if (
-                isinstance(node, ast.ImportFrom)
-                and node.module.startswith("mitmproxy")
-                and "internals" not in path.parts
-            ):
-                assert (node.module, {alias.name for alias in node.names} - PUBLIC) == ("mitmproxy", set()), path
+def test_an_alert_after_the_handshake_is_logged_in_the_words_that_we_look_for():
+    assert f'f"{tls._ERROR_PREFIX}{{e}}"' in inspect.getsource(TLSLayer.receive_data)
+
+
+def test_we_subclass_only_its_layer_interface_and_its_tls_addon():
+    def subclasses(base):
+        for each in type.__subclasses__(base):
+            yield each
+            yield from subclasses(each)
+
+    assert standalone.Standalone  # It imports all of the addon.
+    ours = [each for each in subclasses(object) if str(each.__module__).startswith("egressgate")]
+    bases = {base for each in ours for base in each.__bases__ if base.__module__.startswith("mitmproxy")}
+    assert {base.__name__ for base in bases} == {"Layer", "Event", "Command", "TlsConfig"}

@@ -1,0 +1,128 @@
+"""The script's side of running under stock mitmproxy: its options and its life cycle.
+
+Once this is loaded the process either enforces the policy or ends.
+"""
+
+import logging
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import NoReturn, TextIO
+
+from mitmproxy import addonmanager, ctx, exceptions
+from mitmproxy.master import Master
+
+from egressgate.proxy.addon import stock
+from egressgate.proxy.addon.hooks import scripts_of
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.output import flush_output
+
+logger = logging.getLogger(__name__)
+
+# Each of these either undoes a protection, or is a control of the user's that would silently not apply.
+_UNHONOURED = {
+    "ssl_insecure": "origins' certificates must be checked",
+    "emudhra": "only the deployment's own CA may sign",
+    "emudhra_old": "only the deployment's own CA may sign",
+    "ignore_hosts": "the policy's `inspect` says what is read",
+    "allow_hosts": "the policy's `inspect` says what is read",
+    "tcp_hosts": "the policy's `protocol` says what a tunnel carries",
+    "proxyauth": "mitmproxy does not see CONNECT, so it could not ask for the password",
+    "connect_addr": "egressgate dials, not mitmproxy",
+    "body_size_limit": "bodies stream",
+    "modify_body": "bodies stream",
+    "block_list": "it does not see tunnels; use `deny_explicit`",
+    "map_remote": "a request goes where it was judged to go",
+    "client_replay": "replayed requests would not pass the gate",
+}
+_UNCALLED_HOOKS = ("http_connect", "next_layer", "server_connect", "tcp_message", "websocket_message")
+
+
+class Script(ABC):
+    name = "egressgate"
+
+    def __init__(self, options: Mapping[str, tuple[str, str]]) -> None:
+        """`options` has the default and the help of each, which mitmproxy gets with `egress_` before its name."""
+        self._options = options
+        self._is_running = False
+
+    @abstractmethod
+    def start(self, master: Master, given: Mapping[str, str]) -> Callable[[], Awaitable[None]]:
+        """Start to serve, and return what closes everything when mitmproxy stops."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Complete the record at once, since the process is about to end."""
+
+    def adapt(self, origin_roots: str | None, output: TextIO) -> None:
+        """Set mitmproxy up to work beside us."""
+        stock.print_to(output)
+        if origin_roots:
+            ctx.options.ssl_verify_upstream_trusted_ca = origin_roots
+        if "flow_detail" in ctx.options and not stock.was_set("flow_detail"):
+            ctx.options.flow_detail = 0  # mitmdump would print every URL, with its query.
+        for script in scripts_of(ctx.master):
+            for hook in _UNCALLED_HOOKS:
+                if hasattr(script, hook):
+                    logger.warning("%s has a %s hook, which is never called.", getattr(script, "name", script), hook)
+
+    # mitmproxy calls these.
+
+    def load(self, loader: addonmanager.Loader) -> None:
+        for name, (default, help) in self._options.items():
+            loader.add_option(f"egress_{name}", str, default, help)
+
+    def configure(self, updated: set[str]) -> None:
+        problems = list(_conflicts())
+        if not self._is_running:
+            if problems:
+                _die("\n".join(problems))
+        elif problems or any(name.startswith("egress_") for name in updated):
+            raise exceptions.OptionsError("\n".join(problems) or "Restart to change an egress_ option.")
+
+    def running(self) -> None:
+        try:
+            close = self.start(ctx.master, {name: getattr(ctx.options, f"egress_{name}") for name in self._options})
+            ctx.master.addons.add(_Closer(close))
+            self._is_running = True
+        except EgressError as error:
+            _die(str(error))
+        except Exception as error:
+            _die(f"could not start: {error!r}")
+
+    def done(self) -> None:
+        if not ctx.master.should_exit.is_set():
+            self.abandon()
+            _die("the addon was unloaded or its file changed, so mitmproxy stops. Start it again.", status=1)
+
+
+class _Closer:
+    """A script's `done` may not be a coroutine, because unloading calls it too. This addon is not a script."""
+
+    def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
+        self._close = close
+
+    async def done(self) -> None:
+        await self._close()
+        flush_output()
+
+
+def _conflicts() -> Iterator[str]:
+    for option, why in _UNHONOURED.items():
+        if getattr(ctx.options, option, None):
+            yield f"The option {option} cannot be used with egressgate: {why}. Remove it, from config.yaml too."
+    if not ctx.options.server or any(mode.partition("@")[0] != "regular" for mode in ctx.options.mode):
+        yield "Only mitmproxy's regular mode can be used with egressgate. Remove --mode and --no-server."
+    for option in ctx.options.deferred:
+        if option.startswith("egress_"):
+            yield f"There is no option {option}. `mitmdump -s ADDON --options` lists them."
+
+
+def _die(message: str, status: int = 2) -> NoReturn:
+    """End the process here and now. An exception would be logged by mitmproxy, which would then carry on."""
+    try:
+        print(f"egressgate: {message}", file=sys.stderr, flush=True)
+        flush_output()
+    finally:
+        os._exit(status)

@@ -1,0 +1,57 @@
+"""What holds for a client at this moment, for a new permit and for one in use alike. Nothing here waits or records."""
+
+import time
+from typing import Literal
+
+from msgspec.structs import replace
+
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.permit import Approval, Route
+from egressgate.proxy.policy.agents import NOBODY
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.store.budgets import Budget
+from egressgate.proxy.store.store import Store
+from egressgate.proxy.store.tokens import Token
+
+
+class Judge:
+    def __init__(self, policy: Policy, store: Store) -> None:
+        self.policy = policy
+        self.store = store
+
+    def decide(
+        self, token: Token | None, route: Route, request: HttpRequest | None, approval: Approval | None, *, vet: bool
+    ) -> Decision:
+        """With `vet`, the route's addresses are judged too."""
+        now = time.time()
+        if refusal := self.check_identity(token, route.destination, now):
+            return refusal
+        subject, addresses = token.subject if token else NOBODY, route.addresses if vet else ()
+        decision = self.policy.decide(route.destination, now, addresses, route.context, asker=subject, call=request)
+        if self.store.lost and needs_store(token, decision):
+            return decision.overruled(*denials.STORE_UNREACHABLE)
+        if approval and decision.verdict is Verdict.ASK and approval.rule == decision.rule and now < approval.until:
+            return replace(decision, verdict=Verdict.ALLOW, reason=Reason.APPROVED, detail="")
+        return decision
+
+    def check_identity(self, token: Token | None, destination: Destination, now: float) -> Decision | None:
+        """Return the refusal that a client earns whatever the policy says, if any."""
+        if token and not token.holds(now):
+            return Decision.refusal(*denials.BAD_TOKEN, destination)
+        if self.store.is_halted(token.agent if token else None):
+            return Decision.refusal(*denials.HALTED, destination)
+        return None
+
+    def budget(self, agent: str, decision: Decision, kind: Literal["requests", "upload"]) -> Budget | None:
+        rule = decision.matched
+        rate = rule and rule.limits and getattr(rule.limits, kind)
+        return self.store.budgets.of(agent, rule.id, kind, rate) if rule and rate else None
+
+
+def needs_store(token: Token | None, decision: Decision) -> bool:
+    """Return whether what is not refused anyway rests on a token, an approval or a budget."""
+    has_limits = decision.matched is not None and decision.matched.limits is not None
+    return decision.verdict is not Verdict.DENY and (token is not None or decision.verdict is Verdict.ASK or has_limits)

@@ -1,0 +1,171 @@
+"""Permission for one tunnel or one request. Only the gate makes one.
+
+A permit owns its rule, its bytes, its budget and its closing record. Each byte is reported once: by a `progress`
+record while the permit lasts, or else by its closing record.
+"""
+
+import time
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import Address, Destination, format_address
+from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.stripping import Stripper
+from egressgate.proxy.policy.vetting import NetworkContext
+from egressgate.proxy.store.budgets import Budget
+
+_PROGRESS_SECONDS = 60
+
+
+class Route(Struct, eq=False):
+    """The way to one destination, at the addresses that were vetted for it. A tunnel's requests share it."""
+
+    destination: Destination
+    context: NetworkContext
+    upstream: str | None = None
+    """The proxy that it leads through. Then a name is not resolved, and has no addresses."""
+    addresses: tuple[Address, ...] = ()
+    address: str | None = None
+    """The one that answered."""
+
+
+class Approval(NamedTuple):
+    id: str
+    until: float
+    rule: str | None
+
+
+class Permit(Struct, eq=False):
+    recorder: Recorder
+    client: Record
+    """The fields by which records name the connection and whose it is."""
+    route: Route
+    decision: Decision
+    request: HttpRequest | None = None
+    """None for a tunnel."""
+    tunnel: "Permit | None" = None
+    """For a request, the permit of the connection that carries it."""
+    approval: Approval | None = None
+    via: str | None = None
+    deferred: bool = False
+    """True of a tunnel whose requests will decide. Nothing is resolved or dialled for it."""
+    secret: str | None = None
+    upload: Budget | None = None
+    failure: Reason | None = None
+    """Why it will have ended, if that is known already."""
+    notes: Record | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    opened_at: float = 0.0
+    _metered: tuple[int, int] = (0, 0)
+    _reported: tuple[int, int] = (0, 0)
+    _reported_at: float = 0.0
+
+    def __repr__(self) -> str:
+        return f"Permit({self.decision!r})"  # Without the secret.
+
+    @property
+    def destination(self) -> Destination:
+        return self.route.destination
+
+    # Its budget.
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether the other replicas must hear what was spent before more may be."""
+        return self.upload is not None and self.upload.must_report
+
+    async def wait_for_budget(self) -> None:
+        while self.upload and self.upload.must_report:
+            await self.upload.reported()
+
+    def charge(self, count: int) -> None:
+        """Call before bytes go to the origin. If this raises, they may not."""
+        if self.upload and not self.upload.take(count):
+            raise self._refuse(denials.over_budget(self.decision, Reason.UPLOAD_LIMIT, self.upload))
+
+    # The ways to fail. Each returns the exception for its caller to raise.
+
+    def refuse(self, reason: Reason, detail: str) -> Refused:
+        return self._refuse(self.decision.overruled(reason, detail))
+
+    def fail(self, reason: Reason, why: str) -> Refused:
+        """The verdict stands, and the closing record will say what went wrong."""
+        self.failure = reason
+        return Refused(
+            replace(self.decision, reason=reason, detail=f"The policy allows {self.destination}, but {why}.")
+        )
+
+    def _refuse(self, decision: Decision) -> Refused:
+        self.failure = decision.reason
+        self.recorder.refused(self.client, decision, {"via": self.via} if self.via else None)
+        return Refused(decision)
+
+    # Its records.
+
+    def describe(self) -> Record:
+        """Return what the record of its admission says beside the decision."""
+        route, record = self.route, {}
+        if route.addresses:
+            record["address"] = route.address or format_address(route.addresses[0])
+        if route.upstream:
+            record["upstream"] = route.upstream
+        if self.approval:
+            record["approval"] = self.approval.id
+        credential = self.secret and self.decision.matched and self.decision.matched.credential
+        if credential and self.request and Stripper(credential).adds_secret(self.request.headers):
+            record["credential"] = credential.secret
+        return record
+
+    def note(self, field: str, value: object) -> None:
+        self.notes = (self.notes or {}) | {field: value}
+
+    def meter(self) -> None:
+        """Add the bytes that have moved since the last call to the metrics."""
+        up, down = self._metered
+        if (up, down) != (totals := (self.bytes_up, self.bytes_down)):
+            self.recorder.metrics.count_bytes(self.decision.rule, totals[0] - up, totals[1] - down)
+            self._metered = totals
+
+    def report_progress(self, now: float) -> None:
+        """Write a `progress` record if one is due. `now` is on the monotonic clock."""
+        up, down = self.bytes_up - self._reported[0], self.bytes_down - self._reported[1]
+        if (up or down) and now >= (self._reported_at or self.opened_at) + _PROGRESS_SECONDS:
+            self._reported, self._reported_at = (self.bytes_up, self.bytes_down), now
+            self.recorder.write_soon("progress", {**self._subject(), "bytes_up": up, "bytes_down": down})
+
+    def close(self, reason: Reason, status: int | None = None) -> None:
+        """Write the closing record: `request` for a request, and `close` for a tunnel."""
+        self.meter()
+        record = self._subject()
+        record["reason"] = reason = self.failure or reason
+        if self.request:
+            self.recorder.add_request(record, self.request.method, self.request.target)
+            record["status"] = status
+        else:
+            self.recorder.metrics.closes[(reason,)] += 1
+            record["address"] = self.route.address
+        record["bytes_up"], record["bytes_down"] = self.bytes_up, self.bytes_down
+        if self._reported != (0, 0):
+            record["reported_up"], record["reported_down"] = self._reported
+        record["seconds"] = int((time.monotonic() - self.opened_at) * 1000) / 1000
+        self.recorder.write_soon("request" if self.request else "close", record | self.notes if self.notes else record)
+        if self.tunnel:
+            self.tunnel._include(self.bytes_up, self.bytes_down)
+
+    def _include(self, up: int, down: int) -> None:
+        """Add a request's bytes to the tunnel's total. They have been metered and reported under the request's rule."""
+        self.bytes_up += up
+        self.bytes_down += down
+        self._metered = self._reported = (self.bytes_up, self.bytes_down)
+
+    def _subject(self) -> Record:
+        decision = self.decision
+        return {**self.client, "rule": decision.rule, "host": decision.host, "port": decision.port}

@@ -1,0 +1,65 @@
+"""Keeping open connections true to the policy, the tokens and the halts."""
+
+import math
+import time
+from collections.abc import Iterable
+
+from egressgate.proxy.gate.connection import Connection, Connections
+from egressgate.proxy.gate.judge import Judge
+from egressgate.proxy.gate.permit import Permit
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.rules import Protocol
+from egressgate.proxy.store.store import EVERYONE, Halt
+
+
+class Revalidator:
+    def __init__(self, judge: Judge, connections: Connections) -> None:
+        self._judge = judge
+        self._connections = connections
+        self._next_expiry = math.inf
+        judge.store.tokens.on_end = lambda token: self._revalidate(connections.with_token(token))
+        judge.store.halts.listeners.append(self._halt_changed)
+
+    def watch(self, connection: Connection, permit: Permit, decision: Decision) -> None:
+        """Give a permit the budget that holds now, and note when its token or its approval will expire."""
+        permit.upload = self._judge.budget(connection.agent, decision, "upload")
+        if permit.approval:
+            self._next_expiry = min(self._next_expiry, permit.approval.until)
+        if connection.token and connection.token.expires < self._next_expiry:
+            self._next_expiry = connection.token.expires
+
+    def check_expiries(self) -> None:
+        """Call several times a second."""
+        if time.time() >= self._next_expiry:
+            self.revalidate_all()
+
+    def revalidate_all(self) -> None:
+        self._next_expiry = self._judge.policy.next_expiry(time.time())
+        self._revalidate(self._connections)
+
+    def _halt_changed(self, pattern: str, old: Halt | None, new: Halt | None) -> None:
+        if new:
+            self._revalidate(self._connections if pattern == EVERYONE else self._connections.of_agents(pattern))
+
+    def _revalidate(self, connections: Iterable[Connection]) -> None:
+        """Cut each connection that would not be let in now. One that is being admitted is judged by its admission."""
+        for connection in connections:
+            connection.wake()
+            for permit in connection.permits:
+                now = self._judge.decide(
+                    connection.token, permit.route, permit.request, permit.approval, vet=not permit.deferred
+                )
+                if _still_holds(permit, now):
+                    self.watch(connection, permit, now)
+                else:
+                    connection.cut(now.reason if now.reason in (Reason.HALTED, Reason.STORE_FAILED) else Reason.REVOKED)
+
+
+def _still_holds(permit: Permit, now: Decision) -> bool:
+    if permit.deferred:
+        return now.verdict is not Verdict.DENY
+    before = permit.decision
+    # A tunnel that is already open cannot start to be read.
+    if (now.inspect and not before.inspect) or (now.protocol is Protocol.WEB and before.protocol is Protocol.TCP):
+        return False
+    return now.passes

@@ -1,0 +1,28 @@
+"""Putting a rule's secret into a request, in place of the sandbox's own credentials."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from egressgate.proxy.http.filters.base import Filter
+from egressgate.proxy.http.messages import End, Headers, RequestHead, RequestPart
+from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.stripping import Stripper
+
+
+class AddCredential(Filter):
+    __slots__ = ("_header", "_stripper", "_value")
+
+    def __init__(self, credential: Credential, secret: str) -> None:
+        self._stripper = Stripper(credential)
+        self._header, self._value = credential.header, credential.header_value(secret)
+
+    def request(self, part: RequestPart) -> Iterable[RequestPart]:
+        if isinstance(part, RequestHead):
+            fields = self._stripper.headers(part.headers.fields)
+            if self._stripper.adds_secret(fields):
+                fields.append((self._header, self._value))
+            return (replace(part, target=self._stripper.target(part.target), headers=Headers(fields)),)
+        if isinstance(part, End) and part.trailers:
+            return (End(self._stripper.headers(part.trailers)),)
+        return (part,)

@@ -1,0 +1,91 @@
+"""Reading a body in each of HTTP/1's three framings."""
+
+from typing import Protocol
+
+import httptools
+
+from egressgate.proxy.http.http1.heads import BadMessage, FieldCollector
+from egressgate.proxy.http.messages import END, End, HeadTooLarge
+
+_CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+_EMPTY_LINE = b"\r\n\r\n"
+
+
+class BodyReader(Protocol):
+    def read(self, data: bytes) -> tuple[bytes, End | None, bytes]:
+        """Return the body's bytes in `data`, its end if that has come, and what follows the end."""
+
+
+class Counted:
+    def __init__(self, length: int) -> None:
+        self._left = length
+
+    def read(self, data: bytes) -> tuple[bytes, End | None, bytes]:
+        if len(data) < self._left:
+            self._left -= len(data)
+            return data, None, b""
+        return data[: self._left], END, data[self._left :]
+
+
+class UntilClose:
+    def read(self, data: bytes) -> tuple[bytes, End | None, bytes]:
+        return data, None, b""
+
+
+class Chunked(FieldCollector):
+    """llhttp decodes the chunks, as the body of a head that we give it."""
+
+    def __init__(self, max_trailers: int, *, strict: bool) -> None:
+        super().__init__()
+        self._max_trailers, self._strict = max_trailers, strict
+        self._chunks: list[bytes] = []
+        self._end: End | None = None
+        self._overhead = 0
+        """Bytes since the last of the body's own."""
+        self._has_more = False
+        self._parser = httptools.HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(
+            lenient_spaces_after_chunk_size=True, lenient_optional_cr_before_lf=not strict
+        )
+        self._parser.feed_data(_CHUNKED_HEAD)
+        self.fields.clear()
+
+    def read(self, data: bytes) -> tuple[bytes, End | None, bytes]:
+        start = 0
+        while start < len(data) and self._end is None:
+            stop = _next_possible_end(data, start) if self._strict else len(data)
+            self._feed(data[start:stop])
+            start = stop
+        body = b"".join(self._chunks)
+        self._chunks.clear()
+        return body, self._end, data[-1:] if self._has_more else data[start:]
+
+    def on_body(self, chunk: bytes) -> None:
+        if self._end is None:
+            self._chunks.append(chunk)
+            self._overhead = 0
+
+    def on_message_complete(self) -> None:
+        self._end = self._end or End(tuple(self.fields))
+
+    def on_message_begin(self) -> None:
+        self._has_more = self._end is not None
+
+    def _feed(self, data: bytes) -> None:
+        self._overhead += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if self._end is None:
+                raise BadMessage("a chunk of the body is not well formed") from None
+            self._has_more = True
+        if self._overhead > self._max_trailers:
+            raise HeadTooLarge
+
+
+def _next_possible_end(data: bytes, start: int) -> int:
+    """llhttp does not say where a message ends, so it is fed up to each empty line, which may have begun earlier."""
+    if (at := data.find(b"\n", start, len(_EMPTY_LINE))) >= 0:
+        return at + 1
+    at = data.find(_EMPTY_LINE, max(start - len(_EMPTY_LINE) + 1, 0))
+    return len(data) if at < 0 else at + len(_EMPTY_LINE)

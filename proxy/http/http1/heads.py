@@ -1,0 +1,116 @@
+"""Reading heads. A request must be plainly right; a response is mended where a direct client would accept it.
+
+llhttp, through httptools, parses the header fields. The first line is read here, since llhttp knows only a fixed list
+of methods, and every listener must read a target in the same way.
+"""
+
+import re
+
+import httptools
+
+from egressgate.proxy.http.messages import HTTP_10, Fields, Headers, RequestHead, ResponseHead
+from egressgate.proxy.policy.destination import Malformed, recordable_host
+from egressgate.proxy.policy.targets import parse_request_line, parse_url
+
+HEAD_END = re.compile(rb"\n\r?\n")
+_STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) +([1-9][0-9]{2})(?: ([^\x00\r]*))?\r?")
+_FIELD = re.compile(rb"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:(.*)", re.DOTALL)
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_NO_CLEAR_LENGTH = "Content-Length and Transfer-Encoding do not give the body one clear length"
+
+
+class BadMessage(Exception):
+    """Something that is not HTTP, or that two programs could read in different ways."""
+
+
+class FieldCollector:
+    """Receives llhttp's callbacks."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self) -> None:
+        self.fields: list[tuple[str, str]] = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.fields.append((name.decode("latin-1"), value.rstrip(b" \t").decode("latin-1")))
+
+
+def parse_fields(block: bytes) -> Fields:
+    """Parse the lines after a head's first, with the empty one that ends them. No line may be folded."""
+    if (lines := block.count(b"\n")) != block.count(b"\r\n"):
+        block = re.sub(rb"\r?\n", b"\r\n", block)
+    collector = FieldCollector()
+    try:
+        httptools.HttpResponseParser(collector).feed_data(b"HTTP/1.1 200 OK\r\n" + block)
+    except httptools.HttpParserError as error:
+        is_framing = "Content-Length" in str(error) or "Transfer-Encoding" in str(error)
+        raise BadMessage(
+            _NO_CLEAR_LENGTH if is_framing else "a header is not one line of the form Name: value"
+        ) from None
+    if len(collector.fields) != lines - 1:
+        raise BadMessage("a header is not one line of the form Name: value")
+    return collector.fields
+
+
+def parse_request_head(head: bytes) -> RequestHead:
+    """Raise `Malformed`, with the host if the request names one in a whole URL."""
+    first, _, block = head.partition(b"\n")
+    line = parse_request_line(first.removesuffix(b"\r"))
+    if line.method.upper() == "CONNECT":
+        why = "CONNECT, in capitals, must be the first request on its connection"
+        raise Malformed(why, recordable_host(line.target))
+    url = None if line.target.startswith("/") or line.target == "*" else parse_url(line.target)
+    try:
+        headers = Headers(parse_fields(block))
+        if len(headers.get_all("host")) > 1:
+            raise BadMessage("the request has more than one Host header")
+        length: int | None = int(headers.get("content-length") or 0)
+        if "transfer-encoding" in headers:
+            if (
+                headers.words("transfer-encoding") != ["chunked"]
+                or "content-length" in headers
+                or line.version == HTTP_10
+            ):
+                raise BadMessage(_NO_CLEAR_LENGTH)
+            length = None
+    except BadMessage as error:
+        raise Malformed(str(error), str(url.destination.host) if url else "") from None
+    return RequestHead(line.method, url.path if url else line.target, headers, length, length != 0, line.version, url)
+
+
+def parse_response_head(head: bytes, method: str) -> ResponseHead:
+    first, _, block = head.partition(b"\n")
+    if not (line := _STATUS_LINE.fullmatch(first)):
+        raise BadMessage("the status line is not HTTP/1")
+    try:
+        headers = Headers(parse_fields(block))
+    except BadMessage:
+        headers = Headers(parse_fields(_mended(block)))
+    status, reason, version = int(line[2]), (line[3] or b"").decode("latin-1"), line[1].decode()
+    if status == 101:
+        return ResponseHead(status, headers, None, True, reason, version, until_close=True)
+    if status < 200 or status in (204, 304) or method == "HEAD":
+        return ResponseHead(status, headers, 0, False, reason, version)
+    if "transfer-encoding" in headers:
+        is_chunked = headers.words("transfer-encoding")[-1:] == ["chunked"]
+        return ResponseHead(status, headers.without(("content-length",)), None, True, reason, version, not is_chunked)
+    length = int(text) if (text := headers.get("content-length")) else None
+    return ResponseHead(status, headers, length, length != 0, reason, version, until_close=length is None)
+
+
+def keeps_alive(head: RequestHead | ResponseHead) -> bool:
+    words = head.headers.words("connection")
+    return "keep-alive" in words if head.version == HTTP_10 else "close" not in words
+
+
+def _mended(block: bytes) -> bytes:
+    """Unfold lines, drop those that are no header, and leave one Content-Length or none. Two that differ stay."""
+    lines = re.sub(rb"\r?\n[ \t]+", b" ", block).split(b"\n")
+    fields = [(match[1], _CONTROL.sub(b" ", match[2]).strip()) for match in map(_FIELD.fullmatch, lines) if match]
+    lengths = [
+        word.strip() for name, value in fields if name.lower() == b"content-length" for word in value.split(b",")
+    ]
+    fields = [field for field in fields if field[0].lower() != b"content-length"]
+    if not any(name.lower() == b"transfer-encoding" for name, _ in fields):
+        fields += [(b"Content-Length", length) for length in dict.fromkeys(lengths)]
+    return b"".join(b"%s: %s\r\n" % field for field in fields) + b"\r\n"

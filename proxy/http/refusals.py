@@ -1,0 +1,85 @@
+"""How a refusal reads in HTTP."""
+
+import json
+import re
+from urllib.parse import quote
+
+from egressgate.proxy.http.filters.base import Reply
+from egressgate.proxy.http.http1.writing import response_head
+from egressgate.proxy.http.messages import HTTP_2, Headers, RequestHead, ResponseHead
+from egressgate.proxy.policy.decision import Decision, Reason
+
+# The HTTP status, and the error type of RFC 9209, for the reasons that are not a plain 403.
+_PROHIBITED = (403, "destination_ip_prohibited")
+_BAD_REQUEST = (400, "http_request_error")
+_OUR_FAULT = (403, "proxy_internal_error")
+_LIMITED = (429, "http_request_denied")
+_CHALLENGE = (407, "http_request_denied")
+_ANSWERS = {
+    Reason.PRIVATE_ADDRESS: _PROHIBITED,
+    Reason.METADATA_ADDRESS: _PROHIBITED,
+    Reason.FORBIDDEN_ADDRESS: _PROHIBITED,
+    Reason.MALFORMED: _BAD_REQUEST,
+    Reason.HEAD_TOO_LARGE: _BAD_REQUEST,
+    Reason.HEAD_TIMEOUT: _BAD_REQUEST,
+    Reason.TOO_MANY_CONNECTIONS: (429, "connection_limit_reached"),
+    Reason.TOO_MANY_APPROVALS: _LIMITED,
+    Reason.REQUEST_LIMIT: _LIMITED,
+    Reason.UPLOAD_LIMIT: _LIMITED,
+    Reason.IDENTITY_REQUIRED: _CHALLENGE,
+    Reason.BAD_TOKEN: _CHALLENGE,
+    Reason.STORE_FAILED: _OUR_FAULT,
+    Reason.SECRET_UNAVAILABLE: (403, "proxy_configuration_error"),
+    Reason.AUDIT_FAILED: _OUR_FAULT,
+    Reason.INTERNAL_ERROR: _OUR_FAULT,
+    Reason.DNS_FAILED: (502, "dns_error"),
+    Reason.CONNECT_FAILED: (502, "destination_unavailable"),
+    Reason.ORIGIN_ERROR: (502, "http_protocol_error"),
+    Reason.UPSTREAM_UNREACHABLE: (502, "destination_unavailable"),
+    Reason.UPSTREAM_AUTH_FAILED: (502, "proxy_configuration_error"),
+    Reason.UPSTREAM_REFUSED: (502, "destination_unavailable"),
+    Reason.CONNECT_TIMEOUT: (504, "connection_timeout"),
+}
+_DENIED = (403, "http_request_denied")
+_GRPC_STATUS = {403: "7", 407: "16", 429: "8", 502: "14", 504: "14"}
+_GRPC_INTERNAL = "13"
+
+
+def is_challenge(decision: Decision) -> bool:
+    """Return whether the client may try again on the same connection, with a token."""
+    return _ANSWERS.get(decision.reason) is _CHALLENGE
+
+
+def reply_to(request: RequestHead | None, decision: Decision, *, close: bool) -> Reply:
+    status, error = _ANSWERS.get(decision.reason, _DENIED)
+    # Most clients show only the status line of a refused CONNECT, so the phrase carries the essentials.
+    target = re.sub(r"[^\w.:\[\]-]", "?", decision.target, flags=re.ASCII) or "the request"
+    phrase = f"egressgate {'could not reach' if status >= 500 else 'refused'} {target} ({decision.reason})"
+    body = json.dumps(decision.to_dict()).encode() + b"\n"
+    fields = {
+        "Proxy-Status": f'egressgate; error={error}; details="{target}: {decision.reason}"',
+        "Content-Type": "application/json",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-store",
+        "Content-Length": str(len(body)),
+    }
+    if is_challenge(decision):
+        fields["Proxy-Authenticate"] = 'Basic realm="egressgate"'
+    if decision.retry_after:
+        fields["Retry-After"] = str(decision.retry_after)
+    fields["Connection"] = "close" if close else "keep-alive"
+    if request and _is_grpc(request):  # Such a client reads no body, and shows `grpc-message`.
+        del fields["Content-Length"]
+        fields["Content-Type"], fields["grpc-status"] = "application/grpc", _GRPC_STATUS.get(status, _GRPC_INTERNAL)
+        fields["grpc-message"], body = quote(f"{phrase}. {decision.detail}", safe=" :()"), b""
+    return Reply(ResponseHead(status, Headers(list(fields.items())), len(body), bool(body), phrase), body)
+
+
+def http_response(decision: Decision, *, close: bool = True) -> bytes:
+    """Return a whole HTTP/1 response, for a client that has no session."""
+    reply = reply_to(None, decision, close=close)
+    return response_head(reply.head) + reply.body
+
+
+def _is_grpc(request: RequestHead) -> bool:
+    return request.version == HTTP_2 and (request.headers.get("content-type") or "").startswith("application/grpc")

@@ -1,0 +1,73 @@
+"""Making a gate from the settings."""
+
+import logging
+
+from egressgate.proxy.approvals.queue import Approvals
+from egressgate.proxy.approvals.shared_queue import SharedApprovals
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.state_lock import StateLock
+from egressgate.proxy.gate.admission import Services
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.judge import Judge
+from egressgate.proxy.gate.local_addresses import LocalAddresses
+from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.net.hosts import HostsFile
+from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.net.upstream import Upstream
+from egressgate.proxy.policy.vetting import NetworkContext
+from egressgate.proxy.secrets.cache import SecretCache
+from egressgate.proxy.server.loaded_files import LoadedFiles
+from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.store.redis import RedisDatabase
+from egressgate.proxy.store.shared import SharedStore
+from egressgate.proxy.store.sqlite import SqliteDatabase
+from egressgate.proxy.store.store import Store
+from egressgate.proxy.store.writer import Writer
+
+logger = logging.getLogger(__name__)
+
+
+def make_gate(settings: Settings, files: LoadedFiles, lock: StateLock, recorder: Recorder, hosts: HostsFile) -> Gate:
+    resolver = Resolver(settings.resolver, hosts, settings.dns_timeout)
+    context = NetworkContext(sandboxes=settings.sandbox_subnet, fake_addresses=settings.fake_ip_range)
+    store, approvals = _open_store(settings, lock)
+    approvals.listeners.append(
+        lambda entry, action: recorder.write("approval", recorder.describe_approval(entry, action))
+    )
+    services = Services(
+        judge=Judge(files.policy.current, store),
+        recorder=recorder,
+        approvals=approvals,
+        secrets=SecretCache(files.secrets.current),
+        resolver=resolver,
+        local_addresses=LocalAddresses(resolver, settings.host_gateway, context),
+        upstream=_upstream(settings, resolver),
+    )
+    gate = Gate(services, settings.limits)
+    if isinstance(store, SharedStore):
+        store.on_worse = gate.revalidator.revalidate_all
+    return gate
+
+
+def _open_store(settings: Settings, lock: StateLock) -> tuple[Store, Approvals]:
+    if settings.store_ca and not (settings.store and settings.store.url.startswith("rediss")):
+        raise SetupError("--store-ca is for a rediss:// --store. Without the second s, nothing is encrypted.")
+    limits = (settings.approval_timeout, settings.max_approvals)
+    if settings.store is None:
+        own = Store(Writer(SqliteDatabase(StateDir(settings.state_dir).store, lock.hold)), settings.instance_name)
+        return own, Approvals(own, *limits)
+    shared = SharedStore(RedisDatabase(settings.store.url, settings.store.label, settings.store_ca))
+    logger.info("Store     %s (shared, so nobody is known by address)", settings.store.label)
+    return shared, SharedApprovals(shared, *limits)
+
+
+def _upstream(settings: Settings, resolver: Resolver) -> Upstream | None:
+    url = settings.upstream
+    if settings.upstream_ca and not (url and url.tls):
+        raise SetupError("--upstream-ca is for an https:// --upstream. If it re-signs traffic, give --origin-ca.")
+    if settings.upstream_except and not url:
+        raise SetupError("--upstream-except needs --upstream. Without it, everything would go direct.")
+    if url is None:
+        return None
+    return Upstream(url, settings.upstream_ca, settings.upstream_except, resolver, settings.connect_timeout)
