@@ -12,6 +12,8 @@ RUN python -m pip install --quiet --no-cache-dir --disable-pip-version-check --n
         --target /opt/egressgate --requirement /opt/egressgate/runtime.lock
 
 COPY egressgate /opt/egressgate/egressgate
+COPY netpolicy /opt/egressgate/egressgate/netpolicy
+COPY proxy /opt/egressgate/egressgate/proxy
 RUN python -m compileall -q /opt/egressgate/egressgate
 
 ENV PYTHONPATH=/opt/egressgate

@@ -17,6 +17,8 @@ from egressgate.proxy.common.errors import SetupError
 
 IMAGE = "egressgate:local"
 DEFAULT_BASE = "python:3.13-slim"
+_AT_ROOT = ("netpolicy", "proxy")
+"""The subpackages that the repository has at its root."""
 
 
 def build_image(client: docker.DockerClient, base: str, on_step: Callable[[str], None]) -> None:
@@ -72,12 +74,15 @@ def _log_in_only_for(client: docker.DockerClient, base: str) -> str | None:
 
 
 def _context() -> io.BytesIO:
+    """Return the build context as a tar archive. It is laid out like the repository, so one Dockerfile serves both."""
     context = io.BytesIO()
     # Some installers fill an environment with links into their cache, which would lead nowhere in the image.
     with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
+        archive.add(PACKAGE, "egressgate", recursive=False, filter=_for_anyone)
         archive.add(data_path("compose/Dockerfile"), "Dockerfile", filter=_for_anyone)
         archive.add(data_path("requirements/runtime.lock"), "requirements/runtime.lock", filter=_for_anyone)
-        archive.add(PACKAGE, "egressgate", filter=_for_anyone)
+        for entry in sorted(PACKAGE.iterdir()):
+            archive.add(entry, entry.name if entry.name in _AT_ROOT else f"egressgate/{entry.name}", filter=_for_anyone)
     context.seek(0)
     return context
 

@@ -3,6 +3,7 @@
 import httpx
 
 from egressgate.netpolicy.docker.image import IMAGE
+from tests.lab.image import BASE
 from tests.lab.process import ROOT, policy_text
 from tests.system.docker.conftest import OUTSIDE
 from tests.system.package.installing import Installation, commit_tracked_files, succeed
@@ -38,3 +39,20 @@ def test_an_installed_copy_runs_the_stack_and_a_sandbox(stack, project, tmp_path
     with httpx.Client(base_url=page, trust_env=False, verify=False) as browser:
         assert browser.get("/").content == (ROOT / "proxy/admin/console/static/index.html").read_bytes()
         assert browser.get("/api/v1/whoami", headers={"Authorization": f"Bearer {token}"}).status_code == 200
+
+
+def test_the_image_builds_by_hand_from_a_checkout(stack, project):
+    """The dependencies' layer comes from the stack's build."""
+    checkout = commit_tracked_files(project.folder / "checkout")
+
+    def docker(*words):
+        result = project.run("docker", *words, root=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    docker("build", "-f", checkout / "compose/Dockerfile", "--build-arg", f"BASE={BASE}", "-t", "by-hand", checkout)
+    code = (
+        "import egressgate.netpolicy.firewall.guard, egressgate.proxy.server.server as server; print(server.__file__)"
+    )
+    found = docker("run", "--rm", "--network=none", "--entrypoint=python", "by-hand", "-c", code)
+    assert found == "/opt/egressgate/egressgate/proxy/server/server.py\n"

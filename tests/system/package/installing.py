@@ -12,7 +12,8 @@ from tests.lab import image
 from tests.lab.needs import need_programs
 from tests.lab.process import BIN, ROOT, clean_environment
 
-PACKAGES = ("egressgate", "netpolicy", "proxy")
+OLD_ADDON = "proxy/script/egressgate_addon.py"
+"""Where release 0.1.0 had the addon, in a checkout and under site-packages."""
 TRIPPED = 99
 
 # What an installation may read though it lies in the checkout: the interpreter, and the script that mypy runs in it.
@@ -50,9 +51,9 @@ def commit_tracked_files(repository):
     """A repository of what `git commit --all` would record, so that the tests need no commit first."""
     need_programs("git")
     for name in succeed("git", "-c", "safe.directory=*", "ls-files", "-z", cwd=ROOT).split("\0"):
-        if (ROOT / name).is_file():
+        if (ROOT / name).is_file() or (ROOT / name).is_symlink():
             (repository / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, repository / name)
+            shutil.copy(ROOT / name, repository / name, follow_symlinks=False)
     author = ["-c", "user.name=tests", "-c", "user.email=tests@corp.example"]
     for words in (["init"], ["add", "--all", "--force"], [*author, "commit", "--message", "Snapshot"]):
         succeed("git", *words, cwd=repository, GIT_CONFIG_GLOBAL="/dev/null")
@@ -66,22 +67,28 @@ class Installation:
         self.folder = folder
         self.python, self.command = folder / "bin/python", folder / "bin/egressgate"
         self.site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-        uv = [BIN / "uv", "--quiet", "--no-config", "--cache-dir", cache]
-        succeed(*uv, "venv", "--python", sys.executable, folder, cwd=folder.parent)
-        succeed(
-            *(*uv, "pip", "install", "--python", self.python),
-            *("--no-index", "--find-links", image.wheels(), "--no-build-isolation", requirement),
-            cwd=folder,
-            PYTHONPATH=sysconfig.get_path("purelib"),  # Lends hatchling to a build, and to nothing after it.
-        )
+        self._uv = [BIN / "uv", "--quiet", "--no-config", "--cache-dir", cache]
+        succeed(*self._uv, "venv", "--python", sys.executable, folder, cwd=folder.parent)
+        self.install(requirement)
         (self.site / "tripwire.py").write_text(_TRIPWIRE)
         (self.site / "tripwire.pth").write_text("import tripwire\n")
+
+    def install(self, *words):
+        succeed(
+            *(*self._uv, "pip", "install", "--python", self.python),
+            *("--no-index", "--find-links", image.wheels(), "--no-build-isolation", *words),
+            cwd=self.folder,
+            PYTHONPATH=sysconfig.get_path("purelib"),  # This lends hatchling to a build, and to nothing after it.
+        )
+
+    def uninstall(self, name):
+        succeed(*self._uv, "pip", "uninstall", "--python", self.python, name, cwd=self.folder)
 
     @cached_property
     def files(self):
         """The digest of each of the package's files, by name."""
         (metadata,) = self.site.glob("egressgate-*.dist-info")
-        paths = [path for name in PACKAGES for path in (self.site / name).rglob("*")]
+        paths = list((self.site / "egressgate").rglob("*"))
         paths += [metadata / name for name in ("METADATA", "entry_points.txt", "licenses/LICENSE")]
         return {
             str(path.relative_to(self.site)): hashlib.sha256(path.read_bytes()).hexdigest()

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 import egressgate
 from egressgate.netpolicy.docker import image
 from tests.lab.process import ROOT
-from tests.system.package.installing import PACKAGES, build, succeed
+from tests.system.package.installing import OLD_ADDON, build, succeed
 
 
 def metadata_of(installation):
@@ -24,22 +24,39 @@ def test_a_git_url_and_a_wheel_install_identical_files(from_wheel, from_git):
 
 
 def test_every_source_and_data_file_is_inside(from_wheel, repository):
-    tracked = succeed("git", "ls-files", *PACKAGES, "compose", "requirements/runtime.lock", cwd=repository).splitlines()
-    expected = {name if name.startswith(PACKAGES) else f"netpolicy/data/{name}" for name in tracked}
+    places = {"egressgate": "", "netpolicy": "egressgate/", "proxy": "egressgate/"}
+    places |= dict.fromkeys(("compose", "requirements/runtime.lock"), "egressgate/netpolicy/data/")
+    expected = {
+        prefix + name
+        for source, prefix in places.items()
+        for name in succeed("git", "ls-files", source, cwd=repository).splitlines()
+        if not (repository / name).is_symlink()
+    }
     assert {name for name in from_wheel.files if ".dist-info/" not in name} == expected
-    assert {f"netpolicy/data/compose/{name}" for name in ("seccomp.json", "compose.yaml", "Dockerfile")} <= expected
-    assert {f"{package}/py.typed" for package in PACKAGES} <= expected
+    assert {"egressgate/py.typed", "egressgate/netpolicy/data/compose/seccomp.json"} <= expected
+
+
+def test_the_wheel_has_one_package_and_the_addon_at_its_old_path(wheel):
+    stem = f"egressgate-{egressgate.__version__}"
+    with ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert len(names) == len(set(names))
+    others = [name for name in names if not name.startswith(("egressgate/", f"{stem}.dist-info/"))]
+    assert others == [f"{stem}.data/purelib/{OLD_ADDON}"]
 
 
 def test_the_sdist_builds_the_same_wheel(wheel, tmp_path):
     with tarfile.open(build(ROOT, "sdist", tmp_path / "sdist")) as sdist:
+        assert [entry.name for entry in sdist if not entry.isfile()] == []
         sdist.extractall(tmp_path / "unpacked", filter="data")
     (project,) = (tmp_path / "unpacked").iterdir()
     assert build(project, "wheel", tmp_path / "wheel").read_bytes() == wheel.read_bytes()
 
 
 def test_a_state_folder_left_by_the_example_is_not_shipped(repository, tmp_path):
-    project = shutil.copytree(repository, tmp_path / "project", ignore=shutil.ignore_patterns(".git", "tests"))
+    project = shutil.copytree(
+        repository, tmp_path / "project", symlinks=True, ignore=shutil.ignore_patterns(".git", "tests")
+    )
     (project / "compose/example/.egressgate").mkdir()
     (project / "compose/example/.egressgate/ca.key").write_text("private")
     with ZipFile(build(project, "wheel", tmp_path / "wheel")) as wheel:
@@ -69,15 +86,15 @@ def test_every_import_is_a_declared_dependency(from_wheel):
                 imported.add(node.module.partition(".")[0])
     declared = set(map(canonical, metadata_of(from_wheel).get_all("Requires-Dist")))
     providers = {**packages_distributions(), "iptc": ["python-iptables"]}  # The extra may not be installed.
-    libraries = imported - sys.stdlib_module_names - set(PACKAGES)
+    libraries = imported - sys.stdlib_module_names - {"egressgate"}
     assert "mitmproxy" in libraries
     assert {name for name in libraries if declared.isdisjoint(map(canonical, providers.get(name, ())))} == set()
 
 
 def test_the_image_gets_files_where_an_installer_made_links(from_wheel, tmp_path, monkeypatch):
-    for package in PACKAGES:
-        shutil.copytree(from_wheel.site / package, tmp_path / package, copy_function=os.symlink)
-    monkeypatch.setattr(image, "PACKAGES", tmp_path)
+    shutil.copytree(from_wheel.site / "egressgate", tmp_path / "egressgate", copy_function=os.symlink)
+    monkeypatch.setattr(image, "PACKAGE", tmp_path / "egressgate")
     with tarfile.open(fileobj=image._context()) as context:
         assert context.getmember("egressgate/__main__.py").isfile()
+        assert context.getmember("proxy/__init__.py").isfile()
         assert [entry.name for entry in context if entry.issym()] == []

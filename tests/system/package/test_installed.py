@@ -41,7 +41,7 @@ def test_it_knows_its_version_and_its_own_files(from_wheel, tmp_path):
         "from egressgate.netpolicy.package_data import *; print(data_path('compose'))",
         cwd=tmp_path,
     )
-    assert Path(data.strip()) == from_wheel.site / "netpolicy/data/compose"
+    assert Path(data.strip()) == from_wheel.site / "egressgate/netpolicy/data/compose"
 
 
 def test_init_serve_and_the_console(from_wheel, tmp_path, dns, web, cleanup):
