@@ -4,6 +4,7 @@ A line is a JSON object whose last field seals the bytes before it: `hash` is th
 their HMAC-SHA256 if the log has a key. `prev`, inside those bytes, is the seal of the record before.
 """
 
+import codecs
 import hashlib
 import hmac
 import re
@@ -49,7 +50,7 @@ def seal(record: Record, key: bytes | None) -> tuple[bytes, str]:
 
 
 def parse_link(line: bytes) -> Link | None:
-    line = line.removeprefix(b"\xef\xbb\xbf")
+    line = line.removeprefix(codecs.BOM_UTF8)
     start = line.rfind(_SEAL_START)
     match = _SEAL.fullmatch(line, max(start, 0))
     record = parse_record(line)
@@ -60,7 +61,7 @@ def parse_link(line: bytes) -> Link | None:
 
 def parse_record(line: bytes) -> Record | None:
     try:
-        record = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"))
+        record = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     shaped = isinstance(record, dict) and type(record.get("seq")) is int and isinstance(record.get("event"), str)
