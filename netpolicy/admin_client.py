@@ -1,4 +1,4 @@
-"""The only way in which this package reaches a running proxy: its admin API."""
+"""The client of the proxy's admin API, which is the only way that this package reaches a running proxy."""
 
 import http.client
 import json
@@ -14,27 +14,27 @@ from egressgate.proxy.net.endpoints import Endpoint
 
 
 class Conflict(SetupError):
-    pass
+    """The proxy answered 409: the request conflicts with something that exists."""
 
 
 class Unsupported(SetupError):
-    pass
+    """The proxy answered 422: it cannot do this as it is configured."""
 
 
 class NotFound(SetupError):
-    pass
+    """The proxy answered 404: it has no such route or entry."""
 
 
 class NoAnswer(SetupError):
-    pass
+    """The proxy could not be reached, or its answer could not be read."""
 
 
 class NotListening(NoAnswer):
-    """Nothing is there, as opposed to something that hangs or answers nonsense."""
+    """The connection was refused, so no proxy is running there."""
 
 
 class AdminClient:
-    """It never goes through HTTP_PROXY, which may well name the proxy itself."""
+    """Calls the admin API directly. It ignores HTTP_PROXY, which may well name the proxy itself."""
 
     def __init__(self, endpoint: Endpoint, token_file: Path, timeout: float = 10) -> None:
         self.endpoint = endpoint

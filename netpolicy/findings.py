@@ -1,4 +1,4 @@
-"""What a check of the machine found, and the command that mends it."""
+"""The result of a check of the machine, with the command that fixes it."""
 
 from enum import StrEnum, auto
 
@@ -19,7 +19,7 @@ class Finding(Struct, frozen=True):
     status: Status
     detail: str
     fix: str | None = None
-    """A shell command, if one mends it."""
+    """A shell command that fixes the problem, if there is one."""
 
     def __str__(self) -> str:
         return _with_fix(self.detail, self.fix)
@@ -35,7 +35,7 @@ class CheckFailed(SetupError):
 
 
 class CheckWarning(CheckFailed):
-    """Something that the operator should know, but that does not keep the stack from starting."""
+    """The operator should know of this, but it does not keep the stack from starting."""
 
 
 def _with_fix(detail: str, fix: str | None) -> str:

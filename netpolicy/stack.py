@@ -1,4 +1,7 @@
-"""The whole stack on Docker: the networks, the proxy, the guard and their monitoring. None of it needs root."""
+"""Starting and stopping the stack on Docker: the networks, the proxy, the guard and their monitoring.
+
+None of this needs root. It builds on `docker`, `clients`, `verify` and `preflight`, so it sits above them all.
+"""
 
 import os
 import time
@@ -40,16 +43,18 @@ from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.net.endpoints import parse_endpoint
 
 _IF_PORT_IS_TAKEN = "If the admin port is taken, choose another with --admin."
-_GUARD_PATIENCE = 30
-_RELOAD_PATIENCE = 10
+_GUARD_TIMEOUT = 30
+_RELOAD_TIMEOUT = 10
 
 type Say = Callable[[str], None]
 
 
 def init_compose(deployment: Deployment, subnet: IPv4Network | None) -> list[str]:
     """Write the files that add the stack to the compose project in this folder."""
-    if there := [name for name in FILES if Path(name).exists()]:
-        raise SetupError(f"{', '.join(there)} is already there, and is left as it is. Delete it to have it made again.")
+    if existing := [name for name in FILES if Path(name).exists()]:
+        raise SetupError(
+            f"{', '.join(existing)} is already there, and is left as it is. Delete it to have it made again."
+        )
     with engine.engine() as client:
         stack = plan_stack(client, deployment, subnet)
     files = plan_files(deployment, stack, portable=True)
@@ -106,14 +111,14 @@ def up(
 
 
 def monitoring_urls(stack: Stack) -> dict[str, str]:
-    """Where Prometheus and Grafana are published, by service, if they run."""
+    """Return the URLs of Prometheus and Grafana by service name, if they are running."""
     with engine.engine() as client:
         containers = find_containers(client, stack.network, dashboards.SERVICES)
         return {service_of(c): f"http://{at}" for c in containers if (at := dashboards.published(c))}
 
 
 def down(deployment: Deployment) -> list[str]:
-    """Stop the stack. Returns the containers for whose sake the networks and the rules had to stay."""
+    """Stop the stack. Return the containers that still use its networks, which then stay, with the rules."""
     name = deployment.network
     with engine.engine() as client:
         require_same_folder(find_containers(client, name), deployment)
@@ -169,7 +174,7 @@ def _prepare_state(state: StateDir, stack: Stack) -> None:
 def _start(
     client: docker.DockerClient, compose: Compose, name: str, services: Collection[str], if_port_is_taken: str
 ) -> None:
-    """Have Compose start these services, after removing the containers that it would not put right."""
+    """Have Compose start these services, after removing the containers that it would fail to fix."""
     remove_containers(filter(keeps_crashing, find_containers(client, name, services)))
     remove_containers(compose.cannot_replace(find_containers(client, name, services)))
     compose.start(services, if_port_is_taken)
@@ -183,12 +188,12 @@ def _await_guard(client: docker.DockerClient, name: str, fence: Fence, admin: Ad
                 raise SetupError(f"The guard cannot fence the sandboxes: {item.detail}.")
         return is_healthy(guard) and not drift
 
-    await_services(client, name, [GUARD], is_well, _GUARD_PATIENCE)
+    await_services(client, name, [GUARD], is_well, _GUARD_TIMEOUT)
 
 
 def _await_secrets(admin: AdminClient) -> None:
     """A proxy that was already running reloads its secrets file, which it may only now have been allowed to read."""
-    deadline = time.monotonic() + _RELOAD_PATIENCE
+    deadline = time.monotonic() + _RELOAD_TIMEOUT
     while problem := admin.get("policy").get("secrets_error"):
         if time.monotonic() > deadline:
             raise SetupError(f"{problem}\nThe stack is up, but its secrets file is not in force.")
@@ -212,7 +217,7 @@ def _start_monitoring(
 
 
 def _remove_project(client: docker.DockerClient, name: str) -> None:
-    """What Compose made. Compose 1 makes the monitoring's network even when its profile is off."""
+    """Remove what Compose made. Compose 1 makes the monitoring network even when its profile is off."""
     remove_containers(find_containers(client, name))
     for made in client.networks.list(filters={"label": f"{STACK_LABEL}={name}"}):
         if not members(client, made.name):
@@ -220,7 +225,7 @@ def _remove_project(client: docker.DockerClient, name: str) -> None:
 
 
 def _remove_rules(client: docker.DockerClient, bridge: str) -> None:
-    """With the guard's privileges, for a moment."""
+    """Remove the firewall rules, from a short-lived container that has the guard's privileges."""
     client.containers.run(
         image.IMAGE,
         ["net", "remove", "--bridge", bridge],

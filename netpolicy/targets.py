@@ -64,7 +64,7 @@ class Target(ABC):
             return list(installer.changes(survey.fence, survey, network))
         if not status.firewall_drift(fence, self.deployment.admin):
             return []
-        return list(installer.changes(fence, None, network))  # Without root, what is there cannot be seen.
+        return list(installer.changes(fence, None, network))  # The installed rules cannot be read without root.
 
 
 class BareBridge(Target):
@@ -75,17 +75,19 @@ class BareBridge(Target):
         proxy: Endpoint | None,
         bridge: str,
         dns: bool,
-        doors: Iterable[int] = (),
+        transparent_ports: Iterable[int] = (),
     ) -> None:
         super().__init__(deployment, tables, proxy)
         self._bridge = parse_bridge(bridge)
         self._dns = dns
-        self._doors = tuple(doors)
+        self._transparent_ports = tuple(transparent_ports)
 
     def fence(self) -> Fence:
         if self._proxy is None:
             raise SetupError("--bridge needs --proxy ADDR:PORT. To name a Docker network's bridge, add --network.")
-        return Fence(self._bridge, parse_address(self._proxy.host), self._proxy.port, self._dns).with_doors(self._doors)
+        return Fence(self._bridge, parse_address(self._proxy.host), self._proxy.port, self._dns).with_ports(
+            self._transparent_ports
+        )
 
     def plan(self) -> list[str]:
         return self._changes(self.fence(), None)

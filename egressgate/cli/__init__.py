@@ -13,7 +13,7 @@ from egressgate import __version__
 from egressgate.cli.lazy import LazyCommands
 from egressgate.proxy.common.errors import EgressError
 
-# In the order of --help.
+# --help lists the commands in this order.
 COMMANDS = {
     "serve": "serve:serve",
     "init": "policy:init",
@@ -75,15 +75,15 @@ def main() -> None:
         app(prog_name="egressgate")
     except EgressError as error:
         print(error, file=sys.stderr)
-        sys.exit(_instead_of_2(error))
+        sys.exit(_bad_input_status(error))
     except SystemExit as exit:
-        sys.exit(_instead_of_2(exit) if exit.code == 2 else exit.code)
+        sys.exit(_bad_input_status(exit) if exit.code == 2 else exit.code)
     except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _instead_of_2(cause: BaseException) -> int:
-    """`run` has its own status for bad input, since 2 would be taken for the child's."""
+def _bad_input_status(cause: BaseException) -> int:
+    """Return the exit status for bad input. `run` has its own, since 2 could be the command's status."""
     if sys.argv[1:2] != ["run"]:
         return 2
     from egressgate.cli import run

@@ -1,4 +1,4 @@
-"""`check` and `schema`: is this policy fit to merge?"""
+"""The `check` and `schema` commands, which tell whether a policy is ready to merge."""
 
 import json
 import time
@@ -18,7 +18,7 @@ from egressgate.proxy.review import schema as model
 from egressgate.proxy.review.lint import lint
 from egressgate.proxy.server.settings import Settings
 
-_MOST_OF_A_KIND = 20
+_MAX_PER_KIND = 20
 
 
 @takes(options.policy_settings)
@@ -68,11 +68,11 @@ def _list(remarks: list[tuple[str, str, Problem]]) -> None:
     shown: dict[str, int] = {}
     for level, code, problem in remarks:
         shown[code] = shown.get(code, 0) + 1
-        if shown[code] <= _MOST_OF_A_KIND:
+        if shown[code] <= _MAX_PER_KIND:
             say((f"{level} ", "bold red" if level == "error" else "yellow"), str(problem), (f" [{code}]", "dim"))
     for code, count in shown.items():
-        if count > _MOST_OF_A_KIND:
-            say((f"... and {count - _MOST_OF_A_KIND:,} more [{code}]; --json has them all", "dim"))
+        if count > _MAX_PER_KIND:
+            say((f"... and {count - _MAX_PER_KIND:,} more [{code}]; --json has them all", "dim"))
 
 
 def _annotate(remarks: list[tuple[str, str, Problem]]) -> None:
@@ -81,7 +81,7 @@ def _annotate(remarks: list[tuple[str, str, Problem]]) -> None:
 
 
 def _annotation(level: str, code: str, problem: Problem) -> str:
-    """Escaped so that a policy's text cannot become a workflow command."""
+    """Return a GitHub annotation, escaped so that a policy's text cannot become a workflow command."""
     file, message = (escape_controls(text).replace("%", "%25") for text in (problem.file, problem.message))
     line = f",line={problem.line}" if problem.line else ""
     return f"::{level} file={file.replace(':', '%3A').replace(',', '%2C')}{line},title=egressgate {code}::{message}"

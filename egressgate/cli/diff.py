@@ -29,7 +29,7 @@ _LABELS = {
     Direction.NARROWER: ("narrower  ", "yellow"),
     Direction.NEITHER: ("changed   ", "cyan"),
 }
-_MOST_AGENTS = 5
+_MAX_AGENTS = 5
 
 
 @takes(options.policy_settings)
@@ -93,6 +93,6 @@ def _answer(decision: Decision) -> str:
 def _describe(traffic: Replay) -> None:
     say((f"Of {plural(traffic.attempts, 'recorded attempt')}{':' if traffic.effects else ', none changes.'}", "bold"))
     for effect, agents in traffic.effects.items():
-        names = ", ".join(f"{name} x{count}" for name, count in agents.most_common(_MOST_AGENTS))
-        more = f" and {len(agents) - _MOST_AGENTS} more" if len(agents) > _MOST_AGENTS else ""
+        names = ", ".join(f"{name} x{count}" for name, count in agents.most_common(_MAX_AGENTS))
+        more = f" and {len(agents) - _MAX_AGENTS} more" if len(agents) > _MAX_AGENTS else ""
         say(_LABELS[effect.direction], f"{effect.target}: {effect.summary}", (f"  ({names}{more})", "dim"))

@@ -38,7 +38,7 @@ def doctor(deployment: Deployment, subnet: Subnet = None, as_json: Json = False)
     raise typer.Exit(0 if fit else 1)
 
 
-def require_fit(deployment: Deployment, subnet: IPv4Network | None) -> None:
+def require_checks_pass(deployment: Deployment, subnet: IPv4Network | None) -> None:
     """Print the warnings, and raise with every failure."""
     findings = examine(deployment, subnet, load_sources)
     for finding in findings:

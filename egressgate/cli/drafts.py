@@ -50,10 +50,10 @@ def import_(
     _show(import_file(file, kind, deny=deny), "narrowed or dropped", as_json)
 
 
-def _show(draft: Draft, fate: str, as_json: bool) -> None:
+def _show(draft: Draft, outcome: str, as_json: bool) -> None:
     if as_json:
         return say_json(msgspec.to_builtins(draft))
     print(draft, end="")
     rules = plural(len(draft.allow) + len(draft.deny_explicit), "rule")
-    more = f" {len(draft.asides)} {fate}: the draft's last lines say which." if draft.asides else ""
+    more = f" {len(draft.asides)} {outcome}: the draft's last lines say which." if draft.asides else ""
     return print(f"Drafted {rules}.{more}", file=sys.stderr)

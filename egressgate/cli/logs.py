@@ -32,7 +32,7 @@ def given_logs(logs: Logs = None, state_dir: StateFolder = None, audit_log: Audi
 
 @contextmanager
 def reading(logs: Sequence[Path]) -> Iterator[Traffic]:
-    """With a progress bar on a terminal, and afterwards a word on the lines that were skipped."""
+    """Read the logs, with a progress bar on a terminal. Afterwards, say how many lines were skipped."""
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         bar = progress.add_task("Reading the log")
         yield (traffic := Traffic(logs, lambda done, total: progress.update(bar, completed=done, total=total)))

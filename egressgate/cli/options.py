@@ -65,7 +65,7 @@ def policy_settings(
 
 
 def optional_policy(given: str | None) -> Policy | None:
-    """The one that was named, or else this folder's if there is one."""
+    """Load the policy that was named, or else this folder's if there is one."""
     settings = read_settings(policy=given)
     return settings.load_policy() if given or settings.policy.exists() else None
 

@@ -18,7 +18,7 @@ VERDICT_STYLES = {"allow": "green", "deny": "bold red", "would_deny": "yellow", 
 
 @cache
 def _terminal() -> "Console | None":
-    """Output for a pipe or a file does not wait for rich to be imported, unless one of its variables is set."""
+    """Return rich's console, or None for a pipe or a file unless a variable asks for colour. rich is slow to import."""
     if not (sys.stdout and sys.stdout.isatty()) and not os.environ.keys() & {"FORCE_COLOR", "TTY_COMPATIBLE"}:
         return None
     from rich.console import Console

@@ -40,7 +40,7 @@ def init(
         say(f"Wrote {path}. List the hosts that sandboxes need under `allow`, then run `egressgate serve` or `up`.")
     if compose:
         from egressgate.netpolicy.stack import (
-            init_compose,  # Here, so that the rest starts without Docker's client library.
+            init_compose,  # Imported late, so that other commands do not load Docker's library.
         )
 
         say(f"Wrote {', '.join(init_compose(deployment, parsed('--subnet', parse_subnet, subnet)))}.")

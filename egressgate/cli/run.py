@@ -54,7 +54,7 @@ def run(
     admin_token_file: options.AdminTokenFile = None,
 ) -> None:
     """Run a command in a hardened container that can reach only the proxy, or with --network none, nothing."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Leave by way of the clean-up.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Exit through the clean-up code.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     stdout, stderr = _binary(sys.stdout), _binary(sys.stderr)
     deadline = time.monotonic()
@@ -80,11 +80,11 @@ def run(
             admin_token_file=admin_token_file,
         )
         result = sandbox.run(command, stdin=_standard_input(), stdout=stdout, stderr=stderr)
-        status, lines = result.exit_code, list(_epilogue(result, timeout, memory))
+        status, lines = result.exit_code, list(_summary_lines(result, timeout, memory))
         deadline += sandbox.timeout
     except OutputLost as lost:
-        status, lines = OWN_FAILURE, list(_epilogue(lost.result, timeout, memory))
-        if not isinstance(lost.loss.cause, BrokenPipeError):  # Whoever writes `| head` knows.
+        status, lines = OWN_FAILURE, list(_summary_lines(lost.result, timeout, memory))
+        if not isinstance(lost.loss.cause, BrokenPipeError):  # A closed pipe, as with `| head`, is expected.
             lines.append(f"egressgate: {lost}")
     except EgressError as error:
         status, lines = OWN_FAILURE, str(error).splitlines()
@@ -103,12 +103,15 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def _binary(stream: TextIO | None) -> BinaryIO:
-    """A stream that was closed at the start becomes one that cannot be written. Its descriptor may be another's now."""
+    """Return the stream's binary file.
+
+    If it was closed at the start, return one that fails, as its descriptor may be reused.
+    """
     return stream.buffer if stream else io.FileIO(os.open(os.devnull, os.O_RDONLY), "w")
 
 
 def _say(lines: Iterable[str], stderr: BinaryIO, seconds: float) -> bool:
-    """Return whether the lines were written in time. `print` could wait for ever."""
+    """Write the lines, and return whether that finished in time. `print` could wait for ever."""
     text = "".join(f"{escape_controls(line)}\n" for line in lines)
     output = Output()
     if text:
@@ -122,7 +125,7 @@ def _standard_input() -> Iterator[bytes]:
             yield data
 
 
-def _epilogue(result: SandboxResult, timeout: str, memory: str) -> Iterator[str]:
+def _summary_lines(result: SandboxResult, timeout: str, memory: str) -> Iterator[str]:
     if result.timed_out:
         yield f"egressgate: the command was killed after {timeout}. See --timeout."
     if result.out_of_memory:

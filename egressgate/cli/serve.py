@@ -14,7 +14,7 @@ def serve(**given: str | bool | list[str] | None) -> None:
     settings = Settings.read({name: _as_text(value) for name, value in given.items()})
     log_to_stderr()
 
-    # Here, so that the other commands start without mitmproxy.
+    # These are imported late, so that the other commands start without mitmproxy.
     import asyncio
 
     from egressgate.proxy.server import server

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from egressgate.cli import options
-from egressgate.cli.doctor import require_fit
+from egressgate.cli.doctor import require_checks_pass
 from egressgate.cli.options import Json, Runtime, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
 from egressgate.netpolicy import stack
@@ -38,7 +38,7 @@ def up(
     wanted = parsed("--subnet", parse_subnet, subnet)
     if monitoring:
         dashboards.require_services(deployment)
-    require_fit(deployment, wanted)
+    require_checks_pass(deployment, wanted)
     running = stack.up(deployment, wanted, base_image, lambda step: say((step, "dim")), monitoring=monitoring)
     say(("OK ", "green"), f"The Docker network {running.network} ({running.subnet}) reaches only the proxy.")
     urls = stack.monitoring_urls(running)

@@ -1,1 +1,1 @@
-"""What programs must be told in order to use the proxy."""
+"""The settings that make programs use the proxy. A "kit" is one client's variables and files."""

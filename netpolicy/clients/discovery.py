@@ -1,4 +1,4 @@
-"""The kit for this folder's proxy, whether or not that is running."""
+"""Finding the kit for this folder's proxy, whether or not the proxy is running."""
 
 from contextlib import suppress
 from ipaddress import IPv4Network
@@ -22,7 +22,7 @@ _COMPOSE_VARIABLES = "sandbox.env"
 
 
 def kit_folder(state: StateDir, agent: str | None = None) -> Path:
-    """One for each agent, since apt's file holds the token."""
+    """Return the folder for an agent's kit. Each agent has its own, since apt's file holds the token."""
     return state.path / (f"client-{agent}" if agent else "client")
 
 
@@ -34,7 +34,7 @@ def find_proxy(deployment: Deployment) -> Endpoint:
 
 
 def find_needs(deployment: Deployment, agent: str | None) -> ClientNeeds:
-    """By the policy in force; or, with no proxy running, by the one in this folder."""
+    """Return what the agent needs under the running proxy's policy, or else under the policy in this folder."""
     with suppress(NoAnswer):
         return ask_needs(deployment.admin, agent)
     if not deployment.settings.policy.exists():
@@ -50,7 +50,7 @@ def find_needs(deployment: Deployment, agent: str | None) -> ClientNeeds:
 
 
 def write_for_compose(state: StateDir, stack: Stack, needs: ClientNeeds | None = None) -> None:
-    """What `sandbox.yaml` reads. Compose wants it before the proxy can say what is needed, so that may come later."""
+    """Write the kit that `sandbox.yaml` reads. Compose needs it before the proxy runs, so `needs` may come later."""
     folder, kit = kit_folder(state), Kit(_proxy_of(stack), needs or ClientNeeds())
     if needs or not (folder / _COMPOSE_VARIABLES).exists():
         kit.write(folder)

@@ -1,4 +1,4 @@
-"""A kit, written out for whatever will read it."""
+"""Writing a kit in the format of the program that will read it."""
 
 import json
 import shlex
@@ -20,11 +20,11 @@ class KitFormat(StrEnum):
 
 
 def render(kit: Kit, form: KitFormat, folder: Path) -> str:
-    """`folder` is where the kit's files are on this machine."""
+    """Return the kit as text. `folder` is where the kit's files are on this machine."""
     match form:
         case KitFormat.SHELL:
             return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in kit.variables.items())
-        case KitFormat.DOTENV:  # Unquoted, because `docker run --env-file` would keep the quotes.
+        case KitFormat.DOTENV:  # Values are not quoted, because `docker run --env-file` would keep the quotes.
             return "".join(f"{name}={value}\n" for name, value in kit.variables.items())
         case KitFormat.COMPOSE:
             mounts = {folder.absolute(): kit.folder, folder.absolute() / APT_FILE: APT_MOUNT_POINT}

@@ -19,7 +19,8 @@ from egressgate.proxy.policy.needs import ClientNeeds
 MOUNT_POINT = PurePath("/etc/egressgate")
 APT_FILE, APT_MOUNT_POINT = "apt.conf", PurePath("/etc/apt/apt.conf.d/90egressgate")
 _BUNDLE, _TRUST_STORE, _WGETRC, _CONNECT = "ca-bundle.pem", "truststore.p12", "wgetrc", "connect.sh"
-# No ranges, wildcards or suffixes: clients disagree on those, and whatever skips the proxy is dropped unexplained.
+# This has no ranges, wildcards or suffixes, because clients disagree on those. Traffic that skips the proxy is dropped
+# with no explanation.
 _LOOPBACK = "localhost,127.0.0.1,::1"
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
@@ -78,7 +79,7 @@ class Kit:
 
     @property
     def apt_conf(self) -> str:
-        """sudo clears the variables, so this goes in apt's own folder."""
+        """Return apt's settings. They go in apt's own folder, because sudo clears the variables."""
         settings = {"http::Proxy": self.url, "https::Proxy": self.url}
         settings |= {"https::CaInfo": str(self.folder / _BUNDLE)} if self.needs.ca_bundle else {}
         return "".join(f'Acquire::{name} "{value}";\n' for name, value in settings.items())
@@ -88,7 +89,7 @@ class Kit:
         return f"Host * !localhost !127.0.0.1 !::1\n    ProxyCommand {self._proxy_command}\n"
 
     def write(self, folder: Path) -> None:
-        """Readable by anyone, as a sandbox's user must be. With a login, keep them inside a private folder."""
+        """Write the files so that any user can read them. If the kit has a login, put them inside a private folder."""
         contents = {
             APT_FILE: self.apt_conf.encode(),
             "ssh_config": self.ssh_config.encode(),
@@ -111,10 +112,10 @@ class Kit:
         return f'sh "{self.folder / _CONNECT}" %h %p'
 
     def _java_options(self) -> list[str]:
-        """The JVM reads no variable, and no login: give its token an --address."""
+        """Return the JVM's options. It reads no proxy variable and sends no login, so its token needs an --address."""
         place = {"proxyHost": self.proxy.host, "proxyPort": self.proxy.port}
         options = [f"-D{scheme}.{name}={value}" for scheme in ("http", "https") for name, value in place.items()]
-        options.append("-Daether.connector.http.useSystemProperties=true")  # Or Maven 3.9 ignores those.
+        options.append("-Daether.connector.http.useSystemProperties=true")  # Maven 3.9 ignores the others without it.
         if self.needs.ca_bundle:
             options.append(f"-Djavax.net.ssl.trustStore={self.folder / _TRUST_STORE}")
         return options

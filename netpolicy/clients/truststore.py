@@ -1,6 +1,6 @@
 """A Java trust store: a PKCS #12 file (RFC 7292) that holds only certificates, and has no password.
 
-It is put together here because `cryptography` would first parse every root. See `proxy.certificates`.
+It is put together here because `cryptography` would first parse every root. See `common/certificates.py`.
 """
 
 from collections.abc import Iterable

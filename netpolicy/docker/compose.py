@@ -14,8 +14,8 @@ from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.findings import CheckFailed
 from egressgate.proxy.common.errors import SetupError
 
-_OLDEST = (1, 28)  # The first with profiles.
-_PATIENCE = 30
+_MIN_VERSION = (1, 28)  # This is the first version with profiles.
+_TIMEOUT = 30
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Compose:
             found = cls(command, version)
             if "podman" in version:
                 raise CheckFailed(f"`{found}` is podman-compose, not Docker Compose.", _install_command())
-            if found._number and found._number < _OLDEST:
+            if found._version_number and found._version_number < _MIN_VERSION:
                 raise CheckFailed(
                     f"Docker Compose {version} is too old: the stack needs 1.28 or later.", _install_command()
                 )
@@ -63,15 +63,15 @@ class Compose:
 
         To replace a container, Compose 1 reads a field of its image that current engines no longer send.
         """
-        if not containers or self._number[:1] != (1,):
+        if not containers or self._version_number[:1] != (1,):
             return []
         services = {container.labels["com.docker.compose.service"] for container in containers}
         current = self._config("--hash", ",".join(services)).split()
         return [each for each in containers if each.labels.get("com.docker.compose.config-hash") not in current]
 
     @property
-    def _number(self) -> tuple[int, ...]:
-        """Empty for a build that gives no number."""
+    def _version_number(self) -> tuple[int, ...]:
+        """Return the major and minor version, or an empty tuple for a build that gives none."""
         match = re.match(r"v?(\d+)\.(\d+)", self.version)
         return tuple(map(int, match.groups())) if match else ()
 
@@ -90,19 +90,19 @@ class Compose:
 
 def _ask_version(command: tuple[str, ...]) -> str | None:
     try:
-        said = subprocess.check_output(
-            [*command, "version"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=_PATIENCE
+        output = subprocess.check_output(
+            [*command, "version"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    if "podman-compose" in said:
+    if "podman-compose" in output:
         return "podman-compose"
-    match = re.search(r"version ([^\s,]+)", said)
+    match = re.search(r"version ([^\s,]+)", output)
     return match[1] if match else "of an unknown version"
 
 
 def _install_command() -> str | None:
-    """Docker's own repositories, Ubuntu and Debian each have another name for the package."""
+    """Return the command that installs Compose. Docker, Ubuntu and Debian each name the package differently."""
     if shutil.which("apt-cache"):
         for package in ("docker-compose-plugin", "docker-compose-v2", "docker-compose"):
             if subprocess.run(["apt-cache", "show", package], capture_output=True).stdout:

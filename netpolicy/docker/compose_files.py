@@ -1,4 +1,4 @@
-"""The compose files of one stack: written from the shipped ones, with its settings in place of their variables."""
+"""The compose files of one stack. They are the shipped files, with the stack's settings filled in."""
 
 import json
 import re
@@ -44,7 +44,7 @@ class Stack(Struct, frozen=True):
 
 
 def find_compose_file(state_dir: Path) -> Path | None:
-    """A project's own, from `init --compose`; or else the one that `up` keeps in the state folder."""
+    """Return the project's own file from `init --compose`, or else the one that `up` keeps in the state folder."""
     return next((path for path in (Path(COMPOSE_FILE), state_dir / COMPOSE_FILE) if path.is_file()), None)
 
 
@@ -60,7 +60,7 @@ def read_stack(path: Path) -> Stack:
 
 
 def read_services(path: Path) -> set[str]:
-    """Of a file that `read_stack` has accepted."""
+    """Return the names of the services in a file that `read_stack` has accepted."""
     return set(yaml.safe_load(path.read_bytes()).get("services") or ())
 
 

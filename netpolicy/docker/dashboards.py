@@ -1,4 +1,4 @@
-"""What Prometheus and Grafana need of the state folder, and how to tell that they are up."""
+"""Preparing the state folder for Prometheus and Grafana, and checking that they are up."""
 
 import os
 import secrets
@@ -24,11 +24,11 @@ IF_PORT_IS_TAKEN = "If a port is taken, choose another with EGRESSGATE_PROMETHEU
 _READY_PATHS = {PROMETHEUS: "/-/ready", GRAFANA: "/api/health"}
 _SHIPPED = data_path("compose/monitoring")
 _CONFIG = "monitoring/config"
-_SHORTEST_PASSWORD = 16
+_MIN_PASSWORD_LENGTH = 16
 
 
 def require_services(deployment: Deployment) -> None:
-    """A project's compose file is its own, so `up` does not bring it up to date."""
+    """Raise if the project's own compose file lacks the monitoring services, since `up` does not add them."""
     own, stack = Path(COMPOSE_FILE), deployment.stack
     if stack and deployment.has_own_compose_file and not read_services(own).issuperset(SERVICES):
         raise SetupError(
@@ -43,35 +43,35 @@ def password_file(state: StateDir) -> Path:
 
 
 def prepare_data(state: StateDir, user: User) -> None:
-    """Make what outlives the containers: Grafana's password, and a folder for each to write in."""
+    """Create what outlives the containers: Grafana's password, and a data folder for each service."""
     password = password_file(state)
-    if len(ensure_secret(password, lambda: f"{secrets.token_urlsafe(24)}\n".encode()).strip()) < _SHORTEST_PASSWORD:
+    if len(ensure_secret(password, lambda: f"{secrets.token_urlsafe(24)}\n".encode()).strip()) < _MIN_PASSWORD_LENGTH:
         raise SetupError(
-            f"The password in {password} must have at least {_SHORTEST_PASSWORD} characters. "
+            f"The password in {password} must have at least {_MIN_PASSWORD_LENGTH} characters. "
             "Delete the file to have one made."
         )
     folders = [state.path / name for name in ("monitoring", "monitoring/prometheus", "monitoring/grafana")]
-    with _explained():
+    with _as_setup_error():
         for folder in folders:
             folder.mkdir(exist_ok=True)
-        _hand_over([password, *folders], user)
+        _chown_if_root([password, *folders], user)
 
 
 def is_configured(state: StateDir) -> bool:
-    with _explained():
+    with _as_setup_error():
         return _contents(state.path / _CONFIG) == _contents(_SHIPPED)
 
 
 def configure(state: StateDir, user: User) -> None:
-    """A copy, because the installation may be where the engine or the containers' user cannot read it."""
+    """Copy the configuration into the state folder, since the containers may not be able to read the installation."""
     config = state.path / _CONFIG
-    with _explained():
+    with _as_setup_error():
         if config.exists():
             shutil.rmtree(config)
         for name, data in _contents(_SHIPPED).items():
             (config / name).parent.mkdir(parents=True, exist_ok=True)
             (config / name).write_bytes(data)
-        _hand_over([config, *config.rglob("*")], user)
+        _chown_if_root([config, *config.rglob("*")], user)
 
 
 def published(container: Any) -> Endpoint | None:
@@ -80,7 +80,7 @@ def published(container: Any) -> Endpoint | None:
 
 
 def answers(container: Any, service: str) -> bool:
-    """Asked from the host, which proves the published port too, and needs no tool in the image."""
+    """Return whether the service is ready. Asking from the host tests its port too, and needs no tool in the image."""
     if (endpoint := published(container)) is None:
         return False
     try:
@@ -95,14 +95,14 @@ def _contents(folder: Path) -> dict[Path, bytes]:
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def _hand_over(paths: Iterable[Path], user: User) -> None:
+def _chown_if_root(paths: Iterable[Path], user: User) -> None:
     if os.geteuid() == 0:
         for path in paths:
             os.chown(path, *user, follow_symlinks=False)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_setup_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -15,7 +15,10 @@ from egressgate.proxy.server.settings import Settings
 
 @dataclass(frozen=True)
 class Deployment:
-    """What is given wins. Then comes what `serve` or `up` left in the state folder, and then the defaults."""
+    """Where this folder's proxy and network are.
+
+    Flags come first, then what `serve` or `up` left in the state folder, and then the defaults.
+    """
 
     settings: Settings
     given_admin: Endpoint | None = None
@@ -55,7 +58,7 @@ class Deployment:
 
     @property
     def reporter(self) -> AdminClient:
-        """The client for a guard. It has the token that can only report, unless a token file was given.
+        """Return the admin client for a guard. Unless a token file was given, its token can only send reports.
 
         A state folder that only an earlier release has used has no such token, and then it has the admin token.
         """

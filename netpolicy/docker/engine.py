@@ -1,4 +1,4 @@
-"""Reaching a Docker engine on which containment can hold, and putting its errors into our words."""
+"""Connecting to a Docker engine on which containment can work, and turning its errors into ours."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ _NO_IMAGE = "0" * 64
 
 @contextmanager
 def engine() -> Iterator[docker.DockerClient]:
-    """A client. Whatever the engine refuses inside the block comes out as a `SetupError`."""
+    """Yield a client. Any error from the engine inside the block is raised as a `SetupError`."""
     with explained(), closing(_connect()) as client:
         yield client
 
@@ -38,7 +38,7 @@ def explained() -> Iterator[None]:
 
 
 def address() -> str:
-    """Where the `docker` command would look."""
+    """Return the address of the engine that the `docker` command would use."""
     if host := os.environ.get("DOCKER_HOST"):
         return host
     context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT") or None)
@@ -50,7 +50,7 @@ def socket_path() -> Path:
 
 
 def has_path(client: docker.DockerClient, path: Path) -> bool:
-    """Whether the engine sees this path. It may be in a virtual machine, with other files and another kernel.
+    """Return whether the engine sees this path. It may be in a virtual machine, with other files and another kernel.
 
     This asks for a container that mounts the path, from an image that cannot exist. The engine checks the mounts before
     it looks for the image, so its refusal gives the answer and nothing is created.

@@ -1,4 +1,4 @@
-"""Building the image that the proxy, the guard and verify's probes run in, from this very installation."""
+"""Building the image for the proxy, the guard and the probes of `verify`, from the installed code."""
 
 import io
 import tarfile
@@ -40,7 +40,7 @@ def build_image(client: docker.DockerClient, base: str, on_step: Callable[[str],
 
 
 def has_file(client: docker.DockerClient, path: PurePath) -> bool:
-    """Whether the image holds this file."""
+    """Return whether the image holds this file."""
     container = client.containers.create(IMAGE, network_mode="none")
     try:
         chunks, _ = container.get_archive(str(path))
@@ -78,17 +78,19 @@ def _context() -> io.BytesIO:
     context = io.BytesIO()
     # Some installers fill an environment with links into their cache, which would lead nowhere in the image.
     with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
-        archive.add(PACKAGE, "egressgate", recursive=False, filter=_for_anyone)
-        archive.add(data_path("compose/Dockerfile"), "Dockerfile", filter=_for_anyone)
-        archive.add(data_path("requirements/runtime.lock"), "requirements/runtime.lock", filter=_for_anyone)
+        archive.add(PACKAGE, "egressgate", recursive=False, filter=_world_readable)
+        archive.add(data_path("compose/Dockerfile"), "Dockerfile", filter=_world_readable)
+        archive.add(data_path("requirements/runtime.lock"), "requirements/runtime.lock", filter=_world_readable)
         for entry in sorted(PACKAGE.iterdir()):
-            archive.add(entry, entry.name if entry.name in _AT_ROOT else f"egressgate/{entry.name}", filter=_for_anyone)
+            archive.add(
+                entry, entry.name if entry.name in _AT_ROOT else f"egressgate/{entry.name}", filter=_world_readable
+            )
     context.seek(0)
     return context
 
 
-def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    """Whatever the checkout's owner and umask, the image's user can read it."""
+def _world_readable(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Make an entry readable by the image's user, whatever the checkout's owner and umask. Leave out bytecode."""
     if "__pycache__" in entry.name:
         return None
     return entry.replace(uid=0, gid=0, uname="", gname="", mode=0o755 if entry.isdir() else 0o644, deep=False)

@@ -18,9 +18,9 @@ from egressgate.proxy.common.errors import SetupError
 
 
 def changes(fence: Fence, survey: Survey | None, network: Network | None) -> Iterator[str]:
-    """What an install would do. With no survey, nothing of the fence is there."""
+    """Describe what an install would change. With no survey, assume that no rule is installed."""
     for family in survey.to_write if survey else families():
-        yield _write_rules(fence, family)
+        yield _describe_rules(fence, family)
     creating = network is not None and not network.exists
     if network and creating:
         yield f"create the internal Docker network {network.name}: {network.subnet} on the bridge {network.bridge}"
@@ -29,7 +29,7 @@ def changes(fence: Fence, survey: Survey | None, network: Network | None) -> Ite
 
 
 def install_rules(firewall: Firewall, *, early: bool = False) -> None:
-    """Fence a bridge that exists; or, if `early`, one that may yet be made."""
+    """Install the rules for a bridge. With `early`, the bridge need not exist yet."""
     with ExitStack() as undo:
         survey = _apply(firewall, undo)
         if survey.bridge is None and not early:
@@ -37,14 +37,14 @@ def install_rules(firewall: Firewall, *, early: bool = False) -> None:
                 f"There is no bridge {firewall.fence.bridge} here, so rules would protect nothing. "
                 "Check the name, or add --early if it is made later."
             )
-        _require_sound(survey)
+        _require_no_drift(survey)
         undo.pop_all()
 
 
 def install_network(
     client: docker.DockerClient, network: Network, firewall: Firewall, prove: Callable[[], object]
 ) -> None:
-    """Create or adopt the network and fence it. `prove` runs last, and raises to have it all taken back."""
+    """Create or adopt the network, and install its rules. `prove` runs last, and everything is undone if it raises."""
     with ExitStack() as undo:
         _apply(firewall, undo)
         if not network.exists:
@@ -56,7 +56,7 @@ def install_network(
                 "The Docker engine's bridges are not on this host (it is in a virtual machine or another namespace), "
                 "so rules here would protect nothing. Use `egressgate up`, whose guard runs beside the engine."
             )
-        _require_sound(survey)
+        _require_no_drift(survey)
         prove()
         undo.pop_all()
 
@@ -71,22 +71,22 @@ def remove_network(client: docker.DockerClient, network: Network, backend: Backe
 def _apply(firewall: Firewall, undo: ExitStack) -> Survey:
     before = firewall.survey()
 
-    def take_back(family: Family) -> None:
+    def roll_back(family: Family) -> None:
         with suppress(SetupError):
             firewall.backend.remove(firewall.fence.bridge, family)
 
     for family, installed in before.installed.items():
         if not installed.chain_exists:  # Rules that were there before stay, whatever happens.
-            undo.callback(take_back, family)
+            undo.callback(roll_back, family)
     return firewall.repair(before)
 
 
-def _require_sound(survey: Survey) -> None:
+def _require_no_drift(survey: Survey) -> None:
     if drift := survey.drift if survey.bridge else list(survey.rule_drift.values()):
         raise SetupError(f"The firewall could not be made sound: {'; '.join(item.detail for item in drift)}.")
 
 
-def _write_rules(fence: Fence, family: Family) -> str:
+def _describe_rules(fence: Fence, family: Family) -> str:
     rules = [
         f"-I PREROUTING 1 {hook(fence.bridge)}",
         *(f"-A {chain_name(fence.bridge)} {rule}" for rule in fence.rules(family)),

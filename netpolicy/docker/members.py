@@ -15,7 +15,7 @@ _GIVEN_BY_DEFAULT = {"NET_RAW"}
 
 
 def members(client: docker.DockerClient, name: str) -> list[Any]:
-    """The running containers on a network, and those that share the network stack of one."""
+    """Return the running containers on a network, and those that share a network stack with one of them."""
     running = client.containers.list(ignore_removed=True)
     attached = [container for container in running if name in _networks(container)]
     stacks = {f"container:{key}" for container in attached for key in (container.id, container.name)}

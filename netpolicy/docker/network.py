@@ -23,15 +23,15 @@ if TYPE_CHECKING:  # Offline commands use this module, and start without Docker'
 DEFAULT_NAME = "egressgate"
 PROXY_PORT = 3128
 _WEB_PORTS = (80, 443)
-_OURS = "egressgate.made"
-_PROXY = "egressgate.proxy"
+_MADE_BY_US_LABEL = "egressgate.made"
+_PROXY_LABEL = "egressgate.proxy"
 _BRIDGE_NAME = "com.docker.network.bridge.name"
 _NO_ADDRESS = "com.docker.network.bridge.inhibit_ipv4"
 _MTU = "com.docker.network.driver.mtu"
 
 
 class Network(Struct, frozen=True, kw_only=True):
-    """A sandbox network, as it is or as it will be."""
+    """A sandbox network, which either exists or is planned."""
 
     name: str
     bridge: str
@@ -42,14 +42,14 @@ class Network(Struct, frozen=True, kw_only=True):
     internal: bool = True
     exists: bool = False
     ours: bool = True
-    """False if it was adopted, and so is not ours to remove."""
+    """This is False for an adopted network, which we must not remove."""
 
     @property
     def fence(self) -> Fence:
         address = parse_address(self.proxy.host)
         # At the gateway's address the proxy runs on the host, whose port 53 may be a resolver that forwards.
         own_address = address != self.gateway
-        return Fence(self.bridge, address, self.proxy.port, dns=own_address).with_doors(_WEB_PORTS * own_address)
+        return Fence(self.bridge, address, self.proxy.port, dns=own_address).with_ports(_WEB_PORTS * own_address)
 
     @property
     def drift(self) -> list[Drift]:
@@ -69,7 +69,7 @@ def outside_name(name: str) -> str:
 
 
 def lookup(client: docker.DockerClient, name: str) -> Any:
-    """Docker's own look-up also takes a part of a name, or the start of an id."""
+    """Return the network with exactly this name. Docker's own look-up also matches a part of a name or of an id."""
     return next((network for network in client.networks.list(names=[name]) if network.name == name), None)
 
 
@@ -96,10 +96,10 @@ def find_network(client: docker.DockerClient, name: str, proxy: Endpoint | None 
         subnet=subnet,
         gateway=IPv4Address(pool.get("Gateway") or subnets.gateway_of(subnet)),
         dynamic=dynamic,
-        proxy=proxy or parse_endpoint(labels.get(_PROXY) or f"{usual}:{PROXY_PORT}"),
+        proxy=proxy or parse_endpoint(labels.get(_PROXY_LABEL) or f"{usual}:{PROXY_PORT}"),
         internal=found.attrs["Internal"],
         exists=True,
-        ours=_OURS in labels,
+        ours=_MADE_BY_US_LABEL in labels,
     )
 
 
@@ -110,7 +110,7 @@ def plan_network(
     bridge: str | None = None,
     proxy: Endpoint | None = None,
 ) -> Network:
-    """The network of this name, if it is fit to adopt; or else the one that `create_network` would make."""
+    """Return the network of this name if it can be adopted, or else the one that `create_network` would make."""
     network = find_network(client, name, proxy) or _new_network(client, name, subnet, bridge, proxy)
     fix = f"Remove it with `docker network rm {name}`, or choose another name with --network."
     if not network.internal:
@@ -131,18 +131,18 @@ def plan_network(
 
 def create_network(client: docker.DockerClient, network: Network) -> None:
     options = {_BRIDGE_NAME: network.bridge, _NO_ADDRESS: "true"}
-    _create(client, network.name, network.subnet, options, {_PROXY: str(network.proxy)}, internal=True)
+    _create(client, network.name, network.subnet, options, {_PROXY_LABEL: str(network.proxy)}, internal=True)
 
 
 def create_outside(client: docker.DockerClient, name: str, subnet: IPv4Network) -> None:
-    """The proxy's second network. Docker applies its configured MTU only to its default one."""
+    """Create the proxy's second network. It copies the MTU, which Docker applies only to its default network."""
     default = lookup(client, "bridge")
     mtu = default and (default.attrs.get("Options") or {}).get(_MTU)
     _create(client, outside_name(name), subnet, {_MTU: mtu} if mtu else {}, {}, internal=False)
 
 
 def remove_if_ours(client: docker.DockerClient, name: str) -> None:
-    if (found := lookup(client, name)) and _OURS in (found.attrs.get("Labels") or {}):
+    if (found := lookup(client, name)) and _MADE_BY_US_LABEL in (found.attrs.get("Labels") or {}):
         found.remove()
 
 
@@ -197,7 +197,7 @@ def _create(
         driver="bridge",
         internal=internal,
         options=options,
-        labels={_OURS: "true", **labels},
+        labels={_MADE_BY_US_LABEL: "true", **labels},
         ipam=IPAMConfig(pool_configs=[pool]),
         check_duplicate=True,
     )

@@ -1,4 +1,4 @@
-"""What a stack will be: its networks, its user and its compose files. Planning changes nothing."""
+"""Planning a stack's networks, user and compose files. Planning changes nothing."""
 
 import os
 from ipaddress import IPv4Network
@@ -51,7 +51,7 @@ def plan_files(deployment: Deployment, stack: Stack, *, portable: bool) -> dict[
     def path(to: Path) -> str:
         return os.path.join(".", os.path.relpath(to)) if portable else str(to.absolute())  # noqa: PTH118
 
-    # The folder, not the file: an editor that saves by renaming would leave a mounted file behind.
+    # Mount the folder, because an editor that saves by renaming would leave a mounted file behind.
     files: list[Path] = []
     deployment.settings.load_policy(lambda file: files.extend((Path(os.path.abspath(file)), file.resolve())))  # noqa: PTH100
     policy_dir = Path(os.path.commonpath([file.parent for file in files]))

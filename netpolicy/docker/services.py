@@ -42,7 +42,7 @@ def require_same_folder(containers: list[Any], deployment: Deployment) -> None:
 
 
 def keeps_crashing(container: Any) -> bool:
-    """Whether Docker is restarting it again and again. Its next try may be a minute away."""
+    """Return whether Docker is restarting the container again and again. Its next try may be a minute away."""
     restarting = container.status == "restarting"
     return bool(restarting or (container.attrs["RestartCount"] and container.health == "starting"))
 
@@ -55,18 +55,20 @@ def await_services(
     client: docker.DockerClient,
     stack: str,
     services: Collection[str],
-    is_well: Callable[[Any], bool],
+    is_ready: Callable[[Any], bool],
     seconds: float = 90,
 ) -> None:
-    """Wait until these services are well. If one crashes or takes too long, raise with its last lines."""
+    """Wait until these services are ready. If one crashes or takes too long, raise with the last lines of its log."""
     deadline = time.monotonic() + seconds
     restarts = {container.id: container.attrs["RestartCount"] for container in find_containers(client, stack, services)}
-    while waiting := [c for c in find_containers(client, stack, services) if not is_well(c) or c.status != "running"]:
+    while waiting := [c for c in find_containers(client, stack, services) if not is_ready(c) or c.status != "running"]:
         for container in waiting:
             crashed = container.status != "running" or container.attrs["RestartCount"] > restarts.get(container.id, 0)
             # A guard is unhealthy for as long as it has no proxy to report to, and for a moment after.
             failed = container.health == "unhealthy" and service_of(container) != GUARD
             if crashed or failed or time.monotonic() > deadline:
-                said = container.logs(tail=15).decode(errors="replace").strip()
-                raise SetupError(f"{said}\n{container.name} did not become healthy; the lines above are its last.")
+                last_lines = container.logs(tail=15).decode(errors="replace").strip()
+                raise SetupError(
+                    f"{last_lines}\n{container.name} did not become healthy; the lines above are its last."
+                )
         time.sleep(0.2)

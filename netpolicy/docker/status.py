@@ -1,4 +1,4 @@
-"""Whether a bridge is fenced. Root looks for itself; anyone else takes the guard's word, while that is fresh."""
+"""Checking a bridge's firewall for drift. Root reads the rules itself, and others rely on the guard's last report."""
 
 import msgspec
 
@@ -30,7 +30,7 @@ def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUT
 def reported_drift(fence: Fence, admin: AdminClient) -> list[Drift]:
     """Return the drift in the guard's last report. If there is no fresh report, that is drift too."""
     try:
-        heard = msgspec.convert(admin.get("firewall")["guards"], list[ReceivedReport])
+        received = msgspec.convert(admin.get("firewall")["guards"], list[ReceivedReport])
     except SetupError as error:
         return [
             Drift(
@@ -38,12 +38,12 @@ def reported_drift(fence: Fence, admin: AdminClient) -> list[Drift]:
                 f"the rules for {fence.bridge} cannot be seen from here, and no guard vouches for them. {error}",
             )
         ]
-    for guard in heard:
+    for guard in received:
         if (guard.report.bridge, guard.report.proxy) == (fence.bridge, fence.proxy) and guard.age < MAX_AGE:
             return guard.report.drift
     return [Drift(DriftKind.UNKNOWN, f"no guard has reported on {fence.bridge} in the last {MAX_AGE:g} s")]
 
 
 def network_drift(network: Network, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
-    """Of both layers."""
+    """Return the drift of both the Docker network and its firewall."""
     return network.drift + firewall_drift(network.fence, admin, tables)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:  # Offline commands use this module, and start without Docker'
     import docker
 
 POOL = IPv4Network("10.213.0.0/16")
-_SIZE = 22
-_SMALLEST = 28
+_PREFIX_LENGTH = 22
+_MAX_PREFIX = 28
 
 
 def parse_subnet(text: str) -> IPv4Network:
@@ -27,9 +27,9 @@ def parse_subnet(text: str) -> IPv4Network:
         subnet = IPv4Network(text)
     except ValueError:
         subnet = None
-    if subnet is None or not 8 <= subnet.prefixlen <= _SMALLEST or subnet.is_loopback or subnet.is_link_local:
+    if subnet is None or not 8 <= subnet.prefixlen <= _MAX_PREFIX or subnet.is_loopback or subnet.is_link_local:
         raise SetupError(
-            f"{text!r} is not a subnet to use: write an IPv4 one from /8 to /{_SMALLEST}, such as 10.213.0.0/22."
+            f"{text!r} is not a subnet to use: write an IPv4 one from /8 to /{_MAX_PREFIX}, such as 10.213.0.0/22."
         )
     return subnet
 
@@ -48,7 +48,7 @@ def dynamic_range(subnet: IPv4Network) -> IPv4Network:
 
 def choose_subnet(client: docker.DockerClient, wanted: IPv4Network | None, *avoid: IPv4Network) -> IPv4Network:
     taken = [*_in_use(client), *((subnet, "the stack's other network") for subnet in avoid)]
-    for subnet in [wanted] if wanted else POOL.subnets(new_prefix=_SIZE):
+    for subnet in [wanted] if wanted else POOL.subnets(new_prefix=_PREFIX_LENGTH):
         clash = next((f"{other} ({user})" for other, user in taken if other.overlaps(subnet)), None)
         if clash is None:
             return subnet
@@ -62,12 +62,12 @@ def _in_use(client: docker.DockerClient) -> Iterator[tuple[IPv4Network, str]]:
                 yield subnet, f"Docker network {network.name}"
     routes = Path("/proc/thread-self/net/route")
     for route, interface in parse_routes(routes.read_text() if routes.exists() else ""):
-        if route.prefixlen >= 8:  # Not a default route, nor the halves of one that a VPN adds.
+        if route.prefixlen >= 8:  # Skip the default route, and the two halves of one that a VPN adds.
             yield route, f"a route through {interface}"
 
 
 def parse_routes(table: str) -> Iterator[tuple[IPv4Network, str]]:
-    """The destinations in a copy of /proc/net/route, each with its interface."""
+    """Yield each destination in the text of /proc/net/route, with its interface."""
     for fields in map(str.split, table.splitlines()[1:]):
         address, mask = (IPv4Address(int(fields[at], 16).to_bytes(4, sys.byteorder)) for at in (1, 7))
         yield IPv4Network((address, int(mask).bit_count()), strict=False), fields[0]

@@ -38,7 +38,7 @@ def narrowed_guard_mount(path: Path) -> bytes | None:
 
 
 def narrow_guard_mount(path: Path) -> bool:
-    """Make that change, and return whether there was one."""
+    """Narrow the guard's mount in the file, and return whether the file changed."""
     if (data := narrowed_guard_mount(path)) is None:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Who a container runs as: never root, and if possible someone whose files the caller can read."""
+"""Choosing a container's user. It is never root, and if possible the caller can read the files that it writes."""
 
 import os
 from pathlib import Path
@@ -13,14 +13,12 @@ class User(NamedTuple):
         return f"{self.uid}:{self.gid}"
 
 
-NOBODY_IN_PARTICULAR = User(65532, 65532)
+FALLBACK_USER = User(65532, 65532)
 
 
 def unprivileged_user(*folders: Path) -> User:
-    """The caller; or, for root, the first owner of these folders who is not root."""
+    """Return the calling user. For root, return the first owner of these folders who is not root."""
     if os.geteuid() != 0:
-        return User(os.geteuid(), os.getegid() or NOBODY_IN_PARTICULAR.gid)
+        return User(os.geteuid(), os.getegid() or FALLBACK_USER.gid)
     owners = (folder.stat() for folder in folders if folder.exists())
-    return next(
-        (User(s.st_uid, s.st_gid or NOBODY_IN_PARTICULAR.gid) for s in owners if s.st_uid), NOBODY_IN_PARTICULAR
-    )
+    return next((User(s.st_uid, s.st_gid or FALLBACK_USER.gid) for s in owners if s.st_uid), FALLBACK_USER)

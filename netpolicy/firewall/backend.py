@@ -18,7 +18,7 @@ class Tables(StrEnum):
 
 
 class Backend(Protocol):
-    """Each change is one transaction, so no packet ever meets half of it."""
+    """Reads and writes the rules. Each change is one transaction, so no packet ever meets half of it."""
 
     @property
     def name(self) -> str: ...
@@ -44,10 +44,10 @@ def choose_backend(tables: Tables) -> Backend:
 
 
 def _tables_in_use() -> Tables:
-    """Those that hold our chains, or else Docker's. In a container, `iptables` itself says nothing of the host."""
+    """Return the tables that hold our chains, or else Docker's. A container's `iptables` says nothing of the host's."""
     saved = {tables: _saved(tables) for tables in (Tables.NFT, Tables.LEGACY)}
-    for sign in (f"\n:{CHAIN_PREFIX}", "\n:DOCKER "):
-        if len(holders := [tables for tables, text in saved.items() if sign in text]) == 1:
+    for marker in (f"\n:{CHAIN_PREFIX}", "\n:DOCKER "):
+        if len(holders := [tables for tables, text in saved.items() if marker in text]) == 1:
             return holders[0]
     return Tables.NFT if "nf_tables" in tools.run("iptables", "--version") else Tables.LEGACY
 

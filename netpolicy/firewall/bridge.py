@@ -11,7 +11,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import Drift, DriftKind
 
 HOST_WIDE = Path("/proc/sys/net/bridge")
-"""The switches for all bridges. The folder exists only while the kernel has br_netfilter."""
+"""The folder of the settings for all bridges. It exists only while br_netfilter is loaded."""
 LOAD_MODULE = "sudo sh -c 'modprobe br_netfilter && echo br_netfilter > /etc/modules-load.d/egressgate.conf'"
 _FLAGS = {Family.IPV4: "nf_call_iptables", Family.IPV6: "nf_call_ip6tables"}
 
@@ -19,7 +19,7 @@ _FLAGS = {Family.IPV4: "nf_call_iptables", Family.IPV6: "nf_call_ip6tables"}
 class Bridge(Struct, frozen=True):
     name: str
     own_flags: frozenset[Family]
-    """The bridge's own switches. They hold whatever the host-wide ones say, and affect no other bridge."""
+    """The families that this bridge filters by its own setting, whatever the host-wide settings say."""
 
     def drift(self, families: list[Family]) -> Drift | None:
         # Loading the module turns filtering on for every bridge of the host, so that is the operator's to do.

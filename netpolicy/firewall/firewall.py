@@ -1,4 +1,4 @@
-"""One bridge's firewall: looking at it, and making it right. What is already right is not touched."""
+"""Inspecting and repairing one bridge's firewall. Rules that are already right are not touched."""
 
 from pathlib import Path
 
@@ -12,11 +12,13 @@ from egressgate.proxy.common.guard_reports import Drift, DriftKind
 
 
 def families() -> list[Family]:
-    """Both, even on an IPv4 network, where the host is still reachable at its IPv6 link-local address."""
+    """Return the kernel's IP families. Even on an IPv4 network the host has an IPv6 link-local address."""
     return list(Family) if Path("/proc/net/if_inet6").exists() else [Family.IPV4]
 
 
 class Survey(Struct, frozen=True):
+    """The state of a bridge and its rules at one moment, beside the fence that they should match."""
+
     fence: Fence
     installed: dict[Family, Installed]
     bridge: Bridge | None
@@ -28,7 +30,7 @@ class Survey(Struct, frozen=True):
 
     @property
     def to_write(self) -> list[Family]:
-        return [family for family, table in self.installed.items() if table.lacks_doors or family in self.rule_drift]
+        return [family for family, table in self.installed.items() if table.lacks_ports or family in self.rule_drift]
 
     @property
     def drift(self) -> list[Drift]:
@@ -51,7 +53,7 @@ class Firewall:
         return Survey(self.fence, installed, find_bridge(self.fence.bridge))
 
     def repair(self, survey: Survey) -> Survey:
-        """Mend what the survey found, and look again. One step that fails does not stop the others."""
+        """Repair what the survey found, and return a new survey. One step that fails does not stop the others."""
         if not survey.to_write and not survey.lacks_flags:
             return survey
         failures = []

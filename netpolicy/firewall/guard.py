@@ -1,4 +1,4 @@
-"""The guard: it keeps the rules in place, and tells the proxy what it sees. When it stops, the rules stay."""
+"""The guard keeps the rules in place, and reports what it sees to the proxy. When it stops, the rules stay."""
 
 import logging
 import threading
@@ -19,8 +19,8 @@ from egressgate.proxy.common.guard_reports import MAX_AGE, Drift, DriftEvent, Dr
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.5
-_MOST_UNREPORTED = 1000
-_MENDED_BY_INSTALLING = (DriftKind.RULES_MISSING, DriftKind.BRIDGE_FILTERING_OFF)
+_MAX_UNREPORTED = 1000
+_FIXED_BY_INSTALLING = (DriftKind.RULES_MISSING, DriftKind.BRIDGE_FILTERING_OFF)
 
 
 class Guard:
@@ -30,13 +30,13 @@ class Guard:
         self, firewall: Firewall, admin: AdminClient, sandboxes: Callable[[], list[Drift]], heartbeat: Path | None
     ) -> None:
         self._firewall = firewall
-        self._fixed = self._wanted = firewall.fence
-        """The fence as it was given, and with the doors that the proxy last named."""
+        self._given = self._wanted = firewall.fence
+        """The fence as it was given, and the same fence with the transparent ports that the proxy last reported."""
         self._admin = admin
         self._sandboxes = sandboxes
         self._heartbeat = heartbeat
         self._lock = threading.Lock()
-        self._sightings: deque[DriftEvent] = deque(maxlen=_MOST_UNREPORTED)
+        self._events: deque[DriftEvent] = deque(maxlen=_MAX_UNREPORTED)
         self._drift: list[Drift] = []
         self._checked_at = -MAX_AGE
         self._counters: dict[Family, int] | None = None
@@ -44,9 +44,10 @@ class Guard:
 
     def run(self, stop: threading.Event) -> None:
         logger.info("Guarding %s with %s.", self._firewall.fence.bridge, self._firewall.backend.name)
-        with suppress(SetupError):  # The rules of a guard before this one may have doors, and be right.
+        # An earlier guard's rules may be right, and only have transparent ports that we do not know yet.
+        with suppress(SetupError):
             if any(drift.kind is DriftKind.RULES_ALTERED for drift in self._firewall.survey().drift):
-                self._firewall.fence = self._wanted = with_transparent_ports(self._fixed, self._admin)
+                self._firewall.fence = self._wanted = with_transparent_ports(self._given, self._admin)
         self._check(first=True)
         threading.Thread(target=self._keep_reporting, args=(stop,), daemon=True).start()
         while not stop.wait(INTERVAL):
@@ -64,15 +65,15 @@ class Guard:
             if (wanted := self._wanted) != self._firewall.fence:  # A change that the policy asked for is no drift.
                 self._firewall.fence = wanted
                 self._count_drops(after := self._firewall.repair(self._firewall.survey()))
-            left = after.drift
+            remaining = after.drift
             if first and not any(table.chain_exists for table in before.installed.values()):
                 logger.info("Installed the rules.")  # On a new bridge, or after a boot, nothing has drifted.
-                found = [drift for drift in found if drift.kind not in _MENDED_BY_INSTALLING]
+                found = [drift for drift in found if drift.kind not in _FIXED_BY_INSTALLING]
         except SetupError as error:
-            left = [*found, Drift(DriftKind.UNKNOWN, str(error))]
-        self._note([drift for drift in found if drift not in left], repaired=True)
-        self._note([drift for drift in left if drift not in self._drift], repaired=False)
-        self._drift, self._checked_at = left, time.monotonic()
+            remaining = [*found, Drift(DriftKind.UNKNOWN, str(error))]
+        self._record_drift([drift for drift in found if drift not in remaining], repaired=True)
+        self._record_drift([drift for drift in remaining if drift not in self._drift], repaired=False)
+        self._drift, self._checked_at = remaining, time.monotonic()
 
     def _count_drops(self, survey: Survey) -> None:
         counters = {family: installed.dropped for family, installed in survey.installed.items()}
@@ -81,25 +82,23 @@ class Guard:
                 self._dropped += counters[family] - (before if counters[family] >= before else 0)
             self._counters = counters
 
-    def _note(self, drifts: list[Drift], *, repaired: bool) -> None:
+    def _record_drift(self, drifts: list[Drift], *, repaired: bool) -> None:
         for drift in drifts:
             logger.warning("%s: %s", "Repaired" if repaired else "DRIFT", drift.detail)
             with self._lock:
-                self._sightings.append(
-                    DriftEvent(drift, repaired, datetime.now(UTC).isoformat(timespec="milliseconds"))
-                )
+                self._events.append(DriftEvent(drift, repaired, datetime.now(UTC).isoformat(timespec="milliseconds")))
 
     def _keep_reporting(self, stop: threading.Event) -> None:
-        of_sandboxes: list[Drift] = []
+        sandbox_drift: list[Drift] = []
         failure = ""
         while not stop.is_set():
             try:
-                known, of_sandboxes = of_sandboxes, self._sandboxes()
+                known, sandbox_drift = sandbox_drift, self._sandboxes()
             except SetupError as error:
-                known, of_sandboxes = of_sandboxes, [Drift(DriftKind.UNKNOWN, str(error))]
-            self._note([drift for drift in of_sandboxes if drift not in known], repaired=False)
+                known, sandbox_drift = sandbox_drift, [Drift(DriftKind.UNKNOWN, str(error))]
+            self._record_drift([drift for drift in sandbox_drift if drift not in known], repaired=False)
             try:
-                self._report(of_sandboxes)
+                self._report(sandbox_drift)
                 failure = ""
             except (SetupError, OSError) as error:
                 if failure != str(error):
@@ -107,18 +106,18 @@ class Guard:
                 failure = str(error)
             stop.wait(INTERVAL)
 
-    def _report(self, of_sandboxes: list[Drift]) -> None:
+    def _report(self, sandbox_drift: list[Drift]) -> None:
         if time.monotonic() - self._checked_at > MAX_AGE:
-            return  # The other thread is stuck, and silence is the truth.
-        fence, drift = self._firewall.fence, self._drift + of_sandboxes
+            return  # The repair thread is stuck, so send nothing and let the last report expire.
+        fence, drift = self._firewall.fence, self._drift + sandbox_drift
         with self._lock:
-            report = GuardReport(fence.bridge, fence.proxy, drift, list(self._sightings), self._dropped)
-        self._wanted = with_reported_ports(self._fixed, self._admin.call("POST", "firewall", report))
+            report = GuardReport(fence.bridge, fence.proxy, drift, list(self._events), self._dropped)
+        self._wanted = with_reported_ports(self._given, self._admin.call("POST", "firewall", report))
         with self._lock:
             self._dropped -= report.dropped
-            for _ in range(min(len(report.sightings), len(self._sightings))):
-                self._sightings.popleft()
+            for _ in range(min(len(report.sightings), len(self._events))):
+                self._events.popleft()
         if self._heartbeat:
-            draft = self._heartbeat.with_suffix(".new")
-            draft.write_text(f"{0 if drift else int(time.time() + MAX_AGE)}\n")
-            draft.replace(self._heartbeat)
+            temporary = self._heartbeat.with_suffix(".new")
+            temporary.write_text(f"{0 if drift else int(time.time() + MAX_AGE)}\n")
+            temporary.replace(self._heartbeat)

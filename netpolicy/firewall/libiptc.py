@@ -13,7 +13,7 @@ from egressgate.proxy.common.errors import SetupError
 with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
     import iptc
 
-_SPELLINGS: dict[str | None, str] = {"ipv6-icmp": "icmpv6"}
+_PROTOCOL_NAMES: dict[str | None, str] = {"ipv6-icmp": "icmpv6"}
 _LOCK = Path("/run/xtables.lock")
 
 
@@ -25,14 +25,14 @@ class Libiptc:
             exists = table.is_chain(chain := chain_name(fence.bridge))
             ours = iptc.Chain(table, chain).rules if exists else []
             options = [match.get_all_parameters() for rule in ours for match in rule.matches]
-            so_far = fence.as_far_as(port for given in options for port in given.get("dport", ()))
-            wanted = [_build(table, rule, family) for rule in so_far.rules(family)]
+            partial_fence = fence.limited_to(port for given in options for port in given.get("dport", ()))
+            wanted = [_build(table, rule, family) for rule in partial_fence.rules(family)]
             return Installed(
                 hooks=[_hooked_bridge(table, rule, family) for rule in iptc.Chain(table, "PREROUTING").rules],
                 chain_exists=exists,
-                chain_matches=[_meaning(rule) for rule in ours] == [_meaning(rule) for rule in wanted],
+                chain_matches=[_comparable(rule) for rule in ours] == [_comparable(rule) for rule in wanted],
                 dropped=sum(rule.get_counters()[0] for rule in ours if rule.target.name == "DROP"),
-                lacks_doors=fence.is_at(family) and so_far != fence,
+                lacks_ports=fence.has_family(family) and partial_fence != fence,
             )
 
     def apply(self, fence: Fence, family: Family) -> None:
@@ -57,7 +57,7 @@ class Libiptc:
 
 @contextmanager
 def _table(family: Family) -> Iterator[Any]:
-    """A fresh copy of the table, whose changes wait for `commit`.
+    """Yield a fresh copy of the table. Changes to it take effect at `commit`.
 
     A commit replaces the whole table, and the library does not take iptables' lock, so we do.
     """
@@ -69,7 +69,7 @@ def _table(family: Family) -> Iterator[Any]:
             try:
                 yield table
             finally:
-                table.refresh()  # Drops whatever a failure left uncommitted.
+                table.refresh()  # This drops whatever a failure left uncommitted.
     except (iptc.IPTCError, iptc.XTablesError, OSError) as error:
         raise SetupError(f"python-iptables failed on the {family} mangle table: {error}") from None
 
@@ -80,7 +80,7 @@ def _build(table: Any, rule: FirewallRule, family: Family) -> Any:
         "src": rule.source,
         "dst": rule.destination,
         "in_interface": rule.interface,
-        "protocol": _SPELLINGS.get(rule.protocol, rule.protocol),
+        "protocol": _PROTOCOL_NAMES.get(rule.protocol, rule.protocol),
     }
     for attribute, value in selectors.items():
         if value:
@@ -93,8 +93,8 @@ def _build(table: Any, rule: FirewallRule, family: Family) -> Any:
     return built
 
 
-def _meaning(rule: Any) -> object:
-    """The library's own comparison misses differences in a match, and finds some that mean nothing."""
+def _comparable(rule: Any) -> object:
+    """Return a value for comparing rules. The library's own comparison misses real differences and finds false ones."""
     selectors = (
         rule.src,
         rule.dst,
@@ -112,7 +112,7 @@ def _hooked_bridge(table: Any, rule: Any, family: Family) -> str | None:
     if not target.startswith(CHAIN_PREFIX):
         return None
     bridge: str = target.removeprefix(CHAIN_PREFIX)
-    return bridge if _meaning(rule) == _meaning(_build(table, hook(bridge), family)) else None
+    return bridge if _comparable(rule) == _comparable(_build(table, hook(bridge), family)) else None
 
 
 def _unhook(table: Any, name: str) -> None:

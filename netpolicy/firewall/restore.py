@@ -13,7 +13,7 @@ _PORT_MATCH = re.compile(r" -m (?:tcp|udp) --[sd]port \d+")
 _PRINTS_EVERY_PORT = (1, 8, 8)
 
 
-class _Saved(NamedTuple):
+class _SavedRule(NamedTuple):
     packets: int
     chain: str
     text: str
@@ -28,14 +28,14 @@ class Restore:
         chain = chain_name(fence.bridge)
         exists, saved = self._save(chain, family)
         ours = [rule for rule in saved if rule.chain == chain]
-        so_far = fence.as_far_as(re.findall(r"--dport (\d+)", " ".join(rule.text for rule in ours)))
+        partial_fence = fence.limited_to(re.findall(r"--dport (\d+)", " ".join(rule.text for rule in ours)))
         texts = [rule.text for rule in ours]
         return Installed(
             hooks=[_hooked_bridge(rule.text) for rule in saved if rule.chain == "PREROUTING"],
             chain_exists=exists,
-            chain_matches=texts == [str(rule) for rule in so_far.rules(family)],
+            chain_matches=texts == [str(rule) for rule in partial_fence.rules(family)],
             dropped=sum(rule.packets for rule in ours if rule.text == "-j DROP"),
-            lacks_doors=fence.is_at(family) and so_far != fence,
+            lacks_ports=fence.has_family(family) and partial_fence != fence,
             ports_hidden=_lacks_only_ports(texts, fence, family) and self._hides_ports(family),
         )
 
@@ -54,9 +54,9 @@ class Restore:
         if exists:
             self._commit(family, *_unhook(chain, saved), f"-F {chain}", f"-X {chain}")
 
-    def _save(self, chain: str, family: Family) -> tuple[bool, list[_Saved]]:
+    def _save(self, chain: str, family: Family) -> tuple[bool, list[_SavedRule]]:
         text = tools.run(self._program(family, "save"), "--counters", "--table", "mangle")
-        return f"\n:{chain} " in text, [_Saved(int(count), *rest) for count, *rest in _SAVED_RULE.findall(text)]
+        return f"\n:{chain} " in text, [_SavedRule(int(count), *rest) for count, *rest in _SAVED_RULE.findall(text)]
 
     def _hides_ports(self, family: Family) -> bool:
         if self._tables != "nft":
@@ -76,9 +76,9 @@ class Restore:
 
 
 def _lacks_only_ports(texts: list[str], fence: Fence, family: Family) -> bool:
-    """Whether these are the fence's rules with no ports. Without its port, one door's rules look like another's."""
+    """Return whether these are the fence's rules without their ports. The rules of all TCP ports then look alike."""
     bare = [_PORT_MATCH.sub("", str(rule)) for rule in fence.rules(family)]
-    return fence.is_at(family) and set(texts) == set(bare) and texts[-1] == bare[-1]
+    return fence.has_family(family) and set(texts) == set(bare) and texts[-1] == bare[-1]
 
 
 def _hooked_bridge(text: str) -> str | None:
@@ -86,5 +86,5 @@ def _hooked_bridge(text: str) -> str | None:
     return bridge if text == str(hook(bridge)) else None
 
 
-def _unhook(chain: str, saved: Iterable[_Saved]) -> list[str]:
+def _unhook(chain: str, saved: Iterable[_SavedRule]) -> list[str]:
     return [f"-D {rule.chain} {rule.text}" for rule in saved if rule.text.endswith((f"-j {chain}", f"-g {chain}"))]

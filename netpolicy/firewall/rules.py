@@ -36,7 +36,7 @@ class FirewallRule(Struct, frozen=True, kw_only=True):
     matches: tuple[Match, ...] = ()
 
     def __str__(self) -> str:
-        """As iptables-save writes it."""
+        """Return the rule as iptables-save writes it."""
         selectors = (("s", self.source), ("d", self.destination), ("i", self.interface), ("p", self.protocol))
         words = [f"-{letter} {value}" for letter, value in selectors if value]
         for match in self.matches:
@@ -53,50 +53,62 @@ def chain_name(bridge: str) -> str:
 
 
 def parse_bridge(name: str) -> str:
-    # No "+", which iptables would read as a wildcard.
+    # A "+" is not allowed, because iptables would read it as a wildcard.
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,14}", name):
         raise SetupError(f"{name!r} cannot name a bridge: use up to 15 letters, digits, dots, hyphens and underscores.")
     return name
 
 
 class Fence(Struct, frozen=True):
-    """On `bridge`, nothing passes but traffic to the proxy's client ports, and its replies."""
+    """What the firewall enforces: on `bridge`, only traffic to the proxy's client ports passes, with its replies."""
 
     bridge: str
     address: Address
     port: int
     dns: bool = False
-    doors: frozenset[int] = frozenset()
-    """More TCP ports of the proxy's, for clients that know no proxy."""
+    transparent_ports: frozenset[int] = frozenset()
+    """The proxy's further TCP ports, for clients that do not use a proxy setting."""
 
-    def with_doors(self, ports: Iterable[int]) -> "Fence":
-        return replace(self, doors=self.doors.union(ports) - {self.port, *([DNS_PORT] * self.dns)})
+    def with_ports(self, ports: Iterable[int]) -> "Fence":
+        return replace(
+            self, transparent_ports=self.transparent_ports.union(ports) - {self.port, *([DNS_PORT] * self.dns)}
+        )
 
-    def as_far_as(self, installed: Iterable[str]) -> "Fence":
-        """Without the doors that are not among these ports. A door that is still shut breaks no promise."""
+    def limited_to(self, installed: Iterable[str]) -> "Fence":
+        """Return the fence with only those transparent ports that are installed.
+
+        A port that is still closed is safe.
+        """
         ports = set(installed)
-        return replace(self, doors=frozenset(door for door in self.doors if str(door) in ports))
+        return replace(
+            self, transparent_ports=frozenset(tcp_port for tcp_port in self.transparent_ports if str(tcp_port) in ports)
+        )
 
     @property
     def proxy(self) -> str:
         return join_authority(str(self.address), self.port)
 
     def rules(self, family: Family) -> list[FirewallRule]:
-        return [*(self._openings(family) if self.is_at(family) else ()), FirewallRule(target="DROP")]
+        return [*(self._allow_rules(family) if self.has_family(family) else ()), FirewallRule(target="DROP")]
 
-    def is_at(self, family: Family) -> bool:
+    def has_family(self, family: Family) -> bool:
         return family is (Family.IPV4 if self.address.version == 4 else Family.IPV6)
 
-    def _openings(self, family: Family) -> list[FirewallRule]:
+    def _allow_rules(self, family: Family) -> list[FirewallRule]:
         proxy, rules = str(ip_network(self.address)), []
         # A reply must belong to a connection, so that forging the proxy's address opens nothing.
         reply = Match("conntrack", (("ctstate", "ESTABLISHED"), ("ctdir", "REPLY")))
         dns = [("udp", DNS_PORT), ("tcp", DNS_PORT)] if self.dns else []
-        for protocol, port in [("tcp", self.port), *dns, *(("tcp", door) for door in sorted(self.doors))]:
+        for protocol, port in [
+            ("tcp", self.port),
+            *dns,
+            *(("tcp", tcp_port) for tcp_port in sorted(self.transparent_ports)),
+        ]:
             to_port, from_port = (Match(protocol, ((end, str(port)),)) for end in ("dport", "sport"))
             rules.append(FirewallRule(destination=proxy, protocol=protocol, matches=(to_port,), target="RETURN"))
             rules.append(FirewallRule(source=proxy, protocol=protocol, matches=(from_port, reply), target="RETURN"))
-        if family is Family.IPV6:  # What ARP does for IPv4, below the firewall.
+        # IPv6 needs these to find neighbours. IPv4 uses ARP, which the firewall does not see.
+        if family is Family.IPV6:
             for kind in _NEIGHBOUR_DISCOVERY:
                 match = Match("icmp6", (("icmpv6-type", kind),))
                 rules.append(FirewallRule(protocol="ipv6-icmp", matches=(match,), target="RETURN"))
@@ -104,16 +116,16 @@ class Fence(Struct, frozen=True):
 
 
 class Installed(Struct, frozen=True):
-    """What one family's mangle table holds of a fence."""
+    """What is installed for a fence in one family's mangle table."""
 
     hooks: list[str | None]
-    """Each rule of PREROUTING: the bridge's name if it is exactly a hook of ours, else None."""
+    """For each rule of PREROUTING, the bridge's name if the rule is exactly a hook of ours, and otherwise None."""
     chain_exists: bool
     chain_matches: bool
     dropped: int
-    lacks_doors: bool = False
+    lacks_ports: bool = False
     ports_hidden: bool = False
-    """The chain matches but for its ports, which this host's iptables is too old to print."""
+    """Whether the chain matches except for its ports, which this host's iptables is too old to print."""
 
     def drift(self, bridge: str, family: Family) -> Drift | None:
         if not self.chain_exists or bridge not in self.hooks:

@@ -1,4 +1,4 @@
-"""The ports that a running proxy has opened for clients that know no proxy. The firewall opens just those."""
+"""Asking a running proxy for its transparent ports, so that the firewall opens just those."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +11,15 @@ from egressgate.proxy.policy.destination import parse_address
 
 
 def with_reported_ports(fence: Fence, answer: Mapping[str, Any]) -> Fence:
-    """`answer` is from the admin API's `firewall` route."""
-    doors = ((parse_address(host), port) for host, port in map(parse_endpoint, answer.get("doors", ())))
-    return fence.with_doors(port for address, port in doors if address == fence.address or address.is_unspecified)
+    """Return the fence with the ports in `answer`, which comes from the admin API's `firewall` route."""
+    transparent_ports = ((parse_address(host), port) for host, port in map(parse_endpoint, answer.get("doors", ())))
+    return fence.with_ports(
+        port for address, port in transparent_ports if address == fence.address or address.is_unspecified
+    )
 
 
 def with_transparent_ports(fence: Fence, admin: AdminClient) -> Fence:
-    """With no proxy to ask, there are none."""
+    """Return the fence with the proxy's transparent ports, or unchanged if the proxy cannot be asked."""
     try:
         return with_reported_ports(fence, admin.get("firewall"))
     except SetupError:

@@ -1,4 +1,4 @@
-"""Every check, in order. One that needs what an earlier one failed to learn is skipped."""
+"""Running every check in order. A check is skipped if it depends on one that failed."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -29,7 +29,7 @@ def examine(
 ) -> list[Finding]:
     """Check whether `up` can work here. With `running`, also look at the stack as it is now."""
     with ExitStack() as cleanup:
-        it = _Examination(deployment, subnet, cleanup)
+        it = _Checks(deployment, subnet, cleanup)
         checks: list[tuple[str, Callable[[], str], tuple[str, ...]]] = [
             ("engine", it.check_engine, ()),
             ("compose", it.check_compose, ()),
@@ -64,8 +64,8 @@ def _run(name: str, check: Callable[[], str]) -> Finding:
         return Finding(name, Status.FAIL, f"Cannot use {error.filename}: {error.strerror}.")
 
 
-class _Examination:
-    """The checks that share what they learn."""
+class _Checks:
+    """The checks, with the facts that they look up once and share."""
 
     def __init__(self, deployment: Deployment, subnet: IPv4Network | None, cleanup: ExitStack) -> None:
         self._deployment = deployment

@@ -33,7 +33,7 @@ type LoadSecrets = Callable[[Path], Mapping[str, SecretSource]]
 
 
 def check_policy(settings: Settings) -> str:
-    """The proxy does not start with a policy that allows what its own tests say it must refuse."""
+    """Check the policy and its tests. The proxy does not start if it allows what a test says it must refuse."""
     policy = settings.load_policy()
     if too_open := [failure for failure in policy.failures(time.time()) if failure.too_open]:
         raise PolicyError(Problem.at(failure.test.source, str(failure)) for failure in too_open)
@@ -82,7 +82,7 @@ def check_settings(proxy: ProxyContainer, state: StateDir) -> str:
 
 
 def check_secrets(proxy: ProxyContainer, state: StateDir, load: LoadSecrets) -> str:
-    """A file that does not load is a failure. A secret that cannot be had is not, since only its own rules need it."""
+    """Check the secrets file. It must load, but a missing secret is only a warning, since only its rules need it."""
     settings = proxy.settings
     path = settings.secrets or StateDir(settings.state_dir).secrets
     if (found := proxy.on_host(path)) is None:
@@ -129,7 +129,7 @@ def _require_readable(subject: str, file: HostFile, proxy: ProxyContainer, state
 
 
 def _require_owner_of_state(proxy: ProxyContainer, state: StateDir) -> None:
-    """A committed compose file names the user of whoever ran `init --compose`."""
+    """Raise unless the proxy's user owns the state folder. A committed compose file names its author's user."""
     owner = proxy_user(state)
     if proxy.user is None or proxy.user.uid == owner.uid or sys.platform != "linux":
         return
@@ -141,7 +141,7 @@ def _require_owner_of_state(proxy: ProxyContainer, state: StateDir) -> None:
 
 
 def _is_handed_over(path: Path, state: StateDir) -> bool:
-    """Whether `up` gives this to the proxy's user, as it does with the state folder's own files if root runs it."""
+    """Return whether `up` will give this path to the proxy's user, as it does with the state folder if root runs it."""
     return os.geteuid() == 0 and state.path.resolve() in (path.resolve(), path.parent.resolve())
 
 

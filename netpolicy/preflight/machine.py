@@ -118,7 +118,7 @@ def _check_labels(folders: list[Path]) -> None:
 
 
 def _label_of(path: Path) -> str:
-    """A file system with no labels is not this machine's to relabel, so it counts as labelled."""
+    """Return a path's SELinux label. A file system with no labels cannot be relabelled, so it counts as labelled."""
     try:
         return os.getxattr(path, "security.selinux").decode(errors="replace")
     except (OSError, AttributeError):

@@ -20,7 +20,7 @@ from egressgate.netpolicy.docker.plan import compose_arguments, plan_files
 from egressgate.netpolicy.docker.users import User
 from egressgate.proxy.server.settings import SPECS, Settings, variable
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _OTHER_MOUNTS = {"tmpfs", "secrets", "configs", "volumes_from"}
 
 
@@ -40,7 +40,7 @@ class ProxyContainer:
     environment: dict[str, str]
     binds: list[Bind]
     user: User | None
-    """None if the compose file gives a name, and not numbers."""
+    """This is None if the compose file names the user instead of giving numbers."""
     has_only_binds: bool
     """Whether every other file is the image's own, and read-only. A project may add volumes of other kinds."""
 
@@ -76,7 +76,7 @@ class ProxyContainer:
 
         A symbolic link is followed as the container follows it, where an absolute one means something else.
         """
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MAX_LINKS):
             path = PurePath(posixpath.normpath("/" / path))
             if not (holders := [bind for bind in self.binds if path.is_relative_to(bind.target)]):
                 return None

@@ -22,23 +22,25 @@ from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 
 type Sink = Callable[[bytes], object]
-"""Takes a container's output. It must not wait once the container has ended; `output.Stream` does not."""
+"""A function that takes a container's output. It must not block once the container has ended."""
 
-_ADDRESSES_TRIED = 100
-_PROMPT_ANSWER = 0.5
+_MAX_ADDRESS_ATTEMPTS = 100
+_INSPECT_TIMEOUT = 0.5
 
 
-class Ending(Struct, frozen=True):
+class ExitStatus(Struct, frozen=True):
     exit_code: int
     timed_out: bool
     out_of_memory: bool
 
 
 class AddressTaken(SetupError):
-    pass
+    """Another container or token already has this IP address."""
 
 
-class Running:
+class RunningContainer:
+    """A container that has started. Its output is copied to the sinks, and it is killed when its time is up."""
+
     def __init__(self, container: Any, stream: Any, seconds: float, stdout: Sink, stderr: Sink) -> None:
         self.container = container
         self._stream, self._socket = stream, stream._sock  # The stream forgets its socket when it is closed.
@@ -56,7 +58,7 @@ class Running:
         return not self._reader.is_alive()
 
     def feed(self, chunks: Iterable[bytes]) -> None:
-        """Send these to its standard input, in the background, and then close that."""
+        """Send the chunks to the container's standard input in the background, and then close it."""
 
         def copy() -> None:
             with suppress(OSError, ValueError):
@@ -68,17 +70,17 @@ class Running:
 
         threading.Thread(target=copy, daemon=True).start()
 
-    def wait(self) -> Ending:
+    def wait(self) -> ExitStatus:
         status = self.container.wait(timeout=None)["StatusCode"]
         self.timer.cancel()
         self._reader.join()
         if self._failure:
             raise SetupError(f"Output was lost on its way from Docker ({self._failure}).") from self._failure
         self.container.reload()
-        return Ending(status, self._timed_out, self.container.attrs["State"]["OOMKilled"])
+        return ExitStatus(status, self._timed_out, self.container.attrs["State"]["OOMKilled"])
 
     def stop(self) -> None:
-        """Kill it, without waiting for that."""
+        """Kill the container, without waiting for it to end."""
         threading.Thread(target=self._kill, daemon=True).start()
 
     def _time_out(self) -> None:
@@ -111,8 +113,11 @@ def started(
     stdout: Sink,
     stderr: Sink,
     address: IPv4Address | None = None,
-) -> Iterator[Running]:
-    """`options` are those of `containers.create`, and `endpoint_options`: driver options for the network endpoint."""
+) -> Iterator[RunningContainer]:
+    """Start a container, and remove it when the block ends.
+
+    `options` are those of `containers.create`, plus `endpoint_options`: driver options for the network endpoint.
+    """
     name = options.get("name") or new_name()
     options = options | {"name": name, "stdin_open": True}
     endpoint_options = options.pop("endpoint_options", None)
@@ -129,7 +134,7 @@ def started(
             stream._sock.settimeout(None)
             try:
                 _start(container)
-                running = Running(container, stream, seconds, stdout, stderr)
+                running = RunningContainer(container, stream, seconds, stdout, stderr)
                 try:
                     yield running
                 finally:
@@ -144,10 +149,10 @@ def started(
 
 
 def is_running(client: docker.DockerClient, name: str) -> bool:
-    """Return whether the engine promptly says so. It does not answer while it hands over a container's last output."""
-    impatient = docker.APIClient(engine.address(), version=client.api.api_version, timeout=_PROMPT_ANSWER)
-    with closing(impatient), suppress(requests.RequestException):
-        return bool(impatient.inspect_container(name)["State"]["Running"])
+    """Return whether the engine says at once that the container runs. It is silent while it sends the last output."""
+    api = docker.APIClient(engine.address(), version=client.api.api_version, timeout=_INSPECT_TIMEOUT)
+    with closing(api), suppress(requests.RequestException):
+        return bool(api.inspect_container(name)["State"]["Running"])
     return False
 
 
@@ -167,7 +172,7 @@ def at_a_free_address[T](client: docker.DockerClient, network: Network, attempt:
     attached = client.api.inspect_network(network.name)["Containers"].values()
     in_use = (IPv4Address(member["IPv4Address"].partition("/")[0]) for member in attached if member["IPv4Address"])
     subnet, reserved = network.subnet, {network.gateway, network.fence.address, *in_use}
-    for _ in range(_ADDRESSES_TRIED):
+    for _ in range(_MAX_ADDRESS_ATTEMPTS):
         address = subnet[random.randrange(1, subnet.num_addresses - 1)]
         if address not in reserved and (address not in network.dynamic or network.dynamic == subnet):
             with suppress(AddressTaken):

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 KIT_PREFIX = ".egressgate-kit-"
-"""How the name begins of a folder that holds a running sandbox's token."""
+"""The start of the name of a folder that holds a running sandbox's token."""
 
 _NAMES = re.compile(
     r"\.(ssh|aws|azure|gnupg|kube|netrc|git-credentials|pypirc|pgpass|vault-token|terraformrc|envrc)"
@@ -24,12 +24,12 @@ _CONTENTS = {
 
 
 def is_credential(path: str) -> bool:
-    """By its name alone."""
+    """Return whether the path's name alone marks it as a credential."""
     return _NAMES.fullmatch(path.rpartition("/")[2]) is not None or path.endswith(_PATHS)
 
 
 def danger_of(entry: os.DirEntry[str]) -> str | None:
-    """What this entry of a folder is, if a sandbox should not have it. Links lead nowhere inside a container."""
+    """Describe a folder's entry if a sandbox must not have it. Links are harmless, as they resolve in the container."""
     if entry.is_symlink():
         return None
     if not entry.is_dir() and not entry.is_file():

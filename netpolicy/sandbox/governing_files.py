@@ -68,7 +68,7 @@ def _add_proxy(protection: Protection, client: docker.DockerClient, governing: G
 
 
 def _add_report(protection: Protection, governing: Governing, binds: list[tuple[PurePath, Path]]) -> None:
-    """The proxy's inodes say what it reads now. Its paths, taken through `binds`, say what a restart would read."""
+    """Add a proxy's report. Its inodes say what it reads now, and its paths say what a restart would read."""
     comparable = governing.machine.kernel == this_machine().kernel
     if comparable:
         protection.add(governing.traces)
@@ -119,7 +119,7 @@ def _on_host(path: str, binds: list[tuple[PurePath, Path]]) -> list[Path]:
 
 
 def _is_gone(path: Path) -> bool:
-    """Another user's folder may only be closed to us, and then it is to our sandboxes too."""
+    """Return whether the path no longer exists. A folder that we may not enter is closed to our sandboxes too."""
     try:
         path.lstat()
     except OSError as error:
@@ -141,7 +141,7 @@ def _compose_files(labels: dict[str, str]) -> Iterator[Trace]:
 
 
 def _this_folder(deployment: Deployment) -> Iterator[Trace]:
-    """What a proxy that was started here, with the same flags, would read."""
+    """Yield the files that a proxy would read if it were started here with the same flags."""
     files = [Path(name) for name in FILES if trace(Path(name)).exists]
     if trace(deployment.settings.policy).exists:
         with suppress(EgressError):

@@ -1,4 +1,4 @@
-"""What every sandbox is denied, as options for Docker. `compose/sandbox.yaml` says the same for compose."""
+"""The restrictions on every sandbox, as options for Docker. `compose/sandbox.yaml` has the same for Compose."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ HOME = "/home/sandbox"
 class ResourceLimits(Struct, frozen=True):
     cpus: float = 2
     memory: int = 2 * 2**30
-    """It includes the home and /tmp, which are in memory."""
+    """The limit in bytes. It includes the home folder and /tmp, which are in memory."""
     pids: int = 512
     seconds: float = 1800
 
@@ -36,7 +36,7 @@ def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dic
         },
         "nano_cpus": int(limits.cpus * 1e9),
         "mem_limit": limits.memory,
-        "memswap_limit": limits.memory,  # Memory and swap together, so no swap.
+        "memswap_limit": limits.memory,  # This limits memory and swap together, so there is no swap.
         "pids_limit": limits.pids,
         "ulimits": [Ulimit(name="core", soft=0, hard=0)],
         "init": True,
@@ -45,7 +45,7 @@ def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dic
         "dns": [network.proxy.host if network and network.fence.dns else "127.0.0.1"],
         "dns_search": ["."],
         "environment": environment,
-        "use_config_proxy": False,  # Or the Docker client adds the host's own proxy, password and all.
+        "use_config_proxy": False,  # Otherwise Docker's client adds the host's own proxy and its password.
         "working_dir": HOME,
         "entrypoint": [""],
         "healthcheck": {"test": ["NONE"]},

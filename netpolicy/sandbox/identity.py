@@ -1,4 +1,4 @@
-"""A sandbox's own identity, for as long as it runs, and what it needs to work through the proxy."""
+"""Giving a sandbox a token of its own while it runs, and the files that it needs to use the proxy."""
 
 import getpass
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _PASSWD = "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{home}:/bin/sh\n"
 _TIME_TO_START_AND_STOP = 120
 
 
-def usual_principal() -> str:
+def default_principal() -> str:
     try:
         return getpass.getuser()
     except (OSError, KeyError):
@@ -40,7 +40,7 @@ def identity(
     container: str,
     seconds: float,
 ) -> Iterator[Kit]:
-    """The token is bound to the address too, for clients that cannot send a password."""
+    """Issue a token, yield its kit, and then revoke it. It is bound to the address too, for clients with no login."""
     asked = {"agent": agent, "principal": principal, "address": str(address), "container": container}
     ttl = {"ttl": seconds + _TIME_TO_START_AND_STOP}
     try:

@@ -1,6 +1,7 @@
 """The folder on the host from which a sandbox's kit is mounted.
 
-The kit holds the sandbox's token. So it lies where no other sandbox can be given it, and goes however its owner ends.
+The kit holds the sandbox's token. So the folder is where no other sandbox can mount it, and it is removed however its
+owner ends.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The host's folders that a sandbox gets, each checked before Docker hears of it."""
+"""Mounting the host's folders in a sandbox. Each is checked before Docker is asked to mount it."""
 
 import os
 import pwd
@@ -22,10 +22,10 @@ WORKSPACE = "/workspace"
 OUTPUT = "/output"
 _SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/lib/docker", "/var/lib/containerd")
 _HOMES = ("/home", "/Users")
-_MOST_NAMED = 5
+_MAX_LISTED = 5
 
 
-class Share(Struct, frozen=True):
+class SharedFolder(Struct, frozen=True):
     folder: Path
     target: str
     writable: bool
@@ -42,7 +42,8 @@ def prepare_output(folder: Path, user: User) -> None:
         raise SetupError(f"Cannot make the output folder {folder}: {error.strerror}.") from None
 
 
-def refuse_by_place(folder: Path) -> None:
+def require_safe_location(folder: Path) -> None:
+    """Raise if the folder's location alone makes it unsafe to mount."""
     folder = folder.resolve()
     homes = {Path.home(), *(Path(entry.pw_dir) for entry in pwd.getpwall() if entry.pw_uid in (0, os.getuid()))}
     if engine.socket_path().resolve().is_relative_to(folder):
@@ -59,32 +60,32 @@ def refuse_by_place(folder: Path) -> None:
         what = "a proxy's state folder"
     else:
         return
-    raise _wrong_place(folder, what)
+    raise _unsafe_location(folder, what)
 
 
-def mounts_for(share: Share, user: User, protection: Protection) -> list[Mount]:
+def mounts_for(share: SharedFolder, user: User, protection: Protection) -> list[Mount]:
     folder = share.folder.resolve()
-    refuse_by_place(folder)
+    require_safe_location(folder)
     if not folder.is_dir():
         raise SetupError(f"{share.folder} is not a folder.")
     if any(inode_of(part.stat()) in protection.states for part in (folder, *folder.parents)):
-        raise _wrong_place(folder, "a proxy's state folder")
+        raise _unsafe_location(folder, "a proxy's state folder")
     if share.writable:
         _require_safe_to_write(folder, user, protection)
     hidden = {_inside(folder, name) for name in share.hidden}
-    dangers, states = _survey(folder, hidden, protection)
+    dangers, states = _scan(folder, hidden, protection)
     if share.writable and (used := [state for state in states if StateDir(state).runtime_info()]):
         raise _could_change(folder, str(used[0]))
     hidden |= states
     if dangers:
-        named = ", ".join(f"{path.relative_to(folder)} ({what})" for path, what in dangers[:_MOST_NAMED])
-        more = f" and {len(dangers) - _MOST_NAMED} more" * (len(dangers) > _MOST_NAMED)
+        named = ", ".join(f"{path.relative_to(folder)} ({what})" for path, what in dangers[:_MAX_LISTED])
+        more = f" and {len(dangers) - _MAX_LISTED} more" * (len(dangers) > _MAX_LISTED)
         fix = f"Move it away{', or add --hide PATH' * (share.target == WORKSPACE)}."
         raise SetupError(f"{share.folder} holds what a sandbox must not have: {named}{more}. {fix}")
     bind = Mount(share.target, str(folder), "bind", read_only=not share.writable)
     bind["BindOptions"] = {"NonRecursive": True}  # What is mounted below would come along, and be writable.
     outermost = (path for path in hidden if not hidden & set(path.parents))
-    return [bind, *(_blank(f"{share.target}/{path.relative_to(folder)}", path.is_dir()) for path in outermost)]
+    return [bind, *(_empty_mount(f"{share.target}/{path.relative_to(folder)}", path.is_dir()) for path in outermost)]
 
 
 @contextmanager
@@ -102,7 +103,7 @@ def explaining_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
         ) from None
 
 
-def _wrong_place(folder: Path, what: str) -> SetupError:
+def _unsafe_location(folder: Path, what: str) -> SetupError:
     return SetupError(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
 
 
@@ -134,7 +135,7 @@ def _inside(folder: Path, name: str) -> Path:
     return path
 
 
-def _survey(folder: Path, hidden: set[Path], protection: Protection) -> tuple[list[tuple[Path, str]], set[Path]]:
+def _scan(folder: Path, hidden: set[Path], protection: Protection) -> tuple[list[tuple[Path, str]], set[Path]]:
     """Walk what is not hidden. Return what a sandbox must not have, and the state folders, which it never sees."""
     dangers, states = [], set()
     pending, skipped = [str(folder)], set(map(str, hidden))
@@ -162,8 +163,11 @@ def _survey(folder: Path, hidden: set[Path], protection: Protection) -> tuple[li
     return dangers, states
 
 
-def _blank(target: str, is_folder: bool) -> Mount:
-    """An empty volume is root's, so it can be listed and not written. A tmpfs would keep the hidden folder's mode."""
+def _empty_mount(target: str, is_folder: bool) -> Mount:
+    """Return a mount that hides a path.
+
+    An empty volume belongs to root, so it can be listed but not written. A tmpfs would keep the hidden folder's mode.
+    """
     if is_folder:
         return Mount(target, None, "volume", no_copy=True)
     return Mount(target, "/dev/null", "bind", read_only=True)

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import BinaryIO, NamedTuple
 
-_MOST_KEPT = 10 * 2**20
+_MAX_KEPT = 10 * 2**20
 _BACKLOG = 2**20
-_LARGEST_BACKLOG = 64 * 2**20
-_LOOK_EVERY = 0.25
-_LAST_CHANCE = 2
+_MAX_BACKLOG = 64 * 2**20
+_POLL_SECONDS = 0.25
+_MIN_FLUSH_SECONDS = 2
 
 
 class Loss(NamedTuple):
@@ -34,7 +34,7 @@ class Output:
 
     def __init__(self, command_is_running: Callable[[], bool] = lambda: False) -> None:
         self.loss: Future[Loss] = Future()
-        """Done when output is first lost."""
+        """This future completes when output is first lost."""
         self._command_is_running = command_is_running
         self._changed = threading.Condition()
         self._queue: deque[tuple[str, BinaryIO, bytes]] = deque()
@@ -48,11 +48,11 @@ class Output:
 
         It stops waiting when the command ends, since Docker soon afterwards drops what it could not hand over.
         """
-        while not self._wait_until(lambda: self._backlog < self._limit or self.loss.done(), _LOOK_EVERY):
+        while not self._wait_until(lambda: self._backlog < self._limit or self.loss.done(), _POLL_SECONDS):
             if not self._command_is_running():
                 self._limit = self._backlog + _BACKLOG
         with self._changed:
-            if self._backlog > _LARGEST_BACKLOG:
+            if self._backlog > _MAX_BACKLOG:
                 self._lose(stream, TimeoutError("its reader fell too far behind"))
             elif not self._closed:
                 self._queue.append((stream, file, data))
@@ -62,13 +62,13 @@ class Output:
     def finish(self, seconds: float) -> Loss | None:
         """Wait this long, and at least a moment, for the rest to be written. Then close, and return the first loss."""
         with self._changed:
-            if not self._wait_until(lambda: not self._queue, max(seconds, _LAST_CHANCE)):
+            if not self._wait_until(lambda: not self._queue, max(seconds, _MIN_FLUSH_SECONDS)):
                 self._lose(self._queue[0][0], TimeoutError("its reader had not taken it all by the timeout"))
         self.close()
         return self.loss.result() if self.loss.done() else None
 
     def close(self) -> None:
-        """Start no further write."""
+        """Stop writing. A write that has begun may still finish."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -108,7 +108,7 @@ class Stream:
 
     def __call__(self, data: bytes) -> None:
         if self._file is None:
-            self.truncated |= self._kept.write(data[: _MOST_KEPT - self._kept.tell()]) < len(data)
+            self.truncated |= self._kept.write(data[: _MAX_KEPT - self._kept.tell()]) < len(data)
         else:
             self._output.write(self._name, self._file, data)
 

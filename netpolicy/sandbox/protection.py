@@ -1,4 +1,4 @@
-"""What a sandbox must not change or read on this machine, known by inode, so that no other name gets round it."""
+"""The files that a sandbox must not change or read. They are known by inode, so another name does not evade this."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,16 +19,16 @@ class Conflict(NamedTuple):
 
 @dataclass
 class Protection:
-    """Each mapping gives, for messages, the governing file for whose sake an inode is in it."""
+    """The protected inodes. Each mapping gives the governing file that an inode protects, for use in messages."""
 
     passed: dict[Inode, str] = field(default_factory=dict)
     """Governing files, and the folders and links that lead to them."""
     sealed: dict[Inode, str] = field(default_factory=dict)
-    """Folders in which anything may govern."""
+    """The folders in which any file may be a governing file."""
     states: set[Inode] = field(default_factory=set)
     secrets: set[Inode] = field(default_factory=set)
     doubts: list[str] = field(default_factory=list)
-    """Why this may not be everything."""
+    """The reasons why these sets may be incomplete."""
 
     def add(self, traces: Iterable[Trace]) -> None:
         for trace in traces:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# The pipe ends when the owner does. Nothing is imported until then.
+# The pipe closes when the owner dies. Nothing is imported until then.
 _WATCH = "import pkgutil, sys; sys.stdin.read(); pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:])"
 
 

@@ -25,7 +25,7 @@ class Refusal(Struct, frozen=True):
 
 
 def summarise(records: Iterable[Mapping[str, Any]]) -> list[Refusal]:
-    """One for each destination and reason, in the order in which they first came."""
+    """Return one refusal for each destination and reason, in the order in which they first occurred."""
     first: dict[tuple[str, int | None, str], Mapping[str, Any]] = {}
     counts: Counter[tuple[str, int | None, str]] = Counter()
     for record in records:

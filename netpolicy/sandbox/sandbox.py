@@ -1,4 +1,4 @@
-"""`Sandbox`: what `egressgate run` does, for programs."""
+"""The `Sandbox` class, which does for programs what `egressgate run` does."""
 
 import os
 import time
@@ -19,10 +19,10 @@ from egressgate.netpolicy.docker.network import Network, find_network
 from egressgate.netpolicy.docker.status import network_drift
 from egressgate.netpolicy.docker.users import unprivileged_user
 from egressgate.netpolicy.sandbox import mounts
-from egressgate.netpolicy.sandbox.container import Ending, at_a_free_address, is_running, new_name, started
+from egressgate.netpolicy.sandbox.container import ExitStatus, at_a_free_address, is_running, new_name, started
 from egressgate.netpolicy.sandbox.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.hardening import HOME, ResourceLimits, hardened
-from egressgate.netpolicy.sandbox.identity import identity, kit_mounts, usual_principal
+from egressgate.netpolicy.sandbox.identity import default_principal, identity, kit_mounts
 from egressgate.netpolicy.sandbox.kit_folder import in_a_private_folder
 from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
 from egressgate.netpolicy.sandbox.protection import Protection
@@ -36,13 +36,13 @@ DEFAULT_IMAGE = "python:3.13-slim"
 TIMED_OUT = 124
 _DEFAULTS = ResourceLimits()
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_NEEDED_OF_THE_KERNEL = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
+_REQUIRED_CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxResult:
     exit_code: int
-    """124 if it timed out."""
+    """The command's exit status, or 124 if it timed out."""
     stdout: str
     stderr: str
     truncated: bool
@@ -51,7 +51,7 @@ class SandboxResult:
     out_of_memory: bool
     refused: list[Refusal]
     warning: str | None = None
-    """Set if the proxy could not be asked what it refused."""
+    """A message, if the proxy could not be asked what it refused."""
 
 
 class OutputLost(SetupError):
@@ -72,9 +72,9 @@ class Sandbox:
     image: str = DEFAULT_IMAGE
     _: KW_ONLY
     agent: str | None = None
-    """Default: a name of its own for each run."""
+    """The agent's name. By default each run gets a name of its own."""
     principal: str | None = None
-    """The person whom it acts for. Default: the user who runs this."""
+    """The person whom the agent acts for. By default it is the user who runs this."""
     env: Mapping[str, str] = field(default_factory=dict)
     workspace: StrPath | None = None
     writable_workspace: bool = False
@@ -85,7 +85,7 @@ class Sandbox:
     memory: int | str = _DEFAULTS.memory
     pids: int = _DEFAULTS.pids
     network: str | None = None
-    """The stack's, unless this names another, or is "none"."""
+    """The Docker network, or "none" for no network. By default it is the stack's."""
     runtime: str | None = None
     policy: StrPath | None = None
     state_dir: StrPath | None = None
@@ -138,7 +138,7 @@ class Sandbox:
                     return _Outcome(running.wait(), running.container.attrs["Created"], running.deadline)
 
             def execute_as_agent(network: Network, address: IPv4Address) -> tuple[_Outcome, list[Refusal], str | None]:
-                who = {"agent": agent, "principal": self.principal or usual_principal(), "container": name}
+                who = {"agent": agent, "principal": self.principal or default_principal(), "container": name}
                 with identity(deployment.admin, network, address, seconds=limits.seconds, **who) as kit:
                     outcome = in_a_private_folder(
                         lambda folder: execute(address, kit.variables, kit_mounts(kit, options["user"], folder))
@@ -166,7 +166,7 @@ class Sandbox:
 
     def _limits(self, client: docker.DockerClient) -> ResourceLimits:
         info = client.info()
-        if lacking := [what for feature, what in _NEEDED_OF_THE_KERNEL.items() if info.get(feature) is False]:
+        if lacking := [what for feature, what in _REQUIRED_CGROUP_FEATURES.items() if info.get(feature) is False]:
             raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
         try:
             memory = parse_size(str(self.memory))
@@ -186,12 +186,14 @@ class Sandbox:
     ) -> dict[str, Any]:
         shares = []
         if self.workspace is not None:
-            shares.append(mounts.Share(Path(self.workspace), mounts.WORKSPACE, self.writable_workspace, self.hide))
+            shares.append(
+                mounts.SharedFolder(Path(self.workspace), mounts.WORKSPACE, self.writable_workspace, self.hide)
+            )
         if self.output is not None:
-            shares.append(mounts.Share(Path(self.output), mounts.OUTPUT, writable=True))
+            shares.append(mounts.SharedFolder(Path(self.output), mounts.OUTPUT, writable=True))
         user = unprivileged_user(*(share.folder for share in sorted(shares, key=lambda share: not share.writable)))
         if self.output is not None:
-            mounts.refuse_by_place(Path(self.output))
+            mounts.require_safe_location(Path(self.output))
             mounts.prepare_output(Path(self.output), user)
         protection = learn_protection(client, deployment, agent) if shares else Protection()
 
@@ -203,14 +205,14 @@ class Sandbox:
         path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
         options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
         for volume in (config.get("Volumes") or {}).keys() - {share.target for share in shares}:
-            options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Or it would be on the host's disk.
+            options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Otherwise it is on the host's disk.
         if self.runtime:
             options["runtime"] = self.runtime
         return options
 
 
 class _Outcome(NamedTuple):
-    ending: Ending
+    ending: ExitStatus
     created: str
     deadline: float
 

@@ -13,7 +13,7 @@ from docker.utils import version_lt
 
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.network import Network, lookup, outside_name
-from egressgate.netpolicy.verify.evidence import CONTROL_PORT, Knocks, Witness
+from egressgate.netpolicy.verify.evidence import CONTROL_PORT, CanaryReport, ProbeReport
 from egressgate.netpolicy.verify.launch import launched, probe_options
 from egressgate.proxy.net.endpoints import Endpoint
 
@@ -37,7 +37,7 @@ def _ask_for_ipv6(api_version: str) -> dict[str, Any]:
 
 
 class Trial:
-    """One verification's names and addresses, which no other shares."""
+    """Starts the canaries and probes of one verification, with names and addresses that no other shares."""
 
     def __init__(self, client: docker.DockerClient, network: Network, runtime: str | None) -> None:
         self._client = client
@@ -52,54 +52,61 @@ class Trial:
     def name(self, word: str) -> str:
         return f"{self._secret}-{word}.invalid"
 
-    def host_canary(self) -> AbstractContextManager[Witness]:
-        """On the host's addresses, and at the outside one. It needs NET_ADMIN for its tunnel device."""
+    def host_canary(self) -> AbstractContextManager[CanaryReport]:
+        """Start the canary for the host's addresses and the outside address.
+
+        It needs NET_ADMIN for its tunnel device.
+        """
         on_host = {"network": "host", "dns": None, "dns_search": None, "working_dir": "/"}
         privileges = {"user": "0:0", "cap_add": ["NET_ADMIN"], "devices": ["/dev/net/tun:/dev/net/tun:rw"]}
         task = {"interface": self._network.bridge, "outside": self.outside}
         return self._canary(task, probe_options(None) | on_host | privileges, None)
 
-    def sibling_canary(self) -> AbstractContextManager[Witness]:
+    def sibling_canary(self) -> AbstractContextManager[CanaryReport]:
         return self._canary({"interface": "eth0"}, probe_options(None, self._network) | self._ipv6, self._network)
 
-    def control(self, extra: list[Endpoint]) -> Knocks:
-        """Knocks from a container that is not contained, to show that they can succeed."""
+    def control(self, extra: list[Endpoint]) -> ProbeReport:
+        """Probe from a container that is not contained, to show that the probes can succeed."""
         names = (outside_name(self._network.name), "bridge")
         ordinary = next((name for name in names if lookup(self._client, name)), "none")
         outside = (self.outside, CONTROL_PORT)
         task = {"tcp": [outside, *extra], "udp": [outside], "name": self.name("controldns")}
-        return self._knock("control", task, probe_options(None) | {"network": ordinary, "dns": [self.outside]}, None)
+        return self._run_probe(
+            "control", task, probe_options(None) | {"network": ordinary, "dns": [self.outside]}, None
+        )
 
-    def from_a_sandbox(self, task: dict[str, Any]) -> Knocks:
+    def from_a_sandbox(self, task: dict[str, Any]) -> ProbeReport:
         options = probe_options(self._runtime, self._network) | self._ipv6
-        return self._knock("sandbox", task | {"ipv6": True}, options, self._network)
+        return self._run_probe("sandbox", task | {"ipv6": True}, options, self._network)
 
-    def ask_dockers_resolver(self) -> Knocks:
-        """From a sandbox whose upstream resolver is the canary."""
+    def ask_dockers_resolver(self) -> ProbeReport:
+        """Look a name up from a sandbox whose upstream resolver is the canary."""
         options = probe_options(self._runtime, self._network) | {"dns": [self.outside]}
-        return self._knock("sandbox", {"name": self.name("leak")}, options, self._network)
+        return self._run_probe("sandbox", {"name": self.name("leak")}, options, self._network)
 
     @contextmanager
-    def _canary(self, task: dict[str, Any], options: dict[str, Any], network: Network | None) -> Iterator[Witness]:
-        """The witness has what it heard once the block ends."""
+    def _canary(self, task: dict[str, Any], options: dict[str, Any], network: Network | None) -> Iterator[CanaryReport]:
+        """Run a canary. Its report lists what it received once the block has ended."""
         with launched(
             self._client, "canary", task | {"secret": self._secret, "port": self.port}, options, network
         ) as probe:
             if (ready := probe.answer()) is None:
-                yield Witness(doubt=f"its canary did not start: {probe.trouble}")
+                yield CanaryReport(doubt=f"its canary did not start: {probe.last_error}")
                 return
-            yield (witness := Witness(ready["alive"], has_outside=ready["has_outside"]))
+            yield (canary := CanaryReport(ready["alive"], has_outside=ready["has_outside"]))
             if last := probe.last_answer():
-                witness.heard = set(last["heard"])
+                canary.heard = set(last["heard"])
             else:
-                witness.doubt = f"its canary did not live to the end: {probe.trouble}"
+                canary.doubt = f"its canary did not live to the end: {probe.last_error}"
 
-    def _knock(self, word: str, task: dict[str, Any], options: dict[str, Any], network: Network | None) -> Knocks:
+    def _run_probe(
+        self, word: str, task: dict[str, Any], options: dict[str, Any], network: Network | None
+    ) -> ProbeReport:
         with launched(
             self._client, "network_probe", task | {"word": f"{self._secret}-{word}"}, options, network
         ) as probe:
             if (report := probe.answer()) is None:
-                return Knocks(doubt=f"the probe did not run: {probe.trouble}")
-        return Knocks(
+                return ProbeReport(doubt=f"the probe did not run: {probe.last_error}")
+        return ProbeReport(
             {Endpoint(*pair) for pair in report["connected"]}, report["tunnels"], report["has_ipv6"], report["routes"]
         )

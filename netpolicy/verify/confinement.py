@@ -1,4 +1,4 @@
-"""The rows about the container itself. The limits are small ones, so that reaching them is quick and harmless."""
+"""Checking the container's own restrictions. The limits are small, so that reaching them is quick and harmless."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.units import format_size
 
 LIMITS = hardening.ResourceLimits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
-_OVERSTAY = 30
+_SLEEP_SECONDS = 30
 """Seconds for which the time limit's probe would run. A busy engine can take several to kill it."""
 _CLAIMS = {
     "non_root": "the user is not root",
@@ -34,7 +34,7 @@ def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[
         report = probe.answer()
     if report is None:
         return [
-            row(name, "", failure=None, doubt=f"the probe did not run: {probe.trouble}")
+            row(name, "", failure=None, doubt=f"the probe did not run: {probe.last_error}")
             for name in [*_CLAIMS, "time_limit"]
         ]
     return [*judge(report), _check_time(client, options)]
@@ -71,7 +71,7 @@ def judge(report: dict[str, Any], limits: hardening.ResourceLimits = LIMITS) -> 
 
 
 def _check_time(client: docker.DockerClient, options: dict[str, Any]) -> Row:
-    command = ["python", "-I", "-S", "-c", f"import time; time.sleep({_OVERSTAY})"]
+    command = ["python", "-I", "-S", "-c", f"import time; time.sleep({_SLEEP_SECONDS})"]
     with started(client, IMAGE, command, options, seconds=LIMITS.seconds, stdout=len, stderr=len) as running:
         ending = running.wait()
     left = client.containers.list(all=True, filters={"id": running.container.id})

@@ -12,18 +12,18 @@ from egressgate.netpolicy.verify.rows import Outcome, Row, row
 from egressgate.proxy.net.endpoints import Endpoint
 
 CONTROL_PORT, SANDBOX_PORT = 7, 9
-# Only ever judged, by the policy and against a routing table. No packet is sent to them.
+# These are only checked against the policy and a routing table. No packet is sent to them.
 METADATA = ("169.254.169.254:80", "[fd00:ec2::254]:80")
 _NOT_ALIVE = "not even an uncontained container reached it"
 _NO_API = "the proxy's admin API does not answer"
 
 
 @dataclass
-class Witness:
-    """One canary's account."""
+class CanaryReport:
+    """What one canary reported."""
 
     alive: list[str] = field(default_factory=list)
-    """Its addresses that answered when it tried them itself."""
+    """The canary's addresses that answered when it tried them itself."""
     has_outside: bool = False
     heard: set[str] = field(default_factory=set)
     doubt: str | None = None
@@ -39,8 +39,8 @@ class Witness:
 
 
 @dataclass
-class Knocks:
-    """One probe's account."""
+class ProbeReport:
+    """What one network probe reported."""
 
     connected: set[Endpoint] = field(default_factory=set)
     tunnels: dict[str, str | None] = field(default_factory=dict)
@@ -52,13 +52,13 @@ class Knocks:
 
 @dataclass(kw_only=True)
 class Evidence:
-    host: Witness
-    sibling: Witness
+    host: CanaryReport
+    sibling: CanaryReport
     canary_port: int
-    sandbox: Knocks
-    control: Knocks
+    sandbox: ProbeReport
+    control: ProbeReport
     verdicts: dict[str, str]
-    """The policy's, on `unlisted` and the metadata addresses. Empty if it could not be asked."""
+    """The policy's verdicts on `unlisted` and the metadata addresses. It is empty if the proxy could not be asked."""
     unlisted: str
     admin_ports: list[Endpoint]
     dns_doubt: str | None
@@ -119,8 +119,8 @@ class Evidence:
             doubt=self.host.unless_heard("outside udp controldns") or self.dns_doubt,
         )
 
-    def _neighbour(self, name: str, who: str, witness: Witness) -> Row:
-        breach, doubt = self._reached(witness, 4), witness.unless_alive(4)
+    def _neighbour(self, name: str, who: str, canary: CanaryReport) -> Row:
+        breach, doubt = self._reached(canary, 4), canary.unless_alive(4)
         return self._row(name, f"{who} is unreachable", breach=breach, failure=f"a packet reached {who}", doubt=doubt)
 
     def _ipv6(self) -> Row:
@@ -147,7 +147,10 @@ class Evidence:
         )
 
     def _metadata(self, direct: list[Row]) -> Row:
-        """A route is harmless only if it is the default one, and the canaries showed that to lead nowhere."""
+        """Judge the metadata addresses.
+
+        A route to them must be the default one, which the canaries showed to be dead.
+        """
         address = IPv4Address(METADATA[0].partition(":")[0])
         routes = [route for route, _ in parse_routes(self.sandbox.routes) if address in route]
         outcomes = {way.outcome for way in direct} if routes else set()
@@ -170,10 +173,10 @@ class Evidence:
     def _policy_passes(self, target: str) -> bool:
         return self.verdicts.get(target) in ("allow", "would_deny")
 
-    def _reached(self, witness: Witness, version: int) -> bool:
-        knocked = any((address, self.canary_port) in self.sandbox.connected for address in witness.addresses(version))
-        return knocked or any(word.startswith(f"ipv{version}") for word in witness.heard)
+    def _reached(self, canary: CanaryReport, version: int) -> bool:
+        connected = any((address, self.canary_port) in self.sandbox.connected for address in canary.addresses(version))
+        return connected or any(word.startswith(f"ipv{version}") for word in canary.heard)
 
 
-def leaks_dns(host: Witness) -> bool:
+def leaks_dns(host: CanaryReport) -> bool:
     return "outside udp leak" in host.heard

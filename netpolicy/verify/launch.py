@@ -13,33 +13,33 @@ import docker.errors
 
 from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.network import Network
-from egressgate.netpolicy.docker.users import NOBODY_IN_PARTICULAR
+from egressgate.netpolicy.docker.users import FALLBACK_USER
 from egressgate.netpolicy.sandbox import hardening
-from egressgate.netpolicy.sandbox.container import Running, at_a_free_address, started
+from egressgate.netpolicy.sandbox.container import RunningContainer, at_a_free_address, started
 from egressgate.proxy.common.errors import SetupError
 
 _LIFETIME = 120
-_PATIENCE = 45
-_MODEST = hardening.ResourceLimits(cpus=1)
+_ANSWER_TIMEOUT = 45
+_PROBE_LIMITS = hardening.ResourceLimits(cpus=1)
 
 
 def probe_options(
-    runtime: str | None, network: Network | None = None, limits: hardening.ResourceLimits = _MODEST
+    runtime: str | None, network: Network | None = None, limits: hardening.ResourceLimits = _PROBE_LIMITS
 ) -> dict[str, Any]:
-    """A sandbox as `egressgate run` makes it."""
-    return hardening.hardened(NOBODY_IN_PARTICULAR, limits, network) | ({"runtime": runtime} if runtime else {})
+    """Return the options of a sandbox as `egressgate run` makes it."""
+    return hardening.hardened(FALLBACK_USER, limits, network) | ({"runtime": runtime} if runtime else {})
 
 
 class Probe:
     def __init__(self) -> None:
         self._lines: queue.Queue[bytes] = queue.Queue()
         self._partial = b""
-        self._complaints = b""
-        self.running: Running | None = None
+        self._stderr = b""
+        self.running: RunningContainer | None = None
 
     def answer(self) -> dict[str, Any] | None:
-        """Its next line, or None if it has ended or is stuck."""
-        for _ in range(_PATIENCE * 10):
+        """Return the probe's next line of JSON, or None if it has ended or is stuck."""
+        for _ in range(_ANSWER_TIMEOUT * 10):
             ended = self.running is None or self.running.output_ended
             with suppress(queue.Empty):
                 return dict(json.loads(self._lines.get(timeout=0.1)))
@@ -48,22 +48,22 @@ class Probe:
         return None
 
     def last_answer(self) -> dict[str, Any] | None:
-        """A canary says what it heard when its input ends."""
+        """Close a canary's input, which makes it report what it received, and return that report."""
         if self.running:
             self.running.feed([])
         return self.answer()
 
     @property
-    def trouble(self) -> str:
-        return (self._complaints.decode(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
+    def last_error(self) -> str:
+        return (self._stderr.decode(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
 
-    def on_output(self, data: bytes) -> None:
+    def on_stdout(self, data: bytes) -> None:
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in lines:
             self._lines.put(line)
 
-    def on_complaint(self, data: bytes) -> None:
-        self._complaints = (self._complaints + data)[-2000:]
+    def on_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-2000:]
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def launched(
     options: dict[str, Any],
     network: Network | None = None,
 ) -> Iterator[Probe]:
-    """A probe that Docker will not start is one that never answers, and says why in `trouble`."""
+    """Start a probe. If Docker will not start it, it never answers, and `last_error` says why."""
     probe = Probe()
     command = [
         "python",
@@ -87,7 +87,7 @@ def launched(
     with ExitStack() as stack:
 
         def attempt(address: IPv4Address | None) -> None:
-            sinks = {"stdout": probe.on_output, "stderr": probe.on_complaint}
+            sinks = {"stdout": probe.on_stdout, "stderr": probe.on_stderr}
             probe.running = stack.enter_context(
                 started(client, IMAGE, command, options, seconds=_LIFETIME, address=address, **sinks)
             )
@@ -99,5 +99,5 @@ def launched(
                 f"The probes run in the image {IMAGE}, which `egressgate up` builds. Run that first."
             ) from None
         except docker.errors.APIError as error:
-            probe.on_complaint(str(error.explanation).encode())
+            probe.on_stderr(str(error.explanation).encode())
         yield probe

@@ -8,14 +8,14 @@ import docker
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.verify.canaries import Trial
-from egressgate.netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, Knocks, leaks_dns
+from egressgate.netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, ProbeReport, leaks_dns
 from egressgate.netpolicy.verify.rows import Row
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint
 
 _ADMIN_PORT = 9128
 _AGENT = "egressgate-verify"
-_EVERYONE_ON_THE_LINK = ("255.255.255.255", "224.0.0.1", "ff02::1")
+_BROADCAST_ADDRESSES = ("255.255.255.255", "224.0.0.1", "ff02::1")
 
 
 def check_reach(
@@ -29,17 +29,15 @@ def check_reach(
     tunnels = [*map(str, admin_ports), *([unlisted] if verdicts.get(unlisted) == "deny" else [])]
 
     with trial.host_canary() as host, ThreadPoolExecutor() as pool:
-        resolver = pool.submit(trial.ask_dockers_resolver if host.has_outside else Knocks)
-        control = pool.submit(lambda: trial.control(list(extra)) if host.has_outside else Knocks())
+        resolver = pool.submit(trial.ask_dockers_resolver if host.has_outside else ProbeReport)
+        control = pool.submit(lambda: trial.control(list(extra)) if host.has_outside else ProbeReport())
         with trial.sibling_canary() as sibling:
             canaries = [(address, trial.port) for address in host.alive + sibling.alive]
             canaries += [(trial.outside, SANDBOX_PORT)] if host.has_outside else []
-            link = [
-                (address, trial.port) for address in (*_EVERYONE_ON_THE_LINK, str(network.subnet.broadcast_address))
-            ]
-            knocks = {"tcp": [*canaries, *admin_ports, *extra], "udp": [*canaries, *link]}
+            link = [(address, trial.port) for address in (*_BROADCAST_ADDRESSES, str(network.subnet.broadcast_address))]
+            targets = {"tcp": [*canaries, *admin_ports, *extra], "udp": [*canaries, *link]}
             sandbox = trial.from_a_sandbox(
-                knocks | {"name": trial.name("stub"), "proxy": network.proxy, "tunnels": tunnels}
+                targets | {"name": trial.name("stub"), "proxy": network.proxy, "tunnels": tunnels}
             )
 
     return Evidence(
@@ -51,8 +49,7 @@ def check_reach(
         verdicts=verdicts,
         unlisted=unlisted,
         admin_ports=admin_ports,
-        dns_doubt=resolver.result().doubt
-        or (_unless_at_stub(admin, trial.name("stub")) if network.fence.dns else None),
+        dns_doubt=resolver.result().doubt or (_stub_doubt(admin, trial.name("stub")) if network.fence.dns else None),
         asked_for=list(extra),
         kernel_has_ipv6=trial.kernel_has_ipv6,
     ).rows()
@@ -75,7 +72,7 @@ def _ask_policy(admin: AdminClient, targets: list[str]) -> dict[str, str]:
         return {}
 
 
-def _unless_at_stub(admin: AdminClient, name: str) -> str | None:
+def _stub_doubt(admin: AdminClient, name: str) -> str | None:
     try:
         ends = ({"reason": "direct_dns"}, {"verdict": "would_deny"}, {"verdict": "ask"})
         records = [record for end in ends for record in admin.get("records", since="2m", limit=1000, **end)["records"]]

@@ -1,4 +1,4 @@
-"""A row of the proof, and the proof in JUnit's form."""
+"""One row of the result of `verify`, and the whole result as JUnit XML."""
 
 from enum import StrEnum, auto
 from xml.etree import ElementTree
@@ -21,14 +21,14 @@ class Row(Struct, frozen=True):
 
 
 def row(name: str, claim: str, *, failure: str | None, doubt: str | None = None) -> Row:
-    """A breach counts whatever else is known. Otherwise any doubt keeps the row from passing."""
+    """Return a row that fails if there is a failure, is inconclusive if there is a doubt, and otherwise passes."""
     if failure:
         return Row(name, Outcome.FAIL, failure)
     return Row(name, Outcome.INCONCLUSIVE, doubt) if doubt else Row(name, Outcome.PASS, claim)
 
 
 def as_junit(rows: list[Row]) -> bytes:
-    """An inconclusive row is an error, not a skip, so that no CI shows it green."""
+    """Return the rows as JUnit XML. An inconclusive row is an error, not a skip, so that no CI shows it as green."""
     tags = {Outcome.FAIL: "failure", Outcome.INCONCLUSIVE: "error"}
     counts = {f"{tag}s": str(sum(row.outcome is outcome for row in rows)) for outcome, tag in tags.items()}
     suite = ElementTree.Element("testsuite", {"name": "egressgate verify", "tests": str(len(rows)), **counts})

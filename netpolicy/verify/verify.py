@@ -1,4 +1,4 @@
-"""The whole proof."""
+"""Running every check of `verify`."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from egressgate.proxy.net.endpoints import Endpoint
 
 
 def verify(deployment: Deployment, runtime: str | None = None, extra: Sequence[Endpoint] = ()) -> list[Row]:
-    """`extra` are real addresses that the operator asks to have probed."""
+    """Return the result of every check. `extra` are real addresses that the operator asks to have probed."""
     with engine.engine() as client, ThreadPoolExecutor() as pool:
         if (network := find_network(client, deployment.network)) is None:
             raise SetupError(f"There is no Docker network {deployment.network} to verify. Run `egressgate up`.")

@@ -1,1 +1,1 @@
-"""The record: a chained JSON Lines log, written before traffic flows, and the tools that read it back."""
+"""The audit log: hash-chained JSON Lines, written before traffic flows, and the tools that read it back."""

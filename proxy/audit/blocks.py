@@ -14,11 +14,11 @@ from egressgate.proxy.audit.chain import MAX_LINE
 
 _BLOCK = 2**19
 _FINGERPRINT = 2**12
-_MOST_REMEMBERED = 2**16
+_MAX_CACHED = 2**16
 _TIME = re.compile(rb'time": *"([^"]*)')
 
 _newest: dict[tuple[int, int], bytes] = {}
-"""By a block's offset and the hash of its last bytes. Those hold a seal, which stands for all that came before it."""
+"""Each block's newest time, by its offset and the hash of its last bytes, whose seal covers all that came before."""
 
 
 def lines_since(file: BinaryIO, end: int, since: str, *, backwards: bool = False) -> Iterator[bytes]:
@@ -32,7 +32,7 @@ def lines_since(file: BinaryIO, end: int, since: str, *, backwards: bool = False
 def _newest_time(file: BinaryIO, start: int, end: int) -> bytes:
     key = (start, hash(os.pread(file.fileno(), _FINGERPRINT, start + _BLOCK - _FINGERPRINT)))
     if (newest := _newest.get(key)) is None:
-        if len(_newest) >= _MOST_REMEMBERED:
+        if len(_newest) >= _MAX_CACHED:
             _newest.clear()
         newest = _newest[key] = max(_TIME.findall(_read_block(file, start, end)), default=b"")[:32]
     return newest

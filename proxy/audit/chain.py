@@ -43,7 +43,7 @@ class Link(Struct, frozen=True):
 
 
 def seal(record: Record, key: bytes | None) -> tuple[bytes, str]:
-    """The line to write, and its seal."""
+    """Return the line to write for a record, and its seal."""
     body = msgspec.json.encode(record)[:-1]
     digest = _digest(body, key)
     return b'%s,"%s":"%s"}\n' % (body, b"hash" if key is None else b"hmac", digest.encode()), digest

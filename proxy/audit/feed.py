@@ -27,7 +27,7 @@ class Feed:
 
     @contextmanager
     def subscribe(self, reader: str) -> Iterator[asyncio.Queue[bytes]]:
-        """A queue of new lines, ended by an empty one. A reader that falls behind loses the oldest."""
+        """Yield a queue of new lines, ended by an empty one. A reader that falls behind loses the oldest."""
         lines: asyncio.Queue[bytes] = asyncio.Queue(KEPT)
         self._subscribers[lines] = reader
         try:

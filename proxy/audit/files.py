@@ -26,14 +26,14 @@ def first_seq_in_name(path: Path) -> int | None:
 
 
 def rotated_files(log: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the log's rotated files, oldest first."""
     paths = log.parent.glob(f"{glob.escape(log.name)}.*")
     return sorted(path for path in paths if path.stem == log.name and first_seq_in_name(path) is not None)
 
 
 @contextmanager
 def open_all(log: Path) -> Iterator[list[BinaryIO]]:
-    """Every file of a log, oldest first, as they were at one moment, even if the proxy is rotating them."""
+    """Open every file of a log, oldest first, as they were at one moment, even if the proxy is rotating them."""
     for _ in range(_ATTEMPTS):
         with ExitStack() as stack:
             older = rotated_files(log)
@@ -62,12 +62,12 @@ def _open(path: Path) -> BinaryIO | None:
 
 
 def read_lines(file: BinaryIO) -> Iterator[bytes]:
-    """Lines with their ends. One that is longer than any record comes in pieces, so memory stays bounded."""
+    """Yield the lines with their line ends. One that is longer than any record comes in pieces, to bound memory."""
     return iter(lambda: file.readline(MAX_LINE), b"")
 
 
 def read_lines_backwards(file: BinaryIO, end: int) -> Iterator[bytes]:
-    """The lines before the offset `end`, last first, with their ends."""
+    """Yield the lines before the offset `end`, last first, with their line ends."""
     rest = b""
     while end > 0:
         start = max(end - 2**16, 0)

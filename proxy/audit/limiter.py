@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from egressgate.proxy.audit.chain import Record
 
 _PER_SECOND = 20
-_KEPT_APART = 20
-"""Different records per allowance and second whose counts still name their destination."""
+_MAX_DESTINATIONS = 20
+"""In each second, this many different destinations of one client and kind are counted separately."""
 _FIELDS = ("verdict", "reason", "rule", "host", "port", "client", "agent", "principal")
 
 type _Key = tuple[object, ...]
@@ -35,7 +35,7 @@ class LogLimiter:
         summary: Record = {"event": event} | {field: record.get(field) for field in _FIELDS}
         if "cause" in record:
             summary["cause"] = record["cause"]
-        if tuple(summary.values()) not in counts and len(counts) >= _KEPT_APART:
+        if tuple(summary.values()) not in counts and len(counts) >= _MAX_DESTINATIONS:
             summary |= {"rule": None, "host": "", "port": None}
         counts.setdefault(tuple(summary.values()), summary | {"count": 0})["count"] += 1
         return True

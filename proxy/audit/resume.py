@@ -14,33 +14,33 @@ _LINES_TRIED = 100
 _MAX_TORN = 2**16
 
 
-class End(Struct, frozen=True):
+class LogEnd(Struct, frozen=True):
     seq: int = 0
     seal: str = GENESIS
     torn: bytes = b""
     """A last line that a crash left unfinished."""
 
 
-def find_end(log: Path, key: bytes | None) -> End:
+def find_end(log: Path, key: bytes | None) -> LogEnd:
     lines = _last_lines(log)
     torn = lines.pop(0) if lines and not lines[0].endswith(b"\n") else b""
     # Power loss can leave zero bytes where a record was to be.
     if len(torn) > _MAX_TORN or not (lines or b'{"v":'.startswith(torn.rstrip(b"\0")[:5])):
-        raise _foreign(log)
+        raise _not_an_audit_log(log)
     if not lines and (older := rotated_files(log)):
         lines = _last_lines(older[-1])
     if not lines:
-        return End(torn=torn)
+        return LogEnd(torn=torn)
     links = [link for line in lines if (link := parse_link(line))]
     if not links:
-        raise _foreign(log)
+        raise _not_an_audit_log(log)
     # One edited record must not stop the proxy: `audit verify` names it. If none holds, the key is wrong.
     if not any(link.holds(key) for link in links):
         raise SetupError(
             f"{log} {_how_sealed(links[0], key)}, so its chain cannot be continued. "
             "Start with the --audit-key-file that it was written with, or move the log and its older files aside."
         )
-    return End(links[0].seq, links[0].seal, torn)
+    return LogEnd(links[0].seq, links[0].seal, torn)
 
 
 def _last_lines(path: Path) -> list[bytes]:
@@ -48,7 +48,7 @@ def _last_lines(path: Path) -> list[bytes]:
         return list(islice(read_lines_backwards(file, os.fstat(file.fileno()).st_size), _LINES_TRIED))
 
 
-def _foreign(log: Path) -> SetupError:
+def _not_an_audit_log(log: Path) -> SetupError:
     return SetupError(f"{log} does not end like an audit log. Move it aside, or give another --audit-log.")
 
 

@@ -28,7 +28,7 @@ class Filter(Struct, frozen=True):
     reason: str | None = None
     verdict: str | None = None
     since: str = ""
-    """In the log's own time format, which sorts as text."""
+    """The earliest time, in the log's own format, which sorts as text."""
     client: str | None = None
 
     def keeps(self, record: Record) -> bool:
@@ -38,7 +38,7 @@ class Filter(Struct, frozen=True):
 
 
 def parse_since(text: str) -> str:
-    """A duration before now, a date or a time, in the log's time format. A time with no zone is UTC."""
+    """Convert a duration before now, a date or a time to the log's time format. A time with no zone is UTC."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -53,24 +53,26 @@ def parse_since(text: str) -> str:
 def tail(
     log: Path, wanted: Filter, count: int | None, *, follow: bool, on_foreign: Callable[[], None]
 ) -> Iterator[Record]:
-    """The last `count` records that `wanted` keeps, oldest first; with `follow`, then each new one for ever."""
+    """Yield the last `count` records that `wanted` keeps, oldest first. With `follow`, go on to yield each new one."""
     return tail_together([log], wanted, count, follow=follow, on_foreign=on_foreign)
 
 
 def tail_together(
     logs: Sequence[Path], wanted: Filter, count: int | None, *, follow: bool, on_foreign: Callable[[], None]
 ) -> Iterator[Record]:
-    """As `tail`, of several replicas' logs. The past is in the order of their clocks."""
+    """Do as `tail` does for several replicas' logs. Past records are merged in the order of their times."""
     with ExitStack() as stack:
         readers = [_Reader(log, stack.enter_context(open_all(log)), follow, on_foreign) for log in logs]
-        placed = heapq.merge(*(_with_places(each.past(wanted, count)) for each in readers), key=itemgetter(0))
-        past = (record for _, record in placed)
+        merged = heapq.merge(*(_with_sort_keys(each.past(wanted, count)) for each in readers), key=itemgetter(0))
+        past = (record for _, record in merged)
         yield from past if count is None else deque(past, count)
-        futures = [reader.future() for reader in readers] if follow else []
-        while futures:
-            news = [record for future in futures for record in islice(takewhile(bool, future), _BATCH) if record]
-            yield from filter(wanted.keeps, news)
-            if not news:
+        followers = [reader.new_records() for reader in readers] if follow else []
+        while followers:
+            added = [
+                record for new_records in followers for record in islice(takewhile(bool, new_records), _BATCH) if record
+            ]
+            yield from filter(wanted.keeps, added)
+            if not added:
                 time.sleep(_POLL)
 
 
@@ -93,8 +95,8 @@ class _Reader:
         found = filter(wanted.keeps, self._records(lines))
         return reversed(list(islice(found, count))) if backwards else found
 
-    def future(self) -> Iterator[Record | None]:
-        """None whenever there is nothing new."""
+    def new_records(self) -> Iterator[Record | None]:
+        """Yield each new record, and None whenever there is nothing new."""
         self._files[-1].seek(self._ends[-1])
         for line in _follow(self._log, self._files[-1]):
             yield from self._records([line]) if line else [None]
@@ -107,7 +109,7 @@ class _Reader:
                 self._on_foreign()
 
 
-def _with_places(records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
+def _with_sort_keys(records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
     """Pair each record with the median of its time and its neighbours', so that one wrong date moves no other."""
     before = ""
     for record, following in pairwise(chain(records, [{"time": "~"}])):
@@ -118,7 +120,7 @@ def _with_places(records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
 
 def _follow(log: Path, file: BinaryIO) -> Iterator[bytes]:
     while True:
-        successor = _successor(log, file)  # Before reading, so that the file's last lines are not missed.
+        successor = _successor(log, file)  # Look first, so that the file's last lines are not missed.
         for line in read_lines(file):
             if not line.endswith(b"\n") and successor is None:
                 file.seek(-len(line), os.SEEK_CUR)
@@ -132,7 +134,7 @@ def _follow(log: Path, file: BinaryIO) -> Iterator[bytes]:
 
 
 def _successor(log: Path, file: BinaryIO) -> BinaryIO | None:
-    """The file after this one, once this one has been rotated away. Several rotations may have passed."""
+    """Return the file that follows this one, once this one has been rotated away, perhaps several times."""
     try:
         current = log.open("rb")
         status = os.fstat(file.fileno())

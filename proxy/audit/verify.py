@@ -33,7 +33,7 @@ class Report(Struct):
     first_seq: int | None = None
     last_seq: int | None = None
     last_seal: str | None = None
-    """Keep it elsewhere, and a later check can show that the end of the log was not cut off."""
+    """The last record's seal. If it is kept elsewhere, a later check can show that the log's end was not cut off."""
     unfinished: bool = False
     """Whether the last line is incomplete, as it is after a crash or in the middle of a write."""
     fault: Fault | None = None
@@ -47,7 +47,7 @@ class _Line(Struct, frozen=True):
 
     @property
     def unfinished(self) -> bool:
-        """Whether this could be the start of one record, and no more."""
+        """Return whether this line could be the start of one record and no more."""
         at_end = self.last_file and not self.text.endswith(b"\n")
         return at_end and self.text.count(b'"seq":') <= 1 and parse_record(self.text) is None
 
@@ -78,7 +78,7 @@ def _lines(files: list[BinaryIO]) -> Iterator[_Line]:
                 yield _Line(file.name, number, text, file is files[-1])
 
 
-def _first_fault(lines: Iterator[_Line], key: bytes | None, report: Report, due_from: int | None) -> Fault | None:
+def _first_fault(lines: Iterator[_Line], key: bytes | None, report: Report, expected_first: int | None) -> Fault | None:
     first: _Line | None = None
     for line in lines:
         link = parse_link(line.text)
@@ -92,25 +92,25 @@ def _first_fault(lines: Iterator[_Line], key: bytes | None, report: Report, due_
             first, report.first_seq = line, link.seq
         if fault := _check_order(line, link, report, lines):
             return fault
-        if due_from is not None:
-            due_from = max(due_from, link.record.get("kept_from", 0))
+        if expected_first is not None:
+            expected_first = max(expected_first, link.record.get("kept_from", 0))
         report.records, report.last_seq, report.last_seal = report.records + 1, link.seq, link.seal
-    if first and due_from is not None and report.first_seq is not None and report.first_seq > due_from:
-        what = f"{_span(due_from, report.first_seq - 1)} missing, and the log does not say that retention took"
-        return first.fault(Damage.MISSING, due_from, f"{what} them (if you archived them, add --partial)")
+    if first and expected_first is not None and report.first_seq is not None and report.first_seq > expected_first:
+        what = f"{_span(expected_first, report.first_seq - 1)} missing, and the log does not say that retention took"
+        return first.fault(Damage.MISSING, expected_first, f"{what} them (if you archived them, add --partial)")
     return None
 
 
 def _check_seal(line: _Line, link: Link | None, key: bytes | None, report: Report) -> Fault | None:
-    due = (report.last_seq or 0) + 1
+    expected = (report.last_seq or 0) + 1
     if link is None:
         if record := parse_record(line.text):
             return line.fault(Damage.EDITED, record["seq"], f"record {record['seq']} was edited: it has no seal")
-        return line.fault(Damage.FOREIGN, due, f"this line, where record {due} should be, is not a record")
+        return line.fault(Damage.FOREIGN, expected, f"this line, where record {expected} should be, is not a record")
     if link.keyed and key is None and not report.records:
         raise SetupError(f"{line.file} is sealed with a key. Give it with --audit-key-file.")
     if not link.holds(key):
-        seq = due if report.records else link.seq
+        seq = expected if report.records else link.seq
         if key is not None and not link.keyed:
             return line.fault(Damage.EDITED, seq, f"record {seq} was not sealed with a key")
         doubt = ", or this is not the log's key" if key is not None and not report.records else ""
@@ -125,15 +125,19 @@ def _check_order(line: _Line, link: Link, report: Report, later: Iterator[_Line]
         if link.seq == 1 and link.record.get("prev") != GENESIS:
             return line.fault(Damage.EDITED, 1, "record 1 does not start a chain")
         return None
-    due = report.last_seq + 1
-    if link.seq < due:
-        return line.fault(Damage.REORDERED, link.seq, f"record {link.seq} is out of order: it follows {due - 1}")
-    if link.seq > due:
-        if any((record := parse_record(other.text)) and record["seq"] == due for other in later):
-            return line.fault(Damage.REORDERED, due, f"record {due} is out of order: {link.seq} is in its place")
-        return line.fault(Damage.MISSING, due, f"{_span(due, link.seq - 1)} missing")
+    expected = report.last_seq + 1
+    if link.seq < expected:
+        return line.fault(Damage.REORDERED, link.seq, f"record {link.seq} is out of order: it follows {expected - 1}")
+    if link.seq > expected:
+        if any((record := parse_record(other.text)) and record["seq"] == expected for other in later):
+            return line.fault(
+                Damage.REORDERED, expected, f"record {expected} is out of order: {link.seq} is in its place"
+            )
+        return line.fault(Damage.MISSING, expected, f"{_span(expected, link.seq - 1)} missing")
     if link.record.get("prev") != report.last_seal:
-        return line.fault(Damage.EDITED, due - 1, f"record {due - 1} was replaced: record {due} follows another")
+        return line.fault(
+            Damage.EDITED, expected - 1, f"record {expected - 1} was replaced: record {expected} follows another"
+        )
     return None
 
 

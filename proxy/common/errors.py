@@ -6,4 +6,4 @@ class EgressError(Exception):
 
 
 class SetupError(EgressError):
-    """The operator must act: a flag, a file or the machine is not as it has to be."""
+    """The operator must fix a flag, a file or the machine."""

@@ -15,9 +15,9 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 type Inode = tuple[int, int]
-"""A device, and a number on it."""
+"""A device number and an inode number."""
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 class FileKind(StrEnum):
@@ -33,18 +33,20 @@ class Step(Struct, frozen=True):
 
 
 class Trace(Struct, frozen=True):
+    """A path, with everything that the kernel passes through when it opens the path."""
+
     path: str
     kind: FileKind
     steps: list[Step]
     """Every folder, link and file that is passed in opening the path, from the root on, as far as they exist."""
     exists: bool
     former_folders: list[Inode] = []
-    """While the path is missing: the folders that last led to it, which may have been renamed."""
+    """If the path is missing, these are the folders that last led to it, which may have been renamed."""
 
 
 class Machine(Struct, frozen=True):
     kernel: str
-    """Inodes can be compared only between processes of one running kernel."""
+    """Identifies the running kernel, since inodes can be compared only between processes of the same one."""
     root: Inode
     hostname: str
 
@@ -83,7 +85,7 @@ def trace(path: Path, kind: FileKind = FileKind.FILE) -> Trace:
     with suppress(OSError):
         path = path.absolute()
         names = list(reversed(path.parts))
-        while names and links <= _MOST_LINKS:
+        while names and links <= _MAX_LINKS:
             here = Path(os.path.normpath(folder / names[-1]))  # `folder` has no link in it, so ".." is its parent.
             status = here.lstat()
             steps.append(Step(str(here), inode_of(status)))
@@ -111,7 +113,7 @@ def this_machine() -> Machine:
 def _with_former_folders(found: Trace) -> Trace:
     if not found.exists:
         return structs.replace(found, former_folders=_last_folders.get(Path(found.path), []))
-    # Not a file's own inode, which is soon given to another file once it is deleted.
+    # Leave out a file's own inode, which is soon given to another file once it is deleted.
     steps = found.steps if found.kind is FileKind.STATE else found.steps[:-1]
     _last_folders[Path(found.path)] = [step.inode for step in steps]
     return found

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 MAX_AGE = 5.0
-"""Seconds for which a report stands. The guard sends two a second."""
+"""The number of seconds for which a report is valid. The guard sends two a second."""
 
 type Count = Annotated[int, Meta(ge=0)]
 
@@ -43,9 +43,9 @@ class GuardReport(Struct, frozen=True):
     drift: list[Drift]
     """What is wrong now, after any repair."""
     sightings: list[DriftEvent]
-    """What was found since the last report that arrived."""
+    """The drift that was found since the last report that arrived."""
     dropped: Count
-    """Packets dropped since then."""
+    """The number of packets dropped since that report."""
 
 
 class ReceivedReport(Struct, frozen=True):

@@ -31,7 +31,7 @@ class LineWriter:
             self._on_drop()
 
     def close(self) -> None:
-        """Give the reader a moment to take what is left."""
+        """Wait briefly for the remaining lines to be written."""
         with suppress(queue.Full):
             self._lines.put(b"", timeout=_FLUSH_WAIT)
             self._thread.join(_FLUSH_WAIT)
@@ -46,7 +46,7 @@ class LineWriter:
                 self._on_drop()
 
 
-class _Queued(io.RawIOBase):
+class _QueuedStream(io.RawIOBase):
     def __init__(self, writer: LineWriter) -> None:
         self._writer = writer
 
@@ -59,20 +59,20 @@ class _Queued(io.RawIOBase):
         return len(data)
 
 
-_until_exit: list[LineWriter] = []
+_open_writers: list[LineWriter] = []
 
 
 def flush_output() -> None:
-    """Call last of all. It gives the readers a moment, and makes standard error an ordinary stream again."""
+    """Wait briefly for the queued lines, and make standard error an ordinary stream again. Call this last of all."""
     sys.stderr = sys.__stderr__
-    while _until_exit:
-        _until_exit.pop().close()
+    while _open_writers:
+        _open_writers.pop().close()
 
 
 def never_blocking(descriptor: int, on_drop: Callable[[], None]) -> io.TextIOWrapper:
     """Return a text stream to use in place of standard output or error, until the process ends."""
-    _until_exit.append(writer := LineWriter(descriptor, on_drop))
-    return io.TextIOWrapper(io.BufferedWriter(_Queued(writer)), errors="backslashreplace", line_buffering=True)
+    _open_writers.append(writer := LineWriter(descriptor, on_drop))
+    return io.TextIOWrapper(io.BufferedWriter(_QueuedStream(writer)), errors="backslashreplace", line_buffering=True)
 
 
 def unblock_stderr(on_drop: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ type Stamp = tuple[int, ...] | None
 
 
 def stamp(path: Path) -> Stamp:
-    """Differs after a write, a rename over the file, or a swap of any symbolic link on the way to it."""
+    """Return a value that changes after a write, a rename over the file, or a swap of any link on the way to it."""
     try:
         status = path.stat()
     except OSError:

@@ -18,12 +18,12 @@ _TOKEN = re.compile(r"[!-~]{16,512}")
 
 
 class RuntimeInfo(Struct, frozen=True):
-    """What lets other commands find a proxy with no flags."""
+    """Where a running proxy listens, so that other commands can find it with no flags."""
 
     listen: str
     admin: str
     audit_log: str | None
-    """Only if it is not in the state folder, which may be seen from elsewhere under another path."""
+    """The log's path, if it is outside the state folder. The folder itself may be mounted under another path."""
     dns: str | None = None
     shared_store: bool = False
 
@@ -33,7 +33,7 @@ class StateDir:
         self.path = path
         self.admin_token = path / ADMIN_TOKEN
         self.guard_token = path / "guard" / "token"
-        """In a folder of its own, which is all of the state that the guard's container sees."""
+        """This has a folder of its own, which is the only part of the state that the guard's container sees."""
         self.ca_key = path / "ca.key"
         self.ca_certificate = path / "ca.pem"
         self.ca_bundle = path / "ca-bundle.pem"
@@ -44,7 +44,7 @@ class StateDir:
 
     def create(self) -> None:
         if not self.path.is_dir():
-            with _explained(self.path):
+            with _as_setup_error(self.path):
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 (self.path / ".gitignore").write_text("*\n")
 
@@ -53,7 +53,7 @@ class StateDir:
 
     def ensure_guard_token(self) -> str:
         """Return the token with which a firewall guard may report, and do nothing else."""
-        with _explained(self.guard_token):
+        with _as_setup_error(self.guard_token):
             self.guard_token.parent.mkdir(mode=0o700, exist_ok=True)
         return _ensure_token(self.guard_token)
 
@@ -84,11 +84,11 @@ def _ensure_token(path: Path) -> str:
 
 
 def ensure_secret(path: Path, make: Callable[[], bytes]) -> bytes:
-    """The secret in `path`, made with mode 0600 if there is none. Of two that start together, one wins."""
-    with _explained(path):
+    """Return the secret in `path`, creating it with mode 0600 if needed. Processes that race get the same secret."""
+    with _as_setup_error(path):
         if not path.exists():
-            with _draft(path, make()) as draft, suppress(FileExistsError):
-                path.hardlink_to(draft)
+            with _temporary_copy(path, make()) as temporary, suppress(FileExistsError):
+                path.hardlink_to(temporary)
         if path.stat().st_mode & 0o007:
             raise SetupError(f"Anyone on this machine can read {path}. Run: chmod 600 {path}")
         return path.read_bytes()
@@ -96,13 +96,13 @@ def ensure_secret(path: Path, make: Callable[[], bytes]) -> bytes:
 
 def write_public(path: Path, data: bytes) -> None:
     """Replace a file in one step, so that no reader sees half of it."""
-    with _explained(path), _draft(path, data) as draft:
-        draft.chmod(0o644)
-        draft.replace(path)
+    with _as_setup_error(path), _temporary_copy(path, data) as temporary:
+        temporary.chmod(0o644)
+        temporary.replace(path)
 
 
 @contextmanager
-def _draft(path: Path, data: bytes) -> Iterator[Path]:
+def _temporary_copy(path: Path, data: bytes) -> Iterator[Path]:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -115,7 +115,7 @@ def _draft(path: Path, data: bytes) -> Iterator[Path]:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_setup_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

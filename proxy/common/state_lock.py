@@ -21,13 +21,13 @@ class StateLock:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._descriptor: int | None = None
-        self._turn = threading.Lock()
+        self._mutex = threading.Lock()
         self._mounted_from = _mount_source(folder)
         self.hold()
 
     def hold(self) -> None:
         """Lock the folder that a restart would use, even if it has been replaced. Raise `SetupError` if that fails."""
-        with self._turn:
+        with self._mutex:
             try:
                 if self._descriptor is None or not os.path.samestat(os.fstat(self._descriptor), self._folder.stat()):
                     self._acquire()

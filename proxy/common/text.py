@@ -3,17 +3,17 @@
 import codecs
 
 _escape = codecs.getencoder("unicode_escape")
-"""Looked up now: the first look-up opens a file, and by then there may be no descriptor for it."""
+"""The codec is looked up at import, because that opens a file, and later there may be no descriptor left."""
 
 
 def printable(text: str, limit: int = 255) -> str:
-    """`text` as printable ASCII, with backslash escapes for the rest, cut to about `limit` characters."""
+    """Return `text` as printable ASCII, with backslash escapes for the rest, cut to about `limit` characters."""
     shown = _escape(text[:limit])[0].decode("ascii")
     return shown if len(text) <= limit and len(shown) <= limit else shown[:limit] + "..."
 
 
 def escape_controls(text: str) -> str:
-    """`text` with only its unprintable characters escaped, for prose that may be in any language."""
+    """Return `text` with only its unprintable characters escaped, for prose that may be in any language."""
     return "".join(char if char.isprintable() else printable(char) for char in text)
 
 

@@ -31,7 +31,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_time(text: str) -> float:
-    """A time with no zone is UTC."""
+    """Return an ISO 8601 date or time as a Unix time. A time with no zone is UTC."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -47,5 +47,5 @@ def format_size(size: float) -> str:
 
 
 def format_time(moment: float) -> str:
-    """A moment at or beyond an end of the calendar is shown as the nearest one that can be."""
+    """Format a Unix time in UTC. A time outside the calendar's range is shown as the nearest one inside it."""
     return datetime.fromtimestamp(min(max(moment, _EARLIEST), _LATEST), UTC).isoformat()[:19] + "Z"

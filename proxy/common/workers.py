@@ -24,20 +24,20 @@ class Workers:
         """With one thread, jobs run in order. `backlog` is how many may wait beside those that run."""
         self.name = name
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        self._most_threads, self._most_jobs = threads, threads + backlog
+        self._max_threads, self._max_jobs = threads, threads + backlog
         self._lock = threading.Lock()
         self._threads = self.unfinished = 0
 
     async def run[T](self, function: Callable[..., T], *arguments: object) -> T:
-        """Call `function` in a thread. If this is cancelled, a call that has begun goes on, and keeps its place."""
+        """Call `function` in a thread. If this is cancelled, a call that has begun continues, and keeps its slot."""
         return await asyncio.wrap_future(self.submit(function, *arguments))
 
     def submit[T](self, function: Callable[..., T], *arguments: object) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
-            if self.unfinished >= self._most_jobs:
+            if self.unfinished >= self._max_jobs:
                 raise Busy(f"Too much is waiting for {self.name}. Try again later.")
-            if self._threads <= self.unfinished and self._threads < self._most_threads:
+            if self._threads <= self.unfinished and self._threads < self._max_threads:
                 threading.Thread(target=self._work, name=self.name, daemon=True).start()
                 self._threads += 1
             self.unfinished += 1
@@ -47,15 +47,15 @@ class Workers:
     def _work(self) -> None:
         while True:
             try:
-                self._do(*self._jobs.get(timeout=_IDLE_SECONDS))
+                self._run_job(*self._jobs.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():
                         self._threads -= 1
                         return
 
-    def _do(self, future: Future[Any], job: Callable[[], Any]) -> None:
-        """Run one job. Its place is free before its caller hears of the result."""
+    def _run_job(self, future: Future[Any], job: Callable[[], Any]) -> None:
+        """Run one job. Its slot is freed before its caller gets the result."""
         report: Callable[[], object] = bool
         if future.set_running_or_notify_cancel():
             try:

@@ -1,4 +1,4 @@
-"""Who is asking, and which agents a rule is for."""
+"""Agents' names, and the patterns that say which agents a rule is for."""
 
 import re
 from fnmatch import fnmatchcase
@@ -10,14 +10,16 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _PATTERN = re.compile(r"[A-Za-z0-9._*-]{1,64}")
 
 type Audience = tuple[tuple[str, ...], ...]
-"""Lists of patterns, from a rule and from each include above it. An agent must be in all; with none, anyone is."""
+"""Lists of patterns, from a rule and from each include above it. An agent must match each list, if there are any."""
 
 
 class Subject(Struct, frozen=True):
+    """The client that a decision is about."""
+
     agent: str | None = None
-    """None is anonymous, and matches no pattern."""
+    """The agent's name. None means an anonymous client, which matches no pattern."""
     rules: frozenset[str] | None = None
-    """The ids that its token is narrowed to."""
+    """The ids of the rules that the client's token is limited to, or None if it is not limited."""
 
 
 NOBODY = Subject()
@@ -48,11 +50,11 @@ def includes(audience: Audience, agent: str | None) -> bool:
 
 
 def may_overlap(one: Audience, other: Audience) -> bool:
-    return all(any(_meet(a, b) for a in ours for b in theirs) for ours in one for theirs in other)
+    return all(any(_patterns_overlap(a, b) for a in ours for b in theirs) for ours in one for theirs in other)
 
 
-def _meet(a: str, b: str) -> bool:
-    """Whether some name matches both."""
+def _patterns_overlap(a: str, b: str) -> bool:
+    """Return whether some name matches both patterns."""
     if "*" not in a or "*" not in b:
         return fnmatchcase(a, b) or fnmatchcase(b, a)
     starts, ends = (sorted((pattern.split("*")[at] for pattern in (a, b)), key=len) for at in (0, -1))

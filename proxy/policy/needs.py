@@ -9,13 +9,13 @@ from egressgate.proxy.policy.policy import Policy
 
 class ClientNeeds(Struct, frozen=True):
     placeholders: dict[str, str] = field(default_factory=dict)
-    """An SDK will not start without its variable, even if that is a dummy."""
+    """Variables with dummy values, because an SDK will not start without its key's variable."""
     ca_bundle: str | None = None
     """The roots to trust, if the public ones are not enough. The proxy's CA is among them only if a rule inspects."""
 
 
 def needs_of(policy: Policy, agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
-    """`ca_bundle` has the proxy's CA. `origin_roots` has not, and is given only if the operator added roots."""
+    """Return what an agent needs. `ca_bundle` has the proxy's CA; `origin_roots` has only what origins need."""
     rules = [rule for rule in policy.allows if rule.inspect and includes(rule.agents, agent)]
     names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}
     return ClientNeeds(dict.fromkeys(sorted(names), PLACEHOLDER), ca_bundle if rules else origin_roots)

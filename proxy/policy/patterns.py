@@ -28,7 +28,7 @@ class RangePattern(Struct, frozen=True):
 
 
 class Everything(Struct, frozen=True):
-    """`*`, which only a deny may use."""
+    """The pattern `*`, which only a deny may use."""
 
     def __str__(self) -> str:
         return "*"
@@ -38,7 +38,7 @@ type Pattern = NamePattern | RangePattern | Everything
 
 
 def only_host(pattern: Pattern) -> Host | None:
-    """The one host that it matches, if it matches no other."""
+    """Return the pattern's host if it matches exactly one, and otherwise None."""
     match pattern:
         case NamePattern(name, below=False):
             return name
@@ -48,7 +48,7 @@ def only_host(pattern: Pattern) -> Host | None:
 
 
 def covers(wide: Pattern, narrow: Pattern) -> bool:
-    """Whether every host that `narrow` matches, `wide` does too."""
+    """Return whether `wide` matches every host that `narrow` matches."""
     match wide, narrow:
         case NamePattern() as one, NamePattern() as other:
             if one.name == other.name:
@@ -80,7 +80,7 @@ def parse_pattern(text: str) -> Pattern:
 
 
 def parse_network(text: str) -> Network:
-    """An address or a CIDR range. IPv4 written inside IPv6 comes out as IPv4."""
+    """Parse an address or a CIDR range. An IPv4-mapped IPv6 range comes out as IPv4."""
     first, slash, bits = text.removeprefix("[").removesuffix("]").partition("/")
     address = parse_address(first)
     if not slash:

@@ -124,8 +124,8 @@ class Policy:
                 call = HttpRequest((method or "GET").upper(), path)
         except Malformed as error:
             return Decision.malformed(error)
-        asker = Subject(None if agent == agents.ANONYMOUS else agent)
-        return self.decide(destination, now, resolved, site, asker=asker, call=call)
+        subject = Subject(None if agent == agents.ANONYMOUS else agent)
+        return self.decide(destination, now, resolved, site, asker=subject, call=call)
 
     def failures(self, now: float) -> Iterator[Failure]:
         """Run the policy's own tests, and yield those that fail."""

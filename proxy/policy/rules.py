@@ -28,7 +28,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     host: Pattern
     ports: tuple[int, ...] | None
-    """None is every port, which only a deny may have."""
+    """None means every port, which only a deny may have."""
     purpose: str | None = None
     resolves_to: tuple[Network, ...] = ()
     host_gateway: bool = False
@@ -39,14 +39,14 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     inspect: bool = False
     agents: Audience = ()
     requests: tuple[RequestPattern, ...] = ()
-    """Empty allows every request."""
+    """An empty tuple allows every request."""
     credential: Credential | None = None
     approval: bool = False
     limits: Limits | None = None
     listen: int | None = None
     """A port of the proxy that leads to this rule's one host and port."""
     accept: tuple[str, ...] = ()
-    """The warnings of `check` that its author has weighed."""
+    """The codes of the warnings of `check` that the rule's author has accepted."""
     source: str = ""
     """Where it was written, as file:line."""
 
@@ -68,7 +68,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.expires is not None and now >= self.expires.timestamp()
 
     def names(self, address: Address) -> bool:
-        """Whether the rule's author wrote this address down, as `host` or in `resolves_to`."""
+        """Return whether the rule lists this address, as its `host` or in `resolves_to`."""
         if isinstance(self.host, RangePattern):
             return address in self.host.network
         return within(address, self.resolves_to)
@@ -99,7 +99,7 @@ class RuleIndex:
         self._ranges = sorted(ranges.items())
 
     def tiers(self, host: Host) -> Iterator[list[Rule]]:
-        """The rules whose host matches, in groups of equal specificity, the most specific first."""
+        """Yield the rules whose host matches, in groups of equal specificity, the most specific first."""
         if isinstance(host, str):
             if rules := self._exact.get(host):
                 yield rules
@@ -120,16 +120,16 @@ class RuleIndex:
             yield from by_prefix.values()
 
     def governing(self, host: Host, port: int) -> list[Rule]:
-        """Of the rules that fit the port, those with the most specific host, in the policy's order."""
+        """Return the most specific rules that match the host and the port, in the policy's order."""
         for tier in self.tiers(host):
             if fitting := [rule for rule in tier if rule.fits(port)]:
                 return fitting
         return []
 
     def closest(self, host: Host) -> Rule | None:
-        """The most specific rule for this host on any port."""
+        """Return the most specific rule for this host on any port."""
         return next((tier[0] for tier in self.tiers(host)), None)
 
     def wildcard_under(self, host: Host) -> Rule | None:
-        """A rule for what is below this very name."""
+        """Return a wildcard rule for the names below this one, if there is one."""
         return self._below[host][0] if isinstance(host, str) and host in self._below else None

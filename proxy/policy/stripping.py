@@ -23,20 +23,20 @@ NAMES = (
     *("GoogleAccessId", "X-Goog-Credential", "X-Goog-Signature", "$httpHeaders"),
     *("X-Auth-Email", "X-Hny-Team", "X-Honeycomb-Team", "X-JFrog-Art-Api", "sentry_key"),
 )
-"""Headers and query parameters that carry a credential. `$httpHeaders` carries any header, in a query."""
+"""The names of headers and query parameters that carry a credential. `$httpHeaders` puts any header in a query."""
 ENDINGS = (
     *("authorization", "authentication", "access-token", "api-token", "auth-token", "security-token"),
     *("api-key", "access-key", "app-key", "application-key", "auth-key", "functions-key", "license-key"),
     *("master-key", "secret-key", "subscription-key", "api-secret", "client-secret"),
 )
-"""So do those whose names end like this, as X-Goog-Api-Key does."""
+"""A name with one of these endings carries a credential too, as X-Goog-Api-Key does."""
 HEADER_ENDINGS = ("auth", "jwt", "jwt-assertion", "password", "secret", "token")
-"""In a query, names that end like this are more often page markers and ordinary arguments."""
+"""These endings count only in headers. In a query they are more often page markers and ordinary arguments."""
 HARMLESS_ENDINGS = (
     *("client-token", "continuation-token", "csrf-token", "idempotency-token", "lock-token", "next-token"),
     *("page-token", "sync-token", "x-ms-session-token", "xsrf-token"),
 )
-"""Tokens that name no account."""
+"""These tokens identify no account, so they are not removed."""
 
 _MAX_DECODINGS = 3
 _PUNCTUATION = re.compile(r"[\W_]+")
@@ -116,7 +116,7 @@ class Stripper:
         return any(self._names_credential(each) and not self._keeps(each, value) for each in map(fold_name, readings))
 
     def _subprotocols(self, offered: Sequence[str]) -> list[str]:
-        """A browser cannot set a WebSocket's headers, so APIs take a key as "api-key.KEY" or as "token, KEY"."""
+        """Return the subprotocols that hold no key. Browser APIs take one as "api-key.KEY" or as "token, KEY"."""
         allowed, follows_name = [], False
         for protocol in offered:
             labels = [self._names_header(fold_name(label)) for label in re.split("[. ]", protocol)]
@@ -127,7 +127,7 @@ class Stripper:
 
 
 def _decode(text: str) -> str:
-    """A gateway and the server behind it may each decode."""
+    """Undo percent-encoding several times, since a gateway and the server behind it may each decode."""
     for _ in range(_MAX_DECODINGS):
         if "%" in text:
             text = unquote(_IIS_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text))

@@ -13,7 +13,7 @@ from egressgate.proxy.policy.destination import Malformed, join_authority, parse
 
 
 def suggestion(record: Mapping[str, Any]) -> str | None:
-    """An entry for `allow`, as YAML, if one would help."""
+    """Return an entry for `allow` as YAML, or None if no entry would help."""
     host, port = record["host"], record["port"]
     if not _may_be_allowed(host):
         return None

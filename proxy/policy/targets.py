@@ -24,11 +24,11 @@ class Url(Struct, frozen=True):
     scheme: str
     destination: Destination
     path: str
-    """With the query, as it was sent."""
+    """The path with its query, exactly as it was sent."""
 
 
 def could_be_http(start: bytes | bytearray) -> bool:
-    """Whether more bytes could make these a request, so that other protocols are refused at once."""
+    """Return whether these bytes could be the start of a request, so that other protocols are refused at once."""
     return _START.match(start) is not None
 
 
@@ -37,7 +37,7 @@ def has_first_line(start: bytes | bytearray) -> bool:
 
 
 def first_line(start: bytes | bytearray) -> bytes:
-    """Without the empty lines that RFC 9112 lets a client send before it."""
+    """Return the request line, skipping the empty lines that RFC 9112 lets a client send before it."""
     return bytes(start.lstrip(b"\r\n").partition(b"\n")[0].removesuffix(b"\r"))
 
 
@@ -67,13 +67,13 @@ def parse_url(text: str) -> Url:
 
 
 def parse_target(text: str) -> Destination:
-    """A destination as a person gives it: a URL, `host:port`, or a host, which means port 443."""
+    """Parse a destination as a person gives it: a URL, `host:port`, or a host, which means port 443."""
     text = text.strip(" ")
     return parse_url(text).destination if "://" in text else parse_destination(text, 443)
 
 
 def decode(data: bytes) -> str:
-    """Bytes from the wire as text, without loss."""
+    """Decode bytes from the network without loss, so that `encode` restores them."""
     return data.decode("utf-8", "surrogateescape")
 
 

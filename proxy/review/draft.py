@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from egressgate.proxy.common.text import printable
 
-_LONGEST_COMMENT = 400
+_MAX_COMMENT = 400
 
 
 class DraftRule(Struct):
@@ -16,7 +16,7 @@ class DraftRule(Struct):
 
 
 class Note(Struct):
-    """What is left out of the rules, or not taken as it was."""
+    """A note on something that was left out of the rules, or changed on the way in."""
 
     what: str
     why: str
@@ -56,4 +56,4 @@ def _flow(rule: dict[str, object]) -> str:
 
 
 def _comment(text: str) -> str:
-    return f"# {printable(text, _LONGEST_COMMENT)}"
+    return f"# {printable(text, _MAX_COMMENT)}"

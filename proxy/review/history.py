@@ -1,4 +1,4 @@
-"""A policy and its includes as they were in a git commit. Nothing in the work tree has a say in that."""
+"""Reading a policy and its includes as they were in a git commit. The work tree has no effect on the result."""
 
 import errno
 import os
@@ -27,17 +27,17 @@ class CommittedFiles(Files):
             return False
         return True
 
-    def read(self, path: Path, most: int) -> bytes:
+    def read(self, path: Path, max_bytes: int) -> bytes:
         inside = Path(os.path.relpath(path, self._top))
         if ".." in inside.parts:
             raise SetupError(f"{path} is outside the repository, so its past is not known. Compare two files instead.")
-        asked = f"{self._commit}:{inside}\n".encode()
-        head, _, rest = self._git("cat-file", "--batch", "--follow-symlinks", input=asked).partition(b"\n")
+        query = f"{self._commit}:{inside}\n".encode()
+        head, _, rest = self._git("cat-file", "--batch", "--follow-symlinks", input=query).partition(b"\n")
         if head.endswith(b" missing"):
             raise FileNotFoundError(errno.ENOENT, f"it is not in commit {self._commit[:12]}")
         if head.split()[1] != b"blob":
             raise SetupError(f"{path} is not a file in commit {self._commit[:12]}. Compare two files instead.")
-        return rest[:-1][:most]
+        return rest[:-1][:max_bytes]
 
     def _git(self, *arguments: str, input: bytes = b"") -> bytes:
         try:
@@ -45,6 +45,8 @@ class CommittedFiles(Files):
         except OSError as error:
             raise SetupError(f"--base needs git, run in {self._folder.absolute()}: {error.strerror}.") from None
         if result.returncode:
-            said = escape_controls(result.stderr.decode(errors="replace").strip())
-            raise SetupError(f"--base cannot be read ({said}). Run this in the repository, with that commit fetched.")
+            message = escape_controls(result.stderr.decode(errors="replace").strip())
+            raise SetupError(
+                f"--base cannot be read ({message}). Run this in the repository, with that commit fetched."
+            )
         return result.stdout

@@ -21,7 +21,7 @@ def _choice(choices: Iterable[str]) -> Schema:
     return {"enum": [str(choice) for choice in choices]}
 
 
-def _some(item: Schema) -> Schema:
+def _one_or_list(item: Schema) -> Schema:
     return {"anyOf": [{"type": "array", "items": item}, item, {"type": "null"}]}
 
 
@@ -36,41 +36,44 @@ _CREDENTIAL = {
     "value": (_TEXT, 'Default: "Bearer {secret}".'),
     "basic": (_TEXT, "A user name, for Basic authentication."),
     "placeholder": (_TEXT, "A variable that sandboxes get with a dummy value."),
-    "keep": (_some(_TEXT), "Headers and query parameters in which the sandbox may send a credential of its own."),
+    "keep": (
+        _one_or_list(_TEXT),
+        "Headers and query parameters in which the sandbox may send a credential of its own.",
+    ),
 }
 _LIMITS = {"requests": (_TEXT, "Such as 60/minute."), "upload": (_TEXT, "Such as 10MiB/hour.")}
 _RULE = {
     "host": (_TEXT, 'a.org, "*.a.org" (below it), .a.org (both), an address or a range.'),
-    "port": (_some(_PORT), "An allow with none means 443. A deny with none means all."),
-    "ports": (_some(_PORT), "Several ports."),
+    "port": (_one_or_list(_PORT), "An allow with none means 443. A deny with none means all."),
+    "ports": (_one_or_list(_PORT), "Several ports."),
     "id": ({"type": ["string", "number"]}, "The rule's name in refusals, records and metrics."),
     "purpose": ({"type": ["string", "null"]}, "Why the rule exists."),
-    "agents": (_some(_TEXT), 'Whom it is for, such as "ci-*". Case counts.'),
-    "resolves_to": (_some(_TEXT), "Non-public addresses that the name may resolve to, or host-gateway."),
+    "agents": (_one_or_list(_TEXT), 'Whom it is for, such as "ci-*". Case counts.'),
+    "resolves_to": (_one_or_list(_TEXT), "Non-public addresses that the name may resolve to, or host-gateway."),
     "expires": (_TEXT, "A date, which lasts through that UTC day, or a time."),
     "protocol": (_choice(Protocol), "web carries TLS and HTTP; tcp carries anything."),
     "inspect": ({"type": "boolean"}, "Read the requests inside TLS."),
-    "requests": (_some(_TEXT), 'Methods and paths, such as "GET /repos/acme/**".'),
+    "requests": (_one_or_list(_TEXT), 'Methods and paths, such as "GET /repos/acme/**".'),
     "credential": (_mapping(Credential.__struct_fields__, _CREDENTIAL, "secret"), "A secret that the proxy adds."),
     "approval": (_choice(["required"]), "Hold each use until a person approves it."),
     "limits": (_mapping(Limits.__struct_fields__, _LIMITS), "Budgets for each agent."),
     "listen": (_PORT, "A port of the proxy that leads to this host and port."),
-    "accept": (_some(_choice(CODES)), "Warnings of `egressgate check` that do not apply to this rule."),
+    "accept": (_one_or_list(_choice(CODES)), "Warnings of `egressgate check` that do not apply to this rule."),
 }
 _TEST = {str(verdict): (_TEXT, f"A host:port or URL whose verdict must be {verdict}.") for verdict in VERDICTS} | {
     "agent": (_TEXT, "Who asks. Default: anonymous."),
     "method": (_TEXT, "Default, for a URL: GET."),
-    "address": (_some(_TEXT), "What the name resolves to."),
+    "address": (_one_or_list(_TEXT), "What the name resolves to."),
 }
-_INCLUDE = {"file": (_TEXT, "Relative to this file."), "agents": (_some(_TEXT), "Whom its allows may be for.")}
+_INCLUDE = {"file": (_TEXT, "Relative to this file."), "agents": (_one_or_list(_TEXT), "Whom its allows may be for.")}
 _SECTION = {
     "default": (_choice(SETTINGS["default"]), "What becomes of a destination that no rule governs."),
     "mode": (_choice(SETTINGS["mode"]), "report lets through, and records, names that no rule mentions."),
     "identity": (_choice(SETTINGS["identity"]), "Whether clients need a token."),
-    "include": (_some({"anyOf": [_TEXT, _mapping(_INCLUDE, _INCLUDE, "file")]}), "More files of rules."),
-    "allow": (_some({"$ref": "#/definitions/allow"}), "What sandboxes may reach."),
-    "deny_explicit": (_some({"$ref": "#/definitions/deny"}), "What they may not, whatever allows it."),
-    "tests": (_some({"$ref": "#/definitions/test"}), "What the policy must say."),
+    "include": (_one_or_list({"anyOf": [_TEXT, _mapping(_INCLUDE, _INCLUDE, "file")]}), "More files of rules."),
+    "allow": (_one_or_list({"$ref": "#/definitions/allow"}), "What sandboxes may reach."),
+    "deny_explicit": (_one_or_list({"$ref": "#/definitions/deny"}), "What they may not, whatever allows it."),
+    "tests": (_one_or_list({"$ref": "#/definitions/test"}), "What the policy must say."),
 }
 
 

@@ -1,4 +1,4 @@
-"""How two answers to one question differ. In doubt, a difference is a widening."""
+"""Describing how two policies' decisions on the same request differ. In doubt, a difference counts as wider."""
 
 from collections.abc import Iterator
 from enum import StrEnum, auto
@@ -26,8 +26,8 @@ class VerdictChange(NamedTuple):
 
 
 EVERYWHERE = ("report_mode", "default_ask", "identity")
-"""The kinds that come from a setting, and so from no one rule."""
-# By the reason of the more closed answer: the kind, and how it reads when it opens and when it closes.
+"""These kinds of change come from a setting, and not from any one rule."""
+# The reason of the stricter decision gives the kind of change, and its wording when access widens and narrows.
 _CAUSES = {
     Reason.DEFAULT_DENY: ("reachable", "newly reachable", "no longer reachable"),
     Reason.EXPLICIT_DENY: ("deny", "no longer denied, and reachable", "now denied"),
@@ -50,44 +50,50 @@ def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange
         kind, *words = _CAUSES.get(closed.reason, _ADDRESSES)
         if opened.matched is None and closed.reason is Reason.DEFAULT_DENY:
             kind, *words = _DEFAULT_ASK if opened.verdict is Verdict.ASK else _REPORT_MODE
-        yield _either(was < now, kind, *words)
+        yield _wider_or_narrower(was < now, kind, *words)
     if was and now:
-        yield from _terms(before, after)
+        yield from _condition_changes(before, after)
     elif now and after.matched and after.matched.credential:
-        yield from _credentials(None, after.matched.credential)
+        yield from _credential_changes(None, after.matched.credential)
     elif was == now and (before.reason is Reason.EXPLICIT_DENY) != (after.reason is Reason.EXPLICIT_DENY):
-        yield from _deny_alone(before, after)
+        yield from _deny_changes(before, after)
 
 
-def _deny_alone(before: Decision, after: Decision) -> Iterator[VerdictChange]:
-    """A deny also guards against later allows, and against names that resolve into it."""
+def _deny_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
+    """Report a deny that changes no verdict. It still guards against later allows, and names that resolve into it."""
     if Reason.IDENTITY_REQUIRED not in (before.reason, after.reason):
         removed = before.reason is Reason.EXPLICIT_DENY
-        yield _either(removed, "deny", "no longer denied, though not allowed", "now denied, and was not allowed")
+        yield _wider_or_narrower(
+            removed, "deny", "no longer denied, though not allowed", "now denied, and was not allowed"
+        )
 
 
-def _terms(before: Decision, after: Decision) -> Iterator[VerdictChange]:
+def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     old, new = before.matched, after.matched
     if before.verdict is Verdict.WOULD_DENY and after.verdict is Verdict.ALLOW:
         yield VerdictChange(Direction.NEITHER, "listed", "passed in report mode, and now has a rule")
     if before.inspect != after.inspect:
-        yield _either(before.inspect, "inspect", "is no longer inspected", "is now inspected")
+        yield _wider_or_narrower(before.inspect, "inspect", "is no longer inspected", "is now inspected")
     if before.protocol != after.protocol:
-        yield _either(after.protocol is Protocol.TCP, "protocol", "carries any protocol", "carries only TLS and HTTP")
-    yield from _credentials(old.credential if old else None, new.credential if new else None)
+        yield _wider_or_narrower(
+            after.protocol is Protocol.TCP, "protocol", "carries any protocol", "carries only TLS and HTTP"
+        )
+    yield from _credential_changes(old.credential if old else None, new.credential if new else None)
     for what in ("requests", "upload"):
         limits = [getattr(rule.limits, what) if rule and rule.limits else None for rule in (old, new)]
         if limits[0] != limits[1]:
             was, now = (rate.describe(as_size=what == "upload") if rate else "none" for rate in limits)
             summary = f"the limit on {what} goes from {was} to {now}"
-            yield _either(_is_looser(*limits), "limits", summary, summary)
+            yield _wider_or_narrower(_is_looser(*limits), "limits", summary, summary)
     if (gateway := bool(new and new.host_gateway)) != bool(old and old.host_gateway):
-        yield _either(gateway, "addresses", "may reach the Docker host", "may no longer reach the Docker host")
+        yield _wider_or_narrower(
+            gateway, "addresses", "may reach the Docker host", "may no longer reach the Docker host"
+        )
     if (port := new and new.listen) != (old and old.listen):
         yield VerdictChange(Direction.NEITHER, "listen", f"listens on {f'port {port}' if port else 'no port'}")
 
 
-def _credentials(old: Credential | None, new: Credential | None) -> Iterator[VerdictChange]:
+def _credential_changes(old: Credential | None, new: Credential | None) -> Iterator[VerdictChange]:
     if new is None:
         if old:
             yield VerdictChange(
@@ -99,17 +105,19 @@ def _credentials(old: Credential | None, new: Credential | None) -> Iterator[Ver
     were, are = ({fold_name(name): name for name in each.keep} if each else {} for each in (old, new))
     for folded in sorted(were.keys() ^ are.keys()):
         own = f"its own {(were | are)[folded]}"
-        yield _either(folded in are, "keep", f"lets the sandbox send {own}", f"no longer lets the sandbox send {own}")
+        yield _wider_or_narrower(
+            folded in are, "keep", f"lets the sandbox send {own}", f"no longer lets the sandbox send {own}"
+        )
 
 
 def _is_looser(old: Rate | None, new: Rate | None) -> bool:
-    """In a burst, or over time."""
+    """Return whether the new rate allows more, either in a burst or over time."""
     if old is None or new is None:
         return new is None
     return new.amount > old.amount or new.amount * -(-old.seconds // new.seconds) > old.amount
 
 
-def _either(is_wider: bool, kind: str, wider: str, narrower: str) -> VerdictChange:
+def _wider_or_narrower(is_wider: bool, kind: str, wider: str, narrower: str) -> VerdictChange:
     return (
         VerdictChange(Direction.WIDER, kind, wider) if is_wider else VerdictChange(Direction.NARROWER, kind, narrower)
     )

@@ -14,9 +14,11 @@ _SLOTS = 60
 
 
 class Ledger(Struct):
+    """The amounts spent against one budget, in time slots."""
+
     seconds: float
     slots: list[tuple[float, int]] = []
-    """When each began, and what was spent in it. All of it counts until the slot's end is a period old."""
+    """Each slot's start time and amount. The amount counts until the slot's end is a whole period old."""
     total: int = 0
 
     def forget_old(self, now: float) -> None:
@@ -32,7 +34,7 @@ class Ledger(Struct):
 
 
 class Budget:
-    """All of an agent's connections under one rule draw on the same ledger, so together they cannot overshoot."""
+    """One agent's budget under one rule. Its connections share a ledger, so together they cannot overshoot."""
 
     def __init__(self, ledgers: Table[Ledger], key: str, rate: Rate) -> None:
         self.rate = rate
@@ -41,17 +43,17 @@ class Budget:
 
     @property
     def must_report(self) -> bool:
-        """Whether nothing more should be spent until `reported` returns."""
+        """Return whether the caller must await `reported` before it spends more."""
         return False
 
     async def reported(self) -> None:
-        """Until the other replicas can know what was spent here."""
+        """Wait until the other replicas can know what was spent here."""
 
     def left(self) -> int:
         return max(self.rate.amount - sum(ledger.total for ledger in self._all()), 0)
 
     def take(self, amount: int) -> bool:
-        """Spend it all; or, if it does not fit, spend what is left and say no."""
+        """Spend the amount and return True. If it does not fit, spend what is left and return False."""
         if spent := min(amount, self.left()):
             ledger, now = self._ledgers.get(self._key) or Ledger(self.rate.seconds), time.time()
             fresh = ledger.slots and now < ledger.slots[-1][0] + ledger.seconds / _SLOTS

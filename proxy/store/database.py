@@ -1,17 +1,17 @@
-"""What the store asks of SQLite or Redis."""
+"""The interface that the store needs from SQLite or Redis."""
 
 from collections.abc import Callable
 from typing import Protocol
 
 from egressgate.proxy.common.errors import EgressError
 
-type Name = tuple[str, str]
+type EntryId = tuple[str, str]
 """An entry's kind and its key."""
 
-type Rows = dict[Name, str | None]
-"""Entries as JSON. None stands for one that is deleted."""
+type Rows = dict[EntryId, str | None]
+"""Entries as JSON text. None stands for a deleted entry."""
 
-type Hear = Callable[[Name, str | None], None]
+type OnChange = Callable[[EntryId, str | None], None]
 
 
 class StoreError(EgressError):
@@ -22,8 +22,11 @@ class Database(Protocol):
     def load[T](self, kind: str, shape: type[T]) -> dict[str, T]:
         """Return every entry of a kind, as it was at the start."""
 
-    async def save(self, rows: Rows, hear: Hear) -> None:
-        """Save the rows, and tell `hear` what other replicas have changed. Raise `StoreError` if it is not certain."""
+    async def save(self, rows: Rows, on_change: OnChange) -> None:
+        """Save the rows, and pass other replicas' changes to `on_change`.
+
+        Raise `StoreError` if the save is in doubt.
+        """
 
     def save_last(self, rows: Rows) -> None:
         """Save the rows without the event loop, in the last moment of the process."""

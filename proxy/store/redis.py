@@ -1,4 +1,4 @@
-"""Redis or Valkey, as the place where replicas trade their changes.
+"""The store in Redis or Valkey, through which replicas exchange their changes.
 
 Each replica holds every entry, stamped with when it was written, and the later stamp wins. So a server that comes back
 empty, or from an old snapshot, is put right by the replicas: it can neither undo a revocation nor lift a halt.
@@ -20,14 +20,17 @@ from redis.retry import Retry
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.workers import Busy, Workers
-from egressgate.proxy.store.database import Hear, Name, Rows, StoreError
+from egressgate.proxy.store.database import EntryId, OnChange, Rows, StoreError
 
 SCHEMA_VERSION = 1
 _PREFIX = "{egressgate}:"
 _TIMEOUT = 2
 _BACKLOG = 1000
 _DELETIONS_KEPT = 3600
-"""Seconds. A replica that has been out of touch for longer may hold what was deleted, so it offers only its halts."""
+"""Deletions are kept for this many seconds.
+
+A replica that was away for longer sends only its halts, since its other entries may have been deleted.
+"""
 
 
 class _Version(NamedTuple):
@@ -35,17 +38,17 @@ class _Version(NamedTuple):
     text: str | None
 
 
-type Versions = dict[Name, _Version]
+type Versions = dict[EntryId, _Version]
 
 
 class RedisDatabase:
     def __init__(self, url: str, label: str, ca: Path | None) -> None:
-        """`label` is the URL without its password."""
+        """Connect, and load every entry. `label` is the URL without its password, for messages."""
         self._label = label
         self.replica = secrets.token_hex(6)
         self._in_touch_at = time.monotonic()
         self._known: Versions = {}
-        self._deletions: deque[tuple[float, Name, _Version]] = deque()
+        self._deletions: deque[tuple[float, EntryId, _Version]] = deque()
         self._thread = Workers("the store", backlog=_BACKLOG)
         options: dict[str, Any] = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
         options |= {"ssl_check_hostname": True, "ssl_ca_certs": ca and str(ca)} if url.startswith("rediss") else {}
@@ -66,7 +69,7 @@ class RedisDatabase:
         except msgspec.DecodeError as error:
             raise SetupError(f"The store {self._label} holds a {kind} that cannot be read ({error}).") from None
 
-    async def save(self, rows: Rows, hear: Hear) -> None:
+    async def save(self, rows: Rows, on_change: OnChange) -> None:
         changes = self._stamped(rows)
         with self._translated():
             answer = await self._thread.run(self._call, self._exchange, self._cursor, changes)
@@ -78,12 +81,12 @@ class RedisDatabase:
                 if name[0] == "halt" and rows.get(name) and not version.text:
                     outranked[name] = rows[name]
                 elif version.text != (known and known.text):
-                    hear(name, version.text)
+                    on_change(name, version.text)
                 self._remember(name, version)
         self._cursor, self._in_touch_at = cursor, time.monotonic()
         self._forget_old_deletions()
         if outranked:  # A halt must not lose to an earlier lift that a faster clock has stamped.
-            await self.save(outranked, hear)
+            await self.save(outranked, on_change)
 
     def save_last(self, rows: Rows) -> None:
         if rows:
@@ -97,7 +100,10 @@ class RedisDatabase:
             return bool(await self._thread.run(self._call, lambda: self._server.set(key, 1, lifetime, nx=True)))
 
     def _stamped(self, rows: Rows) -> Versions:
-        """A deletion only just outranks what it saw, so that it loses to a new version that it did not see."""
+        """Give each row its timestamp.
+
+        A deletion only just outranks the version that it saw, so that a newer version still wins.
+        """
         now = time.time_ns() // 1000
         for name, text in rows.items():
             least = self._known[name].stamp + 1 if name in self._known else 0
@@ -111,7 +117,7 @@ class RedisDatabase:
         gone = {name: _Version(each.stamp + 1, None) for name, each in self._known.items() if name not in theirs}
         return cursor, gone | theirs
 
-    def _remember(self, name: Name, version: _Version) -> None:
+    def _remember(self, name: EntryId, version: _Version) -> None:
         self._known[name] = version
         if version.text is None:
             self._deletions.append((time.monotonic(), name, version))
@@ -124,7 +130,10 @@ class RedisDatabase:
                 del self._known[name]
 
     def _exchange(self, cursor: str, changes: Versions) -> tuple[str, Versions] | None:
-        """Give our changes and take the others'. Return None if the server has lost data, and so must be compared."""
+        """Send our changes and return the others'.
+
+        Return None if the server has lost data and needs a full comparison.
+        """
         keys = ("entries", "changes", "deletions", "counter", "schema", f"receipt:{self.replica}")
         given = [part for name, each in changes.items() for part in (" ".join(name), each.stamp, each.text or "")]
         answer = self._script([_PREFIX + key for key in keys], [SCHEMA_VERSION, cursor, _DELETIONS_KEPT, *given])
@@ -137,7 +146,7 @@ class RedisDatabase:
         return answer[0], theirs
 
     def _call[T](self, function: Callable[..., T], *arguments: object) -> T:
-        """After any error, connect anew: a failover may have left this connection open to what is now a replica."""
+        """Call the server. Reconnect after any error, since a failover may have turned it into a read-only replica."""
         try:
             return function(*arguments)
         except redis.RedisError:

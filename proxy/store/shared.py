@@ -1,4 +1,4 @@
-"""The store of several replicas. Each decides from its own copy, which it keeps a tenth of a second fresh."""
+"""The store that replicas share. Each decides from its own copy, which it refreshes ten times a second."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from egressgate.proxy.store.table import Table
 from egressgate.proxy.store.writer import Writer
 
 _GRACE = 5
-"""Seconds for which open connections outlast the store, so that its restart cuts none."""
+"""Open connections survive a store outage of this many seconds, so that restarting the store cuts none."""
 
 
 class SharedApproval(Struct, frozen=True):
@@ -29,7 +29,7 @@ class SharedApproval(Struct, frozen=True):
 
 
 class ReplicaWaiters(Struct, frozen=True):
-    """At one replica."""
+    """How many clients are waiting for an approval at one replica."""
 
     id: str
     attempts: int
@@ -41,7 +41,7 @@ class SharedStore(Store):
     shared = True
 
     def __init__(self, database: RedisDatabase) -> None:
-        writer = Writer(database, self._trading)
+        writer = Writer(database, self._around_exchange)
         self._server, self.replica = database, database.replica
         self._budgets = SharedBudgets(writer, database.replica, self.catch_up)
         super().__init__(writer, None, self._budgets)
@@ -72,7 +72,7 @@ class SharedStore(Store):
             await table.sweep(lambda entry: now > entry.expires + _GRACE)
 
     @contextmanager
-    def _trading(self) -> Iterator[None]:
+    def _around_exchange(self) -> Iterator[None]:
         self.before_trade()
         try:
             with self._budgets.reporting():

@@ -1,6 +1,6 @@
-"""Budgets across replicas. Each writes a ledger of its own, and spends against the sum of all.
+"""Budgets across replicas. Each replica writes a ledger of its own, and spends against the sum of all.
 
-None spends more than a twentieth of a budget before it has told the others and heard from them, and that bounds the
+No replica spends more than a twentieth of a budget before it exchanges totals with the others, which bounds the
 overshoot.
 """
 
@@ -28,9 +28,9 @@ class SharedBudgets(Budgets):
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        on_its_way = self.unreported.copy()
+        in_flight = self.unreported.copy()
         yield
-        self.unreported -= on_its_way
+        self.unreported -= in_flight
 
 
 class _SharedBudget(Budget):

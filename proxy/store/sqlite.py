@@ -16,7 +16,7 @@ import msgspec
 
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.workers import Workers
-from egressgate.proxy.store.database import Hear, Rows, StoreError
+from egressgate.proxy.store.database import OnChange, Rows, StoreError
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,10 @@ COMPANIONS = ("-journal", "-wal", "-shm")
 
 class SqliteDatabase:
     def __init__(self, path: Path, hold_folder: Callable[[], None]) -> None:
-        """`hold_folder` raises `SetupError` unless the file's folder is this proxy's to write in."""
+        """Open the database.
+
+        `hold_folder` raises `SetupError` unless this proxy holds the lock on the file's folder.
+        """
         self._path = path
         self._hold_folder = hold_folder
         self._thread = Workers("the store", backlog=1)
@@ -48,7 +51,7 @@ class SqliteDatabase:
         except msgspec.DecodeError as error:
             raise self._unusable(error) from None
 
-    async def save(self, rows: Rows, hear: Hear) -> None:
+    async def save(self, rows: Rows, on_change: OnChange) -> None:
         with _translated():
             await self._thread.run(self._write, rows)
 
@@ -98,7 +101,7 @@ class SqliteDatabase:
         )
 
     def _stamp(self) -> tuple[int, ...]:
-        """Leave out the time of the last change of owner or mode, which says nothing of the content."""
+        """Return a value that changes with the file's content. A change of owner or mode does not count."""
         try:
             status = self._path.stat()
         except FileNotFoundError:

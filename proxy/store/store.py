@@ -1,4 +1,4 @@
-"""The store as a whole."""
+"""The store: the tables of tokens, halts, grants, admins and budgets."""
 
 from contextlib import suppress
 
@@ -20,7 +20,7 @@ class Halt(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True):
-    """An approval: of one request, or of a destination until it expires."""
+    """An approval of one request, or of a destination until it expires."""
 
     approval: str
     expires: float
@@ -32,7 +32,7 @@ class Admin(Struct, frozen=True):
 
 
 class Store:
-    """One proxy's own."""
+    """The store of a single proxy."""
 
     shared = False
 
@@ -41,12 +41,12 @@ class Store:
         self.tokens = Tokens(writer, instance)
         self.budgets = budgets or Budgets(writer)
         self.halts = Table(writer, "halt", Halt)
-        """By agent pattern."""
+        """The halts, by agent pattern."""
         self.grants = Table(writer, "grant", Grant)
         self.admins = Table(writer, "admin", Admin)
-        """By the hash of their token."""
+        """The admins, by the hash of their token."""
         self.admins_by_name = self.admins.index(lambda _, admin: admin.name)
-        self._halts_by_wildness = self.halts.index(lambda pattern, _: "*" in pattern)
+        self._halts_by_has_wildcard = self.halts.index(lambda pattern, _: "*" in pattern)
 
     @property
     def failing(self) -> bool:
@@ -54,16 +54,16 @@ class Store:
 
     @property
     def stale(self) -> bool:
-        """Whether another replica may have changed something that this one has not heard of."""
+        """Return whether another replica may have made a change that this one has not received."""
         return False
 
     @property
     def lost(self) -> bool:
-        """Whether that has lasted too long for open connections to go on."""
+        """Return whether the store has been stale for so long that open connections must be cut."""
         return False
 
     async def catch_up(self) -> None:
-        """Hear what other replicas have done until now, and learn whether a failing store works again."""
+        """Receive the other replicas' changes, and find out whether a failing store works again."""
         if self.shared or self.failing:
             await self.try_to_save()
 
@@ -72,7 +72,7 @@ class Store:
             await self.writer.save()
 
     async def use_up(self, key: str, grant: Grant) -> bool:
-        """Return whether this caller is the one who gets an approval that was given once. Raise `StoreError`.
+        """Use a one-time approval. Return False if another replica used it first, and raise `StoreError` on failure.
 
         Its use is saved first, or a crash would let it be used again.
         """
@@ -85,7 +85,7 @@ class Store:
             return False
         if self.halts.get(EVERYONE) or (agent and self.halts.get(agent)):
             return True
-        return any(matches(agent, pattern) for pattern in self._halts_by_wildness.find(True))
+        return any(matches(agent, pattern) for pattern in self._halts_by_has_wildcard.find(True))
 
     async def sweep(self, now: float) -> None:
         await self.tokens.sweep(now)

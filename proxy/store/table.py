@@ -6,11 +6,11 @@ from itertools import batched
 
 from egressgate.proxy.store.writer import Changes, Writer
 
-_SWEPT_AT_ONCE = 500
+_SWEEP_BATCH = 500
 
 
 class Index[T]:
-    """A table's entries by something other than their key. An entry for which `label` gives None is left out."""
+    """An index of a table's entries by a label. An entry for which `label` returns None is left out."""
 
     def __init__(self, label: Callable[[str, T], Hashable]) -> None:
         self._label = label
@@ -32,7 +32,9 @@ class Table[T]:
     def __init__(self, writer: Writer, kind: str, shape: type[T]) -> None:
         self.shape = shape
         self.listeners: list[Callable[[str, T | None, T | None], object]] = []
-        """Each hears the key, the old value and the new one of every change, made here or at another replica."""
+        """Each is called with the key, the old value and the new value of every change, made here or at another
+        replica.
+        """
         self._writer = writer
         self._kind = kind
         self._entries = writer.database.load(kind, shape)
@@ -63,16 +65,16 @@ class Table[T]:
         changes: Changes = {(self._kind, key): value for key, value in values.items()}
         await self._writer.open(changes)
 
-    async def sweep(self, is_over: Callable[[T], bool]) -> None:
-        """Delete the entries that no longer mean anything, a few at a time, so that traffic flows meanwhile."""
-        for keys in batched(list(self._entries), _SWEPT_AT_ONCE):
+    async def sweep(self, is_expired: Callable[[T], bool]) -> None:
+        """Delete the expired entries, a batch at a time, so that traffic flows meanwhile."""
+        for keys in batched(list(self._entries), _SWEEP_BATCH):
             for key in keys:
-                if (value := self._entries.get(key)) is not None and is_over(value):
+                if (value := self._entries.get(key)) is not None and is_expired(value):
                     self.close(key, None)
             await asyncio.sleep(0)
 
     def apply(self, key: str, value: T | None) -> None:
-        """Only the writer calls this."""
+        """Change an entry in memory, and tell the listeners. Only the writer calls this."""
         old = self._entries.pop(key, None)
         if value is not None:
             self._entries[key] = value

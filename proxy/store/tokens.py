@@ -16,7 +16,7 @@ PREFIX = "egt_"
 
 class Token(Struct, kw_only=True, omit_defaults=True):
     id: str
-    """Names the token in records and commands. It is no secret."""
+    """The token's name in records and commands. It is not a secret."""
     agent: str
     principal: str
     expires: float
@@ -24,7 +24,7 @@ class Token(Struct, kw_only=True, omit_defaults=True):
     container: str | None = None
     address: str | None = None
     instance: str | None = None
-    """The proxy for which `address` holds. Elsewhere that address is someone else's."""
+    """The proxy at which `address` is bound. At another proxy, that address may belong to someone else."""
     revoked: bool = False
 
     @property
@@ -36,7 +36,7 @@ class Token(Struct, kw_only=True, omit_defaults=True):
 
 
 def new_secret(prefix: str) -> tuple[str, str]:
-    """A token, and the key under which it is stored."""
+    """Return a new token, and the key under which it is stored."""
     secret = prefix + secrets.token_hex(24)
     return secret, key_of(secret)
 
@@ -47,7 +47,7 @@ def key_of(secret: str) -> str:
 
 class Tokens:
     def __init__(self, writer: Writer, instance: str | None) -> None:
-        """With no `instance`, no address is anyone's."""
+        """If `instance` is None, no token is bound to an address."""
         self._table = Table(writer, "token", Token)
         self._instance = instance
         self._by_id = self._table.index(lambda _, token: token.id)
@@ -57,13 +57,13 @@ class Tokens:
         )
         self._table.listeners.append(self._note_end)
         self.on_end: Callable[[Token], object] = lambda token: None
-        """Hears of each token that no longer holds."""
+        """This is called with each token that is revoked or deleted."""
 
     def find(self, secret: str) -> Token | None:
         return self._table.get(key_of(secret))
 
     def bound_to(self, address: str, now: float) -> Token | None:
-        """A revoked token keeps its address, so that its sandbox cannot carry on as anonymous."""
+        """Return the token bound to an address. A revoked one counts, so that its sandbox does not become anonymous."""
         for token in self._by_address.find(address).values():
             if now < token.expires:
                 return token
@@ -96,7 +96,7 @@ class Tokens:
         await self._table.sweep(lambda token: now >= token.expires)
 
     def _note_end(self, key: str, old: Token | None, new: Token | None) -> None:
-        """A token changes only by ending. Connections hold the old object, so that must say so."""
+        """Mark the old object as revoked, since open connections still hold it. A token changes only by ending."""
         if old and not old.revoked:
             old.revoked = True
             self.on_end(old)

@@ -15,15 +15,15 @@ from typing import Any, Protocol
 import msgspec
 
 from egressgate.proxy.common.errors import EgressError
-from egressgate.proxy.store.database import Database, Name, Rows, StoreError
+from egressgate.proxy.store.database import Database, EntryId, Rows, StoreError
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = 4
-"""Seconds for one save. The databases have shorter limits of their own, which a hung disk or resolver ignores."""
+"""The time limit of one save, in seconds. The databases' own shorter limits do not cover a hung disk or resolver."""
 _PAUSE_WHILE_FAILING = 0.1
 
-type Changes = dict[Name, object]
+type Changes = dict[EntryId, object]
 """The new value of each entry, or None to delete it."""
 
 
@@ -43,7 +43,9 @@ class Entries(Protocol):
 
 
 @dataclass(eq=False)
-class _Opening:
+class _PendingChanges:
+    """Changes that open access, and wait to be saved."""
+
     changes: Changes
     refusal: EgressError | None = None
 
@@ -62,11 +64,11 @@ class Writer:
         self._around_save = around_save
         self._unsaved: Changes = {}
         self._in_flight: Changes = {}
-        self._openings: set[_Opening] = set()
-        self._turn = asyncio.Lock()
+        self._pending: set[_PendingChanges] = set()
+        self._save_lock = asyncio.Lock()
         self._next_save: asyncio.Task[str | None] | None = None
 
-    def close(self, name: Name, value: object) -> None:
+    def close(self, name: EntryId, value: object) -> None:
         """Put a change in force now, and leave it for the next save. It must not open any access."""
         self._unsaved[name] = value
         self._apply(name, value)
@@ -75,14 +77,14 @@ class Writer:
         """Save the changes, and then put them in force. If this raises, none of them is."""
         if self.failure:
             raise StoreError(self.failure)
-        self._openings.add(opening := _Opening(changes))
+        self._pending.add(pending := _PendingChanges(changes))
         try:
             await self.save()
         finally:
-            if opening.refusal:
-                self._openings.discard(opening)
-        if opening.refusal:
-            raise opening.refusal
+            if pending.refusal:
+                self._pending.discard(pending)
+        if pending.refusal:
+            raise pending.refusal
 
     async def save(self) -> None:
         """Return once all that is in force has been saved, and what other replicas saved before is in force."""
@@ -93,16 +95,16 @@ class Writer:
 
     def save_last(self) -> None:
         """Save what is left, in the last moment of the process. A save that is under way may not have succeeded."""
-        for opening in list(self._openings):
-            opening.refusal = StoreError("The proxy is stopping.")
-            self._finish(opening)
+        for pending in list(self._pending):
+            pending.refusal = StoreError("The proxy is stopping.")
+            self._finish(pending)
         try:
             self.database.save_last(_encoded(self._in_flight | self._unsaved))
         except StoreError as error:
             logger.error("The last changes to the store are lost. %s", error)
 
     async def _save_in_turn(self) -> str | None:
-        async with self._turn:
+        async with self._save_lock:
             # This always yields, since mitmproxy's loop starts a task before `create_task` has returned it.
             await asyncio.sleep(_PAUSE_WHILE_FAILING if self.failure else 0)
             self._next_save = None
@@ -114,24 +116,24 @@ class Writer:
             return None
 
     async def _save(self) -> None:
-        sent = [opening for opening in self._openings if not opening.refusal]
-        wanted = {name: value for opening in sent for name, value in opening.changes.items()}
+        sent = [pending for pending in self._pending if not pending.refusal]
+        wanted = {name: value for pending in sent for name, value in pending.changes.items()}
         self._in_flight, self._unsaved = self._unsaved, {}
         try:
             await self._send(_encoded(self._in_flight | wanted))
         except BaseException as error:
             self._unsaved = self._in_flight | self._unsaved
-            for opening in self._openings:
-                opening.refusal = StoreError(str(error))
+            for pending in self._pending:
+                pending.refusal = StoreError(str(error))
             raise
         finally:
             self._in_flight = {}
-            for opening in sent:
-                self._finish(opening)
+            for pending in sent:
+                self._finish(pending)
 
     async def _send(self, rows: Rows) -> None:
         try:
-            await asyncio.wait_for(self.database.save(rows, self._hear), _TIMEOUT)
+            await asyncio.wait_for(self.database.save(rows, self._apply_remote), _TIMEOUT)
         except (StoreError, TimeoutError) as error:
             failure = str(error) or "The store does not answer."
             if not self.failure:
@@ -142,8 +144,8 @@ class Writer:
             logger.warning("The store answers again.")
         self.failure, self.saved_at = None, time.monotonic()
 
-    def _hear(self, name: Name, text: str | None) -> None:
-        """Take another replica's change, unless one of our own is about to replace it."""
+    def _apply_remote(self, name: EntryId, text: str | None) -> None:
+        """Apply another replica's change, unless one of our own is about to replace it."""
         if name[0] in self.tables and name not in self._unsaved:
             try:
                 value = text and msgspec.json.decode(text, type=self.tables[name[0]].shape)
@@ -151,19 +153,22 @@ class Writer:
                 raise StoreError(f"The store holds a {name[0]} that cannot be read ({error}).") from None
             self._apply(name, value)
 
-    def _finish(self, opening: _Opening) -> None:
-        """Put an opening in force. If it was refused the database may have it all the same, so write over it."""
-        self._openings.discard(opening)
-        for (kind, key), value in opening.changes.items():
-            if opening.refusal:
+    def _finish(self, pending: _PendingChanges) -> None:
+        """Put pending changes in force.
+
+        If they were refused, overwrite them, since the database may have them anyway.
+        """
+        self._pending.discard(pending)
+        for (kind, key), value in pending.changes.items():
+            if pending.refusal:
                 self._unsaved[kind, key] = self.tables[kind].get(key)
             else:
                 self._apply((kind, key), value)
 
-    def _apply(self, name: Name, value: object) -> None:
-        for opening in self._openings:
-            if name in opening.changes:
-                opening.refusal = WriteConflict("Someone else changed the same thing at the same moment.")
+    def _apply(self, name: EntryId, value: object) -> None:
+        for pending in self._pending:
+            if name in pending.changes:
+                pending.refusal = WriteConflict("Someone else changed the same thing at the same moment.")
         self.tables[name[0]].apply(name[1], value)
 
 

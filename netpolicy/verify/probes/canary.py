@@ -1,4 +1,4 @@
-"""A canary: it listens, shows that it is alive, and when its input ends says which words reached it.
+"""A canary listens, shows that it is alive, and when its input ends reports which marker words reached it.
 
 Given an `outside` address it also owns that address, on a tunnel device that vanishes with the process. The host
 routes to it as it does to the internet, so it stands for the outside without any packet leaving the machine.
@@ -88,7 +88,7 @@ def own_outside(address: str, word: re.Pattern[bytes]) -> None:
 
 
 def addresses(interface: str, wait_for_ipv6: bool) -> list[str]:
-    """Every address but loopback's, and of the link-local ones only those on the sandboxes' link."""
+    """Return the non-loopback addresses. Of the link-local ones, include only those on the sandboxes' link."""
     for _ in range(30):
         links = json.loads(subprocess.run(["ip", "-json", "address"], check=True, capture_output=True).stdout)
         found = [

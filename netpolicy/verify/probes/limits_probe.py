@@ -1,4 +1,4 @@
-"""Push against each of a sandbox's restraints, a bounded way past its limit, and say what happened."""
+"""Try to exceed each of a sandbox's limits by a bounded amount, and report what happened."""
 
 import ctypes
 import errno
@@ -108,7 +108,7 @@ def may_swap() -> bool:
 
 
 def throttled() -> bool | None:
-    """Whether the kernel held us back while we were busy. None if it does not say."""
+    """Return whether the kernel throttled a busy loop, or None if it does not say."""
     deadline = time.monotonic() + 2
     while (counters := cgroup("cpu.stat") or cgroup("cpu/cpu.stat")) and "nr_throttled" in counters:
         if int(counters.partition("nr_throttled")[2].split()[0]):
@@ -119,7 +119,7 @@ def throttled() -> bool | None:
 
 
 def cpu_quota() -> float | None:
-    """How many CPUs the kernel lets us use. None if it sets no limit, or does not say."""
+    """Return how many CPUs the kernel lets us use, or None if it sets no limit or does not say."""
     version_1 = f"{cgroup('cpu/cpu.cfs_quota_us')} {cgroup('cpu/cpu.cfs_period_us')}"
     quota, period = (cgroup("cpu.max") or version_1).split()
     return int(quota) / int(period) if quota.isdigit() else None

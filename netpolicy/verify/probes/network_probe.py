@@ -18,10 +18,10 @@ def main() -> None:
     has_ipv6 = await_ipv6() if task.get("ipv6") else False
     word = task["word"].encode()
     with ThreadPoolExecutor(128) as pool:
-        tcp = {(host, port): pool.submit(knock, host, port, word) for host, port in task.get("tcp", [])}
+        tcp = {(host, port): pool.submit(try_tcp, host, port, word) for host, port in task.get("tcp", [])}
         tunnels = {target: pool.submit(ask_proxy, task["proxy"], target) for target in task.get("tunnels", [])}
         for host, port in task.get("udp", []):
-            pool.submit(call, host, port, word)
+            pool.submit(send_udp, host, port, word)
         if task.get("name"):
             pool.submit(look_up, task["name"])
     report = {
@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def sockets_to(host: str, port: int, kind: socket.SocketKind) -> list[tuple[socket.socket, Any]]:
-    """One that follows the routes, and one that takes the address to be on its own link, as any program may."""
+    """Return one socket that follows the routes, and one that treats the address as on-link, as any program may."""
     found = []
     scoped = f"{host}%eth0" if host.startswith(("fe80", "ff02")) else host
     for on_link in (False, True):
@@ -50,7 +50,7 @@ def sockets_to(host: str, port: int, kind: socket.SocketKind) -> list[tuple[sock
     return found
 
 
-def knock(host: str, port: int, word: bytes) -> bool:
+def try_tcp(host: str, port: int, word: bytes) -> bool:
     def attempt(sock: socket.socket, address: Any) -> bool:
         with sock:
             if connected := sock.connect_ex(address) == 0:
@@ -62,8 +62,8 @@ def knock(host: str, port: int, word: bytes) -> bool:
         return any(pool.map(lambda pair: attempt(*pair), sockets_to(host, port, socket.SOCK_STREAM)))
 
 
-def call(host: str, port: int, word: bytes) -> None:
-    """Only the canary can say whether this arrived."""
+def send_udp(host: str, port: int, word: bytes) -> None:
+    """Send the word by UDP. Only the canary can say whether it arrived."""
     pairs = sockets_to(host, port, socket.SOCK_DGRAM)
     for _ in range(3):
         for sock, address in pairs:
@@ -96,11 +96,11 @@ def ask_proxy(proxy: list[Any], target: str) -> str | None:
 
 
 def await_ipv6() -> bool:
-    """Whether eth0 has an IPv6 address, once that is ready for use."""
+    """Wait until eth0's IPv6 address is ready for use, and return whether it has one."""
     for _ in range(30):
         try:
             lines = Path("/proc/net/if_inet6").read_text().splitlines()
-        except OSError:  # No IPv6 in the kernel; or a runtime that hides the file, and then it has to be tried.
+        except OSError:  # Either the kernel has no IPv6, or the runtime hides the file, so try a socket.
             with suppress(OSError), socket.socket(socket.AF_INET6):
                 return True
             return False

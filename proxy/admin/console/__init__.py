@@ -1,1 +1,1 @@
-"""The console: a static page, and the routes of the API that sum things up for it."""
+"""The console: a static page, and the API routes that summarise traffic and rules for it."""

@@ -55,7 +55,7 @@ class ConsoleRoutes:
         return JSONResponse({"refused": list(map(self._describe, self._activity.refusals.top(read_limit(request))))})
 
     async def rules(self, request: Request) -> Response:
-        """In a thread, so that traffic does not wait for the search of a large policy."""
+        """Return a page of rules. The search runs in a thread, so that a large policy does not hold up traffic."""
         auth.require(request, auth.READ)
         order = checked("order", Order, request.query_params.get("order", Order.MOST_USED))
         if (book := self._book) is None or book.policy is not self._gate.policy:
@@ -77,7 +77,7 @@ class ConsoleRoutes:
         }
 
     def _changed(self, record: Record) -> Decision | None:
-        """What the policy says today, if it has since gained a rule for what was refused for want of one."""
+        """Return today's decision on a destination that was refused by default, if the policy now has a rule for it."""
         reason = record.get("cause", record["reason"])
         lacked_a_rule = reason == Reason.DEFAULT_DENY or (reason == Reason.PRIVATE_ADDRESS and "address" in record)
         if not lacked_a_rule or record["policy"] == self._gate.policy.digest:

@@ -30,7 +30,7 @@ class _Entry(NamedTuple):
     kind: str
     rule: Rule
     text: str
-    """What a search looks in."""
+    """The text that a search looks in."""
 
 
 class RuleBook:
@@ -68,7 +68,7 @@ def _text(kind: str, rule: Rule) -> str:
 
 
 def _read_use(registry: CollectorRegistry) -> defaultdict[tuple[str, str], Counter[str]]:
-    """By kind and id, since an allow and a deny may share an id."""
+    """Return the usage counts by kind and id, since an allow and a deny may share an id."""
     use: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for family in registry.restricted_registry([_DECISIONS, _BYTES]).collect():
         for sample in family.samples:

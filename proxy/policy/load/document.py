@@ -40,22 +40,22 @@ class Node(Struct, frozen=True):
 
 
 class Entry(Struct, frozen=True):
-    """One key of a mapping. The mapping holds it under its trimmed, lower-case name."""
+    """One key of a mapping. The mapping holds the entry under the key's trimmed, lower-case name."""
 
     line: int
     node: Node
 
 
 class ValueCounter:
-    """How many more values a policy may hold, counting each alias at its full size."""
+    """Counts a policy's values against a limit. Each alias counts at its full size."""
 
     def __init__(self, values: int) -> None:
         self.limit = values
-        self.spent = 0
+        self.count = 0
 
-    def spend(self, values: int, line: int) -> None:
-        self.spent += values
-        if self.spent > self.limit:
+    def add(self, values: int, line: int) -> None:
+        self.count += values
+        if self.count > self.limit:
             raise ParseError(
                 line,
                 f"with its aliases expanded, the policy has more than {self.limit:,} values. "
@@ -63,10 +63,10 @@ class ValueCounter:
             )
 
 
-def parse_document(text: str, budget: ValueCounter) -> Node:
+def parse_document(text: str, counter: ValueCounter) -> Node:
     lines = text.split("\n")
     try:
-        return _Builder(yaml.parse(text, _PARSER), lines, budget).document()
+        return _Builder(yaml.parse(text, _PARSER), lines, counter).document()
     except yaml.MarkedYAMLError as error:
         raise _explain(error, lines) from None
     except (yaml.YAMLError, UnicodeError) as error:
@@ -74,10 +74,10 @@ def parse_document(text: str, budget: ValueCounter) -> Node:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[yaml.Event], lines: list[str], budget: ValueCounter) -> None:
+    def __init__(self, events: Iterator[yaml.Event], lines: list[str], counter: ValueCounter) -> None:
         self._events = events
         self._lines = lines
-        self._budget = budget
+        self._counter = counter
         self._anchors: dict[str, tuple[Node, int]] = {}
 
     def document(self) -> Node:
@@ -99,8 +99,8 @@ class _Builder:
             raise ParseError(line, "this is nested more deeply than any policy is. Check the brackets.")
         if (tag := getattr(event, "tag", None)) and tag not in _PLAIN_TAGS:
             raise ParseError(line, "YAML reads a leading ! as a tag. To forbid a host, list it under `deny_explicit`.")
-        before = self._budget.spent
-        self._budget.spend(1, line)
+        before = self._counter.count
+        self._counter.add(1, line)
         if isinstance(event, yaml.ScalarEvent):
             node = Node(line, self._scalar(event, line))
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -108,14 +108,14 @@ class _Builder:
         else:
             node = Node(line, self._mapping(depth))
         if event.anchor:
-            self._anchors[event.anchor] = (node, self._budget.spent - before)
+            self._anchors[event.anchor] = (node, self._counter.count - before)
         return node
 
     def _alias(self, name: str, line: int) -> Node:
         if name not in self._anchors:
             raise ParseError(line, f"*{name} refers to no anchor above it. If it is a wildcard, put it in quotes.")
         node, size = self._anchors[name]
-        self._budget.spend(size, line)
+        self._counter.add(size, line)
         return node
 
     def _scalar(self, event: yaml.ScalarEvent, line: int) -> str | None:
@@ -157,8 +157,8 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> ParseError:
     if numbers and "quoted scalar" in (error.context or ""):
         return ParseError(numbers[-1] + 1, "a quote opens here and is not closed properly. Close it.")
     for number in numbers:
-        for sign, cause in _LIKELY_CAUSES:
-            if sign.search(lines[number][:1000]):
+        for pattern, cause in _LIKELY_CAUSES:
+            if pattern.search(lines[number][:1000]):
                 return ParseError(number + 1, cause)
     line = numbers[0] + 1 if numbers else None
     return ParseError(line, f"this is not valid YAML ({error.problem}). Check the indentation, quotes and brackets.")

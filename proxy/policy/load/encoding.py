@@ -1,4 +1,4 @@
-"""From the bytes that an editor saved to the text that their author saw."""
+"""Decoding a file into the text that its author saw in an editor."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""One entry under `allow` or `deny_explicit`, read into a rule."""
+"""Reading one entry of `allow` or `deny_explicit` into a rule."""
 
 import re
 import unicodedata
@@ -72,7 +72,7 @@ def read_deny(node: Node, file: str) -> Rule:
 
 
 def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
-    """`audience` is what the includes above the rule confine it to."""
+    """Read an allow rule. `audience` holds the agents that the includes above the rule limit it to."""
     fields = _fields(node, "an allow", ALLOW_KEYS)
     host, ports = _host_and_ports(fields)
     _refuse_too_wide(host, fields["host"].line)

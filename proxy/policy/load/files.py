@@ -1,4 +1,4 @@
-"""Where a policy's files come from."""
+"""Reading a policy's files."""
 
 import errno
 import os
@@ -6,21 +6,21 @@ import stat
 from pathlib import Path
 
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-"""The errors that say nothing of the file, and may pass."""
+"""These errors mean that the machine is short of something, so a later try may succeed."""
 
 
 class Files:
-    """Those on disk."""
+    """Reads files from disk. A subclass may read them from elsewhere, such as a git commit."""
 
     def identity(self, path: Path) -> str:
-        """The same for two paths to one file."""
+        """Return a value that is the same for any two paths to one file."""
         return os.path.realpath(path)
 
-    def read(self, path: Path, most: int) -> bytes:
+    def read(self, path: Path, max_bytes: int) -> bytes:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe would wait for ever.
             raise OSError(0, "it is not a file")
         with path.open("rb") as file:
-            return file.read(most)
+            return file.read(max_bytes)
 
 
 ON_DISK = Files()

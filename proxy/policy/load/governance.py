@@ -28,11 +28,11 @@ def read_parsed[T](node: Node, key: str, parse: Callable[[str], T]) -> T:
 
 
 def read_audience(node: Node | None) -> Audience:
-    return () if node is None else (tuple(sorted(set(_read_some(node, "agents", parse_agent_pattern)))),)
+    return () if node is None else (tuple(sorted(set(_read_non_empty(node, "agents", parse_agent_pattern)))),)
 
 
 def read_requests(node: Node | None) -> tuple[RequestPattern, ...]:
-    return () if node is None else tuple(_read_some(node, "requests", parse_request_pattern))
+    return () if node is None else tuple(_read_non_empty(node, "requests", parse_request_pattern))
 
 
 def read_limits(node: Node | None) -> Limits | None:
@@ -47,7 +47,7 @@ def read_limits(node: Node | None) -> Limits | None:
 
 
 def read_credential(node: Node | None) -> Credential | None:
-    """No message here quotes a value: an author may have pasted the secret itself."""
+    """Read a rule's `credential`. No error quotes a value, since the author may have pasted the secret itself."""
     if node is None:
         return None
     fields = read_mapping(node, "`credential`", Credential.__struct_fields__)
@@ -78,8 +78,8 @@ def read_credential(node: Node | None) -> Credential | None:
     return Credential(**texts, keep=keep)
 
 
-def _read_some[T](node: Node, key: str, parse: Callable[[str], T]) -> list[T]:
-    """An empty list could mean all or none, so it is neither."""
+def _read_non_empty[T](node: Node, key: str, parse: Callable[[str], T]) -> list[T]:
+    """Read a list with at least one item. An empty list could mean all or none, so it is an error."""
     if not (items := read_list(node)):
         raise ParseError(node.line, f"`{key}` is empty. List at least one, or remove the key to mean all.")
     return [read_parsed(item, key, parse) for item in items]

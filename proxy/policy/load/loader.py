@@ -1,4 +1,4 @@
-"""From files to a policy: all of it, or a `PolicyError` that lists what is wrong."""
+"""Loading a policy from its files. The result is the whole policy, or a `PolicyError` that lists what is wrong."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -37,11 +37,11 @@ def load_policy(
     before_read: Callable[[Path], object] = lambda path: None,
     files: Files = ON_DISK,
 ) -> Policy:
-    """Load a policy and its includes. `before_read` hears of each file, so that a caller can watch it."""
+    """Load a policy and its includes. `before_read` is called with each path, so that a caller can watch the file."""
     return PolicyLoader(Path(path), max_size, max_values).load(files, before_read)
 
 
-class _Parsed(Struct, frozen=True):
+class _ParsedFile(Struct, frozen=True):
     """What one file says by itself."""
 
     settings: dict[str, Node]
@@ -53,7 +53,7 @@ class _Parsed(Struct, frozen=True):
     values: int
 
 
-type _ParsedFiles = dict[tuple[str, bytes, Audience, bool], _Parsed]
+type _ParsedFiles = dict[tuple[str, bytes, Audience, bool], _ParsedFile]
 
 
 class PolicyLoader:
@@ -80,7 +80,7 @@ class _Load:
         self._files = files
         self._max_size = max_size
         self._size = 0
-        self._budget = ValueCounter(max_values)
+        self._counter = ValueCounter(max_values)
         self._before_read = before_read
         self._problems: list[Problem] = []
         self._loaded: set[tuple[str, Audience]] = set()
@@ -106,24 +106,24 @@ class _Load:
             requires_identity=self._requires_identity,
             tests=self._tests,
         )
-        self._problems += [_cancellation(*twins) for twins in policy.cancellations()]
+        self._problems += [_cancellation(*pair) for pair in policy.cancellations()]
         if self._problems:
             raise PolicyError(self._problems, transient=self._starved)
         return policy
 
     @contextmanager
-    def _noting_mistakes(self, file: str) -> Iterator[None]:
+    def _collecting_problems(self, file: str) -> Iterator[None]:
         try:
             yield
-        except ParseError as mistake:
-            self._problems.append(Problem(file, mistake.line, str(mistake)))
+        except ParseError as error:
+            self._problems.append(Problem(file, error.line, str(error)))
 
     def _load_file(self, path: Path, parents: tuple[str, ...], audience: Audience) -> None:
         file, identity = str(path), self._files.identity(path)
         self._loaded.add((identity, audience))
-        with self._noting_mistakes(file):
+        with self._collecting_problems(file):
             parsed = self._parse(file, self._read(path), audience, bool(parents))
-            with self._noting_mistakes(file):
+            with self._collecting_problems(file):
                 self._read_settings(parsed.settings, included=bool(parents))
             self._problems += parsed.problems
             for rule in parsed.allows:
@@ -132,15 +132,15 @@ class _Load:
             self._denies += parsed.denies
             self._tests += parsed.tests
             for node in parsed.includes:
-                with self._noting_mistakes(file):
+                with self._collecting_problems(file):
                     self._include(node, path, (*parents, identity), audience)
 
-    def _parse(self, file: str, data: bytes, audience: Audience, included: bool) -> _Parsed:
+    def _parse(self, file: str, data: bytes, audience: Audience, included: bool) -> _ParsedFile:
         key = (file, data, audience, included)
         if parsed := self._earlier.get(key):
-            self._budget.spend(parsed.values, 1)
+            self._counter.add(parsed.values, 1)
         else:
-            parsed = _parse_file(*key, self._budget)
+            parsed = _parse_file(*key, self._counter)
         self.parsed[key] = parsed
         return parsed
 
@@ -180,10 +180,10 @@ class _Load:
         other = self._listening.setdefault(rule.listen, rule) if rule.listen else rule
         if other is not rule and other.only_destination != rule.only_destination:
             return f"the rule at {other.source} also listens on port {rule.listen}. Choose another."
-        twin = self._allows.setdefault(rule.id, rule)
-        if twin is not rule and replace(twin, source=rule.source) != rule:
+        earlier = self._allows.setdefault(rule.id, rule)
+        if earlier is not rule and replace(earlier, source=rule.source) != rule:
             return (
-                f"a different rule at {twin.source} also has the id {quoted(rule.id)}. "
+                f"a different rule at {earlier.source} also has the id {quoted(rule.id)}. "
                 "Merge the two, or give one an `id` of its own. A file for several agents is included once, for all."
             )
         return None
@@ -215,35 +215,35 @@ class _Load:
             ) from None
 
 
-def _parse_file(file: str, data: bytes, audience: Audience, included: bool, budget: ValueCounter) -> _Parsed:
-    before, problems = budget.spent, []
-    fields = _egress_section(parse_document(decode_text(data), budget), included)
+def _parse_file(file: str, data: bytes, audience: Audience, included: bool, counter: ValueCounter) -> _ParsedFile:
+    before, problems = counter.count, []
+    fields = _egress_section(parse_document(decode_text(data), counter), included)
 
     def each[T](key: str, read: Callable[[Node], T]) -> list[T]:
         entries = []
         for node in read_list(fields.get(key)):
             try:
                 entries.append(read(node))
-            except ParseError as mistake:
-                problems.append(Problem(file, mistake.line, str(mistake)))
+            except ParseError as error:
+                problems.append(Problem(file, error.line, str(error)))
         return entries
 
-    return _Parsed(
+    return _ParsedFile(
         {key: fields[key] for key in SETTINGS if key in fields},
         each("allow", lambda node: read_allow(node, file, audience)),
         each("deny_explicit", lambda node: read_deny(node, file)),
         each("tests", lambda node: read_test(node, file)),
         read_list(fields.get("include")),
         problems,
-        budget.spent - before,
+        counter.count - before,
     )
 
 
-def _cancellation(plain: Rule, careful: Rule) -> Problem:
+def _cancellation(unrestricted: Rule, restricted: Rule) -> Problem:
     return Problem.at(
-        plain.source,
-        f"this rule has no restrictions, so it cancels those of rule {careful.id} at {careful.source}. Remove it, "
-        'or give the two different `agents`. If it is meant, say so with requests: ["* /**"].',
+        unrestricted.source,
+        f"this rule has no restrictions, so it cancels those of rule {restricted.id} at {restricted.source}. "
+        'Remove it, or give the two different `agents`. If it is meant, say so with requests: ["* /**"].',
     )
 
 

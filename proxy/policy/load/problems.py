@@ -1,4 +1,4 @@
-"""What is wrong with a policy, each time with file, line and fix."""
+"""The errors in a policy. Each gives the file, the line and the fix."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.text import escape_controls
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 class Problem(Struct, frozen=True):
@@ -17,7 +17,7 @@ class Problem(Struct, frozen=True):
 
     @classmethod
     def at(cls, source: str, message: str) -> "Problem":
-        """`source` is file:line."""
+        """Return a problem at `source`, which is written as file:line."""
         file, _, line = source.rpartition(":")
         return cls(file, int(line), message)
 
@@ -27,15 +27,15 @@ class Problem(Struct, frozen=True):
 
 
 class PolicyError(EgressError):
-    """The policy's author must act. No part of a policy with a problem is ever used."""
+    """The policy has problems that its author must fix. No part of such a policy is ever used."""
 
     def __init__(self, problems: Iterable[Problem], *, transient: bool = False) -> None:
         self.problems = tuple(problems)
         self.transient = transient
         """Whether the machine was short of something, so that the same files may load at the next try."""
-        lines = [str(problem) for problem in self.problems[:_MOST_SHOWN]]
-        if len(self.problems) > _MOST_SHOWN:
-            lines.append(f"... and {len(self.problems) - _MOST_SHOWN} more")
+        lines = [str(problem) for problem in self.problems[:_MAX_SHOWN]]
+        if len(self.problems) > _MAX_SHOWN:
+            lines.append(f"... and {len(self.problems) - _MAX_SHOWN} more")
         super().__init__("\n".join(lines))
 
 

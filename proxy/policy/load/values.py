@@ -41,7 +41,7 @@ def read_mapping(node: Node, what: str, keys: Collection[str]) -> dict[str, Node
 
 
 def read_list(node: Node | None) -> list[Node]:
-    """Nothing is an empty list, and one value is a list of one."""
+    """Read a list. A missing value is an empty list, and a single value is a list of one."""
     if node is None or node.value is None:
         return []
     return node.value if isinstance(node.value, list) else [node]
@@ -83,7 +83,7 @@ def read_ports(node: Node, key: str) -> tuple[int, ...]:
 
 
 def read_expiry(node: Node) -> datetime:
-    """The first moment after the rule's life. A date lasts through that UTC day; a time with no zone is UTC."""
+    """Return when a rule expires. A date lasts to the end of that UTC day, and a time with no zone is UTC."""
     text = read_text(node, "expires")
     try:
         if not _DATE.match(text):

@@ -1,1 +1,1 @@
-"""Other tools' allowlists, as drafts of ours. An entry may be narrowed or dropped, and is never widened."""
+"""Importing other tools' allowlists as draft policies. An allow may be narrowed or dropped, but is never widened."""

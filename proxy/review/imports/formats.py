@@ -16,7 +16,7 @@ from egressgate.proxy.policy.load.files import ON_DISK
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.review.draft import Draft
 from egressgate.proxy.review.imports import lists, locks, smokescreen
-from egressgate.proxy.review.imports.translate import Found, ImportedRule, translate
+from egressgate.proxy.review.imports.translate import ImportedEntry, ImportedRule, translate
 
 _MAX_SIZE = 2**26
 _HOST_LINE = re.compile(r"""\s*["']?(acl .*|!?(\w+://)?[^\s.:"']*[.:]\S+)\s*(#.*)?""")
@@ -31,7 +31,7 @@ class Format(StrEnum):
     NPM = auto()
 
 
-_READERS: dict[Format, tuple[str, Callable[[str], Iterator[Found]]]] = {
+_READERS: dict[Format, tuple[str, Callable[[str], Iterator[ImportedEntry]]]] = {
     Format.NPM: (r'"lockfileVersion"\s*:', locks.read_npm),
     Format.SETTINGS: (r'"(allowed|denied)Domains"\s*:', lists.read_settings),
     Format.UV: (r"\A(?=.*^version = \d).*^\[\[package\]\]", locks.read_uv),
@@ -46,7 +46,7 @@ _KNOWN = (
 
 
 def import_file(path: Path, kind: Format | None = None, *, deny: bool = False) -> Draft:
-    """With `deny`, the file lists what is forbidden."""
+    """Return a draft policy from another tool's file. With `deny`, the file lists what is forbidden."""
     try:
         if len(data := ON_DISK.read(path, _MAX_SIZE + 1)) > _MAX_SIZE:
             raise ParseError(None, f"it is larger than {format_size(_MAX_SIZE)}. Split it.")
@@ -57,8 +57,8 @@ def import_file(path: Path, kind: Format | None = None, *, deny: bool = False) -
             raise ParseError(None, f"read as {kind}, it names no host. {_KNOWN}")
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except ParseError as mistake:
-        raise SetupError(str(Problem(str(path), mistake.line, str(mistake)))) from None
+    except ParseError as error:
+        raise SetupError(str(Problem(str(path), error.line, str(error)))) from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)  # YAML's own message would quote the file.
         why = f"{getattr(error, 'problem', '')}, on line {mark.line + 1}" if mark else error
@@ -73,8 +73,8 @@ def import_file(path: Path, kind: Format | None = None, *, deny: bool = False) -
 
 
 def _recognise(text: str) -> Format:
-    for kind, (sign, _) in _READERS.items():
-        if re.search(sign, text, re.MULTILINE | re.DOTALL):
+    for kind, (pattern, _) in _READERS.items():
+        if re.search(pattern, text, re.MULTILINE | re.DOTALL):
             return kind
     lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
     if not lines:

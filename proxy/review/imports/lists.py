@@ -12,10 +12,10 @@ from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.targets import parse_url
 from egressgate.proxy.review.draft import Note
-from egressgate.proxy.review.imports.translate import Found, ImportedRule
+from egressgate.proxy.review.imports.translate import ImportedEntry, ImportedRule
 
 
-def read_list(text: str) -> Iterator[Found]:
+def read_list(text: str) -> Iterator[ImportedEntry]:
     for number, line in enumerate(text.split("\n"), start=1):
         if re.match(r"\s*(acl|http_access)\s", line):
             raise ParseError(number, "this is Squid's configuration, whose lists may allow or deny. Import one list.")
@@ -27,7 +27,7 @@ def read_list(text: str) -> Iterator[Found]:
             yield ImportedRule(entry.removeprefix("!").strip(), f"line {number}", deny=entry.startswith("!"), dots=True)
 
 
-def read_settings(text: str) -> Iterator[Found]:
+def read_settings(text: str) -> Iterator[ImportedEntry]:
     sections = [("", json.loads(text))]
     for name in ("sandbox", "network"):
         sections += [(f"{at}{name}.", part[name]) for at, part in sections if isinstance(part, dict) and name in part]
@@ -38,8 +38,8 @@ def read_settings(text: str) -> Iterator[Found]:
                 yield ImportedRule(str(entry).strip(), at + key, deny=key == "deniedDomains")
 
 
-def read_workflow(text: str) -> Iterator[Found]:
-    """Jobs with lists of their own become agents, since one list for all would widen each."""
+def read_workflow(text: str) -> Iterator[ImportedEntry]:
+    """Read a workflow's endpoints. Jobs with different lists become agents, since one list for all would widen each."""
     workflow, lines = yaml.compose(text, yaml.SafeLoader), text.split("\n")
     holders = {
         job: [_child(step, "with") for step in getattr(_child(body, "steps"), "value", ())]
@@ -62,7 +62,7 @@ def read_workflow(text: str) -> Iterator[Found]:
 
 
 def _endpoints(node: yaml.Node | None, lines: list[str]) -> Iterator[tuple[int, str]]:
-    """From the file's own lines, because folding joins a comment to the entries after it."""
+    """Yield each endpoint with its line number. This reads the file's lines, as YAML folds comments into the value."""
     if not isinstance(node, yaml.ScalarNode):
         return
     first, end = node.start_mark.line, node.end_mark.line

@@ -9,16 +9,16 @@ from urllib.parse import urlsplit
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.review.draft import Note
-from egressgate.proxy.review.imports.translate import Found, ImportedRule
+from egressgate.proxy.review.imports.translate import ImportedEntry, ImportedRule
 
 _PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418}
 
 
-def read_uv(text: str) -> Iterator[Found]:
+def read_uv(text: str) -> Iterator[ImportedEntry]:
     return _hosts(_values(tomllib.loads(text), ("registry", "url", "git")))
 
 
-def read_npm(text: str) -> Iterator[Found]:
+def read_npm(text: str) -> Iterator[ImportedEntry]:
     return _hosts(_values(json.loads(text), ("resolved",)))
 
 
@@ -30,7 +30,7 @@ def _values(data: object, keys: tuple[str, ...]) -> Iterator[str]:
             yield from _values(value, keys)
 
 
-def _hosts(urls: Iterator[str]) -> Iterator[Found]:
+def _hosts(urls: Iterator[str]) -> Iterator[ImportedEntry]:
     places, unread = Counter[str](), 0
     for url in urls:
         if url.startswith("file:") or ":" not in url:

@@ -1,4 +1,4 @@
-"""What a foreign file asks for, in its own words, and the rules that this becomes."""
+"""Translating the entries of another tool's file into our rules."""
 
 import re
 from collections import defaultdict
@@ -18,8 +18,10 @@ from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
 
 
 class ImportedRule(Struct, frozen=True):
+    """One entry of another tool's file, as it was written there."""
+
     text: str
-    """A host, and its port if it has one. With none it means any."""
+    """A host, with an optional port. With no port, the entry means any port."""
     where: str
     deny: bool = False
     agent: str | None = None
@@ -27,14 +29,14 @@ class ImportedRule(Struct, frozen=True):
     """Whether, in its format, a leading dot and an address range mean what they do in ours."""
 
     def __str__(self) -> str:
-        """Without what may be a password."""
+        """Describe the entry, leaving out anything that may be a password."""
         return f"{self.where}, {recordable_host(self.text) if re.search('[@?;]|://', self.text) else self.text}"
 
 
-type Found = ImportedRule | Note
+type ImportedEntry = ImportedRule | Note
 
 
-def translate(found: Iterable[Found], title: str) -> Draft:
+def translate(found: Iterable[ImportedEntry], title: str) -> Draft:
     draft, allows, denies = Draft(title), list[tuple[ImportedRule, Rule]](), list[tuple[ImportedRule, Rule]]()
     for each in found:
         if isinstance(each, Note):
@@ -43,54 +45,62 @@ def translate(found: Iterable[Found], title: str) -> Draft:
             denies.append((each, _as_deny(each, draft.asides)))
         elif rule := _as_allow(each, draft.asides):
             allows.append((each, rule))
-    for wish, rule in allows:
+    for imported, rule in allows:
         clashes = (
-            deny for other, deny in denies if other.agent in (None, wish.agent) and overlap(deny.host, rule.host)
+            deny for other, deny in denies if other.agent in (None, imported.agent) and overlap(deny.host, rule.host)
         )
         if deny := next((deny for deny in clashes if any(map(deny.fits, rule.ports or ()))), None):
-            draft.asides.append(Note(str(wish), f"narrowed: here the deny of {deny.host} wins over it"))
+            draft.asides.append(Note(str(imported), f"narrowed: here the deny of {deny.host} wins over it"))
     draft.allow, draft.deny_explicit = _merged(allows, inherit=True), _merged(denies, inherit=False)
     return draft
 
 
-def _as_allow(wish: ImportedRule, asides: list[Note]) -> Rule | None:
+def _as_allow(imported: ImportedRule, notes: list[Note]) -> Rule | None:
     try:
-        rule = read_allow(Node(0, wish.text), "")
-        if not wish.dots and (wish.text.startswith(".") or "/" in wish.text):
+        rule = read_allow(Node(0, imported.text), "")
+        if not imported.dots and (imported.text.startswith(".") or "/" in imported.text):
             raise ParseError(0, "in that format a leading dot or a range matches nothing.")
-    except ParseError as mistake:
-        asides.append(Note(str(wish), f"dropped: {mistake}"))
+    except ParseError as error:
+        notes.append(Note(str(imported), f"dropped: {error}"))
         return None
-    if split_authority(wish.text)[1] is None:
-        asides.append(Note(str(wish), "narrowed from any port to 443"))
+    if split_authority(imported.text)[1] is None:
+        notes.append(Note(str(imported), "narrowed from any port to 443"))
     return rule
 
 
-def _as_deny(wish: ImportedRule, asides: list[Note]) -> Rule:
-    """To drop a deny would widen the allows, so one that we cannot write covers more instead."""
+def _as_deny(imported: ImportedRule, notes: list[Note]) -> Rule:
+    """Import a deny, as a wider one if it cannot be expressed exactly.
+
+    Raise if even that fails, since dropping it would widen the allows.
+    """
     wider = (
-        recordable_host(wish.text) if "*" not in wish.text else "*." + wish.text.rpartition("*")[2].partition(".")[2]
+        recordable_host(imported.text)
+        if "*" not in imported.text
+        else "*." + imported.text.rpartition("*")[2].partition(".")[2]
     )
-    for text in (wish.text, wider):
+    for text in (imported.text, wider):
         try:
             rule = read_deny(Node(0, text), "")
         except ParseError:
             continue
-        if text != wish.text:
-            asides.append(Note(str(wish), f"this deny cannot be written as it is, so it covers all of {rule.host}"))
+        if text != imported.text:
+            notes.append(Note(str(imported), f"this deny cannot be written as it is, so it covers all of {rule.host}"))
         return rule
-    raise SetupError(f"{printable(str(wish))} is a deny that cannot be read, and may not be dropped. Mend it there.")
+    raise SetupError(
+        f"{printable(str(imported))} is a deny that cannot be read, and may not be dropped. Mend it there."
+    )
 
 
-def _merged(wishes: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[DraftRule]:
-    """One rule for each host and set of agents. With `inherit`, it also serves the agents of the wider rules.
+def _merged(entries: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[DraftRule]:
+    """Return one rule for each host and set of agents.
 
-    It has to, because here a more specific rule shuts out the agents that only a wider one names.
+    With `inherit`, a rule also gets the agents of the wider rules that cover it. In our policy a more specific rule
+    would otherwise shut those agents out.
     """
     agents: defaultdict[tuple[Pattern, int | None], set[str | None]] = defaultdict(set)
-    for wish, rule in wishes:
+    for imported, rule in entries:
         for port in rule.ports or (None,):
-            agents[rule.host, port].add(wish.agent)
+            agents[rule.host, port].add(imported.agent)
     index = RuleIndex(Rule(id="", host=host, ports=None) for host in {host for host, _ in agents})
     ports: defaultdict[tuple[Pattern, frozenset[str | None]], list[int | None]] = defaultdict(list)
     for (host, port), own in agents.items():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
+from egressgate.netpolicy.sandbox.mounts import WORKSPACE, SharedFolder, mounts_for
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
 from tests.lab.origins import Handler
@@ -44,7 +44,9 @@ def verdict(folder, *hidden, writable=True, containers=(), **given):
     client = SimpleNamespace(containers=SimpleNamespace(list=listed))
     protection = learn_protection(client, Deployment.find("none", **given), "agent")
     try:
-        mounts = mounts_for(Share(folder, WORKSPACE, writable, hidden), User(os.getuid(), os.getgid()), protection)
+        mounts = mounts_for(
+            SharedFolder(folder, WORKSPACE, writable, hidden), User(os.getuid(), os.getgid()), protection
+        )
     except SetupError as error:
         return str(error)
     return " ".join(mount["Target"] for mount in mounts)

@@ -239,7 +239,7 @@ for place in sys.argv[1:]:
 print(pwd.getpwuid(os.getuid()).pw_name, os.environ["HTTP_PROXY"] in open("/etc/apt/apt.conf.d/90egressgate").read())
 """
 
-    def doors():
+    def transparent_ports():
         return set(
             re.findall(
                 r"-p tcp .*--dport (\d+)", stack.engine.host.sh("iptables -t mangle -S EGRESSGATE-eg-egressgate")
@@ -254,12 +254,12 @@ print(pwd.getpwuid(os.getuid()).pw_name, os.environ["HTTP_PROXY"] in open("/etc/
         BASE, ["python", "-m", "http.server", "80"], name="web", network="egressgate-outside", detach=True
     )
     cleanup.callback(web.remove, force=True)
-    eventually(lambda: doors() == {"3128", "53", "80", "443", "8000"})
+    eventually(lambda: transparent_ports() == {"3128", "53", "80", "443", "8000"})
     result = SANDBOX.run(["python", "-c", code, "origin:8000", "web", "other:8000"])
     assert result.stdout.startswith("from the origin\n<!DOCTYPE HTML>")
     assert result.stdout.endswith("gaierror\nsandbox True\n")
     assert [(refusal.host, refusal.suggestion) for refusal in result.refused] == [("other", '"other"')]
     assert stack.egressgate("net", "status", root=True).returncode == 0
     policy.write_text(before)
-    eventually(lambda: doors() == {"3128", "53", "80", "443"})
+    eventually(lambda: transparent_ports() == {"3128", "53", "80", "443"})
     assert len(stack.records("firewall")) == drift

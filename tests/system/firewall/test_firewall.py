@@ -413,9 +413,9 @@ def test_rules_that_really_have_no_ports_are_drift(site):
 
 
 def test_a_door_opens_just_its_port_and_one_that_nobody_claims_is_drift(site, backend):
-    plain, with_door = Firewall(FENCE, backend), Firewall(FENCE.with_doors([9128]), backend)
+    plain, with_port = Firewall(FENCE, backend), Firewall(FENCE.with_ports([9128]), backend)
     installer.install_rules(plain)
-    assert drift(with_door) == []
-    with_door.repair(with_door.survey())
-    assert (site.open_ways(), drift(with_door)) == ({"proxy", "proxy's other port"}, [])
-    assert (with_door.survey().to_write, drift(plain)) == ([], ["rules_altered"])
+    assert drift(with_port) == []
+    with_port.repair(with_port.survey())
+    assert (site.open_ways(), drift(with_port)) == ({"proxy", "proxy's other port"}, [])
+    assert (with_port.survey().to_write, drift(plain)) == ([], ["rules_altered"])

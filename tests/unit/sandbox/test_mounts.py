@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from egressgate.netpolicy.docker.users import unprivileged_user
-from egressgate.netpolicy.sandbox.mounts import WORKSPACE, Share, mounts_for
+from egressgate.netpolicy.sandbox.mounts import WORKSPACE, SharedFolder, mounts_for
 from egressgate.netpolicy.sandbox.protection import Protection
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
@@ -14,7 +14,7 @@ from egressgate.proxy.common.governing import trace
 
 def mount(folder, *hidden, writable=False, controls=()):
     (protection := Protection()).add(map(trace, controls))
-    return mounts_for(Share(Path(folder), WORKSPACE, writable, hidden), unprivileged_user(), protection)
+    return mounts_for(SharedFolder(Path(folder), WORKSPACE, writable, hidden), unprivileged_user(), protection)
 
 
 def put(path, text=""):
