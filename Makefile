@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run up down test test-current-engine test-old-iptables lint format lock bench soak fuzz
+.PHONY: setup run up down test test-fast test-current-engine test-old-iptables lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -19,6 +19,10 @@ up down: $(READY)
 # make test ARGS="-k relay"
 test: $(READY)
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+
+# The unit tests, and the proxy's behaviour under `serve` with SQLite. It needs neither root nor Docker.
+test-fast: $(READY)
+	$(BIN)/pytest -n 3 tests/unit tests/behaviour/test_*.py -k "not mitmdump and not redis" $(ARGS)
 
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)
