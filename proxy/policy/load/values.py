@@ -33,7 +33,8 @@ _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 def read_mapping(node: Node, what: str, keys: Collection[str]) -> dict[str, Node]:
     if not isinstance(node.value, dict):
-        raise ParseError(node.line, f"{what} must be `key: value` lines, with the keys {_listed(keys)}.")
+        subject = f"{what} is empty. It" if node.value is None else what
+        raise ParseError(node.line, f"{subject} must be `key: value` lines, with the keys {_listed(keys)}.")
     for key, entry in node.value.items():
         if key not in keys:
             raise ParseError(entry.line, _why_unknown(key, entry, what, keys))

@@ -182,7 +182,7 @@ def test_a_bad_entry_gets_file_line_and_fix(load, entry, fix):
         ("# only a comment\n", 1, "empty"),
         ("a.test\nb.test\n", 1, "starts with `egress:`"),
         ("```yaml\negress: {}\n```\n", 1, "Markdown fence"),
-        ("egress:\n", 1, "`key: value` lines"),
+        ("egress:\n", 1, "is empty. It must be `key: value` lines"),
         ("egres:\n  allow: []\n", 1, "Did you mean `egress`?"),
         ("egress:\n  allow: [a.test]\ndeny_explicit: [b.test]\n", 3, "belongs under `egress:`"),
         ("egress:\n\tallow: []\n", 2, "Indent with spaces"),
