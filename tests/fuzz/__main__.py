@@ -16,7 +16,7 @@ _IN_MEMORY = Path("/dev/shm")
 
 
 def fuzz(name, seconds):
-    """Whether the target held."""
+    """Fuzz one target, and return whether it passed."""
     try:
         with TemporaryDirectory(dir=_IN_MEMORY if _IN_MEMORY.is_dir() else None) as scratch:
             command = [sys.executable, "-m", "tests.fuzz.worker", name, str(seconds), scratch]

@@ -1,4 +1,4 @@
-"""The proxy's port with no sockets: a client that says what it is given, and a gate that only notes the question."""
+"""The proxy's listener without sockets: a client sends given bytes, and a gate only records the request."""
 
 from contextlib import suppress
 from types import SimpleNamespace
@@ -45,7 +45,7 @@ class RefusingGate:
 
 
 def ask_for_tunnel(data, packet_size):
-    """The request that reached the gate and the bytes left for its tunnel, or None."""
+    """Return the request that reached the gate and the bytes left for its tunnel, or None."""
     gate, client = RefusingGate(), ScriptedClient(data, packet_size)
     try:
         with suppress(StopIteration):  # Nothing in it waits, so one step runs it to its end.

@@ -16,7 +16,7 @@ class Target:
     """Returns something true if the parser took the input, so that a test can tell that seeds go deep."""
     seeds: list[bytes]
     words: list[bytes]
-    """For the fuzzer's dictionary. It cannot see into regular expressions or C."""
+    """Words for the fuzzer's dictionary, since it cannot see into regular expressions or C."""
 
     @property
     def name(self):
@@ -42,7 +42,7 @@ def target(*seeds, words=""):
 
 
 def taken(parse, *arguments, refusal, **options):
-    """What `parse` makes of it, or None if it refuses in the one way that it may."""
+    """Return the result of `parse`, or None if it raises the one error that it may."""
     try:
         return parse(*arguments, **options)
     except refusal:

@@ -1,4 +1,4 @@
-"""The console's routes, and who is served."""
+"""The console's routes, and which clients they serve."""
 
 import httpx
 import pytest

@@ -59,7 +59,7 @@ def test_origin_ca_reaches_clients_without_the_proxys_ca_when_nothing_inspects(s
 
 @pytest.fixture
 def zero_serial(tmp_path):
-    """A root as some of certifi's are, with its key in the same file."""
+    """Return a root certificate like some of certifi's, with its key in the same file."""
     need_programs("openssl")
     key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
     command = f"openssl req -x509 {key} -subj /CN=zero -set_serial 0 -addext subjectAltName=DNS:a.test -out cert.pem"

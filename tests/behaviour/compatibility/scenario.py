@@ -27,7 +27,7 @@ _MONTH = 30 * 86400
 
 
 def derived(words):
-    """What stands in for randomness in a recorded token or key, so that no file has to hold one."""
+    """Return the bytes that replace randomness in a recorded token or key, so that no file has to hold one."""
     return hashlib.sha256(words.encode()).hexdigest()[:48]
 
 

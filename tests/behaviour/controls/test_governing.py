@@ -25,7 +25,7 @@ LIMITS, UNKNOWN = "its own limits", "not known which files govern"
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
-    """Whoever starts the sandbox stands in a folder that says nothing of any proxy."""
+    """Start sandboxes from a folder that has no proxy's files in it."""
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
 
@@ -35,7 +35,7 @@ def flags(proxy):
 
 
 def verdict(folder, *hidden, writable=True, containers=(), **given):
-    """The refusal, or else what is mounted where."""
+    """Return the refusal, or else what is mounted where."""
 
     def listed(filters=None, **_):
         return [each for each in containers if each.labels or not filters]

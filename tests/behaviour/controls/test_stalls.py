@@ -19,7 +19,7 @@ from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
 
 HANGING = 40
-"""More than any thread pool of the standard library has threads."""
+"""This is more than the number of threads in any pool of the standard library."""
 
 
 def denies(proxy, host):

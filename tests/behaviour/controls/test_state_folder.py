@@ -147,7 +147,7 @@ def test_a_proxy_whose_replaced_folder_another_has_taken_stops(start, prepare, t
 
 @pytest.mark.parametrize("replace", [swap_the_folder, delete_and_copy_back])
 def test_a_mounted_folder_that_is_replaced_on_the_host_acknowledges_nothing(prepare, allow, outcome, tmp_path, replace):
-    """As in a container, whose mount follows the old folder, while a restart would get the new one."""
+    """In a container the mount follows the old folder, while a restart would get the new one."""
     need_root()
     need_programs("unshare", "mount")
     proxy = prepare(allow, prelude="# A process of its own, and not a fork.", state_dir=tmp_path / "volume/state")

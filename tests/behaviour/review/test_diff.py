@@ -23,7 +23,7 @@ SLOW = {"limits": {"requests": "60/minute"}}
 
 
 def confirmed(policy, change):
-    """What `explain` says of the example."""
+    """Return what `explain` says of the example."""
     target, *flags = change.example.arguments
     given = dict(zip(flags[::2], flags[1::2], strict=True))
     moment, addresses = parse_time(given["--at"]) if "--at" in given else NOW, given.get("--address", "").split()
@@ -138,7 +138,7 @@ UNIVERSE = list(
 
 
 def powers(policy, destination, asker, now, call, addresses):
-    """All that one question gets, as a set in which more is wider. It shares no code with `diff`."""
+    """Return everything that one request is granted, as a set. This shares no code with `diff`."""
     decision = policy.decide(destination, now, addresses, asker=asker, call=call)
     if decision.verdict == "deny":
         return set()

@@ -31,7 +31,7 @@ class Bench:
         (folder / "resolv.conf").write_text(f"nameserver {PROXY}\n")
 
     def start(self, origin=None, **more):
-        """Tunnelled, no rule inspects, and clients trust the origin only because of --origin-ca."""
+        """In the tunnelled case no rule inspects, and clients trust the origin only because of --origin-ca."""
         self.origin = origin
         allow = rule("allowed.test", origin.port if origin else 443, inspect=self.inspected) | more
         self.proxy = self._start([allow], dns_listen=f"{PROXY}:53")

@@ -196,7 +196,7 @@ def stack(engine, running_stack, monkeypatch):
 
 @pytest.fixture
 def unguarded(stack):
-    """The stack, with its guard held still, so that damage lasts."""
+    """Yield the stack with its guard paused, so that nothing repairs the rules."""
     stack.service("guard").pause()
     yield stack
     stack.service("guard").unpause()

@@ -29,7 +29,7 @@ def project(project):
 
 
 def problems(project, **options):
-    """Each check that warns or fails, as one line."""
+    """Return each check that warns or fails, as one line."""
     result = project.egressgate("doctor", "--json", *PLACE, **options)
     report = json.loads(result.stdout)
     found = [check for check in report["checks"] if check["status"] in ("warn", "fail")]
@@ -45,7 +45,7 @@ def refusal(project, **options):
 
 @pytest.fixture
 def mock_engine(engine, project, cleanup):
-    """Points the project at an engine that has nothing, and says this of itself."""
+    """Point the project at an empty fake engine, which gives this description of itself."""
 
     def start(**facts):
         class Handler(BaseHTTPRequestHandler):

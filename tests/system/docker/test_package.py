@@ -42,7 +42,7 @@ def test_an_installed_copy_runs_the_stack_and_a_sandbox(stack, project, tmp_path
 
 
 def test_the_image_builds_by_hand_from_a_checkout(stack, project):
-    """The dependencies' layer comes from the stack's build."""
+    """This is quick, because the stack's build has already made the layer with the dependencies."""
     checkout = commit_tracked_files(project.folder / "checkout")
 
     def docker(*words):

@@ -41,7 +41,7 @@ def fetch(container, url, *options):
 
 @pytest.fixture
 def udp_canary(engine):
-    """On every address of the host."""
+    """This listens on every address of the host."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as canary:
         canary.bind(("0.0.0.0", 9))
         canary.setblocking(False)

@@ -102,7 +102,7 @@ def test_the_whole_story(stack, project, outside, container, cleanup):
     assert project.ok("audit", "verify").startswith("OK")
     assert "s3cret" not in project.log.read_text()
 
-    # Whoever has that address next is nobody.
+    # The next client at that address is anonymous.
     heir = container(network="none", cap_drop=["ALL"])
     stack.engine.client.networks.get("none").disconnect(heir)
     stack.engine.client.networks.get("story").connect(heir, ipv4_address=entry["client"])

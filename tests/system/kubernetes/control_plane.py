@@ -58,7 +58,7 @@ class ControlPlane:
         )
 
     def apply(self, manifest, *, dry_run=False, subresource=""):
-        """As `kubectl apply --server-side --validate=strict` does."""
+        """Apply the object as `kubectl apply --server-side --validate=strict` does."""
         metadata = manifest["metadata"]
         path = _path(manifest["apiVersion"], manifest["kind"], metadata.get("namespace"))
         options = {"fieldManager": "tests", "fieldValidation": "Strict", "force": "true"}

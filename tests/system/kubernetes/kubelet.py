@@ -27,7 +27,7 @@ def project(folder, files, mode=0o644):
 
 
 class Container:
-    """Its volumes lie under `root`, and so the paths that lead into them are all that is changed."""
+    """A container whose volumes are under `root`. Only the paths that lead into them are changed."""
 
     def __init__(self, pod, root, sources):
         """`sources` has the contents of each ConfigMap and Secret, by name."""

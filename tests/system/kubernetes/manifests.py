@@ -62,5 +62,5 @@ def container(pod):
 
 
 def variables(pod):
-    """Those that come from elsewhere are None."""
+    """Return a container's variables. Those that come from a Secret or another source are None."""
     return {each["name"]: each.get("value") for each in container(pod)["env"]}

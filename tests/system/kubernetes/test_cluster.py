@@ -51,7 +51,7 @@ def cluster(tmp_path_factory, full):
 
 @pytest.fixture(scope="module")
 def pods(cluster):
-    """Those that the controllers make: two proxies, once the autoscaler has acted, and the store."""
+    """The controllers make two proxies, once the autoscaler has acted, and the store."""
     return eventually(lambda: len(found := cluster.list("v1", "Pod", PROXY)) == 3 and found, 60)
 
 

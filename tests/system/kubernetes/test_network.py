@@ -16,7 +16,7 @@ PORTS = [f"{protocol}/{port}" for protocol in ("TCP", "UDP") for port in (22, 53
 class Peer(NamedTuple):
     address: str
     namespace: dict | None = None
-    """Its namespace's labels, if it is a pod."""
+    """The labels of its namespace, if it is a pod."""
     labels: dict | None = None
 
 

@@ -41,7 +41,7 @@ def succeed(*command, cwd, **environment):
 
 
 def build(project, target, into):
-    """The `wheel` or the `sdist`."""
+    """Build the `wheel` or the `sdist`, and return its path."""
     succeed(BIN / "hatchling", "build", "--target", target, "--directory", into, cwd=project)
     (built,) = into.iterdir()
     return built

@@ -1,4 +1,4 @@
-"""Both ends of a transfer whose every byte follows from its ticket, so that each end knows a foreign byte."""
+"""Both ends of a transfer. Every byte is derived from a ticket, so that each end can detect a wrong one."""
 
 import hashlib
 import re
@@ -88,7 +88,7 @@ class Origin(Tcp):
 
 
 def _read_head(sock):
-    """And what came with it."""
+    """Return the ticket, and the bytes that came with it."""
     data = b""
     while not (end := data.find(b"\r\n\r\n") + 1):
         data += _read(sock, 1024)

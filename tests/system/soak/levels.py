@@ -1,4 +1,4 @@
-"""What the proxy's process holds, as the kernel counts it."""
+"""The resources that the proxy's process holds, as the kernel counts them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,7 @@ class Levels(NamedTuple):
     memory: int
     """Resident bytes that no file backs."""
     descriptors: int
-    """Without pipes, of which the relay keeps some spare."""
+    """The open descriptors, except pipes, of which the relay keeps some spare."""
     pipes: int
 
     @classmethod

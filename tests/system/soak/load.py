@@ -19,9 +19,9 @@ class Load:
     def __init__(self, world):
         self.done = Counter()
         self.failures = []
-        """What a fault of the whole process excuses."""
+        """The failures that are acceptable while the whole process is under a fault."""
         self.breaches = []
-        """What nothing excuses."""
+        """The failures that are never acceptable."""
         self._world, self._stopped = world, threading.Event()
         self._jobs = {route: partial(self._transfer, route) for route in ROUTES} | {"refused": world.trespass}
         self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in self._jobs.items()]
@@ -37,7 +37,7 @@ class Load:
         assert self.breaches == []
 
     def recovers(self):
-        """After a fault: every client works again, and from then on none fails."""
+        """Wait until every client works again after a fault. From then on, none may fail."""
         self.keeps_working()
         self.failures.clear()
         self.keeps_working()

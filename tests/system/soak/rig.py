@@ -18,7 +18,7 @@ from tests.system.soak.world import REFUSED_NAMES, World
 _MEMORY_SLACK = 32 * 2**20
 """Under load, cycles wait for the garbage collector, and the allocator keeps what was freed."""
 _MEMORY_KEPT = 12 * 2**20
-"""Afterwards: the console's latest records, and Python's partly used arenas."""
+"""Afterwards, this allows for the console's latest records and Python's partly used arenas."""
 _SPARE_PIPES = 2 * 16
 _SETTINGS = {"audit_max_size": "256KiB", "audit_keep": 10_000, "head_timeout": "10m"}
 
@@ -41,7 +41,7 @@ class Rig:
         return self._cleanup.enter_context(self.proxy.tunnel(f"{name}.echo.test", self.world.echo.port, source=source))
 
     def records(self, event="decision", **fields):
-        """Safe while the log rotates."""
+        """Read the log in a way that is safe while it rotates."""
         mark = f'"event":"{event}"'.encode()
         with open_all(self.proxy.log) as files:
             lines = [line for file in files for line in file if mark in line and line.endswith(b"\n")]
@@ -65,7 +65,7 @@ class Rig:
         )
 
     def _idle_levels(self):
-        """After one client, which makes the proxy open its poll set."""
+        """Take the measure after one client has connected, since that makes the proxy open its poll set."""
         before = self.proxy.sockets()
         with self.proxy.dial() as sock:
             sock.shutdown(socket.SHUT_WR)

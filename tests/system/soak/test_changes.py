@@ -38,7 +38,7 @@ def test_reloads_of_which_some_are_broken(soak, settle):
         return proxy.tunnel(name, world.echo.port)
 
     def reject(breakage):
-        """Were any part of it used, the forbidden origin would be open to the client that keeps trying it."""
+        """If any part of it were used, the forbidden origin would be open to the client that keeps trying it."""
         before = proxy.output.count("POLICY NOT RELOADED")
         save(proxy, breakage(world.policy(raw("unlisted.test", world.forbidden))))
         eventually(lambda: proxy.output.count("POLICY NOT RELOADED") > before)

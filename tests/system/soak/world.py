@@ -27,9 +27,9 @@ class World:
         self.origins = {route: self._own(Origin(names.get(route))) for route in ROUTES}
         self.echo = self._own(Tcp(echo))
         self.forbidden = self._own(Tcp())
-        """No connection may reach it."""
+        """No connection may reach this origin."""
         self.guarded = self._own(Tcp())
-        """It may be dialled, but is only ever sent a ClientHello for another name."""
+        """This origin may be dialled, but is only ever sent a ClientHello for another name."""
 
     def close(self):
         self._stack.close()
@@ -48,7 +48,7 @@ class World:
         return policy_text([*allow, *more], ["denied.lab.test"])
 
     def begin(self, route, source, size, ending="whole"):
-        """A socket on which a ticket has been sent, and that ticket."""
+        """Return a socket on which a ticket has been sent, and that ticket."""
         ticket = Ticket(source, next(self._serials), size, ending)
         with ExitStack() as on_failure:
             sock = on_failure.enter_context(self._open(route, source))
