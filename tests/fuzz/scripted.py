@@ -3,11 +3,11 @@
 from contextlib import suppress
 from types import SimpleNamespace
 
-from egressgate.proxy.gate.refusal import Refused, http_response
-
+from egressgate.proxy.http.refusals import http_response
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.server.settings import Settings
 
 
@@ -25,12 +25,9 @@ class ScriptedClient(Client):
     async def send(self, data):
         pass
 
-    def give_up(self):
-        return None, self.take()
-
 
 class RefusingGate:
-    settings = Settings(max_head=2048)
+    limits = Settings(max_head=2048)
     asked = None
 
     async def admit(self, connection, request):
@@ -40,8 +37,8 @@ class RefusingGate:
     def refuse(self, connection, decision):
         return Refused(decision)
 
-    def reject(self, connection, complaint, destination=None):
-        return Refused(Decision.refusal(*complaint, destination))
+    def reject(self, connection, denial, destination=None):
+        return Refused(Decision.refusal(*denial, destination))
 
 
 def ask_for_tunnel(data, packet_size):
@@ -49,7 +46,7 @@ def ask_for_tunnel(data, packet_size):
     gate, client = RefusingGate(), ScriptedClient(data, packet_size)
     try:
         with suppress(StopIteration):  # Nothing in it waits, so one step runs it to its end.
-            ProxyListener(gate, _hand_over)(SimpleNamespace(via=None), client).send(None)
+            ProxyListener(gate, _serve_http)(SimpleNamespace(via=None), client).send(None)
     except Refused as refused:
         _check_refusal(client, refused.decision)
     return gate.asked and (gate.asked, bytes(client.received + client.unsent))
@@ -60,5 +57,5 @@ def _check_refusal(client, decision):
     assert http_response(decision).partition(b"\r\n\r\n")[0].count(b"\n") == 6, "a header was injected"
 
 
-async def _hand_over(connection, sock, received):
+async def _serve_http(connection, client):
     pass
