@@ -54,6 +54,11 @@ def check_state(state: StateDir) -> str:
             raise Unfit(f"You may not read {secret}.", _chown(owner, path, "-R"))
         if secret.exists() and secret.stat().st_mode & 0o007:
             raise Unfit(f"Anyone on this machine can read {secret}.", shlex.join(["chmod", "600", str(secret)]))
+    if (settings := path / SETTINGS_FILE).exists():
+        try:
+            settings.read_text("utf-8")
+        except UnicodeDecodeError:  # Compose would quote the file, and it may hold secrets.
+            raise Unfit(f"{settings} is not UTF-8 text. Save it as UTF-8.") from None
     for token in filter(Path.exists, (state.admin_token, state.guard_token)):
         read_token(token)
     return f"{path} is writable" if nearest == path else f"{path} will be made"
@@ -73,6 +78,10 @@ def check_settings(proxy: ProxyContainer, state: StateDir) -> str:
     for name, path in proxy.inputs():
         if found := proxy.on_host(path):
             _require_readable(f"{name} names {path}", found, proxy, state)
+        elif proxy.has_only_binds and (
+            not path.is_absolute() or any(path.is_relative_to(b.source) for b in proxy.binds)
+        ):
+            raise Unfit(f"{name} names {path}, which is a path of the host. {proxy.describe_mounts()}")
     for name, path in proxy.inputs():
         if proxy.has_only_binds and not proxy.on_host(path):
             raise Caveat(f"{name} names {path}, which works only if the image has it. {proxy.describe_mounts()}")

@@ -159,6 +159,7 @@ def test_a_compose_that_cannot_start_the_stack_is_named(tmp_path, monkeypatch, s
         ("AUDIT_KEY_FILE=/state/key", "mkdir key", ["fail settings", "key is a folder"]),
         ("STORE_CA=/state/a.pem", "ln -s /policy/egress.yaml a.pem", []),
         ("STORE_CA=/state/a.pem", "ln -s $PWD/../egress.yaml a.pem", ["warn settings", "sees FOLDER as /policy"]),
+        ("ORIGIN_CA=~/ca.pem", "", ["fail settings", "~/ca.pem, which is a path of the host"]),
         ("AUDIT_LOG=/var/log/egress.jsonl", "", ["fail settings", "Put that under /state"]),
         ("AUDIT_LOG=/policy/egress.jsonl", "", ["fail settings", "Put that under /state"]),
         ("MAX_HEAD=big", "", ["fail settings", "proxy.env: Bad value for --max-head"]),
@@ -177,6 +178,12 @@ def test_a_file_that_the_proxy_could_not_use_is_named(project, setting, script, 
     found = problems(project).replace(str(project.folder), "FOLDER")
     assert [words for words in expected if words in found] == expected, found
     assert bool(found) == bool(expected), found
+
+
+def test_settings_that_were_saved_as_utf_16_are_named_and_not_quoted(project):
+    project.run("mkdir", ".egressgate")
+    (project.folder / ".egressgate/proxy.env").write_text("KEY=value\n", "utf-16")
+    assert problems(project).endswith("proxy.env is not UTF-8 text. Save it as UTF-8. [None]")
 
 
 def test_secrets_that_were_written_with_sudo_get_the_command_that_hands_them_over(project):

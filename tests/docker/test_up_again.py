@@ -42,7 +42,7 @@ def test_a_mistake_in_the_settings_is_named_and_once_it_is_mended_up_works(stack
     cleanup.callback(project.ok, "down")
     first = service(engine, "mended", "proxy").id
 
-    for path in ("/policy/ca.pem", f"{project.folder}/egress.yaml"):
+    for path in ("/policy/ca.pem", "/etc/ssl/only-on-the-host.pem"):
         refused = up(f"EGRESSGATE_ORIGIN_CA={path}\n")
         assert (refused.returncode, f"EGRESSGATE_ORIGIN_CA names {path}" in refused.stderr) == (2, True), refused.stderr
     assert (service(engine, "mended", "proxy").id, service(engine, "mended", "proxy").health) == (first, "healthy")
