@@ -259,9 +259,9 @@ def test_an_admin_action_judges_only_the_connections_that_it_touches(prepare, al
 from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.store.table import Table
 for owner, name in ((Judge, "decide"), (Table, "items")):
-    def counted(*arguments, real=getattr(owner, name), name=name):
+    def counted(*arguments, real=getattr(owner, name), name=name, **options):
         print("called", name, flush=True)
-        return real(*arguments)
+        return real(*arguments, **options)
     setattr(owner, name, counted)
 """
     proxy = prepare(allow, prelude=counting).start()

@@ -110,7 +110,7 @@ def test_only_the_files_that_changed_are_parsed_again(tmp_path, monkeypatch):
     again.load(ON_DISK, str)
     small.write_text("deny_explicit: [two.test]")
     expected, parsed, real = loader.load_policy(main).digest, [], loader.parse_document
-    monkeypatch.setattr(loader, "parse_document", lambda text, budget: parsed.append(text) or real(text, budget))
+    monkeypatch.setattr(loader, "parse_document", lambda text, counter: parsed.append(text) or real(text, counter))
     assert (again.load(ON_DISK, str).digest, parsed) == (expected, [small.read_text()])
 
 

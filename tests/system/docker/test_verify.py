@@ -162,5 +162,5 @@ def test_a_probe_that_gets_no_ipv6_address_proves_nothing(stack, monkeypatch):
 
 def test_without_the_time_limit(stack, monkeypatch):
     monkeypatch.setattr(container.RunningContainer, "_kill", lambda self: None)
-    monkeypatch.setattr(confinement, "_OVERSTAY", 2)
+    monkeypatch.setattr(confinement, "_SLEEP_SECONDS", 2)
     assert not_passing(check_confinement(stack.engine.client, None)) == failing("time_limit")
