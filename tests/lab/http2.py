@@ -1,13 +1,19 @@
 """HTTP/2 frame by frame, as a client and as an origin."""
 
+import select
+import ssl
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import h2.events
+import h2.exceptions
 from h2.config import H2Configuration
 from h2.connection import H2Connection
+from hyperframe.frame import DataFrame, HeadersFrame
 
 from tests.lab.origins import Tcp, server_context
+from tests.lab.waiting import PATIENCE
 
 HOST = "allowed.test"
 
@@ -15,6 +21,9 @@ HOST = "allowed.test"
 @dataclass
 class Message:
     headers: dict = field(default_factory=dict)
+    fields: list = field(default_factory=list)
+    """The headers in order, with those that repeat."""
+    interim: list = field(default_factory=list)
     body: bytearray = field(default_factory=bytearray)
     trailers: dict = field(default_factory=dict)
     ended: bool = False
@@ -36,6 +45,7 @@ class Peer:
         lax = {"validate_outbound_headers": False, "normalize_outbound_headers": False}
         self.sock, self.h2 = sock, H2Connection(H2Configuration(client, "utf-8", **lax))
         self.got, self.stalled, self.open = defaultdict(Message), set(), True
+        self.told_to_go = self.pinged_back = False
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(2**30)
         self.flush()
@@ -49,7 +59,9 @@ class Peer:
             message = self.got[event.stream_id] if getattr(event, "stream_id", 0) else None
             match event:
                 case h2.events.RequestReceived() | h2.events.ResponseReceived():
-                    message.headers = dict(event.headers)
+                    message.headers, message.fields = dict(event.headers), list(event.headers)
+                case h2.events.InformationalResponseReceived():
+                    message.interim.append(list(event.headers))
                 case h2.events.TrailersReceived():
                     message.trailers = dict(event.headers)
                 case h2.events.DataReceived():
@@ -60,7 +72,21 @@ class Peer:
                     message.ended = True
                 case h2.events.StreamReset():
                     message.reset = event.error_code
+                case h2.events.ConnectionTerminated():
+                    self.told_to_go = True
+                case h2.events.PingAckReceived():
+                    self.pinged_back = True
         self.flush()
+
+    def read_if_ready(self):
+        while self.open and (self.sock.pending() or select.select([self.sock], [], [], 0)[0]):
+            self.sock.setblocking(False)
+            try:
+                self.read()
+            except ssl.SSLWantReadError:
+                break
+            finally:
+                self.sock.settimeout(PATIENCE)
 
     def until(self, done):
         while not done():
@@ -86,6 +112,18 @@ class Peer:
         self.h2.send_headers(id, list(fields.items()), end_stream=end)
         self.flush()
 
+    def send_unchecked(self, id, fields, body=b"", trailers=None):
+        """Send a whole message that h2 would refuse to write. h2 is only told that the stream has been used."""
+        frames = [HeadersFrame(id, self.h2.encoder.encode(fields.items()), flags=["END_HEADERS"])]
+        frames += [DataFrame(id, body)] * bool(body)
+        if trailers:
+            frames.append(HeadersFrame(id, self.h2.encoder.encode(trailers.items()), flags=["END_HEADERS"]))
+        frames[-1].flags.add("END_STREAM")
+        self.sock.sendall(b"".join(frame.serialize() for frame in frames))
+        # These fields are in HPACK's static table, so the encoder's state does not change.
+        self.h2.send_headers(id, [(":method", "GET") if self.h2.config.client_side else (":status", "200")], True)
+        self.h2.clear_outbound_data_buffer()
+
     def start(self, path="/", method="GET", end=True, headers=()):
         id = self.h2.get_next_available_stream_id()
         self.head(id, {":method": method, ":scheme": "https", ":authority": HOST, ":path": path} | dict(headers), end)
@@ -104,7 +142,11 @@ class Origin(Tcp):
 
     def __init__(self, on_head=lambda peer, id: False):
         self.requests, self._on_head = [], on_head
-        super().__init__(self._converse, tls=server_context(HOST, alpn=["h2"]))
+        super().__init__(self._talk_until_error, tls=server_context(HOST, alpn=["h2"]))
+
+    def _talk_until_error(self, sock):
+        with suppress(h2.exceptions.ProtocolError):
+            self._converse(sock)
 
     def _converse(self, sock):
         peer, seen, answered = Peer(sock, client=False), set(), set()
