@@ -45,12 +45,14 @@ class Services:
 
 
 class Admission:
-    __slots__ = ("_connection", "_permit", "_request", "_services", "waited")
+    __slots__ = ("_connection", "_permit", "_policy", "_request", "_services", "waited")
 
     def __init__(self, services: Services, connection: Connection, request: Request) -> None:
         self._services = services
         self._connection = connection
         self._request = request
+        self._policy = services.judge.policy
+        """The one by which it was last judged."""
         self.waited = 0.0
         """Seconds spent waiting for a person."""
 
@@ -132,17 +134,20 @@ class Admission:
         through = str(upstream.destination) if upstream and upstream.carries(destination.host) else None
         return Route(destination, self._services.local_addresses.context, through)
 
-    def _judge(self, route: Route, approval: Approval | None) -> Decision:
+    def _judge(self, route: Route, approval: Approval | None, earlier: Decision | None = None) -> Decision:
         judge, token = self._services.judge, self._connection.token
-        decision = judge.decide(token, route, self._request.http, approval, vet=True)
-        if judge.store.stale and needs_store(token, decision):
-            decision = decision.overruled(*denials.STORE_UNREACHABLE)
+        decision = judge.confirm(token, route, earlier, self._policy) if earlier else None
+        if decision is None:
+            decision, self._policy = judge.decide(token, route, self._request.http, approval, vet=True), judge.policy
+            if judge.store.stale and needs_store(token, decision):
+                decision = decision.overruled(*denials.STORE_UNREACHABLE)
         if decision.verdict is Verdict.DENY:
             raise self._record_refusal(decision)
         return decision
 
     def _judge_again(self) -> None:
-        self._permit.decision = self._judge(self._permit.route, self._permit.approval)
+        permit = self._permit
+        permit.decision = self._judge(permit.route, permit.approval, permit.decision)
 
     def _check_request(self) -> None:
         request, decision = self._request, self._permit.decision

@@ -120,7 +120,11 @@ class Permit(Struct, eq=False):
         if self.approval:
             record["approval"] = self.approval.id
         credential = self.secret and self.decision.matched and self.decision.matched.credential
-        if credential and self.request and Stripper(credential).adds_secret(self.request.headers):
+        if (
+            credential
+            and self.request
+            and (not credential.keep or Stripper(credential).adds_secret(self.request.headers))
+        ):
             record["credential"] = credential.secret
         return record
 

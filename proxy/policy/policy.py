@@ -90,18 +90,26 @@ class Policy:
         host, port = destination.host, destination.port
         if self.requires_identity and asker.agent is None:
             return Decision.refusal(Reason.IDENTITY_REQUIRED, _NO_IDENTITY, destination)
-        if isinstance(host, str):
-            if deny := self._matching_deny(host, port, asker):
-                return _denied(destination, deny)
-        else:
-            addresses = (host,)
-        for address in addresses:
-            if deny := self._matching_deny(address, port, asker):
-                return _denied(destination, deny, address)
+        if isinstance(host, str) and (deny := self._matching_deny(host, port, asker)):
+            return _denied(destination, deny)
         rules = self._allows.governing(host, port)
         decision = _choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
+        return self.check_addresses(decision, destination, addresses if isinstance(host, str) else (host,), site, asker)
+
+    def check_addresses(
+        self,
+        decision: Decision,
+        destination: Destination,
+        addresses: Sequence[Address],
+        site: NetworkContext,
+        asker: Subject,
+    ) -> Decision:
+        """Return the decision on a name, or the refusal that one of its addresses earns. `decide` ends with this."""
         for address in addresses:
-            if refusal := vet(decision, address, port, site):
+            if deny := self._matching_deny(address, destination.port, asker):
+                return _denied(destination, deny, address)
+        for address in addresses:
+            if refusal := vet(decision, address, destination.port, site):
                 return refusal
         return decision
 

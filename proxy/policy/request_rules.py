@@ -19,6 +19,8 @@ _MAX_PATH = 4096
 _MAX_DECODINGS = 3
 _PATTERN = re.compile(r"(\*|[A-Za-z-]+(?:\s*[,|]\s*[A-Za-z-]+)*)\s+(/\S*)")
 _SCOPED_PACKAGE = re.compile(r"/((?:@|%40)[\w.-]+)%2[fF](?=[\w.*-]+(?:/|\Z))", re.ASCII)
+_PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~@:+,=-]+)*/?")
+"""A path that can be read in only one way, as most can."""
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ufffd\ud800-\udfff]")
 _METHOD_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
 _PATH_OVERRIDES = ("x-original-url", "x-original-uri", "x-rewrite-url", "x-override-url", "x-forwarded-uri")
@@ -52,16 +54,20 @@ class HttpRequest(Struct, frozen=True):
 
     @property
     def has_body(self) -> bool:
-        framing = ((name.lower(), value) for name, value in self.headers)
-        return any(
-            name == "transfer-encoding" or (name == "content-length" and value != "0") for name, value in framing
-        )
+        for name, value in self.headers:
+            if (name := name.lower()) == "transfer-encoding" or (name == "content-length" and value != "0"):
+                return True
+        return False
 
     @property
     def overrides(self) -> list[tuple[str, str]]:
         """Return the headers that override the method or the path. CGI and PHP treat `-`, `_` and `.` alike."""
-        plain = ((re.sub(r"[_.]", "-", name.lower()), value) for name, value in self.headers)
-        return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES + _PATH_OVERRIDES]
+        plain = [
+            (name.lower().replace("_", "-").replace(".", "-"), value)
+            for name, value in self.headers
+            if name[:1] in "xX"
+        ]
+        return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES or name in _PATH_OVERRIDES]
 
     def readings(self) -> Readings:
         """Return each method and path that an origin might act on. Raise `Ambiguous` if that is not safe to tell."""
@@ -72,7 +78,8 @@ class HttpRequest(Struct, frozen=True):
             if name in _PATH_OVERRIDES:
                 raise Ambiguous(f"the header {name} can replace the path")
             methods.add(value.strip().upper())
-        for parameter in re.split(r"[&;]", self.target.partition("?")[2]):
+        query = self.target.partition("?")[2]
+        for parameter in re.split(r"[&;]", query) if "method" in unquote(query).lower() else ():
             name, _, value = parameter.partition("=")
             if re.fullmatch(
                 r"\s*[_.]method|\$httpmethod|\$?x-http-method(-override)?", unquote(name).replace("+", " ").lower()
@@ -171,6 +178,8 @@ def _path_readings(path: str) -> tuple[set[Segments], Segments]:
     """Return every reading of a path, and the one that takes it as it was sent."""
     if not path.startswith("/") or "#" in path or len(path) > _MAX_PATH:
         raise Ambiguous(f"its path does not start with a slash, has a fragment, or is over {_MAX_PATH} characters")
+    if _PLAIN_PATH.fullmatch(path):
+        return {(segments := tuple(path.split("/")[1:]))}, segments
     once = tuple(map(unquote, _split(path)))
     texts = ["/" + "/".join(once)]
     while (again := unquote(texts[-1])) != texts[-1]:  # A gateway and the server behind it may each decode.

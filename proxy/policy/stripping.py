@@ -39,6 +39,8 @@ HARMLESS_ENDINGS = (
 """These tokens identify no account, so they are not removed."""
 
 _MAX_DECODINGS = 3
+_MOST_REMEMBERED = 256
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _IIS_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
 _BEFORE_SUBSCRIPT = re.compile(r"[\[\]]*([^\[\]\0]*)")
@@ -62,13 +64,23 @@ class Stripper:
     def __init__(self, credential: Credential) -> None:
         self._added = fold_name(credential.header)
         self._kept = frozenset(map(fold_name, credential.keep))
+        self._harmless: set[str] = set()
+        """Names that have been found to be neither a credential's header nor its parameter. Clients repeat a few."""
 
     def headers(self, headers: Iterable[tuple[str, str]]) -> Headers:
         """Return the headers, or trailers, that may be sent on."""
-        rest = [(name, value) for name, value in headers if not self._removes_header(name, value)]
-        lists = [value for name, value in rest if fold_name(name) == _SUBPROTOCOLS]
-        offered = [protocol.strip() for value in lists for protocol in value.split(",")]
-        if (protocols := self._subprotocols(offered)) == offered:
+        rest: Headers = []
+        offered: list[str] = []
+        for name, value in headers:
+            if name in self._harmless:
+                rest.append((name, value))
+            elif not self._removes_header(name, value):
+                rest.append((name, value))
+                if fold_name(name) == _SUBPROTOCOLS:
+                    offered += map(str.strip, value.split(","))
+                elif not self.would_remove(name):
+                    self._remember(name)
+        if not offered or (protocols := self._subprotocols(offered)) == offered:
             return rest
         rest = [(name, value) for name, value in rest if fold_name(name) != _SUBPROTOCOLS]
         return [*rest, ("sec-websocket-protocol", ", ".join(protocols))] if protocols else rest
@@ -76,7 +88,7 @@ class Stripper:
     def target(self, target: str) -> str:
         """Return the path and query without credentials. Some origins split a query at `;` as well as at `&`."""
         path, _, query = target.partition("?")
-        removed = set(filter(self._removes_parameter, set(re.split("[&;]", query))))
+        removed = query and set(filter(self._removes_parameter, set(re.split("[&;]", query))))
         if not removed:
             return target
         groups = ([each for each in group.split(";") if each not in removed] for group in query.split("&"))
@@ -93,6 +105,10 @@ class Stripper:
         """Return whether anything of this name is removed without `keep`."""
         return self._names_header(folded := fold_name(name)) or folded == _SUBPROTOCOLS
 
+    def _remember(self, name: str) -> None:
+        if len(self._harmless) < _MOST_REMEMBERED and _PLAIN_NAME.fullmatch(name):
+            self._harmless.add(name)
+
     def _names_credential(self, folded: str) -> bool:
         return folded == self._added or folded in _NAMES or folded.endswith(_ENDINGS)
 
@@ -108,8 +124,10 @@ class Stripper:
 
     def _removes_parameter(self, parameter: str) -> bool:
         name, equals, value = parameter.partition("=")
-        if not equals:
+        if not equals or name in self._harmless:
             return False
+        if not self.would_remove(name):
+            self._remember(name)
         name = _decode(name)
         # PHP and Rails read key[] and [key] as key. PHP also ends a name at NUL, and reads api[key as api_key.
         readings = {name, name.partition("\0")[0], _BEFORE_SUBSCRIPT.findall(name)[0]}
