@@ -96,10 +96,8 @@ class _Queries(list):
 
     policy = Policy([read_allow(Node(1, "a.test"), "egress.yaml")], [])
     store = SimpleNamespace(tokens=SimpleNamespace(bound_to=lambda client, now: None))
+    services = SimpleNamespace(judge=SimpleNamespace(check_identity=lambda *arguments: None))
     recorder = property(lambda self: self)
-
-    def standing(self, token, destination, now):
-        return None
 
     def queried(self, who, decision, kind):
         self.append(decision.host if kind else None)
