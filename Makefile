@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run up down test test-fast test-current-engine test-old-iptables lint format lock bench soak fuzz
+.PHONY: setup run up down test test-fast test-oldest-mitmproxy test-current-engine test-old-iptables lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -23,6 +23,13 @@ test: $(READY)
 # The unit tests, and the proxy's behaviour under `serve` with SQLite. It needs neither root nor Docker.
 test-fast: $(READY)
 	$(BIN)/pytest -n 3 tests/unit tests/behaviour/test_*.py -k "not mitmdump and not redis" $(ARGS)
+
+# The addon on the oldest mitmproxy that pyproject.toml allows. `make test` has the newest.
+OLDEST := .venv/oldest-mitmproxy
+test-oldest-mitmproxy: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST) --require-hashes --requirement requirements/oldest.lock
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -n 3 tests/unit/addon tests/behaviour/addon tests/behaviour/test_one_name.py \
+		tests/behaviour/test_streaming.py -k "addon or inspected"
 
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)
@@ -60,4 +67,5 @@ lock:
 	$(COMPILE) pyproject.toml --group dev -o requirements/dev.lock
 	$(COMPILE) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
 	echo python-iptables | $(COMPILE) - -o requirements/legacy.lock
+	echo mitmproxy==12.1.2 | $(COMPILE) - -o requirements/oldest.lock
 	echo atheris | $(COMPILE) - -o requirements/fuzz.lock

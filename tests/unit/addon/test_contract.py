@@ -20,6 +20,8 @@ def test_the_version_under_test_is_in_the_range():
     dependencies = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     (ours,) = (each for each in dependencies if each.name == "mitmproxy")
     assert version.VERSION in ours.specifier
+    (oldest,) = (each.version for each in ours.specifier if each.operator == ">=")
+    assert f"\nmitmproxy=={oldest} " in (ROOT / "requirements/oldest.lock").read_text()
 
 
 def test_the_hooks_that_we_call_exist():
