@@ -11,7 +11,7 @@ from egressgate.proxy.policy.load.loader import load_policy
 from egressgate.proxy.policy.load.problems import PolicyError
 from egressgate.proxy.policy.policy import Policy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Decision",

@@ -16,7 +16,7 @@ components:
 images:
   - name: egressgate
     newName: registry.corp.example/egressgate
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 patches:
   - path: cluster.yaml
