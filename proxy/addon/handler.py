@@ -46,6 +46,8 @@ _HTTP2_READ = 2**14
 _FAIR_SHARE = 0.01
 """Seconds of CPU. A client whose bytes take longer at one go is left unread for some times as long."""
 _PENALTY = 4
+_WORTH_TIMING = 1024
+"""Fewer bytes than this cannot use up a share, and reading the CPU's clock is a system call."""
 _LAST_SEND = 10
 
 
@@ -165,6 +167,9 @@ class Handler:
     # Events.
 
     def _client_spoke(self, event: Event) -> None:
+        if not isinstance(event, events.DataReceived) or len(event.data) < _WORTH_TIMING:
+            self._tell(event)
+            return
         started = time.thread_time()
         self._tell(event)
         if (spent := time.thread_time() - started) > _FAIR_SHARE and not (self._penalty or self._ending.done()):

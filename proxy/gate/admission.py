@@ -45,7 +45,7 @@ class Services:
 
 
 class Admission:
-    __slots__ = ("_connection", "_permit", "_policy", "_request", "_services", "waited")
+    __slots__ = ("_connection", "_permit", "_policy", "_request", "_services", "_vetted", "waited")
 
     def __init__(self, services: Services, connection: Connection, request: Request) -> None:
         self._services = services
@@ -53,6 +53,8 @@ class Admission:
         self._request = request
         self._policy = services.judge.policy
         """The one by which it was last judged."""
+        self._vetted: object = None
+        """The addresses, and the network around them, that the last judgement saw."""
         self.waited = 0.0
         """Seconds spent waiting for a person."""
 
@@ -136,7 +138,8 @@ class Admission:
 
     def _judge(self, route: Route, approval: Approval | None, earlier: Decision | None = None) -> Decision:
         judge, token = self._services.judge, self._connection.token
-        decision = judge.confirm(token, route, earlier, self._policy) if earlier else None
+        vetted, self._vetted = self._vetted, (route.addresses, route.context)
+        decision = judge.confirm(token, route, earlier, self._policy, vet=vetted != self._vetted) if earlier else None
         if decision is None:
             decision, self._policy = judge.decide(token, route, self._request.http, approval, vet=True), judge.policy
             if judge.store.stale and needs_store(token, decision):

@@ -37,7 +37,9 @@ class Judge:
             return replace(decision, verdict=Verdict.ALLOW, reason=Reason.APPROVED, detail="")
         return decision
 
-    def confirm(self, token: Token | None, route: Route, earlier: Decision, policy: Policy) -> Decision | None:
+    def confirm(
+        self, token: Token | None, route: Route, earlier: Decision, policy: Policy, *, vet: bool
+    ) -> Decision | None:
         """Bring a plain allow by `policy` up to date with less work than `decide`. Return None if only that will do."""
         now, rule = time.time(), earlier.matched
         if (
@@ -47,9 +49,10 @@ class Judge:
             or self.store.stale
         ):
             return None
+        if (refusal := self.check_identity(token, route.destination, now)) or not vet:
+            return refusal or earlier
         subject = token.subject if token else NOBODY
-        refusal = self.check_identity(token, route.destination, now)
-        return refusal or policy.check_addresses(earlier, route.destination, route.addresses, route.context, subject)
+        return policy.check_addresses(earlier, route.destination, route.addresses, route.context, subject)
 
     def check_identity(self, token: Token | None, destination: Destination, now: float) -> Decision | None:
         """Return the refusal that a client earns whatever the policy says, if any."""

@@ -46,11 +46,16 @@ class Pipeline:
             self._running = None
 
     def _through(self, part: Part, at: int) -> Iterator[Part | Wait]:
-        for result in self.steps[at](part) if self.steps else (part,):
-            if at + 1 >= len(self.steps) or isinstance(result, Wait):
-                yield result
-            else:
-                yield from self._through(result, at + 1)
+        for after, step in enumerate(self.steps[at:], at + 1):
+            results = step(part)
+            if type(results) is not tuple or len(results) != 1 or isinstance(only := results[0], Wait):
+                return self._each_through(results, after)
+            part = only  # Most filters turn one part into one, which needs no generator.
+        return iter((part,))
+
+    def _each_through(self, results: Iterable[Part | Wait], at: int) -> Iterator[Part | Wait]:
+        for result in results:
+            yield from (result,) if isinstance(result, Wait) else self._through(result, at)
 
 
 class Exchange:

@@ -1,6 +1,6 @@
 """The parts of a message, in no particular version of HTTP. A message is a head, any number of bytes, and an end."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -34,14 +34,15 @@ class Headers:
 
     def get(self, name: str) -> str | None:
         """Return a header's value. Repeats are joined with commas."""
-        return ", ".join(self.get_all(name)) if name in self._values else None
+        value = self._values.get(name)
+        return value if value is None or len(self._values) == len(self.fields) else ", ".join(self.get_all(name))
 
     def words(self, name: str) -> list[str]:
         """Return the items of a header that is a list, in lower case."""
         return [word.strip() for word in value.lower().split(",")] if (value := self.get(name)) else []
 
-    def without(self, names: Container[str]) -> "Headers":
-        if not any(name in names for name in self._values):
+    def without(self, names: Collection[str]) -> "Headers":
+        if self._values.keys().isdisjoint(names):
             return self
         return Headers([field for field in self.fields if field[0].lower() not in names])
 

@@ -13,17 +13,23 @@ class Meter(Filter):
     def __init__(self, permit: RequestPermit) -> None:
         self._permit = permit
 
-    def request(self, part: RequestPart) -> Iterator[RequestPart | Wait]:
-        if size := _size(part):
-            if self._permit.must_wait:
-                yield Wait(self._permit.wait_for_budget)
-            self._permit.charge(size)
-            self._permit.bytes_up += size
-        yield part
+    def request(self, part: RequestPart) -> Iterable[RequestPart | Wait]:
+        size = _size(part)
+        return self._charge_later(part, size) if size and self._permit.must_wait else (self._charge(part, size),)
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
         self._permit.bytes_down += _size(part)
         return (part,)
+
+    def _charge_later(self, part: RequestPart, size: int) -> Iterator[RequestPart | Wait]:
+        yield Wait(self._permit.wait_for_budget)
+        yield self._charge(part, size)
+
+    def _charge(self, part: RequestPart, size: int) -> RequestPart:
+        if size:
+            self._permit.charge(size)
+            self._permit.bytes_up += size
+        return part
 
 
 def _size(part: Part) -> int:
