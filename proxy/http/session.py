@@ -33,6 +33,7 @@ from egressgate.proxy.policy.refused import Refused
 
 _MOST_EXCHANGES = 200
 """A request that is cancelled keeps its place until it has been judged, so cancelling makes no room for more."""
+_SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
 _CONTINUE = ResponseHead(100, Headers(), has_body=False, reason="Continue")
 
 
@@ -162,6 +163,8 @@ class Session:
             self._finish_if_complete(exchange)
         elif exchange.status or (reset.code is not None if self.client.is_multiplexed else reset.may_retry):
             self._finish(exchange, Reason.ORIGIN_ERROR, reset)
+        elif reset.may_retry and exchange.head.method in _SAFE_TO_REPEAT:  # This is how HTTP/2 invites a retry.
+            self._finish(exchange, Reason.ORIGIN_ERROR, Reset(ErrorCodes.REFUSED_STREAM))
         else:
             self._commands.append(events.ReportOrigin(exchange))
 

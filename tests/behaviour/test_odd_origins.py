@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 import trustme
+from h2.errors import ErrorCodes
 
 from tests.lab import wire
 from tests.lab.endpoints import Server, connect, converse, fetch, inspected, say_hello
@@ -116,6 +117,11 @@ def test_a_kept_connection_that_closes_as_it_is_reused_is_left_to_the_clients_re
     assert heard == [b"/first", b"/pay"]  # The proxy repeats nothing: only the client knows whether that is safe.
     assert curl(proxy, origin, "/a", "/b") == b"okok"
     assert why_502(ask(proxy, origin, "1.1", "/never"))
+    for method, status, reset in (("GET", None, ErrorCodes.REFUSED_STREAM), ("POST", "502", None)):
+        with closing(connect(origin, "2", proxy)) as client:
+            assert fetch(client, "/first").status == 200
+            reply = fetch(client, "/again", method)
+        assert (reply.headers.get(":status"), reply.reset) == (status, reset)
 
 
 @pytest.mark.parametrize("manner", ["sends an alert", "hangs up", "speaks HTTP/2 anyway"])

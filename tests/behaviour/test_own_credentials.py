@@ -60,6 +60,17 @@ def test_nor_in_a_websocket_upgrade(prepare, tcp):
     assert heard == [INSPECTED.request(origin, LEFT, "GET", *upgrade, *added)]
 
 
+def test_naming_the_header_in_connection_does_not_take_the_secret_off_again(prepare, web):
+    origin = web(tls=INSPECTED.tls)
+    proxy = with_secrets(prepare, [INSPECTED.rule(origin, credential=API_KEY)], SOURCES)
+    for named in ("X-API-Key", "keep-alive, x-api-key"):
+        fetch(proxy, origin, "/", "GET", f"Connection: {named}")
+    assert [(seen.headers["Connection"], seen.headers["X-Api-Key"]) for seen in origin.requests] == [
+        (None, SECRET),
+        ("keep-alive", SECRET),
+    ]
+
+
 def test_keep_lets_an_own_value_through_and_the_placeholder_still_gets_the_secret(prepare, web):
     origin = web(tls=INSPECTED.tls)
     credential = {"secret": "key", "placeholder": "API_KEY", "keep": ["Authorization", "sig"]}

@@ -64,6 +64,8 @@ class Recorder:
                         self.whole.append((request.target.decode(), body.decode()))
                         answer = h11.Response(status_code=200, headers=[("Content-Length", "0")])
                         sock.sendall(parser.send(answer) + parser.send(h11.EndOfMessage()))
+                        if parser.our_state is h11.MUST_CLOSE:
+                            break
                         parser.start_next_cycle()
 
 
@@ -146,7 +148,6 @@ def test_the_headers_of_one_http1_connection_do_not_reach_http2_or_remove_the_fr
     assert (names, seen.headers[":authority"], seen.body) == ({"x-kept"}, HOST, HIDDEN.encode())
 
 
-@pytest.mark.xfail(strict=True, reason="The translation removes Connection and keeps the headers that it names.")
 def test_a_header_that_connection_names_does_not_reach_http2(start, cleanup):
     origin = cleanup.enter_context(closing(Origin()))
     with closing(connect(origin, "1.1", start([inspected(origin)]))) as client:
@@ -154,7 +155,6 @@ def test_a_header_that_connection_names_does_not_reach_http2(start, cleanup):
     assert "x-hop" not in origin.requests[0].headers
 
 
-@pytest.mark.xfail(strict=True, reason="The translation rewrites its Content-Length to 0.")
 def test_an_http2_response_that_lacks_its_whole_body_does_not_look_whole(start, cleanup):
     def answer(peer, id):
         peer.head(id, {":status": "200", "content-length": "5"}, end=True)
@@ -191,3 +191,22 @@ def test_an_http2_origin_cannot_split_the_response_of_an_http1_client(start, cle
             sock.sendall(wire.request(f"/{number}", HOST, "GET", "Connection: close"))
             assert b"Forged" not in wire.read_to_end(sock), sent
     assert len(origin.requests) == len(answers)
+
+
+def test_an_http2_post_without_a_body_says_so_to_an_http1_origin(start, tcp):
+    recorder = Recorder(tcp)
+    with closing(connect(recorder.origin, "2", start([inspected(recorder.origin)]))) as client:
+        assert fetch(client, "/", "POST").status == fetch(client, "/", "GET").status == 200
+    post, get, _ = recorder.settled().lower().split(b"\r\n\r\n")
+    assert (b"content-length: 0" in post, b"content-length" in get) == (True, False)
+
+
+def test_an_http1_origin_is_told_to_read_nothing_after_a_get_with_a_body(start, tcp):
+    recorder = Recorder(tcp)
+    proxy = start([inspected(recorder.origin, requests=["GET,POST /"])])
+    with proxy.tls(HOST, recorder.origin.port, inspected=True) as sock:
+        head = wire.request("/", HOST, "GET", "Connection: keep-alive", f"Content-Length: {len(HIDDEN)}")
+        sock.sendall(head + HIDDEN.encode())
+        assert wire.read_reply(sock).status == 200
+        heard = recorder.settled()  # The proxy has closed the origin's connection, though the client's is open.
+    assert (b"Connection: close" in heard, b"keep-alive" in heard) == (True, False)

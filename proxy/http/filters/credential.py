@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.messages import End, Headers, RequestHead, RequestPart
+from egressgate.proxy.http.messages import End, Fields, Headers, RequestHead, RequestPart
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.stripping import Stripper
 
@@ -22,7 +22,15 @@ class AddCredential(Filter):
             fields = self._stripper.headers(part.headers.fields)
             if self._stripper.adds_secret(fields):
                 fields.append((self._header, self._value))
-            return (replace(part, target=self._stripper.target(part.target), headers=Headers(fields)),)
+            return (replace(part, target=self._stripper.target(part.target), headers=self._end_to_end(fields)),)
         if isinstance(part, End) and part.trailers:
             return (End(self._stripper.headers(part.trailers)),)
         return (part,)
+
+    def _end_to_end(self, fields: Fields) -> Headers:
+        """The next hop drops a header that Connection names, so a client could have the secret taken off again."""
+        headers, added = Headers(fields), self._header.lower()
+        if added not in (named := headers.words("connection")):
+            return headers
+        rest = ", ".join(name for name in named if name != added)
+        return headers.replacing("Connection", rest) if rest else headers.without(("connection",))

@@ -5,6 +5,7 @@ from egressgate.proxy.http.messages import HTTP_2, HTTP_11, End, Fields, Headers
 from egressgate.proxy.policy.targets import encode
 
 _FRAMING = ("content-length", "transfer-encoding")
+_EXPECT_A_LENGTH = ("POST", "PUT", "PATCH")
 
 
 def request_head(head: RequestHead) -> bytes:
@@ -13,7 +14,9 @@ def request_head(head: RequestHead) -> bytes:
         version = HTTP_11
         if len(cookies := headers.get_all("cookie")) > 1:
             headers = headers.replacing("cookie", "; ".join(cookies))
-    if head.has_body or any(name in headers for name in _FRAMING):
+        if head.method in _EXPECT_A_LENGTH:  # Some origins answer 411 without one, even if there is no body.
+            headers = framed(headers, head.length)
+    if head.has_body or "content-length" in headers or "transfer-encoding" in headers:
         headers = framed(headers, head.length)
     return encode(f"{head.method} {head.target} {version}\r\n") + _lines(headers.fields)
 

@@ -38,11 +38,13 @@ def read_response(block: Iterable[tuple[bytes, bytes]], method: str, *, has_body
     if not re.fullmatch(rb"[1-9][0-9]{2}", status := pseudo.get(b":status", b"")) or status == b"101":
         raise BadMessage("the status is not valid")
     headers = Headers(as_fields(fields))
-    if method == "HEAD" or status in (b"204", b"304") or not has_body:
+    if method == "HEAD" or status in (b"204", b"304") or int(status) < 200:
         return ResponseHead(int(status), headers, 0, False, version=HTTP_2)
     lengths = set(headers.get_all("content-length"))
     length = int(text) if len(lengths) == 1 and (text := lengths.pop()).isascii() and text.isdigit() else None
-    return ResponseHead(int(status), headers, length, version=HTTP_2)
+    if length and not has_body:
+        raise BadMessage("the body is shorter than its Content-Length")
+    return ResponseHead(int(status), headers, length if has_body else 0, has_body, version=HTTP_2)
 
 
 def read_trailers(block: Iterable[tuple[bytes, bytes]]) -> Fields:
@@ -62,7 +64,8 @@ def write_head(head: RequestHead | ResponseHead) -> Block:
         return [(b":status", b"%d" % head.status), *write_fields(head.headers.fields)]
     authority = head.authority or head.headers.get("host") or ""
     pseudo = {":method": head.method, ":scheme": "https", ":authority": authority, ":path": head.target}
-    fields = [field for field in head.headers.without(("host",)).fields if field[0].lower() != "te"]
+    for_one_hop = set(head.headers.words("connection")) - {"content-length"}
+    fields = list(head.headers.without({"host", "te", *for_one_hop}).fields)
     fields += [("te", "trailers")] if "trailers" in head.headers.words("te") else []
     return [*((name.encode(), encode(value)) for name, value in pseudo.items()), *write_fields(fields)]
 
