@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 from inspect import Parameter, Signature
+from pathlib import Path
 from typing import Annotated
 
 from egressgate.cli.options import setting
@@ -24,7 +25,7 @@ def serve(**given: str | bool | list[str] | None) -> None:
 
 def addon_path() -> None:
     """Print the addon's path, for `mitmdump -s`."""
-    print(files("egressgate.proxy") / "script" / "egressgate_addon.py")
+    print(Path(str(files("egressgate.proxy"))).resolve() / "script" / "egressgate_addon.py")
 
 
 def new_ca() -> None:

@@ -28,7 +28,8 @@ def test_tail_reads_like_a_story(start, web, tmp_path):
     assert lines[0][:2] == ["policy", "loaded"]
     assert lines[1] == ["deny", "127.0.0.1", "denied.test:443", "default_deny"]
     assert lines[2] == ["allow", "127.0.0.1", "GET", f"allowed.test:{origin.port}", "rule", "docs", "(reading)"]
-    assert lines[3][:3] == ["close", "127.0.0.1", f"allowed.test:{origin.port}"]
+    assert lines[3][:4] == ["request", "127.0.0.1", "GET", f"allowed.test:{origin.port}"]
+    assert lines[4][:3] == ["close", "127.0.0.1", f"allowed.test:{origin.port}"]
 
 
 def test_tail_filters_across_rotated_files(writer, tmp_path):

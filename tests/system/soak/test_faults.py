@@ -59,16 +59,15 @@ def test_descriptors_run_out(soak, settle):
     settle(rig)
 
 
-def test_a_tunnel_that_finds_no_descriptor_is_refused_and_not_taken_for_a_bug(start, tcp):
+def test_a_request_that_finds_no_descriptor_is_refused_and_not_taken_for_a_bug(start, tcp):
     origin = tcp()
-    proxy = start([rule("read.test", origin.port, inspect=True)])
-    with proxy.tunnel("read.test", origin.port) as sock:
+    proxy = start([rule("read.test", origin.port, requests=["GET /"])])
+    with proxy.tls("read.test", origin.port, inspected=True) as sock:
         limit_descriptors(proxy, 3)
-        sock.sendall(wire.client_hello("read.test"))
-        assert wire.read_to_end(sock) == b""
+        assert wire.ask(sock, wire.request("/", "read.test")).status == 502
+    with proxy.dial():
+        eventually(lambda: "ulimit -n" in proxy.output)
     limit_descriptors(proxy, 1000)
-    assert "run out of descriptors" in proxy.record(verdict="deny")["detail"]
-    eventually(lambda: "ulimit -n" in proxy.output)
     assert "Please report it" not in proxy.output
     assert origin.heard == b""
 
