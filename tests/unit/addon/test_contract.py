@@ -1,4 +1,4 @@
-"""What proxy/addon relies on in mitmproxy. CI runs these, and the addon, at both ends of the supported range."""
+"""What proxy/addon relies on in mitmproxy."""
 
 import inspect
 import tomllib
