@@ -14,7 +14,7 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.options import parsed
-from egressgate.netpolicy.sandbox.hardening import ResourceLimits
+from egressgate.netpolicy.sandbox.backends.docker.hardening import ResourceLimits
 from egressgate.netpolicy.sandbox.output import Output
 from egressgate.netpolicy.sandbox.sandbox import DEFAULT_IMAGE, OutputLost, Sandbox, SandboxResult
 from egressgate.proxy.common.errors import EgressError, SetupError

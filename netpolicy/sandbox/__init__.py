@@ -1,1 +1,1 @@
-"""Running a command in a hardened container on the fenced network."""
+"""Running commands where the only way out is the proxy."""

@@ -11,8 +11,8 @@ from docker.types import Mount
 from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
 from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit, ask_needs
 from egressgate.netpolicy.docker.network import Network
-from egressgate.netpolicy.sandbox.container import AddressTaken
-from egressgate.netpolicy.sandbox.hardening import HOME
+from egressgate.netpolicy.sandbox.backends.docker.container import AddressTaken
+from egressgate.netpolicy.sandbox.backends.docker.hardening import HOME
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import write_public

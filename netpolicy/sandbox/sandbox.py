@@ -18,14 +18,14 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import Network, find_network
 from egressgate.netpolicy.docker.status import network_drift
 from egressgate.netpolicy.docker.users import unprivileged_user
-from egressgate.netpolicy.sandbox import mounts
-from egressgate.netpolicy.sandbox.container import ExitStatus, at_a_free_address, is_running, new_name, started
-from egressgate.netpolicy.sandbox.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.hardening import HOME, ResourceLimits, hardened
+from egressgate.netpolicy.sandbox.workspace import mounts
+from egressgate.netpolicy.sandbox.backends.docker.container import ExitStatus, at_a_free_address, is_running, new_name, started
+from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.backends.docker.hardening import HOME, ResourceLimits, hardened
 from egressgate.netpolicy.sandbox.identity import default_principal, identity, kit_mounts
-from egressgate.netpolicy.sandbox.kit_folder import in_a_private_folder
+from egressgate.netpolicy.sandbox.backends.docker.kit_folder import in_a_private_folder
 from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
-from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.netpolicy.sandbox.refusals import Refusal, summarise
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_size

@@ -5,8 +5,8 @@ from typing import Any
 import docker
 
 from egressgate.netpolicy.docker.image import IMAGE
-from egressgate.netpolicy.sandbox import hardening
-from egressgate.netpolicy.sandbox.container import started
+from egressgate.netpolicy.sandbox.backends.docker import hardening
+from egressgate.netpolicy.sandbox.backends.docker.container import started
 from egressgate.netpolicy.verify.launch import launched, probe_options
 from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.units import format_size

@@ -14,8 +14,8 @@ import docker.errors
 from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.docker.users import FALLBACK_USER
-from egressgate.netpolicy.sandbox import hardening
-from egressgate.netpolicy.sandbox.container import RunningContainer, at_a_free_address, started
+from egressgate.netpolicy.sandbox.backends.docker import hardening
+from egressgate.netpolicy.sandbox.backends.docker.container import RunningContainer, at_a_free_address, started
 from egressgate.proxy.common.errors import SetupError
 
 _LIFETIME = 120

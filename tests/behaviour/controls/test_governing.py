@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.mounts import WORKSPACE, SharedFolder, mounts_for
+from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, SharedFolder, mounts_for
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
 from tests.lab.origins import Handler

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from egressgate.netpolicy.docker.users import unprivileged_user
-from egressgate.netpolicy.sandbox.mounts import WORKSPACE, SharedFolder, mounts_for
-from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, SharedFolder, mounts_for
+from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
 

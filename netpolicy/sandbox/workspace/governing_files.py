@@ -14,7 +14,7 @@ import msgspec
 from egressgate.netpolicy.admin_client import AdminClient, NotFound, NotListening
 from egressgate.netpolicy.docker.compose_files import FILES
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir

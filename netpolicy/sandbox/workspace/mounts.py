@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.credentials import danger_of, is_credential
-from egressgate.netpolicy.sandbox.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.credentials import danger_of, is_credential
+from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import inode_of
 from egressgate.proxy.common.state import ADMIN_TOKEN, StateDir
