@@ -2,12 +2,10 @@
 
 import os
 import pwd
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import docker.errors
-from docker.types import Mount
 from msgspec import Struct
 
 from egressgate.netpolicy.docker import engine
@@ -23,6 +21,15 @@ OUTPUT = "/output"
 _SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/lib/docker", "/var/lib/containerd")
 _HOMES = ("/home", "/Users")
 _MAX_LISTED = 5
+
+
+class Mount(Struct, frozen=True):
+    """A file or folder of the host's at a place in a sandbox."""
+
+    target: str
+    source: Path | None
+    """With no source, the sandbox sees an empty folder that it cannot write."""
+    writable: bool = False
 
 
 class SharedFolder(Struct, frozen=True):
@@ -82,25 +89,9 @@ def mounts_for(share: SharedFolder, user: User, protection: Protection) -> list[
         more = f" and {len(dangers) - _MAX_LISTED} more" * (len(dangers) > _MAX_LISTED)
         fix = f"Move it away{', or add --hide PATH' * (share.target == WORKSPACE)}."
         raise SetupError(f"{share.folder} holds what a sandbox must not have: {named}{more}. {fix}")
-    bind = Mount(share.target, str(folder), "bind", read_only=not share.writable)
-    bind["BindOptions"] = {"NonRecursive": True}  # What is mounted below would come along, and be writable.
+    bind = Mount(share.target, folder, share.writable)
     outermost = (path for path in hidden if not hidden & set(path.parents))
     return [bind, *(_empty_mount(f"{share.target}/{path.relative_to(folder)}", path.is_dir()) for path in outermost)]
-
-
-@contextmanager
-def explaining_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
-    """Say why the engine does not find a folder that `mounts_for` found."""
-    try:
-        yield
-    except docker.errors.APIError as error:
-        missing = str(error.explanation).partition("bind source path does not exist: ")[2]
-        if missing not in (mount["Source"] for mount in mounts):
-            raise
-        raise SetupError(
-            f"The Docker engine cannot see {missing}. An engine in a virtual machine sees only the folders that are "
-            "shared with it, often just your home. Use a folder there, or share this one."
-        ) from None
 
 
 def _unsafe_location(folder: Path, what: str) -> SetupError:
@@ -164,10 +155,4 @@ def _scan(folder: Path, hidden: set[Path], protection: Protection) -> tuple[list
 
 
 def _empty_mount(target: str, is_folder: bool) -> Mount:
-    """Return a mount that hides a path.
-
-    An empty volume belongs to root, so it can be listed but not written. A tmpfs would keep the hidden folder's mode.
-    """
-    if is_folder:
-        return Mount(target, None, "volume", no_copy=True)
-    return Mount(target, "/dev/null", "bind", read_only=True)
+    return Mount(target, None if is_folder else Path("/dev/null"))
