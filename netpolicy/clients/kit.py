@@ -78,6 +78,11 @@ class Kit:
         return variables
 
     @property
+    def mounts(self) -> dict[str, str]:
+        """Map names in the kit's folder to where a sandbox mounts them read-only, relative to its home."""
+        return {}
+
+    @property
     def apt_conf(self) -> str:
         """Return apt's settings. They go in apt's own folder, because sudo clears the variables."""
         settings = {"http::Proxy": self.url, "https::Proxy": self.url}
