@@ -18,15 +18,22 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import Network, find_network
 from egressgate.netpolicy.docker.status import network_drift
 from egressgate.netpolicy.docker.users import unprivileged_user
-from egressgate.netpolicy.sandbox.workspace import mounts
-from egressgate.netpolicy.sandbox.backends.docker.container import ExitStatus, at_a_free_address, is_running, new_name, started
-from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.backends.docker.container import (
+    ExitStatus,
+    at_a_free_address,
+    is_running,
+    new_name,
+    started,
+)
 from egressgate.netpolicy.sandbox.backends.docker.hardening import HOME, ResourceLimits, hardened
-from egressgate.netpolicy.sandbox.identity import default_principal, identity, kit_mounts
 from egressgate.netpolicy.sandbox.backends.docker.kit_folder import in_a_private_folder
+from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
+from egressgate.netpolicy.sandbox.identity import default_principal, identity, kit_mounts
 from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.netpolicy.sandbox.refusals import Refusal, summarise
+from egressgate.netpolicy.sandbox.workspace import mounts
+from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_size
 
@@ -119,9 +126,13 @@ class Sandbox:
 
             def execute(address: IPv4Address | None, variables: dict[str, str], more_mounts: list[Any]) -> _Outcome:
                 environment = options["environment"] | variables | dict(self.env)
-                own = options | {"name": name, "environment": environment, "mounts": options["mounts"] + more_mounts}
+                own = options | {
+                    "name": name,
+                    "environment": environment,
+                    "mounts": [*map(for_docker, options["mounts"]), *more_mounts],
+                }
                 with (
-                    mounts.explaining_unshared(options["mounts"]),
+                    explaining_unshared(options["mounts"]),
                     started(
                         client,
                         self.image,

@@ -49,7 +49,7 @@ def verdict(folder, *hidden, writable=True, containers=(), **given):
         )
     except SetupError as error:
         return str(error)
-    return " ".join(mount["Target"] for mount in mounts)
+    return " ".join(mount.target for mount in mounts)
 
 
 def test_every_file_that_the_proxy_reads_is_protected_from_any_folder(prepare, tmp_path):

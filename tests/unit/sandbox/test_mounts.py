@@ -59,7 +59,7 @@ def test_a_credential_in_the_folder_is_refused_until_it_is_hidden(tmp_path, name
     put(tmp_path / name, text)
     with pytest.raises(SetupError, match=f"{name} .*--hide"):
         mount(tmp_path)
-    assert mount(tmp_path, name)[1]["Target"] == f"/workspace/{name}"
+    assert mount(tmp_path, name)[1].target == f"/workspace/{name}"
 
 
 def test_what_only_looks_like_a_credential_is_let_through(tmp_path):
@@ -82,9 +82,9 @@ def test_a_socket_is_refused_under_any_name(tmp_path, monkeypatch):
 def test_the_proxys_own_files_are_hidden_and_never_writable(tmp_path):
     put(tmp_path / "state/admin-token")
     put(policy := tmp_path / "egress.yaml")
-    assert [(m["Target"], m["Type"]) for m in mount(tmp_path)] == [
-        ("/workspace", "bind"),
-        ("/workspace/state", "volume"),
+    assert [(m.target, m.source) for m in mount(tmp_path)] == [
+        ("/workspace", tmp_path),
+        ("/workspace/state", None),
     ]
     with pytest.raises(SetupError, match="state folder"):
         mount(tmp_path / "state")

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import docker.errors
 
-from egressgate.netpolicy.sandbox.workspace.credentials import KIT_PREFIX
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.netpolicy.sandbox.workspace.credentials import KIT_PREFIX
 from egressgate.proxy.common.errors import SetupError
 
 
