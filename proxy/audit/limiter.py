@@ -33,10 +33,10 @@ class LogLimiter:
             return False
         counts = self._counts.setdefault(allowance, {})
         summary: Record = {"event": event} | {field: record.get(field) for field in _FIELDS}
-        if "cause" in record:
-            summary["cause"] = record["cause"]
+        summary |= {field: record[field] for field in ("cause", "label") if field in record}
         if tuple(summary.values()) not in counts and len(counts) >= _MAX_DESTINATIONS:
             summary |= {"rule": None, "host": "", "port": None}
+            summary.pop("label", None)
         counts.setdefault(tuple(summary.values()), summary | {"count": 0})["count"] += 1
         return True
 

@@ -119,7 +119,7 @@ class Admission:
     async def _identify(self, connections: Connections) -> None:
         connection, request, store = self._connection, self._request, self._services.judge.store
         try:
-            token = await identify(store, connection.client, request.authorization)
+            token, label = await identify(store, connection.client, request.authorization)
         except BadToken:
             connection.close_tunnel(Reason.DONE)
             connections.identify(connection, store.tokens.bound_to(connection.client, time.time()))
@@ -130,6 +130,7 @@ class Admission:
         ):
             connection.close_tunnel(Reason.DONE)
         connections.identify(connection, token)
+        connection.label = label
 
     def _new_route(self) -> Route:
         destination, upstream = self._request.destination, self._services.upstream

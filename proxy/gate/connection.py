@@ -81,6 +81,7 @@ class Connection(Struct, eq=False):
     active_at: float = field(default_factory=time.monotonic)
     via: Via | None = None
     token: Token | None = None
+    label: str | None = None
     tunnel: Permit | None = None
     """A plain HTTP client has one too, for the host of its latest request."""
     requests: set[Permit] = field(default_factory=set)
@@ -102,6 +103,8 @@ class Connection(Struct, eq=False):
     def describe(self) -> Record:
         record = who(self.client, self.token)
         record["id"] = self.id
+        if self.label:
+            record["label"] = self.label
         return record
 
     def close_request(self, permit: Permit, reason: Reason, status: int | None) -> None:

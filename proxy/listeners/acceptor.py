@@ -24,7 +24,9 @@ type Conversation = Callable[[Connection, Client], Awaitable[None]]
 
 
 class Acceptor:
-    def __init__(self, gate: Gatekeeper, protocol: Conversation) -> None:
+    def __init__(self, gate: Gatekeeper, protocol: Conversation, client: str | None = None) -> None:
+        """If `client` is given, every connection is taken to come from that address."""
+        self._client = client
         self._gate = gate
         self._protocol = protocol
         self._loop = asyncio.get_running_loop()
@@ -107,7 +109,9 @@ class Acceptor:
                 # `accept` itself spends longer on looking up the listener's family and type than on the call.
                 fd, peer = self._listener._accept()  # type: ignore[attr-defined]
                 sock = BareSocket(self._family, socket.SOCK_STREAM, 0, fd)
-                asyncio.Task(self.serve(sock, peer[0]), loop=self._loop, name="client", eager_start=True)
+                asyncio.Task(
+                    self.serve(sock, self._client or peer[0]), loop=self._loop, name="client", eager_start=True
+                )
         except ConnectionAbortedError:
             pass
         except BlockingIOError:

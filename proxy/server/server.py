@@ -18,6 +18,7 @@ from egressgate.proxy.admin.api import Api
 from egressgate.proxy.admin.app import AdminServer, make_app
 from egressgate.proxy.admin.console.activity import Activity
 from egressgate.proxy.admin.console.routes import ConsoleRoutes
+from egressgate.proxy.admin.handover import handover_route
 from egressgate.proxy.approvals.queue import Pending
 from egressgate.proxy.approvals.webhook import Webhook
 from egressgate.proxy.audit.chain import read_key
@@ -33,6 +34,7 @@ from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.dns import DnsStub
+from egressgate.proxy.listeners.handover import Handovers
 from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.listeners.transparent import TransparentListener
 from egressgate.proxy.listeners.transparent_ports import TransparentPorts
@@ -93,7 +95,9 @@ class Server:
         )
         gate.services.approvals.listeners.append(self._announce)
         engine = Engine(master, gate, settings.upstream.authorization if settings.upstream else None)
-        self.acceptor = Acceptor(gate, ProxyListener(gate, engine))
+        proxy_port = ProxyListener(gate, engine)
+        self.acceptor = Acceptor(gate, proxy_port)
+        self._handovers = Handovers(gate, proxy_port, self.state.path)
         self._transparent = TransparentPorts(
             gate, TransparentListener(gate, engine, lambda port: gate.policy.forwards.get(port))
         )
@@ -106,7 +110,7 @@ class Server:
             self._feed,
             lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
             lambda: self._transparent.endpoints,
-            console.routes,
+            [*console.routes, handover_route(gate, self._handovers.expect)],
         )
         self._app = make_app(api, gate, settings.admin_host)
 
@@ -161,6 +165,7 @@ class Server:
         if timeout and self._settings.drain_delay:  # Until the load balancer has seen that /readyz fails.
             await asyncio.sleep(self._settings.drain_delay)
         self._transparent.close()
+        self._handovers.close()
         await self.acceptor.stop()
         if timeout and (count := len(self.gate.connections)):
             logger.info("Waiting up to %g s for %s.", timeout, plural(count, "open connection"))
