@@ -28,13 +28,15 @@ def is_credential(path: str) -> bool:
     return _NAMES.fullmatch(path.rpartition("/")[2]) is not None or path.endswith(_PATHS)
 
 
-def danger_of(entry: os.DirEntry[str]) -> str | None:
+def danger_of(entry: os.DirEntry[str], harmless: bool) -> str | None:
     """Describe a folder's entry if a sandbox must not have it. Links are harmless, as they resolve in the container."""
     if entry.is_symlink():
         return None
     if not entry.is_dir() and not entry.is_file():
         # A read-only mount does not stop a connection, and a socket may be Docker's under any name.
         return "a socket" if stat.S_ISSOCK(entry.stat().st_mode) else "a pipe or a device"
+    if harmless and not entry.name.startswith(KIT_PREFIX):
+        return None
     if is_credential(entry.path) and not (entry.is_dir() and entry.name.startswith(".env")):
         return "a credential"
     for ending, token in _CONTENTS.items():

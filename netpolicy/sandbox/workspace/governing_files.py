@@ -3,12 +3,13 @@
 Whatever cannot be learnt is recorded as a doubt, and never taken to mean that there is nothing to protect.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePath
-from typing import Any
+from __future__ import annotations
 
-import docker
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
 import msgspec
 
 from egressgate.netpolicy.admin_client import AdminClient, NotFound, NotListening
@@ -20,27 +21,57 @@ from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_m
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.net.endpoints import Endpoint
 
+if TYPE_CHECKING:  # The process back end starts without Docker's client library.
+    import docker
+
 _STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
 _STACK_STATE, _STACK_ADMIN = PurePath("/state"), "9128/tcp"
 
 
-def learn_protection(client: docker.DockerClient, deployment: Deployment, agent: str) -> Protection:
+def learn_protection(client: docker.DockerClient | None, deployment: Deployment, agent: str) -> Protection:
+    """Learn what to protect. With no client, the engine is asked only if the proxy runs in a container."""
     protection = Protection()
     answered: set[Endpoint] = set()
     endpoint = problem = None
-    try:
-        endpoint = deployment.admin.endpoint
-        _add_proxy(protection, client, _ask(deployment.admin, agent))
-        answered.add(endpoint)
-    except SetupError as error:
-        if deployment.given_admin or not isinstance(error, NotListening):  # Otherwise no proxy runs here.
-            problem = str(error)
-    for container in client.containers.list(all=True, filters={"label": _STACK_PROXY}, ignore_removed=True):
-        _add_stack(protection, container, agent, answered)
+    with ExitStack() as connection:
+        try:
+            endpoint = deployment.admin.endpoint
+            governing = _ask(deployment.admin, agent)
+            if client is None and _is_contained(governing):
+                client = _engine_if_any(connection)
+            _add_proxy(protection, client, governing)
+            answered.add(endpoint)
+        except SetupError as error:
+            if deployment.given_admin or not isinstance(error, NotListening):  # Otherwise no proxy runs here.
+                problem = str(error)
+        if client is not None:
+            _add_engine(protection, client, agent, answered)
     if problem and endpoint not in answered:
         protection.doubts.append(problem)
     protection.add(_this_folder(deployment))
     return protection
+
+
+def _is_contained(governing: Governing) -> bool:
+    there, here = governing.machine, this_machine()
+    return (there.kernel, there.root) != (here.kernel, here.root)
+
+
+def _engine_if_any(connection: ExitStack) -> docker.DockerClient | None:
+    """Connect to the engine, if we may. Without it, a proxy on this kernel is still understood by its inodes."""
+    from egressgate.netpolicy.docker import engine
+
+    with suppress(SetupError):
+        return connection.enter_context(engine.engine())
+    return None
+
+
+def _add_engine(protection: Protection, client: docker.DockerClient, agent: str, answered: set[Endpoint]) -> None:
+    from egressgate.netpolicy.docker import engine
+
+    protection.engine_socket = engine.socket_path()
+    for container in client.containers.list(all=True, filters={"label": _STACK_PROXY}, ignore_removed=True):
+        _add_stack(protection, container, agent, answered)
 
 
 def _ask(admin: AdminClient, agent: str) -> Governing:
@@ -53,11 +84,11 @@ def _ask(admin: AdminClient, agent: str) -> Governing:
         ) from None
 
 
-def _add_proxy(protection: Protection, client: docker.DockerClient, governing: Governing) -> None:
+def _add_proxy(protection: Protection, client: docker.DockerClient | None, governing: Governing) -> None:
     """Add what a proxy reported, wherever that runs."""
     there, here = governing.machine, this_machine()
     containers = []
-    if (there.kernel, there.root) != (here.kernel, here.root):
+    if client is not None and _is_contained(governing):
         running = client.containers.list(ignore_removed=True)
         containers = [each for each in running if each.attrs["Config"]["Hostname"] == there.hostname]
     if not containers and there.kernel != here.kernel:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace.credentials import danger_of, is_credential
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
@@ -20,6 +19,7 @@ WORKSPACE = "/workspace"
 OUTPUT = "/output"
 _SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/lib/docker", "/var/lib/containerd")
 _HOMES = ("/home", "/Users")
+_DOCKER_SOCKET = "/var/run/docker.sock"
 _MAX_LISTED = 5
 
 
@@ -38,6 +38,8 @@ class SharedFolder(Struct, frozen=True):
     writable: bool
     hidden: Sequence[str] = ()
     """Paths within the folder that the sandbox sees as empty."""
+    harmless: Sequence[str] = ()
+    """Paths within the folder that only look like credentials, and that the sandbox may have."""
 
 
 def prepare_output(folder: Path, user: User) -> None:
@@ -49,11 +51,12 @@ def prepare_output(folder: Path, user: User) -> None:
         raise SetupError(f"Cannot make the output folder {folder}: {error.strerror}.") from None
 
 
-def require_safe_location(folder: Path) -> None:
+def require_safe_location(folder: Path, engine_socket: Path | None = None) -> None:
     """Raise if the folder's location alone makes it unsafe to mount."""
     folder = folder.resolve()
     homes = {Path.home(), *(Path(entry.pw_dir) for entry in pwd.getpwall() if entry.pw_uid in (0, os.getuid()))}
-    if engine.socket_path().resolve().is_relative_to(folder):
+    named = os.environ.get("DOCKER_HOST", "").partition("unix://")[2]
+    if any(Path(path).resolve().is_relative_to(folder) for path in (engine_socket, named, _DOCKER_SOCKET) if path):
         what = "the Docker socket, which is root on this machine"
     elif any(home.resolve().is_relative_to(folder) for home in homes) or {str(folder), str(folder.parent)} & set(
         _HOMES
@@ -72,15 +75,16 @@ def require_safe_location(folder: Path) -> None:
 
 def mounts_for(share: SharedFolder, user: User, protection: Protection) -> list[Mount]:
     folder = share.folder.resolve()
-    require_safe_location(folder)
+    require_safe_location(folder, protection.engine_socket)
     if not folder.is_dir():
         raise SetupError(f"{share.folder} is not a folder.")
     if any(inode_of(part.stat()) in protection.states for part in (folder, *folder.parents)):
         raise _unsafe_location(folder, "a proxy's state folder")
     if share.writable:
         _require_safe_to_write(folder, user, protection)
-    hidden = {_inside(folder, name) for name in share.hidden}
-    dangers, states = _scan(folder, hidden, protection)
+    hidden = {_inside(folder, name, "--hide") for name in share.hidden}
+    harmless = {_inside(folder, name, "--harmless") for name in share.harmless}
+    dangers, states = _scan(folder, hidden, harmless, protection)
     if share.writable and (used := [state for state in states if StateDir(state).runtime_info()]):
         raise _could_change(folder, str(used[0]))
     hidden |= states
@@ -119,14 +123,16 @@ def _require_safe_to_write(folder: Path, user: User, protection: Protection) -> 
         raise SetupError(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")
 
 
-def _inside(folder: Path, name: str) -> Path:
+def _inside(folder: Path, name: str, flag: str) -> Path:
     path = (folder / name).resolve()
     if path == folder or not path.is_relative_to(folder) or not path.exists():
-        raise SetupError(f"--hide {name}: there is no such path inside {folder}.")
+        raise SetupError(f"{flag} {name}: there is no such path inside {folder}.")
     return path
 
 
-def _scan(folder: Path, hidden: set[Path], protection: Protection) -> tuple[list[tuple[Path, str]], set[Path]]:
+def _scan(
+    folder: Path, hidden: set[Path], harmless: set[Path], protection: Protection
+) -> tuple[list[tuple[Path, str]], set[Path]]:
     """Walk what is not hidden. Return what a sandbox must not have, and the state folders, which it never sees."""
     dangers, states = [], set()
     pending, skipped = [str(folder)], set(map(str, hidden))
@@ -143,7 +149,9 @@ def _scan(folder: Path, hidden: set[Path], protection: Protection) -> tuple[list
                     inode = inode_of(entry.stat(follow_symlinks=False))
                     if inode in protection.states:
                         states.add(Path(entry.path))
-                    elif what := "a secret of the proxy's" if inode in protection.secrets else danger_of(entry):
+                    elif inode in protection.secrets:
+                        dangers.append((Path(entry.path), "a secret of the proxy's"))
+                    elif what := danger_of(entry, Path(entry.path) in harmless):
                         dangers.append((Path(entry.path), what))
                     elif entry.is_dir(follow_symlinks=False):
                         pending.append(entry.path)

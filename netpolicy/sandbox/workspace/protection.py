@@ -29,11 +29,16 @@ class Protection:
     secrets: set[Inode] = field(default_factory=set)
     doubts: list[str] = field(default_factory=list)
     """The reasons why these sets may be incomplete."""
+    private_paths: set[Path] = field(default_factory=set)
+    """Where the state folders and the secret files are on this host, with no link in the way."""
+    engine_socket: Path | None = None
 
     def add(self, traces: Iterable[Trace]) -> None:
         for trace in traces:
             for inode in (*(step.inode for step in trace.steps), *trace.former_folders):
                 self.passed.setdefault(inode, trace.path)
+            if trace.kind is not FileKind.FILE and _is_here(trace):
+                self.private_paths.add(Path(trace.steps[-1].path))
             if trace.exists and trace.kind is FileKind.SECRET:
                 self.secrets.add(trace.steps[-1].inode)
             if trace.exists and trace.kind is FileKind.STATE:
@@ -54,6 +59,13 @@ class Protection:
         for path, inode in _tree(folder):
             if governing := self.passed.get(inode):
                 yield Conflict(Path(path), governing)
+
+
+def _is_here(trace: Trace) -> bool:
+    """Return whether the trace's file has the same path on this host. A proxy in a container has other names."""
+    with suppress(OSError):
+        return trace.exists and inode_of(os.lstat(trace.steps[-1].path)) == trace.steps[-1].inode
+    return False
 
 
 def _tree(folder: Path) -> Iterator[tuple[str, Inode]]:
