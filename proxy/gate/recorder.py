@@ -11,6 +11,7 @@ from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.suggestion import MOST_ADDRESSES, rule_change
 from egressgate.proxy.telemetry.metrics import Metrics
 
 _MAX_PATH = 1024
@@ -84,4 +85,8 @@ def _describe(client: Record, decision: Decision, more: Record) -> Record:
     record = {**decision.to_dict(), **client, **more}
     if purpose := decision.purpose:
         record["purpose"] = purpose
+    if decision.unlisted:
+        record["unlisted"] = decision.unlisted[:MOST_ADDRESSES]
+        if advice := rule_change(decision.matched, decision.unlisted):
+            record["advice"] = advice
     return record

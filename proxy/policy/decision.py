@@ -88,6 +88,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     matched: Rule | None = None
     address: str | None = None
     """The address that caused a refusal."""
+    unlisted: tuple[str, ...] = ()
+    """With `private_address`, every non-public address of the name that its rule does not list."""
     presented: str | None = None
     """The SNI or Host that disagreed with `host`; empty if there was none."""
     detail: str = ""

@@ -108,10 +108,7 @@ class Policy:
         for address in addresses:
             if deny := self._matching_deny(address, destination.port, asker):
                 return _denied(destination, deny, address)
-        for address in addresses:
-            if refusal := vet(decision, address, destination.port, site):
-                return refusal
-        return decision
+        return vet(decision, addresses, destination.port, site) or decision
 
     def explain(
         self,
@@ -168,7 +165,7 @@ class Policy:
     def _by_default(self, destination: Destination, subject: Subject) -> Decision:
         refusal = Decision.refusal(Reason.DEFAULT_DENY, self._why_no_rule(destination), destination)
         if subject.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
-            return refusal
+            return replace(refusal, detail=f"{refusal.detail} This token would also need that rule: see --rule.")
         if self.asks_by_default:
             return replace(refusal, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=_MUST_ASK)
         if self.mode is Mode.REPORT and self._is_unlisted_name(destination.host):

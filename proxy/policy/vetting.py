@@ -1,8 +1,10 @@
 """Checking that a resolved address may be dialled under a decision."""
 
+from collections.abc import Sequence
 from ipaddress import IPv4Network
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.proxy.policy.addresses import AddressKind, Network, address_forms, classify, within
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
@@ -25,8 +27,20 @@ FAKE_IP_RANGE = IPv4Network("198.18.0.0/15")
 """This range is reserved for benchmarks, so VPNs take their fake addresses from it."""
 
 
-def vet(decision: Decision, address: Address, port: int, context: NetworkContext) -> Decision | None:
-    """Return a refusal if the address may not be dialled, and None if it may."""
+def vet(decision: Decision, addresses: Sequence[Address], port: int, context: NetworkContext) -> Decision | None:
+    """Return a refusal if any of the addresses may not be dialled, and None if all may."""
+    refusals = [refusal for address in addresses if (refusal := _vet_one(decision, address, port, context))]
+    if not refusals:
+        return None
+    # The refusal's advice must be enough. So it covers every address, and is not given if one can never be allowed.
+    if final := [refusal for refusal in refusals if refusal.reason is not Reason.PRIVATE_ADDRESS]:
+        return final[0]
+    unlisted = tuple(str(refusal.address) for refusal in refusals)
+    more = f" The name has {len(unlisted)} such addresses." if len(unlisted) > 1 else ""
+    return replace(refusals[0], unlisted=unlisted, detail=refusals[0].detail + more)
+
+
+def _vet_one(decision: Decision, address: Address, port: int, context: NetworkContext) -> Decision | None:
     kind, rule = classify(address), decision.matched
     if kind is AddressKind.METADATA:
         reason, why = (
@@ -45,6 +59,8 @@ def vet(decision: Decision, address: Address, port: int, context: NetworkContext
         or (within(address, context.fake_addresses) and decision.host != str(address))
     ):
         return None
+    elif rule is None and decision.host == str(address):
+        reason, why = Reason.PRIVATE_ADDRESS, "is not public, so it needs a rule under `allow`."
     elif rule is None:
         reason, why = (
             Reason.PRIVATE_ADDRESS,

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.agents import ANONYMOUS, Subject, parse_agent
-from egressgate.proxy.policy.decision import Reason, Verdict
-from egressgate.proxy.policy.destination import Destination, Host, Malformed, parse_address
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Address, Host, Malformed, parse_address
 from egressgate.proxy.policy.patterns import NamePattern, Pattern, parse_pattern
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.suggestion import rule_change
 from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
 from egressgate.proxy.review.risks import WHY, owner_of, rented_below, risks_of
 from egressgate.proxy.review.traffic import Entry
@@ -37,6 +39,8 @@ class _Need:
     agents: Counter[str] = field(default_factory=Counter)
     ports: set[int] = field(default_factory=set)
     addresses: set[str] = field(default_factory=set)
+    rules: dict[str, Rule] = field(default_factory=dict)
+    """The rules that govern it, by id."""
     port_is_guessed: bool = True
     only_http: bool = True
 
@@ -64,9 +68,10 @@ def learn(
     for (host, reason), need in sorted(needs.items(), key=lambda item: -item[1].agents.total()):
         pattern = parse_pattern(str(host))
         rule = _rule(pattern, need, per_agent)
-        if reason in _NOT_FOR_A_NEW_RULE:
-            offered = rule | {"resolves_to": sorted(need.addresses)} if reason == Reason.PRIVATE_ADDRESS else None
-            draft.asides.append(Note(f"{host} ({need})", _NOT_FOR_A_NEW_RULE[Reason(reason)], offered))
+        if reason == Reason.PRIVATE_ADDRESS:
+            draft.asides += _on_private_addresses(host, need, rule)
+        elif reason in _NOT_FOR_A_NEW_RULE:
+            draft.asides.append(Note(f"{host} ({need})", _NOT_FOR_A_NEW_RULE[Reason(reason)]))
         elif why := next(_doubts(pattern, need, owners if not wildcards else Counter()), None):
             draft.asides.append(Note(f"{host} ({need})", why, rule))
         else:
@@ -79,6 +84,19 @@ def learn(
     return draft
 
 
+def _on_private_addresses(host: Host, need: _Need, new_rule: dict[str, object]) -> list[Note]:
+    """Offer a new rule only for the ports that have none. Elsewhere it would clash with a rule, or bypass it."""
+    what, addresses = f"{host} ({need})", sorted(need.addresses)
+    notes = [Note(what, advice) for rule in need.rules.values() if (advice := rule_change(rule, addresses))]
+    if ports := sorted(port for port in need.ports if not any(rule.fits(port) for rule in need.rules.values())):
+        offered = {key: value for key, value in new_rule.items() if key not in ("port", "ports")} | ports_key(ports)
+        if isinstance(host, str):
+            notes.append(Note(what, _NOT_FOR_A_NEW_RULE[Reason.PRIVATE_ADDRESS], offered | {"resolves_to": addresses}))
+        else:
+            notes.append(Note(what, "it is a non-public address, which needs a rule of its own", offered))
+    return notes
+
+
 def _gather(attempts: Iterable[Entry], policy: Policy, now: float) -> tuple[dict[tuple[Host, str], _Need], int]:
     needs: dict[tuple[Host, str], _Need] = {}
     unheard = 0
@@ -87,7 +105,10 @@ def _gather(attempts: Iterable[Entry], policy: Policy, now: float) -> tuple[dict
         if not (unlisted or entry.why in _NOT_FOR_A_NEW_RULE):
             continue
         destination, agent = entry.destination, _agent_of(entry)
-        reason = destination and _still_refused(entry, destination, agent, policy, now)
+        addresses = _addresses_of(entry)
+        subject = Subject(None if agent == ANONYMOUS else agent)
+        today = destination and policy.decide(destination, now, addresses, asker=subject)
+        reason = today and _still_refused(entry, today)
         if destination is None or (reason and len(needs) >= _MOST_HOSTS and (destination.host, reason) not in needs):
             unheard += entry.count
         elif reason:
@@ -98,8 +119,9 @@ def _gather(attempts: Iterable[Entry], policy: Policy, now: float) -> tuple[dict
             if entry.event == "decision" or need.port_is_guessed:
                 need.ports.add(destination.port)
             need.only_http &= entry.method not in (None, "CONNECT")
-            with suppress(Malformed):
-                need.addresses |= {str(parse_address(entry.address))} if entry.address else set()
+            need.addresses.update(map(str, addresses))
+            if today and today.matched:
+                need.rules[today.matched.id] = today.matched
     return needs, unheard
 
 
@@ -110,12 +132,14 @@ def _agent_of(entry: Entry) -> str:
         return ANONYMOUS
 
 
-def _still_refused(entry: Entry, destination: Destination, agent: str, policy: Policy, now: float) -> str | None:
-    """Why, under today's policy. What it would now let through needs no rule."""
-    addresses = []
+def _addresses_of(entry: Entry) -> list[Address]:
     with suppress(Malformed):
-        addresses = [parse_address(entry.address)] if entry.address else []
-    decision = policy.decide(destination, now, addresses, asker=Subject(None if agent == ANONYMOUS else agent))
+        return [parse_address(text) for text in entry.unlisted or (entry.address,) if text]
+    return []
+
+
+def _still_refused(entry: Entry, decision: Decision) -> str | None:
+    """Why, given today's decision. What the policy would now let through needs no rule."""
     if decision.matched and decision.verdict is not Verdict.DENY:
         return entry.why if entry.why == Reason.REQUEST_NOT_ALLOWED and decision.matched.requests else None
     if decision.reason in _NOT_FOR_A_NEW_RULE:

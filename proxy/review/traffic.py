@@ -44,6 +44,7 @@ class Entry(Struct, gc=False):
     method: str | None = None
     path: str | None = None
     address: str | None = None
+    unlisted: tuple[str, ...] = ()
     count: Count = 1
     """How many attempts it stands for. `Traffic` makes it 0 for a tunnel whose requests are counted."""
     bytes_up: Count = 0

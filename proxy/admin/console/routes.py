@@ -79,13 +79,13 @@ class ConsoleRoutes:
     def _changed(self, record: Record) -> Decision | None:
         """Return today's decision on a destination that was refused by default, if the policy now has a rule for it."""
         reason = record.get("cause", record["reason"])
-        lacked_a_rule = reason == Reason.DEFAULT_DENY or (reason == Reason.PRIVATE_ADDRESS and "address" in record)
+        lacked_a_rule = reason == Reason.DEFAULT_DENY or "unlisted" in record
         if not lacked_a_rule or record["policy"] == self._gate.policy.digest:
             return None
         decision = self._gate.policy.explain(
             join_authority(record["host"], record["port"] or 443),
             time.time(),
-            [record["address"]] if "address" in record else [],
+            record.get("unlisted", []),
             self._gate.services.local_addresses.context,
             agent=record.get("agent"),
         )

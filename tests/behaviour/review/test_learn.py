@@ -107,3 +107,15 @@ def test_a_forged_log_cannot_write_rules(policy, log):
         {"host": "b.test", "reason": "private_address", "address": sly},
     ]
     assert "evil" not in str(drafted(log(*records), policy(), per_agent=True))
+
+
+def test_a_private_address_gets_a_new_rule_only_where_it_has_none(policy, log):
+    private = {"reason": "private_address", "address": "10.0.0.1", "unlisted": ["10.0.0.1", "10.0.0.2"]}
+    records = [private | {"host": "in.test"}, private | {"host": "in.test", "port": 22}]
+    records += [{"host": "10.0.0.1", "reason": "private_address", "address": "10.0.0.1"}]
+    changed, *new = drafted(log(*records), policy(["in.test"])).asides
+    which, _, replacement = changed.why.partition(" with: ")
+    assert (changed.rule, "replace rule in.test:443 at " in which) == (None, True)
+    followed = policy([yaml.safe_load(replacement), *(aside.rule for aside in new)])
+    for target in ("in.test:443", "in.test:22", "10.0.0.1:443"):
+        assert followed.explain(target, NOW, private["unlisted"]).passes

@@ -1,7 +1,7 @@
 import pytest
 
 from egressgate.proxy.policy.load.loader import load_policy
-from egressgate.proxy.policy.suggestion import suggestion
+from egressgate.proxy.policy.suggestion import explanation, suggestion
 
 
 def refusal(host, port=443, reason="default_deny", **more):
@@ -15,11 +15,14 @@ def refusal(host, port=443, reason="default_deny", **more):
         (refusal("2001:db8::1"), "[2001:db8::1]:443"),
         (refusal("null", None, "direct_dns", cause="default_deny"), "null:443"),
         (refusal("db.example", 5432, "private_address", address="10.0.0.7"), "db.example:5432"),
+        (refusal("db.example", 5432, "private_address", unlisted=["10.0.0.7", "fd00::7"]), "db.example:5432"),
+        (refusal("10.0.0.7", 5432, "private_address", address="10.0.0.7"), "10.0.0.7:5432"),
+        (refusal("fd00::7", 5432, "private_address", address="fd00::7"), "[fd00::7]:5432"),
     ],
 )
 def test_the_entry_allows_what_was_refused(tmp_path, record, target):
     (path := tmp_path / "egress.yaml").write_text(f"egress:\n  default: deny\n  allow:\n    - {suggestion(record)}\n")
-    addresses = [record["address"]] if "address" in record else []
+    addresses = [record["address"]] if "address" in record else record.get("unlisted", [])
     assert load_policy(path).explain(target, 0, addresses).passes
 
 
@@ -33,6 +36,8 @@ def test_the_entry_allows_what_was_refused(tmp_path, record, target):
         refusal("a.example", reason="metadata_address", address="169.254.169.254"),
         refusal("a.example", reason="private_address", address="169.254.169.254"),
         refusal("a.example", reason="private_address"),
+        refusal("a.example", reason="private_address", address="10.0.0.7", rule="*.example:443"),
+        refusal("a.example", reason="ca_not_trusted", address="10.0.0.7"),
         refusal("a.example", reason="malformed"),
         refusal("*.example", None, "direct_dns", cause="default_deny"),
         refusal(".corp.example"),
@@ -42,3 +47,21 @@ def test_the_entry_allows_what_was_refused(tmp_path, record, target):
 )
 def test_some_refusals_get_none(record):
     assert suggestion(record) is None
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        (refusal("a.example", reason="ca_not_trusted", event="close", rule="a"), "SSL_CERT_FILE"),
+        (refusal("a.example", reason="private_address", rule="mirror", count=90), "`resolves_to` in rule mirror"),
+        (refusal("db.example", None, "direct_dns", cause="default_deny"), "`listen`"),
+    ],
+)
+def test_a_record_with_no_detail_is_still_explained(record, words):
+    assert words in explanation(record)
+
+
+def test_no_change_is_advised_for_a_name_that_also_has_an_address_that_none_can_allow(load):
+    policy = load("egress: {allow: [a.example]}")
+    decision = policy.explain("a.example", 0, ["10.0.0.7", "169.254.169.254"])
+    assert (decision.reason, decision.unlisted) == ("metadata_address", ())

@@ -36,14 +36,13 @@ function update(row, entry) {
   setText(mark, now ? `now ${now.reason}` : reason(entry));
   setText(row.querySelector(".number"), number(entry.count));
   setText(row.querySelector(".quiet"), joined(`Last at ${clock(entry.last)}`, entry.agent, rule && `rule ${rule}`));
-  showList(row.querySelector(".advice"), [{ detail, now, suggestion, rule }], JSON.stringify, advice);
+  showList(row.querySelector(".advice"), [{ detail, now, suggestion }], JSON.stringify, advice);
 }
 
-function advice({ detail, now, suggestion, rule }) {
+function advice({ detail, now, suggestion }) {
   if (now) return element("p", {}, `The policy has changed since. ${now.detail ?? `Rule ${now.rule} allows it.`}`);
   return element("div", {},
     element("p", {}, detail || "It came in a flood, which is recorded only as counts."),
-    suggestion && rule && element("p", {}, `Take what rule ${rule} lacks from this entry:`),
     suggestion && copyable(`- ${suggestion}`),
   );
 }
