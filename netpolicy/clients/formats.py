@@ -17,6 +17,7 @@ class KitFormat(StrEnum):
     JSON = auto()
     APT = auto()
     SSH = auto()
+    NSS = auto()
 
 
 def render(kit: Kit, form: KitFormat, folder: Path) -> str:
@@ -39,3 +40,5 @@ def render(kit: Kit, form: KitFormat, folder: Path) -> str:
             return kit.apt_conf
         case KitFormat.SSH:
             return kit.ssh_config
+        case KitFormat.NSS:
+            return kit.nss_module

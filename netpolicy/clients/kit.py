@@ -19,6 +19,7 @@ from egressgate.proxy.policy.needs import ClientNeeds
 MOUNT_POINT = PurePath("/etc/egressgate")
 APT_FILE, APT_MOUNT_POINT = "apt.conf", PurePath("/etc/apt/apt.conf.d/90egressgate")
 _BUNDLE, _TRUST_STORE, _WGETRC, _CONNECT = "ca-bundle.pem", "truststore.p12", "wgetrc", "connect.sh"
+_NSS_DATABASE, _NSS_MODULES = "cert9.db", "pkcs11.txt"
 # This has no ranges, wildcards or suffixes, because clients disagree on those. Traffic that skips the proxy is dropped
 # with no explanation.
 _LOOPBACK = "localhost,127.0.0.1,::1"
@@ -79,8 +80,22 @@ class Kit:
 
     @property
     def mounts(self) -> dict[str, str]:
-        """Map names in the kit's folder to where a sandbox mounts them read-only, relative to its home."""
-        return {}
+        """Map names in the kit's folder to where a sandbox mounts them read-only, relative to its home.
+
+        Each is a file, and the sandbox must be able to write to the folder around it.
+        """
+        return {_NSS_MODULES: f".pki/nssdb/{_NSS_MODULES}"} if self.needs.ca_bundle else {}
+
+    @property
+    def nss_module(self) -> str:
+        """Return the entry for NSS's list of modules that adds the kit's roots.
+
+        Chromium refuses a database of its own that it cannot write, so the kit's is loaded as a second one.
+        """
+        if not self.needs.ca_bundle:
+            return ""
+        parameters = f"configdir='sql:{self.folder}' tokenDescription=egressgate flags=readOnly,noKeyDB"
+        return f"library=libsoftokn3.so\nname=egressgate\nparameters={parameters}\n\n"
 
     @property
     def apt_conf(self) -> str:
@@ -101,16 +116,20 @@ class Kit:
             _CONNECT: files(__package__).joinpath(_CONNECT).read_bytes(),
         }
         if bundle := self.needs.ca_bundle:
-            contents[_BUNDLE], contents[_TRUST_STORE] = bundle.encode(), trust_store(split_bundle(bundle.encode()))
+            from egressgate.netpolicy.clients.nss import certificate_database  # SQLite would slow every start.
+
+            roots = split_bundle(bundle.encode())
+            contents[_BUNDLE], contents[_TRUST_STORE] = bundle.encode(), trust_store(roots)
+            contents[_NSS_DATABASE], contents[_NSS_MODULES] = certificate_database(roots), self.nss_module.encode()
             contents[_WGETRC] = f"ca_certificate = {self.folder / _BUNDLE}\n".encode()
         try:
-            if not folder.is_dir():
-                folder.mkdir(parents=True)
-                folder.chmod(0o755)
+            if folder.is_dir():
+                for name, data in contents.items():
+                    write_public(folder / name, data)
+            else:
+                _make_folder(folder, contents)
         except OSError as error:
             raise SetupError(f"Cannot make {folder}: {error.strerror}. Choose another with --files.") from None
-        for name, data in contents.items():
-            write_public(folder / name, data)
 
     @property
     def _proxy_command(self) -> str:
@@ -124,3 +143,12 @@ class Kit:
         if self.needs.ca_bundle:
             options.append(f"-Djavax.net.ssl.trustStore={self.folder / _TRUST_STORE}")
         return options
+
+
+def _make_folder(folder: Path, contents: dict[str, bytes]) -> None:
+    """Write a new folder. Nobody reads it yet, so a sandbox's start need not wait for the disk."""
+    folder.mkdir(parents=True)
+    folder.chmod(0o755)
+    for name, data in contents.items():
+        (folder / name).write_bytes(data)
+        (folder / name).chmod(0o644)

@@ -29,6 +29,16 @@ def test_wget_which_reads_only_lower_case_variables(site):
     site.is_refused("wget", "wget", "--tries=1", DENIED)
 
 
+def test_chromium_which_takes_its_roots_from_nss(site):
+    (site.site / "page.html").write_text("<p>loaded</p>")
+    (modules := site.folder / ".pki/nssdb/pkcs11.txt").parent.mkdir(parents=True)
+    modules.write_text(site.proxy.cli("env", "--format", "nss").stdout)
+    chromium = ("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom")
+    assert "<p>loaded</p>" in site.works(*chromium, f"{URL}/page.html")
+    # Chromium shows an error page, and still exits 0.
+    site.is_refused("Chromium", "sh", "-c", '"$@" | grep -o "ERR_[A-Z_]*"; exit 1', "sh", *chromium, DENIED)
+
+
 def push_and_clone(bench, url, **environment):
     subprocess.run([*GIT, "init", "--quiet", "--bare", "--initial-branch=main", bench.site / "repo.git"], check=True)
     (work := bench.folder / "work").mkdir()
