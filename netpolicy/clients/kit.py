@@ -108,8 +108,9 @@ class Kit:
     def ssh_config(self) -> str:
         return f"Host * !localhost !127.0.0.1 !::1\n    ProxyCommand {self._proxy_command}\n"
 
-    def write(self, folder: Path) -> None:
-        """Write the files so that any user can read them. If the kit has a login, put them inside a private folder."""
+    @property
+    def contents(self) -> dict[str, bytes]:
+        """Return the files of the kit's folder, by name."""
         contents = {
             APT_FILE: self.apt_conf.encode(),
             "ssh_config": self.ssh_config.encode(),
@@ -122,6 +123,11 @@ class Kit:
             contents[_BUNDLE], contents[_TRUST_STORE] = bundle.encode(), trust_store(roots)
             contents[_NSS_DATABASE], contents[_NSS_MODULES] = certificate_database(roots), self.nss_module.encode()
             contents[_WGETRC] = f"ca_certificate = {self.folder / _BUNDLE}\n".encode()
+        return contents
+
+    def write(self, folder: Path) -> None:
+        """Write the files so that any user can read them. If the kit has a login, put them inside a private folder."""
+        contents = self.contents
         try:
             if folder.is_dir():
                 for name, data in contents.items():
