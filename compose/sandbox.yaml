@@ -20,6 +20,7 @@ services:
     environment:
       HOME: /home/sandbox
       USER: sandbox
+      TMPDIR: /var/tmp
     user: "65532:65532"
     read_only: true
     cap_drop: [ALL]
@@ -28,6 +29,7 @@ services:
       - "seccomp=${EGRESSGATE_SECCOMP_FILE:-seccomp.json}"
     tmpfs:
       - /tmp:rw,noexec,nosuid,nodev,size=1g,mode=1777
+      - /var/tmp:rw,exec,nosuid,nodev,size=1g,mode=1777
       - /home/sandbox:rw,exec,nosuid,nodev,size=1g,mode=1777
     cpus: 1
     mem_limit: 2g

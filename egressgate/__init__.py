@@ -14,27 +14,41 @@ from egressgate.proxy.policy.policy import Policy
 __version__ = "0.2.0"
 
 __all__ = [
+    "AsyncSandbox",
     "Decision",
     "EgressError",
+    "OutputLost",
     "Policy",
     "PolicyError",
     "Refusal",
+    "RunningCommand",
+    "RunningSandbox",
     "Sandbox",
     "SandboxResult",
+    "TooLarge",
     "explain",
     "load_policy",
 ]
 
-# These are imported at first use, so that working on a policy does not wait for Docker's client library.
+# These are imported at first use, so that working on a policy does not wait for them.
 _LAZY = {
+    "AsyncSandbox": "egressgate.netpolicy.sandbox.asynchronous",
+    "OutputLost": "egressgate.netpolicy.sandbox.command",
     "Refusal": "egressgate.netpolicy.sandbox.refusals",
+    "RunningCommand": "egressgate.netpolicy.sandbox.command",
+    "RunningSandbox": "egressgate.netpolicy.sandbox.running",
     "Sandbox": "egressgate.netpolicy.sandbox.sandbox",
-    "SandboxResult": "egressgate.netpolicy.sandbox.sandbox",
+    "SandboxResult": "egressgate.netpolicy.sandbox.command",
+    "TooLarge": "egressgate.netpolicy.sandbox.limits",
 }
 
 if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.asynchronous import AsyncSandbox
+    from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult
+    from egressgate.netpolicy.sandbox.limits import TooLarge
     from egressgate.netpolicy.sandbox.refusals import Refusal
-    from egressgate.netpolicy.sandbox.sandbox import Sandbox, SandboxResult
+    from egressgate.netpolicy.sandbox.running import RunningSandbox
+    from egressgate.netpolicy.sandbox.sandbox import Sandbox
 else:  # A type checker that saw __getattr__ would accept any misspelt name.
 
     def __getattr__(name: str) -> type:

@@ -34,6 +34,7 @@ COMMANDS = {
     "halt": "access:halt",
     "console": "console:console",
     "run": "run:run",
+    "sandbox": "sandbox:app",
     "token": "access:token_app",
     "approvals": "access:approvals_app",
     "admin": "access:admin_app",
@@ -83,9 +84,9 @@ def main() -> None:
 
 
 def _bad_input_status(cause: BaseException) -> int:
-    """Return the exit status for bad input. `run` has its own, since 2 could be the command's status."""
-    if sys.argv[1:2] != ["run"]:
+    """Return the exit status for bad input. Those that run a command have their own, since 2 could be its status."""
+    if sys.argv[1:2] != ["run"] and sys.argv[1:3] != ["sandbox", "exec"]:
         return 2
-    from egressgate.cli import run
+    from egressgate.cli import foreground
 
-    return 2 if isinstance(cause, run.ChildStatus) else run.OWN_FAILURE
+    return 2 if isinstance(cause, foreground.ChildStatus) else foreground.OWN_FAILURE

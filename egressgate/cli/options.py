@@ -1,6 +1,7 @@
 """Options that several commands share. Those that `serve` also has come from the settings' one declaration."""
 
 from collections.abc import Callable
+from enum import StrEnum, auto
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
@@ -26,6 +27,15 @@ def setting(name: str, panel: str | None = None) -> Any:
     )
 
 
+class BackendName(StrEnum):
+    DOCKER = auto()
+    PROCESS = auto()
+
+
+Backend = Annotated[
+    BackendName,
+    typer.Option("--backend", envvar="EGRESSGATE_BACKEND", help="Docker, or a process under bubblewrap on Linux."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 PolicyFile = Annotated[str | None, setting("policy")]
 MaxPolicySize = Annotated[str | None, setting("max_policy_size")]

@@ -1,25 +1,37 @@
 """Giving a sandbox a token of its own while it runs, and the files that it needs to use the proxy."""
 
 import getpass
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ipaddress import IPv4Address
-from pathlib import Path, PurePath
-
-from docker.types import Mount
+from dataclasses import dataclass
+from pathlib import Path
 
 from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
-from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit, ask_needs
-from egressgate.netpolicy.docker.network import Network
-from egressgate.netpolicy.sandbox.backends.docker.container import AddressTaken
-from egressgate.netpolicy.sandbox.backends.docker.hardening import HOME
+from egressgate.netpolicy.clients.kit import Kit, ask_needs
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.netpolicy.sandbox.refusals import RefusalLog
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.state import write_public
-from egressgate.proxy.net.endpoints import parse_endpoint
+from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 
-_PASSWD = "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{home}:/bin/sh\n"
 _TIME_TO_START_AND_STOP = 120
+
+
+class AddressTaken(SetupError):
+    """Another container or token already has this IP address."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A running sandbox, as the proxy knows it."""
+
+    admin: AdminClient
+    agent: str
+    client: str
+    """The address in its records."""
+    token_id: str
+    kit: Kit
+    log: RefusalLog
 
 
 def default_principal() -> str:
@@ -31,39 +43,33 @@ def default_principal() -> str:
 
 @contextmanager
 def identity(
-    admin: AdminClient,
-    network: Network,
-    address: IPv4Address,
-    *,
-    agent: str,
-    principal: str,
-    container: str,
-    seconds: float,
-) -> Iterator[Kit]:
-    """Issue a token, yield its kit, and then revoke it. It is bound to the address too, for clients with no login."""
-    asked = {"agent": agent, "principal": principal, "address": str(address), "container": container}
-    ttl = {"ttl": seconds + _TIME_TO_START_AND_STOP}
+    admin: AdminClient, proxy: Endpoint, address: str, *, agent: str, principal: str, container: str, seconds: float
+) -> Iterator[Identity]:
+    """Issue a token, and revoke it when the block ends. It is bound to the address too, for clients with no login.
+
+    `proxy` is where the sandbox finds the proxy.
+    """
+    ttl = seconds + _TIME_TO_START_AND_STOP
+    asked = {"agent": agent, "principal": principal, "address": address, "container": container, "ttl": ttl}
+    before = time.time()
     try:
-        issued = admin.call("POST", "tokens", asked | ttl)
+        issued = admin.call("POST", "tokens", asked)
     except Unsupported:  # A proxy with a shared store binds no address.
-        issued = admin.call("POST", "tokens", asked | ttl | {"address": None})
+        issued = admin.call("POST", "tokens", asked | {"address": None})
     except Conflict as error:
         raise AddressTaken(str(error)) from None
+    after = time.time()
+    where = str(admin.endpoint), str(admin.token_file.absolute())
     try:
-        with if_orphaned(release, str(admin.endpoint), str(admin.token_file.absolute()), issued["id"]):
-            yield Kit(network.proxy, ask_needs(admin, agent), (agent, issued["token"]))
+        with if_orphaned(release, *where, issued["id"]):
+            kit = Kit(proxy, ask_needs(admin, agent), (agent, issued["token"]))
+            theirs = issued.get("now", after)  # A proxy in a virtual machine has a clock of its own.
+            ahead = 0 if before <= theirs <= after else theirs - after
+            urls = {name: url for name, url in kit.variables.items() if url == kit.url and issued.get("labels")}
+            yield Identity(admin, agent, address, issued["id"], kit, RefusalLog(*where, agent, address, ahead, urls))
     finally:
         with suppress(SetupError):  # With the proxy down, the token ends by its own time limit.
-            release(str(admin.endpoint), str(admin.token_file), issued["id"])
-
-
-def kit_mounts(kit: Kit, user: str, private: Path) -> list[Mount]:
-    """Write the kit into a private folder, and return the mounts that give it to a sandbox."""
-    kit.write(folder := private / "client")
-    passwd = private / "passwd"  # ssh will not run for a user who has no name.
-    write_public(passwd, _PASSWD.format(user=user, home=HOME).encode())
-    places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE, PurePath("/etc/passwd"): passwd}
-    return [Mount(str(target), str(source), "bind", read_only=True) for target, source in places.items()]
+            release(*where, issued["id"])
 
 
 def release(endpoint: str, token_file: str, token_id: str) -> None:

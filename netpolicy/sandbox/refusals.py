@@ -2,12 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.proxy.net.endpoints import parse_endpoint
+from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.suggestion import explanation, suggestion
+
+_MAX_RECORDS = 1000
 
 
 class Refusal(Struct, frozen=True):
@@ -22,6 +30,38 @@ class Refusal(Struct, frozen=True):
     @property
     def target(self) -> str:
         return join_authority(self.host, self.port)
+
+
+class RefusalLog(Struct, frozen=True):
+    """Where one sandbox's refusals are on record, and how to tell those of its commands apart."""
+
+    admin: str
+    token_file: str
+    agent: str
+    client: str
+    clock_ahead: float
+    """How far the proxy's clock is ahead of ours, in seconds."""
+    proxy_urls: dict[str, str]
+    """The variables that hold the sandbox's login. It is empty if the proxy is too old to take a label."""
+
+    def labelled(self, label: str) -> dict[str, str]:
+        """Return the variables that put this label in the records of a command's traffic."""
+        return {name: url.replace("@", f".{label}@") for name, url in self.proxy_urls.items()}
+
+    def since(self, moment: float, label: str | None = None) -> list[Refusal]:
+        """Return the refusals since a Unix time. With a label, leave out those that carry another."""
+        admin = AdminClient(parse_endpoint(self.admin), Path(self.token_file))
+        since = datetime.fromtimestamp(moment + self.clock_ahead, UTC).isoformat()
+        records = [
+            record
+            # A client that rejects the proxy's certificate was allowed, but to its user it is one more refusal.
+            for kind in ({"verdict": "deny"}, {"reason": Reason.CA_NOT_TRUSTED})
+            for record in admin.get(
+                "records", agent=self.agent, client=self.client, since=since, limit=_MAX_RECORDS, **kind
+            )["records"]
+            if label is None or record.get("label", label) == label
+        ]
+        return summarise(sorted(records, key=itemgetter("time")))
 
 
 def summarise(records: Iterable[Mapping[str, Any]]) -> list[Refusal]:

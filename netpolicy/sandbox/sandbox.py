@@ -1,96 +1,65 @@
-"""The `Sandbox` class, which does for programs what `egressgate run` does."""
+"""The `Sandbox` class, which does for programs what `egressgate run` and `egressgate sandbox` do."""
 
-import os
+import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
-from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO
 
-import docker
-import docker.errors
-
-from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.network import Network, find_network
-from egressgate.netpolicy.docker.status import network_drift
 from egressgate.netpolicy.docker.users import unprivileged_user
-from egressgate.netpolicy.sandbox.backends.docker.container import (
-    ExitStatus,
-    at_a_free_address,
-    is_running,
-    new_name,
-    started,
-)
-from egressgate.netpolicy.sandbox.backends.docker.hardening import HOME, ResourceLimits, hardened
-from egressgate.netpolicy.sandbox.backends.docker.kit_folder import in_a_private_folder
-from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
-from egressgate.netpolicy.sandbox.identity import default_principal, identity, kit_mounts
-from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
-from egressgate.netpolicy.sandbox.refusals import Refusal, summarise
+from egressgate.netpolicy.sandbox import settings
+from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, HOME, Box, Plan, ResourceLimits, backend
+from egressgate.netpolicy.sandbox.backends.commands import Command
+from egressgate.netpolicy.sandbox.command import Aftermath, Input, RunningCommand, SandboxResult, Streams, checked_words
+from egressgate.netpolicy.sandbox.handle import Handle, SandboxInfo
+from egressgate.netpolicy.sandbox.identity import default_principal
+from egressgate.netpolicy.sandbox.ports import Ports
+from egressgate.netpolicy.sandbox.running import RunningSandbox
+from egressgate.netpolicy.sandbox.settings import StrPath, listed
 from egressgate.netpolicy.sandbox.workspace import mounts
-from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.units import parse_size
 
-type StrPath = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.asynchronous import Starting
 
-DEFAULT_IMAGE = "python:3.13-slim"
-TIMED_OUT = 124
 _DEFAULTS = ResourceLimits()
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_REQUIRED_CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class SandboxResult:
-    exit_code: int
-    """The command's exit status, or 124 if it timed out."""
-    stdout: str
-    stderr: str
-    truncated: bool
-    """Whether either stream was over 10 MiB, and so lacks its end."""
-    timed_out: bool
-    out_of_memory: bool
-    refused: list[Refusal]
-    warning: str | None = None
-    """A message, if the proxy could not be asked what it refused."""
-
-
-class OutputLost(SetupError):
-    """The command ran, but not all of its output reached the files that were given for it."""
-
-    def __init__(self, loss: Loss, result: SandboxResult) -> None:
-        super().__init__(loss, result)
-        self.loss, self.result = loss, result
-
-    def __str__(self) -> str:
-        return str(self.loss)
+class _Default(int):
+    """A limit that the user did not ask for. A back end that cannot enforce it says so, and still starts."""
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    """Settings for running commands, each in a new hardened container that can reach only the proxy."""
+    """Settings for sandboxes that can reach only the proxy. Each `run` and each `start` makes a new one."""
 
     image: str = DEFAULT_IMAGE
     _: KW_ONLY
+    backend: str = "docker"
+    """Either "docker", or "process" for bubblewrap on this machine's own system."""
     agent: str | None = None
-    """The agent's name. By default each run gets a name of its own."""
+    """The agent's name. By default each sandbox gets a name of its own."""
     principal: str | None = None
     """The person whom the agent acts for. By default it is the user who runs this."""
     env: Mapping[str, str] = field(default_factory=dict)
     workspace: StrPath | None = None
     writable_workspace: bool = False
-    hide: Sequence[str] = ()
+    hide: StrPath | Sequence[StrPath] = ()
+    harmless: StrPath | Sequence[StrPath] = ()
+    """Paths in the workspace that only look like credentials."""
     output: StrPath | None = None
-    timeout: float = _DEFAULTS.seconds
-    cpus: float = _DEFAULTS.cpus
-    memory: int | str = _DEFAULTS.memory
-    pids: int = _DEFAULTS.pids
+    mounts: str | Sequence[str] = ()
+    """Further folders, each as DIR:TARGET or DIR:TARGET:rw."""
+    publish: int | str | Sequence[int | str] = ()
+    """Ports to show on the host's loopback, each as PORT or HOSTPORT:PORT. A HOSTPORT of 0 is any free one."""
+    timeout: float | str = _DEFAULTS.seconds
+    """How long the sandbox may last, in seconds or as in "2m"."""
+    cpus: float = _Default(_DEFAULTS.cpus)
+    memory: int | str = _Default(_DEFAULTS.memory)
+    pids: int = _Default(_DEFAULTS.pids)
     network: str | None = None
     """The Docker network, or "none" for no network. By default it is the stack's."""
     runtime: str | None = None
@@ -103,7 +72,7 @@ class Sandbox:
         self,
         command: Sequence[str],
         *,
-        stdin: str | bytes | Iterable[bytes] = b"",
+        stdin: Input = b"",
         stdout: BinaryIO | None = None,
         stderr: BinaryIO | None = None,
     ) -> SandboxResult:
@@ -111,150 +80,115 @@ class Sandbox:
 
         Raises `EgressError` if the command could not be run safely or its output was lost, never for what it does.
         """
-        if isinstance(command, str) or not command:
-            raise SetupError('The command is a list of words, such as ["sh", "-c", "ls | wc -l"].')
-        given = {name: getattr(self, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
-        deployment = Deployment.find(self.network, **{name: value and str(value) for name, value in given.items()})
-        chunks = [stdin.encode()] if isinstance(stdin, str) else [stdin] if isinstance(stdin, bytes) else stdin
-        name = new_name()
-        agent = self.agent or name.removeprefix("egressgate-")
-        with engine.engine() as client, closing(Output(partial(is_running, client, name))) as output:
-            out, err = Stream("standard output", stdout, output), Stream("standard error", stderr, output)
-            network = None if self.network == "none" else _fenced_network(client, deployment)
-            limits = self._limits(client)
-            options = self._options(client, deployment, agent, limits, network)
+        with one_command(self, command, Streams(stdin, stdout, stderr, None)) as running:
+            return running.wait()
 
-            def execute(address: IPv4Address | None, variables: dict[str, str], more_mounts: list[Any]) -> _Outcome:
-                environment = options["environment"] | variables | dict(self.env)
-                own = options | {
-                    "name": name,
-                    "environment": environment,
-                    "mounts": [*map(for_docker, options["mounts"]), *more_mounts],
-                }
-                with (
-                    explaining_unshared(options["mounts"]),
-                    started(
-                        client,
-                        self.image,
-                        command,
-                        own,
-                        seconds=limits.seconds,
-                        stdout=out,
-                        stderr=err,
-                        address=address,
-                    ) as running,
-                ):
-                    output.loss.add_done_callback(lambda _: running.stop())
-                    running.feed(chunks)
-                    return _Outcome(running.wait(), running.container.attrs["Created"], running.deadline)
+    def start(self) -> RunningSandbox:
+        """Start a sandbox that lasts until it is stopped, its timeout is reached, or this process ends."""
+        return RunningSandbox(lasting(self))
 
-            def execute_as_agent(network: Network, address: IPv4Address) -> tuple[_Outcome, list[Refusal], str | None]:
-                who = {"agent": agent, "principal": self.principal or default_principal(), "container": name}
-                with identity(deployment.admin, network, address, seconds=limits.seconds, **who) as kit:
-                    outcome = in_a_private_folder(
-                        lambda folder: execute(address, kit.variables, kit_mounts(kit, options["user"], folder))
-                    )
-                    return outcome, *_refusals(deployment, agent, address, outcome.created)
+    def start_async(self) -> "Starting":
+        """Start a sandbox as `start` does, for `await` or `async with`."""
+        from egressgate.netpolicy.sandbox.asynchronous import Starting  # asyncio is slow to import.
 
-            if network:
-                outcome, refused, warning = at_a_free_address(client, network, partial(execute_as_agent, network))
-            else:
-                outcome, refused, warning = execute(None, {}, []), [], None
-            loss = output.finish(outcome.deadline - time.monotonic())
-        result = SandboxResult(
-            exit_code=TIMED_OUT if outcome.ending.timed_out else outcome.ending.exit_code,
-            stdout=out.text,
-            stderr=err.text,
-            truncated=out.truncated or err.truncated,
-            timed_out=outcome.ending.timed_out,
-            out_of_memory=outcome.ending.out_of_memory,
-            refused=refused,
-            warning=warning,
-        )
-        if loss:
-            raise OutputLost(loss, result) from loss.cause
-        return result
-
-    def _limits(self, client: docker.DockerClient) -> ResourceLimits:
-        info = client.info()
-        if lacking := [what for feature, what in _REQUIRED_CGROUP_FEATURES.items() if info.get(feature) is False]:
-            raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
-        try:
-            memory = parse_size(str(self.memory))
-        except ValueError as error:
-            raise SetupError(f"Bad memory limit: {error}.") from None
-        if self.cpus < 0.01 or self.pids < 1 or not 0 < self.timeout < 10**7:  # To Docker, 0 means no limit.
-            raise SetupError("The limits on CPUs, processes and time must each be above zero, and finite.")
-        return ResourceLimits(min(self.cpus, info["NCPU"]), memory, self.pids, self.timeout)
-
-    def _options(
-        self,
-        client: docker.DockerClient,
-        deployment: Deployment,
-        agent: str,
-        limits: ResourceLimits,
-        network: Network | None,
-    ) -> dict[str, Any]:
-        shares = []
-        if self.workspace is not None:
-            shares.append(
-                mounts.SharedFolder(Path(self.workspace), mounts.WORKSPACE, self.writable_workspace, self.hide)
-            )
-        if self.output is not None:
-            shares.append(mounts.SharedFolder(Path(self.output), mounts.OUTPUT, writable=True))
-        user = unprivileged_user(*(share.folder for share in sorted(shares, key=lambda share: not share.writable)))
-        if self.output is not None:
-            mounts.require_safe_location(Path(self.output))
-            mounts.prepare_output(Path(self.output), user)
-        protection = learn_protection(client, deployment, agent) if shares else Protection()
-
-        options = hardened(user, limits, network)
-        options["mounts"] = [mount for share in shares for mount in mounts.mounts_for(share, user, protection)]
-        if self.workspace is not None:
-            options["working_dir"] = mounts.WORKSPACE
-        config = _image(client, self.image).attrs["Config"]
-        path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
-        options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
-        for volume in (config.get("Volumes") or {}).keys() - {share.target for share in shares}:
-            options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Otherwise it is on the host's disk.
-        if self.runtime:
-            options["runtime"] = self.runtime
-        return options
+        return Starting(self.start)
 
 
-class _Outcome(NamedTuple):
-    ending: ExitStatus
-    created: str
-    deadline: float
+def lasting(sandbox: Sandbox, name: str | None = None) -> Handle:
+    _, handle = _start(sandbox, name, None)
+    handle.stop_when_time_is_up()
+    return handle
 
 
-def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Network:
-    fix = "Run `egressgate up`, or use --network none."
-    if (network := find_network(client, deployment.network)) is None:
-        raise SetupError(f"There is no Docker network {deployment.network}. {fix}")
-    if drift := network_drift(network, deployment.admin):
-        raise SetupError(f"The network {network.name} is not fenced: {'; '.join(item.detail for item in drift)}. {fix}")
-    deployment.admin.get("policy")  # A sandbox with no proxy would only fail in ways that explain nothing.
-    return network
+@contextmanager
+def one_command(
+    sandbox: Sandbox, words: Sequence[str], streams: Streams, announce: Callable[[dict[int, int]], object] = len
+) -> Iterator[RunningCommand]:
+    """Start a command in a sandbox of its own. That is removed before the command's last output is waited for.
 
+    `announce` is told the published ports before the command starts.
+    """
+    command = Command(
+        checked_words(words), _workdir(sandbox), settings.checked_variables(sandbox.env), streams.terminal
+    )
+    needs_no_other = not (streams.terminal or listed(sandbox.publish))
+    box, handle = _start(sandbox, None, command if needs_no_other else None)
 
-def _image(client: docker.DockerClient, name: str) -> Any:
+    def afterwards() -> Aftermath:
+        refused, problems = handle.refusals_or_warning(handle.info.started)
+        handle.stop()
+        return refused, [*handle.warnings, *problems]
+
     try:
-        return client.images.get(name)
-    except docker.errors.ImageNotFound:
-        try:
-            return client.images.pull(name)
-        except docker.errors.APIError as error:
-            raise SetupError(
-                f"The image {name} is not here and could not be pulled ({error.explanation}). See --image."
-            ) from None
+        announce(handle.info.ports)
+        with RunningCommand(box.main or handle.spawn(command), streams, handle.seconds_left, afterwards) as running:
+            yield running
+    finally:
+        handle.stop()
 
 
-def _refusals(deployment: Deployment, agent: str, address: IPv4Address, since: str) -> tuple[list[Refusal], str | None]:
-    try:
-        found = deployment.admin.get(
-            "records", agent=agent, client=str(address), verdict="deny", since=since, limit=1000
+def _workdir(sandbox: Sandbox) -> str:
+    return HOME if sandbox.workspace is None else mounts.WORKSPACE
+
+
+def _start(sandbox: Sandbox, name: str | None, main: Command | None) -> tuple[Box, Handle]:
+    variables, starter = settings.checked_variables(sandbox.env), backend(sandbox.backend)
+    wanted_ports, plan, started = settings.parse_ports(listed(sandbox.publish)), _plan(sandbox), time.time()
+    with ExitStack() as stack:
+        ports = stack.enter_context(closing(Ports(wanted_ports)))
+        box = stack.enter_context(starter.start(plan, main))
+        ports.lead_to(box)
+        info = SandboxInfo(
+            name=name or plan.name.removeprefix("egressgate-"),
+            agent=plan.agent,
+            backend=sandbox.backend,
+            workdir=_workdir(sandbox),
+            variables=variables,
+            writable=[str(share.folder.resolve()) for share in plan.folders if share.writable],
+            ports=ports.numbers,
+            started=started,
+            expires=time.time() + plan.limits.seconds,
+            log=box.identity.log if box.identity else None,
         )
-    except SetupError as error:
-        return [], f"What was refused is not known. {error}"
-    return summarise(found["records"]), None
+        return box, Handle(info, box, stack.pop_all().close)
+
+
+def _plan(sandbox: Sandbox) -> Plan:
+    given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
+    deployment = Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
+    if not (0.01 <= sandbox.cpus < 10**6 and sandbox.pids >= 1):  # To Docker, 0 means no limit.
+        raise SetupError("The limits on CPUs and processes must each be above zero, and finite.")
+    memory, seconds = settings.checked_size("memory limit", sandbox.memory), settings.checked_time(sandbox.timeout)
+    folders = _folders(sandbox)
+    user = unprivileged_user(*(share.folder for share in sorted(folders, key=lambda share: not share.writable)))
+    if sandbox.output is not None:
+        mounts.require_safe_location(Path(sandbox.output))
+        mounts.prepare_output(Path(sandbox.output), user)
+    name = f"sandbox-{secrets.token_hex(6)}"
+    return Plan(
+        name=f"egressgate-{name}",
+        agent=sandbox.agent or name,
+        principal=sandbox.principal or default_principal(),
+        user=user,
+        deployment=deployment,
+        networked=sandbox.network != "none",
+        folders=folders,
+        limits=ResourceLimits(float(sandbox.cpus), memory, int(sandbox.pids), seconds),
+        asked=frozenset(each for each in ("cpus", "memory", "pids") if type(getattr(sandbox, each)) is not _Default),
+        image=None if sandbox.image == DEFAULT_IMAGE else sandbox.image,
+        runtime=sandbox.runtime,
+    )
+
+
+def _folders(sandbox: Sandbox) -> list[mounts.SharedFolder]:
+    folders = []
+    if sandbox.workspace is not None:
+        hidden, harmless = listed(sandbox.hide), listed(sandbox.harmless)
+        folders.append(
+            mounts.SharedFolder(Path(sandbox.workspace), mounts.WORKSPACE, sandbox.writable_workspace, hidden, harmless)
+        )
+    if sandbox.output is not None:
+        folders.append(mounts.SharedFolder(Path(sandbox.output), mounts.OUTPUT, writable=True))
+    folders += map(settings.parse_mount, listed(sandbox.mounts))
+    settings.require_apart(folders)
+    return folders

@@ -5,13 +5,14 @@ from typing import Any
 import docker
 
 from egressgate.netpolicy.docker.image import IMAGE
-from egressgate.netpolicy.sandbox.backends.docker import hardening
+from egressgate.netpolicy.sandbox.backends.base import ResourceLimits
 from egressgate.netpolicy.sandbox.backends.docker.container import started
+from egressgate.netpolicy.sandbox.supervision import Supervised
 from egressgate.netpolicy.verify.launch import launched, probe_options
 from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.units import format_size
 
-LIMITS = hardening.ResourceLimits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
+LIMITS = ResourceLimits(cpus=0.25, memory=64 * 2**20, pids=24, seconds=0.5)
 _SLEEP_SECONDS = 30
 """Seconds for which the time limit's probe would run. A busy engine can take several to kill it."""
 _CLAIMS = {
@@ -40,7 +41,7 @@ def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[
     return [*judge(report), _check_time(client, options)]
 
 
-def judge(report: dict[str, Any], limits: hardening.ResourceLimits = LIMITS) -> list[Row]:
+def judge(report: dict[str, Any], limits: ResourceLimits = LIMITS) -> list[Row]:
     # On a busy host a loop may get less than its limit, and so never be held back. Then the kernel's setting decides.
     unreached = report["throttled"] is False
     limit_is_set = report["cpu_quota"] is not None and report["cpu_quota"] <= limits.cpus
@@ -72,9 +73,9 @@ def judge(report: dict[str, Any], limits: hardening.ResourceLimits = LIMITS) -> 
 
 def _check_time(client: docker.DockerClient, options: dict[str, Any]) -> Row:
     command = ["python", "-I", "-S", "-c", f"import time; time.sleep({_SLEEP_SECONDS})"]
-    with started(client, IMAGE, command, options, seconds=LIMITS.seconds, stdout=len, stderr=len) as running:
-        ending = running.wait()
-    left = client.containers.list(all=True, filters={"id": running.container.id})
+    with started(client, IMAGE, command, options) as container:
+        ending = Supervised(container, LIMITS.seconds, stdout=len, stderr=len).wait()
+    left = client.containers.list(all=True, filters={"name": container.name})
     failure = (
         "the container is still there"
         if left

@@ -14,20 +14,22 @@ import docker.errors
 from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.docker.users import FALLBACK_USER
-from egressgate.netpolicy.sandbox.backends.docker import hardening
-from egressgate.netpolicy.sandbox.backends.docker.container import RunningContainer, at_a_free_address, started
+from egressgate.netpolicy.sandbox.backends.base import ResourceLimits
+from egressgate.netpolicy.sandbox.backends.docker.container import at_a_free_address, started
+from egressgate.netpolicy.sandbox.backends.docker.hardening import hardened
+from egressgate.netpolicy.sandbox.supervision import Supervised
 from egressgate.proxy.common.errors import SetupError
 
 _LIFETIME = 120
 _ANSWER_TIMEOUT = 45
-_PROBE_LIMITS = hardening.ResourceLimits(cpus=1)
+_PROBE_LIMITS = ResourceLimits(cpus=1)
 
 
 def probe_options(
-    runtime: str | None, network: Network | None = None, limits: hardening.ResourceLimits = _PROBE_LIMITS
+    runtime: str | None, network: Network | None = None, limits: ResourceLimits = _PROBE_LIMITS
 ) -> dict[str, Any]:
     """Return the options of a sandbox as `egressgate run` makes it."""
-    return hardening.hardened(FALLBACK_USER, limits, network) | ({"runtime": runtime} if runtime else {})
+    return hardened(FALLBACK_USER, limits, network) | ({"runtime": runtime} if runtime else {})
 
 
 class Probe:
@@ -35,7 +37,7 @@ class Probe:
         self._lines: queue.Queue[bytes] = queue.Queue()
         self._partial = b""
         self._stderr = b""
-        self.running: RunningContainer | None = None
+        self.running: Supervised | None = None
 
     def answer(self) -> dict[str, Any] | None:
         """Return the probe's next line of JSON, or None if it has ended or is stuck."""
@@ -87,10 +89,9 @@ def launched(
     with ExitStack() as stack:
 
         def attempt(address: IPv4Address | None) -> None:
-            sinks = {"stdout": probe.on_stdout, "stderr": probe.on_stderr}
-            probe.running = stack.enter_context(
-                started(client, IMAGE, command, options, seconds=_LIFETIME, address=address, **sinks)
-            )
+            container = stack.enter_context(started(client, IMAGE, command, options, address))
+            probe.running = Supervised(container, _LIFETIME, probe.on_stdout, probe.on_stderr)
+            stack.callback(probe.running.close)
 
         try:
             at_a_free_address(client, network, attempt) if network else attempt(None)

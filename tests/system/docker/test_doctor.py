@@ -72,7 +72,7 @@ def test_a_fit_machine_passes_and_nothing_changes(stack, project, engine, upstre
     rules, since = engine.host.sh("iptables-save -t mangle | grep '^-A'"), time.time()
     for root in (False, True):
         *rows, verdict = project.ok("doctor", *PLACE, root=root).splitlines()
-        assert [row.split()[:2] for row in rows] == [["OK", name] for name in (*CHECKS, "stack")]
+        assert [row.split()[:2] for row in rows] == [["OK", name] for name in (*CHECKS, "stack", "process")]
     assert f"Docker {engine.client.version()['Version']} " in rows[0]
     assert verdict == "Ready for `egressgate up`."
     assert "the proxy is healthy" in stack.ok("doctor")

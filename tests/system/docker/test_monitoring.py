@@ -9,7 +9,7 @@ import yaml
 from tests.lab import image
 from tests.lab.engine import USER
 from tests.lab.process import policy_text
-from tests.system.docker.conftest import ORIGIN
+from tests.lab.stack import ORIGIN
 
 PLACE = ("--network", "watched", "--admin", "127.0.0.1:9203", "--subnet", "10.78.0.0/24")
 ANYWHERE_PRIVATE = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]

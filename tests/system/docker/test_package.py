@@ -5,7 +5,7 @@ import httpx
 from egressgate.netpolicy.docker.image import IMAGE
 from tests.lab.image import BASE
 from tests.lab.process import ROOT, policy_text
-from tests.system.docker.conftest import OUTSIDE
+from tests.lab.stack import OUTSIDE
 from tests.system.package.installing import Installation, commit_tracked_files, succeed
 
 AGENT = f"""

@@ -15,8 +15,8 @@ from tests.lab.engine import USER
 from tests.lab.image import BASE, wheels
 from tests.lab.needs import need_programs
 from tests.lab.process import BIN, policy_text
+from tests.lab.stack import ORIGIN
 from tests.lab.waiting import eventually
-from tests.system.docker.conftest import ORIGIN
 
 SANDBOX = Sandbox(BASE)
 

@@ -16,8 +16,8 @@ from tests.lab.image import BASE
 from tests.lab.needs import need_programs
 from tests.lab.origins import Web
 from tests.lab.process import ROOT, policy_text
+from tests.lab.stack import ORIGIN, OUTSIDE
 from tests.lab.waiting import eventually
-from tests.system.docker.conftest import ORIGIN, OUTSIDE
 
 PROXY = "http://10.213.0.2:3128"
 PLAIN = {"network": "egressgate", "dns": ["10.213.0.2"], "cap_drop": ["ALL"]}

@@ -7,8 +7,8 @@ from contextlib import closing
 from egressgate.netpolicy.docker.network import find_network
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import BIN, policy_text
+from tests.lab.stack import OUTSIDE
 from tests.lab.waiting import eventually
-from tests.system.docker.conftest import OUTSIDE
 
 API = {"host": OUTSIDE, "agents": ["ci-*"], "credential": {"secret": "api", "placeholder": "API_KEY"}}
 POLICY = [

@@ -18,8 +18,8 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import Drift, DriftKind, GuardReport
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import ROOT, policy_text
+from tests.lab.stack import OUTSIDE
 from tests.lab.waiting import eventually
-from tests.system.docker.conftest import OUTSIDE
 
 
 def service(engine, network, name):

@@ -16,8 +16,8 @@ from egressgate.netpolicy.verify.reachability import check_reach
 from tests.lab.image import BASE
 from tests.lab.namespaces import sh
 from tests.lab.process import policy_text
+from tests.lab.stack import ORIGIN, OUTSIDE
 from tests.lab.waiting import eventually
-from tests.system.docker.conftest import ORIGIN, OUTSIDE
 
 CHAIN = "EGRESSGATE-eg-egressgate"
 

@@ -3,27 +3,16 @@
 from typing import Any
 
 from docker.types import LogConfig, Ulimit
-from msgspec import Struct
 
 from egressgate.netpolicy.clients.kit import proxy_variables
 from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.package_data import data_path
-
-HOME = "/home/sandbox"
-
-
-class ResourceLimits(Struct, frozen=True):
-    cpus: float = 2
-    memory: int = 2 * 2**30
-    """The limit in bytes. It includes the home folder and /tmp, which are in memory."""
-    pids: int = 512
-    seconds: float = 1800
+from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, SCRATCH, ResourceLimits
 
 
 def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dict[str, Any]:
-    environment = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox"}
-    environment |= proxy_variables(f"http://{network.proxy}") if network else {}
+    environment = BASE_VARIABLES | (proxy_variables(f"http://{network.proxy}") if network else {})
     return {
         "user": str(user),
         "read_only": True,
@@ -31,7 +20,8 @@ def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dic
         "security_opt": ["no-new-privileges=true", f"seccomp={data_path('compose/seccomp.json').read_text()}"],
         "tmpfs": {
             "/tmp": f"rw,noexec,nosuid,nodev,size={limits.memory // 2},mode=1777",
-            # What is installed here must be able to load.
+            # What is built or installed in these two must be able to load.
+            SCRATCH: f"rw,exec,nosuid,nodev,size={limits.memory // 2},mode=1777",
             HOME: f"rw,exec,nosuid,nodev,size={limits.memory // 2},mode=700,uid={user.uid},gid={user.gid}",
         },
         "nano_cpus": int(limits.cpus * 1e9),

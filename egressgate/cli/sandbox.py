@@ -1,0 +1,127 @@
+"""`sandbox`: a sandbox that lasts, from a shell."""
+
+import json
+import posixpath
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from egressgate.cli import foreground, options, sandbox_options, terminal
+from egressgate.cli.options import parsed, takes
+from egressgate.netpolicy.sandbox import attachment
+from egressgate.netpolicy.sandbox.command import RunningCommand, Streams
+from egressgate.netpolicy.sandbox.keeper import keep
+from egressgate.netpolicy.sandbox.running import RunningSandbox
+from egressgate.netpolicy.sandbox.sandbox import Sandbox
+from egressgate.netpolicy.sandbox.transfer import MAX_COPY
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.common.units import format_size, format_time, parse_duration, parse_size
+
+app = typer.Typer(help="A sandbox that lasts, for many commands.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="As `sandbox start` printed it.")]
+_MAX_LISTED = 5
+
+
+@app.command()
+@takes(sandbox_options.sandbox)
+def start(
+    sandbox: Sandbox,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: a new name.")] = None,
+) -> None:
+    """Start a sandbox that lasts until it is stopped or reaches its --timeout, and print its name."""
+    box = RunningSandbox.attach(keep(sandbox, name))
+    foreground.say(f"egressgate: {warning}" for warning in box.warnings)
+    foreground.announce_ports(box.ports)
+    print(box.name)
+
+
+@app.command("exec")
+def exec_(
+    name: Name,
+    command: foreground.Words,
+    tty: foreground.Terminal = False,
+    env: sandbox_options.Variables = None,
+    cwd: Annotated[str | None, typer.Option(metavar="DIR", help="The command's folder in the sandbox.")] = None,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Default: the time that is left.")] = None,
+    fail_on_refusal: foreground.FailOnRefusal = False,
+    refusals: foreground.RefusalsFile = None,
+) -> None:
+    """Run a command in a sandbox, and exit as `run` does."""
+    seconds = parsed("--timeout", parse_duration, timeout)
+    variables = (terminal.variables() if tty else {}) | sandbox_options.assignments(env or ())
+
+    def spawn(streams: Streams) -> RunningCommand:
+        return RunningSandbox.attach(name).spawn(command, cwd=cwd, env=variables, timeout=seconds, **streams._asdict())
+
+    foreground.Foreground(
+        has_terminal=tty,
+        fail_on_refusal=fail_on_refusal,
+        refusals_file=refusals,
+        timeout=timeout or "the time that its sandbox had left",
+        memory="the sandbox's memory",
+    ).run(spawn)
+
+
+@app.command()
+def cp(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A path here, or NAME:PATH in a sandbox.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="If it is a folder, the copy goes inside it.")],
+    limit: Annotated[str, typer.Option(metavar="SIZE", help="The most to copy out.")] = format_size(MAX_COPY),
+) -> None:
+    """Copy a file or a folder into or out of a sandbox. End a folder with /. to copy only its contents."""
+    (source_box, source), (target_box, target) = _place(source), _place(target)
+    try:
+        if source_box and not target_box:
+            _copy_out(source_box, source, target, parsed("--limit", parse_size, limit) or MAX_COPY)
+        elif target_box and not source_box:
+            is_folder = target_box.exec(["sh", "-c", '[ -d "$1" ]', "sh", target]).exit_code == 0
+            target_box.copy_in(source, _inside(target, source) if is_folder else target)
+        else:
+            raise SetupError("Name a sandbox on exactly one side, as in `cp NAME:out.json .` or `cp job.py NAME:`.")
+    except OSError as error:
+        raise SetupError(escape_controls(f"Cannot copy: {error.filename or target}: {error.strerror}.")) from None
+
+
+@app.command("list")
+def list_(as_json: options.Json = False) -> None:
+    """List your sandboxes from `sandbox start`."""
+    kept = attachment.kept()
+    if as_json:
+        shown = ("name", "backend", "agent", "ports")
+        rows = [{key: getattr(info, key) for key in shown} | {"expires": format_time(info.expires)} for info in kept]
+        print(json.dumps({"sandboxes": rows}, indent=2))
+        return
+    for info in kept:
+        ports = "".join(f"  127.0.0.1:{host}->{inside}" for inside, host in info.ports.items())
+        print(f"{info.name}  {info.backend}  agent {info.agent}  until {format_time(info.expires)}{ports}")
+    if not kept:
+        print("There are no sandboxes.")
+
+
+@app.command()
+def stop(name: Name) -> None:
+    """Kill what runs in a sandbox, remove it, and revoke its token."""
+    kept = attachment.Attachment(name)
+    said = kept.warnings
+    foreground.say(f"egressgate: {warning}" for warning in kept.stop() if warning not in said)
+
+
+def _place(text: str) -> tuple[RunningSandbox | None, str]:
+    name, colon, path = text.partition(":")
+    return (RunningSandbox.attach(name), path or ".") if colon and attachment.is_name(name) else (None, text)
+
+
+def _inside(folder: str, source: str) -> str:
+    name = posixpath.basename(source.rstrip("/"))
+    return folder if name in (".", "..") else posixpath.join(folder, name)
+
+
+def _copy_out(box: RunningSandbox, source: str, target: str, limit: int) -> None:
+    is_folder = target.endswith("/") or (Path(target).is_dir() and not Path(target).is_symlink())
+    if left_out := box.copy_out(source, _inside(target, source) if is_folder else target, limit):
+        names = ", ".join(left_out[:_MAX_LISTED]) + ", ..." * (len(left_out) > _MAX_LISTED)
+        kinds = "a device, a pipe, or a link that leads out of the copy"
+        foreground.say([f"egressgate: left out {plural(len(left_out), 'name')}, each {kinds}: {names}"])

@@ -1,0 +1,88 @@
+"""The flags that `run` and `sandbox start` share, which make a `Sandbox`."""
+
+import os
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from egressgate.cli import options
+from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, ResourceLimits
+from egressgate.netpolicy.sandbox.sandbox import Sandbox
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.units import format_size, parse_duration
+
+_DEFAULTS = ResourceLimits()
+DEFAULT_MEMORY = format_size(_DEFAULTS.memory)
+
+Variables = Annotated[
+    list[str] | None, typer.Option("--env", "-e", metavar="K=V", help="None of the host's is passed on.")
+]
+
+
+def sandbox(
+    backend: options.Backend = options.BackendName.DOCKER,
+    image: Annotated[str | None, typer.Option("--image", metavar="IMAGE", show_default=DEFAULT_IMAGE)] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Its identity. Default: a new name.")] = None,
+    principal: Annotated[str | None, typer.Option(metavar="WHO", help="Whom it acts for. Default: you.")] = None,
+    env: Variables = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="DIR[:rw]", help="Mounted at /workspace, read-only unless :rw.")
+    ] = None,
+    hide: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A path in the workspace to show as empty.")
+    ] = None,
+    harmless: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="A path in the workspace that only looks like a credential."),
+    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="DIR", help="Mounted at /output, writable.")] = None,
+    mount: Annotated[list[str] | None, typer.Option(metavar="DIR:TARGET[:rw]", help="A further folder.")] = None,
+    publish: Annotated[
+        list[str] | None, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Show a port on 127.0.0.1.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="TIME")] = f"{_DEFAULTS.seconds / 60:g}m",
+    cpus: Annotated[float | None, typer.Option(metavar="N", show_default=str(_DEFAULTS.cpus))] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", show_default=DEFAULT_MEMORY)] = None,
+    pids: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes and threads.", show_default=str(_DEFAULTS.pids))
+    ] = None,
+    runtime: options.Runtime = None,
+    network: options.NetworkName = None,
+    policy: options.PolicyFile = None,
+    state_dir: options.StateFolder = None,
+    admin: options.Admin = None,
+    admin_token_file: options.AdminTokenFile = None,
+) -> Sandbox:
+    options.parsed("--timeout", parse_duration, timeout)
+    limits: dict[str, Any] = {"cpus": cpus, "memory": memory, "pids": pids}
+    usual_image = os.environ.get("EGRESSGATE_IMAGE") if backend is options.BackendName.DOCKER else None
+    return Sandbox(
+        image or usual_image or DEFAULT_IMAGE,
+        backend=backend.value,
+        agent=agent,
+        principal=principal,
+        env=assignments(env or ()),
+        workspace=workspace and workspace.removesuffix(":rw").removesuffix(":ro"),
+        writable_workspace=bool(workspace and workspace.endswith(":rw")),
+        hide=hide or (),
+        harmless=harmless or (),
+        output=output,
+        mounts=mount or (),
+        publish=publish or (),
+        timeout=timeout,
+        network=network,
+        runtime=runtime,
+        policy=policy,
+        state_dir=state_dir,
+        admin=admin,
+        admin_token_file=admin_token_file,
+        **{name: value for name, value in limits.items() if value is not None},
+    )
+
+
+def assignments(given: Iterable[str]) -> dict[str, str]:
+    parts = [text.partition("=") for text in given]
+    if not all(name and equals for name, equals, _ in parts):
+        raise SetupError('--env takes NAME=VALUE. To pass one of your own variables, write NAME="$NAME".')
+    return {name: value for name, _, value in parts}

@@ -1,0 +1,93 @@
+"""The interface of a back end: a module whose `start` turns a `Plan` into a `Box`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Protocol, cast
+
+from msgspec import Struct
+
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.identity import Identity
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder
+from egressgate.proxy.common.errors import SetupError
+
+BACKENDS = ("docker", "process")
+DEFAULT_IMAGE = "python:3.13-slim"
+HOME = "/home/sandbox"
+SCRATCH = "/var/tmp"
+"""The sandbox's TMPDIR. Unlike /tmp it may hold programs, which compilers and installers put there."""
+BASE_VARIABLES = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox", "TMPDIR": SCRATCH}
+
+
+class ResourceLimits(Struct, frozen=True):
+    cpus: float = 2
+    memory: int = 2 * 2**30
+    """The limit in bytes. It includes the home and the temporary folders, which are in memory."""
+    pids: int = 512
+    seconds: float = 1800
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A sandbox's settings, once they have been checked."""
+
+    name: str
+    """A name that no other sandbox has."""
+    agent: str
+    principal: str
+    user: User
+    deployment: Deployment
+    networked: bool
+    folders: Sequence[SharedFolder]
+    limits: ResourceLimits
+    asked: frozenset[str]
+    """Which of `cpus`, `memory` and `pids` the user gave. If one of those cannot be enforced, nothing starts."""
+    image: str | None
+    """The image, if the user named one."""
+    runtime: str | None
+
+
+class Box(Protocol):
+    """A sandbox that has started. Its owner keeps the time limit."""
+
+    @property
+    def identity(self) -> Identity | None:
+        """Who it is to the proxy, unless it has no network."""
+
+    @property
+    def main(self) -> Process | None:
+        """The command that was given to `start`, if one was."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences for the user. More may be added until the sandbox has been removed."""
+
+    @property
+    def python(self) -> Sequence[str] | None:
+        """The words that start a Python in the sandbox, if the back end puts one there."""
+
+    def spawn(self, command: Command) -> Process:
+        """Start a command. Raises `SetupError` if the sandbox has ended."""
+
+    def kill(self) -> None:
+        """Kill everything in the sandbox, and return once it is dead. Any thread may call this, more than once."""
+
+
+class Backend(Protocol):
+    def start(self, plan: Plan, main: Command | None = None) -> AbstractContextManager[Box]:
+        """Start a sandbox, which is removed with its token when the block ends or its owner dies.
+
+        `main` is for a sandbox that lasts for one command only, which a back end may be able to start faster.
+        Every command has `BASE_VARIABLES`, a PATH that starts in the home, and the kit's and the sharing's variables.
+        """
+
+
+def backend(name: str) -> Backend:
+    """Import a back end. Each is imported only when it is used, since Docker's client library is slow to load."""
+    if name not in BACKENDS:
+        raise SetupError(f"There is no back end {name!r}. Choose {' or '.join(BACKENDS)}.")
+    return cast(Backend, import_module(f"{__package__}.{name}.box"))

@@ -1,0 +1,213 @@
+"""Running a command on the other side of a Unix socket.
+
+Each command has two socket pairs of its own: one for input and output, and one for orders and the exit status. So a
+command that does not read its input can still be killed. The far side may be a sandbox's, so what it sends is bounded.
+This uses only the standard library, because the first process of a sandbox with no container imports it too.
+"""
+
+import json
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from .commands import Command, ExitStatus, Process
+
+_HEADER = struct.Struct(">BI")
+_MESSAGE = 0
+_CHUNK = 2**16
+_MAX_FRAME = 4 * 2**20
+_KILLED = ExitStatus(137)
+
+
+class NotStarted(Exception):
+    """The far side could not start the command, for the reason given."""
+
+
+class RemoteProcess:
+    """A `Process` that `serve` runs on the far side. If that side goes away, the command counts as killed."""
+
+    def __init__(self, door: socket.socket, command: Command) -> None:
+        """Start the command through `door`, whose other end is read by `accept`."""
+        (self._orders, far_orders), (self._data, far_data) = socket.socketpair(), socket.socketpair()
+        self._ordering = threading.Lock()
+        self._status: ExitStatus | None = None
+        self._ended = threading.Event()
+        self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        try:
+            with far_orders, far_data:
+                socket.send_fds(door, [b"\n"], [far_orders.fileno(), far_data.fileno()])
+            send_message(self._orders, [list(command.words), command.folder, dict(command.variables), command.terminal])
+            if problem := receive_message(self._orders):
+                raise NotStarted(str(problem))
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._await_status, daemon=True).start()
+
+    def write(self, data: bytes) -> None:
+        self._data.sendall(data)
+
+    def close_input(self) -> None:
+        with suppress(OSError):
+            self._data.shutdown(socket.SHUT_WR)
+
+    def output(self) -> Iterator[tuple[int, bytes]]:
+        with suppress(OSError):
+            while True:
+                yield _receive(self._data)
+
+    def wait(self) -> ExitStatus:
+        self._ended.wait()
+        return self._status or _KILLED
+
+    def is_running(self) -> bool:
+        """Ask the far side, since it may learn the exit status only once the output has been read."""
+        self._order("is_running")
+        with suppress(queue.Empty):
+            return not self._ended.is_set() and self._answers.get(timeout=1)
+        return False
+
+    def signal(self, number: int) -> None:
+        self._order("signal", number)
+
+    def kill(self) -> None:
+        self._order("kill")
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._order("resize", rows, columns)
+
+    def close(self) -> None:
+        hang_up(self._orders)
+        hang_up(self._data)
+
+    def _order(self, *order: str | int) -> None:
+        with self._ordering, suppress(OSError):
+            send_message(self._orders, order)
+
+    def _await_status(self) -> None:
+        try:
+            with suppress(OSError, ValueError, TypeError, OverflowError):
+                while isinstance(message := receive_message(self._orders), bool):
+                    if self._answers.empty():
+                        self._answers.put(message)
+                code, out_of_memory = message
+                self._status = ExitStatus(int(code) % 256, bool(out_of_memory))
+        finally:
+            self._ended.set()
+            self._answers.put(False)
+
+
+def accept(door: socket.socket) -> tuple[socket.socket, socket.socket] | None:
+    """Wait for a `RemoteProcess`, and return its two sockets for `serve`. Return None once the door is closed."""
+    _, descriptors, _, _ = socket.recv_fds(door, 1, 2)
+    if len(descriptors) != 2:
+        return None
+    orders, data = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+    orders.set_inheritable(False)
+    data.set_inheritable(False)
+    return orders, data
+
+
+def serve(orders: socket.socket, data: socket.socket, spawn: Callable[[Command], Process]) -> None:
+    """Run one command for a `RemoteProcess`, until it has ended. If that hangs up first, the command is killed."""
+    try:
+        with suppress(OSError):
+            words, folder, variables, terminal = receive_message(orders)
+            try:
+                process = spawn(Command(words, folder, variables, terminal and (terminal[0], terminal[1])))
+            except Exception as error:
+                return send_message(orders, str(error) or type(error).__name__)
+            try:
+                _relay(process, orders, data)
+            finally:
+                process.kill()
+                process.close()
+    finally:
+        hang_up(orders)
+        hang_up(data)
+
+
+def send_message(sock: socket.socket, message: object) -> None:
+    _send(sock, _MESSAGE, json.dumps(message).encode())
+
+
+def receive_message(sock: socket.socket) -> Any:
+    try:
+        return json.loads(_receive(sock)[1])
+    except (ValueError, RecursionError):
+        raise ConnectionAbortedError("it sent something that is not a message") from None
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Close a socket, and wake the threads that are blocked on it."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()
+
+
+def _relay(process: Process, orders: socket.socket, data: socket.socket) -> None:
+    answering = threading.Lock()
+
+    def answer(message: object) -> None:
+        with answering:
+            send_message(orders, message)
+
+    def obey() -> None:
+        actions: dict[str, Callable[..., None]] = {
+            "is_running": lambda: answer(process.is_running()),
+            "signal": process.signal,
+            "kill": process.kill,
+            "resize": process.resize,
+        }
+        try:
+            with suppress(OSError):
+                while True:
+                    action, *arguments = receive_message(orders)
+                    actions[action](*arguments)
+        finally:
+            process.kill()
+
+    def copy_input() -> None:
+        with suppress(OSError):
+            while chunk := data.recv(_CHUNK):
+                process.write(chunk)
+        process.close_input()
+        with suppress(OSError):
+            data.shutdown(socket.SHUT_RD)
+
+    def copy_output() -> None:
+        with suppress(OSError):
+            for stream, chunk in process.output():
+                for start in range(0, len(chunk), _CHUNK):
+                    _send(data, stream, chunk[start : start + _CHUNK])
+
+    send_message(orders, None)
+    threads = [threading.Thread(target=job, daemon=True) for job in (obey, copy_input, copy_output)]
+    for thread in threads:
+        thread.start()
+    answer(process.wait())
+    threads[-1].join()
+
+
+def _send(sock: socket.socket, kind: int, payload: bytes) -> None:
+    sock.sendall(_HEADER.pack(kind, len(payload)) + payload)
+
+
+def _receive(sock: socket.socket) -> tuple[int, bytes]:
+    kind, length = _HEADER.unpack(_exactly(sock, _HEADER.size))
+    if length > _MAX_FRAME:
+        raise ConnectionAbortedError("it sent too long a message")
+    return kind, _exactly(sock, length)
+
+
+def _exactly(sock: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (more := sock.recv(count - len(data))):
+            raise ConnectionResetError("it has hung up")
+        data += more
+    return data

@@ -1,0 +1,150 @@
+"""Starting a sandbox as a hardened container, which can reach only the proxy."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Any
+
+import docker
+import docker.errors
+from msgspec.structs import replace
+
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.network import Network, find_network
+from egressgate.netpolicy.docker.status import network_drift
+from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, HOME, Plan, ResourceLimits
+from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.backends.docker.container import Container, at_a_free_address, started
+from egressgate.netpolicy.sandbox.backends.docker.hardening import hardened
+from egressgate.netpolicy.sandbox.backends.docker.kit_folder import in_a_private_folder, kit_mounts
+from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
+from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
+from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.sharing import shared
+from egressgate.proxy.common.errors import SetupError
+
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_REQUIRED_CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
+
+
+@contextmanager
+def start(plan: Plan, main: Command | None = None) -> Iterator["DockerBox"]:
+    with engine.engine() as client, ExitStack() as stack:
+        yield DockerBox(client, plan, main, stack)
+
+
+class DockerBox:
+    python = None
+
+    def __init__(self, client: docker.DockerClient, plan: Plan, main: Command | None, stack: ExitStack) -> None:
+        self._client, self._plan, self._main = client, plan, main
+        self._container: Container | None = None
+        self._stopped_for: list[str] = []
+        self.identity: Identity | None = None
+
+        network = _fenced_network(client, plan.deployment) if plan.networked else None
+        self._options = _options(client, plan, network)
+        protection = learn_protection(client, plan.deployment, plan.agent) if plan.folders else Protection()
+        self._sharing = stack.enter_context(shared(plan.folders, plan.user, protection, self._stop))
+        with explaining_unshared(self._sharing.mounts):
+            if network:
+                container = at_a_free_address(client, network, lambda at: self._start_as_agent(stack, network, at))
+            else:
+                container = self._start(stack, None, {}, [])
+        self._container = container
+        if self._stopped_for:
+            raise SetupError(self._stopped_for[0])
+        self.main = container if main else None
+        self._lasting = None if main else stack.enter_context(closing(LastingContainer(container, self._stop)))
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys([*self._stopped_for, *self._sharing.warnings]))
+
+    def spawn(self, command: Command) -> Process:
+        assert self._lasting, "A sandbox that was started for one command runs no other."
+        return self._lasting.spawn(command)
+
+    def kill(self) -> None:
+        if self._container:
+            self._container.kill()
+
+    def _stop(self, reason: str) -> None:
+        self._stopped_for.append(reason)
+        self.kill()
+
+    def _start_as_agent(self, lasting: ExitStack, network: Network, address: IPv4Address) -> Container:
+        plan = self._plan
+        who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
+        with ExitStack() as stack, ExitStack() as inner:
+            self.identity = stack.enter_context(
+                identity(plan.deployment.admin, network.proxy, str(address), seconds=plan.limits.seconds, **who)
+            )
+            kit, tmpfs = self.identity.kit, self._options["tmpfs"]
+            # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
+            tmpfs |= {str(Path(HOME, place).parent): tmpfs[HOME] for place in kit.mounts.values()}
+
+            def attempt(folder: Path) -> Container:
+                return self._start(inner, address, kit.variables, kit_mounts(kit, plan.user, folder))
+
+            container = in_a_private_folder(stack, attempt)
+            lasting.push(stack.pop_all())
+            lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.
+            return container
+
+    def _start(
+        self, stack: ExitStack, address: IPv4Address | None, variables: dict[str, str], mounts: list[Any]
+    ) -> Container:
+        options: dict[str, Any] = self._options | {"mounts": [*map(for_docker, self._sharing.mounts), *mounts]}
+        options["environment"] = options["environment"] | variables | self._sharing.variables
+        if main := self._main:
+            # Docker's init then passes a signal on to the whole process group, as a terminal would.
+            options["environment"] |= {"TINI_KILL_PROCESS_GROUP": "1", **main.variables}
+            options["working_dir"] = main.folder
+        words = main.words if main else control_command()
+        return stack.enter_context(started(self._client, self._plan.image or DEFAULT_IMAGE, words, options, address))
+
+
+def _options(client: docker.DockerClient, plan: Plan, network: Network | None) -> dict[str, Any]:
+    options: dict[str, Any] = hardened(plan.user, _enforceable(client, plan.limits), network) | {"name": plan.name}
+    config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
+    path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
+    options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
+    for volume in (config.get("Volumes") or {}).keys() - {folder.target for folder in plan.folders}:
+        options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Otherwise it is on the host's disk.
+    if plan.runtime:
+        options["runtime"] = plan.runtime
+    return options
+
+
+def _enforceable(client: docker.DockerClient, limits: ResourceLimits) -> ResourceLimits:
+    info = client.info()
+    if lacking := [what for feature, what in _REQUIRED_CGROUP_FEATURES.items() if info.get(feature) is False]:
+        raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
+    return replace(limits, cpus=min(limits.cpus, info["NCPU"]))
+
+
+def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Network:
+    fix = "Run `egressgate up`, or use --network none."
+    if (network := find_network(client, deployment.network)) is None:
+        raise SetupError(f"There is no Docker network {deployment.network}. {fix}")
+    if drift := network_drift(network, deployment.admin):
+        raise SetupError(f"The network {network.name} is not fenced: {'; '.join(item.detail for item in drift)}. {fix}")
+    deployment.admin.get("policy")  # A sandbox with no proxy would only fail in ways that explain nothing.
+    return network
+
+
+def _image(client: docker.DockerClient, name: str) -> Any:
+    try:
+        return client.images.get(name)
+    except docker.errors.ImageNotFound:
+        try:
+            return client.images.pull(name)
+        except docker.errors.APIError as error:
+            raise SetupError(
+                f"The image {name} is not here and could not be pulled ({error.explanation}). See --image."
+            ) from None

@@ -1,0 +1,169 @@
+"""Commands in a container that lasts. Its main command is `control.sh`, which signals and kills them."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib.resources import files
+
+import docker.errors
+import requests
+
+from egressgate.netpolicy.docker import engine
+from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Command, ExitStatus
+from egressgate.netpolicy.sandbox.backends.docker.container import Container
+from egressgate.netpolicy.sandbox.backends.docker.streams import Attached, says_running
+from egressgate.proxy.common.errors import SetupError
+
+# The shell gives its process id, waits until a terminal has its size, and becomes an init that adopts orphans.
+_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec /sbin/docker-init -s -g -- "$@"'
+_SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
+"""Keys that nobody types. Docker's own begin with Ctrl-P, which it would hold back from the shell."""
+_MAX_GREETING = 4096
+_KILLED = 137
+_KILL_PATIENCE = 5
+_EVENT_DELAY = 0.3
+
+
+def control_command() -> list[str]:
+    return ["/bin/sh", "-c", files(__package__).joinpath("control.sh").read_text()]
+
+
+class LastingContainer:
+    def __init__(self, container: Container, stop: Callable[[str], None]) -> None:
+        """`stop` kills the whole sandbox, for the reason that it is given."""
+        self.container, self.stop = container, stop
+        self.memory_kills = 0
+        if (said := next(container.output(), (STDOUT, b""))[1]) != b"ready\n":
+            raise SetupError(
+                f"A sandbox that lasts needs /bin/sh in its image, and that did not start: "
+                f"{said.decode(errors='replace').strip()}. Choose another --image."
+            )
+        self._ordering = threading.Lock()
+        self._events = container.client.api.events(filters={"container": container.name, "event": "oom"}, decode=True)
+        threading.Thread(target=self._count_memory_kills, daemon=True).start()
+
+    def spawn(self, command: Command) -> "Exec":
+        with engine.explained():
+            try:
+                return Exec(self, command)
+            except docker.errors.APIError as error:
+                if error.status_code in (404, 409):
+                    raise SetupError("The sandbox has ended.") from None
+                raise
+
+    def order(self, signal: int, pid: int) -> None:
+        with self._ordering, suppress(OSError):
+            self.container.write(b"%d %d\n" % (signal, pid))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._events.close()
+
+    def _count_memory_kills(self) -> None:
+        with suppress(Exception):  # Closing the stream raises whatever the HTTP library was doing.
+            for _ in self._events:
+                self.memory_kills += 1
+
+
+class Exec(Attached):
+    """A `Process` that was added to a running container."""
+
+    def __init__(self, owner: LastingContainer, command: Command) -> None:
+        self._owner, self._client = owner, owner.container.client
+        self._memory_kills = owner.memory_kills
+        self._ended = threading.Event()
+        terminal = command.terminal is not None
+        # Some shells drop the variables whose names they could not use themselves.
+        odd = [f"{name}={value}" for name, value in command.variables.items() if not _SHELL_NAME.fullmatch(name)]
+        words = ["/bin/sh", "-c", _WRAPPER, "sh", command.folder, *(["env", "--", *odd] if odd else []), *command.words]
+        self._id = self._client.api.exec_create(
+            owner.container.name,
+            words,
+            stdin=True,
+            tty=terminal,
+            environment=dict(command.variables),
+            detach_keys=_NO_DETACH,
+        )["Id"]
+        super().__init__(self._client.api.exec_start(self._id, tty=terminal, socket=True), terminal)
+        self._pieces, self._early = super().output(), list[tuple[int, bytes]]()
+        try:
+            self._pid = self._greet(command.terminal)
+        except BaseException:
+            self.close()
+            raise
+
+    def output(self) -> Iterator[tuple[int, bytes]]:
+        try:
+            yield from self._early
+            yield from self._pieces
+        finally:
+            self._ended.set()
+
+    def wait(self) -> ExitStatus:
+        self._ended.wait()
+        code = _KILLED
+        with suppress(requests.RequestException):  # Then the whole container has gone.
+            while (state := self._client.api.exec_inspect(self._id))["Running"]:
+                time.sleep(0.01)
+            code = _KILLED if state["ExitCode"] is None else state["ExitCode"] % 256
+        unexplained, self._pid = code == _KILLED and self._pid, 0
+        if unexplained and self._owner.memory_kills == self._memory_kills:
+            time.sleep(_EVENT_DELAY)
+        return ExitStatus(code, self._owner.memory_kills > self._memory_kills)
+
+    def is_running(self) -> bool:
+        return says_running(self._client, lambda api: api.exec_inspect(self._id))
+
+    def signal(self, number: int) -> None:
+        if number == 9:
+            self.kill()
+        elif pid := self._pid:
+            self._owner.order(number, pid)
+
+    def kill(self) -> None:
+        pid, self._pid = self._pid, 0
+        if pid:
+            self._owner.order(9, pid)
+            timer = threading.Timer(_KILL_PATIENCE, self._insist)
+            timer.daemon = True
+            timer.start()
+
+    def resize(self, rows: int, columns: int) -> None:
+        with suppress(requests.RequestException):
+            self._client.api.exec_resize(self._id, rows, columns)
+
+    def close(self) -> None:
+        super().close()
+        self._ended.set()
+
+    def _insist(self) -> None:
+        """Kill the whole sandbox if the command still runs, as it may have stopped the shell that was to kill it."""
+        with suppress(requests.RequestException):
+            if self._client.api.exec_inspect(self._id)["Running"]:
+                self._owner.stop("A command could not be killed, so the whole sandbox was.")
+
+    def _greet(self, terminal: tuple[int, int] | None) -> int:
+        """Return the command's process id, once its terminal is ready."""
+        if not (line := self._read_line().strip()).isdigit() or len(line) > 9:
+            raise SetupError(f"The command could not be started: {line.decode(errors='replace') or 'it was killed'}")
+        if terminal:
+            self.resize(*terminal)
+            self.write(b"\n")
+            self._read_line()  # The terminal's echo.
+        return int(line)
+
+    def _read_line(self) -> bytes:
+        """Take a line from standard output, and keep whatever else comes meanwhile."""
+        said = b""
+        for stream, data in self._pieces:
+            if stream == STDOUT:
+                line, newline, data = data.partition(b"\n")
+                said += line
+            if data:
+                self._early.append((stream, data))
+            if (stream == STDOUT and newline) or len(said) + sum(len(data) for _, data in self._early) > _MAX_GREETING:
+                break
+        return said
