@@ -1,0 +1,149 @@
+"""One suite for both back ends. A test that asks for `place` or `box` runs on each."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
+
+import pytest
+
+from egressgate import Sandbox
+from tests.lab.dns import Dns
+from tests.lab.engine import USER
+from tests.lab.image import BASE
+from tests.lab.needs import need_programs
+from tests.lab.origins import Web
+from tests.lab.process import BIN, Proxy, clean_environment, policy_text, rule
+from tests.lab.unprivileged import as_user
+from tests.lab.waiting import eventually
+
+BACKENDS = [
+    pytest.param("docker", marks=[pytest.mark.xdist_group("docker"), pytest.mark.timeout(400)]),
+    pytest.param("process", marks=pytest.mark.xdist_group("process")),
+]
+
+
+def users_folder(parent=None):
+    folder = Path(tempfile.mkdtemp(prefix="egressgate-", dir=parent))
+    if os.geteuid() == 0:
+        os.chown(folder, USER, USER)
+    return folder
+
+
+class Ground:
+    """A back end with a running proxy, which allows `origin`. That serves the folder `site`."""
+
+    records = Proxy.records
+    record = Proxy.record
+
+    def __init__(self, backend, proxy_folder, origin, site, home, entered=nullcontext, **environment):
+        self.backend, self.origin, self.site, self.home, self.entered = backend, origin, site, home, entered
+        self.policy, self.state = proxy_folder / "egress.yaml", proxy_folder / ".egressgate"
+        self.log = self.state / "audit.jsonl"
+        self.environment = clean_environment(HOME=home, EGRESSGATE_BACKEND=backend, **environment)
+
+    def sandbox(self, **settings):
+        usual = {"backend": self.backend, "policy": self.policy, "state_dir": self.state}
+        return Sandbox(**usual | ({"image": BASE} if self.backend == "docker" else {}) | settings)
+
+
+class Place:
+    """A user without root, in a new folder of their own."""
+
+    def __init__(self, ground, folder):
+        self._ground, self.folder = ground, folder
+        self.environment = ground.environment | {
+            "EGRESSGATE_POLICY": str(ground.policy),
+            "EGRESSGATE_STATE_DIR": str(ground.state),
+        }
+
+    def __getattr__(self, name):
+        return getattr(self._ground, name)
+
+    def command(self, *words):
+        return as_user(BIN / "egressgate", *words)
+
+    def run(self, *words, input="", cwd=None, **environment):
+        """Run one of the host's programs as the user."""
+        return subprocess.run(
+            as_user(*words),
+            cwd=cwd or self.folder,
+            env=self.environment | {name: str(value) for name, value in environment.items()},
+            input=input,
+            capture_output=True,
+            text=True,
+            timeout=150,
+        )
+
+    def egressgate(self, *words, **options):
+        return self.run(BIN / "egressgate", *words, **options)
+
+    def ok(self, *words, **options):
+        result = self.egressgate(*words, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+
+def docker_ground(request, stack):
+    engine, running = request.getfixturevalue("running_engine"), request.getfixturevalue("running_stack")
+    places = running.folder, "http://origin:8000", running.folder / "site", engine.folder / "home"
+    ground = Ground("docker", *places, engine.host.entered, DOCKER_HOST=engine.url, EGRESSGATE_IMAGE=BASE)
+    ground.engine = engine
+    with engine.host.entered():
+        running.settle()
+    return ground
+
+
+def process_ground(request, stack):
+    need_programs("bwrap", "setpriv")
+    folder, home = users_folder(), users_folder()
+    stack.callback(shutil.rmtree, folder)
+    stack.callback(shutil.rmtree, home)
+    (folder / "site").mkdir()
+    (folder / "site/index.html").write_text("from the origin")
+    web, dns = stack.enter_context(closing(Web(folder / "site"))), stack.enter_context(closing(Dns()))
+    (folder / "hosts").write_text("127.0.0.1 origin\n")
+    (folder / "egress.yaml").write_text(policy_text([rule("origin", web.port)]))
+    flags = ["--listen=127.0.0.1:0", "--admin=127.0.0.1:0", "--hosts-file=hosts", f"--resolver={dns.address}"]
+    command = as_user(BIN / "egressgate", "serve", *flags)
+    proxy = stack.enter_context(subprocess.Popen(command, cwd=folder, env=clean_environment(HOME=home)))
+    stack.callback(proxy.terminate)
+    eventually((folder / ".egressgate/proxy.json").exists, 60)
+    return Ground("process", folder, f"http://origin:{web.port}", folder / "site", home)
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def ground(request):
+    with ExitStack() as stack:
+        yield {"docker": docker_ground, "process": process_ground}[request.param](request, stack)
+
+
+@pytest.fixture
+def place(ground, monkeypatch):
+    folder = users_folder()
+    monkeypatch.chdir(folder)
+    if "DOCKER_HOST" in ground.environment:
+        monkeypatch.setenv("DOCKER_HOST", ground.environment["DOCKER_HOST"])
+    with ground.entered():
+        yield Place(ground, folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def shared_box(ground):
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        if "DOCKER_HOST" in ground.environment:
+            patch.setenv("DOCKER_HOST", ground.environment["DOCKER_HOST"])
+        with ground.entered():
+            box = stack.enter_context(ground.sandbox(env={"GIVEN": "at the start"}).start())
+        yield box
+        with ground.entered():
+            box.stop()
+
+
+@pytest.fixture
+def box(place, shared_box):
+    """A running sandbox that a module's tests share."""
+    return shared_box
