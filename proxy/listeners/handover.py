@@ -22,12 +22,13 @@ class Handovers:
     def __init__(self, gate: Gatekeeper, protocol: Conversation, folder: Path) -> None:
         self._gate = gate
         self._protocol = protocol
-        self._folder = folder.absolute()
+        self._folder = folder.absolute() / "handovers"
         self._tasks: set[asyncio.Task[None]] = set()
 
     def expect(self, client: str) -> Path:
         """Return a socket that takes one listener. Whoever connects to that listener is known as `client`."""
-        path = self._folder / f"handover-{secrets.token_hex(8)}.sock"
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        path = self._folder / f"{secrets.token_hex(8)}.sock"
         with ExitStack() as on_failure, short_path(path) as address:
             door = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             door.bind(address)
@@ -54,6 +55,8 @@ class Handovers:
                     door.close()
                     path.unlink(missing_ok=True)
                 listener = stack.enter_context(await _receive_socket(owner))
+            if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                return
             acceptor.listen(listener)
             stack.callback(acceptor.close)
             await loop.sock_sendall(owner, b"\n")
@@ -71,4 +74,8 @@ async def _receive_socket(owner: socket.socket) -> socket.socket:
     if not descriptors:
         raise ConnectionResetError
     os.set_inheritable(descriptors[0], False)
-    return socket.socket(fileno=descriptors[0])
+    try:
+        return socket.socket(fileno=descriptors[0])
+    except OSError:  # It is not a socket.
+        os.close(descriptors[0])
+        raise

@@ -1,0 +1,190 @@
+"""A sandbox under bubblewrap, as its owner sees it."""
+
+import os
+import secrets
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+from egressgate.netpolicy.clients.kit import Kit
+from egressgate.netpolicy.sandbox.backends import channel
+from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Plan
+from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.backends.process import bubblewrap, filesystem
+from egressgate.netpolicy.sandbox.backends.process.handover import handed_over
+from egressgate.netpolicy.sandbox.backends.process.inside import kernel
+from egressgate.netpolicy.sandbox.backends.process.inside.init import Orders
+from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS, interpreter
+from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement, enforced
+from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
+from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
+from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.netpolicy.sandbox.workspace.credentials import KIT_PREFIX
+from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
+from egressgate.netpolicy.sandbox.workspace.sharing import shared
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.namespaced import NAMESPACED_CLIENTS
+from egressgate.proxy.net.endpoints import Endpoint
+
+PROXY = Endpoint("127.0.0.1", 3128)
+KIT = PurePath(OURS, "client")
+_PATH = f"{HOME}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_TIME_TO_START = 60
+_TIME_TO_END = 5
+_LOST = "The sandbox was killed, because something in it stopped or killed the process that watches over a command."
+
+
+@contextmanager
+def start(plan: Plan, main: Command | None = None) -> Iterator["ProcessBox"]:
+    for flag, value in {"--image": plan.image, "--runtime": plan.runtime}.items():
+        if value:
+            raise SetupError(f"The process back end runs this machine's own programs, so it takes no {flag}.")
+    bubblewrap.find()
+    with ExitStack() as stack:
+        python = interpreter()
+        box = ProcessBox(python.words, stack.enter_context(enforced(plan.name, plan.limits, plan.asked)))
+        deployment = stack.enter_context(a_proxy(plan.deployment)) if plan.networked else plan.deployment
+        protection = learn_protection(None, deployment, plan.agent)
+        sharing = stack.enter_context(shared(plan.folders, plan.user, protection, box.stop))
+        box.sources_of_warnings.append(sharing.warnings)
+        files: dict[str, bytes] = {}
+        if plan.networked:
+            address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
+            who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
+            known = stack.enter_context(identity(deployment.admin, PROXY, address, seconds=plan.limits.seconds, **who))
+            kit = replace(known.kit, folder=KIT)
+            box.identity, contents = replace(known, kit=kit), _contents(kit)
+            box.variables |= kit.variables
+            files = {str(KIT / name): data for name, data in contents.items()}
+            files |= {f"{HOME}/{place}": contents[name] for name, place in kit.mounts.items()}
+        box.variables |= sharing.variables
+        mounts = [*python.mounts, *sharing.mounts]
+        layout = filesystem.arguments(plan.user, plan.limits.memory, files, mounts, protection.private_paths)
+        listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
+        if box.identity and listener:
+            stack.enter_context(handed_over(listener, box.identity, deployment.state.path))
+        if main:
+            box.main = box.spawn(main)
+        yield box
+
+
+class ProcessBox:
+    def __init__(self, python: Sequence[str], enforcement: Enforcement) -> None:
+        self.python = python
+        self.identity: Identity | None = None
+        self.main: Process | None = None
+        self.variables = BASE_VARIABLES | {"PATH": _PATH}
+        self._enforcement = enforcement
+        self._reasons: list[str] = []
+        self.sources_of_warnings = [enforcement.warnings, self._reasons]
+        self._lock = threading.Lock()
+        self._init: int | None = None
+        """A pidfd of the first process, until that is dead."""
+        self._is_killed = False
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for source in self.sources_of_warnings for warning in source))
+
+    def spawn(self, command: Command) -> Process:
+        command = command._replace(variables=self.variables | dict(command.variables))
+        try:
+            return WatchedProcess(self._door, command, self._give_up, self._enforcement.oom_kills)
+        except channel.NotStarted as error:
+            raise SetupError(f"The sandbox could not start the command: {error}") from None
+        except OSError as error:
+            if self._is_alive:
+                raise SetupError(f"The sandbox could not start the command: {error.strerror or error}.") from None
+            raise SetupError("The sandbox has ended.") from None
+
+    def kill(self) -> None:
+        with self._lock:
+            self._is_killed = True
+            if self._init is not None:
+                with suppress(ProcessLookupError):
+                    kernel.send_signal(self._init, signal.SIGKILL)
+                _has_ended(self._init, None)  # The first process ends only after all the others.
+                os.close(self._init)
+                self._init = None
+
+    def stop(self, reason: str) -> None:
+        """Kill the sandbox, and tell the user why."""
+        self._reasons.append(reason)
+        self.kill()
+
+    @property
+    def _is_alive(self) -> bool:
+        with self._lock:
+            return self._init is not None and not _has_ended(self._init, 0)
+
+    def _give_up(self) -> None:
+        """Kill a sandbox in which a command has got out of hand."""
+        if self._is_alive:
+            self.stop(_LOST)
+
+    @contextmanager
+    def running(self, arguments: Sequence[bubblewrap.Argument], plan: Plan) -> Iterator[socket.socket | None]:
+        """Run the first process until the block ends. Yield the socket on which it wants the proxy to listen."""
+        with ExitStack() as stack:
+            self._door, far = socket.socketpair()
+            stack.enter_context(self._door)
+            cgroups, owner = self._enforcement.cgroups, kernel.own_pidfd()
+            stack.callback(os.close, owner)
+            with far:
+                process = bubblewrap.launch([*arguments, str(far.fileno())], [far.fileno(), owner, *cgroups])
+            stack.callback(self._end, process)
+            listen = PROXY if plan.networked else None
+            descriptors = self._greet(Orders(owner, plan.user, HOME, listen, cgroups, self._enforcement.max_tasks))
+            if not descriptors:
+                raise bubblewrap.diagnose(self._end(process))
+            with self._lock:
+                self._init = descriptors[0]
+            listener = stack.enter_context(socket.socket(fileno=descriptors[1])) if listen else None
+            if self._is_killed:
+                raise SetupError(" ".join(["The sandbox was stopped while it started.", *self._reasons]))
+            yield listener
+
+    def _greet(self, orders: Orders) -> list[int]:
+        """Give the first process its orders, and return the descriptors that it answers with, or none if it failed."""
+        try:
+            self._door.settimeout(_TIME_TO_START)
+            channel.send_message(self._door, orders)
+            descriptors = socket.recv_fds(self._door, 1, 2)[1]
+            self._door.settimeout(None)
+        except OSError:
+            return []
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return descriptors
+
+    def _end(self, process: subprocess.Popen[bytes]) -> bytes:
+        """End the sandbox, and return what bubblewrap said."""
+        self.kill()
+        channel.hang_up(self._door)
+        try:
+            return process.communicate(timeout=_TIME_TO_END)[1]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            return b"it did not answer"
+
+
+def _contents(kit: Kit) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix=KIT_PREFIX) as private, if_orphaned(shutil.rmtree, private):
+        kit.write(folder := Path(private, "client"))
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def _has_ended(pidfd: int, milliseconds: int | None) -> bool:
+    waiting = select.poll()
+    waiting.register(pidfd, select.POLLIN)
+    return bool(waiting.poll(milliseconds))

@@ -1,0 +1,115 @@
+"""Running bubblewrap, and saying what to do on a machine where it cannot make a sandbox."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from egressgate.netpolicy.findings import CheckFailed
+from egressgate.netpolicy.sandbox.backends.process import seccomp
+from egressgate.proxy.common.text import escape_controls
+
+HOSTNAME = "sandbox"
+_SYSCTLS = Path("/proc/sys")
+_NAMESPACES = ("--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup")
+_TO_GIVE_UP_ROOT = ("CAP_CHOWN", "CAP_SETGID", "CAP_SETUID", "CAP_SETPCAP")
+_NO_NAMESPACE = ("namespace", "uid map", "gid map", "setgroups", "RTM_NEW", "make / slave", "pivot_root")
+_APPARMOR_FIX = (
+    "sudo apt install bubblewrap apparmor-profiles"
+    " && sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/"
+    " && sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict"
+)
+
+type Argument = str | bytes
+"""Bytes stand for a descriptor from which bubblewrap reads them, so they are in no file and no list of processes."""
+
+
+def check() -> str:
+    """Make an empty sandbox, and return bubblewrap's version. Raises `CheckFailed`, with the fix, if that fails."""
+    program = find()
+    arguments = ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "--", program, "--version"]
+    process = launch(arguments, stdout=subprocess.PIPE)
+    version, complaint = process.communicate()
+    if process.returncode:
+        raise diagnose(complaint)
+    return version.decode().strip()
+
+
+def find() -> str:
+    if sys.platform != "linux":
+        raise CheckFailed("The process back end needs Linux. Use --backend docker.")
+    if not (program := shutil.which("bwrap")):
+        raise CheckFailed("bubblewrap is not installed.", "sudo apt install bubblewrap")
+    return str(Path(program).resolve())
+
+
+def launch(
+    arguments: Sequence[Argument], descriptors: Sequence[int] = (), stdout: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
+    """Start bubblewrap with the isolation that every sandbox has. Its command is process 1."""
+    words = [find(), *_NAMESPACES, "--hostname", HOSTNAME, "--as-pid-1", "--new-session", "--cap-drop", "ALL"]
+    if os.geteuid() == 0:  # In a user namespace of root's, every user would be root to the host's files.
+        words += [word for capability in _TO_GIVE_UP_ROOT for word in ("--cap-add", capability)]
+    else:
+        words += ["--unshare-user", "--disable-userns"]
+    filters: list[Argument] = [word for program in seccomp.programs() for word in ("--add-seccomp-fd", program)]
+    files: list[IO[bytes]] = []
+    try:
+        for argument in (*filters, *arguments):
+            if isinstance(argument, bytes):
+                files.append(file := os.fdopen(os.memfd_create("egressgate"), "r+b"))
+                file.write(argument)
+                file.seek(0)
+                argument = str(file.fileno())
+            words.append(argument)
+        return subprocess.Popen(
+            words,
+            env={},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            pass_fds=[*descriptors, *(file.fileno() for file in files)],
+            start_new_session=True,
+        )
+    finally:
+        for each in files:
+            each.close()
+
+
+def diagnose(complaint: bytes) -> CheckFailed:
+    """Turn what bubblewrap said when it failed into an error that names the fix."""
+    said = escape_controls(complaint.decode(errors="replace").strip().rpartition("\n")[2]) or "it gave no reason"
+    if "Unknown option" in said:
+        return CheckFailed(f"bubblewrap is too old ({said}). Install 0.8 or later, such as conda-forge's.")
+    if "mount proc" in said.lower() or "Mounting proc" in said or "max_user_namespaces: " in said:
+        return CheckFailed(
+            f"A sandbox cannot have a /proc of its own, because parts of this one are masked ({said}). "
+            "If this is a container, start it with --security-opt systempaths=unconfined."
+        )
+    if not any(sign in said for sign in _NO_NAMESPACE):
+        return CheckFailed(f"bubblewrap could not start the sandbox ({said}).")
+    if os.geteuid() != 0:
+        if _sysctl("user/max_user_namespaces") == "0":
+            return CheckFailed("User namespaces are turned off.", "sudo sysctl -w user.max_user_namespaces=15000")
+        if _sysctl("kernel/unprivileged_userns_clone") == "0":
+            fix = "sudo sysctl -w kernel.unprivileged_userns_clone=1"
+            return CheckFailed("Only root may make user namespaces here.", fix)
+        if _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
+            detail = "AppArmor forbids user namespaces to programs with no profile, and /usr/bin/bwrap needs one."
+            return CheckFailed(detail, _APPARMOR_FIX)
+    return CheckFailed(
+        f"The namespaces of a sandbox cannot be made here ({said}). If this is a container, run as a user other than "
+        "root, and start it with --security-opt for each of seccomp=unconfined, apparmor=unconfined and "
+        "systempaths=unconfined."
+    )
+
+
+def _sysctl(name: str) -> str | None:
+    with suppress(OSError):
+        return (_SYSCTLS / name).read_text().strip()
+    return None

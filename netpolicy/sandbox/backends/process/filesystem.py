@@ -1,0 +1,148 @@
+"""What a sandbox sees of the host's files, as arguments for bubblewrap. What is not named here is not there."""
+
+import os
+import pwd
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
+from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
+from egressgate.netpolicy.sandbox.backends.process.mount_table import mount_table
+from egressgate.netpolicy.sandbox.workspace.mounts import Mount
+from egressgate.proxy.common.errors import SetupError
+
+# /run and /var are left out, because a socket works even on a read-only mount, and some there run commands.
+_SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/sys/devices/system/cpu")
+_OPTIONAL = Path("/opt")
+_NOTHING = Path(os.devnull)
+
+
+def arguments(
+    user: User, memory: int, files: Mapping[str, bytes], mounts: Sequence[Mount], private: Collection[Path]
+) -> list[Argument]:
+    """Lay out the system, the temporary folders, these read-only `files`, and then `mounts` in their order."""
+    places = [*map(Path, _SYSTEM), *_entries(_OPTIONAL)]  # One by one, so that there is room in /opt for a mount.
+    links = [place for place in places if place.is_symlink()]
+    system = [place for place in places if place.exists() and place not in links]
+    _require_mount_points(mounts, system)
+
+    words: list[Argument] = [word for link in links for word in ("--symlink", str(link.readlink()), str(link))]
+    words += ["--proc", "/proc", "--dev", "/dev"]
+    for place, mode in {"/dev/shm": "1777", "/tmp": "1777", SCRATCH: "1777", HOME: "0700"}.items():
+        words += ["--perms", "0755", "--dir", str(PurePath(place).parent)]
+        words += ["--perms", mode, "--size", str(max(memory // 2, 1)), "--tmpfs", place]
+    shown = [*(Mount(str(place), place) for place in system), *_masks({*private, *_homes(), *_sockets()}, system)]
+    if Path("/proc/keys").exists():  # It would name the user's keys.
+        shown.append(Mount("/proc/keys", _NOTHING))
+    words += _mounted(shown)
+    for target, data in _accounts(user).items():
+        if Path(target).is_file() and not Path(target).is_symlink():
+            words += ["--perms", "0644", "--ro-bind-data", data, target]
+    for target, data in files.items():
+        words += [*_parents(target), "--perms", "0644", "--ro-bind-data", data, target]
+    shared = list(_without_inner_mounts(mounts))
+    words += _mounted(shared)
+    for target in (*_empty_folders([*shown, *shared]), "/dev", "/"):
+        words += ["--remount-ro", target]
+    return words
+
+
+def _mounted(mounts: Iterable[Mount]) -> Iterator[str]:
+    for mount in mounts:
+        yield from _parents(mount.target)
+        if mount.source is None:
+            yield from ("--tmpfs", mount.target)
+        else:
+            kind = "--dev-bind" if mount.source == _NOTHING else "--bind" if mount.writable else "--ro-bind"
+            yield from (kind, str(mount.source), mount.target)
+
+
+def _parents(target: str) -> list[str]:
+    """Make the folders that lead to a mount. Left to itself, bubblewrap makes ones that only their owner may enter."""
+    return ["--dir", str(PurePath(target).parent)]
+
+
+def _empty_folders(mounts: Sequence[Mount]) -> Iterator[str]:
+    """Yield the empty folders that no later mount covers. They are sealed last, since mounts may be made in them."""
+    for index, mount in enumerate(mounts):
+        if mount.source is None and not any(_is_within(mount.target, later.target) for later in mounts[index + 1 :]):
+            yield mount.target
+
+
+def _without_inner_mounts(mounts: Sequence[Mount]) -> Iterator[Mount]:
+    """Cover what is mounted inside each folder. bubblewrap brings that along, but only the folder was shared."""
+    places = {mounted.place for mounted in mount_table()}
+    for mount in mounts:
+        yield mount
+        if source := mount.source:
+            inner = [place for place in places if place != source and place.is_relative_to(source)]
+            for place in _outermost(inner):
+                yield _mask(f"{mount.target}/{place.relative_to(source)}", place)
+
+
+def _masks(paths: Iterable[Path], system: Sequence[Path]) -> list[Mount]:
+    """Cover each of these paths that lies inside the system's folders."""
+    resolved = {Path(os.path.realpath(path)) for path in paths}
+    visible = [path for path in resolved if os.path.lexists(path) and any(map(path.is_relative_to, system))]
+    return [_mask(str(path), path) for path in _outermost(visible)]
+
+
+def _mask(target: str, covered: Path) -> Mount:
+    return Mount(target, None if os.path.isdir(covered) else _NOTHING)  # noqa: PTH112 - `Path.is_dir` may raise.
+
+
+def _outermost(paths: Collection[Path]) -> list[Path]:
+    every = set(paths)
+    return sorted(path for path in every if every.isdisjoint(path.parents))
+
+
+def _homes() -> set[Path]:
+    """Return this user's home, which on some machines is in /usr or /opt. Services have homes such as /usr/sbin."""
+    homes = {Path(os.environ.get("HOME") or "/")}
+    with suppress(KeyError):
+        homes.add(Path(pwd.getpwuid(os.geteuid()).pw_dir))
+    return {home for home in homes if home.resolve() not in map(Path, (*_SYSTEM, "/usr/bin", "/usr/sbin"))}
+
+
+def _sockets() -> Iterator[Path]:
+    """Yield the Unix sockets that the kernel lists, since walking the whole system would take seconds."""
+    rows = (line.split(None, 7) for line in Path("/proc/net/unix").read_bytes().splitlines())
+    for name in {row[7] for row in rows if len(row) == 8 and row[7].startswith(b"/")}:
+        with suppress(OSError):
+            if stat.S_ISSOCK((path := Path(os.fsdecode(name))).stat().st_mode):
+                yield path
+
+
+def _accounts(user: User) -> dict[str, bytes]:
+    """Return the files that name the sandbox's user and host. ssh does not run for a user who has no name."""
+    files = {
+        "/etc/passwd": f"root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{HOME}:/bin/sh\n",
+        "/etc/group": f"root:x:0:\nsandbox:x:{user.gid}:\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+    }
+    return {name: text.encode() for name, text in files.items()}
+
+
+def _require_mount_points(mounts: Sequence[Mount], system: Sequence[Path]) -> None:
+    for index, mount in enumerate(mounts):
+        target = os.path.realpath(mount.target)
+        if any(_is_within(mount.target, earlier.target) for earlier in mounts[:index]) or os.path.lexists(target):
+            continue
+        if around := next((place for place in system if _is_within(target, place)), None):
+            raise SetupError(
+                f"Nothing can be mounted at {mount.target}, because {around} is the host's own and has no such "
+                f"folder. Choose a place outside it, such as /tools/{PurePath(target).name}."
+            )
+
+
+def _is_within(path: str, folder: str | Path) -> bool:
+    return PurePath(path).is_relative_to(folder)
+
+
+def _entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder.iterdir())
+    return []

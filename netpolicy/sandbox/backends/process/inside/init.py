@@ -1,0 +1,91 @@
+"""A sandbox's first process. It starts a shepherd for each command, and ends when the sandbox's owner does.
+
+When it ends, the kernel kills all else in the sandbox. Commands cannot signal it, since it is process 1 and has no
+handlers, and they cannot read its memory or descriptors, since it is not dumpable.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ... import channel
+from . import kernel
+from .shepherd import Confinement, shepherd
+
+
+class Orders(NamedTuple):
+    """What the owner tells the first process. The descriptors have the same numbers on both sides."""
+
+    owner: int
+    """A pidfd. The door alone would be kept open by a child that the owner has forked."""
+    user: tuple[int, int]
+    home: str
+    listen: tuple[str, int] | None
+    """Where the proxy is to be found in the sandbox."""
+    cgroups: list[int]
+    max_tasks: int | None
+
+
+def main() -> None:
+    door = socket.socket(fileno=int(sys.argv[1]))
+    orders = Orders(*channel.receive_message(door))
+    for descriptor in orders.cgroups:
+        os.set_inheritable(descriptor, False)
+    if os.getuid() == 0:
+        _give_up_root(*orders.user, Path(orders.home))
+    kernel.prctl(kernel.SET_DUMPABLE, 0)
+    kernel.prctl(kernel.SET_NAME, b"egressgate")  # So that a command which ends every `python` spares the shepherds.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.umask(0o022)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the orphans.
+    _report(door, orders.listen)
+
+    waiting = select.poll()
+    for descriptor in (door.fileno(), orders.owner):
+        waiting.register(descriptor, select.POLLIN)
+    while orders.owner not in dict(waiting.poll()) and (sockets := channel.accept(door)):
+        with sockets[0], sockets[1], suppress(OSError):
+            if os.fork() == 0:
+                try:
+                    door.close()
+                    os.close(orders.owner)
+                    shepherd(*sockets, Confinement(orders.cgroups, orders.max_tasks))
+                finally:
+                    os._exit(0)
+    os._exit(0)
+
+
+def _give_up_root(uid: int, gid: int, home: Path) -> None:
+    """Become the sandbox's user for good. Root starts a sandbox with no user namespace, so the ids are the host's."""
+    _hand_over(home, uid, gid)
+    for capability in range(int(Path("/proc/sys/kernel/cap_last_cap").read_text()) + 1):
+        kernel.prctl(kernel.DROP_FROM_BOUNDING_SET, capability)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    kernel.drop_capabilities()
+
+
+def _hand_over(folder: Path, uid: int, gid: int) -> None:
+    """Give the user the home, and the folders in it that lead to mounts. What is mounted there is left alone."""
+    for entry in folder.iterdir():
+        if entry.is_dir() and entry.stat().st_dev == folder.stat().st_dev:
+            _hand_over(entry, uid, gid)
+    os.chown(folder, uid, gid)
+
+
+def _report(door: socket.socket, listen: tuple[str, int] | None) -> None:
+    """Send the owner a pidfd of this process, and the socket on which the proxy is to listen. Neither is kept."""
+    descriptors = [kernel.own_pidfd()]
+    if listen:
+        descriptors.append(socket.create_server((listen[0], listen[1]), backlog=socket.SOMAXCONN).detach())
+    socket.send_fds(door, [b"\n"], descriptors)
+    for descriptor in descriptors:
+        os.close(descriptor)
