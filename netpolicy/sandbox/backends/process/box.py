@@ -3,18 +3,15 @@
 import os
 import secrets
 import select
-import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
-from egressgate.netpolicy.clients.kit import Kit
 from egressgate.netpolicy.sandbox.backends import channel
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Plan
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
@@ -27,8 +24,6 @@ from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement, en
 from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
 from egressgate.netpolicy.sandbox.identity import Identity, identity
-from egressgate.netpolicy.sandbox.reaper import if_orphaned
-from egressgate.netpolicy.sandbox.workspace.credentials import KIT_PREFIX
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from egressgate.proxy.common.errors import SetupError
@@ -49,6 +44,7 @@ def start(plan: Plan, main: Command | None = None) -> Iterator["ProcessBox"]:
         if value:
             raise SetupError(f"The process back end runs this machine's own programs, so it takes no {flag}.")
     bubblewrap.find()
+    filesystem.require_free_targets(plan.folders)
     with ExitStack() as stack:
         python = interpreter()
         box = ProcessBox(python.words, stack.enter_context(enforced(plan.name, plan.limits, plan.asked)))
@@ -62,7 +58,7 @@ def start(plan: Plan, main: Command | None = None) -> Iterator["ProcessBox"]:
             who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
             known = stack.enter_context(identity(deployment.admin, PROXY, address, seconds=plan.limits.seconds, **who))
             kit = replace(known.kit, folder=KIT)
-            box.identity, contents = replace(known, kit=kit), _contents(kit)
+            box.identity, contents = replace(known, kit=kit), kit.contents
             box.variables |= kit.variables
             files = {str(KIT / name): data for name, data in contents.items()}
             files |= {f"{HOME}/{place}": contents[name] for name, place in kit.mounts.items()}
@@ -176,12 +172,6 @@ class ProcessBox:
             process.kill()
             process.wait()
             return b"it did not answer"
-
-
-def _contents(kit: Kit) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory(prefix=KIT_PREFIX) as private, if_orphaned(shutil.rmtree, private):
-        kit.write(folder := Path(private, "client"))
-        return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def _has_ended(pidfd: int, milliseconds: int | None) -> bool:

@@ -10,8 +10,9 @@ from pathlib import Path, PurePath
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
+from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
 from egressgate.netpolicy.sandbox.backends.process.mount_table import mount_table
-from egressgate.netpolicy.sandbox.workspace.mounts import Mount
+from egressgate.netpolicy.sandbox.workspace.mounts import Mount, SharedFolder
 from egressgate.proxy.common.errors import SetupError
 
 # /run and /var are left out, because a socket works even on a read-only mount, and some there run commands.
@@ -27,7 +28,6 @@ def arguments(
     places = [*map(Path, _SYSTEM), *_entries(_OPTIONAL)]  # One by one, so that there is room in /opt for a mount.
     links = [place for place in places if place.is_symlink()]
     system = [place for place in places if place.exists() and place not in links]
-    _require_mount_points(mounts, system)
 
     words: list[Argument] = [word for link in links for word in ("--symlink", str(link.readlink()), str(link))]
     words += ["--proc", "/proc", "--dev", "/dev"]
@@ -126,15 +126,19 @@ def _accounts(user: User) -> dict[str, bytes]:
     return {name: text.encode() for name, text in files.items()}
 
 
-def _require_mount_points(mounts: Sequence[Mount], system: Sequence[Path]) -> None:
-    for index, mount in enumerate(mounts):
-        target = os.path.realpath(mount.target)
-        if any(_is_within(mount.target, earlier.target) for earlier in mounts[:index]) or os.path.lexists(target):
-            continue
-        if around := next((place for place in system if _is_within(target, place)), None):
+def require_free_targets(folders: Sequence[SharedFolder]) -> None:
+    """Raise unless each folder can be mounted where it is wanted.
+
+    The first process runs from the system's folders and ours, as root if root starts it, so nothing may replace those.
+    """
+    for target in (share.target for share in folders):
+        taken = [*_SYSTEM, OURS, "/proc", "/dev"]
+        if not os.path.isdir(target):  # noqa: PTH112 - `Path.is_dir` may raise.
+            taken += map(str, _entries(_OPTIONAL))
+        if clash := next((place for place in taken if _is_within(target, place) or _is_within(place, target)), None):
             raise SetupError(
-                f"Nothing can be mounted at {mount.target}, because {around} is the host's own and has no such "
-                f"folder. Choose a place outside it, such as /tools/{PurePath(target).name}."
+                f"Nothing can be mounted at {target}, because the process back end needs {clash} as it is. "
+                "Choose another place, such as /tools."
             )
 
 

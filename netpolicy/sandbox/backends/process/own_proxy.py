@@ -2,7 +2,7 @@
 
 All is decided by locks, which the kernel releases however their holders end. They are in a folder of the state folder:
 the folder itself is locked while a proxy is started, each sandbox shares the lock on `users`, and the proxy holds
-the lock on its `log`.
+the lock on `policy`, which names its policy.
 """
 
 import fcntl
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,10 +27,14 @@ _POLL = 0.005
 
 
 @contextmanager
-def a_proxy(deployment: Deployment) -> Iterator[Deployment]:
-    """Yield the deployment with its proxy running. A proxy that was named, or that someone else started, is used."""
+def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None) -> Iterator[Deployment]:
+    """Yield the deployment with its proxy running. A proxy that was named, or that someone else started, is used.
+
+    A new one has this `environment`, or else ours, and reads its other settings and its secrets from that.
+    """
     folder = deployment.state.path.absolute() / "own-proxy"
-    if deployment.given_admin or (_is_running(deployment) and not folder.exists()):
+    # Once the folder exists, the proxy that is found may be one that ends with its sandboxes.
+    if deployment.given_admin or (not folder.exists() and _is_running(deployment) and not folder.exists()):
         yield deployment
         return
     if not folder.exists():
@@ -39,17 +43,17 @@ def a_proxy(deployment: Deployment) -> Iterator[Deployment]:
     with ExitStack() as stack:
         try:
             folder.mkdir(exist_ok=True)
-            for name in ("users", "log"):
+            for name in ("users", "policy"):
                 if not (folder / name).exists():
                     (folder / name).touch()
             stack.callback(_await_end, folder)
             stack.enter_context(_locked(folder / "users", fcntl.LOCK_SH))  # This waits for a proxy that is ending.
             with _locked(folder, fcntl.LOCK_EX):
-                if _is_locked(folder / "log"):
+                if _is_locked(folder / "policy"):
                     _require_same_policy(deployment, folder)
                     _await_start(deployment, folder)  # Whoever started it may have died meanwhile.
                 elif not _is_running(deployment):
-                    _start(deployment, folder)
+                    _start(deployment, folder, environment)
         except OSError as error:
             raise SetupError(f"Cannot use {folder}: {error.strerror}. Fix that, or give another --state-dir.") from None
         yield replace(deployment)  # A copy looks for the proxy afresh.
@@ -65,7 +69,7 @@ def _is_running(deployment: Deployment) -> bool:
     return False
 
 
-def _start(deployment: Deployment, folder: Path) -> None:
+def _start(deployment: Deployment, folder: Path, environment: Mapping[str, str] | None) -> None:
     settings = deployment.settings
     settings.load_policy()
     flags = {
@@ -77,11 +81,13 @@ def _start(deployment: Deployment, folder: Path) -> None:
     }
     lent_proxy.retract(deployment)
     (folder / "policy").write_bytes(bytes(settings.policy.resolve()))
-    with (folder / "log").open("wb") as log:
-        fcntl.flock(log, fcntl.LOCK_EX)
+    with (folder / "log").open("wb") as log, (folder / "policy").open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         command = [sys.executable, "-P", "-m", lent_proxy.__name__, str(folder / "users")]
         process = subprocess.Popen(
             [*command, *(f"{flag}={value}" for flag, value in flags.items() if value)],
+            env=environment,
+            pass_fds=[lock.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -94,7 +100,7 @@ def _start(deployment: Deployment, folder: Path) -> None:
 def _await_start(deployment: Deployment, folder: Path) -> None:
     deadline, log = time.monotonic() + _TIME_TO_START, folder / "log"
     while not deployment.state.runtime_info():
-        if not _is_locked(log) or time.monotonic() > deadline:
+        if not _is_locked(folder / "policy") or time.monotonic() > deadline:
             said = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("egressgate: ")
             raise SetupError(f"The proxy did not start. {escape_controls(said)} Its log is {log}.")
         time.sleep(_POLL)
@@ -112,7 +118,7 @@ def _require_same_policy(deployment: Deployment, folder: Path) -> None:
 def _await_end(folder: Path) -> None:
     """If this was the proxy's last user, wait until it has gone, so that the next command finds the folder free."""
     deadline = time.monotonic() + _TIME_TO_STOP
-    while _is_locked(folder / "log") and time.monotonic() < deadline:
+    while _is_locked(folder / "policy") and time.monotonic() < deadline:
         is_ending = _is_locked(folder / "users")
         if not is_ending and _is_locked(folder / "users", against=fcntl.LOCK_EX):
             return
