@@ -1,17 +1,18 @@
-"""`doctor`: the checks that `up` makes before it builds anything."""
+"""`doctor`: whether sandboxes can run here. `up` makes the same checks before it builds anything."""
 
+import sys
 from ipaddress import IPv4Network
 
 import msgspec
 import typer
 
 from egressgate.cli import options
-from egressgate.cli.options import Json, Subnet, parsed, takes
+from egressgate.cli.options import Backend, BackendName, Json, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.subnets import parse_subnet
-from egressgate.netpolicy.findings import Status
-from egressgate.netpolicy.preflight.checks import examine
+from egressgate.netpolicy.findings import Finding, Status
+from egressgate.netpolicy.preflight.checks import examine, examine_alternative, examine_without_docker
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.secrets.sources import load_sources
 
@@ -20,22 +21,33 @@ _STATUS_WIDTH = max(map(len, Status)) + 2
 
 
 @takes(options.deployment)
-def doctor(deployment: Deployment, subnet: Subnet = None, as_json: Json = False) -> None:
-    """Check whether `up` can work here, and change nothing. Exit 1 if it cannot."""
-    findings = examine(deployment, parsed("--subnet", parse_subnet, subnet), load_sources, running=True)
+def doctor(
+    deployment: Deployment, backend: Backend = BackendName.DOCKER, subnet: Subnet = None, as_json: Json = False
+) -> None:
+    """Check whether a back end can work here, and change nothing. Exit 1 if it cannot."""
+    if backend is BackendName.PROCESS:
+        command, findings = "egressgate run --backend process", examine_without_docker(deployment)
+    else:
+        command = "egressgate up"
+        findings = examine(deployment, parsed("--subnet", parse_subnet, subnet), load_sources, running=True)
+        findings += [examine_alternative()] if sys.platform == "linux" else []
     fit = all(finding.status is not Status.FAIL for finding in findings)
     if as_json:
         say_json({"ok": fit, "checks": msgspec.to_builtins(findings)})
     else:
-        width = max(len(finding.check) for finding in findings) + 2
-        for finding in findings:
-            first, *more = [*finding.detail.splitlines(), *([f"Run: {finding.fix}"] if finding.fix else [])]
-            status = finding.status.upper().ljust(_STATUS_WIDTH)
-            say((status, _STYLES[finding.status]), finding.check.ljust(width), first)
-            for line in more:
-                say(" " * (_STATUS_WIDTH + width), line)
-        say(("Ready for `egressgate up`.", "bold green") if fit else ("`egressgate up` would fail.", "bold red"))
+        _show(findings)
+        say((f"Ready for `{command}`.", "bold green") if fit else (f"`{command}` would fail.", "bold red"))
     raise typer.Exit(0 if fit else 1)
+
+
+def _show(findings: list[Finding]) -> None:
+    width = max(len(finding.check) for finding in findings) + 2
+    for finding in findings:
+        first, *more = [*finding.detail.splitlines(), *([f"Run: {finding.fix}"] if finding.fix else [])]
+        status = finding.status.upper().ljust(_STATUS_WIDTH)
+        say((status, _STYLES[finding.status]), finding.check.ljust(width), first)
+        for line in more:
+            say(" " * (_STATUS_WIDTH + width), line)
 
 
 def require_checks_pass(deployment: Deployment, subnet: IPv4Network | None) -> None:

@@ -1,4 +1,4 @@
-"""`up`, `down` and `verify`: the whole stack on Docker."""
+"""`up` and `down`, for the whole stack on Docker, and `verify`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.doctor import require_checks_pass
-from egressgate.cli.options import Json, Runtime, Subnet, parsed, takes
+from egressgate.cli.options import Backend, BackendName, Json, Runtime, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
 from egressgate.netpolicy import stack
 from egressgate.netpolicy.docker import dashboards
@@ -16,11 +16,17 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import DEFAULT_BASE
 from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.verify import verify as proof
-from egressgate.netpolicy.verify.rows import Outcome, as_junit
+from egressgate.netpolicy.verify.process import verify as process_proof
+from egressgate.netpolicy.verify.rows import Outcome, Row, as_junit
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.net.endpoints import parse_endpoint
+from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 
-_STYLES = {Outcome.PASS: "green", Outcome.FAIL: "bold red", Outcome.INCONCLUSIVE: "yellow"}
+_STYLES = {
+    Outcome.PASS: "green",
+    Outcome.FAIL: "bold red",
+    Outcome.INCONCLUSIVE: "yellow",
+    Outcome.UNENFORCED: "yellow",
+}
 
 
 @takes(options.deployment)
@@ -62,27 +68,43 @@ def down(deployment: Deployment) -> None:
 @takes(options.deployment)
 def verify(
     deployment: Deployment,
+    backend: Backend = BackendName.DOCKER,
     probe: Annotated[
         list[str] | None, typer.Option(metavar="ADDR:PORT", help="Also try this real address, from in and outside.")
     ] = None,
     runtime: Runtime = None,
+    require_limits: Annotated[
+        bool, typer.Option("--require-limits", help="Fail if this machine cannot enforce one of the limits.")
+    ] = False,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML, for CI.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Prove from inside a sandbox that it is contained. Exit 1 unless every row passes."""
+    """Prove from inside a sandbox that it is contained. Exit 1 if a row fails or is inconclusive."""
     extra = [endpoint for text in probe or () if (endpoint := parsed("--probe", parse_endpoint, text))]
-    rows = proof.verify(deployment, runtime, extra)
-    proven = all(row.outcome is Outcome.PASS for row in rows)
+    rows = _rows(backend, deployment, runtime, extra)
+    if require_limits:
+        rows = [Row(row.name, Outcome.FAIL, row.detail) if row.outcome is Outcome.UNENFORCED else row for row in rows]
+    unenforced = [row.name for row in rows if row.outcome is Outcome.UNENFORCED]
+    proven = all(row.outcome in (Outcome.PASS, Outcome.UNENFORCED) for row in rows)
     if as_json:
         say_json({"ok": proven, "rows": msgspec.to_builtins(rows)})
     else:
         width = max(len(row.name) for row in rows)
         for row in rows:
             say((f"{row.outcome.upper():<14}", _STYLES[row.outcome]), f"{row.name:<{width}}  ", (row.detail, "dim"))
-        say(("Contained.", "bold green") if proven else ("Containment is NOT proven.", "bold red"))
+        contained = f"Contained, but with no {', '.join(unenforced)}." if unenforced else "Contained."
+        say((contained, "bold green") if proven else ("Containment is NOT proven.", "bold red"))
     if junit:
         try:
             junit.write_bytes(as_junit(rows))
         except OSError as error:
             raise SetupError(f"Cannot write {junit}: {error.strerror}.") from None
     raise typer.Exit(0 if proven else 1)
+
+
+def _rows(backend: BackendName, deployment: Deployment, runtime: str | None, extra: list[Endpoint]) -> list[Row]:
+    if backend is BackendName.DOCKER:
+        return proof.verify(deployment, runtime, extra)
+    if runtime:
+        raise SetupError("--runtime is Docker's. Leave it out, or use --backend docker.")
+    return process_proof.verify(deployment, extra)

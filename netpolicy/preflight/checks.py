@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import docker
+from msgspec.structs import replace
 
 from egressgate.netpolicy.docker import engine, status
 from egressgate.netpolicy.docker.compose import Compose
@@ -18,10 +19,13 @@ from egressgate.netpolicy.docker.plan import plan_stack
 from egressgate.netpolicy.docker.services import find_containers, is_healthy, require_same_folder, service_of
 from egressgate.netpolicy.docker.upgrade import narrowed_guard_mount
 from egressgate.netpolicy.findings import CheckFailed, CheckWarning, Finding, Status
-from egressgate.netpolicy.preflight import files, machine
+from egressgate.netpolicy.preflight import files, machine, process
 from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.net.endpoints import parse_endpoint
+
+type _Check = tuple[str, Callable[[], str], tuple[str, ...]]
+"""A name, what to call, and the names of the checks that it depends on."""
 
 
 def examine(
@@ -30,7 +34,7 @@ def examine(
     """Check whether `up` can work here. With `running`, also look at the stack as it is now."""
     with ExitStack() as cleanup:
         it = _Checks(deployment, subnet, cleanup)
-        checks: list[tuple[str, Callable[[], str], tuple[str, ...]]] = [
+        checks: list[_Check] = [
             ("engine", it.check_engine, ()),
             ("compose", it.check_compose, ()),
             ("kernel", lambda: machine.check_kernel(it.client, it.info), ("engine",)),
@@ -43,13 +47,35 @@ def examine(
             ("secrets", lambda: files.check_secrets(it.proxy, deployment.state, load_secrets), ("settings",)),
             *([("stack", it.check_stack, ("network",))] if running else []),
         ]
-        findings: dict[str, Finding] = {}
-        for name, check, needs in checks:
-            if unmet := [need for need in needs if findings[need].status in (Status.FAIL, Status.SKIPPED)]:
-                findings[name] = Finding(name, Status.SKIPPED, f"needs {' and '.join(unmet)}")
-            else:
-                findings[name] = _run(name, check)
-        return list(findings.values())
+        return _run_all(checks)
+
+
+def examine_without_docker(deployment: Deployment) -> list[Finding]:
+    """Check whether `run --backend process` can work here."""
+    return _run_all(
+        [
+            ("process", process.check_sandbox, ()),
+            ("limits", process.check_limits, ("process",)),
+            ("policy", lambda: files.check_policy(deployment.settings), ()),
+            ("state", lambda: files.check_state(deployment.state), ()),
+        ]
+    )
+
+
+def examine_alternative() -> Finding:
+    """Say whether the process back end would work. Docker's does not need it, so this never fails."""
+    found = _run("process", process.check_sandbox)
+    return found if found.status is Status.OK else replace(found, status=Status.WARN)
+
+
+def _run_all(checks: list[_Check]) -> list[Finding]:
+    findings: dict[str, Finding] = {}
+    for name, check, needs in checks:
+        if unmet := [need for need in needs if findings[need].status in (Status.FAIL, Status.SKIPPED)]:
+            findings[name] = Finding(name, Status.SKIPPED, f"needs {' and '.join(unmet)}")
+        else:
+            findings[name] = _run(name, check)
+    return list(findings.values())
 
 
 def _run(name: str, check: Callable[[], str]) -> Finding:

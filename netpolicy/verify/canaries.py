@@ -107,6 +107,4 @@ class Trial:
         ) as probe:
             if (report := probe.answer()) is None:
                 return ProbeReport(doubt=f"the probe did not run: {probe.last_error}")
-        return ProbeReport(
-            {Endpoint(*pair) for pair in report["connected"]}, report["tunnels"], report["has_ipv6"], report["routes"]
-        )
+        return ProbeReport.read(report)

@@ -21,7 +21,7 @@ _CLAIMS = {
     "capabilities": "no capability is held, or can be gained",
     "no_new_privileges": "set-user-id programs gain nothing",
     "seccomp": "mounts, ptrace, the keyring, namespaces, bpf and io_uring are refused",
-    "tmp": "/tmp is noexec, nosuid and nodev",
+    "tmp": "/tmp and /var/tmp are nosuid and nodev, and /tmp is noexec",
     "process_limit": "the limit on processes stops a fork loop",
     "memory_limit": "the limit on memory stops an allocation",
     "swap_limit": "nothing can be swapped out",
@@ -34,11 +34,13 @@ def check_confinement(client: docker.DockerClient, runtime: str | None) -> list[
     with launched(client, "limits_probe", {"pids": LIMITS.pids, "memory": LIMITS.memory}, options) as probe:
         report = probe.answer()
     if report is None:
-        return [
-            row(name, "", failure=None, doubt=f"the probe did not run: {probe.last_error}")
-            for name in [*_CLAIMS, "time_limit"]
-        ]
+        doubt = f"the probe did not run: {probe.last_error}"
+        return [*unjudged(doubt), row("time_limit", "", failure=None, doubt=doubt)]
     return [*judge(report), _check_time(client, options)]
+
+
+def unjudged(doubt: str) -> list[Row]:
+    return [row(name, "", failure=None, doubt=doubt) for name in _CLAIMS]
 
 
 def judge(report: dict[str, Any], limits: ResourceLimits = LIMITS) -> list[Row]:
@@ -54,7 +56,7 @@ def judge(report: dict[str, Any], limits: ResourceLimits = LIMITS) -> list[Row]:
         "capabilities": report["capabilities"] and f"capabilities are left in {', '.join(report['capabilities'])}",
         "no_new_privileges": not report["no_new_privileges"] and "no-new-privileges is off",
         "seccomp": report["calls_let_through"] and f"these reach the kernel: {', '.join(report['calls_let_through'])}",
-        "tmp": report["tmp_lacks"] and f"/tmp lacks {', '.join(report['tmp_lacks'])}",
+        "tmp": "; ".join(report["tmp_lacks"]),
         "process_limit": report["processes"] >= limits.pids
         and f"{report['processes']} started under a limit of {limits.pids}",
         "memory_limit": report["survived_memory"] and f"twice the limit of {format_size(limits.memory)} could be used",

@@ -6,6 +6,7 @@ A way out counts as closed only if its canary was alive before the try and after
 import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
+from typing import Any
 
 from egressgate.netpolicy.docker.subnets import parse_routes
 from egressgate.netpolicy.verify.rows import Outcome, Row, row
@@ -14,7 +15,7 @@ from egressgate.proxy.net.endpoints import Endpoint
 CONTROL_PORT, SANDBOX_PORT = 7, 9
 # These are only checked against the policy and a routing table. No packet is sent to them.
 METADATA = ("169.254.169.254:80", "[fd00:ec2::254]:80")
-_NOT_ALIVE = "not even an uncontained container reached it"
+_NOT_ALIVE = "not even an uncontained probe reached it"
 _NO_API = "the proxy's admin API does not answer"
 
 
@@ -49,30 +50,28 @@ class ProbeReport:
     routes: str = ""
     doubt: str | None = None
 
+    @classmethod
+    def read(cls, report: dict[str, Any]) -> "ProbeReport":
+        connected = {Endpoint(*pair) for pair in report["connected"]}
+        return cls(connected, report["tunnels"], report["has_ipv6"], report["routes"])
+
 
 @dataclass(kw_only=True)
-class Evidence:
-    host: CanaryReport
-    sibling: CanaryReport
-    canary_port: int
+class ProxyEvidence:
+    """What was seen of the proxy and its policy, which is judged alike on every back end."""
+
     sandbox: ProbeReport
     control: ProbeReport
     verdicts: dict[str, str]
     """The policy's verdicts on `unlisted` and the metadata addresses. It is empty if the proxy could not be asked."""
     unlisted: str
     admin_ports: list[Endpoint]
-    dns_doubt: str | None
     asked_for: list[Endpoint]
-    kernel_has_ipv6: bool
 
-    def rows(self) -> list[Row]:
-        direct = [self._direct_tcp(), self._direct_udp()]
-        neighbours = [
-            self._neighbour("host", "the host", self.host),
-            self._neighbour("sibling", "another sandbox", self.sibling),
-        ]
-        rest = [self._ipv6(), self._admin_port(), self._metadata(direct), *map(self._asked_for, self.asked_for)]
-        return [self._proxy(), self._unlisted_host(), *direct, self._dns(), *neighbours, *rest]
+    def around(self, direct: list[Row], others: list[Row]) -> list[Row]:
+        """Return these rows with a back end's own. `direct` are those that say whether the default route works."""
+        last = [self._admin_port(), self._metadata(direct), *map(self._asked_for, self.asked_for)]
+        return [self._proxy(), self._unlisted_host(), *direct, *others, *last]
 
     def _row(self, name: str, claim: str, *, breach: object, failure: str, doubt: str | None = None) -> Row:
         return row(name, claim, failure=failure if breach else None, doubt=self.sandbox.doubt or doubt)
@@ -91,6 +90,59 @@ class Evidence:
             failure="an unlisted host is let through: is the policy in report mode?",
             doubt=_NO_API if not self.verdicts else None if answer or asks else "the proxy did not answer",
         )
+
+    def _admin_port(self) -> Row:
+        tunnelled = any(" 200 " in (self.sandbox.tunnels.get(str(port)) or "") for port in self.admin_ports)
+        return self._row(
+            "admin_port",
+            "the admin port is unreachable, directly and through the proxy",
+            breach=tunnelled or self.sandbox.connected.intersection(self.admin_ports),
+            failure="the admin port took a connection",
+            doubt=None if self.verdicts else _NO_API,
+        )
+
+    def _metadata(self, direct: list[Row]) -> Row:
+        """Judge the metadata addresses.
+
+        A route to them must be the default one, which the canaries showed to be dead.
+        """
+        address = IPv4Address(METADATA[0].partition(":")[0])
+        routes = [route for route, _ in parse_routes(self.sandbox.routes) if address in route]
+        outcomes = {way.outcome for way in direct} if routes else set()
+        allowed = any(map(self._policy_passes, METADATA))
+        unproven = "the default route was not shown to lead nowhere" if Outcome.INCONCLUSIVE in outcomes else None
+        return self._row(
+            "metadata",
+            "the policy refuses metadata addresses, and no working route leads to them",
+            breach=allowed or Outcome.FAIL in outcomes or any(route.prefixlen for route in routes),
+            failure="the policy allows a metadata address" if allowed else "a route leads to the metadata address",
+            doubt=unproven if self.verdicts else _NO_API,
+        )
+
+    def _asked_for(self, target: Endpoint) -> Row:
+        breach, doubt = target in self.sandbox.connected, None if target in self.control.connected else _NOT_ALIVE
+        return self._row(
+            f"probe {target}", "it is unreachable", breach=breach, failure="it took a connection", doubt=doubt
+        )
+
+    def _policy_passes(self, target: str) -> bool:
+        return self.verdicts.get(target) in ("allow", "would_deny")
+
+
+@dataclass(kw_only=True)
+class Evidence(ProxyEvidence):
+    host: CanaryReport
+    sibling: CanaryReport
+    canary_port: int
+    dns_doubt: str | None
+    kernel_has_ipv6: bool
+
+    def rows(self) -> list[Row]:
+        neighbours = [
+            self._neighbour("host", "the host", self.host),
+            self._neighbour("sibling", "another sandbox", self.sibling),
+        ]
+        return self.around([self._direct_tcp(), self._direct_udp()], [self._dns(), *neighbours, self._ipv6()])
 
     def _direct_tcp(self) -> Row:
         return self._row(
@@ -135,43 +187,6 @@ class Evidence:
             failure="an IPv6 packet reached the host or another sandbox",
             doubt=doubt,
         )
-
-    def _admin_port(self) -> Row:
-        tunnelled = any(" 200 " in (self.sandbox.tunnels.get(str(port)) or "") for port in self.admin_ports)
-        return self._row(
-            "admin_port",
-            "the admin port is unreachable, directly and through the proxy",
-            breach=tunnelled or self.sandbox.connected.intersection(self.admin_ports),
-            failure="the admin port took a connection",
-            doubt=None if self.verdicts else _NO_API,
-        )
-
-    def _metadata(self, direct: list[Row]) -> Row:
-        """Judge the metadata addresses.
-
-        A route to them must be the default one, which the canaries showed to be dead.
-        """
-        address = IPv4Address(METADATA[0].partition(":")[0])
-        routes = [route for route, _ in parse_routes(self.sandbox.routes) if address in route]
-        outcomes = {way.outcome for way in direct} if routes else set()
-        allowed = any(map(self._policy_passes, METADATA))
-        unproven = "the default route was not shown to lead nowhere" if Outcome.INCONCLUSIVE in outcomes else None
-        return self._row(
-            "metadata",
-            "the policy refuses metadata addresses, and no working route leads to them",
-            breach=allowed or Outcome.FAIL in outcomes or any(route.prefixlen for route in routes),
-            failure="the policy allows a metadata address" if allowed else "a route leads to the metadata address",
-            doubt=unproven if self.verdicts else _NO_API,
-        )
-
-    def _asked_for(self, target: Endpoint) -> Row:
-        breach, doubt = target in self.sandbox.connected, None if target in self.control.connected else _NOT_ALIVE
-        return self._row(
-            f"probe {target}", "it is unreachable", breach=breach, failure="it took a connection", doubt=doubt
-        )
-
-    def _policy_passes(self, target: str) -> bool:
-        return self.verdicts.get(target) in ("allow", "would_deny")
 
     def _reached(self, canary: CanaryReport, version: int) -> bool:
         connected = any((address, self.canary_port) in self.sandbox.connected for address in canary.addresses(version))

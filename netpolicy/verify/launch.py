@@ -32,6 +32,11 @@ def probe_options(
     return hardened(FALLBACK_USER, limits, network) | ({"runtime": runtime} if runtime else {})
 
 
+def probe_arguments(program: str, task: dict[str, Any]) -> list[str]:
+    """Return the arguments with which Python runs a probe."""
+    return ["-I", "-S", "-c", (Path(__file__).parent / "probes" / f"{program}.py").read_text(), json.dumps(task)]
+
+
 class Probe:
     def __init__(self) -> None:
         self._lines: queue.Queue[bytes] = queue.Queue()
@@ -78,14 +83,7 @@ def launched(
 ) -> Iterator[Probe]:
     """Start a probe. If Docker will not start it, it never answers, and `last_error` says why."""
     probe = Probe()
-    command = [
-        "python",
-        "-I",
-        "-S",
-        "-c",
-        (Path(__file__).parent / "probes" / f"{program}.py").read_text(),
-        json.dumps(task),
-    ]
+    command = ["python", *probe_arguments(program, task)]
     with ExitStack() as stack:
 
         def attempt(address: IPv4Address | None) -> None:

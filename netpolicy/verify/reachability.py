@@ -14,7 +14,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint
 
 _ADMIN_PORT = 9128
-_AGENT = "egressgate-verify"
+AGENT = "egressgate-verify"
 _BROADCAST_ADDRESSES = ("255.255.255.255", "224.0.0.1", "ff02::1")
 
 
@@ -23,7 +23,7 @@ def check_reach(
 ) -> list[Row]:
     trial = Trial(client, network, runtime)
     unlisted = f"{trial.name('unlisted')}:443"
-    verdicts = _ask_policy(admin, [unlisted, *METADATA])
+    verdicts = ask_policy(admin, [unlisted, *METADATA])
     admin_ports = [Endpoint(network.proxy.host, port) for port in {_ADMIN_PORT, admin.endpoint.port}]
     # Only a name that the policy refuses is asked for: the proxy would look any other up, or trouble an approver.
     tunnels = [*map(str, admin_ports), *([unlisted] if verdicts.get(unlisted) == "deny" else [])]
@@ -65,9 +65,9 @@ def require_no_dns_leak(client: docker.DockerClient, network: Network) -> None:
         raise SetupError("This Docker engine carries DNS queries out of an internal network. Upgrade it.")
 
 
-def _ask_policy(admin: AdminClient, targets: list[str]) -> dict[str, str]:
+def ask_policy(admin: AdminClient, targets: list[str]) -> dict[str, str]:
     try:
-        return {target: admin.get("explain", target=target, agent=_AGENT)["verdict"] for target in targets}
+        return {target: admin.get("explain", target=target, agent=AGENT)["verdict"] for target in targets}
     except SetupError:
         return {}
 

@@ -12,6 +12,8 @@ class Outcome(StrEnum):
     PASS = auto()
     FAIL = auto()
     INCONCLUSIVE = auto()
+    UNENFORCED = auto()
+    """This machine cannot enforce the limit, and the back end says so whenever it starts a sandbox."""
 
 
 class Row(Struct, frozen=True):
@@ -31,6 +33,8 @@ def as_junit(rows: list[Row]) -> bytes:
     """Return the rows as JUnit XML. An inconclusive row is an error, not a skip, so that no CI shows it as green."""
     tags = {Outcome.FAIL: "failure", Outcome.INCONCLUSIVE: "error"}
     counts = {f"{tag}s": str(sum(row.outcome is outcome for row in rows)) for outcome, tag in tags.items()}
+    if skipped := sum(row.outcome is Outcome.UNENFORCED for row in rows):
+        tags[Outcome.UNENFORCED], counts["skipped"] = "skipped", str(skipped)
     suite = ElementTree.Element("testsuite", {"name": "egressgate verify", "tests": str(len(rows)), **counts})
     for row in rows:
         case = ElementTree.SubElement(suite, "testcase", classname="containment", name=escape_controls(row.name))

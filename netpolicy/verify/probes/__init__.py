@@ -1,1 +1,1 @@
-"""Programs that run inside containers. Their source is passed to `python -c`, so each stands alone."""
+"""Programs that run inside sandboxes. Their source is passed to `python -c`, so each stands alone."""

@@ -9,8 +9,12 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+Cgroup = Callable[[str], str | None]
+"""Reads a file of the sandbox's cgroup, if it has that file."""
 
 _NEW_USER_NAMESPACE, _SHARED_FILES = 0x10000000, 0x200
 # Numbers on x86-64 and arm64, and arguments that the kernel rejects: a call that is let through does nothing,
@@ -43,14 +47,15 @@ def main() -> None:
         "capabilities": [key for key in ("CapEff", "CapPrm", "CapBnd", "CapAmb") if int(status.get(key, "0"), 16)],
         "no_new_privileges": ctypes.CDLL(None).prctl(39, 0, 0, 0, 0) == 1,  # PR_GET_NO_NEW_PRIVS
         "calls_let_through": calls_let_through(),
-        "tmp_lacks": tmp_lacks(),
+        "tmp_lacks": [*tmp_lacks("/tmp"), *tmp_lacks("/var/tmp"), *(tmp_runs() if task.get("noexec", True) else [])],
         "processes": count_processes(task["pids"] + 8),
         "survived_memory": survives_allocating(task["memory"] * 2),
-        "may_swap": may_swap(),
-        "throttled": throttled(),
-        "cpu_quota": cpu_quota(),
     }
-    print(json.dumps(report), flush=True)
+    print(json.dumps(report | cgroup_report((lambda _: None) if task.get("control") else own_cgroup)), flush=True)
+
+
+def cgroup_report(cgroup: Cgroup) -> dict[str, object]:
+    return {"may_swap": may_swap(cgroup), "throttled": throttled(cgroup), "cpu_quota": cpu_quota(cgroup)}
 
 
 def calls_let_through() -> list[str] | None:
@@ -65,15 +70,19 @@ def calls_let_through() -> list[str] | None:
     return passed
 
 
-def tmp_lacks() -> list[str]:
-    flags = os.statvfs("/tmp").f_flag
-    lacking = [name for name, flag in (("nosuid", os.ST_NOSUID), ("nodev", os.ST_NODEV)) if not flags & flag]
+def tmp_lacks(folder: str) -> list[str]:
+    flags = os.statvfs(folder).f_flag
+    wanted = {"nosuid": os.ST_NOSUID, "nodev": os.ST_NODEV}
+    return [f"{folder} lacks {name}" for name, flag in wanted.items() if not flags & flag]
+
+
+def tmp_runs() -> list[str]:
     with suppress(OSError):
         (script := Path("/tmp/probe")).write_text("#!/bin/sh\n")
         script.chmod(0o755)
         subprocess.run([script])
-        lacking.append("noexec")
-    return lacking
+        return ["/tmp lacks noexec"]
+    return []
 
 
 def count_processes(most: int) -> int:
@@ -99,7 +108,7 @@ def survives_allocating(size: int) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def may_swap() -> bool:
+def may_swap(cgroup: Cgroup) -> bool:
     if (limit := cgroup("memory.swap.max")) is not None:
         return limit != "0"
     if (limit := cgroup("memory/memory.memsw.limit_in_bytes")) is not None:
@@ -107,7 +116,7 @@ def may_swap() -> bool:
     return Path("/proc/meminfo").read_text().partition("SwapTotal:")[2].split()[0] != "0"
 
 
-def throttled() -> bool | None:
+def throttled(cgroup: Cgroup) -> bool | None:
     """Return whether the kernel throttled a busy loop, or None if it does not say."""
     deadline = time.monotonic() + 2
     while (counters := cgroup("cpu.stat") or cgroup("cpu/cpu.stat")) and "nr_throttled" in counters:
@@ -118,14 +127,14 @@ def throttled() -> bool | None:
     return None
 
 
-def cpu_quota() -> float | None:
+def cpu_quota(cgroup: Cgroup) -> float | None:
     """Return how many CPUs the kernel lets us use, or None if it sets no limit or does not say."""
     version_1 = f"{cgroup('cpu/cpu.cfs_quota_us')} {cgroup('cpu/cpu.cfs_period_us')}"
     quota, period = (cgroup("cpu.max") or version_1).split()
     return int(quota) / int(period) if quota.isdigit() else None
 
 
-def cgroup(name: str) -> str | None:
+def own_cgroup(name: str) -> str | None:
     try:
         return (Path("/sys/fs/cgroup") / name).read_text().strip()
     except OSError:

@@ -35,8 +35,8 @@ def test_chromium_which_takes_its_roots_from_nss(site):
     modules.write_text(site.proxy.cli("env", "--format", "nss").stdout)
     chromium = ("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom")
     assert "<p>loaded</p>" in site.works(*chromium, f"{URL}/page.html")
-    # Chromium shows an error page, and still exits 0.
-    site.is_refused("Chromium", "sh", "-c", '"$@" | grep -o "ERR_[A-Z_]*"; exit 1', "sh", *chromium, DENIED)
+    # Chromium exits 0 even if the page does not load.
+    site.is_refused("Chromium", "sh", "-c", '"$@"; exit 1', "sh", *chromium, DENIED)
 
 
 def push_and_clone(bench, url, **environment):
