@@ -1,9 +1,11 @@
 """What is particular to the addon under stock mitmdump. The rest is in tests/behaviour."""
 
+import inspect
 import shutil
 import time
 
 import pytest
+from mitmproxy.addons.tlsconfig import TlsConfig
 
 from tests.lab import process, wire
 from tests.lab.process import ADDON, egressgate, rule
@@ -43,6 +45,8 @@ def test_it_does_not_start_with_an_option_that_it_cannot_honour(prepare, argumen
 
 @pytest.mark.parametrize("option", ["emudhra", "emudhra_old"])
 def test_it_does_not_start_when_mitmproxys_config_file_selects_the_bundled_ca(prepare, option):
+    if option not in inspect.getsource(TlsConfig):
+        pytest.skip("This version of mitmproxy has no bundled CA.")
     proxy = prepare()
     (proxy.folder / "mitmproxy").mkdir()
     (proxy.folder / "mitmproxy/config.yaml").write_text(f"{option}: true\n")
