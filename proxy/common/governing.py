@@ -42,6 +42,8 @@ class Trace(Struct, frozen=True):
     exists: bool
     former_folders: list[Inode] = []
     """If the path is missing, these are the folders that last led to it, which may have been renamed."""
+    missing: str | None = None
+    """If the path is missing, this is the first name that could not be found, with no link in its folder's path."""
 
 
 class Machine(Struct, frozen=True):
@@ -81,7 +83,7 @@ def trace_state(folder: Path) -> list[Trace]:
 def trace(path: Path, kind: FileKind = FileKind.FILE) -> Trace:
     """Resolve a path one name at a time, as the kernel does."""
     steps: list[Step] = []
-    folder, links = Path("/"), 0
+    folder, here, links = Path("/"), None, 0
     with suppress(OSError):
         path = path.absolute()
         names = list(reversed(path.parts))
@@ -96,7 +98,8 @@ def trace(path: Path, kind: FileKind = FileKind.FILE) -> Trace:
                 folder = here
                 names.pop()
         return Trace(str(path), kind, steps, exists=not names)
-    return Trace(str(path), kind, steps, exists=False)
+    in_a_folder = here is not None and os.path.isdir(here.parent)  # noqa: PTH112 - Path's own may raise.
+    return Trace(str(path), kind, steps, exists=False, missing=str(here) if in_a_folder else None)
 
 
 def inode_of(status: os.stat_result) -> Inode:

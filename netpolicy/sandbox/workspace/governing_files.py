@@ -5,6 +5,7 @@ Whatever cannot be learnt is recorded as a doubt, and never taken to mean that t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePath
@@ -13,19 +14,21 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from egressgate.netpolicy.admin_client import AdminClient, NotFound, NotListening
-from egressgate.netpolicy.docker.compose_files import FILES
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES
 from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.sandbox.workspace.files import read_or_empty
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.net.endpoints import Endpoint
+from egressgate.proxy.policy.load.loader import load_policy
 
 if TYPE_CHECKING:  # The process back end starts without Docker's client library.
     import docker
 
 _STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
-_STACK_STATE, _STACK_ADMIN = PurePath("/state"), "9128/tcp"
+_STACK_POLICY, _STACK_STATE, _STACK_ADMIN = PurePath("/policy"), PurePath("/state"), "9128/tcp"
 
 
 def learn_protection(client: docker.DockerClient | None, deployment: Deployment, agent: str) -> Protection:
@@ -131,6 +134,25 @@ def _add_stack(protection: Protection, container: Any, agent: str, answered: set
                 )
             elif _is_gone(Path(source.path)):
                 protection.doubts.append(_moved(source))
+    elif endpoint not in answered:
+        _add_stopped_policy(protection, container, binds)
+
+
+def _add_stopped_policy(protection: Protection, container: Any, binds: dict[PurePath, Path]) -> None:
+    """Add the policy that a stopped stack would load. If it reads more in that folder, nobody can say what."""
+    settings = dict(entry.partition("=")[::2] for entry in container.attrs["Config"].get("Env") or ())
+    policies = _on_host(settings.pop("EGRESSGATE_POLICY", ""), [*binds.items()])
+    files: list[Path] = []
+    for policy in policies:
+        with suppress(EgressError):
+            load_policy(policy, before_read=files.append)
+    protection.add(map(trace, files))
+    state = binds.get(_STACK_STATE)
+    more = [*settings.values(), os.fsdecode(read_or_empty(StateDir(state.resolve()).secrets)) if state else ""]
+    if not policies or any(str(_STACK_POLICY) in text for text in more):
+        for folder in (trace(source) for place, source in binds.items() if place != _STACK_STATE):
+            if folder.exists:
+                protection.unprotectable[folder.steps[-1].inode] = f"the files of {container.name}, which is stopped"
 
 
 def _binds(container: Any) -> dict[PurePath, Path]:
@@ -177,8 +199,10 @@ def _this_folder(deployment: Deployment) -> Iterator[Trace]:
     if trace(deployment.settings.policy).exists:
         with suppress(EgressError):
             deployment.settings.load_policy(files.append)
+        files.append(Path(COMPOSE_FILE))
     yield from map(trace, files)
-    if trace(deployment.state.admin_token).exists:
-        yield from trace_state(deployment.state.path)
+    state = deployment.state
+    if files or trace(state.admin_token).exists:
+        yield from trace_state(state.path)
     if token_file := deployment.settings.admin_token_file:
         yield trace(token_file, FileKind.SECRET)

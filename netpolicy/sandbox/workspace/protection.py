@@ -1,20 +1,12 @@
 """The files that a sandbox must not change or read. They are known by inode, so another name does not evade this."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from egressgate.proxy.common.governing import FileKind, Inode, Trace, inode_of
-
-
-class Conflict(NamedTuple):
-    """Whoever can write `place` can change `governing`."""
-
-    place: Path
-    governing: str
 
 
 @dataclass
@@ -23,9 +15,15 @@ class Protection:
 
     passed: dict[Inode, str] = field(default_factory=dict)
     """Governing files, and the folders and links that lead to them."""
+    entries: dict[Inode, dict[str, str]] = field(default_factory=dict)
+    """The names that are looked up in each folder on the way. They hold for a file that is missing, or is replaced."""
+    unprotectable: dict[Inode, str] = field(default_factory=dict)
+    """The folders that hold governing files whose names are not known."""
     sealed: dict[Inode, str] = field(default_factory=dict)
     """The folders in which any file may be a governing file."""
     states: set[Inode] = field(default_factory=set)
+    state_paths: set[str] = field(default_factory=set)
+    """The paths of the state folders, as their traces give them. A folder need not exist yet."""
     secrets: set[Inode] = field(default_factory=set)
     doubts: list[str] = field(default_factory=list)
     """The reasons why these sets may be incomplete."""
@@ -35,8 +33,19 @@ class Protection:
 
     def add(self, traces: Iterable[Trace]) -> None:
         for trace in traces:
-            for inode in (*(step.inode for step in trace.steps), *trace.former_folders):
+            inodes = {step.path: step.inode for step in trace.steps}
+            for inode in inodes.values():
                 self.passed.setdefault(inode, trace.path)
+            for path in filter(None, (*inodes, trace.missing)):
+                folder, name = os.path.split(path)
+                if name and folder in inodes:
+                    self.entries.setdefault(inodes[folder], {}).setdefault(name, trace.path)
+            moved = set(trace.former_folders) - set(inodes.values())
+            # An earlier release does not say which name is missing.
+            unnamed = [step.inode for step in trace.steps[-1:] if not trace.exists and not trace.missing]
+            self.unprotectable |= dict.fromkeys((*moved, *unnamed), trace.path)
+            if trace.kind is FileKind.STATE:
+                self.state_paths.add(trace.path)
             if trace.kind is not FileKind.FILE and _is_here(trace):
                 self.private_paths.add(Path(trace.steps[-1].path))
             if trace.exists and trace.kind is FileKind.SECRET:
@@ -48,29 +57,9 @@ class Protection:
     def seal(self, folder: Trace, governing: str) -> None:
         self.sealed[folder.steps[-1].inode] = governing
 
-    def conflicts(self, folder: Path) -> Iterator[Conflict]:
-        """Yield each place through which a writable mount of this resolved folder could change a governing file.
-
-        Hidden paths count too, since a sandbox could rename the folder above one and put its own in that place.
-        """
-        for above in folder.parents:
-            if governing := self.sealed.get(inode_of(above.stat())):
-                yield Conflict(folder, governing)
-        for path, inode in _tree(folder):
-            if governing := self.passed.get(inode):
-                yield Conflict(Path(path), governing)
-
 
 def _is_here(trace: Trace) -> bool:
     """Return whether the trace's file has the same path on this host. A proxy in a container has other names."""
     with suppress(OSError):
         return trace.exists and inode_of(os.lstat(trace.steps[-1].path)) == trace.steps[-1].inode
     return False
-
-
-def _tree(folder: Path) -> Iterator[tuple[str, Inode]]:
-    yield str(folder), inode_of(folder.stat())
-    for parent, folders, files in os.walk(folder):
-        for name in (*folders, *files):
-            with suppress(OSError):
-                yield f"{parent}/{name}", inode_of(os.lstat(f"{parent}/{name}"))

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, SharedFolder, mounts_for
+from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, SharedFolder
+from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
 from tests.lab.origins import Handler
 from tests.lab.process import free_port, policy_text
-from tests.unit.sandbox.test_mounts import put
+from tests.unit.sandbox.test_mounts import ME, access, put
 
 LIMITS, UNKNOWN = "its own limits", "not known which files govern"
 
@@ -34,8 +36,8 @@ def flags(proxy):
     return {"admin": f"127.0.0.1:{proxy.admin_port}", "admin_token_file": str(proxy.state / "admin-token")}
 
 
-def verdict(folder, *hidden, writable=True, containers=(), **given):
-    """Return the refusal, or else what is mounted where."""
+def verdict(folder, *hidden, of=("anything",), writable=True, containers=(), **given):
+    """Return the refusal, or else what a sandbox may do with each of the paths `of`."""
 
     def listed(filters=None, **_):
         return [each for each in containers if each.labels or not filters]
@@ -44,12 +46,10 @@ def verdict(folder, *hidden, writable=True, containers=(), **given):
     client = SimpleNamespace(containers=SimpleNamespace(list=listed))
     protection = learn_protection(client, Deployment.find("none", **given), "agent")
     try:
-        mounts = mounts_for(
-            SharedFolder(folder, WORKSPACE, writable, hidden), User(os.getuid(), os.getgid()), protection
-        )
+        with shared([SharedFolder(folder, WORKSPACE, writable, hidden)], ME, protection, pytest.fail) as sharing:
+            return " ".join(access(sharing.mounts, path) for path in of)
     except SetupError as error:
         return str(error)
-    return " ".join(mount.target for mount in mounts)
 
 
 def test_every_file_that_the_proxy_reads_is_protected_from_any_folder(prepare, tmp_path):
@@ -67,17 +67,20 @@ def test_every_file_that_the_proxy_reads_is_protected_from_any_folder(prepare, t
     proxy.state = proxy.settings["state_dir"] = at["state"]
     given = flags(proxy.start())
 
-    for name, path in at.items():
-        assert f"could change {path}" in verdict(path.parent, **given), name
-        assert LIMITS in verdict(path.parent, "file", **given), name
-    assert LIMITS in verdict(tmp_path, *names, **given)
+    for name in ("policy", "include", "script", "hosts", "log", "ca"):
+        assert verdict(tmp_path / name, of=["file", "other"], **given) == "frozen free", name
+    assert verdict(tmp_path / "state", of=["file"], **given) == "hidden"
+    everything = ["policy", "policy/file", "key", "key/file", "state", "state/file"]
+    said = verdict(tmp_path, "secrets/file", "key/file", of=everything, **given)
+    assert said == "frozen frozen frozen hidden pinned hidden"
     assert "state folder" in verdict(at["state"] / "below", **given)
-    assert verdict(tmp_path / "policy/below", **given) == verdict(tmp_path / "other", **given) == WORKSPACE
+    assert verdict(tmp_path / "policy/below", **given) == verdict(tmp_path / "other", **given) == "free"
 
     for name in ("secrets", "key"):
         assert "file (a secret of the proxy's)" in verdict(tmp_path / name, writable=False, **given)
-        assert verdict(tmp_path / name, "file", writable=False, **given) == "/workspace /workspace/file"
-    assert verdict(tmp_path / "policy", writable=False, **given) == WORKSPACE
+        assert "file (a secret of the proxy's)" in verdict(tmp_path / name, **given)
+        assert verdict(tmp_path / name, "file", of=["file"], writable=False, **given) == "hidden"
+    assert verdict(tmp_path / "policy", of=["file"], writable=False, **given) == "frozen"
 
 
 def test_links_do_not_get_round_it(prepare, tmp_path):
@@ -93,14 +96,18 @@ def test_links_do_not_get_round_it(prepare, tmp_path):
         (tmp_path / link).parent.mkdir(exist_ok=True)
         (tmp_path / link).symlink_to(target)
     given = flags(proxy.start())
-    for name in ("first", "second", "third", "real", "alias", "alias/conf", "settings"):
-        assert LIMITS in verdict(tmp_path / name, **given), name
+    for name in ("first", "second", "third"):
+        said = verdict(tmp_path / name, **given)
+        assert (LIMITS in said, f"the symbolic link {tmp_path / name}/" in said) == (True, True), said
+    for name, path in {"real": "conf/egress.yaml", "alias": "conf/egress.yaml", "alias/conf": "egress.yaml"}.items():
+        assert verdict(tmp_path / name, of=[path], **given) == "frozen"
+    assert "proxy.env (a secret" in verdict(tmp_path / "settings", **given)
 
     (deep := tmp_path / "work/deep").mkdir(parents=True)
     (deep / "symbolic").symlink_to(policy)
-    assert verdict(deep.parent, **given) == WORKSPACE
+    assert verdict(deep.parent, **given) == "free"
     (deep / "hard").hardlink_to(policy)
-    assert f"by way of {deep / 'hard'}" in verdict(deep.parent, **given)
+    assert verdict(deep.parent, of=["deep", "deep/hard"], **given) == "pinned frozen"
     (deep / "notes.txt").hardlink_to(proxy.state / "ca.key")
     assert "notes.txt (a secret" in verdict(deep.parent, writable=False, **given)
 
@@ -109,9 +116,10 @@ def test_the_place_of_an_include_that_is_still_missing_is_protected(start, tmp_p
     proxy = start()
     (tmp_path / "teams").mkdir()
     proxy.reload(policy_text(include=[str(tmp_path / "teams/new/ml.yaml")]))
-    assert LIMITS in verdict(tmp_path / "teams", **flags(proxy))
-    assert LIMITS in verdict(tmp_path / "teams/new", **flags(proxy))
-    assert verdict(tmp_path / "teams/other", **flags(proxy)) == WORKSPACE
+    assert verdict(tmp_path / "teams", of=["new/ml.yaml", "other"], **flags(proxy)) == "frozen free"
+    assert list((tmp_path / "teams").iterdir()) == []
+    assert verdict(tmp_path / "teams/new", of=["ml.yaml", "other"], **flags(proxy)) == "frozen free"
+    assert verdict(tmp_path / "teams/other", **flags(proxy)) == "free"
 
 
 def test_a_renamed_folder_is_followed_and_its_old_place_kept(start, tmp_path):
@@ -119,28 +127,31 @@ def test_a_renamed_folder_is_followed_and_its_old_place_kept(start, tmp_path):
     given = flags(start(policy=policy))
     (tmp_path / "new").mkdir()
     policy.parent.rename(tmp_path / "new/renamed")
-    for name in ("new/renamed", "new", "old", "old/app"):
+    for name in ("new/renamed", "new"):
         assert LIMITS in verdict(tmp_path / name, **given), name
-    assert verdict(tmp_path / "other", **given) == WORKSPACE
+    assert verdict(tmp_path / "old", of=["app"], **given) == "frozen"
+    assert verdict(tmp_path / "old/app", of=["egress.yaml"], **given) == "frozen"
+    assert verdict(tmp_path / "other", **given) == "free"
 
 
-def test_a_state_folder_is_hidden_and_never_inside_a_writable_mount(start, tmp_path):
+def test_a_state_folder_is_hidden_and_an_unknown_proxys_folder_is_never_writable(start, tmp_path):
     put(token := tmp_path / "keys/token", os.urandom(16).hex())
     apart, unknown = start(admin_token_file=token), start()
     given = flags(apart) | {"admin_token_file": str(token)}
     assert not (apart.state / "admin-token").exists()
     for proxy in (apart, unknown):
-        assert verdict(proxy.folder, writable=False, **given) == "/workspace /workspace/state"
-        assert LIMITS in verdict(proxy.folder, **given)
+        assert verdict(proxy.folder, of=["state"], writable=False, **given) == "hidden"
         assert "state folder" in verdict(proxy.state, writable=False, **given)
+    assert verdict(apart.folder, of=["state", "egress.yaml"], **given) == "hidden frozen"
+    assert LIMITS in verdict(unknown.folder, **given)
 
 
 def test_a_token_that_may_only_issue_learns_enough(start, tmp_path):
     proxy = start()
     put(token := tmp_path / "keys/token", proxy.call("admins", name="ci", scopes=["issue:ag*"]).json()["token"])
     given = flags(proxy) | {"admin_token_file": str(token)}
-    assert LIMITS in verdict(proxy.folder, **given)
-    assert verdict(tmp_path / "other", **given) == WORKSPACE
+    assert verdict(proxy.folder, of=["egress.yaml"], **given) == "frozen"
+    assert verdict(tmp_path / "other", **given) == "free"
 
 
 def answering(web, status, body):
@@ -166,21 +177,23 @@ def test_what_cannot_be_learnt_refuses_a_writable_mount_with_the_reason(start, w
     ):
         said = verdict(tmp_path / "work", **given | change)
         assert (UNKNOWN in said, reason in said) == (True, True), said
-        assert verdict(tmp_path / "work", writable=False, **given | change) == WORKSPACE
+        assert verdict(tmp_path / "work", writable=False, **given | change) == "frozen"
 
 
 def test_with_no_proxy_running_only_this_folders_files_are_protected(namespace, tmp_path):
-    assert verdict(Path.cwd()) == WORKSPACE
+    assert verdict(Path.cwd()) == "free"
     put(Path("egress.yaml"), policy_text(include=["teams/ml.yaml"]))
-    assert (LIMITS in verdict(Path.cwd()), LIMITS in verdict(Path("teams"))) == (True, True)
-    assert verdict(Path("out")) == WORKSPACE
+    own = ["egress.yaml", "teams/ml.yaml", "egressgate.compose.yaml", ".egressgate/secrets.yaml"]
+    assert verdict(Path.cwd(), of=own) == "frozen frozen frozen hidden"
+    assert verdict(Path("teams"), of=["ml.yaml"]) == "frozen"
+    assert verdict(Path("out")) == "free"
     with socket.create_server(("127.0.0.1", 9128)):
         assert UNKNOWN in verdict(Path("out"))
 
 
-def container(binds, *, labels=None, running=True, port=None):
+def container(binds, *, labels=None, running=True, port=None, settings=()):
     mounts = [{"Type": "bind", "Source": str(source), "Destination": str(place)} for place, source in binds.items()]
-    attrs = {"Mounts": mounts, "Config": {"Hostname": "abc"}, "State": {"Running": running}}
+    attrs = {"Mounts": mounts, "Config": {"Hostname": "abc", "Env": settings}, "State": {"Running": running}}
     ports = {"9128/tcp": port and [{"HostIp": "127.0.0.1", "HostPort": port}]}
     return SimpleNamespace(name="proxy-1", attrs=attrs, labels=labels, ports=ports)
 
@@ -198,10 +211,11 @@ def test_a_proxy_in_a_virtual_machine_is_followed_through_its_mounts(web, tmp_pa
     assert "neither this machine nor one of its containers" in verdict(host / "out", **given)
 
     given["containers"] = [container({guest: f"/host_mnt{host}"})]
-    for folder in (host / "teams", host, host.parent):
-        assert LIMITS in verdict(folder, **given)
+    assert verdict(host / "teams", of=["ml.yaml"], **given) == "frozen"
+    said = verdict(host.parent, "app/keys", of=["app", "app/teams/ml.yaml", "app/state"], **given)
+    assert said == "pinned frozen hidden"
     assert "a secret" in verdict(host / "keys", writable=False, **given)
-    assert verdict(host / "out", **given) == verdict(guest / "teams", **given) == WORKSPACE
+    assert verdict(host / "out", **given) == verdict(guest / "teams", **given) == "free"
     host.rename(tmp_path / "renamed")
     assert "has since been moved" in verdict(tmp_path / "renamed/teams", **given)
 
@@ -213,11 +227,43 @@ def test_a_stack_that_cannot_be_asked_is_protected_by_its_mounts(namespace, tmp_
     labels = {"com.docker.compose.project.working_dir": str(tmp_path / "project")}
     stopped, silent = container(binds, labels=labels, running=False), container(binds, labels=labels, port="9999")
     for stack in (stopped, silent):
-        for name in ("app", "data", "project"):
-            assert LIMITS in verdict(tmp_path / name, containers=[stack])
-        assert verdict(tmp_path / "other", containers=[stack]) == WORKSPACE
-    assert verdict(tmp_path / "app/out", containers=[stopped]) == WORKSPACE
+        assert LIMITS in verdict(tmp_path / "app", containers=[stack])
+        assert verdict(tmp_path / "data", of=["state"], containers=[stack]) == "hidden"
+        files = ["egressgate.compose.yaml", ".env"]
+        assert verdict(tmp_path / "project", of=files, containers=[stack]) == "frozen frozen"
+        assert verdict(tmp_path / "other", containers=[stack]) == "free"
+    assert verdict(tmp_path / "app/out", containers=[stopped]) == "free"
     assert "proxy-1, which does not say" in verdict(tmp_path / "app/out", containers=[silent])
+
+
+def test_a_stopped_stacks_policy_is_protected_if_it_reads_nothing_else_there(namespace, tmp_path):
+    put(tmp_path / "app/main.yaml", policy_text(include=["ml.yaml"]))
+    put(tmp_path / "state/proxy.env")
+    binds, settings = (
+        {"/policy": tmp_path / "app", "/state": tmp_path / "state"},
+        ["EGRESSGATE_POLICY=/policy/main.yaml"],
+    )
+
+    def said(*more):
+        stack = container(binds, labels={"a": "b"}, running=False, settings=[*settings, *more])
+        return verdict(tmp_path / "app", of=["main.yaml", "ml.yaml", "other"], containers=[stack])
+
+    assert said() == "frozen frozen free"
+    assert LIMITS in said("EGRESSGATE_HOSTS_FILE=/policy/hosts")
+    put(tmp_path / "state/secrets.yaml", "secrets: {a: {command: [sh, /policy/key.sh]}}")
+    assert LIMITS in said()
+
+
+def test_a_proxy_on_this_machine_is_understood_without_dockers_library(start):
+    proxy = start()
+    code = f"""
+import sys
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.sandbox.workspace import governing_files, sharing
+protection = governing_files.learn_protection(None, Deployment.find("none", **{flags(proxy)}), "agent")
+print("docker" in sys.modules, protection.doubts, min(protection.private_paths))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"False [] {proxy.state}\n"
 
 
 def test_a_trace_ends_where_the_kernel_does(tmp_path):
@@ -230,5 +276,6 @@ def test_a_trace_ends_where_the_kernel_does(tmp_path):
         found = trace(path := tmp_path.joinpath(*names, last))
         assert found.exists == path.exists()
         assert not found.exists or found.steps[-1].inode == inode_of(path.stat())
+        assert not found.missing or (Path(found.missing).parent.is_dir() and not os.path.lexists(found.missing))
 
     check()
