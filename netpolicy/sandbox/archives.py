@@ -52,7 +52,10 @@ def unpack(
     source = _Metered(stream)
     try:
         with tarfile.open(fileobj=source, mode="r|", bufsize=2**16) as archive, ExitStack() as stack:  # type: ignore[call-overload]
-            if (root := archive.next()) is None or not (root.isdir() or root.isfile()):
+            if (root := archive.next()) is None:  # tar sends an empty archive for a path that it cannot read.
+                source.drain()
+                confirm()
+            if root is None or not (root.isdir() or root.isfile()):
                 raise SetupError(f"{escape_controls(path)} is not a file or a folder. A link is never followed.")
             if root.isfile() and target.is_dir() and not target.is_symlink():
                 target /= PurePosixPath(path).name

@@ -1,11 +1,23 @@
 """Chromium in a sandbox, with no settings of its own."""
 
-from egressgate import Sandbox
-from tests.lab.needs import need_programs
-from tests.lab.origins import server_context
-from tests.lab.process import rule
+import re
+import shutil
+import subprocess
+from pathlib import Path
 
-CHROMIUM = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
+import pytest
+
+from egressgate import Sandbox
+from egressgate.netpolicy.docker.deployment import Deployment
+from tests.lab.image import BASE
+from tests.lab.needs import need_programs, unavailable
+from tests.lab.origins import server_context
+from tests.lab.process import policy_text, rule
+from tests.lab.stack import ORIGIN
+from tests.lab.waiting import eventually
+
+FLAGS = ["--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
+DEBIANS = Path("/usr/lib/chromium")
 
 
 def test_it_opens_an_inspected_host_as_its_agent(start, web, tmp_path):
@@ -14,7 +26,7 @@ def test_it_opens_an_inspected_host_as_its_agent(start, web, tmp_path):
     (site / "page.html").write_text("<p>loaded</p>")
     origin = web(site, tls=server_context("site.test"))
     proxy = start([rule("site.test", origin.port, inspect=True, agents=["browser"])])
-    command = [*CHROMIUM, f"https://site.test:{origin.port}/page.html"]
+    command = ["chromium", *FLAGS, f"https://site.test:{origin.port}/page.html"]
 
     with Sandbox(backend="process", agent="browser", policy=proxy.policy, state_dir=proxy.state).start() as box:
         untrusting = box.exec(command, env={"HOME": "/var/tmp"})
@@ -25,3 +37,35 @@ def test_it_opens_an_inspected_host_as_its_agent(start, web, tmp_path):
         result = box.exec(command)
         assert "<p>loaded</p>" in result.stdout, result.stderr
     assert {record["agent"] for record in proxy.records(host="site.test", method="GET")} == {"browser"}
+
+
+def portable_chromium(folder):
+    """Copy this machine's Chromium and its libraries, since the tests' image has neither."""
+    if not DEBIANS.is_dir():
+        unavailable(f"there is no {DEBIANS}")
+    subprocess.run(["cp", "--archive", "--reflink=auto", DEBIANS, folder], check=True)
+    loaded_later = [
+        path for name in ("softokn3", "freeblpriv3", "nssckbi") for path in Path("/usr/lib").glob(f"*/lib{name}.so")
+    ]
+    linked = subprocess.check_output(["ldd", DEBIANS / "chromium", *loaded_later], text=True)
+    for library in {*loaded_later, *map(Path, re.findall(r"=> (/\S+)", linked))}:
+        shutil.copy(library, folder)
+
+
+@pytest.mark.xdist_group("docker")
+@pytest.mark.timeout(400)
+def test_it_does_so_on_docker_too(stack, cleanup):
+    """The stack's origin has no TLS, so the page is the proxy's own refusal of a request inside the tunnel."""
+    portable_chromium(folder := stack.engine.folder / "chromium")
+    cleanup.callback(shutil.rmtree, folder)
+
+    def enforce(*rules):
+        (stack.folder / "egress.yaml").write_text(policy_text(rules))
+        eventually(lambda: Deployment.find().admin.get("policy")["allows"] == len(rules), 30)
+
+    cleanup.callback(enforce, ORIGIN)
+    enforce(ORIGIN, {"host": "site.test", "requests": ["POST /"], "agents": ["browser"]})
+    sandbox = Sandbox(BASE, agent="browser", mounts=f"{folder}:/chromium", env={"LD_LIBRARY_PATH": "/chromium"})
+    result = sandbox.run(["/chromium/chromium", *FLAGS, "https://site.test/"])
+    assert "request_not_allowed" in result.stdout, result.stderr
+    assert {record["agent"] for record in stack.records(host="site.test", method="GET")} == {"browser"}

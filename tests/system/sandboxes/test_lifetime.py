@@ -1,0 +1,138 @@
+"""However a sandbox ends, nothing of it is left, and neither is its token."""
+
+import json
+import secrets
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from egressgate import EgressError
+from egressgate.netpolicy.docker.deployment import Deployment
+from tests.lab.unprivileged import as_user
+from tests.lab.waiting import eventually
+
+OWNER = """
+import os, sys, egressgate
+docker = {"image": os.environ["EGRESSGATE_IMAGE"]} if "DOCKER_HOST" in os.environ else {"backend": "process"}
+proxy = {"policy": os.environ["EGRESSGATE_POLICY"], "state_dir": os.environ["EGRESSGATE_STATE_DIR"]}
+box = egressgate.Sandbox(agent=os.environ["AGENT"], **docker, **proxy).start()
+box.exec(["sh", "-c", "sleep $0 >/dev/null 2>&1 &", os.environ["MARK"]])
+print("started", flush=True)
+sys.stdin.read()
+"""
+
+
+class Traces:
+    """What one sandbox has on the host: a process that sleeps for a telling time, a token, and files in the home."""
+
+    def __init__(self, place):
+        self.place, self.mark = place, str(10**6 + secrets.randbelow(10**6))
+        self.agent = f"agent-{self.mark}"
+        self.background = ["sh", "-c", f"sleep {self.mark} >/dev/null 2>&1 &"]
+
+    def __call__(self):
+        found = {"file"} if list(self.place.home.glob(".egressgate-*")) else set()
+        for command in Path("/proc").glob("[0-9]*/cmdline"):
+            with suppress(OSError):
+                found |= {"process"} if command.read_text(errors="replace") == f"sleep\0{self.mark}\0" else set()
+        tokens = Deployment.find(state_dir=str(self.place.state)).admin.get("tokens")["tokens"]
+        return found | {"token" for token in tokens if token["agent"] == self.agent and not token["revoked"]}
+
+    def appear(self):
+        eventually(lambda: self() >= {"process", "token"})
+
+    def vanish(self):
+        eventually(lambda: not self(), 60)
+
+
+@pytest.fixture
+def traces(place):
+    return Traces(place)
+
+
+def test_stopping_ends_a_command_that_runs(place, traces):
+    with place.sandbox(agent=traces.agent).start() as box:
+        command = box.spawn(["sleep", traces.mark])
+        traces.appear()
+    assert (traces(), command.wait().exit_code, box.running) == (set(), 137, False)
+    box.stop()
+
+
+def test_it_ends_at_its_timeout(place, traces):
+    box = place.sandbox(agent=traces.agent, timeout=2).start()
+    assert box.exec(["sleep", traces.mark], timeout=900).timed_out
+    traces.vanish()
+    with pytest.raises(EgressError, match="has reached its timeout"):
+        box.exec(["id"])
+
+
+@pytest.mark.parametrize("end", ["kill", "communicate"], ids=["SIGKILL", "it forgets to stop"])
+def test_it_ends_with_its_owner(place, traces, end):
+    environment = place.environment | {"AGENT": traces.agent, "MARK": traces.mark}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(as_user(sys.executable, "-c", OWNER), env=environment, **pipes) as owner:
+        assert owner.stdout.readline() == b"started\n"
+        traces.appear()
+        getattr(owner, end)()
+    traces.vanish()
+
+
+def test_one_from_the_shell_ends_at_its_timeout(place, traces):
+    name = place.ok("sandbox", "start", "--agent", traces.agent, "--timeout", "1s").strip()
+    traces.vanish()
+    result = place.egressgate("sandbox", "exec", name, "id")
+    assert (result.returncode, "no sandbox named" in result.stderr) == (125, True)
+
+
+def test_the_shells_commands(place, traces, cleanup):
+    place.run("sh", "-c", "mkdir project; echo text >project/file")
+    assert place.ok("sandbox", "start", "--name", "dev", "--agent", traces.agent, "-e", "A=1") == "dev\n"
+    cleanup.callback(place.egressgate, "sandbox", "stop", "dev")
+    again = place.egressgate("sandbox", "start", "--name", "dev")
+    assert (again.returncode, "already a sandbox named dev" in again.stderr) == (2, True)
+    assert [path.stat().st_mode & 0o777 for path in place.home.glob(".egressgate-sandbox-*")] == [0o600]
+    (listed,) = json.loads(place.ok("sandbox", "list", "--json"))["sandboxes"]
+    assert (listed["name"], listed["agent"], listed["backend"]) == ("dev", traces.agent, place.backend)
+
+    place.ok("sandbox", "cp", "project", "dev:")
+    script = f"cat - file; echo $A$B >made; curl -s https://cdn.test; {traces.background[2]} exit 2"
+    flags = ["-e", "B=2", "--cwd", "project"]
+    result = place.egressgate("sandbox", "exec", *flags, "dev", "--", "sh", "-c", script, input="piped ")
+    assert (result.returncode, result.stdout) == (2, "piped text\n")
+    assert result.stderr.startswith("egressgate: refused cdn.test:443 (default_deny)\n")
+    place.ok("sandbox", "cp", "dev:project/made", ".")
+    assert Path("made").read_text() == "12\n"
+    assert place.egressgate("sandbox", "exec", "--timeout", "200ms", "dev", "sleep", "900").returncode == 124
+
+    traces.appear()
+    place.ok("sandbox", "stop", "dev")
+    assert (traces(), place.ok("sandbox", "list")) == (set(), "There are no sandboxes.\n")
+
+
+@pytest.mark.parametrize(
+    ("number", "script", "status", "said"),
+    [
+        (signal.SIGTERM, "trap 'sleep 0.3; echo tidied; exit 3' TERM", 3, b"tidied\n"),
+        (signal.SIGINT, "trap '' INT", 130, b""),
+    ],
+    ids=["it tidies up", "it ignores the signal"],
+)
+def test_run_passes_a_signal_on_and_gives_a_short_grace(place, traces, number, script, status, said):
+    command = place.command("run", "--agent", traces.agent, "--", "sh", "-c", f"{script}; sleep {traces.mark}")
+    with subprocess.Popen(command, env=place.environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as run:
+        traces.appear()
+        run.send_signal(number)
+        assert (run.stdout.read(), run.wait()) == (said, status)
+    assert traces() == set()
+
+
+def test_a_refusal_can_fail_the_run_and_be_written_to_a_file(place):
+    flags = ["run", "--fail-on-refusal", "--refusals", "refused.json", "--", "sh", "-c"]
+    assert place.egressgate(*flags, f"curl -s {place.origin}").returncode == 0
+    assert json.loads(Path("refused.json").read_text()) == []
+    assert place.egressgate(*flags, "curl -s https://cdn.test; exit 0").returncode == 1
+    assert [(each["host"], each["count"]) for each in json.loads(Path("refused.json").read_text())] == [("cdn.test", 1)]
