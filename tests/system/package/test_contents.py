@@ -86,7 +86,8 @@ def test_every_import_is_a_declared_dependency(from_wheel):
                 imported.add(node.module.partition(".")[0])
     declared = set(map(canonical, metadata_of(from_wheel).get_all("Requires-Dist")))
     providers = {**packages_distributions(), "iptc": ["python-iptables"]}  # The extra may not be installed.
-    libraries = imported - sys.stdlib_module_names - {"egressgate"}
+    # deepagents_code is the program that loads a plug-in of ours, and is imported only when it does.
+    libraries = imported - sys.stdlib_module_names - {"egressgate", "deepagents_code"}
     assert "mitmproxy" in libraries
     assert {name for name in libraries if declared.isdisjoint(map(canonical, providers.get(name, ())))} == set()
 

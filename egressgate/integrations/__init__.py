@@ -1,0 +1,1 @@
+"""egressgate's sandboxes inside other tools. Nothing else imports these modules, and their libraries are optional."""

@@ -1,0 +1,128 @@
+"""The step of `action.yml` that runs a script contained, and reports its refusals in the job summary.
+
+The inputs come as variables, so none is ever part of a script that runs outside the sandbox.
+"""
+
+import html
+import os
+import secrets
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from egressgate import EgressError, Refusal
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import escape_controls
+
+# The workspace is the working folder, and without -I a module there would be imported outside the sandbox.
+_EGRESSGATE = [sys.executable, "-I", "-m", "egressgate"]
+# As with GitHub's own steps, the script runs under bash if there is one, and stops at its first failure.
+_SHELL = ["sh", "-c", 'command -v bash >/dev/null && exec bash -eo pipefail -c "$1"; exec sh -ec "$1"', "sh"]
+_OWN_FAILURE = 125
+# GitHub drops a summary of over 1 MiB. Escaping makes a character at most six bytes long.
+_MOST_ROWS, _LONGEST_CELL = 100, 400
+
+
+def main() -> int:
+    inputs = {name[6:].lower(): value for name, value in os.environ.items() if name.startswith("INPUT_")}
+    report = Path(tempfile.mkdtemp(prefix="egressgate-", dir=os.environ["RUNNER_TEMP"])) / "refusals.json"
+    with _workflow_commands_stopped():
+        try:
+            status = _run(inputs, report)
+        except EgressError as error:
+            print(escape_controls(str(error)))
+            status = _OWN_FAILURE
+    if not (report.exists() and report.stat().st_size):
+        _append("GITHUB_STEP_SUMMARY", "### egressgate\n\nWhat was refused is not known. See the step's log.\n")
+        return status or _OWN_FAILURE
+    refused = msgspec.json.decode(report.read_bytes(), type=list[Refusal])
+    _append("GITHUB_STEP_SUMMARY", summary(refused))
+    _append("GITHUB_OUTPUT", f"refused={len(refused)}\nrefusals-file={report}\n")
+    if refused:
+        print(f"::warning title=egressgate::The policy refused {len(refused)} of this step's destinations.")
+    return status
+
+
+def summary(refused: Sequence[Refusal]) -> str:
+    """Return the job summary. Its table is one block of HTML, in which Markdown means nothing."""
+    if not refused:
+        return "### egressgate\n\nNothing was refused.\n"
+    rows = ["<tr><th>Refused</th><th>Reason</th><th>Times</th><th>Entry for <code>allow</code>, or why</th></tr>"]
+    for refusal in refused[:_MOST_ROWS]:
+        cells = (refusal.target, refusal.reason, str(refusal.count), refusal.suggestion or refusal.detail)
+        rows.append(f"<tr>{''.join(map(_cell, cells))}</tr>")
+    unlisted = len(refused[_MOST_ROWS:])
+    rest = f"\nThe step's `refusals-file` has {unlisted} more.\n" if unlisted else ""
+    return "\n".join(["### egressgate\n", "<table>", *rows, "</table>", rest])
+
+
+def _cell(text: str) -> str:
+    """A sandbox may have chosen the text. Within `code`, GitHub makes no links of addresses or names."""
+    text = escape_controls(text)
+    shown = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…"
+    return f"<td><code>{html.escape(shown)}</code></td>"
+
+
+def _run(inputs: Mapping[str, str], report: Path) -> int:
+    if not inputs["run"].strip():  # GitHub does not enforce `required`.
+        raise SetupError("The input `run` is empty. Give it the script to run.")
+    policy = f"--policy={inputs['policy']}"
+    command = ["run", policy, f"--refusals={report}", *_flags(inputs), "--", *_SHELL, inputs["run"]]
+    if inputs["backend"] == "docker" and _egressgate("up", policy):
+        return _OWN_FAILURE
+    return _egressgate(*command)
+
+
+def _flags(inputs: Mapping[str, str]) -> list[str]:
+    flags = [f"--{name}={inputs[name]}" for name in ("backend", "image", "workspace", "timeout") if inputs[name]]
+    flags += [f"--env={_assignment(line.strip())}" for line in inputs["env"].splitlines() if line.strip()]
+    match inputs["fail_on_refusal"].lower():
+        case "true":
+            flags.append("--fail-on-refusal")
+        case "false":
+            pass
+        case other:
+            raise SetupError(f"The input `fail-on-refusal` is true or false, not {other!r}.")
+    try:
+        return flags + shlex.split(inputs["flags"])
+    except ValueError as error:
+        raise SetupError(f"The input `flags` is quoted as in a shell: {error}.") from None
+
+
+def _assignment(line: str) -> str:
+    if "=" in line:
+        return line
+    if line not in os.environ:
+        raise SetupError(f"The input `env` names {line}, which is not set. Set it, or write {line}=VALUE.")
+    return f"{line}={os.environ[line]}"
+
+
+def _egressgate(*words: str) -> int:
+    """Run with one stream. The runner reads its two separately, so the other could outlast the stop on commands."""
+    return subprocess.run([*_EGRESSGATE, *words], stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT).returncode
+
+
+@contextmanager
+def _workflow_commands_stopped() -> Iterator[None]:
+    """Make the runner ignore lines such as `::add-mask::`, until it sees a token that no sandbox knows."""
+    token = secrets.token_hex(16)
+    print(f"::stop-commands::{token}", flush=True)
+    try:
+        yield
+    finally:
+        print(f"\n::{token}::", flush=True)
+
+
+def _append(variable: str, text: str) -> None:
+    with Path(os.environ[variable]).open("a", encoding="utf-8") as file:
+        file.write(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
