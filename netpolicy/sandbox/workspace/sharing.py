@@ -52,7 +52,7 @@ def shared(
 
 def _share(layout: Layout, user: User, stop: Callable[[str], None], stack: ExitStack) -> Sharing:
     restrictions = layout.restrictions
-    sharing = Sharing([], _authorship(layout), layout.warnings)
+    sharing = Sharing([], _authorship(layout) | _housekeeping(layout), layout.warnings)
     frozen = restrictions.exposed(restrictions.frozen)
     if restrictions.writable:
         sign = f"/.egressgate-{secrets.token_hex(8)}"
@@ -132,4 +132,17 @@ def _authorship(layout: Layout) -> dict[str, str]:
         for role in ("AUTHOR", "COMMITTER")
         for part in ("name", "email")
         if f"user.{part}" in settings
+    }
+
+
+def _housekeeping(layout: Layout) -> dict[str, str]:
+    """Return the variables that keep `git gc` from the reflogs. It would fail on those of other, frozen worktrees."""
+    if not any(folder / "worktrees" in layout.restrictions.frozen for folder in layout.git_folders):
+        return {}
+    return {
+        "GIT_CONFIG_COUNT": "2",
+        "GIT_CONFIG_KEY_0": "gc.reflogExpire",
+        "GIT_CONFIG_VALUE_0": "never",
+        "GIT_CONFIG_KEY_1": "gc.reflogExpireUnreachable",
+        "GIT_CONFIG_VALUE_1": "never",
     }

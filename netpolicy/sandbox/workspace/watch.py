@@ -24,7 +24,7 @@ from egressgate.proxy.common.text import escape_controls
 _POLL = 0.1
 _HISTORY = 20_000
 _MAX_DIFF_LINES = 20
-_MAX_KEPT = 2**26
+_MAX_KEPT = 2**24
 _ARRIVED = int(Change.CREATE | Change.MOVED_TO)
 _DISPLACED = int(Change.MOVED_TO | Change.MOVED_FROM | Change.DELETE)
 
@@ -49,6 +49,29 @@ def watching(
         yield
 
 
+class _Original:
+    """A frozen file's content as the host last saved it.
+
+    It is kept in memory because the kernel takes the mount away a moment before a new file gets the name. In that
+    moment the sandbox can write the old file.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        status = os.fstat(descriptor)
+        self.mode, self._links = stat.S_IMODE(status.st_mode) & 0o777, status.st_nlink
+        self.content: bytes | None = None
+        """It is None if the file is too large to keep."""
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the file again, unless it has lost its name. That happens before its mount goes."""
+        size = os.fstat(self._descriptor).st_size
+        content = os.pread(self._descriptor, size, 0) if size <= _MAX_KEPT else None
+        if os.fstat(self._descriptor).st_nlink >= self._links:
+            self.content = content
+
+
 class _Watch:
     def __init__(self, paths: Collection[Path], frozen: Collection[Path], owner: User, stack: ExitStack) -> None:
         self._owner = owner
@@ -60,13 +83,12 @@ class _Watch:
         self._displaced: dict[str, None] = {}
         self._frozen = set(frozen)
         self._placeholders = set(filter(is_placeholder, frozen))
-        self._former: dict[Path, int] = {}
-        """A descriptor of each frozen file, by which it can be read after it has been replaced."""
+        self._originals: dict[str, _Original] = {}
         for path in self._frozen - self._placeholders:
             with suppress(OSError):
                 if stat.S_ISREG(path.lstat().st_mode):
-                    self._former[path] = files.open_entry(path)
-                    stack.callback(os.close, self._former[path])
+                    stack.callback(os.close, descriptor := files.open_entry(path))
+                    self._originals[str(path)] = _Original(descriptor)
 
     def run(self, ended: int, stop: Callable[[str], None]) -> list[str]:
         """Watch until `ended` can be read or a path is displaced. Return what the user should know."""
@@ -95,6 +117,8 @@ class _Watch:
         """Note which paths have been displaced, and return whether the kernel had anything to report."""
         events = list(self._inotify.read()) if self._inotify else []
         self._events += events
+        for saved in self._originals.keys() & {event.path for event in events if event.change & Change.CLOSE_WRITE}:
+            self._originals[saved].refresh()
         reported = [event.path for event in events if event.change & _DISPLACED and event.path in self._inodes]
         changed = [path for path, inode in self._inodes.items() if files.inode_at(Path(path)) != inode]
         self._displaced |= dict.fromkeys([*reported, *sorted(changed)])
@@ -108,18 +132,17 @@ class _Watch:
         try:
             if path in self._placeholders:
                 return f"The sandbox may have made {name}, so it was renamed to {_set_aside(path)}."
-            if path not in self._former:
+            original = self._originals.get(str(path))
+            if original is None or original.content is None:
                 return f"The sandbox could write {name} for a moment. Check what is in it."
-            status = os.fstat(self._former[path])
-            before = os.pread(self._former[path], min(status.st_size, _MAX_KEPT), 0)
             if self._inotify and not was_saved_once(str(path), self._events):
                 aside = _set_aside(path)
-                files.create(path, before, self._owner, stat.S_IMODE(status.st_mode) & 0o777)
+                files.create(path, original.content, self._owner, original.mode)
                 return (
                     f"The sandbox may have written the new {name}, so the version before it is back in place. "
                     f"The new one is {aside}: read it, and move it back if all of it is yours."
                 )
-            diff = _diff(before, files.read_or_empty(path))
+            diff = _diff(original.content, files.read_or_empty(path))
             return f"The sandbox could write {name} for a moment. Check that this change is all yours: {diff}"
         except OSError as error:
             return f"The sandbox could write {name} for a moment, and it could not be checked: {error.strerror}."
