@@ -61,16 +61,16 @@ class RunningCommand:
         self,
         process: Process,
         streams: Streams,
-        seconds: float,
+        deadline: float,
         afterwards: Callable[[], Aftermath],
     ) -> None:
-        """`afterwards` is called once the command has ended."""
+        """`deadline` is on the monotonic clock. `afterwards` is called once the command has ended."""
         self._process, self._afterwards = process, afterwards
         self._output = Output(process.is_running)
         self._stdout = Stream("standard output", streams.stdout, self._output)
         self._stderr = Stream("standard error", streams.stderr, self._output)
-        self._supervised = Supervised(process, seconds, self._stdout, self._stderr)
-        self.deadline = self._supervised.deadline
+        self._supervised = Supervised(process, deadline, self._stdout, self._stderr)
+        self.deadline = deadline
         self._output.loss.add_done_callback(lambda _: self.kill())
         self._supervised.feed(chunks_of(streams.stdin), terminal=streams.terminal is not None)
         self._waiting = threading.Lock()

@@ -42,6 +42,7 @@ class Handle:
         self._stopping = threading.RLock()
         self._in_use = True
         self.stopped = threading.Event()
+        self.deadline = time.monotonic() + self.seconds_left
 
     @property
     def seconds_left(self) -> float:
@@ -76,7 +77,7 @@ class Handle:
 
     def stop_when_time_is_up(self) -> None:
         def watch() -> None:
-            self.stopped.wait(self.seconds_left)
+            self.stopped.wait(self.deadline - time.monotonic())
             self.stop()
 
         threading.Thread(target=watch, daemon=True).start()

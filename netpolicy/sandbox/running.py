@@ -106,7 +106,7 @@ class RunningSandbox:
     ) -> RunningCommand:
         """Start a command as `exec` does, without waiting. `terminal` gives it one, with these rows and columns."""
         began, label, said = time.time(), secrets.token_hex(4), len(self.warnings)
-        seconds = min(self._handle.seconds_left, float("inf") if timeout is None else checked_time(timeout))
+        seconds = float("inf") if timeout is None else checked_time(timeout)
         variables = self._info.log.labelled(label) if self._info.log else {}
         variables |= self._info.variables | checked_variables(env or {})
         process = self._handle.spawn(Command(checked_words(command), self._path(cwd or "."), variables, terminal))
@@ -115,7 +115,8 @@ class RunningSandbox:
             refused, problems = self._handle.refusals_or_warning(began, label)
             return refused, [*self.warnings[said:], *problems]
 
-        return RunningCommand(process, Streams(stdin, stdout, stderr, terminal), seconds, afterwards)
+        deadline = min(self._handle.deadline, time.monotonic() + seconds)
+        return RunningCommand(process, Streams(stdin, stdout, stderr, terminal), deadline, afterwards)
 
     def read_file(self, path: StrPath, limit: int | str = MAX_READ) -> bytes:
         """Return a file's content. Raises the usual `OSError`, or `TooLarge`."""

@@ -121,7 +121,7 @@ def one_command(
 
     try:
         announce(handle.info.ports)
-        with RunningCommand(box.main or handle.spawn(command), streams, handle.seconds_left, afterwards) as running:
+        with RunningCommand(box.main or handle.spawn(command), streams, handle.deadline, afterwards) as running:
             yield running
     finally:
         handle.stop()

@@ -24,12 +24,12 @@ class Ending(Struct, frozen=True):
 
 
 class Supervised:
-    def __init__(self, process: Process, seconds: float, stdout: Sink, stderr: Sink) -> None:
+    def __init__(self, process: Process, deadline: float, stdout: Sink, stderr: Sink) -> None:
         self.process = process
-        self.deadline = time.monotonic() + seconds
+        self.deadline = deadline
         self._timed_out = False
         self._failure: Exception | None = None
-        self._timer = threading.Timer(seconds, self._time_out)
+        self._timer = threading.Timer(deadline - time.monotonic(), self._time_out)
         self._timer.daemon = True
         self._timer.start()
         self._reader = threading.Thread(target=self._copy_output, args=(stdout, stderr), daemon=True)

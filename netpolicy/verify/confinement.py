@@ -1,5 +1,6 @@
 """Checking the container's own restrictions. The limits are small, so that reaching them is quick and harmless."""
 
+import time
 from typing import Any
 
 import docker
@@ -76,7 +77,7 @@ def judge(report: dict[str, Any], limits: ResourceLimits = LIMITS) -> list[Row]:
 def _check_time(client: docker.DockerClient, options: dict[str, Any]) -> Row:
     command = ["python", "-I", "-S", "-c", f"import time; time.sleep({_SLEEP_SECONDS})"]
     with started(client, IMAGE, command, options) as container:
-        ending = Supervised(container, LIMITS.seconds, stdout=len, stderr=len).wait()
+        ending = Supervised(container, time.monotonic() + LIMITS.seconds, stdout=len, stderr=len).wait()
     left = client.containers.list(all=True, filters={"name": container.name})
     failure = (
         "the container is still there"

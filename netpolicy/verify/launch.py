@@ -2,6 +2,7 @@
 
 import json
 import queue
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import IPv4Address
@@ -88,7 +89,7 @@ def launched(
 
         def attempt(address: IPv4Address | None) -> None:
             container = stack.enter_context(started(client, IMAGE, command, options, address))
-            probe.running = Supervised(container, _LIFETIME, probe.on_stdout, probe.on_stderr)
+            probe.running = Supervised(container, time.monotonic() + _LIFETIME, probe.on_stdout, probe.on_stderr)
             stack.callback(probe.running.close)
 
         try:

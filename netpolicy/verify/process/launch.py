@@ -5,6 +5,7 @@ import os
 import secrets
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -51,7 +52,7 @@ class ProbedSandbox:
     def run(self, program: str, task: dict[str, Any]) -> Answer:
         stdout, stderr = bytearray(), bytearray()
         process = self.box.spawn(Command(self.words(program, task), HOME, {}))
-        running = Supervised(process, _PATIENCE, stdout.extend, stderr.extend)
+        running = Supervised(process, time.monotonic() + _PATIENCE, stdout.extend, stderr.extend)
         try:
             running.wait()
         finally:
