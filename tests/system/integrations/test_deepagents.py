@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import re
 import tomllib
 from importlib.metadata import entry_points
@@ -13,6 +14,7 @@ from langchain_core.messages import AIMessage
 from egressgate import EgressError, Refusal
 from egressgate.integrations.deepagents import EgressgateSandbox
 from egressgate.netpolicy.sandbox.refusals import RefusalLog
+from tests.lab.engine import USER
 from tests.lab.waiting import eventually
 from tests.system.integrations import manual
 from tests.system.integrations.conftest import ALLOWED, OUTSIDE, REFUSED
@@ -116,6 +118,7 @@ def test_one_bad_file_does_not_fail_the_others(sandbox):
 def dcode_settings(site, project):
     entry = tomllib.loads(manual.example("In dcode", "toml"))["sandboxes"]["providers"]["egressgate"]
     (project / "repository").mkdir()
+    os.chown(project / "repository", USER, USER)
     return entry | {"params": entry["params"] | site.settings | {"workspace": str(project / "repository")}}
 
 

@@ -48,7 +48,7 @@ def logs(site, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     (folder / "tools.py").write_text(TOOLS_TASK)
     (folder / "quiet.yaml").write_text(yaml.safe_dump(site.settings | {"show_refusals": False}))
-    task = manual.example("Inspect AI", "python").replace("https://cdn.example.org/", f"http://{REFUSED}/")
+    task = manual.example("Inspect AI", "python").replace("cdn.example.org", REFUSED)
     (folder / "fetch.py").write_text(task)
     settings = yaml.safe_load(manual.example("Inspect AI", "yaml")) | site.settings
     (folder / "egressgate.inspect.yaml").write_text(yaml.safe_dump(settings))
@@ -57,7 +57,7 @@ def logs(site, tmp_path_factory):
     session = ("bash_session", {"action": "type_submit", "input": f"curl -s http://{ALLOWED}/; echo; exit"})
     fetches = [
         ("bash", {"command": f"echo $TZ; ls; curl -s http://{ALLOWED}/; touch seen"}),
-        ("bash", {"command": 'curl -sf "$(cat url.txt)"'}),
+        ("bash", {"command": 'curl -sf "$(cat host.txt)"'}),
     ]
     result = subprocess.run(
         [sys.executable, Path(__file__).with_name("scripted_eval.py")],
@@ -87,7 +87,7 @@ def test_the_model_the_log_and_the_scorer_each_learn_of_a_refusal(logs, site):
     assert len(logs["fetch"].samples) == 3
     for sample in logs["fetch"].samples:
         allowed, refused = tool_results(sample)
-        assert allowed == "UTC\nurl.txt\nhello"
+        assert allowed == "UTC\nhost.txt\nhello"
         assert refused.strip() == note.replace("cdn.example.org:443", REFUSED)
         (event,) = logged_refusals(sample)
         assert [(each["port"], each["reason"], each["count"]) for each in event["refused"]] == [

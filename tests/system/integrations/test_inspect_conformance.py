@@ -9,7 +9,7 @@ from egressgate.integrations.inspect_ai import EgressgateConfig, EgressgateEnvir
 from tests.system.integrations import manual
 
 pytestmark = pytest.mark.anyio
-EXPECTED_FAILURES = manual.table("Expected failures")
+EXPECTED_FAILURES = manual.table("Expected failures with Inspect")
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,7 @@ async def test_the_server_fetches_what_is_allowed_and_reports_what_is_not(site, 
     entry = json.loads(text.replace("/path/to/mcp", str(project)))["mcpServers"]["fetch"]
     # Those packages were built for the tests' Python, which need not be the system's.
     entry["args"][1:1] = ["--mount", f"{sys.base_prefix}:/tools/python", "--env", "PATH=/tools/python/bin"]
+    entry["args"][1:1] = ["--env", "LD_LIBRARY_PATH=/tools/python/lib"]
 
     with (project / "stderr").open("w") as stderr:
         async with Client(stdio_client(StdioServerParameters(**entry, cwd="/"), stderr)) as client:

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -147,3 +148,17 @@ def shared_box(ground):
 def box(place, shared_box):
     """A running sandbox that a module's tests share."""
     return shared_box
+
+
+@pytest.fixture
+def user():
+    """A user with no root, no Docker and no proxy, in a folder that has a policy."""
+    need_programs("bwrap", "setpriv")
+    folder, home = users_folder(), users_folder()
+    (folder / "egress.yaml").write_text(policy_text())
+    environment = clean_environment(HOME=home, DOCKER_HOST=f"unix://{folder}/none.sock")
+    yield Place(
+        SimpleNamespace(environment=environment, home=home, policy="egress.yaml", state=folder / "state"), folder
+    )
+    shutil.rmtree(folder)
+    shutil.rmtree(home)

@@ -161,3 +161,43 @@ def test_the_same_awaited(place):
             await box.exec(["id"])
 
     asyncio.run(main())
+
+
+def test_sandboxes_at_once_each_get_their_own_identity_and_refusals(place):
+    hosts = [f"host-{number}.test" for number in range(4)]
+    all_started = threading.Barrier(len(hosts), timeout=120)
+
+    def work(host):
+        with place.entered(), place.sandbox().start() as box:
+            all_started.wait()
+            box.exec(["curl", "-s", f"https://{host}/"])
+            all_started.wait()
+            return box.agent, [refusal.host for refusal in box.refusals()]
+
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        found = dict(pool.map(work, hosts))
+    assert found == {place.record(host=host)["agent"]: [host] for host in hosts}
+
+
+def test_pip_builds_a_source_package_whose_build_runs_its_own_script(box):
+    backend = """
+import subprocess, zipfile
+def build_wheel(folder, *_, **__):
+    with zipfile.ZipFile(f"{folder}/built-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("built.py", subprocess.check_output(["./configure"]))
+        wheel.writestr("built-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: built\\nVersion: 1\\n")
+        wheel.writestr("built-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
+        wheel.writestr("built-1.dist-info/RECORD", "")
+    return "built-1-py3-none-any.whl"
+"""
+    box.write_file("built-1/backend.py", backend)
+    box.write_file("built-1/configure", "#!/bin/sh\necho 'print(6 * 7)'\n")
+    box.write_file(
+        "built-1/pyproject.toml", 'build-system = {requires=[], build-backend="backend", backend-path=["."]}'
+    )
+    script = """
+        chmod +x built-1/configure && tar -cf built-1.tar built-1 &&
+        python3 -m pip install -q --no-index --target site built-1.tar && python3 site/built.py
+    """
+    result = sh(box, script)
+    assert result.stdout == "42\n", result.stderr

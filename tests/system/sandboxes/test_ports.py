@@ -6,12 +6,14 @@ import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 
 import httpx
 import pytest
 
-from egressgate import EgressError
+from egressgate import EgressError, Sandbox
+from tests.lab.image import BASE
 from tests.lab.ports import free_port
 from tests.lab.waiting import eventually
 
@@ -101,3 +103,16 @@ def test_clone_install_test_commit_and_look_at_the_server(place, cleanup):
     assert eventually(lambda: get(port), 60) == "hello from the index\n"
     assert place.run("git", "-C", "app", "log", "--format=%s").stdout == "Second\nFirst\n"
     assert Path("app/index.html").exists()
+
+
+@pytest.mark.xdist_group("docker")
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("missing", ["/bin/python3", "/bin/python3 /bin/bash"], ids=["bash", "nc"])
+def test_an_image_with_no_python_publishes_with_what_it_has(engine, missing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = BytesIO(f"FROM {BASE}\nRUN rm {missing}".encode())
+    image = engine.client.images.build(fileobj=recipe, rm=True, network_mode="none")[0]
+    with Sandbox(image.id, network="none", publish="0:8000").start() as box:
+        box.write_file("index.html", page := "long " * 100_000)
+        box.spawn(["python", "-m", "http.server", "--bind", "127.0.0.1", "8000"])
+        assert eventually(lambda: get(box.ports[8000]), 60) == page

@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
 import termios
@@ -99,6 +100,20 @@ def test_the_terminal_is_restored_when_the_command_is_killed(terminal):
     ended.type("it\r", "got it")
     ended.process.send_signal(signal.SIGTERM)
     assert ended.ended() == 143
+
+
+def test_a_person_commits_in_the_repository_that_holds_the_policy(place, terminal, cleanup):
+    folder, before = place.policy.parent, place.policy.read_text()
+    cleanup.callback(shutil.rmtree, folder / ".git")
+    place.run("sh", "-ec", "git init -q; git config user.name Ada; git config user.email a@people.example", cwd=folder)
+    shell = terminal("run", "-t", "--workspace", f"{folder}:rw", *SHELL)
+    shell.expect("ready> ")
+    shell.type("echo >> egress.yaml\r", "Read-only", "ready> ")
+    shell.type("echo > .git/hooks/pre-commit\r", "Read-only", "ready> ")
+    shell.type(f'git commit -q --allow-empty -m "$(curl -s {place.origin}/index.html)"; exit\r')
+    assert shell.ended() == 0
+    assert place.run("git", "log", "--format=%an: %s", cwd=folder).stdout == "Ada: from the origin\n"
+    assert place.policy.read_text() == before
 
 
 def test_a_terminal_with_piped_input_sees_its_end(place):

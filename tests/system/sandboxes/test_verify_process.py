@@ -5,10 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 from xml.etree import ElementTree
-
-import pytest
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends.process import limits
@@ -17,9 +14,8 @@ from egressgate.netpolicy.verify.process.confinement import check_confinement
 from egressgate.netpolicy.verify.process.host import check_host
 from egressgate.netpolicy.verify.process.launch import Answer, sandbox
 from tests.lab.needs import need_programs, unavailable
-from tests.lab.process import BIN, clean_environment, policy_text
+from tests.lab.process import BIN
 from tests.lab.unprivileged import as_user
-from tests.system.sandboxes.conftest import Place, users_folder
 
 LIMIT_ROWS = {"process_limit", "memory_limit", "swap_limit", "cpu_limit"}
 WEAKENED = """#!{python}
@@ -33,20 +29,6 @@ for word in words:
     elif word.endswith("-fd"):
         next(words)
 """
-
-
-@pytest.fixture
-def user():
-    """A user with no root, no Docker and no proxy, in a folder that has a policy."""
-    need_programs("bwrap", "setpriv")
-    folder, home = users_folder(), users_folder()
-    (folder / "egress.yaml").write_text(policy_text())
-    environment = clean_environment(HOME=home, DOCKER_HOST=f"unix://{folder}/none.sock")
-    yield Place(
-        SimpleNamespace(environment=environment, home=home, policy="egress.yaml", state=folder / "state"), folder
-    )
-    shutil.rmtree(folder)
-    shutil.rmtree(home)
 
 
 def program(folder, text):
