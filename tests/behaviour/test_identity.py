@@ -216,3 +216,17 @@ def test_a_store_that_cannot_be_written_holds_up_no_traffic_and_opens_nothing(st
     with closing(sqlite3.connect(proxy.state / "store.sqlite")) as later:
         later.execute("PRAGMA user_version = 99")
     assert (proxy.launch().process.wait(60), "newer egressgate" in proxy.output) == (2, True)
+
+
+def test_a_label_after_the_token_is_recorded_and_changes_no_decision(start, tcp):
+    origin = tcp()
+    proxy = start([raw("allowed.test", origin, agents=["ci-1"])])
+    token = proxy.call("tokens", agent="ci-1", principal="someone").json()["token"]
+    here = f"allowed.test:{origin.port}"
+    for label in ("", "a" * 17, "two.parts", "a b", "\x1b[2J"):
+        assert proxy.connect(here, wire.basic("ci-1", f"{token}.{label}")).outcome == (407, "bad_token"), label
+    assert origin.connections == 0
+    assert proxy.connect(here, wire.basic("ci-1", f"{token}.Step1")).status == 200
+    assert proxy.connect("other.test:443", wire.basic("ci-1", f"{token}.2")).outcome == (403, "default_deny")
+    assert proxy.record("decision", label="Step1")["verdict"] == "allow"
+    assert proxy.record("decision", label="2")["agent"] == "ci-1"
