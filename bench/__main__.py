@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import network, results, scale
+from bench import network, results, sandboxes, scale
 from bench.fairness import check_same_work
 from bench.loads import Loads
 from bench.programs import unpack_packages
@@ -25,12 +25,21 @@ _RACES = [
     Race("bulk", 4, "Tunnelled bulk, GiB a second", target=1.15, per=2**30),
     Race("trips", 32, "Tunnelled round trips a second", target=0.8),
 ]
-_PARTS = [*(race.work for race in _RACES), "memory", "idle", "rules", "report"]
+_PARTS = [*(race.work for race in _RACES), "memory", "idle", "rules", "report", "sandboxes"]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
 
 def main() -> int:
     given = _arguments()
+    met = []
+    if "sandboxes" in given.only:  # These come first, since the rest leaves this process on one core.
+        met.append(sandboxes.measure(given.rounds, _print))
+    if set(given.only) - {"sandboxes"}:
+        met.append(_measure_proxies(given))
+    return 0 if all(met) else 1
+
+
+def _measure_proxies(given: argparse.Namespace) -> bool:
     ours = Contender(OURS, Path(__file__).parent.parent, given.prefix)
     contenders = [ours, *([Contender(BASELINE, given.baseline)] if given.baseline else []), Contender(SQUID)]
     races = [race for race in _RACES if race.work in given.only]
@@ -58,7 +67,7 @@ def main() -> int:
             _print(scale.idle_tunnels(ours, loads, folder))
         if "rules" in given.only:
             _print(scale.many_rules(ours, loads, folder, given.rounds, given.seconds))
-    return 0 if all(met) else 1
+    return all(met)
 
 
 def _arguments() -> argparse.Namespace:

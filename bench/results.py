@@ -30,11 +30,11 @@ class Race:
         return [sample.proxy_cpu / sample.operations * self.per for sample in self.samples[name]]
 
     def speed_up(self, name: str, over: str = SQUID) -> float:
-        return _median_ratio(self.rates(name), self.rates(over))
+        return median_ratio(self.rates(name), self.rates(over))
 
     def cpu_speed_up(self, name: str, over: str = SQUID) -> float:
         """Compare operations for each second of CPU, which is what the rates would be with a whole core each."""
-        return _median_ratio(self.costs(over), self.costs(name))
+        return median_ratio(self.costs(over), self.costs(name))
 
     @property
     def met(self) -> bool:
@@ -51,7 +51,7 @@ def table(races: list[Race]) -> Iterator[str]:
                 statistics.median(getattr(each, kind) / each.seconds for each in samples)
                 for kind in ("proxy_cpu", "load_cpu")
             )
-            yield _row(
+            yield row(
                 "" if number else race.title,
                 f"**{name}**" if name == OURS else name,
                 _figure(statistics.median(rates)),
@@ -65,11 +65,11 @@ def table(races: list[Race]) -> Iterator[str]:
 
 def targets(races: list[Race]) -> Iterator[str]:
     rivals = [name for name in (SQUID, BASELINE) if name in races[0].samples]
-    yield _row("Work", *(f"Against {name} | By CPU time" for name in rivals), "Must reach", "Aim", "Result")
+    yield row("Work", *(f"Against {name} | By CPU time" for name in rivals), "Must reach", "Aim", "Result")
     yield "|---|" + "--:|--:|" * (len(rivals) + 1) + "---|"
     for race in races:
         ratios = (f"{race.speed_up(OURS, name):.2f} | {race.cpu_speed_up(OURS, name):.2f}" for name in rivals)
-        yield _row(race.title, *ratios, f"{race.target}", f"{race.aim or ''}", "Met" if race.met else "**Missed**")
+        yield row(race.title, *ratios, f"{race.target}", f"{race.aim or ''}", "Met" if race.met else "**Missed**")
 
 
 def chart(races: list[Race]) -> str:
@@ -97,10 +97,10 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
 
 
-def _median_ratio(these: list[float], those: list[float]) -> float:
+def median_ratio(these: list[float], those: list[float]) -> float:
     """Divide round by round, so that a slow spell of the machine cancels out."""
     return statistics.median(this / that for this, that in zip(these, those, strict=True))
 
 
-def _row(*cells: str) -> str:
+def row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
