@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from egressgate.proxy.policy.destination import Destination, Malformed, join_authority
 from egressgate.proxy.policy.rules import Protocol, Rule
 
+MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
+
 
 class Verdict(StrEnum):
     ALLOW = auto()
@@ -36,6 +38,8 @@ class Reason(StrEnum):
     OUT_OF_SCOPE = auto()
     REQUEST_NOT_ALLOWED = auto()
     AMBIGUOUS_REQUEST = auto()
+    CONTENT_NOT_ALLOWED = auto()
+    SECRET_DETECTED = auto()
     IDENTITY_REQUIRED = auto()
     APPROVAL_REQUIRED = auto()
     # What people said, and what is left of a budget.
@@ -47,6 +51,7 @@ class Reason(StrEnum):
     TOO_MANY_APPROVALS = auto()
     REQUEST_LIMIT = auto()
     UPLOAD_LIMIT = auto()
+    TOKEN_LIMIT = auto()
     # What the client did.
     UNSAFE_FOR_CREDENTIAL = auto()
     MALFORMED = auto()
@@ -56,6 +61,8 @@ class Reason(StrEnum):
     DIRECT_DNS = auto()
     HEAD_TOO_LARGE = auto()
     HEAD_TIMEOUT = auto()
+    CONTENT_UNREADABLE = auto()
+    BODY_TOO_LARGE = auto()
     TOO_MANY_CONNECTIONS = auto()
     # What went wrong in the proxy.
     AUDIT_FAILED = auto()
@@ -92,6 +99,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     """With `private_address`, every non-public address of the name that its rule does not list."""
     presented: str | None = None
     """The SNI or Host that disagreed with `host`; empty if there was none."""
+    operation: str | None = None
+    """The operation that was refused, or else those that were judged. It is escaped and cut short."""
     detail: str = ""
     """A message that says why, and what to do about it."""
     retry_after: int | None = None
@@ -150,6 +159,8 @@ class Decision(Struct, frozen=True, kw_only=True):
             fields["address"] = self.address
         if self.presented is not None:
             fields["presented"] = self.presented
+        if self.operation is not None:
+            fields["operation"] = self.operation
         if self.detail:
             fields["detail"] = self.detail
         return fields

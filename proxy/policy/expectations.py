@@ -12,6 +12,7 @@ class Expectation(Struct, frozen=True):
     method: str | None
     addresses: tuple[str, ...]
     source: str
+    operation: str | None = None
 
 
 class Failure(Struct, frozen=True):
@@ -24,7 +25,7 @@ class Failure(Struct, frozen=True):
 
     def __str__(self) -> str:
         test, decision = self.test, self.decision
-        asked = " ".join(filter(None, (test.method, test.target, test.agent and f"for {test.agent}")))
+        asked = " ".join(filter(None, (test.operation, test.method, test.target, test.agent and f"for {test.agent}")))
         cause = f", by rule {decision.rule}" if decision.rule else ""
         said = f"{decision.verdict} ({decision.reason}{cause})"
         return f"the test expects {test.verdict} of {asked}, and the policy says {said}. Mend the rules or the test."

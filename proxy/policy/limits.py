@@ -1,4 +1,4 @@
-"""A rule's `limits`: how many requests and uploaded bytes each agent may use in a period."""
+"""A rule's `limits`: how many requests, uploaded bytes and model tokens each agent may use in a period."""
 
 import re
 
@@ -21,9 +21,10 @@ class Rate(Struct, frozen=True):
 class Limits(Struct, frozen=True):
     requests: Rate | None = None
     upload: Rate | None = None
+    tokens: Rate | None = None
 
     def __str__(self) -> str:
-        rates = (("requests", self.requests), ("upload", self.upload))
+        rates = (("requests", self.requests), ("upload", self.upload), ("tokens", self.tokens))
         return ", ".join(f"{what} {rate.describe(as_size=what == 'upload')}" for what, rate in rates if rate)
 
 

@@ -1,8 +1,11 @@
 """The policy and its decision. A deny always wins, the most specific allow applies, and the rest is refused."""
 
 import hashlib
+import itertools
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
+from functools import cached_property, partial
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -11,9 +14,13 @@ from egressgate.proxy.common.text import plural, printable
 from egressgate.proxy.policy import agents, request_rules
 from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
-from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.decision import MUST_ASK, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
 from egressgate.proxy.policy.expectations import Expectation, Failure
+from egressgate.proxy.policy.content_decision import judge_operations
+from egressgate.proxy.policy.examples import requests_for
+from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
+from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
@@ -22,7 +29,6 @@ from egressgate.proxy.policy.targets import parse_target, parse_url
 from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
 _NO_IDENTITY = "This proxy needs an identity. Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
-_MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
 # When no rule fits, the refusal gives the latest of these reasons, since that rule came closest to fitting.
 _MISMATCH_ORDER = (
     Reason.WRONG_AGENT,
@@ -94,7 +100,15 @@ class Policy:
             return _denied(destination, deny)
         rules = self._allows.governing(host, port)
         decision = _choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
+        if call and call.operations and decision.verdict is not Verdict.DENY:
+            reaches = partial(self._provider_may_fetch, now=now, subject=asker)
+            decision = judge_operations(decision, call.operations, reaches, reports=self.reports(decision, asker))
         return self.check_addresses(decision, destination, addresses if isinstance(host, str) else (host,), site, asker)
+
+    def reports(self, decision: Decision, subject: Subject) -> bool:
+        """Return whether content that the rule refuses is only reported. No secret of the proxy's is lent to it."""
+        has_credential = decision.matched is not None and decision.matched.credential is not None
+        return self.mode is Mode.REPORT and subject.rules is None and not has_credential
 
     def check_addresses(
         self,
@@ -119,8 +133,13 @@ class Policy:
         *,
         agent: str | None = None,
         method: str | None = None,
+        operation: str | None = None,
     ) -> Decision:
-        """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` only for `addresses`."""
+        """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` only for `addresses`.
+
+        An `operation`, such as push:refs/heads/main, is judged at the URL's path. With no path, the answer is the most
+        open one of all the paths that the host's rules allow. Raises `ValueError` if it is not an operation.
+        """
         resolved = [parse_address(address) for address in addresses]
         try:
             destination, call = parse_target(target), None
@@ -130,12 +149,18 @@ class Policy:
         except Malformed as error:
             return Decision.malformed(error)
         subject = Subject(None if agent == agents.ANONYMOUS else agent)
-        return self.decide(destination, now, resolved, site, asker=subject, call=call)
+        calls = [call]
+        if operation:
+            calls = [*requests_for(parse_operation(operation), call.target if call else "/", self.governing(destination))]
+        decisions = (self.decide(destination, now, resolved, site, asker=subject, call=each) for each in calls)
+        return max(decisions, key=lambda each: (each.verdict.openness, each.operation is not None))
 
     def failures(self, now: float) -> Iterator[Failure]:
         """Run the policy's own tests, and yield those that fail."""
         for test in self.tests:
-            decision = self.explain(test.target, now, test.addresses, agent=test.agent, method=test.method)
+            decision = self.explain(
+                test.target, now, test.addresses, agent=test.agent, method=test.method, operation=test.operation
+            )
             if decision.verdict.openness != test.verdict.openness:
                 yield Failure(test, decision)
 
@@ -154,6 +179,31 @@ class Policy:
     def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
         return cancellations(self._allows)
 
+    def _provider_may_fetch(self, operation: Operation, now: float, subject: Subject) -> bool:
+        """Return whether the agent could itself fetch all that a provider would for this URL or domain."""
+
+        def is_open(destination: Destination, request: HttpRequest | None) -> bool:
+            decision = self.decide(destination, now, asker=subject, call=request)
+            rule = decision.matched
+            # Nobody reads the provider's request, so a rule that would have to read it allows nothing.
+            return decision.passes and not (rule and (rule.content or (rule.requests and request is None)))
+
+        if operation.kind is OperationKind.URL:
+            return is_open(parse_target(operation.name), HttpRequest("GET", operation.path))
+        names = itertools.chain([operation.name], self._names_below(operation.name))
+        return all(is_open(Destination(host, 443), None) for name in names for host in (name, f"*.{name}"))
+
+    def _names_below(self, domain: str) -> Iterator[str]:
+        """Yield the names below a domain that a rule mentions. Any other is judged as an unlisted name below one is."""
+        names, ending = self._names_backwards, f".{domain}"[::-1]
+        for at in range(bisect_left(names, ending), bisect_left(names, f"{ending}~")):
+            yield names[at][::-1]
+
+    @cached_property
+    def _names_backwards(self) -> list[str]:
+        hosts = (rule.host for rule in (*self.allows, *self.denies))
+        return sorted({host.name[::-1] for host in hosts if isinstance(host, NamePattern)})
+
     def _matching_deny(self, host: Host, port: int, subject: Subject) -> Rule | None:
         for form in (host,) if isinstance(host, str) else address_forms(host):
             for tier in self._denies.tiers(form):
@@ -167,7 +217,7 @@ class Policy:
         if subject.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
             return replace(refusal, detail=f"{refusal.detail} This token would also need that rule: see --rule.")
         if self.asks_by_default:
-            return replace(refusal, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=_MUST_ASK)
+            return replace(refusal, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=MUST_ASK)
         if self.mode is Mode.REPORT and self._is_unlisted_name(destination.host):
             return replace(refusal, verdict=Verdict.WOULD_DENY)
         return refusal
@@ -200,7 +250,10 @@ def _for_digest(rule: Rule) -> Rule:
     credential = rule.credential and asdict(rule.credential)
     if credential and (keep := credential.pop("keep")):
         credential["keep"] = sorted(set(map(fold_name, keep)))
-    return replace(rule, source="", accept=(), credential=credential)
+    limits = rule.limits and asdict(rule.limits)
+    if limits and not limits["tokens"]:
+        del limits["tokens"]
+    return replace(rule, source="", accept=(), credential=credential, limits=limits)
 
 
 def _choose(
@@ -218,7 +271,7 @@ def _choose(
                     host=host,
                     port=port,
                     matched=rule,
-                    detail=_MUST_ASK,
+                    detail=MUST_ASK,
                 )
             return Decision(verdict=Verdict.ALLOW, reason=Reason.ALLOWED, host=host, port=port, matched=rule)
         mismatches.append((mismatch, rule))
@@ -237,6 +290,8 @@ def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | N
     if rule.requests and request:
         try:
             if not request_rules.allows(rule.requests, request.readings()):
+                if rule.content and rule.requests == rule.content.own_requests():
+                    return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
                 listed = printable(", ".join(map(str, rule.requests)))
                 return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
         except request_rules.Ambiguous as error:

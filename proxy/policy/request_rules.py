@@ -13,6 +13,8 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
+from egressgate.proxy.policy.operations import Operation
+
 type Segments = tuple[str, ...]
 
 _MAX_PATH = 4096
@@ -47,6 +49,8 @@ class HttpRequest(Struct, frozen=True):
     target: str
     """The path, with its query."""
     headers: Sequence[tuple[str, str]] = ()
+    operations: Sequence[Operation] = ()
+    """What its content asks for, once that has been read."""
 
     @property
     def path(self) -> str:
@@ -97,8 +101,11 @@ class RequestPattern(Struct, frozen=True):
     """A slash inside one of them was written as %2F."""
 
     def __str__(self) -> str:
-        path = "/".join(segment.replace("/", "%2F") for segment in self.segments)
-        return f"{','.join(self.methods) or '*'} /{path}"
+        return f"{','.join(self.methods) or '*'} {self.path}"
+
+    @property
+    def path(self) -> str:
+        return "/" + "/".join(segment.replace("/", "%2F") for segment in self.segments)
 
     def decoded(self) -> list["RequestPattern"]:
         """Return what this pattern becomes at origins that read its %2F as a slash, if it has one."""
@@ -110,6 +117,8 @@ class RequestPattern(Struct, frozen=True):
         return (not self.methods or method in self.methods) and self.covers_path(path)
 
     def covers_path(self, path: Segments) -> bool:
+        if self.segments[-1] != "**" and not (path and fits_segment(path[-1], self.segments[-1])):
+            return False  # This only saves time, since a rule's patterns often differ at the end.
         # This holds each number of path segments that the pattern so far can match, so there is no backtracking.
         reached = {0}
         for wanted in self.segments:

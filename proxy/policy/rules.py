@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from egressgate.proxy.policy.addresses import Network, within
 from egressgate.proxy.policy.agents import Audience
+from egressgate.proxy.policy.content_rules import ContentRule, Scan
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.destination import Address, Destination, Host
 from egressgate.proxy.policy.limits import Limits
@@ -39,7 +40,9 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     inspect: bool = False
     agents: Audience = ()
     requests: tuple[RequestPattern, ...] = ()
-    """An empty tuple allows every request."""
+    """An empty tuple allows every request. Under `content`, these are the protocol's own unless others were written."""
+    content: ContentRule | None = None
+    scan: Scan | None = None
     credential: Credential | None = None
     approval: bool = False
     limits: Limits | None = None
@@ -52,7 +55,13 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def restricted(self) -> bool:
-        return bool(self.requests or self.approval or self.limits)
+        return bool(self.requests or self.approval or self.limits or self.scan)
+
+    @property
+    def handling(self) -> object:
+        """Return what decides the filters that a request gets. Those cannot change once it is under way."""
+        counts_tokens = self.limits is not None and self.limits.tokens is not None
+        return type(self.content), getattr(self.content, "api", None), counts_tokens, self.scan, self.credential
 
     @property
     def only_destination(self) -> Destination | None:

@@ -5,7 +5,9 @@ import unicodedata
 
 from egressgate.proxy.policy.addresses import Network
 from egressgate.proxy.policy.agents import Audience
+from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.destination import Malformed, join_authority, parse_port, recordable_host, split_authority
+from egressgate.proxy.policy.load.content import CONTENT_KEYS, read_content, read_scan
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import (
     read_audience,
@@ -47,6 +49,7 @@ ALLOW_KEYS = (
     "approval",
     "limits",
     "listen",
+    *CONTENT_KEYS,
 )
 _TAKEN_PORTS = (53, 80, 443)
 _HOST_GATEWAY = "host-gateway"
@@ -81,9 +84,13 @@ def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
     requests, credential = read_requests(fields.get("requests")), read_credential(fields.get("credential"))
     if credential and only_host(host) is None:
         raise ParseError(fields["credential"].line, "a credential goes to one exact host. Write a rule for each.")
-    inspect = read_switch(fields["inspect"], "inspect") if "inspect" in fields else bool(requests or credential)
-    if (requests or credential) and not inspect:
-        raise ParseError(fields["inspect"].line, "`requests` and `credential` need inspection. Remove `inspect`.")
+    content, scan, limits = read_content(fields), read_scan(fields), read_limits(fields.get("limits"))
+    if limits and limits.tokens and not isinstance(content, ModelRule):
+        raise ParseError(fields["limits"].line, "`tokens` are counted by a `model` rule. Add one, or remove the limit.")
+    reading = [key for key in ("requests", "credential", *CONTENT_KEYS) if key in fields]
+    inspect = read_switch(fields["inspect"], "inspect") if "inspect" in fields else bool(reading)
+    if reading and not inspect:
+        raise ParseError(fields["inspect"].line, f"rules with `{reading[0]}` need inspection. Remove `inspect`.")
     protocol = None
     if "protocol" in fields:
         protocol = Protocol(read_choice(fields["protocol"], "protocol", list(Protocol)))
@@ -100,10 +107,12 @@ def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
         protocol=protocol,
         inspect=inspect,
         agents=(*audience, *read_audience(fields.get("agents"))),
-        requests=requests,
+        requests=requests or (content.own_requests() if content else ()),
+        content=content,
+        scan=scan,
         credential=credential,
         approval="approval" in fields and bool(read_choice(fields["approval"], "approval", ["required"])),
-        limits=read_limits(fields.get("limits")),
+        limits=limits,
         accept=_accept(fields),
         listen=_listen(fields.get("listen"), host, ports),
         source=f"{file}:{node.line}",

@@ -8,10 +8,11 @@ from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import read_parsed
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
+from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.targets import parse_target
 
 VERDICTS = (Verdict.ALLOW, Verdict.DENY, Verdict.ASK)
-TEST_KEYS = (*VERDICTS, "agent", "method", "address")
+TEST_KEYS = (*VERDICTS, "agent", "method", "address", "operation")
 
 
 def read_test(node: Node, file: str) -> Expectation:
@@ -31,7 +32,13 @@ def read_test(node: Node, file: str) -> Expectation:
         read_parsed(fields["method"], "method", _parse_method) if "method" in fields else None,
         tuple(str(read_parsed(item, "address", parse_address)) for item in read_list(fields.get("address"))),
         f"{file}:{node.line}",
+        read_parsed(fields["operation"], "operation", _checked_operation) if "operation" in fields else None,
     )
+
+
+def _checked_operation(text: str) -> str:
+    parse_operation(text)
+    return text
 
 
 def _parse_method(text: str) -> str:

@@ -40,7 +40,7 @@ def read_limits(node: Node | None) -> Limits | None:
         return None
     fields = read_mapping(node, "`limits`", Limits.__struct_fields__)
     if not fields:
-        raise ParseError(node.line, "`limits` is empty. Give `requests` or `upload`, or remove it.")
+        raise ParseError(node.line, "`limits` is empty. Give `requests`, `upload` or `tokens`, or remove it.")
     return Limits(
         **{key: read_parsed(rate, key, partial(parse_rate, as_size=key == "upload")) for key, rate in fields.items()}
     )

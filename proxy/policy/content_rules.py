@@ -1,0 +1,228 @@
+"""Content rules: which operations a rule allows in one protocol. What is not listed is refused."""
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from typing import ClassVar
+
+from msgspec import Struct
+
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.request_rules import RequestPattern, Segments, fits_segment, parse_request_pattern
+
+type Names = tuple[str, ...]
+
+OPEN_WEB = "open_web"
+"""This stands among the hosted tools for a provider's fetching any URL at all."""
+_DATED = re.compile(r"_20\d\d_?\d\d_?\d\d\Z")
+_FETCH_ROUTES = (
+    *("GET {}/info/refs", "POST {}/git-upload-pack", "POST {}/git-receive-pack"),
+    *("POST {}/info/lfs/objects/batch", "POST {}/info/lfs/locks/verify"),
+    *("GET {}/info/lfs/objects/*", "GET {}/gitlab-lfs/objects/*"),
+)
+"""A push is among these even if none is allowed, so that git can be told which ref was refused."""
+_UPLOAD_ROUTES = ("PUT {}/info/lfs/objects/*/**", "PUT {}/gitlab-lfs/objects/*/*", "POST {}/info/lfs/verify")
+
+
+class SecretKind(StrEnum):
+    """What `scan: secrets` looks for."""
+
+    PROXY_SECRET = auto()
+    """One from the operator's secrets file. No rule can be exempt from this kind."""
+    PRIVATE_KEY = auto()
+    AGE_KEY = auto()
+    ANTHROPIC_KEY = auto()
+    AWS_ACCESS_KEY = auto()
+    AZURE_STORAGE_KEY = auto()
+    DIGITALOCEAN_TOKEN = auto()
+    DOCKER_TOKEN = auto()
+    GITHUB_TOKEN = auto()
+    GITLAB_TOKEN = auto()
+    GOOGLE_API_KEY = auto()
+    GOOGLE_OAUTH = auto()
+    HUGGINGFACE_TOKEN = auto()
+    NPM_TOKEN = auto()
+    OPENAI_KEY = auto()
+    PYPI_TOKEN = auto()
+    SENDGRID_KEY = auto()
+    SLACK_TOKEN = auto()
+    STRIPE_KEY = auto()
+    VAULT_TOKEN = auto()
+
+
+class Scan(Struct, frozen=True):
+    exempt: tuple[SecretKind, ...] = ()
+
+
+class ModelApi(StrEnum):
+    ANTHROPIC = auto()
+    OPENAI = auto()
+
+
+class ContentRule(Struct, frozen=True, tag_field="content"):
+    key: ClassVar[str]
+    """Its key in a rule."""
+    lists: ClassVar[dict[OperationKind, str]]
+    """The key of the list that can allow each kind of operation."""
+
+    def own_requests(self) -> tuple[RequestPattern, ...]:
+        """Return the protocol's own requests, which are all that a rule with no `requests` allows."""
+        raise NotImplementedError
+
+    @property
+    def scope(self) -> str:
+        """Describe `own_requests` for a refusal."""
+        return f"{', '.join(map(str, self.own_requests()))}. For other routes, give it `requests`"
+
+    def listed(self, kind: OperationKind) -> Names:
+        return getattr(self, self.lists[kind]) if kind in self.lists else ()
+
+    def allows(self, operation: Operation) -> bool:
+        """Return whether the operation may go ahead, at once or after an approval."""
+        return _fits_name(operation.name, self.listed(operation.kind))
+
+    def asks(self, operation: Operation) -> bool:
+        """Return whether an operation that is allowed must wait for an approval."""
+        return False
+
+    def advice(self, operation: Operation) -> str:
+        if key := self.lists.get(operation.kind):
+            return f"If it is needed, add it to `{key}` under `{self.key}`."
+        return f"No list under `{self.key}` can allow that."
+
+    def __str__(self) -> str:
+        values = ((name, getattr(self, name)) for name in self.__struct_fields__)
+        shown = ((name, f"[{', '.join(value)}]" if isinstance(value, tuple) else value) for name, value in values if value)
+        return f"{self.key}: {{{', '.join(f'{name}: {value}' for name, value in shown)}}}"
+
+
+class GitRule(ContentRule, frozen=True):
+    key = "git"
+    lists: ClassVar[dict[OperationKind, str]] = {
+        OperationKind.FETCH: "repos",
+        OperationKind.PUSH: "push",
+        OperationKind.DELETE: "push",
+        OperationKind.PUSH_OPTION: "push_options",
+    }
+    repos: Names
+    push: Names = ()
+    delete: bool = False
+    push_options: Names = ()
+
+    def own_requests(self) -> tuple[RequestPattern, ...]:
+        folders = ["/".join(path_pattern(repo).segments) for repo in self.repos]
+        folders += [f"{folder}.git" for folder in folders if not folder.endswith("*")]
+        routes = (*_FETCH_ROUTES, *(_UPLOAD_ROUTES if self.push else ()))
+        return _patterns(route.format(f"/{folder}") for folder in folders for route in routes)
+
+    @property
+    def scope(self) -> str:
+        return f"git's own requests, for these `repos`: {printable(', '.join(self.repos))}"
+
+    def allows(self, operation: Operation) -> bool:
+        if operation.repository is not None and not _fits_path(operation.repository, self.repos):
+            return False
+        if operation.kind is OperationKind.PUSH_OPTION:
+            return _fits_name(operation.name, self.push_options)
+        if operation.kind is OperationKind.PUSH and not operation.name:  # An LFS upload names no ref.
+            return bool(self.push)
+        may_be_done = self.delete or operation.kind is not OperationKind.DELETE
+        return may_be_done and _fits_path(operation.name, self.listed(operation.kind))
+
+    def advice(self, operation: Operation) -> str:
+        if operation.kind is OperationKind.DELETE and not self.delete:
+            return "If it is needed, set `delete: true` under `git`."
+        return super().advice(operation)
+
+
+class GraphqlRule(ContentRule, frozen=True):
+    key = "graphql"
+    lists: ClassVar[dict[OperationKind, str]] = {OperationKind.QUERY: "query", OperationKind.MUTATION: "mutation"}
+    query: Names = ()
+    mutation: Names = ()
+
+    def own_requests(self) -> tuple[RequestPattern, ...]:
+        return _patterns(["GET,POST /graphql"])
+
+
+class McpRule(ContentRule, frozen=True):
+    key = "mcp"
+    lists: ClassVar[dict[OperationKind, str]] = {
+        OperationKind.TOOL: "tools",
+        OperationKind.RESOURCE: "resources",
+        OperationKind.PROMPT: "prompts",
+    }
+    tools: Names = ()
+    ask: Names = ()
+    resources: Names = ()
+    prompts: Names = ()
+
+    def own_requests(self) -> tuple[RequestPattern, ...]:
+        return _patterns(["GET,POST,DELETE /mcp", "GET,POST,DELETE /mcp/", "POST /"])
+
+    def listed(self, kind: OperationKind) -> Names:
+        return (*self.tools, *self.ask) if kind is OperationKind.TOOL else super().listed(kind)
+
+    def asks(self, operation: Operation) -> bool:
+        # A server may ignore case, so `tools: ["*"]` must not let DEPLOY past `ask: [deploy]`.
+        is_tool = operation.kind is OperationKind.TOOL
+        return is_tool and _fits_name(operation.name.casefold(), map(str.casefold, self.ask))
+
+
+class ModelRule(ContentRule, frozen=True):
+    key = "model"
+    lists: ClassVar[dict[OperationKind, str]] = {
+        OperationKind.MODEL: "models",
+        OperationKind.HOSTED_TOOL: "hosted_tools",
+    }
+    api: ModelApi
+    models: Names
+    hosted_tools: Names = ()
+
+    def own_requests(self) -> tuple[RequestPattern, ...]:
+        if self.api is ModelApi.ANTHROPIC:
+            return _patterns(["POST /v1/messages", "POST /v1/messages/count_tokens"])
+        routes = ("chat/completions", "responses", "responses/compact", "responses/input_tokens")
+        return _patterns(f"POST /v1/{route}" for route in routes)
+
+    def allows(self, operation: Operation) -> bool:
+        is_tool = operation.kind is OperationKind.HOSTED_TOOL
+        return super().allows(operation) or (is_tool and _fits_name(undated(operation.name), self.hosted_tools))
+
+    def advice(self, operation: Operation) -> str:
+        if operation.kind is OperationKind.URL:
+            return "The provider would fetch that URL, and this agent may not. Send the content itself, or allow it."
+        if operation.kind is OperationKind.DOMAIN:
+            return "The provider could fetch any URL in or below that domain, and this agent may not. See `allowed_domains`."
+        if operation == Operation(OperationKind.HOSTED_TOOL, OPEN_WEB):
+            return f"Give the tool `allowed_domains` that this agent may reach, or add {OPEN_WEB} to `hosted_tools`."
+        return super().advice(operation)
+
+
+CONTENT_RULES: tuple[type[ContentRule], ...] = (GitRule, GraphqlRule, McpRule, ModelRule)
+
+
+def undated(tool: str) -> str:
+    """Return a hosted tool's type without its version, as web_search for web_search_20250305."""
+    return _DATED.sub("", tool)
+
+
+def path_pattern(text: str) -> RequestPattern:
+    """Return the pattern for repositories or refs. A final ** stands for at least one segment."""
+    segments: Segments = tuple(text.split("/"))
+    return RequestPattern((), (*segments, "*") if segments[-1] == "**" else segments)
+
+
+def _fits_path(name: str, patterns: Iterable[str]) -> bool:
+    return any(path_pattern(pattern).covers_path(tuple(name.split("/"))) for pattern in patterns)
+
+
+def _fits_name(name: str, patterns: Iterable[str]) -> bool:
+    """In a name, * stands for anything, slashes included."""
+    plain = name.replace("/", "\0")
+    return any(fits_segment(plain, pattern.replace("/", "\0")) for pattern in patterns)
+
+
+def _patterns(texts: Iterable[str]) -> tuple[RequestPattern, ...]:
+    return tuple(map(parse_request_pattern, texts))

@@ -1,0 +1,36 @@
+"""Making up the requests that would carry an operation, for `explain` and `tests`, which are given only its name."""
+
+from collections.abc import Iterable
+
+from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
+from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rules import Rule
+
+_USUAL_PATHS = {GitRule: "/any/repository", GraphqlRule: "/graphql", McpRule: "/mcp", ModelRule: "/v1/messages"}
+_UNLISTABLE = {OperationKind.SUBSCRIPTION: GraphqlRule, OperationKind.METHOD: McpRule}
+_SERVICES = ("/git-upload-pack", "/git-receive-pack")
+
+
+def requests_for(operation: Operation, path: str, rules: Iterable[Rule]) -> list[HttpRequest]:
+    """Return the request at this path. If the path is "/", return one for each place that one of `rules` allows."""
+    listing = (kind for kind in CONTENT_RULES if operation.kind in kind.lists)
+    protocol = next(listing, _UNLISTABLE.get(operation.kind, ModelRule))
+    speaking = [rule for rule in rules if isinstance(rule.content, protocol)]
+    if path != "/":
+        paths = [path]
+    elif operation.kind is OperationKind.FETCH:
+        paths = [f"/{operation.name}"]
+    else:
+        paths = [place.replace("**", "*").replace("*", "any") for rule in speaking for place in _places(rule)]
+    paths = paths or [_USUAL_PATHS[protocol]]
+    if protocol is GitRule:
+        service = _SERVICES[operation.kind is not OperationKind.FETCH]
+        paths = [each if each.endswith(_SERVICES) else each.removesuffix("/") + service for each in paths]
+    return [HttpRequest("POST", each, (), (operation,)) for each in paths]
+
+
+def _places(rule: Rule) -> list[str]:
+    if isinstance(rule.content, GitRule):
+        return [f"/{repository}" for repository in rule.content.repos]
+    return [pattern.path for pattern in rule.requests if not pattern.methods or "POST" in pattern.methods]

@@ -1,0 +1,109 @@
+"""Readers for the keys that judge a request's content: `git`, `graphql`, `mcp`, `model`, `scan` and `scan_except`."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from egressgate.proxy.policy.content_rules import (
+    CONTENT_RULES,
+    ContentRule,
+    GitRule,
+    GraphqlRule,
+    McpRule,
+    ModelApi,
+    ModelRule,
+    Names,
+    Scan,
+    SecretKind,
+)
+from egressgate.proxy.policy.load.document import Node
+from egressgate.proxy.policy.load.governance import read_parsed
+from egressgate.proxy.policy.load.problems import ParseError
+from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_switch
+
+CONTENT_KEYS = (*(kind.key for kind in CONTENT_RULES), "scan", "scan_except")
+EXEMPTABLE = [kind for kind in SecretKind if kind is not SecretKind.PROXY_SECRET]
+
+_REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[\w.~+@*-]+", re.ASCII)
+_REF_SEGMENT = re.compile(r"\*\*|(?!\.|.*\*\*|.*\.\.)[^\s~^:?\[\\]+")
+_FIELD = re.compile(r"[\w*]+", re.ASCII)
+_NAME = re.compile(r"[^,\u2018\u2019\u201c\u201d]{1,1024}")
+
+
+def read_content(fields: Mapping[str, Node]) -> ContentRule | None:
+    given = [kind for kind in CONTENT_RULES if kind.key in fields]
+    if len(given) > 1:
+        problem = f"a rule speaks one protocol, and this has both `{given[0].key}` and `{given[1].key}`"
+        raise ParseError(fields[given[1].key].line, f"{problem}. Write a rule for each, with an `id` of its own.")
+    if not given:
+        return None
+    kind, node = given[0], fields[given[0].key]
+    own = read_mapping(node, f"`{kind.key}`", kind.__struct_fields__)
+    if kind is GitRule:
+        return _read_git(node, own)
+    if kind is ModelRule:
+        return _read_model(node, own)
+    if kind is GraphqlRule:
+        return GraphqlRule(**{key: _names(own, key, _parse_field) for key in own})
+    return McpRule(**{key: _names(own, key, _parse_name) for key in own})
+
+
+def read_scan(fields: Mapping[str, Node]) -> Scan | None:
+    if "scan" not in fields:
+        if "scan_except" in fields:
+            raise ParseError(fields["scan_except"].line, "`scan_except` needs `scan: secrets`. Add that, or remove it.")
+        return None
+    read_choice(fields["scan"], "scan", ["secrets"])
+    exempt = {read_choice(item, "scan_except", EXEMPTABLE) for item in read_list(fields.get("scan_except"))}
+    return Scan(tuple(sorted(map(SecretKind, exempt))))
+
+
+def _read_git(node: Node, fields: Mapping[str, Node]) -> GitRule:
+    rule = GitRule(
+        repos=_names(fields, "repos", _parse_repository),
+        push=_names(fields, "push", _parse_ref),
+        delete="delete" in fields and read_switch(fields["delete"], "delete"),
+        push_options=_names(fields, "push_options", _parse_name),
+    )
+    if not rule.repos:
+        raise ParseError(node.line, '`git` needs `repos`, such as repos: [acme/app], or ["**"] for all.')
+    if (rule.delete or rule.push_options) and not rule.push:
+        raise ParseError(node.line, "`delete` and `push_options` are about the refs in `push`. List some.")
+    return rule
+
+
+def _read_model(node: Node, fields: Mapping[str, Node]) -> ModelRule:
+    if "api" not in fields:
+        raise ParseError(node.line, "`model` needs `api`. Write `anthropic`, or `openai` for the servers that copy it.")
+    if not (models := _names(fields, "models", _parse_name)):
+        raise ParseError(node.line, '`model` needs `models`, such as models: ["small-*"], or ["*"] for all.')
+    api = ModelApi(read_choice(fields["api"], "api", list(ModelApi)))
+    return ModelRule(api, models, _names(fields, "hosted_tools", _parse_name))
+
+
+def _names(fields: Mapping[str, Node], key: str, parse: Callable[[str], str]) -> Names:
+    return tuple(sorted({read_parsed(item, key, parse) for item in read_list(fields.get(key))}))
+
+
+def _parse_repository(text: str) -> str:
+    path = text.strip("/").removesuffix(".git")
+    if not all(map(_REPOSITORY_SEGMENT.fullmatch, path.split("/"))):
+        raise ValueError('write its path on the host, such as acme/app or "acme/*", and not a URL')
+    return path
+
+
+def _parse_ref(text: str) -> str:
+    if not text.startswith("refs/") or "," in text or not all(map(_REF_SEGMENT.fullmatch, text.split("/"))):
+        raise ValueError('write one whole ref, such as refs/heads/main or "refs/heads/agent/**"')
+    return text
+
+
+def _parse_field(text: str) -> str:
+    if not _FIELD.fullmatch(text):
+        raise ValueError('write the name of one root field, such as createPullRequest, or "*" for all')
+    return text
+
+
+def _parse_name(text: str) -> str:
+    if not (_NAME.fullmatch(text) and text.isprintable()):
+        raise ValueError('write one name, in which * stands for anything. For several, write ["a", "b"]')
+    return text
