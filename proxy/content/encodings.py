@@ -1,0 +1,87 @@
+"""Undoing a Content-Encoding as the bytes arrive, in pieces of bounded size however far they expand."""
+
+import sys
+import zlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import brotli
+
+from egressgate.proxy.content.errors import Unreadable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+PIECE = 2**18
+_INPUT = 2**14
+_WINDOWS = {"gzip": 2**16, "x-gzip": 2**16, "deflate": 2**16, "zstd": 2**23, "br": 2**24}
+"""The most memory that each decoder may use. HTTP limits zstd's window to this."""
+CODINGS = frozenset(_WINDOWS)
+
+
+class Decoder:
+    def __init__(self, coding: str) -> None:
+        self.memory = _WINDOWS[coding]
+        self._coding = coding
+        self._library: Any = None
+        """The decompressor, while it is inside a compressed stream. A body may be several streams, one after another."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self._library is None
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yield what the data adds. A piece may be empty, and then stands only for some work that was done."""
+        try:
+            for start in range(0, len(data), _INPUT):
+                rest = data[start : start + _INPUT]
+                while rest:
+                    self._library = self._library or self._begin()
+                    rest = yield from (self._feed_brotli if self._coding == "br" else self._feed_stream)(rest)
+        except (zlib.error, zstd.ZstdError, brotli.error):
+            raise Unreadable(f"it is not valid {self._coding}") from None
+
+    def finish(self) -> None:
+        if not self.has_ended:
+            raise Unreadable(f"it ends in the middle of its {self._coding} stream")
+
+    def _begin(self) -> Any:
+        if self._coding == "br":
+            return brotli.Decompressor()
+        if self._coding == "zstd":
+            return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 23})
+        return zlib.decompressobj(zlib.MAX_WBITS + 16 * (self._coding != "deflate"))
+
+    def _feed_stream(self, data: bytes) -> Generator[bytes, None, bytes]:
+        """Return what follows the stream's end, if that comes."""
+        library = self._library
+        while True:
+            yield (piece := library.decompress(data, PIECE))
+            if library.eof:
+                self._library = None
+                return bytes(library.unused_data)
+            if len(piece) < PIECE:
+                return b""
+            data = b"" if self._coding == "zstd" else library.unconsumed_tail
+
+    def _feed_brotli(self, data: bytes) -> Generator[bytes, None, bytes]:
+        library = self._library
+        while piece := library.process(data, output_buffer_limit=PIECE):
+            yield piece
+            data = b""
+            if library.is_finished():
+                break
+        if library.is_finished():
+            self._library = None
+        return b""
+
+
+def decoder_for(codings: Sequence[str]) -> Decoder | None:
+    """Return the decoder for a Content-Encoding, or None if the body is not encoded."""
+    if not (codings := [coding for coding in codings if coding not in ("", "identity")]):
+        return None
+    if len(codings) > 1 or codings[0] not in CODINGS:
+        raise Unreadable("its Content-Encoding is not one of gzip, deflate, br and zstd")
+    return Decoder(codings[0])
