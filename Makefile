@@ -67,5 +67,5 @@ lock:
 	$(COMPILE) pyproject.toml --extra deepagents --extra inspect --group dev -o requirements/dev.lock
 	$(COMPILE) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
 	echo python-iptables | $(COMPILE) - -o requirements/legacy.lock
-	echo mitmproxy==12.2.0 | $(COMPILE) - -o requirements/oldest.lock
+	echo mitmproxy==12.2.1 | $(COMPILE) - -o requirements/oldest.lock
 	echo atheris | $(COMPILE) - -o requirements/fuzz.lock

@@ -334,13 +334,13 @@ class Handler:
         if (admitted := self._admitted.pop(exchange, None)) is None:
             return connection.wake()  # It may be waiting for an approval that it no longer wants.
         assert exchange.outcome
-        connection.close_request(admitted[0], exchange.outcome, exchange.status)
         if exchange.outcome is not Reason.DONE:
             if exchange.outcome is Reason.ORIGIN_ERROR and connection.tunnel:
                 connection.tunnel.failure = exchange.outcome
             for each in exchange.filters:
                 each.abandoned(exchange.outcome)
-        return None
+        connection.close_request(admitted[0], exchange.outcome, exchange.status)
+        return connection.wake() if admitted[0].deferred else None
 
 
 async def _close_politely(link: Link) -> None:

@@ -7,8 +7,6 @@ from egressgate.proxy.http.messages import RequestHead
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination
 from egressgate.proxy.policy.request_rules import HttpRequest
 
-_CHUNKED = ("Transfer-Encoding", "chunked")
-
 
 def describe_request(
     head: RequestHead, tunnel: Destination | None, *, tls: bool, direct: bool, withdrawn: Callable[[], object] = bool
@@ -27,7 +25,5 @@ def describe_request(
         destination, secure = Destination(parse_destination(authorities[0], 80).host, 80), False
     else:
         raise Malformed("the request has no Host header, and so names no destination")
-    # The rules learn of a body from the headers, as HTTP/1 has them.
-    fields = [*head.headers.fields, _CHUNKED] if head.length is None else head.headers.fields
-    http, login = HttpRequest(head.method, head.target, fields), head.headers.get("proxy-authorization")
+    http, login = head.for_rules(), head.headers.get("proxy-authorization")
     return Request(destination, head.method, http, authorities, login, tunnel is not None, secure, withdrawn)

@@ -1,4 +1,4 @@
-"""The queue of requests that wait for a person. It holds descriptions of requests, never their bytes."""
+"""The queue of requests that wait for a person. It holds descriptions of requests, never their bodies."""
 
 import asyncio
 import hashlib
@@ -14,6 +14,7 @@ from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import format_time
 from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.store.store import Grant, Store
 from egressgate.proxy.store.tokens import Token
@@ -35,7 +36,10 @@ class ApprovalKey:
     def of(cls, token: Token | None, client: str, decision: Decision, request: HttpRequest | None) -> "ApprovalKey":
         # Anonymous clients are told apart by address, so that approving one approves no other.
         what = ascii((decision.rule, request and (request.method, request.target, request.overrides)))
-        return cls(token.agent if token else f"@{client}", decision.target, hashlib.sha256(what.encode()).hexdigest())
+        what += ascii(request.operations) if request and request.operations else ""
+        # A standing approval of a tool covers only that tool, and one of its host covers no tool that asks.
+        target = " ".join([decision.target, *sorted({ascii(each.name) for each in _asking(decision, request)})])
+        return cls(token.agent if token else f"@{client}", target, hashlib.sha256(what.encode()).hexdigest())
 
     @property
     def once(self) -> str:
@@ -68,10 +72,19 @@ class Pending:
         return {"id": self.id, **self.about, **state}
 
 
-def _describe(request: HttpRequest) -> Record:
+def _asking(decision: Decision, request: HttpRequest | None) -> list[Operation]:
+    content = decision.matched and decision.matched.content
+    return [operation for operation in request.operations if content.asks(operation)] if content and request else []
+
+
+def _describe(decision: Decision, request: HttpRequest) -> Record:
     """Give the whole path, and any header that may replace it or the method: the approver must not be misled."""
     overrides = sorted({name for name, _ in request.overrides})
     about: Record = {"method": request.method, "path": printable(request.path, _MAX_PATH)}
+    if decision.operation:
+        about["operation"] = decision.operation
+    if tools := _asking(decision, request):
+        about["arguments"] = [{"tool": printable(each.name, 1024), "json": each.arguments} for each in tools]
     return about | {"overrides": overrides} if overrides else about
 
 
@@ -113,7 +126,7 @@ class Approvals:
             if len(self._by_agent.get(who["agent"], ())) >= self._most_per_agent:
                 return None
             about = {"host": decision.host, "port": decision.port, "rule": decision.rule, "purpose": decision.purpose}
-            about |= _describe(request) if request else {}
+            about |= _describe(decision, request) if request else {}
             self._add(entry := Pending(key, about | who, time.time() + self._timeout))
             self._begin(entry)
         entry.attempts += 1

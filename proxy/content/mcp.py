@@ -4,6 +4,7 @@ The body is what is judged. Headers that repeat a part of it must agree, since a
 """
 
 import base64
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -145,8 +146,9 @@ def _shown_arguments(parameters: JsonObject) -> str | None:
     shown = parameters.get("arguments", {})
     if "inputResponses" in parameters:
         shown = {"arguments": shown, "inputResponses": parameters["inputResponses"]}
-    text = msgspec.json.encode(shown)
-    return text.decode() if len(text) <= MAX_SHOWN_ARGUMENTS else None
+    if len(msgspec.json.encode(shown)) > MAX_SHOWN_ARGUMENTS:
+        return None
+    return json.dumps(shown)  # In ASCII, so that no character can hide or pass for another.
 
 
 def _subscriptions(parameters: JsonObject) -> list[object]:

@@ -112,6 +112,14 @@ class ModelRequest:
         choices = choices if type(choices := self.value.get("n")) is int and choices > 0 else 1
         return self._text_size // _BYTES_IN_A_TOKEN + max(limits, default=_USUAL_OUTPUT) * choices
 
+    def ask_for_usage(self) -> bool:
+        """Make a streamed chat report its usage. Return whether that changed `value`."""
+        options = checked_object(self.value.get("stream_options") or {}, "`stream_options`", _JUDGED)
+        if not self.value.get("stream") or options.get("include_usage") is True:
+            return False
+        self.value["stream_options"] = options | {"include_usage": True}
+        return True
+
     def _read_request(self, request: JsonObject) -> None:
         self._add_model(request.get("model"))
         for key, name in _SWITCHES.items():

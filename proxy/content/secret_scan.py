@@ -10,9 +10,11 @@ import itertools
 import re
 import zlib
 from base64 import b64encode
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 import hyperscan
@@ -41,12 +43,6 @@ class Spelling(Enum):
     TEXT = auto()
     BASE64 = auto()
     HEX = auto()
-
-
-class SecretFound(Exception):
-    def __init__(self, kind: SecretKind) -> None:
-        super().__init__(kind)
-        self.kind = kind
 
 
 class Shapes:
@@ -80,11 +76,25 @@ def compile_secrets(secrets: Iterable[str]) -> Shapes:
     return Shapes(shape_of(secret) for secret in secrets if len(secret) >= SHORTEST)
 
 
-class Search:
-    """One stream. `feed` and `finish` raise `SecretFound`."""
+class _GzipFile(NamedTuple):
+    library: Any
+    search: "Search"
 
-    def __init__(self, shapes: Sequence[Shapes], exempt: Collection[SecretKind], *, opens_gzip: bool = True) -> None:
-        self._shapes, self._exempt, self._opens_gzip = shapes, exempt, opens_gzip
+
+class Search:
+    """One stream. `on_find` hears the kind of each secret, perhaps more than once, and may raise."""
+
+    def __init__(
+        self,
+        shapes: Sequence[Shapes],
+        exempt: Collection[SecretKind],
+        on_find: Callable[[SecretKind], object],
+        *,
+        opens_gzip: bool = True,
+    ) -> None:
+        self.size = 0
+        """How many bytes have been scanned, with those that came out of gzip files."""
+        self._shapes, self._exempt, self._on_find, self._opens_gzip = shapes, exempt, on_find, opens_gzip
         self._tail = b""
         self._is_unsettled = False
         self._file: _GzipFile | None = None
@@ -99,6 +109,7 @@ class Search:
         for start in range(0, len(data), _BLOCK):
             text, known = self._tail + data[start : start + _BLOCK], len(self._tail)
             self._tail = text if len(text) <= _BEFORE + _AFTER else _CUT + text[-_BEFORE - _AFTER :]
+            self.size += len(text) - known
             files = yield from self._look(text)
             if self._opens_gzip:
                 yield from self._open_files(text, known, files)
@@ -107,8 +118,12 @@ class Search:
         if self._file:
             self._file.search.finish()
         if self._is_unsettled:
-            _run(self._look(self._tail + b"\n"))
+            self.scan_whole(self._tail)
         self._is_unsettled, self._file = False, None
+
+    def scan_whole(self, text: bytes) -> None:
+        """Scan a short text that stands alone, such as a head."""
+        _run(self._look(text + b"\n"))
 
     def _look(self, text: bytes) -> Generator[int, None, list[int]]:
         """Return where gzip files may start."""
@@ -126,56 +141,51 @@ class Search:
             start = cell * _AFTER - _BEFORE
             views = _decoded(_CUT * (start > 0) + text[max(start, 0) : (cell + 2) * _AFTER], spelling)
             for shape, view in itertools.product(suspects, views):
-                if any(_is_real(shape, match[0]) for match in shape.pattern.finditer(view)):
-                    raise SecretFound(shape.kind)
+                matches = shape.pattern.finditer(view)
+                if shape.kind not in self._exempt and any(_is_real(shape, match[0]) for match in matches):
+                    self._on_find(shape.kind)
             yield _BLOCK * len(suspects)
         self._is_unsettled = bool(last and last + _AFTER > len(text) and _COULD_GO_ON.fullmatch(text, last))
         return files
 
     def _open_files(self, text: bytes, at: int, starts: list[int]) -> Iterator[int]:
         """Scan the gzip files in the text, which is new from `at`. What only looked like one soon fails, and is left."""
-        pending = iter(sorted({start for start in starts if start + len(_GZIP) > at}))
         done = 0
-        while True:
-            if not self._file:
-                if (at := next((start for start in pending if start >= done), -1)) < 0:
-                    return
-                self._file = _GzipFile(Search(self._shapes, self._exempt, opens_gzip=False))
-            if (unused := (yield from self._file.feed(text[at:]))) is None:
-                return
-            self._file.search.finish()
-            self._file, done = None, len(text) - unused
+        if self._file:
+            done = yield from self._inflate(self._file, text, at)
+        for start in sorted(set(starts)):
+            if not self._file and start >= done and start + len(_GZIP) > at:
+                search = Search(self._shapes, self._exempt, self._on_find, opens_gzip=False)
+                self._file = _GzipFile(zlib.decompressobj(zlib.MAX_WBITS + 16), search)
+                done = yield from self._inflate(self._file, text, start)
+
+    def _inflate(self, file: _GzipFile, text: bytes, at: int) -> Generator[int, None, int]:
+        """Return where the next file may start. This one is dropped if it has ended or failed."""
+        rest = text[at:]
+        yield _BLOCK
+        with suppress(zlib.error):
+            while not file.library.eof and (piece := file.library.decompress(rest, _BLOCK)):
+                self.size += len(piece)
+                yield from file.search.feed(piece)
+                rest = file.library.unconsumed_tail
+            if not file.library.eof:
+                return len(text)
+            at = len(text) - len(file.library.unused_data)
+        file.search.finish()
+        self._file = None
+        return at
 
 
-class _GzipFile:
-    def __init__(self, search: Search) -> None:
-        self.search = search
-        self._library = zlib.decompressobj(zlib.MAX_WBITS + 16)
-
-    def feed(self, data: bytes) -> Generator[int, None, int | None]:
-        """Return None while the file goes on, and then how many of these bytes were not a part of it."""
-        rest = data
-        try:
-            while piece := self._library.decompress(rest, _BLOCK):
-                yield _BLOCK
-                yield from self.search.feed(piece)
-                rest = self._library.unconsumed_tail
-                if self._library.eof:
-                    break
-        except zlib.error:
-            yield _BLOCK
-            return len(data)
-        return len(self._library.unused_data) if self._library.eof else None
-
-
-def find(text: bytes, shapes: Sequence[Shapes], exempt: Collection[SecretKind] = ()) -> SecretKind | None:
+def find(text: bytes, shapes: Sequence[Shapes]) -> SecretKind | None:
     """Return the kind of the first secret in a short text."""
-    search = Search(shapes, exempt, opens_gzip=False)
-    try:
-        _run(search.feed(text + b"\n"))
-    except SecretFound as found:
-        return found.kind
-    return None
+    found: list[SecretKind] = []
+    Search(shapes, (), found.append).scan_whole(text)
+    return found[0] if found else None
+
+
+def check_expansion(received: int, scanned: int, free: int) -> None:
+    if scanned > free + MAX_EXPANSION * received:
+        raise TooLarge(f"it expands to more than {MAX_EXPANSION} times its size")
 
 
 def _run(steps: Iterable[int]) -> None:

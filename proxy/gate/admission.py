@@ -1,11 +1,13 @@
 """One decision on live traffic, from the request to the record.
 
 The order is the promise: identify, judge the name, wait for approval, resolve once, vet, fetch the secret, judge
-again, spend, record. Nothing leaves before the step that allows it, and a refusal at any step is recorded.
+again, spend, record. Nothing leaves before the step that allows it, and a refusal at any step is recorded. Under a content
+rule, the steps from the approval on wait until a filter has read the content, and then its operations are judged too.
 """
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +15,11 @@ from msgspec.structs import replace
 
 from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.text import printable
 from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate.bodies import BodyPool
+from egressgate.proxy.policy.operations import Operation
+from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.gate.connection import Connection, Connections, Request, who
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.judge import Judge, needs_store
@@ -42,10 +48,12 @@ class Services:
     resolver: Resolver
     local_addresses: LocalAddresses
     upstream: Upstream | None
+    bodies: BodyPool
+    known_secrets: KnownSecrets
 
 
 class Admission:
-    __slots__ = ("_connection", "_permit", "_policy", "_request", "_services", "_vetted", "waited")
+    __slots__ = ("_connection", "_filtered_as", "_permit", "_policy", "_request", "_services", "_vetted", "waited")
 
     def __init__(self, services: Services, connection: Connection, request: Request) -> None:
         self._services = services
@@ -55,6 +63,8 @@ class Admission:
         """The one by which it was last judged."""
         self._vetted: object = None
         """The addresses, and the network around them, that the last judgement saw."""
+        self._filtered_as: object = None
+        """The `handling` of the rule by which a deferred request got its filters."""
         self.waited = 0.0
         """Seconds spent waiting for a person."""
 
@@ -77,15 +87,31 @@ class Admission:
             connection.via,
         )
         self._check_request()
-        if request.http is None and decision.inspect and _depends_on_requests(decision):
-            # Which rule holds, or whether anyone approves, shows only in the requests. Until then nothing is resolved.
-            permit.deferred = True
+        if _depends_on_what_follows(request, decision):
+            permit.deferred, self._filtered_as = True, request.http and decision.matched and decision.matched.handling
             permit.decision = replace(decision, verdict=Verdict.ALLOW, reason=Reason.ALLOWED, detail="")
         else:
             await self._settle()
+            if request.http and permit.decision.matched and permit.decision.matched.content:
+                raise self._refuse(denials.RULE_CHANGED)
             self._check_budgets(spend=True)
         permit.opened_at = time.monotonic()
         return permit
+
+    async def decide_on_content(self, operations: Sequence[Operation], tokens: int) -> None:
+        """Take the steps that a deferred request has left, but for the last. Raise `Refused`."""
+        permit = self._permit
+        assert permit.request
+        permit.request = replace(permit.request, operations=operations)
+        self._request = replace(self._request, http=permit.request)
+        permit.decision = self._judge(permit.route, None)
+        self._check_request()
+        await self._settle()
+        self._check_budgets(spend=True, tokens=tokens)
+
+    def refuse(self, decision: Decision) -> Refused:
+        self._services.recorder.refused(self._connection.describe(), decision, self._describe({}))
+        return Refused(decision)
 
     async def record(self) -> None:
         """Put the allow on record, or raise `Refused`."""
@@ -103,6 +129,8 @@ class Admission:
                     await self._await_approval()
                 self._check_budgets()
                 await self._resolve()
+                if self._request.http and rule and rule.scan:
+                    await self._services.known_secrets.refresh()
                 self._judge_again()
                 if rule and (rule.credential or rule.limits):
                     await self._fetch_secret()
@@ -124,7 +152,7 @@ class Admission:
             connection.close_tunnel(Reason.DONE)
             connections.identify(connection, store.tokens.bound_to(connection.client, time.time()))
             denial = denials.STORE_UNREACHABLE if store.stale else denials.BAD_TOKEN
-            raise self._record_refusal(Decision.refusal(*denial, request.destination)) from None
+            raise self.refuse(Decision.refusal(*denial, request.destination)) from None
         if connection.tunnel and (
             connection.tunnel.destination != request.destination or token is not connection.token
         ):
@@ -146,7 +174,9 @@ class Admission:
             if judge.store.stale and needs_store(token, decision):
                 decision = decision.overruled(*denials.STORE_UNREACHABLE)
         if decision.verdict is Verdict.DENY:
-            raise self._record_refusal(decision)
+            raise self.refuse(decision)
+        if self._filtered_as and not (decision.matched and decision.matched.handling == self._filtered_as):
+            raise self.refuse(decision.overruled(*denials.RULE_CHANGED))
         return decision
 
     def _judge_again(self) -> None:
@@ -157,7 +187,7 @@ class Admission:
         request, decision = self._request, self._permit.decision
         for authority in request.authorities:
             if refusal := names.check_authority(decision, request.destination, authority):
-                raise self._record_refusal(refusal)
+                raise self.refuse(refusal)
         if request.http:
             echoes = request.http.method.upper() in ECHOING_METHODS
             if decision.matched and decision.matched.credential and (echoes or not request.secure):
@@ -249,38 +279,46 @@ class Admission:
     async def _await_budget(self) -> None:
         """Wait until the other replicas have heard what was spent here, if they must."""
         judge, agent = self._services.judge, self._connection.agent
-        while (budget := judge.budget(agent, self._permit.decision, "requests")) and budget.must_report:
+        while True:
+            budgets = (judge.budget(agent, self._permit.decision, kind) for kind in ("requests", "tokens"))
+            if (budget := next((each for each in budgets if each and each.must_report), None)) is None:
+                return
             await budget.reported()
             self._judge_again()
 
-    def _check_budgets(self, *, spend: bool = False) -> None:
+    def _check_budgets(self, *, spend: bool = False, tokens: int = 0) -> None:
         decision, judge = self._permit.decision, self._services.judge
         if not (decision.matched and decision.matched.limits):
             return
         if judge.store.failing:
             raise self._refuse(denials.STORE_FAILED)
-        requests, upload = (judge.budget(self._connection.agent, decision, kind) for kind in ("requests", "upload"))
-        for reason, budget in ((Reason.REQUEST_LIMIT, requests), (Reason.UPLOAD_LIMIT, upload)):
+        budgets = {kind: judge.budget(self._connection.agent, decision, kind) for kind in denials.LIMIT_REASONS}
+        for kind, budget in budgets.items():
             if budget and not budget.left():
-                raise self._record_refusal(denials.over_budget(decision, reason, budget))
-        if spend and requests and (self._request.http or not decision.inspect):  # An inspected tunnel's requests count.
+                raise self.refuse(denials.over_budget(decision, kind, budget))
+        # Of an inspected tunnel, it is the requests that count.
+        if spend and (requests := budgets["requests"]) and (self._request.http or not decision.inspect):
             requests.take(1)
+        if tokens and (budget := budgets["tokens"]):
+            self._permit.tokens = budget, (reserved := min(tokens, budget.left()))
+            budget.take(reserved)
 
     def _refuse(self, denial: Denial) -> Refused:
-        return self._record_refusal(self._permit.decision.overruled(*denial))
-
-    def _record_refusal(self, decision: Decision) -> Refused:
-        self._services.recorder.refused(self._connection.describe(), decision, self._describe({}))
-        return Refused(decision)
+        return self.refuse(self._permit.decision.overruled(*denial))
 
     def _describe(self, record: Record) -> Record:
         request = self._request
         if self._connection.via:
             record["via"] = self._connection.via
+        if request.http and request.http.operations and (repository := request.http.operations[0].repository):
+            record["repository"] = self._services.recorder.conceal(printable(repository))
         return self._services.recorder.add_request(
             record, request.method, request.http.target if request.http else None
         )
 
 
-def _depends_on_requests(decision: Decision) -> bool:
-    return decision.matched is not None and (bool(decision.matched.requests) or decision.matched.approval)
+def _depends_on_what_follows(request: Request, decision: Decision) -> bool:
+    """Return whether the decision must wait for a tunnel's requests, or for a request's content."""
+    if (rule := decision.matched) is None:
+        return False
+    return rule.content is not None if request.http else rule.inspect and bool(rule.requests or rule.approval)

@@ -8,6 +8,7 @@ from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.decision import Decision, Reason, sentence
 from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.limits import LimitKind
 from egressgate.proxy.store.budgets import Budget
 
 
@@ -32,6 +33,7 @@ TRACE_UPSTREAM = Denial(
 CRASHED = Denial(Reason.INTERNAL_ERROR, "The proxy failed, and so it refuses. Tell its operator.")
 WITHDRAWN = Denial(Reason.RESET, "The client gave up before the decision was complete.")
 LEFT_UNANSWERED = Denial(Reason.RESET, "The client left before an answer came.")
+RULE_CHANGED = Denial(Reason.REVOKED, "The policy changed how this request is read while it was. Send it again.")
 WIDENED = Denial(Reason.INTERNAL_ERROR, "Another addon changed the request into one that was not allowed.")
 UNRECORDED = Denial(
     Reason.AUDIT_FAILED, "The audit log cannot be written, and nothing passes unrecorded. Tell the operator."
@@ -61,13 +63,18 @@ NOT_APPROVED = {
         (Reason.APPROVAL_TIMEOUT, "Nobody approved it in time. A retry asks again."),
     )
 }
+LIMIT_REASONS: dict[LimitKind, Reason] = {
+    "requests": Reason.REQUEST_LIMIT,
+    "upload": Reason.UPLOAD_LIMIT,
+    "tokens": Reason.TOKEN_LIMIT,
+}
 
 
-def over_budget(decision: Decision, reason: Reason, budget: Budget) -> Decision:
-    is_upload, wait = reason is Reason.UPLOAD_LIMIT, budget.retry_after()
-    limit = f"{'uploads' if is_upload else 'requests'} to {budget.rate.describe(as_size=is_upload)}"
+def over_budget(decision: Decision, kind: LimitKind, budget: Budget) -> Decision:
+    is_upload, wait = kind == "upload", budget.retry_after()
+    limit = f"{'uploads' if is_upload else kind} to {budget.rate.describe(as_size=is_upload)}"
     detail = f"Rule {decision.rule} limits this agent's {limit}. Wait {wait} s, or raise its `limits`."
-    return replace(decision.overruled(reason, detail), retry_after=wait)
+    return replace(decision.overruled(LIMIT_REASONS[kind], detail), retry_after=wait)
 
 
 def malformed(error: Malformed) -> Denial:

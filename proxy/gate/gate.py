@@ -11,12 +11,13 @@ from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.gate import denials, names
 from egressgate.proxy.gate.admission import ECHOING_METHODS, Admission, Services
 from egressgate.proxy.gate.connection import Connection, Connections, Request
+from egressgate.proxy.gate.content import ContentChecks
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.permit import Permit
 from egressgate.proxy.gate.revalidation import Revalidator
 from egressgate.proxy.net import dialer
 from egressgate.proxy.net.endpoints import UpstreamError
-from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.refused import Refused
@@ -33,6 +34,7 @@ class Gate:
         self.metrics.open_connections.set_function(lambda: len(self.connections))
         self.metrics.pending_approvals.set_function(lambda: len(services.approvals))
         self.metrics.halts.set_function(lambda: len(self.store.halts))
+        self.metrics.held_bytes.set_function(lambda: services.bodies.held)
         self.metrics.store_ok.set_function(lambda: not self.store.failing)
         self.enforce(self.policy)
 
@@ -60,6 +62,10 @@ class Gate:
                 self.metrics.decision_seconds.observe(time.perf_counter() - started - admission.waited)
             tunnel_before = connection.tunnel
             self._hold(connection, permit)  # Before the wait for the record, so that a revocation meanwhile finds it.
+            if request.http:
+                permit.admitter = ContentChecks(self.services, self.revalidator, admission, connection, permit)
+                if permit.deferred:
+                    return permit
             try:
                 await admission.record()
             except Exception:  # What is not on record has no closing record either.
@@ -80,9 +86,10 @@ class Gate:
         was, now = permit.request, request.http
         assert was
         assert now
-        needs_same_request = permit.approval or now.method.upper() in ECHOING_METHODS
+        needs_same_request = permit.approval or permit.deferred or now.method.upper() in ECHOING_METHODS
         is_same_request = (was.method, was.target, was.overrides) == (now.method, now.target, now.overrides)
-        holds = decision.passes and decision.matched == permit.decision.matched
+        may_pass = decision.verdict is not Verdict.DENY if permit.deferred else decision.passes
+        holds = may_pass and decision.matched == permit.decision.matched
         if not (is_same_place and holds and (is_same_request or not needs_same_request)):
             raise permit.refuse(*denials.WIDENED)
 
@@ -144,6 +151,9 @@ class Gate:
 
     def enforce(self, policy: Policy) -> None:
         """Put a policy in force, for the connections that are open too."""
+        scans = any(rule.scan for rule in policy.allows)
+        self.recorder.conceal = self.services.known_secrets.conceal if scans else str
+        self.recorder.conceal("")  # This compiles the shapes now, and not while a client waits.
         self.services.judge.policy = policy
         self.recorder.policy_loaded(policy)
         self.services.secrets.warn_of_gaps(policy)

@@ -10,6 +10,7 @@ from egressgate.proxy.gate.permit import Approval, Route
 from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.limits import LimitKind
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.store.budgets import Budget
@@ -62,7 +63,7 @@ class Judge:
             return Decision.refusal(*denials.HALTED, destination)
         return None
 
-    def budget(self, agent: str, decision: Decision, kind: Literal["requests", "upload"]) -> Budget | None:
+    def budget(self, agent: str, decision: Decision, kind: LimitKind) -> Budget | None:
         rule = decision.matched
         rate = rule and rule.limits and getattr(rule.limits, kind)
         return self.store.budgets.of(agent, rule.id, kind, rate) if rule and rate else None

@@ -5,13 +5,18 @@ record while the permit lasts, or else by its closing record.
 """
 
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.content.secret_scan import Shapes
 from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.bodies import BodyAllowance
+from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Address, Destination, format_address
@@ -42,6 +47,23 @@ class Approval(NamedTuple):
     rule: str | None
 
 
+class Admitter(Protocol):
+    """The admission that made a request's permit, for what can be decided only as the content passes."""
+
+    async def resume(self, operations: Sequence[Operation], tokens: int) -> None: ...
+
+    def would_allow(self, operation: Operation) -> bool: ...
+
+    def report_secret(self, kind: SecretKind) -> None: ...
+
+    def refuse_content(self, decision: Decision) -> Refused: ...
+
+    def allowance(self) -> BodyAllowance: ...
+
+    @property
+    def secret_shapes(self) -> Sequence[Shapes]: ...
+
+
 class Permit(Struct, eq=False):
     recorder: Recorder
     client: Record
@@ -55,7 +77,11 @@ class Permit(Struct, eq=False):
     approval: Approval | None = None
     via: str | None = None
     deferred: bool = False
-    """True of a tunnel whose requests will decide. Nothing is resolved or dialled for it."""
+    """True of a tunnel whose requests will decide, and of a request whose content will. Nothing is resolved, dialled or
+    spent for it, and such a request is not on record yet."""
+    admitter: Admitter | None = None
+    tokens: tuple[Budget, int] | None = None
+    """A model's budget, and what has been reserved of it."""
     secret: str | None = None
     upload: Budget | None = None
     failure: Reason | None = None
@@ -64,6 +90,7 @@ class Permit(Struct, eq=False):
     bytes_up: int = 0
     bytes_down: int = 0
     opened_at: float = 0.0
+    _bodies: BodyAllowance | None = None
     _metered: tuple[int, int] = (0, 0)
     _reported: tuple[int, int] = (0, 0)
     _reported_at: float = 0.0
@@ -75,7 +102,39 @@ class Permit(Struct, eq=False):
     def destination(self) -> Destination:
         return self.route.destination
 
+    # Its content. `http/filters/permit.py` describes these.
+
+    @property
+    def bodies(self) -> BodyAllowance:
+        self._bodies = self._bodies or self._admission.allowance()
+        return self._bodies
+
+    @property
+    def secret_shapes(self) -> Sequence[Shapes]:
+        return self._admission.secret_shapes
+
+    async def admit(self, operations: Sequence[Operation], tokens: int = 0) -> None:
+        await self._admission.resume(operations, tokens)
+
+    def would_allow(self, operation: Operation) -> bool:
+        return self._admission.would_allow(operation)
+
+    def report_secret(self, kind: SecretKind) -> None:
+        self._admission.report_secret(kind)
+
+    @property
+    def _admission(self) -> Admitter:
+        assert self.admitter
+        return self.admitter
+
     # Its budget.
+
+    def settle_tokens(self, used: int) -> None:
+        if self.tokens:
+            (budget, reserved), self.tokens = self.tokens, None
+            budget.adjust(used - reserved)
+            self.note("tokens", used)
+            self.recorder.metrics.model_tokens[(self.decision.rule or "",)] += used
 
     @property
     def must_wait(self) -> bool:
@@ -89,12 +148,12 @@ class Permit(Struct, eq=False):
     def charge(self, count: int) -> None:
         """Call before bytes go to the origin. If this raises, they may not."""
         if self.upload and not self.upload.take(count):
-            raise self._refuse(denials.over_budget(self.decision, Reason.UPLOAD_LIMIT, self.upload))
+            raise self._refuse(denials.over_budget(self.decision, "upload", self.upload))
 
     # The ways to fail. Each returns the exception for its caller to raise.
 
-    def refuse(self, reason: Reason, detail: str) -> Refused:
-        return self._refuse(self.decision.overruled(reason, detail))
+    def refuse(self, reason: Reason, detail: str, *, retry_after: int | None = None) -> Refused:
+        return self._refuse(replace(self.decision.overruled(reason, detail), retry_after=retry_after))
 
     def fail(self, reason: Reason, why: str) -> Refused:
         """The verdict stands, and the closing record will say what went wrong."""
@@ -105,6 +164,8 @@ class Permit(Struct, eq=False):
 
     def _refuse(self, decision: Decision) -> Refused:
         self.failure = decision.reason
+        if self.deferred and self.admitter:  # This is then the request's only record.
+            return self.admitter.refuse_content(decision)
         self.recorder.refused(self.client, decision, {"via": self.via} if self.via else None)
         return Refused(decision)
 
@@ -147,12 +208,22 @@ class Permit(Struct, eq=False):
 
     def close(self, reason: Reason, status: int | None = None) -> None:
         """Write the closing record: `request` for a request, and `close` for a tunnel."""
+        if self._bodies:
+            self._bodies.close()
+        if self.request and self.deferred:  # It was never allowed.
+            if not self.failure:
+                self.refuse(Reason.RESET if reason is Reason.DONE else reason, denials.WITHDRAWN.detail)
+            self.admitter = None
+            return
+        self.admitter = None
         self.meter()
         record = self._subject()
         record["reason"] = reason = self.failure or reason
         if self.request:
             self.recorder.add_request(record, self.request.method, self.request.target)
             record["status"] = status
+            if self.decision.operation:
+                record["operation"] = self.recorder.conceal(self.decision.operation)
         else:
             self.recorder.metrics.closes[(reason,)] += 1
             record["address"] = self.route.address

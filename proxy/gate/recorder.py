@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 
 from egressgate.proxy.approvals.queue import Pending
 from egressgate.proxy.audit.chain import Record
@@ -23,10 +24,12 @@ class Recorder(Journal):
         super().__init__(log, metrics)
         self._paths = paths
         self._limiter = LogLimiter(refusal_burst)
+        self.conceal: Callable[[str], str] = str
+        """While any rule scans for secrets, this keeps them out of the names and paths that a sandbox chose."""
 
     async def allowed(self, client: Record, decision: Decision, more: Record) -> bool:
         """Record an allow, in one write with the rest of this turn of the loop. If that fails, nothing may pass."""
-        batch = self.write_soon("decision", _describe(client, decision, more))
+        batch = self.write_soon("decision", self._describe(client, decision, more))
         try:
             await asyncio.sleep(0)
         finally:
@@ -37,7 +40,7 @@ class Recorder(Journal):
     def refused(self, client: Record, decision: Decision, more: Record | None = None) -> None:
         """Record a refusal or a wait for approval. A sandbox can repeat either cheaply, so a flood becomes counts."""
         self.metrics.count(decision)
-        record = _describe(client, decision, more or {})
+        record = self._describe(client, decision, more or {})
         if not self._limiter.absorbs("decision", record):
             self.write("decision", record)
 
@@ -52,15 +55,18 @@ class Recorder(Journal):
         if method:
             record["method"] = method
         if target and self._paths:  # The query, the fragment and path parameters are where tokens travel.
-            record["path"] = printable(_END_OF_PATH.split(target, maxsplit=1)[0], _MAX_PATH)
+            record["path"] = printable(self.conceal(_END_OF_PATH.split(target, maxsplit=1)[0]), _MAX_PATH)
         return record
 
-    def without_unwanted_path(self, record: Record) -> Record:
-        copy = {key: value for key, value in record.items() if key != "path"}
+    def for_the_record(self, record: Record) -> Record:
+        """Return what an approver is shown, without what only an approver may see."""
+        copy = {key: value for key, value in record.items() if key not in ("path", "arguments")}
+        if "operation" in copy:
+            copy["operation"] = self.conceal(copy["operation"])
         return self.add_request(copy, None, record.get("path"))
 
     def describe_approval(self, entry: Pending, action: str) -> Record:
-        return {"action": action, "approval": entry.id, **self.without_unwanted_path(entry.about)}
+        return {"action": action, "approval": entry.id, **self.for_the_record(entry.about)}
 
     def policy_loaded(self, policy: Policy) -> None:
         self._digest = policy.digest
@@ -80,13 +86,14 @@ class Recorder(Journal):
         for summary in self._limiter.tick():
             self.write(summary.pop("event"), summary)
 
-
-def _describe(client: Record, decision: Decision, more: Record) -> Record:
-    record = {**decision.to_dict(), **client, **more}
-    if purpose := decision.purpose:
-        record["purpose"] = purpose
-    if decision.unlisted:
-        record["unlisted"] = decision.unlisted[:MOST_ADDRESSES]
-        if advice := rule_change(decision.matched, decision.unlisted):
-            record["advice"] = advice
-    return record
+    def _describe(self, client: Record, decision: Decision, more: Record) -> Record:
+        record = {**decision.to_dict(), **client, **more}
+        if decision.operation and (shown := self.conceal(decision.operation)) != decision.operation:
+            record["operation"], record["detail"] = shown, decision.detail.replace(decision.operation, shown)
+        if purpose := decision.purpose:
+            record["purpose"] = purpose
+        if decision.unlisted:
+            record["unlisted"] = decision.unlisted[:MOST_ADDRESSES]
+            if advice := rule_change(decision.matched, decision.unlisted):
+                record["advice"] = advice
+        return record

@@ -59,6 +59,8 @@ def _still_holds(permit: Permit, now: Decision) -> bool:
     if permit.deferred:
         return now.verdict is not Verdict.DENY
     before = permit.decision
+    if permit.request and (rule := now.matched) and (rule.content or rule.scan):
+        return now.passes and before.matched is not None and before.matched.handling == rule.handling
     # A tunnel that is already open cannot start to be read.
     if (now.inspect and not before.inspect) or (now.protocol is Protocol.WEB and before.protocol is Protocol.TCP):
         return False

@@ -5,12 +5,14 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.targets import Url
 
 type Fields = Sequence[tuple[str, str]]
 """Names and values, as Latin-1 text, which keeps every byte."""
 
 HTTP_10, HTTP_11, HTTP_2 = "HTTP/1.0", "HTTP/1.1", "HTTP/2.0"
+_CHUNKED = ("Transfer-Encoding", "chunked")
 
 
 class Headers:
@@ -77,6 +79,11 @@ class RequestHead(Struct):
     @property
     def is_websocket(self) -> bool:
         return not self.has_body and self.headers.words("upgrade") == ["websocket"]
+
+    def for_rules(self) -> HttpRequest:
+        """The rules learn of a body from the headers, as HTTP/1 has them."""
+        fields = [*self.headers.fields, _CHUNKED] if self.length is None else self.headers.fields
+        return HttpRequest(self.method, self.target, fields)
 
 
 class ResponseHead(Struct):

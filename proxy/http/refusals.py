@@ -4,6 +4,7 @@ import json
 import re
 from urllib.parse import quote
 
+from egressgate.proxy.http.dialects import Wording, wording_for
 from egressgate.proxy.http.filters.base import Reply
 from egressgate.proxy.http.http1.writing import response_head
 from egressgate.proxy.http.messages import HTTP_2, Headers, RequestHead, ResponseHead
@@ -26,6 +27,9 @@ _ANSWERS = {
     Reason.TOO_MANY_APPROVALS: _LIMITED,
     Reason.REQUEST_LIMIT: _LIMITED,
     Reason.UPLOAD_LIMIT: _LIMITED,
+    Reason.TOKEN_LIMIT: _LIMITED,
+    Reason.CONTENT_UNREADABLE: _BAD_REQUEST,
+    Reason.BODY_TOO_LARGE: (413, "http_request_error"),
     Reason.IDENTITY_REQUIRED: _CHALLENGE,
     Reason.BAD_TOKEN: _CHALLENGE,
     Reason.STORE_FAILED: _OUR_FAULT,
@@ -50,15 +54,15 @@ def is_challenge(decision: Decision) -> bool:
     return _ANSWERS.get(decision.reason) is _CHALLENGE
 
 
-def reply_to(request: RequestHead | None, decision: Decision, *, close: bool) -> Reply:
-    status, error = _ANSWERS.get(decision.reason, _DENIED)
+def reply_to(request: RequestHead | None, decision: Decision, *, close: bool, wording: Wording | None = None) -> Reply:
+    status, error = _LIMITED if decision.retry_after else _ANSWERS.get(decision.reason, _DENIED)
     # Most clients show only the status line of a refused CONNECT, so the phrase carries the essentials.
     target = re.sub(r"[^\w.:\[\]-]", "?", decision.target, flags=re.ASCII) or "the request"
     phrase = f"egressgate {'could not reach' if status >= 500 else 'refused'} {target} ({decision.reason})"
-    body = json.dumps(decision.to_dict()).encode() + b"\n"
+    content_type, body, own_status = wording or wording_for(request, decision, status)
     fields = {
         "Proxy-Status": f'egressgate; error={error}; details="{target}: {decision.reason}"',
-        "Content-Type": "application/json",
+        "Content-Type": content_type,
         "X-Content-Type-Options": "nosniff",
         "Cache-Control": "no-store",
         "Content-Length": str(len(body)),
@@ -72,7 +76,7 @@ def reply_to(request: RequestHead | None, decision: Decision, *, close: bool) ->
         del fields["Content-Length"]
         fields["Content-Type"], fields["grpc-status"] = "application/grpc", _GRPC_STATUS.get(status, _GRPC_INTERNAL)
         fields["grpc-message"], body = quote(f"{phrase}. {decision.detail}", safe=" :()"), b""
-    return Reply(ResponseHead(status, Headers(list(fields.items())), len(body), bool(body), phrase), body)
+    return Reply(ResponseHead(own_status or status, Headers(list(fields.items())), len(body), bool(body), phrase), body)
 
 
 def http_response(decision: Decision, *, close: bool = True) -> bytes:

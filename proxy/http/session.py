@@ -43,11 +43,18 @@ class Session:
         self.refusal: Decision | None = None
         """The refusal with which the connection ends, if it does."""
         self._exchanges: dict[int, Exchange] = {}
+        self._stalled: list[Exchange] = []
+        """Those whose response goes on once the client has taken what it has been sent."""
         self._pool = OriginPool()
         self._commands: list[Command] = []
 
     def handle(self, event: Event) -> list[Command]:
         _HANDLERS[type(event)](self, event)
+        if self._stalled:
+            self.client.advance()
+            stalled, self._stalled = self._stalled, []
+            for exchange in (each for each in stalled if not each.outcome):
+                self._wait_ended(events.WaitEnded(exchange, exchange.downward))
         while self.client.has_unread:
             self._from_client(self.client.receive(b""))
         if self._pool.waiting:
@@ -100,7 +107,10 @@ class Session:
         self._refuse(event.exchange, event.decision)
 
     def _wait_ended(self, event: events.WaitEnded) -> None:
-        self._resume(event.exchange, event.pipeline)
+        if event.pipeline is event.exchange.downward and self.client.is_backed_up(event.exchange.number):
+            self._stalled.append(event.exchange)  # A filter that decompresses has more to give than was read.
+        else:
+            self._resume(event.exchange, event.pipeline)
 
     def _origin_opened(self, event: events.OriginOpened) -> None:
         self._pool.opened(event.peer, is_http2=event.is_http2)
@@ -219,7 +229,8 @@ class Session:
         may_retry = is_challenge(decision) and head.url is not None and not head.has_body and head.method != "HEAD"
         if close := close or not (self.client.is_multiplexed or may_retry):
             self.refusal = decision
-        return self._answer(exchange, reply_to(head, decision, close=close), decision.reason)
+        wording = next(filter(None, (each.wording(decision) for each in exchange.filters)), None)
+        return self._answer(exchange, reply_to(head, decision, close=close, wording=wording), decision.reason)
 
     def _answer(self, exchange: Exchange, reply: Reply, outcome: Reason) -> None:
         """Give a response of our own. If the origin's has begun, that can only be cut short."""

@@ -101,6 +101,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     """The SNI or Host that disagreed with `host`; empty if there was none."""
     operation: str | None = None
     """The operation that was refused, or else those that were judged. It is escaped and cut short."""
+    secret_kind: str | None = None
+    """The kind of secret that a scan found."""
     detail: str = ""
     """A message that says why, and what to do about it."""
     retry_after: int | None = None
@@ -161,6 +163,8 @@ class Decision(Struct, frozen=True, kw_only=True):
             fields["presented"] = self.presented
         if self.operation is not None:
             fields["operation"] = self.operation
+        if self.secret_kind is not None:
+            fields["secret_kind"] = self.secret_kind
         if self.detail:
             fields["detail"] = self.detail
         return fields

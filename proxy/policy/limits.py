@@ -1,10 +1,13 @@
 """A rule's `limits`: how many requests, uploaded bytes and model tokens each agent may use in a period."""
 
 import re
+from typing import Literal
 
 from msgspec import Struct
 
 from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size
+
+type LimitKind = Literal["requests", "upload", "tokens"]
 
 _PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _FETCH_TIMEOUT = 30
 _RETRY_AFTER = 2.0
+_SCAN_PATIENCE = 2.0
 _SHORTEST, _LONGEST = 4, 16384
 
 
@@ -54,6 +55,16 @@ class SecretCache:
             if rule.credential and (why := self.why_not(rule.credential.secret, parse_host(str(rule.host)))):
                 logger.warning("Rule %s will refuse, for want of its secret: %s.", rule.id, why)
 
+    async def values(self) -> frozenset[str]:
+        """Return every secret that can be had in a moment, and what each was before it last changed.
+
+        A command is run for this only once. After that it is run when a request needs its secret.
+        """
+        secrets = list(self._secrets.values())
+        if fetches := [fetch for secret in secrets if (fetch := secret.refresh_for_a_scan())]:
+            await asyncio.wait(fetches, timeout=_SCAN_PATIENCE)
+        return frozenset(value for secret in secrets for value in secret.known)
+
     async def secret(self, name: str, host: Host) -> str:
         """Return a secret by the entry that is in force, which may change while it is fetched."""
         while not (why := self.why_not(name, host)):
@@ -71,6 +82,8 @@ class _Secret:
 
     def __init__(self, name: str, source: Source) -> None:
         self.source = source
+        self.known: tuple[str, ...] = ()
+        """Its last two values."""
         self._name = name
         self._thread = Workers(f"the secret {name}")
         self._value: str | SecretUnavailable = ""
@@ -84,6 +97,15 @@ class _Secret:
                 self._fetching = asyncio.create_task(self._refresh())
             await asyncio.shield(self._fetching)
         return self._value
+
+    def refresh_for_a_scan(self) -> asyncio.Task[None] | None:
+        """Return the fetch, if this starts one. One that is already under way may hang, and is not waited for."""
+        is_due = self._fetching is None or (
+            self._fetching.done() and not self.source.command and time.monotonic() >= self._good_until
+        )
+        if is_due:
+            self._fetching = asyncio.create_task(self._refresh())
+        return self._fetching if is_due else None
 
     def end_command(self) -> None:
         """Kill its command, if that is running, with all that the command has started."""
@@ -99,6 +121,8 @@ class _Secret:
             self._value = SecretUnavailable(f"its {self._kind} took too long")
         except SecretUnavailable as error:
             self._value = error
+        if isinstance(self._value, str) and self._value not in self.known:
+            self.known = (*self.known[-1:], self._value)
         if failed := isinstance(self._value, SecretUnavailable):
             logger.error("The secret %s is not available: %s.", self._name, self._value)
         # A failure is remembered for a moment, so that a sandbox cannot make a command run hot.

@@ -196,7 +196,7 @@ class Server:
 
     def _announce(self, entry: Pending, action: str) -> None:
         if self._webhook and action == "requested":
-            self._webhook.announce(self.gate.recorder.without_unwanted_path(entry.to_dict()))
+            self._webhook.announce(self.gate.recorder.for_the_record(entry.to_dict()))
 
     def _open_transparent_ports(self, listening: list[Endpoint]) -> None:
         direct, dns, upstream = self._settings.direct, self._settings.dns_listen, self._settings.upstream

@@ -216,6 +216,8 @@ class Settings:
     )
 
     max_head: int = _limit("64KiB", parse_size, "SIZE", "The largest request head, inside TLS too.")
+    max_body: int = _limit("32MiB", parse_size, "SIZE", "The largest body that a content rule holds, decompressed.")
+    max_held: int = _limit("512MiB", parse_size, "SIZE", "The most that is held of all bodies together.")
     max_client_hello: int = _limit("32KiB", parse_size, "SIZE", "The largest TLS ClientHello.")
     head_timeout: float = _limit("15s", parse_duration, "TIME", "The time to send a head or a ClientHello.")
     dns_timeout: float = _limit("5s", parse_duration, "TIME", "The time to resolve a name.")

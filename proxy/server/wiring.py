@@ -8,6 +8,8 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.state_lock import StateLock
 from egressgate.proxy.gate.admission import Services
+from egressgate.proxy.gate.bodies import BodyPool
+from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.local_addresses import LocalAddresses
@@ -35,14 +37,17 @@ def make_gate(settings: Settings, files: LoadedFiles, lock: StateLock, recorder:
     approvals.listeners.append(
         lambda entry, action: recorder.write("approval", recorder.describe_approval(entry, action))
     )
+    secrets = SecretCache(files.secrets.current)
     services = Services(
         judge=Judge(files.policy.current, store),
         recorder=recorder,
         approvals=approvals,
-        secrets=SecretCache(files.secrets.current),
+        secrets=secrets,
         resolver=resolver,
         local_addresses=LocalAddresses(resolver, settings.host_gateway, context),
         upstream=_upstream(settings, resolver),
+        bodies=BodyPool(settings.max_body, settings.max_held),
+        known_secrets=KnownSecrets(secrets),
     )
     gate = Gate(services, settings.limits)
     if isinstance(store, SharedStore):

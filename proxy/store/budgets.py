@@ -21,6 +21,19 @@ class Ledger(Struct):
     """Each slot's start time and amount. The amount counts until the slot's end is a whole period old."""
     total: int = 0
 
+    def add(self, amount: int, now: float) -> None:
+        fresh = self.slots and now < self.slots[-1][0] + self.seconds / _SLOTS
+        start, before = self.slots.pop() if fresh else (now, 0)
+        self.slots.append((start, before + amount))
+        self.total += amount
+
+    def remove(self, amount: int) -> None:
+        while amount and self.slots:
+            start, before = self.slots.pop()
+            removed = min(amount, before)
+            self.slots += [(start, before - removed)] * (before > removed)
+            amount, self.total = amount - removed, self.total - removed
+
     def forget_old(self, now: float) -> None:
         while self.slots and self.free_at() <= now:
             self.total -= self.slots.pop(0)[1]
@@ -54,14 +67,15 @@ class Budget:
 
     def take(self, amount: int) -> bool:
         """Spend the amount and return True. If it does not fit, spend what is left and return False."""
-        if spent := min(amount, self.left()):
-            ledger, now = self._ledgers.get(self._key) or Ledger(self.rate.seconds), time.time()
-            fresh = ledger.slots and now < ledger.slots[-1][0] + ledger.seconds / _SLOTS
-            start, before = ledger.slots.pop() if fresh else (now, 0)
-            ledger.slots.append((start, before + spent))
-            ledger.total += spent
-            self._ledgers.close(self._key, ledger)
+        self.adjust(spent := min(amount, self.left()))
         return spent == amount
+
+    def adjust(self, amount: int) -> None:
+        """Spend the amount even if it does not fit. A negative one gives back what was spent last."""
+        if amount:
+            ledger = self._ledgers.get(self._key) or Ledger(self.rate.seconds)
+            ledger.add(amount, time.time()) if amount > 0 else ledger.remove(-amount)
+            self._ledgers.close(self._key, ledger)
 
     def retry_after(self) -> int:
         soonest = min((ledger.free_at() for ledger in self._all() if ledger.slots), default=0)

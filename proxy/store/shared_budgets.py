@@ -45,9 +45,9 @@ class _SharedBudget(Budget):
     async def reported(self) -> None:
         await self._budgets.catch_up()
 
-    def take(self, amount: int) -> bool:
-        self._budgets.unreported[self._name] += min(amount, self.left())
-        return super().take(amount)
+    def adjust(self, amount: int) -> None:
+        self._budgets.unreported[self._name] += max(amount, 0)
+        super().adjust(amount)
 
     def _keys(self) -> Iterable[str]:
         return self._budgets.by_budget.find(self._name)

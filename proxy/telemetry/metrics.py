@@ -1,6 +1,7 @@
 """The metrics. No label takes a value that a sandbox chose: only fixed codes and what the policy says."""
 
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
 
@@ -15,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from egressgate.proxy.policy.addresses import METADATA_NAMES, AddressKind, classify
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.telemetry.collectors import AuditDisk, Expiries, Tally, Timing
 from egressgate.proxy.telemetry.drops import Drops
@@ -40,6 +42,10 @@ class Metrics:
         self._decisions = own(Tally("decisions_total", "Decisions.", "verdict", "reason", "rule")).counts
         self._bytes = own(Tally("bytes_total", "Bytes to (up) and from (down) origins.", "direction", "rule")).counts
         self.closes = own(Tally("closes_total", "Allowed connections that ended, by how.", "reason")).counts
+        self._operations = own(Tally("operations_total", "Operations that content rules let by.", "kind", "rule")).counts
+        self.model_tokens = own(Tally("model_tokens_total", "Tokens charged to a `tokens` limit.", "rule")).counts
+        self.secrets_detected = own(Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")).counts
+        self.held_bytes = gauge("held_bytes", "Memory set aside for the bodies that are being read.")
         self.open_connections = gauge("open_connections", "Client connections that are open.")
         self.decision_seconds = own(Timing("decision_seconds", "Time to judge, resolve and vet a destination."))
         self.dial_seconds = own(Timing("dial_seconds", "Time to connect to an origin, or to fail to."))
@@ -72,6 +78,10 @@ class Metrics:
             self._refusals.inc()
             if _aims_at_metadata(decision):
                 self._metadata_attempts.inc()
+
+    def count_operations(self, decision: Decision, operations: Iterable[Operation]) -> None:
+        for operation in operations:
+            self._operations[operation.kind, decision.rule or ""] += 1
 
     def count_query(self, decision: Decision) -> None:
         self.dns_queries.labels(decision.reason).inc()

@@ -12,8 +12,9 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from msgspec import Struct
 
+from egressgate.proxy.http.dialects import Wording
 from egressgate.proxy.http.messages import RequestPart, ResponseHead, ResponsePart
-from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.decision import Decision, Reason
 
 
 class Wait(Struct, frozen=True):
@@ -39,6 +40,10 @@ class Filter:
     def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
         """There may be several heads, since interim responses pass too."""
         return (part,)
+
+    def wording(self, decision: Decision) -> Wording | None:
+        """Return a refusal's body, if what this filter has read lets it say more than the head alone does."""
+        return None
 
     def abandoned(self, reason: Reason) -> None:
         """Hear that the exchange has ended before its response was whole."""

@@ -1,28 +1,48 @@
 """Which filters an admitted request gets, and in what order."""
 
-from functools import lru_cache
-
 from egressgate.proxy.http.filters.base import Filter
 from egressgate.proxy.http.filters.budget import Meter
 from egressgate.proxy.http.filters.credential import AddCredential
+from egressgate.proxy.http.filters.decompression import Decompress
+from egressgate.proxy.http.filters.git import GitFilter
+from egressgate.proxy.http.filters.graphql import GraphqlFilter
 from egressgate.proxy.http.filters.hop_by_hop import HopByHop
+from egressgate.proxy.http.filters.mcp import McpFilter
+from egressgate.proxy.http.filters.model import CountingModelFilter, ModelFilter
 from egressgate.proxy.http.filters.permit import RequestPermit
-from egressgate.proxy.http.filters.redaction import Redact
-from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.http.filters.redaction import DecompressToRedact, Redact
+from egressgate.proxy.http.filters.scan import ScanFilter
+from egressgate.proxy.policy.content_rules import ContentRule, GitRule, GraphqlRule, McpRule, ModelRule
+from egressgate.proxy.policy.rules import Rule
 
 
 def filters_for(permit: RequestPermit, *, secure: bool, first: Filter | None, last_hop: Filter | None) -> list[Filter]:
     """`first` may change a request, so all that judges content comes after it. `last_hop` addresses an upstream."""
     filters: list[Filter] = [first] if first else []
     filters.append(HopByHop(permit, secure=secure))
-    if permit.secret and (rule := permit.decision.matched) and rule.credential:
-        filters += _for_credential(rule.credential, permit.secret)
+    if rule := permit.decision.matched:
+        filters += _for_rule(permit, rule)
     if last_hop:
         filters.append(last_hop)
     filters.append(Meter(permit))
     return filters
 
 
-@lru_cache(maxsize=256)
-def _for_credential(credential: Credential, secret: str) -> tuple[Filter, Filter]:
-    return Redact(credential, secret), AddCredential(credential, secret)
+def _for_rule(permit: RequestPermit, rule: Rule) -> list[Filter]:
+    counts_tokens = rule.limits is not None and rule.limits.tokens is not None
+    filters = [_for_content(permit, rule.content, counts_tokens)] if rule.content else []
+    if rule.scan:
+        filters.append(ScanFilter(permit, rule.scan, rule.credential))
+    if rule.credential:
+        filters += (AddCredential(permit, rule.credential), Redact(permit, rule.credential))
+    if counts_tokens or isinstance(rule.content, McpRule):  # These read the response.
+        filters.append(Decompress(permit))
+    elif rule.credential:
+        filters.append(DecompressToRedact(permit, rule.credential))
+    return filters
+
+
+def _for_content(permit: RequestPermit, content: ContentRule, counts_tokens: bool) -> Filter:
+    if isinstance(content, ModelRule):
+        return (CountingModelFilter if counts_tokens else ModelFilter)(permit, content.api)
+    return {GitRule: GitFilter, GraphqlRule: GraphqlFilter, McpRule: McpFilter}[type(content)](permit)

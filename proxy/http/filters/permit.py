@@ -1,10 +1,32 @@
 """What a filter may ask of the gate, about the one request that it serves."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from egressgate.proxy.content.secret_scan import Shapes
+from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.refused import Refused
+
+
+class Bodies(Protocol):
+    """A request's share of the memory and the threads in which bodies are read."""
+
+    limit: int
+    """The largest body that may be held."""
+
+    def take(self, count: int) -> bool:
+        """Return whether this many more bytes may be held. They go back by themselves when the request ends."""
+
+    def give_back(self, count: int) -> None: ...
+
+    async def run[T](self, function: Callable[[], T]) -> T:
+        """Call a function in a thread."""
+
+    async def pause(self) -> None:
+        """Let other clients have a turn."""
 
 
 class RequestPermit(Protocol):
@@ -22,6 +44,25 @@ class RequestPermit(Protocol):
         """The secret of the rule's `credential`."""
 
     @property
+    def bodies(self) -> Bodies: ...
+
+    @property
+    def secret_shapes(self) -> Sequence[Shapes]:
+        """What a scan looks for."""
+
+    async def admit(self, operations: Sequence[Operation], tokens: int = 0) -> None:
+        """Under a content rule, take the decision that has waited for the content, and reserve a model's tokens."""
+
+    def would_allow(self, operation: Operation) -> bool:
+        """Return whether a like request could ask for this, if need be with an approval. Nothing is recorded."""
+
+    def settle_tokens(self, used: int) -> None:
+        """Replace the tokens that were reserved with those that were used."""
+
+    def report_secret(self, kind: SecretKind) -> None:
+        """Record that a scan found a secret. Raise `Refused`, unless that is only to be reported."""
+
+    @property
     def must_wait(self) -> bool:
         """Whether no more may be sent until `wait_for_budget` returns."""
 
@@ -33,7 +74,7 @@ class RequestPermit(Protocol):
     def note(self, field: str, value: str) -> None:
         """Add a field to the request's closing record."""
 
-    def refuse(self, reason: Reason, detail: str) -> Refused:
+    def refuse(self, reason: Reason, detail: str, *, retry_after: int | None = None) -> Refused:
         """Record a refusal, and return the exception to raise."""
 
     def fail(self, reason: Reason, why: str) -> Refused:

@@ -1,40 +1,100 @@
-"""Keeping a secret out of the heads and the trailers of a response. Bodies are not scanned."""
+"""Keeping a rule's secret out of a response, in case the origin echoes it: its heads, its body and its trailers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain
-from urllib.parse import quote, quote_plus
 
 from msgspec.structs import replace
 
-from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.messages import End, Fields, Headers, ResponseHead, ResponsePart
+from egressgate.proxy.content.encodings import PIECE
+from egressgate.proxy.content.errors import Unreadable
+from egressgate.proxy.content.masking import REDACTED, Masker, spellings_of
+from egressgate.proxy.http.filters.base import Filter, Wait
+from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
+from egressgate.proxy.http.filters.decompression import Decompress, accepting_known_codings, is_encoded
+from egressgate.proxy.http.filters.permit import RequestPermit
+from egressgate.proxy.http.messages import End, Fields, Headers, RequestHead, RequestPart, ResponseHead, ResponsePart
 from egressgate.proxy.policy.credentials import Credential
 
-_REDACTED = "REDACTED"
 
-
-class Redact(Filter):
-    """It keeps nothing of an exchange, so one can serve every request that has the same secret."""
-
+class _Secret:
     def __init__(self, credential: Credential, secret: str) -> None:
         plain = {secret}
         if credential.basic is not None:
             plain.add(credential.header_value(secret).removeprefix("Basic ").rstrip("="))
-        forms = {form.lower() for text in plain for form in (text, quote(text), quote(text, safe=""), quote_plus(text))}
-        self._forms = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, self._forms)), re.IGNORECASE)
+        spellings = sorted({each for text in plain for each in spellings_of(text)}, key=len, reverse=True)
+        self.in_bodies = [each.encode() for each in spellings]
+        self._in_heads = list(dict.fromkeys(each.lower() for each in spellings))
+        self.pattern = re.compile("|".join(map(re.escape, self._in_heads)), re.IGNORECASE)
+
+    def is_in(self, *texts: str) -> bool:
+        return any(map("\n".join(texts).lower().__contains__, self._in_heads))
+
+    def redacted(self, fields: Fields) -> Fields:
+        return [(self.pattern.sub(REDACTED, name), self.pattern.sub(REDACTED, value)) for name, value in fields]
+
+
+_compiled = lru_cache(maxsize=256)(_Secret)
+
+
+def _secret_of(permit: RequestPermit, credential: Credential) -> _Secret:
+    assert permit.secret
+    return _compiled(credential, permit.secret)
+
+
+class Redact(Filter):
+    __slots__ = ("_credential", "_masker", "_permit", "_secret")
+
+    def __init__(self, permit: RequestPermit, credential: Credential) -> None:
+        self._permit, self._credential = permit, credential
+        self._masker: Masker | None = None
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
-        if isinstance(part, ResponseHead) and self._is_in(part.reason, *chain.from_iterable(part.headers.fields)):
-            headers = Headers(self._redacted(part.headers.fields))
-            return (replace(part, reason=self._pattern.sub(_REDACTED, part.reason), headers=headers),)
-        if isinstance(part, End) and part.trailers:
-            return (replace(part, trailers=self._redacted(part.trailers)),)
-        return (part,)
+        if isinstance(part, bytes):
+            return (self._masker.feed(part) if self._masker else part,)
+        if isinstance(part, End):
+            end = replace(part, trailers=self._secret.redacted(part.trailers)) if part.trailers else part
+            return (rest, end) if self._masker and (rest := self._masker.rest) else (end,)
+        secret = self._secret = _secret_of(self._permit, self._credential)
+        # Holding back the end of a WebSocket's message would stall it.
+        self._masker = Masker(secret.in_bodies, holds_back=part.status != 101)
+        if not secret.is_in(part.reason, *chain.from_iterable(part.headers.fields)):
+            return (part,)
+        headers = Headers(secret.redacted(part.headers.fields))
+        return (replace(part, reason=secret.pattern.sub(REDACTED, part.reason), headers=headers),)
 
-    def _is_in(self, *texts: str) -> bool:
-        return any(map("\n".join(texts).lower().__contains__, self._forms))
 
-    def _redacted(self, fields: Fields) -> Fields:
-        return [(self._pattern.sub(_REDACTED, name), self._pattern.sub(_REDACTED, value)) for name, value in fields]
+class DecompressToRedact(Decompress):
+    """A compressed body of known length may be a stored file, whose bytes count. If it is clean, it goes on as it is."""
+
+    __slots__ = ("_credential", "_held")
+
+    def __init__(self, permit: RequestPermit, credential: Credential) -> None:
+        super().__init__(permit)
+        self._credential = credential
+        self._held: tuple[ResponseHead, bytearray] | None = None
+
+    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
+        if self._held is None:
+            length = part.length if isinstance(part, ResponseHead) and is_encoded(part) else None
+            if not (length and length <= self._permit.bodies.limit and self._permit.bodies.take(length)):
+                return super().response(part)
+            assert isinstance(part, ResponseHead)
+            self._held = part, bytearray()
+        elif isinstance(part, bytes):
+            self._held[1].extend(part)
+        elif isinstance(part, End):
+            (head, body), self._held = self._held, None
+            return self._release(head, bytes(body), part)
+        return ()
+
+    def _release(self, head: ResponseHead, body: bytes, end: End) -> Iterator[ResponsePart | Wait]:
+        masker, pace = Masker(_secret_of(self._permit, self._credential).in_bodies), Pace(self._permit)
+        with refusing_unreadable(self._permit, "response"):
+            decoder = decoder_of(self._permit, head)
+            for piece in decoder.feed(body) if decoder else ():
+                masker.feed(piece)
+                yield from pace.after(PIECE)
+        for part in (head, body, end):
+            yield from super().response(part) if masker.has_masked else (part,)

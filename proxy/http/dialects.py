@@ -1,0 +1,54 @@
+"""A refusal's body in the terms of a content rule's protocol, so that its clients show it to their users."""
+
+import json
+from typing import NamedTuple, Self
+
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.content import mcp
+from egressgate.proxy.http.messages import RequestHead
+from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
+from egressgate.proxy.policy.decision import Decision
+
+_MODEL_ERRORS = {400: "invalid_request_error", 403: "permission_error", 413: "request_too_large", 429: "rate_limit_error"}
+
+
+class Wording(NamedTuple):
+    content_type: str
+    body: bytes
+    status: int | None = None
+    """The status that the protocol wants, if it is not the usual one for the reason."""
+
+    @classmethod
+    def as_json(cls, value: object, status: int | None = None) -> Self:
+        return cls("application/json", json.dumps(value).encode() + b"\n", status)
+
+
+def message(decision: Decision) -> str:
+    text = f"egressgate refused this request ({decision.reason}). {decision.detail}"
+    return text if text.isascii() and text.isprintable() else printable(text, 2000)
+
+
+def graphql_errors(decision: Decision) -> dict[str, object]:
+    return {"errors": [{"message": message(decision), "extensions": {"code": "FORBIDDEN", **decision.to_dict()}}]}
+
+
+def wording_for(request: RequestHead | None, decision: Decision, status: int) -> Wording:
+    """Word a refusal from the request's head alone. A JSON object keeps the decision's own fields beside the rest."""
+    fields, text = decision.to_dict(), message(decision)
+    match decision.matched and decision.matched.content:
+        case GitRule() if request and "/info/lfs/" in request.target:
+            return Wording.as_json({"message": text, **fields})._replace(content_type="application/vnd.git-lfs+json")
+        case GitRule() if request and (request.headers.get("user-agent") or "").startswith("git/"):
+            return Wording("text/plain", f"{text}\n".encode())
+        case GitRule():
+            return Wording.as_json({"message": text, **fields})
+        case GraphqlRule():
+            return Wording.as_json({**graphql_errors(decision), "message": text, **fields})
+        case McpRule():
+            return Wording.as_json({"jsonrpc": "2.0", "id": None, **mcp.error(text, fields)})
+        case ModelRule(api=api):
+            error = {"type": _MODEL_ERRORS.get(status, "api_error"), "message": text}
+            if api is ModelApi.ANTHROPIC:
+                return Wording.as_json({"type": "error", "error": error, **fields})
+            return Wording.as_json({"error": {**error, "param": None, "code": decision.reason}, **fields})
+    return Wording.as_json(fields)

@@ -1,0 +1,63 @@
+"""Decoding a compressed response, for the filters that read it."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
+from egressgate.proxy.http.filters.base import Filter, Wait
+from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
+from egressgate.proxy.http.filters.permit import RequestPermit
+from egressgate.proxy.http.messages import RequestHead, RequestPart, ResponseHead, ResponsePart
+
+_ABOUT_THE_ENCODED_BYTES = ("content-encoding", "content-length", "content-md5", "content-digest", "repr-digest")
+
+
+def accepting_known_codings(head: RequestHead) -> RequestHead:
+    """Ask only for what can be decoded. A range of a compressed body cannot be."""
+    offered = head.headers.words("accept-encoding")
+    known = [each for each in offered if each.partition(";")[0].strip() in (*CODINGS, "identity")]
+    if known == offered and not (offered and "range" in head.headers):
+        return head
+    wanted = "identity" if "range" in head.headers or not known else ", ".join(known)
+    return replace(head, headers=head.headers.replacing("Accept-Encoding", wanted))
+
+
+class Decompress(Filter):
+    """Hands on a response decoded, as it arrives, for the filters before this one in the chain to read."""
+
+    __slots__ = ("_decoder", "_pace", "_permit")
+
+    def __init__(self, permit: RequestPermit) -> None:
+        self._permit = permit
+        self._decoder: Decoder | None = None
+
+    def request(self, part: RequestPart) -> Iterable[RequestPart]:
+        return (accepting_known_codings(part) if isinstance(part, RequestHead) else part,)
+
+    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
+        return self._decode(part) if self._decoder or is_encoded(part) else (part,)
+
+    def _decode(self, part: ResponsePart) -> Iterator[ResponsePart | Wait]:
+        with refusing_unreadable(self._permit, "response"):
+            if isinstance(part, ResponseHead):
+                self._decoder, self._pace = decoder_of(self._permit, part), Pace(self._permit)
+                headers = part.headers.without(_ABOUT_THE_ENCODED_BYTES)
+                yield replace(part, headers=headers, length=None) if self._decoder else part
+            elif isinstance(part, bytes):
+                assert self._decoder
+                for piece in self._decoder.feed(part):
+                    yield from (piece, *self._pace.after(PIECE))
+            else:
+                assert self._decoder
+                self._decoder.finish()
+                yield part
+
+
+
+
+def is_encoded(part: ResponsePart) -> bool:
+    """Return whether this is the head of a body that has to be decoded. A range is of stored bytes, and cannot be."""
+    if not isinstance(part, ResponseHead) or not part.has_body or part.length == 0 or part.status in (101, 206):
+        return False
+    return "content-encoding" in part.headers or part.headers.words("transfer-encoding") not in ([], ["chunked"])
