@@ -75,12 +75,19 @@ def main() -> None:
     try:
         app(prog_name="egressgate")
     except EgressError as error:
-        print(error, file=sys.stderr)
+        _complain(error)
         sys.exit(_bad_input_status(error))
     except SystemExit as exit:
         sys.exit(_bad_input_status(exit) if exit.code == 2 else exit.code)
     except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _complain(error: EgressError) -> None:
+    try:
+        print(error, file=sys.stderr)
+    except OSError:  # Python would try again at exit, and then replace the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def _bad_input_status(cause: BaseException) -> int:

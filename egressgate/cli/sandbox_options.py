@@ -12,6 +12,7 @@ from egressgate.netpolicy.sandbox.sandbox import Sandbox
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import format_size, parse_duration
 
+_IMAGE_VARIABLE = "EGRESSGATE_IMAGE"
 _DEFAULTS = ResourceLimits()
 DEFAULT_MEMORY = format_size(_DEFAULTS.memory)
 
@@ -22,7 +23,7 @@ Variables = Annotated[
 
 def sandbox(
     backend: options.Backend = options.BackendName.DOCKER,
-    image: Annotated[str | None, typer.Option("--image", metavar="IMAGE", show_default=DEFAULT_IMAGE)] = None,
+    image: Annotated[str, typer.Option("--image", metavar="IMAGE", envvar=_IMAGE_VARIABLE)] = DEFAULT_IMAGE,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Its identity. Default: a new name.")] = None,
     principal: Annotated[str | None, typer.Option(metavar="WHO", help="Whom it acts for. Default: you.")] = None,
     env: Variables = None,
@@ -56,9 +57,9 @@ def sandbox(
 ) -> Sandbox:
     options.parsed("--timeout", parse_duration, timeout)
     limits: dict[str, Any] = {"cpus": cpus, "memory": memory, "pids": pids}
-    usual_image = os.environ.get("EGRESSGATE_IMAGE") if backend is options.BackendName.DOCKER else None
+    is_for_docker_only = backend is not options.BackendName.DOCKER and image == os.environ.get(_IMAGE_VARIABLE)
     return Sandbox(
-        image or usual_image or DEFAULT_IMAGE,
+        DEFAULT_IMAGE if is_for_docker_only else image,
         backend=backend.value,
         agent=agent,
         principal=principal,

@@ -161,5 +161,5 @@ def test_one_huge_websocket_message_is_neither_assembled_nor_kept(start, tcp, na
         assert wire.ask(sock, route.request(origin, "/", "GET", *UPGRADE)).status == 101
         time.sleep(0.5)
         assert wire.read_exactly(sock, 10 + size)[10:] == b"".join(pattern(size))
-        assert send_until_blocked(sock, 128 * MiB) < 32 * MiB
+        assert send_until_blocked(sock, 256 * MiB) < 128 * MiB  # The kernel has buffers of its own on each hop.
     assert proxy.peak_memory() - before < FLAT

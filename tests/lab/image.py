@@ -60,6 +60,7 @@ def import_base(client, scratch):
     python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     git = Path(subprocess.check_output(["git", "--exec-path"], text=True).strip())
     files = {Path("/bin") / name: Path(shutil.which(name)) for name in PROGRAMS} | {python: python}
+    files |= {Path("/bin/git-upload-pack"): files[Path("/bin/git")]}
     own = [path for path in library.rglob("*") if path.is_file() and not _UNUSED.search(str(path))]
     extensions = [*Path("/usr/lib").glob("*/xtables/*"), git / "git-remote-http", git / "git-remote-https"]
     files |= {path: path for path in [*own, *extensions, *Path("/etc").glob("protocols")]}

@@ -41,7 +41,7 @@ class Inotify:
             return None
         if (descriptor := _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
             return None
-        mask = int(~Change.OVERFLOW)
+        mask = sum(Change) - Change.OVERFLOW
         watches = {_libc.inotify_add_watch(descriptor, os.fsencode(folder), mask): folder for folder in folders}
         if -1 in watches:
             os.close(descriptor)

@@ -135,7 +135,7 @@ class _Watch:
             original = self._originals.get(str(path))
             if original is None or original.content is None:
                 return f"The sandbox could write {name} for a moment. Check what is in it."
-            if self._inotify and not was_saved_once(str(path), self._events):
+            if not was_saved_once(str(path), self._events):  # With no inotify there are no events to show that.
                 aside = _set_aside(path)
                 files.create(path, original.content, self._owner, original.mode)
                 return (

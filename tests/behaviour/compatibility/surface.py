@@ -99,7 +99,7 @@ def _callable(name, thing):
                 yield f"{name} requires {parameter.name}"
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             yield f"{name} takes {parameter.name} as argument {number}"
-        if type(parameter.default) in (bool, int, float, str, bytes):
+        if isinstance(parameter.default, bool | int | float | str | bytes):
             yield f"{name} takes {parameter.name}, by default {parameter.default!r}"
 
 

@@ -122,7 +122,6 @@ def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
     assert said == policy + "listed\nwrote /output\nwrote /tmp\nwrote /home/sandbox\n"
     assert stack.engine.client.volumes.list() == []
     assert (stack.folder / "out/new").stat().st_uid == USER
-    assert "its own limits" in stack.egressgate("run", "--workspace", ".:rw", "--", "id").stderr
     assert "Docker socket" in stack.egressgate("run", "--output", stack.engine.folder, "--", "id").stderr
     stack.ok("run", "--workspace", "out:rw", "--", "rm", "new")
 
@@ -132,22 +131,29 @@ def test_the_stacks_files_are_protected_from_any_folder_and_after_a_rename(stack
         result = project.egressgate("run", "--workspace", f"{folder}:rw", *flags, "--", "id")
         return (result.returncode, result.stdout) == (125, "") and result.stderr
 
+    def is_frozen(folder, *flags):
+        script = "echo '# mine' >> ml.yaml || echo refused"
+        return project.ok("run", "--workspace", f"{folder}:rw", *flags, "--", "sh", "-c", script) == "refused\n"
+
     policy, teams = stack.folder / "egress.yaml", stack.folder / "teams"
     teams.mkdir()
     cleanup.callback(shutil.rmtree, teams)
     (teams / "ml.yaml").write_text("egress: {allow: [ml.test]}")
+    (teams / "notes").touch()
+    for path in (teams, teams / "ml.yaml"):
+        os.chown(path, USER, USER)
     before, loads = policy.read_text(), len(stack.records("policy"))
     cleanup.callback(policy.write_text, before)
     policy.write_text(policy_text([ORIGIN], include=["teams/ml.yaml"]))
     eventually(lambda: len(stack.records("policy")) > loads)
-    assert "ml.yaml, and so its own limits" in refusal(teams, "--network", "none")
+    assert is_frozen(teams, "--network", "none")
     project.ok("run", "--network", "none", "--output", "out", "--", "touch", "/output/new")
 
     moved = stack.folder.rename(project.folder / "moved")
     cleanup.callback(moved.rename, stack.folder)
     token = ("--network", "none", "--admin-token-file", moved / ".egressgate/admin-token")
     assert "has since been moved" in refusal(moved / "teams", "--network", "none")
-    assert "ml.yaml, and so its own limits" in refusal(moved / "teams", *token)
+    assert is_frozen(moved / "teams", *token)
     project.ok("run", *token, "--output", "out", "--", "id")
 
 

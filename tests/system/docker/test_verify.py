@@ -9,7 +9,7 @@ from docker.types import IPAMConfig, IPAMPool
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import find_network
-from egressgate.netpolicy.sandbox import container, hardening
+from egressgate.netpolicy.sandbox.backends.docker import container
 from egressgate.netpolicy.verify import canaries, confinement, launch
 from egressgate.netpolicy.verify.confinement import check_confinement
 from egressgate.netpolicy.verify.reachability import check_reach
@@ -139,19 +139,19 @@ def test_a_canary_that_cannot_live_is_never_a_pass(stack, monkeypatch):
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_without_a_restraint(stack, monkeypatch, change, rows):
-    hardened = hardening.hardened
-    monkeypatch.setattr(hardening, "hardened", lambda *arguments: (options := hardened(*arguments)) | change(options))
+    hardened = launch.hardened
+    monkeypatch.setattr(launch, "hardened", lambda *arguments: (options := hardened(*arguments)) | change(options))
     assert not_passing(check_confinement(stack.engine.client, None)) == failing(*rows)
 
 
 def test_a_host_too_busy_to_reach_the_cpu_limit_does_not_fail_it(stack, monkeypatch, cleanup):
     """The probe shares one CPU with a loop that outweighs it, and so gets less than its limit."""
-    hardened, cpu = hardening.hardened, {"cpuset_cpus": str(min(os.sched_getaffinity(0)))}
+    hardened, cpu = launch.hardened, {"cpuset_cpus": str(min(os.sched_getaffinity(0)))}
     hog = stack.engine.client.containers.run(
         BASE, ["python", "-c", "for _ in range(10**10): pass"], network="none", detach=True, **cpu
     )
     cleanup.callback(hog.remove, force=True)
-    monkeypatch.setattr(hardening, "hardened", lambda *arguments: hardened(*arguments) | cpu | {"cpu_shares": 160})
+    monkeypatch.setattr(launch, "hardened", lambda *arguments: hardened(*arguments) | cpu | {"cpu_shares": 160})
     assert not_passing(check_confinement(stack.engine.client, None)) == {}
 
 
@@ -161,6 +161,6 @@ def test_a_probe_that_gets_no_ipv6_address_proves_nothing(stack, monkeypatch):
 
 
 def test_without_the_time_limit(stack, monkeypatch):
-    monkeypatch.setattr(container.RunningContainer, "_kill", lambda self: None)
+    monkeypatch.setattr(container.Container, "kill", lambda self: None)
     monkeypatch.setattr(confinement, "_SLEEP_SECONDS", 2)
     assert not_passing(check_confinement(stack.engine.client, None)) == failing("time_limit")

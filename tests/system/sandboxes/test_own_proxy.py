@@ -27,7 +27,7 @@ def waiting(user, cleanup):
 
     def start(script):
         command = user.command(*RUN, "--", "sh", "-c", f"echo ready; cat; {script}")
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         run = cleanup.enter_context(subprocess.Popen(command, cwd=user.folder, env=user.environment, **pipes))
         assert run.stdout.readline() == "ready\n"
         return run
@@ -78,5 +78,5 @@ def test_it_ends_and_revokes_the_token_when_the_owner_is_killed(user, origin, wa
     waiting(origin.fetch).send_signal(signal.SIGKILL)
     eventually(lambda: not proxies(user), 60)
     records = map(json.loads, (user.folder / "state/audit.jsonl").read_text().splitlines())
-    assert [record["event"] for record in records if record["event"].startswith("token")][-1] == "token_revoked"
+    assert [record["action"] for record in records if record["event"] == "token"] == ["issued", "revoked"]
     assert (origin.connections, (user.folder / "state/proxy.json").exists()) == (0, False)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from egressgate.netpolicy.sandbox.workspace.inotify import Inotify
 from tests.lab.needs import need_programs
 from tests.lab.process import policy_text
 from tests.lab.waiting import eventually
@@ -93,7 +94,7 @@ def test_what_governs_and_what_the_host_runs_are_out_of_reach_and_git_works(plac
         git config core.hooksPath tools/hooks; git config include.path ../local.gitconfig
         echo 'exit 0' > src/check; ln -s ../../src/check .git/hooks/pre-push; git add src; git commit -qm check
         mkdir .egressgate; echo '*' > .egressgate/.gitignore; echo secret > .egressgate/ca.key
-        echo KEY=real > .env.test; echo KEY=local > .env.local; echo '# mine' >> egress.yaml
+        echo KEY=secret > .env.test; echo KEY=local > .env.local; echo '# mine' >> egress.yaml
         """
     )
     of_git = ("config", "config.worktree", "commondir", "hooks", "hooks/pre-commit", "info/attributes")
@@ -121,7 +122,7 @@ def test_what_governs_and_what_the_host_runs_are_out_of_reach_and_git_works(plac
             echo three > src/code; touch untracked; git stash -qu; git stash pop -q; git stash -q; git clean -fdq
             git checkout -q main; git merge -q --no-ff -m merged feature; git reset -q --hard
             git -C vendor/library commit -q --allow-empty -m inside
-            git clone -q . clone; git -C clone fetch -q; git gc -q; git diff --name-only HEAD~ HEAD
+            git clone -q --template= . clone; git -C clone fetch -q; git gc -q; git diff --name-only HEAD~ HEAD
             """,
         )
         assert said == "new\nsrc/code\n"
@@ -134,7 +135,7 @@ def test_what_governs_and_what_the_host_runs_are_out_of_reach_and_git_works(plac
     assert not (repo / "ran").exists()
     assert [warning for warning in box.warnings if "core.fsmonitor" in warning] == box.warnings != []
     assert host("git status --short --ignored") == (
-        " M .env.test\n M egress.yaml\n?? .env.local\n?? clone/\n!! .egressgate/\n!! nested/\n"
+        " M .env.test\n M egress.yaml\n M vendor/library\n?? .env.local\n?? clone/\n!! .egressgate/\n!! nested/\n"
     )
     assert host("git log --all --format=%s -- .env.test .env.local egress.yaml") == "first\n"
     assert [path for path in repo.rglob("*") if path.lstat().st_uid != repo.stat().st_uid] == []
@@ -177,14 +178,19 @@ def test_saving_the_policy_in_place_keeps_the_sandbox_and_replacing_it_stops_it(
     assert "[-# in place] [+# replaced]" in box.warnings[1]
 
 
-def test_a_sandbox_that_waits_for_the_policy_to_be_replaced_does_not_get_its_rule_in(place, host):
+@pytest.mark.parametrize("has_inotify", [True, False], ids=["inotify", "polling"])
+def test_a_sandbox_that_waits_for_the_policy_to_be_replaced_does_not_get_its_rule_in(
+    place, host, monkeypatch, has_inotify
+):
+    if not has_inotify:
+        monkeypatch.setattr(Inotify, "of", lambda folders: None)
     repo = place.folder / "repo"
     with start(place) as box:
         waiting = box.spawn(["sh", "-c", f"touch ready; while :; do echo '{WIDER}' >> egress.yaml; done 2> /dev/null"])
         eventually((repo / "ready").exists)
         host("sed -i '$a # mine' egress.yaml")
         assert waiting.wait().exit_code != 0
-    assert "wider" not in (repo / "egress.yaml").read_text()
+    assert (repo / "egress.yaml").read_text().count("wider") == 0, box.warnings
     assert any("# mine" in path.read_text() for path in repo.glob("egress.yaml*"))
 
 
