@@ -6,7 +6,11 @@ Those of what is stored also run with Redis in place of SQLite. Subfolders choos
 from pathlib import Path
 
 STORED = ("test_identity", "test_approvals", "test_budgets")
-NOT_ABOUT_MITMPROXY = ("test_upstream", "test_socks")
+NOT_ABOUT_MITMPROXY = (
+    *("test_upstream", "test_socks", "test_advice", "test_unusual_resolvers", "test_secrets_file"),
+    *("test_approvals", "test_budgets", "test_fair_shares", "test_progress"),
+)
+"""These test the gate and its listeners, which are the same code in both. The other files show that it is mounted."""
 ONE_PROXYS_OWN = ("test_an_address_carries", "test_a_store_that_cannot_be_written")
 
 

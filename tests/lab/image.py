@@ -34,7 +34,7 @@ PROGRAMS = [
     "ip",
     "redis-server",
 ]
-PROGRAMS += ["chmod", "ln", "mkdir", "mv", "nc", "tar"]
+PROGRAMS += ["chmod", "ln", "mkdir", "mv", "nc", "tar", "true"]
 PROGRAMS += [
     f"ip{six}tables{kind}{tool}"
     for six in ("", "6")

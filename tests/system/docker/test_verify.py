@@ -113,8 +113,8 @@ def test_without_enforcement(stack, upstream_dns, cleanup):
 
 
 def test_a_canary_that_cannot_live_is_never_a_pass(stack, monkeypatch):
-    def without_the_tunnel_device(client, image, command, options, **more):
-        return container.started(client, image, command, options | {"devices": []}, **more)
+    def without_the_tunnel_device(client, image, command, options, *more):
+        return container.started(client, image, command, options | {"devices": []}, *more)
 
     monkeypatch.setattr(launch, "started", without_the_tunnel_device)
     outcomes = reach(stack)

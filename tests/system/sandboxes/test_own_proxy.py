@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.process import policy_text, rule
+from tests.lab.process import policy_text
 from tests.lab.waiting import eventually
 
 RUN = ("run", "--backend", "process")
@@ -16,7 +16,7 @@ RUN = ("run", "--backend", "process")
 @pytest.fixture
 def origin(user, web):
     origin = web()
-    (user.folder / "egress.yaml").write_text(policy_text([rule("127.0.0.1", origin.port)]))
+    (user.folder / "egress.yaml").write_text(policy_text([f"127.0.0.1:{origin.port}"]))
     origin.fetch = f"curl -s --noproxy '' http://127.0.0.1:{origin.port}/"
     return origin
 
