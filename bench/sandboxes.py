@@ -22,6 +22,7 @@ from tests.lab import image
 from tests.lab.engine import Engine
 from tests.lab.process import BIN, policy_text
 from tests.lab.stack import Project
+from tests.lab.unprivileged import as_user
 from tests.lab.waiting import eventually
 
 _CROWD = 50
@@ -45,8 +46,8 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
             _DOCKER_RUN: partial(_docker, stacked, "run", "--rm", image.BASE, "true"),
             _RUN: partial(stacked.ok, *run),
             "`Sandbox.run` from Python": lambda: _succeeded(in_docker.run(["true"]).exit_code),
-            "`egressgate run`, process back end, with a running proxy": partial(served.ok, *process_run),
-            "`egressgate run`, process back end, with none": partial(idle.ok, *process_run),
+            "`egressgate run`, process back end, with a running proxy": partial(_unprivileged, served, *process_run),
+            "`egressgate run`, process back end, with none": partial(_unprivileged, idle, *process_run),
         }
         times = [_times(starts, rounds)]
         with in_docker.start() as container, in_process.start() as process:
@@ -158,6 +159,10 @@ def _docker(project: Any, *words: str) -> str:
     result = project.run("docker", *words)
     _succeeded(result.returncode)
     return str(result.stdout.strip())
+
+
+def _unprivileged(project: Any, *words: str) -> None:
+    _succeeded(project.run(*as_user(BIN / "egressgate", *words), root=True).returncode)
 
 
 def _succeeded(status: int) -> None:
