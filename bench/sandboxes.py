@@ -42,7 +42,7 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
         stack.enter_context(_serving(served))
         in_docker, in_process = _sandbox(stacked, image.BASE), _sandbox(served, backend="process")
         run, process_run = ("run", "--", "true"), ("run", "--backend=process", "--", "true")
-        starts = {
+        starts: Ways = {
             _DOCKER_RUN: partial(_docker, stacked, "run", "--rm", image.BASE, "true"),
             _RUN: partial(stacked.ok, *run),
             "`Sandbox.run` from Python": lambda: _succeeded(in_docker.run(["true"]).exit_code),
@@ -53,7 +53,7 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
         with in_docker.start() as container, in_process.start() as process:
             plain = _docker(stacked, "run", "--detach", "--init", image.BASE, "sleep", "1000")
             name = stacked.ok("sandbox", "start").strip()
-            commands = {
+            commands: Ways = {
                 _DOCKER_EXEC: partial(_docker, stacked, "exec", plain, "true"),
                 _EXEC: lambda: _succeeded(container.exec(["true"]).exit_code),
                 "`egressgate sandbox exec`": partial(stacked.ok, "sandbox", "exec", name, "--", "true"),

@@ -1,5 +1,7 @@
 """The command line. It exits 0 for yes, 1 for no, and 2 for bad input or usage."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -70,6 +72,9 @@ def _root(
 
 
 def main() -> None:
+    # Most of a short command's objects are modules, which stay. Collecting among them would cost a sixth of its time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A purpose may be in any language, the terminal in any.
     try:

@@ -15,6 +15,7 @@ from egressgate.netpolicy.firewall.rules import parse_bridge
 from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import parse_endpoint
+from egressgate.proxy.policy.load.document import SAFE_LOADER
 
 COMPOSE_FILE = "egressgate.compose.yaml"
 SETTINGS_FILE = "proxy.env"
@@ -50,7 +51,7 @@ def find_compose_file(state_dir: Path) -> Path | None:
 
 def read_stack(path: Path) -> Stack:
     try:
-        document = yaml.safe_load(path.read_bytes())
+        document = yaml.load(path.read_bytes(), SAFE_LOADER)
         return msgspec.convert(document.get("x-egressgate", {}) if isinstance(document, dict) else {}, Stack)
     except (OSError, yaml.YAMLError, msgspec.ValidationError, SetupError) as error:
         raise SetupError(
@@ -61,7 +62,7 @@ def read_stack(path: Path) -> Stack:
 
 def read_services(path: Path) -> set[str]:
     """Return the names of the services in a file that `read_stack` has accepted."""
-    return set(yaml.safe_load(path.read_bytes()).get("services") or ())
+    return set(yaml.load(path.read_bytes(), SAFE_LOADER).get("services") or ())
 
 
 def render_files(

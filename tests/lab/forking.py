@@ -11,7 +11,6 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "egressgate.cli.serve",
-        "typer._adapters",  # Typer imports this, and pydantic with it, only when it builds a command.
         "egressgate.proxy.server.standalone",
         "mitmproxy.tools.main",
         "mitmproxy.tools.dump",

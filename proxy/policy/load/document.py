@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from egressgate.proxy.policy.load.problems import ParseError, quoted
 
-_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 16
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _PLAIN_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "bool", "timestamp", "seq", "map"))
@@ -66,7 +66,7 @@ class ValueCounter:
 def parse_document(text: str, counter: ValueCounter) -> Node:
     lines = text.split("\n")
     try:
-        return _Builder(yaml.parse(text, _PARSER), lines, counter).document()
+        return _Builder(yaml.parse(text, SAFE_LOADER), lines, counter).document()
     except yaml.MarkedYAMLError as error:
         raise _explain(error, lines) from None
     except (yaml.YAMLError, UnicodeError) as error:

@@ -7,10 +7,8 @@ import inspect
 import re
 import subprocess
 import tempfile
-from enum import EnumType
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import get_args
 from unittest import mock
 
 import typer
@@ -37,9 +35,7 @@ def _command(name, command):
         for spelling in (*spellings, *parameter.secondary_opts):
             yield f"{name} {spelling}" + " VALUE" * (not is_argument and not parameter.is_flag)
         label = f"{name} {spellings[0]}"
-        kind = parameter.type_descriptor.annotation
-        for choices in (kind, *get_args(kind)):
-            yield from (f"{label} {choice.value}" for choice in (choices if isinstance(choices, EnumType) else ()))
+        yield from (f"{label} {getattr(choice, 'value', choice)}" for choice in getattr(parameter.type, "choices", ()))
         variables = [parameter.envvar] if isinstance(parameter.envvar, str) else parameter.envvar or ()
         yield from (f"{label} from {variable}" for variable in variables)
         if parameter.multiple or parameter.nargs == -1:

@@ -12,7 +12,7 @@ from egressgate.cli import COMMANDS, app
 from tests.lab import process
 from tests.lab.process import ROOT, clean_environment
 
-HEAVY = {"docker", "requests", "mitmproxy", "starlette", "cryptography"}
+HEAVY = {"docker", "requests", "mitmproxy", "starlette", "cryptography", "pydantic"}
 
 
 @pytest.mark.parametrize(
