@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 from bench.results import median_ratio, row
-from egressgate import RunningSandbox, Sandbox
+from egressgate import RunningSandbox, Sandbox, SandboxResult
 from tests.lab import image
 from tests.lab.engine import Engine
 from tests.lab.process import BIN, policy_text
@@ -45,7 +45,7 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
         starts: Ways = {
             _DOCKER_RUN: partial(_docker, stacked, "run", "--rm", image.BASE, "true"),
             _RUN: partial(stacked.ok, *run),
-            "`Sandbox.run` from Python": lambda: _succeeded(in_docker.run(["true"]).exit_code),
+            "`Sandbox.run` from Python": lambda: _succeeded(in_docker.run(["true"])),
             "`egressgate run`, process back end, with a running proxy": partial(_unprivileged, served, *process_run),
             "`egressgate run`, process back end, with none": partial(_unprivileged, idle, *process_run),
         }
@@ -55,9 +55,9 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
             name = stacked.ok("sandbox", "start").strip()
             commands: Ways = {
                 _DOCKER_EXEC: partial(_docker, stacked, "exec", plain, "true"),
-                _EXEC: lambda: _succeeded(container.exec(["true"]).exit_code),
+                _EXEC: lambda: _succeeded(container.exec(["true"])),
                 "`egressgate sandbox exec`": partial(stacked.ok, "sandbox", "exec", name, "--", "true"),
-                "`exec` from Python, process back end": lambda: _succeeded(process.exec(["true"]).exit_code),
+                "`exec` from Python, process back end": lambda: _succeeded(process.exec(["true"])),
             }
             try:
                 times.append(_times(commands, rounds))
@@ -157,14 +157,14 @@ def _serving(project: Any) -> Iterator[None]:
 
 def _docker(project: Any, *words: str) -> str:
     result = project.run("docker", *words)
-    _succeeded(result.returncode)
+    _succeeded(result)
     return str(result.stdout.strip())
 
 
 def _unprivileged(project: Any, *words: str) -> None:
-    _succeeded(project.run(*as_user(BIN / "egressgate", *words), root=True).returncode)
+    _succeeded(project.run(*as_user(BIN / "egressgate", *words), root=True))
 
 
-def _succeeded(status: int) -> None:
-    if status:
-        raise SystemExit(f"An empty command exited with {status}.")
+def _succeeded(result: SandboxResult | subprocess.CompletedProcess[str]) -> None:
+    if result.exit_code if isinstance(result, SandboxResult) else result.returncode:
+        raise SystemExit(f"An empty command failed: {result}")

@@ -1,5 +1,6 @@
 """Running bubblewrap, and saying what to do on a machine where it cannot make a sandbox."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from egressgate.netpolicy.sandbox.backends.process import seccomp
 from egressgate.proxy.common.text import escape_controls
 
 HOSTNAME = "sandbox"
+_MFD_CLOEXEC = 1
 _SYSCTLS = Path("/proc/sys")
 _NAMESPACES = ("--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup")
 _TO_GIVE_UP_ROOT = ("CAP_CHOWN", "CAP_SETGID", "CAP_SETUID", "CAP_SETPCAP")
@@ -61,7 +63,7 @@ def launch(
     try:
         for argument in (*filters, *arguments):
             if isinstance(argument, bytes):
-                files.append(file := os.fdopen(os.memfd_create("egressgate"), "r+b"))
+                files.append(file := _file_in_memory())
                 file.write(argument)
                 file.seek(0)
                 argument = str(file.fileno())
@@ -107,6 +109,13 @@ def diagnose(complaint: bytes) -> CheckFailed:
         "root, and start it with --security-opt for each of seccomp=unconfined, apparmor=unconfined and "
         "systempaths=unconfined."
     )
+
+
+def _file_in_memory() -> IO[bytes]:
+    """Pythons that are built for old systems, as conda-forge's and uv's are, have no `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"egressgate", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b")
 
 
 def _sysctl(name: str) -> str | None:
