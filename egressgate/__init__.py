@@ -6,10 +6,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from egressgate.proxy.common.errors import EgressError
-from egressgate.proxy.policy.decision import Decision
-from egressgate.proxy.policy.load.loader import load_policy
-from egressgate.proxy.policy.load.problems import PolicyError
-from egressgate.proxy.policy.policy import Policy
 
 __version__ = "0.2.0"
 
@@ -30,16 +26,20 @@ __all__ = [
     "load_policy",
 ]
 
-# These are imported at first use, so that working on a policy does not wait for them.
+# These are imported at first use, so that work on a policy does not wait for the sandboxes, nor they for it.
 _LAZY = {
     "AsyncSandbox": "egressgate.netpolicy.sandbox.asynchronous",
+    "Decision": "egressgate.proxy.policy.decision",
     "OutputLost": "egressgate.netpolicy.sandbox.command",
+    "Policy": "egressgate.proxy.policy.policy",
+    "PolicyError": "egressgate.proxy.policy.load.problems",
     "Refusal": "egressgate.netpolicy.sandbox.refusals",
     "RunningCommand": "egressgate.netpolicy.sandbox.command",
     "RunningSandbox": "egressgate.netpolicy.sandbox.running",
     "Sandbox": "egressgate.netpolicy.sandbox.sandbox",
     "SandboxResult": "egressgate.netpolicy.sandbox.command",
     "TooLarge": "egressgate.netpolicy.sandbox.limits",
+    "load_policy": "egressgate.proxy.policy.load.loader",
 }
 
 if TYPE_CHECKING:
@@ -49,9 +49,13 @@ if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.refusals import Refusal
     from egressgate.netpolicy.sandbox.running import RunningSandbox
     from egressgate.netpolicy.sandbox.sandbox import Sandbox
+    from egressgate.proxy.policy.decision import Decision
+    from egressgate.proxy.policy.load.loader import load_policy
+    from egressgate.proxy.policy.load.problems import PolicyError
+    from egressgate.proxy.policy.policy import Policy
 else:  # A type checker that saw __getattr__ would accept any misspelt name.
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)
@@ -61,7 +65,7 @@ else:  # A type checker that saw __getattr__ would accept any misspelt name.
 
 
 def explain(
-    policy: Policy, target: str, *, addresses: Iterable[str] = (), agent: str | None = None, method: str | None = None
-) -> Decision:
+    policy: "Policy", target: str, *, addresses: Iterable[str] = (), agent: str | None = None, method: str | None = None
+) -> "Decision":
     """Decide on `host:port` or a URL, now and with no DNS. `addresses` are what the name resolves to."""
     return policy.explain(target, time.time(), addresses, agent=agent, method=method)

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from enum import StrEnum, auto
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.server.settings import SPECS, Settings, flag, variable
+
+if TYPE_CHECKING:
+    from egressgate.proxy.policy.policy import Policy
 
 
 def setting(name: str, panel: str | None = None) -> Any:
@@ -74,7 +76,7 @@ def policy_settings(
     return read_settings(policy=policy, max_policy_size=max_policy_size, max_policy_values=max_policy_values)
 
 
-def optional_policy(given: str | None) -> Policy | None:
+def optional_policy(given: str | None) -> "Policy | None":
     """Load the policy that was named, or else this folder's if there is one."""
     settings = read_settings(policy=given)
     return settings.load_policy() if given or settings.policy.exists() else None

@@ -4,7 +4,9 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import docker
 import docker.errors
@@ -35,6 +37,12 @@ def explained() -> Iterator[None]:
         raise SetupError(f"Docker refused: {error.explanation or error}") from None
     except (docker.errors.DockerException, requests.RequestException) as error:
         raise SetupError(f"Docker failed: {error}") from None
+
+
+@lru_cache(maxsize=1)
+def facts_of(client: docker.DockerClient) -> dict[str, Any]:
+    """Return the engine's description of itself. It runs several programs to make that, so it is asked once."""
+    return dict(client.info())
 
 
 def address() -> str:
@@ -81,7 +89,7 @@ def _connect() -> docker.DockerClient:
             f"No Docker engine answers at {host}. Install or start Docker, or set DOCKER_HOST.",
             "sudo systemctl enable --now docker" if host == _DEFAULT_HOST and shutil.which("dockerd") else None,
         ) from None
-    if any("name=rootless" in option for option in client.info().get("SecurityOptions") or ()):
+    if any("name=rootless" in option for option in facts_of(client).get("SecurityOptions") or ()):
         client.close()
         raise CheckFailed(
             "This Docker engine is rootless: its bridges are out of the firewall's reach, so rules would protect "

@@ -1,10 +1,14 @@
 """What an agent's sandbox needs in order to work under a policy."""
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct, field
 
 from egressgate.proxy.policy.agents import includes
 from egressgate.proxy.policy.credentials import PLACEHOLDER
-from egressgate.proxy.policy.policy import Policy
+
+if TYPE_CHECKING:
+    from egressgate.proxy.policy.policy import Policy
 
 
 class ClientNeeds(Struct, frozen=True):
@@ -14,7 +18,7 @@ class ClientNeeds(Struct, frozen=True):
     """The roots to trust, if the public ones are not enough. The proxy's CA is among them only if a rule inspects."""
 
 
-def needs_of(policy: Policy, agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
+def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
     """Return what an agent needs. `ca_bundle` has the proxy's CA; `origin_roots` has only what origins need."""
     rules = [rule for rule in policy.allows if rule.inspect and includes(rule.agents, agent)]
     names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}

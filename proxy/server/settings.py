@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import unquote_to_bytes
 
 from egressgate.proxy.common.errors import SetupError
@@ -27,11 +27,13 @@ from egressgate.proxy.policy.destination import (
     parse_host,
     split_authority,
 )
-from egressgate.proxy.policy.load.loader import MAX_SIZE, MAX_VALUES, load_policy
+from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES
 from egressgate.proxy.policy.patterns import Pattern, parse_network, parse_pattern
-from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.targets import parse_url
 from egressgate.proxy.policy.vetting import FAKE_IP_RANGE
+
+if TYPE_CHECKING:
+    from egressgate.proxy.policy.policy import Policy
 
 
 def _parse_resolver(text: str) -> Endpoint:
@@ -246,7 +248,9 @@ class Settings:
                 raise SetupError(f"Bad value for {flag(name)}: {error}.") from None
         return cls(**values)
 
-    def load_policy(self, before_read: Callable[[Path], object] = lambda path: None) -> Policy:
+    def load_policy(self, before_read: Callable[[Path], object] = lambda path: None) -> "Policy":
+        from egressgate.proxy.policy.load.loader import load_policy  # Starting a sandbox does not wait for this.
+
         return load_policy(
             self.policy,
             max_size=self.max_policy_size,

@@ -5,6 +5,8 @@ import os
 import stat
 from pathlib import Path
 
+MAX_SIZE = 16 * 2**20
+MAX_VALUES = 2_000_000
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 """These errors mean that the machine is short of something, so a later try may succeed."""
 

@@ -15,15 +15,13 @@ from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_docu
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.entries import read_allow, read_deny
 from egressgate.proxy.policy.load.expectations import read_test
-from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
+from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, SHORTAGES, Files
 from egressgate.proxy.policy.load.governance import read_audience
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
 from egressgate.proxy.policy.policy import Mode, Policy
 from egressgate.proxy.policy.rules import Rule
 
-MAX_SIZE = 16 * 2**20
-MAX_VALUES = 2_000_000
 _MAX_INCLUDE_DEPTH = 16
 SETTINGS = {"default": ("deny", "ask"), "mode": tuple(Mode), "identity": ("optional", "required")}
 KEYS = (*SETTINGS, "include", "allow", "deny_explicit", "tests")

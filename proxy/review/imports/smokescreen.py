@@ -6,7 +6,7 @@ from contextlib import suppress
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
-from egressgate.proxy.policy.load.loader import MAX_VALUES
+from egressgate.proxy.policy.load.files import MAX_VALUES
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
 from egressgate.proxy.policy.patterns import Pattern, covers, parse_pattern

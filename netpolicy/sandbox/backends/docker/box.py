@@ -122,7 +122,7 @@ def _options(client: docker.DockerClient, plan: Plan, network: Network | None) -
 
 
 def _enforceable(client: docker.DockerClient, limits: ResourceLimits) -> ResourceLimits:
-    info = client.info()
+    info = engine.facts_of(client)
     if lacking := [what for feature, what in _REQUIRED_CGROUP_FEATURES.items() if info.get(feature) is False]:
         raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
     return replace(limits, cpus=min(limits.cpus, info["NCPU"]))
