@@ -17,11 +17,12 @@ from typing import Any
 from unittest import mock
 
 from bench.results import median_ratio, row
-from egressgate import RunningSandbox, Sandbox
+from egressgate import RunningSandbox, Sandbox, SandboxResult
 from tests.lab import image
 from tests.lab.engine import Engine
 from tests.lab.process import BIN, policy_text
 from tests.lab.stack import Project
+from tests.lab.unprivileged import as_user
 from tests.lab.waiting import eventually
 
 _CROWD = 50
@@ -41,22 +42,22 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
         stack.enter_context(_serving(served))
         in_docker, in_process = _sandbox(stacked, image.BASE), _sandbox(served, backend="process")
         run, process_run = ("run", "--", "true"), ("run", "--backend=process", "--", "true")
-        starts = {
+        starts: Ways = {
             _DOCKER_RUN: partial(_docker, stacked, "run", "--rm", image.BASE, "true"),
             _RUN: partial(stacked.ok, *run),
-            "`Sandbox.run` from Python": lambda: _succeeded(in_docker.run(["true"]).exit_code),
-            "`egressgate run`, process back end, with a running proxy": partial(served.ok, *process_run),
-            "`egressgate run`, process back end, with none": partial(idle.ok, *process_run),
+            "`Sandbox.run` from Python": lambda: _succeeded(in_docker.run(["true"])),
+            "`egressgate run`, process back end, with a running proxy": partial(_unprivileged, served, *process_run),
+            "`egressgate run`, process back end, with none": partial(_unprivileged, idle, *process_run),
         }
         times = [_times(starts, rounds)]
         with in_docker.start() as container, in_process.start() as process:
             plain = _docker(stacked, "run", "--detach", "--init", image.BASE, "sleep", "1000")
             name = stacked.ok("sandbox", "start").strip()
-            commands = {
+            commands: Ways = {
                 _DOCKER_EXEC: partial(_docker, stacked, "exec", plain, "true"),
-                _EXEC: lambda: _succeeded(container.exec(["true"]).exit_code),
+                _EXEC: lambda: _succeeded(container.exec(["true"])),
                 "`egressgate sandbox exec`": partial(stacked.ok, "sandbox", "exec", name, "--", "true"),
-                "`exec` from Python, process back end": lambda: _succeeded(process.exec(["true"]).exit_code),
+                "`exec` from Python, process back end": lambda: _succeeded(process.exec(["true"])),
             }
             try:
                 times.append(_times(commands, rounds))
@@ -156,10 +157,14 @@ def _serving(project: Any) -> Iterator[None]:
 
 def _docker(project: Any, *words: str) -> str:
     result = project.run("docker", *words)
-    _succeeded(result.returncode)
+    _succeeded(result)
     return str(result.stdout.strip())
 
 
-def _succeeded(status: int) -> None:
-    if status:
-        raise SystemExit(f"An empty command exited with {status}.")
+def _unprivileged(project: Any, *words: str) -> None:
+    _succeeded(project.run(*as_user(BIN / "egressgate", *words), root=True))
+
+
+def _succeeded(result: SandboxResult | subprocess.CompletedProcess[str]) -> None:
+    if result.exit_code if isinstance(result, SandboxResult) else result.returncode:
+        raise SystemExit(f"An empty command failed: {result}")

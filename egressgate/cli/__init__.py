@@ -1,5 +1,7 @@
 """The command line. It exits 0 for yes, 1 for no, and 2 for bad input or usage."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -70,17 +72,27 @@ def _root(
 
 
 def main() -> None:
+    # Most of a short command's objects are modules, which stay. Collecting among them would cost a sixth of its time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A purpose may be in any language, the terminal in any.
     try:
         app(prog_name="egressgate")
     except EgressError as error:
-        print(error, file=sys.stderr)
+        _complain(error)
         sys.exit(_bad_input_status(error))
     except SystemExit as exit:
         sys.exit(_bad_input_status(exit) if exit.code == 2 else exit.code)
     except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _complain(error: EgressError) -> None:
+    try:
+        print(error, file=sys.stderr)
+    except OSError:  # Python would try again at exit, and then replace the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def _bad_input_status(cause: BaseException) -> int:
