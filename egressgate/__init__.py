@@ -65,7 +65,16 @@ else:  # A type checker that saw __getattr__ would accept any misspelt name.
 
 
 def explain(
-    policy: "Policy", target: str, *, addresses: Iterable[str] = (), agent: str | None = None, method: str | None = None
+    policy: "Policy",
+    target: str,
+    *,
+    addresses: Iterable[str] = (),
+    agent: str | None = None,
+    method: str | None = None,
+    operation: str | None = None,
 ) -> "Decision":
-    """Decide on `host:port` or a URL, now and with no DNS. `addresses` are what the name resolves to."""
-    return policy.explain(target, time.time(), addresses, agent=agent, method=method)
+    """Decide on `host:port` or a URL, now and with no DNS.
+
+    `addresses` are what the name resolves to, and `operation` is what the content asks for, as in "tool:deploy".
+    """
+    return policy.explain(target, time.time(), addresses, agent=agent, method=method, operation=operation)

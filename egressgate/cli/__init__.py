@@ -19,6 +19,7 @@ from egressgate.proxy.common.errors import EgressError
 COMMANDS = {
     "serve": "serve:serve",
     "init": "policy:init",
+    "allow": "allow:allow",
     "check": "check:check",
     "explain": "policy:explain",
     "env": "env:env",

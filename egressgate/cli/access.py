@@ -152,4 +152,5 @@ def remove(api: AdminClient, name: Name) -> None:
 def _request(entry: dict[str, Any]) -> str:
     where = join_authority(entry["host"], entry["port"]) + entry.get("path", "")
     warnings = (f"[overridden by {header}]" for header in entry.get("overrides", ()))
-    return " ".join(filter(None, (entry.get("method"), where, *warnings)))
+    calls = [f"{call['tool']}({call['json']})" for call in entry.get("arguments", ())]
+    return " ".join(filter(None, (entry.get("method"), where, *warnings, entry.get("operation"), *calls)))

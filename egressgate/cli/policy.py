@@ -22,6 +22,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.server.settings import Settings
 
 
@@ -65,13 +66,18 @@ def explain(
     address: Annotated[list[str] | None, typer.Option(metavar="IP", help="What the name resolves to.")] = None,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Who asks. Default: anonymous.")] = None,
     method: Annotated[str | None, typer.Option(metavar="VERB", help="Default, for a URL: GET.")] = None,
+    operation: Annotated[
+        str | None, typer.Option(metavar="KIND:NAME", help="What its content asks for, as in push:refs/heads/main.")
+    ] = None,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="A date or a time. Default: now.")] = None,
     as_json: Json = False,
 ) -> None:
     """Say whether a destination is allowed, and why. Sends no DNS query."""
     moment = parsed("--at", parse_time, at) or time.time()
+    parsed("--operation", parse_operation, operation)
     try:
-        decision = settings.load_policy().explain(target, moment, address or (), agent=agent, method=method)
+        policy = settings.load_policy()
+        decision = policy.explain(target, moment, address or (), agent=agent, method=method, operation=operation)
     except Malformed as error:
         raise SetupError(f"Bad value for --address: {error}.") from None
     if as_json:
@@ -82,14 +88,17 @@ def explain(
 
 
 def _describe(decision: Decision) -> None:
-    say((decision.verdict, VERDICT_STYLES[decision.verdict]), f" {decision.target} ({decision.reason})")
+    what = f"{decision.operation} on {decision.target}" if decision.operation else decision.target
+    say((decision.verdict, VERDICT_STYLES[decision.verdict]), f" {what} ({decision.reason})")
     rule = decision.matched
     rows = {
         "rule": rule and f"{rule.id}, at {rule.source}",
         "purpose": decision.purpose,
         "carries": decision.passes and f"{decision.protocol}{', inspected' * decision.inspect}",
         "expires": decision.passes and rule and rule.expires and f"{rule.expires:%Y-%m-%d %H:%M} UTC",
-        "requests": decision.passes and rule and ", ".join(map(str, rule.requests)),
+        "requests": decision.passes and rule and ", ".join(map(str, rule.written_requests)),
+        "content": rule and rule.content and str(rule.content),
+        "scans": decision.passes and rule and rule.scan and str(rule.scan),
         "secret": decision.passes and rule and rule.credential and rule.credential.secret,
         "keeps": decision.passes and rule and rule.credential and ", ".join(rule.credential.keep),
         "limits": decision.passes and rule and rule.limits and str(rule.limits),

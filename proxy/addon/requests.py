@@ -5,7 +5,6 @@ from collections.abc import Callable
 from egressgate.proxy.gate.connection import Request
 from egressgate.proxy.http.messages import RequestHead
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination
-from egressgate.proxy.policy.request_rules import HttpRequest
 
 
 def describe_request(

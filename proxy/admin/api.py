@@ -29,6 +29,7 @@ from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.needs import ClientNeeds
+from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.telemetry.drops import Dropped
 
@@ -117,6 +118,8 @@ class Api:
         query, site = request.query_params, self._gate.services.local_addresses.context
         if not (target := query.get("target")):
             raise HTTPException(400, "Give `target`: host:port or a URL.")
+        if operation := query.get("operation"):
+            checked("operation", parse_operation, operation)
         try:
             decision = self._gate.policy.explain(
                 target,
@@ -125,6 +128,7 @@ class Api:
                 site,
                 agent=query.get("agent"),
                 method=query.get("method"),
+                operation=operation,
             )
         except Malformed as error:
             raise HTTPException(400, f"Bad `address`: {error}.") from None

@@ -26,7 +26,7 @@ class Decoder:
         self.memory = _WINDOWS[coding]
         self._coding = coding
         self._library: Any = None
-        """The decompressor, while it is inside a compressed stream. A body may be several streams, one after another."""
+        """The decompressor, while it is inside a compressed stream. A body may be several streams in a row."""
 
     @property
     def has_ended(self) -> bool:

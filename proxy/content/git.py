@@ -44,7 +44,7 @@ _ROUTES = [
         ("POST", "info/lfs/verify", Service.LFS_UPLOAD),
     )
 ]
-_LOOKS_LIKE_GIT = re.compile(r"/(?:git-(?:upload|receive)-(?:pack|archive)|info/refs|info/lfs|gitlab-lfs)\b")
+_LOOKS_LIKE_GIT = re.compile(r"/(?:git-(?:upload|receive)-(?:pack|archive)|info/refs|info/lfs|gitlab-lfs)(?![\w-])")
 _COMMAND = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([0-9a-f]{40}|[0-9a-f]{64}) (refs/[^\x00-\x20\x7f~^:?*\[\\]+)")
 _BAD_REF = re.compile(r"\.\.|//|/\.|@\{|\.lock(?:/|\Z)|[/.]\Z")
 _SHALLOW = re.compile(rb"shallow (?:[0-9a-f]{40}|[0-9a-f]{64})")
@@ -56,10 +56,10 @@ def route_of(request: HttpRequest) -> Route | None:
     """Return None for a request that no origin would take for git's."""
     paths = loose_paths(request)
     for method, pattern, service in _ROUTES:
-        if method == request.method and (match := pattern.fullmatch(request.target)):
-            # An origin may look for its routes anywhere in a path, and so find another repository or service.
-            if not _LOOKS_LIKE_GIT.search(f"/{match[1].lower()}"):
-                return Route(match[1], service)
+        match = pattern.fullmatch(request.target) if method == request.method else None
+        # An origin may look for its routes anywhere in a path, and so find another repository or service.
+        if match and not _LOOKS_LIKE_GIT.search(f"/{match[1].lower()}/"):
+            return Route(match[1], service)
     if any(map(_LOOKS_LIKE_GIT.search, paths)):
         raise Unreadable("it is not a request of git's smart protocol or of LFS, spelled as git spells it")
     return None

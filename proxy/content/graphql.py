@@ -87,7 +87,9 @@ def _text_of(request: object) -> str:
     if not isinstance(request, dict) or request.keys() - _PARAMETERS:  # Another key may name a stored document.
         raise Unreadable("a request is an object with only `query`, `operationName`, `variables` and `extensions`")
     text, extensions = request.get("query"), request.get("extensions")
-    extensions = strict_json.checked_object({} if extensions is None else extensions, "`extensions`", {"persistedQuery"})
+    extensions = strict_json.checked_object(
+        {} if extensions is None else extensions, "`extensions`", {"persistedQuery"}
+    )
     if "persistedQuery" in extensions:
         if not text:
             raise NoText("it names a persisted query, and does not give its text")

@@ -31,7 +31,10 @@ class Masker:
         data = self.rest + data
         for secret in self._secrets:
             if secret in data:
-                data, self.has_masked = data.replace(secret, REDACTED.encode().ljust(len(secret), b"*")[: len(secret)]), True
+                data, self.has_masked = (
+                    data.replace(secret, REDACTED.encode().ljust(len(secret), b"*")[: len(secret)]),
+                    True,
+                )
         end = min(_start_of(secret, data) for secret in self._secrets) if self._holds_back else len(data)
         self.rest = data[end:]
         return data[:end]

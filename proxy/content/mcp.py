@@ -142,7 +142,7 @@ def _operations(method: str, parameters: JsonObject) -> Iterator[Operation]:
 
 
 def _shown_arguments(parameters: JsonObject) -> str | None:
-    """Return what an approver must see. A call that is repeated with the answers to a server's questions has those too."""
+    """Return what an approver must see. A call that answers a server's questions has those answers too."""
     shown = parameters.get("arguments", {})
     if "inputResponses" in parameters:
         shown = {"arguments": shown, "inputResponses": parameters["inputResponses"]}

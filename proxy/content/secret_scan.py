@@ -1,8 +1,8 @@
 """Finding secrets in a stream of bytes, as they are and in base64, hex, percent-encoding and gzip.
 
-Hyperscan looks for the shapes' anchors, in every one of those spellings, in a single pass. Only the text around a hit is
-decoded and held to the shape's whole pattern. Each block is scanned with the end of the one before it, so it makes no
-difference where the stream is cut.
+Hyperscan looks for the shapes' anchors, in every one of those spellings, in a single pass. Only the text around a hit
+is decoded and held to the shape's whole pattern. Each block is scanned with the end of the one before it, so it makes
+no difference where the stream is cut.
 """
 
 import binascii
@@ -149,7 +149,7 @@ class Search:
         return files
 
     def _open_files(self, text: bytes, at: int, starts: list[int]) -> Iterator[int]:
-        """Scan the gzip files in the text, which is new from `at`. What only looked like one soon fails, and is left."""
+        """Scan the gzip files in the text, which is new from `at`. What only looked like one soon fails."""
         done = 0
         if self._file:
             done = yield from self._inflate(self._file, text, at)

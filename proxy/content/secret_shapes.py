@@ -20,7 +20,9 @@ class Shape(NamedTuple):
 
 def _shape(kind: SecretKind, prefixes: str, rest: str, before: str = "") -> Shape:
     anchors = tuple(prefix.encode() for prefix in prefixes.split())
-    return Shape(kind, anchors, re.compile(b"%s(?:%s)%s" % (before.encode(), b"|".join(map(re.escape, anchors)), rest.encode())))
+    return Shape(
+        kind, anchors, re.compile(b"%s(?:%s)%s" % (before.encode(), b"|".join(map(re.escape, anchors)), rest.encode()))
+    )
 
 
 def shape_of(secret: str) -> Shape:
@@ -34,7 +36,9 @@ _ALNUM, _URL_SAFE, _BASE64 = "[A-Za-z0-9]", r"[\w-]", "[A-Za-z0-9+/]"
 _KEY_DATA = rf"(?:[\s\"'+,]|(?:Proc-Type|DEK-Info|Version|Comment): [^\n]{{0,100}}\n){{0,200}}{_BASE64}{{48}}"
 
 WELL_KNOWN = (
-    _shape(SecretKind.PRIVATE_KEY, "KEY----- BLOCK-----", _KEY_DATA, before="BEGIN[ +A-Z0-9]{0,20}PRIVATE[ +](?:KEY[ +])?"),
+    _shape(
+        SecretKind.PRIVATE_KEY, "KEY----- BLOCK-----", _KEY_DATA, before="BEGIN[ +A-Z0-9]{0,20}PRIVATE[ +](?:KEY[ +])?"
+    ),
     _shape(SecretKind.AGE_KEY, "AGE-SECRET-KEY-1", "[0-9A-Z]{58}"),
     _shape(SecretKind.ANTHROPIC_KEY, "sk-ant-", rf"[a-z]{{2,8}}\d\d-{_URL_SAFE}{{40}}"),
     _shape(SecretKind.AWS_ACCESS_KEY, "AKIA ASIA", "[A-Z0-9]{16}(?=[^A-Z0-9])", before="(?<![A-Z0-9])"),
@@ -43,7 +47,9 @@ WELL_KNOWN = (
     _shape(SecretKind.DOCKER_TOKEN, "dckr_pat_ dckr_oat_", f"{_URL_SAFE}{{27}}"),
     _shape(SecretKind.GITHUB_TOKEN, "ghp_ gho_ ghu_ ghs_ ghr_", rf"(?:{_ALNUM}{{36}}|\d{{1,12}}_eyJ[\w.-]{{60}})"),
     _shape(SecretKind.GITHUB_TOKEN, "github_pat_", f"{_ALNUM}{{22}}_?{_ALNUM}{{40}}"),
-    _shape(SecretKind.GITLAB_TOKEN, "glpat- gldt- glrt- glptt- gloas-", f"(?=[a-z_-]{{0,19}}[A-Z0-9]){_URL_SAFE}{{20}}"),
+    _shape(
+        SecretKind.GITLAB_TOKEN, "glpat- gldt- glrt- glptt- gloas-", f"(?=[a-z_-]{{0,19}}[A-Z0-9]){_URL_SAFE}{{20}}"
+    ),
     _shape(SecretKind.GOOGLE_API_KEY, "AIzaSy", f"{_URL_SAFE}{{33}}"),
     _shape(SecretKind.GOOGLE_OAUTH, "GOCSPX-", f"{_URL_SAFE}{{28}}"),
     _shape(SecretKind.GOOGLE_OAUTH, "ya29.", r"[\w.-]{60}"),

@@ -1,8 +1,9 @@
 """One decision on live traffic, from the request to the record.
 
 The order is the promise: identify, judge the name, wait for approval, resolve once, vet, fetch the secret, judge
-again, spend, record. Nothing leaves before the step that allows it, and a refusal at any step is recorded. Under a content
-rule, the steps from the approval on wait until a filter has read the content, and then its operations are judged too.
+again, spend, record. Nothing leaves before the step that allows it, and a refusal at any step is recorded.
+
+Under a content rule, the steps from the approval on wait until a filter has read the content, which is judged too.
 """
 
 import asyncio
@@ -18,8 +19,6 @@ from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.gate import denials, names
 from egressgate.proxy.gate.bodies import BodyPool
-from egressgate.proxy.policy.operations import Operation
-from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.gate.connection import Connection, Connections, Request, who
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.judge import Judge, needs_store
@@ -30,8 +29,10 @@ from egressgate.proxy.identity.authentication import BadToken, identify
 from egressgate.proxy.net.resolver import ResolveError, Resolver, advice_on
 from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.secrets.cache import SecretCache, SecretUnavailable
+from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.store.database import StoreError
 
 ECHOING_METHODS = ("TRACE", "TRACK")

@@ -1,7 +1,6 @@
 """What holds for a client at this moment, for a new permit and for one in use alike. Nothing here waits or records."""
 
 import time
-from typing import Literal
 
 from msgspec.structs import replace
 

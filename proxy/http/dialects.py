@@ -9,7 +9,12 @@ from egressgate.proxy.http.messages import RequestHead
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
 from egressgate.proxy.policy.decision import Decision
 
-_MODEL_ERRORS = {400: "invalid_request_error", 403: "permission_error", 413: "request_too_large", 429: "rate_limit_error"}
+_MODEL_ERRORS = {
+    400: "invalid_request_error",
+    403: "permission_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Wording(NamedTuple):

@@ -1,6 +1,5 @@
 """How a refusal reads in HTTP."""
 
-import json
 import re
 from urllib.parse import quote
 

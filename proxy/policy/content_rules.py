@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from enum import StrEnum, auto
+from functools import lru_cache
 from typing import ClassVar
 
 from msgspec import Struct
@@ -54,6 +55,9 @@ class SecretKind(StrEnum):
 class Scan(Struct, frozen=True):
     exempt: tuple[SecretKind, ...] = ()
 
+    def __str__(self) -> str:
+        return f"for secrets, except {', '.join(self.exempt)}" if self.exempt else "for secrets"
+
 
 class ModelApi(StrEnum):
     ANTHROPIC = auto()
@@ -69,6 +73,11 @@ class ContentRule(Struct, frozen=True, tag_field="content"):
     def own_requests(self) -> tuple[RequestPattern, ...]:
         """Return the protocol's own requests, which are all that a rule with no `requests` allows."""
         raise NotImplementedError
+
+    @property
+    def protocol(self) -> str:
+        """Name the way in which it reads requests."""
+        return self.key
 
     @property
     def scope(self) -> str:
@@ -93,7 +102,9 @@ class ContentRule(Struct, frozen=True, tag_field="content"):
 
     def __str__(self) -> str:
         values = ((name, getattr(self, name)) for name in self.__struct_fields__)
-        shown = ((name, f"[{', '.join(value)}]" if isinstance(value, tuple) else value) for name, value in values if value)
+        shown = (
+            (name, f"[{', '.join(value)}]" if isinstance(value, tuple) else value) for name, value in values if value
+        )
         return f"{self.key}: {{{', '.join(f'{name}: {value}' for name, value in shown)}}}"
 
 
@@ -110,6 +121,7 @@ class GitRule(ContentRule, frozen=True):
     delete: bool = False
     push_options: Names = ()
 
+    @lru_cache(maxsize=1024)  # noqa: B019 - A rule is a small value.
     def own_requests(self) -> tuple[RequestPattern, ...]:
         folders = ["/".join(path_pattern(repo).segments) for repo in self.repos]
         folders += [f"{folder}.git" for folder in folders if not folder.endswith("*")]
@@ -180,6 +192,10 @@ class ModelRule(ContentRule, frozen=True):
     models: Names
     hosted_tools: Names = ()
 
+    @property
+    def protocol(self) -> str:
+        return f"{self.api}'s API"
+
     def own_requests(self) -> tuple[RequestPattern, ...]:
         if self.api is ModelApi.ANTHROPIC:
             return _patterns(["POST /v1/messages", "POST /v1/messages/count_tokens"])
@@ -194,7 +210,7 @@ class ModelRule(ContentRule, frozen=True):
         if operation.kind is OperationKind.URL:
             return "The provider would fetch that URL, and this agent may not. Send the content itself, or allow it."
         if operation.kind is OperationKind.DOMAIN:
-            return "The provider could fetch any URL in or below that domain, and this agent may not. See `allowed_domains`."
+            return "The provider could fetch any URL in or below that domain, and this agent may not."
         if operation == Operation(OperationKind.HOSTED_TOOL, OPEN_WEB):
             return f"Give the tool `allowed_domains` that this agent may reach, or add {OPEN_WEB} to `hosted_tools`."
         return super().advice(operation)

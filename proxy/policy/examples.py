@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
 from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -22,12 +24,33 @@ def requests_for(operation: Operation, path: str, rules: Iterable[Rule]) -> list
     elif operation.kind is OperationKind.FETCH:
         paths = [f"/{operation.name}"]
     else:
-        paths = [place.replace("**", "*").replace("*", "any") for rule in speaking for place in _places(rule)]
+        paths = [example_of(place) for rule in speaking for place in _places(rule)]
     paths = paths or [_USUAL_PATHS[protocol]]
     if protocol is GitRule:
         service = _SERVICES[operation.kind is not OperationKind.FETCH]
         paths = [each if each.endswith(_SERVICES) else each.removesuffix("/") + service for each in paths]
-    return [HttpRequest("POST", each, (), (operation,)) for each in paths]
+    return [carrying(HttpRequest("POST", each), operation) for each in paths]
+
+
+def example_of(pattern: str) -> str:
+    return pattern.replace("**", "*").replace("*", "any")
+
+
+def carrying(request: HttpRequest, operation: Operation) -> HttpRequest:
+    if operation.kind in GitRule.lists:
+        operation = replace(operation, repository=_repository_of(request.path))
+    return replace(request, operations=(operation,))
+
+
+def may_carry(request: HttpRequest, operation: Operation) -> bool:
+    """Git's operations each have their own route. The others may be at any."""
+    if operation.kind is OperationKind.FETCH:
+        return request.path.endswith(_SERVICES[0]) and _repository_of(request.path) == operation.name
+    return request.path.endswith(_SERVICES[1]) if operation.kind in GitRule.lists else True
+
+
+def _repository_of(path: str) -> str:
+    return path.rpartition("/")[0].removesuffix(".git").strip("/")
 
 
 def _places(rule: Rule) -> list[str]:

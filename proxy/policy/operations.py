@@ -45,9 +45,14 @@ class Operation(Struct, frozen=True):
     arguments: str | None = ""
     """A tool's arguments as JSON, which only an approver sees. None means that they are too long to show."""
 
+    @property
+    def spelling(self) -> str:
+        """Return it as `parse_operation` reads it."""
+        return f"{self.kind}:{self.name}"
+
     def __str__(self) -> str:
         # A resource is a URI, whose query may hold anything.
-        return f"{self.kind}:{self.name.partition('?')[0] if self.kind is OperationKind.RESOURCE else self.name}"
+        return self.spelling.partition("?")[0] if self.kind is OperationKind.RESOURCE else self.spelling
 
 
 def summarise(operations: Sequence[Operation]) -> str | None:
@@ -67,9 +72,9 @@ def parse_operation(text: str) -> Operation:
     kind, _, name = text.partition(":")
     kind, name = kind.strip().lower(), name.strip()
     if kind not in OperationKind or not name:
-        raise ValueError(f"write KIND:NAME, such as push:refs/heads/main. The kinds are {', '.join(OperationKind)}")
+        raise Malformed(f"write KIND:NAME, such as push:refs/heads/main. The kinds are {', '.join(OperationKind)}")
     if kind in (OperationKind.PUSH, OperationKind.DELETE) and not name.startswith("refs/"):
-        raise ValueError(f"write the whole ref, such as {kind}:refs/heads/main")
+        raise Malformed(f"write the whole ref, such as {kind}:refs/heads/main")
     if kind == OperationKind.URL:
         return fetch_of(name if "://" in name else f"https://{name}")
     return Operation(OperationKind(kind), str(parse_host(name)) if kind == OperationKind.DOMAIN else name)

@@ -14,11 +14,11 @@ from egressgate.proxy.common.text import plural, printable
 from egressgate.proxy.policy import agents, request_rules
 from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
+from egressgate.proxy.policy.content_decision import judge_operations
 from egressgate.proxy.policy.decision import MUST_ASK, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
-from egressgate.proxy.policy.expectations import Expectation, Failure
-from egressgate.proxy.policy.content_decision import judge_operations
 from egressgate.proxy.policy.examples import requests_for
+from egressgate.proxy.policy.expectations import Expectation, Failure
 from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -135,10 +135,10 @@ class Policy:
         method: str | None = None,
         operation: str | None = None,
     ) -> Decision:
-        """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` only for `addresses`.
+        """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` for `addresses` or `operation`.
 
         An `operation`, such as push:refs/heads/main, is judged at the URL's path. With no path, the answer is the most
-        open one of all the paths that the host's rules allow. Raises `ValueError` if it is not an operation.
+        open one of all the paths that the host's rules allow.
         """
         resolved = [parse_address(address) for address in addresses]
         try:
@@ -151,7 +151,9 @@ class Policy:
         subject = Subject(None if agent == agents.ANONYMOUS else agent)
         calls = [call]
         if operation:
-            calls = [*requests_for(parse_operation(operation), call.target if call else "/", self.governing(destination))]
+            calls = [
+                *requests_for(parse_operation(operation), call.target if call else "/", self.governing(destination))
+            ]
         decisions = (self.decide(destination, now, resolved, site, asker=subject, call=each) for each in calls)
         return max(decisions, key=lambda each: (each.verdict.openness, each.operation is not None))
 
@@ -290,7 +292,7 @@ def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | N
     if rule.requests and request:
         try:
             if not request_rules.allows(rule.requests, request.readings()):
-                if rule.content and rule.requests == rule.content.own_requests():
+                if rule.content and not rule.written_requests:
                     return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
                 listed = printable(", ".join(map(str, rule.requests)))
                 return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."

@@ -58,10 +58,15 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.requests or self.approval or self.limits or self.scan)
 
     @property
+    def written_requests(self) -> tuple[RequestPattern, ...]:
+        """Return `requests`, unless they are only the protocol's own."""
+        return () if self.content and self.requests == self.content.own_requests() else self.requests
+
+    @property
     def handling(self) -> object:
         """Return what decides the filters that a request gets. Those cannot change once it is under way."""
         counts_tokens = self.limits is not None and self.limits.tokens is not None
-        return type(self.content), getattr(self.content, "api", None), counts_tokens, self.scan, self.credential
+        return self.content and self.content.protocol, counts_tokens, self.scan, self.credential
 
     @property
     def only_destination(self) -> Destination | None:

@@ -14,6 +14,7 @@ from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.suggestion import rule_change
 from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
+from egressgate.proxy.review.learn_content import RefusedContent
 from egressgate.proxy.review.risks import WHY, owner_of, rented_below, risks_of
 from egressgate.proxy.review.traffic import Entry
 
@@ -62,7 +63,9 @@ def learn(
 ) -> Draft:
     """With `wildcards`, that many names below one domain, on the same ports, become one rule."""
     draft = Draft("Drafted from refused traffic. Read each rule, give it a `purpose`, and `include` this file.")
-    needs, unheard = _gather(attempts, policy, now)
+    content = RefusedContent(policy, now)
+    needs, unheard = _gather(filter(content.passes_over, attempts), policy, now)
+    draft.asides += content.notes()
     owners = Counter(owner_of(host) for host, _ in needs if isinstance(host, str))
     safe: dict[Pattern, _Need] = {}
     for (host, reason), need in sorted(needs.items(), key=lambda item: -item[1].agents.total()):

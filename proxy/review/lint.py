@@ -9,9 +9,12 @@ from msgspec import Struct
 
 from egressgate.proxy.policy import agents, request_rules
 from egressgate.proxy.policy.addresses import AddressKind, classify
+from egressgate.proxy.policy.content_rules import OPEN_WEB
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Host
+from egressgate.proxy.policy.examples import example_of
 from egressgate.proxy.policy.load.problems import Problem, quoted
+from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.patterns import NamePattern, Pattern, RangePattern, covers
 from egressgate.proxy.policy.policy import Mode, Policy
 from egressgate.proxy.policy.rules import Rule
@@ -36,6 +39,9 @@ class Code(StrEnum):
     UNKNOWN_ACCEPT = auto()
     UNUSED_KEEP = auto()
     AGENT_CASE = auto()
+    CONTENT_BYPASS = auto()
+    REPORTED_CONTENT = auto()
+    OPEN_WEB = auto()
 
 
 CODES: tuple[str, ...] = (*Code, *Risk)
@@ -55,6 +61,7 @@ def lint(policy: Policy, file: str, now: float) -> Iterator[Finding]:
         yield Finding(Code.REPORT_MODE, Problem(file, None, message))
     for rule in policy.allows:
         yield from _findings(rule, *_reach(policy, rule), *_death(policy, rule), *_upkeep(rule, now), *_spelling(rule))
+        yield from _findings(rule, *_content(policy, rule))
     for rule in policy.denies:
         yield from _findings(rule, *_spelling(rule))
     for test in policy.tests:
@@ -84,6 +91,33 @@ def _reach(policy: Policy, rule: Rule) -> Remarks:
                 Code.WIDE_RANGE,
                 f"{network} is wider than a /{widest[network.version]}. Name the part that is needed.",
             )
+
+
+def _content(policy: Policy, rule: Rule) -> Remarks:
+    if policy.mode is Mode.REPORT and (rule.content or rule.scan) and not rule.credential:
+        yield Code.REPORTED_CONTENT, f"in report mode, what rule {rule.id} refuses in a request's content still passes."
+    if not rule.content:
+        return
+    if rule.content.allows(Operation(OperationKind.HOSTED_TOOL, OPEN_WEB)):
+        yield Code.OPEN_WEB, f"`hosted_tools` covers {OPEN_WEB}, so the provider may fetch any URL. List the tools."
+    twins = (
+        twin for _, host in _parts(rule.host) for tier in policy.rules_about(host)[0] if rule in tier for twin in tier
+    )
+    if twin := next((twin for twin in twins if _goes_round(twin, rule)), None):
+        message = f"rule {twin.id} at {twin.source} also allows these requests, and does not read them"
+        yield (
+            Code.CONTENT_BYPASS,
+            f"{message}, so another spelling of a path gets round `{rule.content.key}`. Narrow it.",
+        )
+
+
+def _goes_round(twin: Rule, rule: Rule) -> bool:
+    if twin.content or twin.approval or not any(map(twin.fits, rule.ports or ())):
+        return False
+    posts = (example_of(each.path) for each in rule.requests if not each.methods or "POST" in each.methods)
+    paths = [tuple(path.split("/")[1:]) for path in posts]
+    is_covered = any(pattern.covers("POST", path) for pattern in twin.requests for path in paths)
+    return is_covered and agents.may_overlap(twin.agents, rule.agents)
 
 
 def _death(policy: Policy, rule: Rule) -> Remarks:

@@ -9,8 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.agents import Subject
+from egressgate.proxy.policy.content_rules import GitRule
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Address, Destination, Host
+from egressgate.proxy.policy.examples import carrying, may_carry
 from egressgate.proxy.policy.patterns import NamePattern, RangePattern
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -39,6 +41,7 @@ class Probe(Struct, frozen=True):
         """Of `egressgate explain`."""
         flags = {
             "--method": self.call and self.call.method,
+            "--operation": self.call and self.call.operations and self.call.operations[0].spelling,
             "--agent": self.agent,
             "--address": self.address and str(self.address),
             "--at": self.later and datetime.fromtimestamp(self.later, UTC).isoformat().replace("+00:00", "Z"),
@@ -75,10 +78,15 @@ class Probes:
         for port in ports:
             here = [rule for rule in rules if rule.fits(port)]
             patterns = [pattern for rule in here for pattern in rule.requests]
+            # A rule's own `requests` may allow git's without naming them.
+            patterns += [
+                each for rule in here if isinstance(rule.content, GitRule) for each in rule.content.own_requests()
+            ]
             ends = {rule.expires.timestamp() for rule in here if rule.expires and not rule.expired(self._now)}
             times: list[float | None] = [None, *sorted(ends)]
             agents = samples.agents_for(rule.agents for rule in here)
             calls: list[HttpRequest | None] = [*samples.calls_for(patterns)] if patterns else [None]
+            calls += _with_operations(calls, here)
             if len(times) * len(agents) * len(calls) > _MOST_FOR_A_HOST:
                 raise samples.TooIntricate
             for later, agent, call in itertools.product(times, agents, calls):
@@ -93,6 +101,16 @@ class Probes:
             yield samples.unused(stem, lambda label: f"{label}.{name}" in names) + f".{name}"  # noqa: B023
         endings = {name.rpartition(".")[2] for name in names if name.count(".") < 1 or name.startswith("unlisted.")}
         yield "unlisted." + samples.unused("example", endings.__contains__)
+
+
+def _with_operations(calls: list[HttpRequest | None], rules: list[Rule]) -> list[HttpRequest]:
+    """Return each kind of operation in each kind of request that could carry it to a content rule."""
+    contents = [rule.content for rule in rules if rule.content]
+    operations = samples.operations_for(contents)
+    carriers = [call for call in calls if call and call.method == "POST"] if operations else []
+    if len(carriers) * len(operations) > _MOST_FOR_A_HOST:
+        raise samples.TooIntricate
+    return [carrying(call, each) for call in carriers for each in operations if may_carry(call, each)]
 
 
 def _settings(policy: Policy) -> object:

@@ -1,7 +1,8 @@
 """Which recorded traffic two policies would treat differently."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from msgspec import Struct
@@ -9,8 +10,11 @@ from msgspec import Struct
 from egressgate.proxy.policy.agents import ANONYMOUS
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_address
+from egressgate.proxy.policy.examples import requests_for
+from egressgate.proxy.policy.operations import OperationKind
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.review.probes import Probe
 from egressgate.proxy.review.traffic import Entry
 from egressgate.proxy.review.verdict_changes import Direction, verdict_changes
@@ -42,8 +46,9 @@ def replay(old: Policy, new: Policy, now: float, attempts: Iterable[Entry]) -> R
     """As if each attempt were made now, and its name resolved as it did then."""
 
     @lru_cache(maxsize=2**14)
-    def effects_on(to: Destination, agent: str, method: str | None, path: str | None, at: str | None) -> list[Effect]:
-        call = HttpRequest(method, path) if method and path else None
+    def effects_on(
+        to: Destination, agent: str, method: str | None, call: HttpRequest | None, at: str | None
+    ) -> list[Effect]:
         try:
             probe = Probe(to, None if agent == ANONYMOUS else agent, call, address=parse_address(at) if at else None)
         except Malformed:
@@ -63,10 +68,20 @@ def replay(old: Policy, new: Policy, now: float, attempts: Iterable[Entry]) -> R
         if destination := entry.destination:
             result.attempts += entry.count
             agent = entry.agent or ANONYMOUS
-            for effect in effects_on(destination, agent, entry.method, entry.path, entry.address):
+            calls = _calls(entry, old.governing(destination) + new.governing(destination) if entry.operation else [])
+            effects = (effects_on(destination, agent, entry.method, call, entry.address) for call in calls)
+            for effect in dict.fromkeys(itertools.chain(*effects)):
                 result.effects.setdefault(effect, Counter())[agent] += entry.count
     result.effects = dict(sorted(result.effects.items(), key=lambda item: -item[1].total()))
     return result
+
+
+def _calls(entry: Entry, rules: Sequence[Rule]) -> list[HttpRequest | None]:
+    """Return the request once for each of its operations. Its path is made up if the log does not have it."""
+    if entry.operation and (operations := entry.operations):
+        path = f"/{entry.repository}" if entry.repository else entry.path or "/"
+        return [requests_for(each, "/" if each.kind is OperationKind.FETCH else path, rules)[0] for each in operations]
+    return [HttpRequest(entry.method, entry.path) if entry.method and entry.path else None]
 
 
 def _requests(decision: Decision) -> set[object]:

@@ -11,11 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, reduce
 from ipaddress import IPv4Address, IPv6Address
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from egressgate.proxy.policy.addresses import SPECIAL_RANGES, Network, address_forms
 from egressgate.proxy.policy.agents import ANONYMOUS, Audience
+from egressgate.proxy.policy.content_rules import ContentRule, path_pattern
 from egressgate.proxy.policy.destination import Address
+from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, fits_segment, split_again
 
 _MOST_STATES = 20_000
@@ -41,6 +43,22 @@ def calls_for(patterns: Iterable[RequestPattern]) -> list[HttpRequest]:
     other = next(method for method in itertools.chain(_METHODS, _made_up("X")) if method not in named)
     paths = _paths(frozenset(form.segments for pattern in patterns for form in (pattern, *pattern.decoded())))
     return [*(HttpRequest(method, path) for path in paths for method in (*sorted(named), other)), _AMBIGUOUS]
+
+
+def operations_for(rules: Iterable[ContentRule]) -> list[Operation]:
+    """Return an operation of each kind that the rules' lists could tell from another."""
+    rules = tuple(rules)
+    operations = []
+    for kind in dict.fromkeys(kind for rule in rules for kind in rule.lists):
+        globs = frozenset(glob for rule in rules for glob in rule.listed(kind))
+        if kind in (OperationKind.FETCH, OperationKind.PUSH, OperationKind.DELETE):
+            paths = _paths(frozenset(path_pattern(glob).segments for glob in (*globs, "refs/**")))
+            names = [unquote(path[1:]) for path in paths if "" not in path[1:].split("/")]
+            names = [name for name in names if name.startswith("refs/") or kind is OperationKind.FETCH]
+        else:
+            names = _texts(globs)
+        operations += [Operation(kind, name) for name in names]
+    return operations
 
 
 def unused(stem: str, is_used: Callable[[str], bool]) -> str:

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.limits import Limits
+from egressgate.proxy.policy.load.content import EXEMPTABLE
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS
 from egressgate.proxy.policy.load.expectations import TEST_KEYS, VERDICTS
 from egressgate.proxy.policy.load.loader import KEYS, SETTINGS
@@ -41,7 +43,30 @@ _CREDENTIAL = {
         "Headers and query parameters in which the sandbox may send a credential of its own.",
     ),
 }
-_LIMITS = {"requests": (_TEXT, "Such as 60/minute."), "upload": (_TEXT, "Such as 10MiB/hour.")}
+_LIMITS = {
+    "requests": (_TEXT, "Such as 60/minute."),
+    "upload": (_TEXT, "Such as 10MiB/hour."),
+    "tokens": (_TEXT, "Under `model`, such as 2000000/day."),
+}
+_NAMES = _one_or_list(_TEXT)
+_GIT = {
+    "repos": (_NAMES, 'The repositories that may be fetched, such as acme/app or "acme/*".'),
+    "push": (_NAMES, 'The refs that may be pushed, such as "refs/heads/agent/**".'),
+    "delete": ({"type": "boolean"}, "Whether those refs may be deleted too."),
+    "push_options": (_NAMES, "The push options that may be sent, by name."),
+}
+_GRAPHQL = {"query": (_NAMES, "The root fields of queries."), "mutation": (_NAMES, "The root fields of mutations.")}
+_MCP = {
+    "tools": (_NAMES, "The tools that may be called."),
+    "ask": (_NAMES, "The tools whose every call waits for an approval."),
+    "resources": (_NAMES, 'The resources that may be read, such as "docs://*".'),
+    "prompts": (_NAMES, "The prompts that may be fetched."),
+}
+_MODEL = {
+    "api": (_choice(ModelApi), "openai also serves for the servers that copy it."),
+    "models": (_NAMES, "The models that may be used."),
+    "hosted_tools": (_NAMES, "The tools that the provider may run, by type."),
+}
 _RULE = {
     "host": (_TEXT, 'a.org, "*.a.org" (below it), .a.org (both), an address or a range.'),
     "port": (_one_or_list(_PORT), "An allow with none means 443. A deny with none means all."),
@@ -58,11 +83,18 @@ _RULE = {
     "approval": (_choice(["required"]), "Hold each use until a person approves it."),
     "limits": (_mapping(Limits.__struct_fields__, _LIMITS), "Budgets for each agent."),
     "listen": (_PORT, "A port of the proxy that leads to this host and port."),
+    "git": (_mapping(GitRule.__struct_fields__, _GIT, "repos"), "Git, by repository and ref."),
+    "graphql": (_mapping(GraphqlRule.__struct_fields__, _GRAPHQL), "GraphQL, by root field."),
+    "mcp": (_mapping(McpRule.__struct_fields__, _MCP), "MCP, by tool, resource and prompt."),
+    "model": (_mapping(ModelRule.__struct_fields__, _MODEL, "api", "models"), "A model's API, by model and tool."),
+    "scan": (_choice(["secrets"]), "Refuse a request that holds a key."),
+    "scan_except": (_one_or_list(_choice(EXEMPTABLE)), "The kinds of secret that `scan` lets by."),
     "accept": (_one_or_list(_choice(CODES)), "Warnings of `egressgate check` that do not apply to this rule."),
 }
 _TEST = {str(verdict): (_TEXT, f"A host:port or URL whose verdict must be {verdict}.") for verdict in VERDICTS} | {
     "agent": (_TEXT, "Who asks. Default: anonymous."),
     "method": (_TEXT, "Default, for a URL: GET."),
+    "operation": (_TEXT, "What the request's content asks for, such as push:refs/heads/main."),
     "address": (_one_or_list(_TEXT), "What the name resolves to."),
 }
 _INCLUDE = {"file": (_TEXT, "Relative to this file."), "agents": (_one_or_list(_TEXT), "Whom its allows may be for.")}

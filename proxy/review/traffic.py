@@ -4,7 +4,7 @@ import codecs
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
@@ -18,6 +18,7 @@ from egressgate.proxy.common.text import escape_controls, plural
 from egressgate.proxy.policy.agents import ANONYMOUS
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_host
+from egressgate.proxy.policy.operations import Operation, parse_operation
 
 _MOST_NAMED = 5
 _STRIDE = 2**13
@@ -43,6 +44,9 @@ class Entry(Struct, gc=False):
     agent: str | None = ANONYMOUS
     method: str | None = None
     path: str | None = None
+    operation: str | None = None
+    repository: str | None = None
+    secret_kind: str | None = None
     address: str | None = None
     unlisted: tuple[str, ...] = ()
     count: Count = 1
@@ -67,6 +71,15 @@ class Entry(Struct, gc=False):
     @property
     def why(self) -> str:
         return self.cause or self.reason
+
+    @property
+    def operations(self) -> list[Operation]:
+        """Return those that were recorded whole."""
+        found = []
+        for text in (self.operation or "").split(", "):
+            with suppress(ValueError):
+                found += [] if text.endswith("...") or "\\" in text else [parse_operation(text)]
+        return found
 
     @property
     def destination(self) -> Destination | None:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from egressgate.proxy.policy.content_rules import SecretKind
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
-from egressgate.proxy.policy.limits import Rate
-from egressgate.proxy.policy.rules import Protocol
+from egressgate.proxy.policy.limits import Limits, Rate
+from egressgate.proxy.policy.rules import Protocol, Rule
 from egressgate.proxy.policy.stripping import fold_name
 
 
@@ -40,6 +41,7 @@ _CAUSES = {
 }
 _ADDRESSES = ("addresses", "reaches more non-public addresses", "reaches fewer non-public addresses")
 _REPORT_MODE = ("report_mode", "report mode lets unlisted names through", "unlisted names are no longer let through")
+_REPORTED_CONTENT = ("content", "only reports what its lists refuse", "enforces its lists")
 _DEFAULT_ASK = ("default_ask", "anything unlisted can be approved", "what is unlisted can no longer be approved")
 
 
@@ -50,6 +52,12 @@ def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange
         kind, *words = _CAUSES.get(closed.reason, _ADDRESSES)
         if opened.matched is None and closed.reason is Reason.DEFAULT_DENY:
             kind, *words = _DEFAULT_ASK if opened.verdict is Verdict.ASK else _REPORT_MODE
+        if closed.reason is Reason.CONTENT_NOT_ALLOWED:
+            kind, words = "content", [f"now allows {closed.operation}", f"no longer allows {closed.operation}"]
+            if opened.verdict is Verdict.WOULD_DENY:
+                kind, *words = _REPORTED_CONTENT
+        elif closed.reason is Reason.APPROVAL_REQUIRED and closed.matched and not closed.matched.approval:
+            words = [f"{each} for {closed.operation}" for each in words]
         yield _wider_or_narrower(was < now, kind, *words)
     if was and now:
         yield from _condition_changes(before, after)
@@ -70,7 +78,10 @@ def _deny_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
 
 def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     old, new = before.matched, after.matched
-    if before.verdict is Verdict.WOULD_DENY and after.verdict is Verdict.ALLOW:
+    if (before.reason is Reason.CONTENT_NOT_ALLOWED) != (is_dropped := after.reason is Reason.CONTENT_NOT_ALLOWED):
+        what = f"{(after if is_dropped else before).operation}, though report mode lets it by"
+        yield _wider_or_narrower(not is_dropped, "content", f"now lists {what}", f"no longer lists {what}")
+    elif before.verdict is Verdict.WOULD_DENY and after.verdict is Verdict.ALLOW:
         yield VerdictChange(Direction.NEITHER, "listed", "passed in report mode, and now has a rule")
     if before.inspect != after.inspect:
         yield _wider_or_narrower(before.inspect, "inspect", "is no longer inspected", "is now inspected")
@@ -79,7 +90,8 @@ def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictCha
             after.protocol is Protocol.TCP, "protocol", "carries any protocol", "carries only TLS and HTTP"
         )
     yield from _credential_changes(old.credential if old else None, new.credential if new else None)
-    for what in ("requests", "upload"):
+    yield from _content_changes(old, new)
+    for what in Limits.__struct_fields__:
         limits = [getattr(rule.limits, what) if rule and rule.limits else None for rule in (old, new)]
         if limits[0] != limits[1]:
             was, now = (rate.describe(as_size=what == "upload") if rate else "none" for rate in limits)
@@ -91,6 +103,20 @@ def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictCha
         )
     if (port := new and new.listen) != (old and old.listen):
         yield VerdictChange(Direction.NEITHER, "listen", f"listens on {f'port {port}' if port else 'no port'}")
+
+
+def _content_changes(old: Rule | None, new: Rule | None) -> Iterator[VerdictChange]:
+    """Report a change in how content is read. A change to a list shows in the verdicts on operations."""
+    was, now = (rule.content.protocol if rule and rule.content else None for rule in (old, new))
+    if was and was != now:
+        yield VerdictChange(Direction.WIDER, "content", f"is no longer read as {was}")
+    elif now and not was:
+        yield VerdictChange(Direction.NARROWER, "content", f"is now read as {now}")
+    were, are = (set(SecretKind) - set(rule.scan.exempt) if rule and rule.scan else set() for rule in (old, new))
+    for kinds, is_wider in ((were - are, True), (are - were, False)):
+        if kinds:
+            what = "secrets" if SecretKind.PROXY_SECRET in kinds else ", ".join(sorted(kinds))
+            yield _wider_or_narrower(is_wider, "scan", f"is no longer scanned for {what}", f"is now scanned for {what}")
 
 
 def _credential_changes(old: Credential | None, new: Credential | None) -> Iterator[VerdictChange]:

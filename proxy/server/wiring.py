@@ -9,7 +9,6 @@ from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.state_lock import StateLock
 from egressgate.proxy.gate.admission import Services
 from egressgate.proxy.gate.bodies import BodyPool
-from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.local_addresses import LocalAddresses
@@ -19,6 +18,7 @@ from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.secrets.cache import SecretCache
+from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.server.loaded_files import LoadedFiles
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.store.redis import RedisDatabase

@@ -42,7 +42,9 @@ class Metrics:
         self._decisions = own(Tally("decisions_total", "Decisions.", "verdict", "reason", "rule")).counts
         self._bytes = own(Tally("bytes_total", "Bytes to (up) and from (down) origins.", "direction", "rule")).counts
         self.closes = own(Tally("closes_total", "Allowed connections that ended, by how.", "reason")).counts
-        self._operations = own(Tally("operations_total", "Operations that content rules let by.", "kind", "rule")).counts
+        self._operations = own(
+            Tally("operations_total", "Operations that content rules let by.", "kind", "rule")
+        ).counts
         self.model_tokens = own(Tally("model_tokens_total", "Tokens charged to a `tokens` limit.", "rule")).counts
         self.secrets_detected = own(Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")).counts
         self.held_bytes = gauge("held_bytes", "Memory set aside for the bodies that are being read.")

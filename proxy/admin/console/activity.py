@@ -19,7 +19,7 @@ BARS = 60
 TICK = 5
 LONGEST_SPAN = 3600
 _REFUSED = frozenset((Verdict.DENY, Verdict.WOULD_DENY))
-_SEARCHED = ("agent", "principal", "client", "container", "reason", "cause", "rule", "method", "path")
+_SEARCHED = ("agent", "principal", "client", "container", "reason", "cause", "rule", "method", "path", "operation")
 
 
 class Latest:
@@ -84,7 +84,7 @@ class Refusals:
         self._tallies: dict[tuple[object, ...], Tally] = {}
 
     def add(self, record: Record, count: int) -> Tally:
-        key = (record["host"], record["port"], record["verdict"], record["reason"])
+        key = (record["host"], record["port"], record["verdict"], record["reason"], record.get("operation"))
         tally = self._tallies.pop(key, Tally(record))
         self._tallies[key] = tally  # Last, as the newest.
         tally.count, tally.last = tally.count + count, record["time"]

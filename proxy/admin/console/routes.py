@@ -69,6 +69,7 @@ class ConsoleRoutes:
         changed = self._changed(record)
         return {
             **{field: record.get(field) for field in ("host", "port", "verdict", "reason", "cause", "rule", "agent")},
+            "operation": record.get("operation"),
             "count": tally.count,
             "last": tally.last,
             "detail": explanation(record),

@@ -64,7 +64,7 @@ class RuleBook:
 
 def _text(kind: str, rule: Rule) -> str:
     agents = [pattern for patterns in rule.agents for pattern in patterns]
-    return " ".join([kind, rule.id, str(rule.host), rule.purpose or "", *agents]).lower()
+    return " ".join([kind, rule.id, str(rule.host), rule.purpose or "", str(rule.content or ""), *agents]).lower()
 
 
 def _read_use(registry: CollectorRegistry) -> defaultdict[tuple[str, str], Counter[str]]:
@@ -84,7 +84,9 @@ def _read_use(registry: CollectorRegistry) -> defaultdict[tuple[str, str], Count
 
 def _describe(kind: str, rule: Rule, use: Counter[str], now: float) -> Record:
     terms = {
-        "requests": rule.requests,
+        "requests": rule.written_requests,
+        **({rule.content.key: True} if rule.content else {}),
+        "scan": rule.scan,
         "credential": rule.credential,
         "approval": rule.approval,
         "limits": rule.limits,
@@ -98,6 +100,7 @@ def _describe(kind: str, rule: Rule, use: Counter[str], now: float) -> Record:
         "purpose": rule.purpose,
         "agents": rule.agents,
         "terms": [name for name, value in terms.items() if value],
+        "content": rule.content and str(rule.content),
         "source": rule.source,
         "expires": format_time(rule.expires.timestamp()) if rule.expires else None,
         "expired": rule.expired(now),

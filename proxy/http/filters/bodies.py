@@ -1,21 +1,16 @@
 """What the filters that read bodies share: holding them within the limits, decoding them, and taking turns."""
 
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import ClassVar
-
-from msgspec.structs import replace
 
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder, decoder_for
+from egressgate.proxy.content.encodings import PIECE, Decoder, decoder_for
 from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter
-from egressgate.proxy.http.filters.base import Filter, Wait
+from egressgate.proxy.http.filters.base import Wait
 from egressgate.proxy.http.filters.permit import RequestPermit
-from egressgate.proxy.http.messages import END, Headers, RequestHead, RequestPart, ResponseHead, ResponsePart
+from egressgate.proxy.http.messages import Headers, RequestHead, ResponseHead, ResponsePart
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.policy.operations import Operation
 
 EVENT_STREAM = "text/event-stream"
 _WORK_IN_A_TURN = 2**20

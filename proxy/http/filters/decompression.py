@@ -47,13 +47,12 @@ class Decompress(Filter):
             elif isinstance(part, bytes):
                 assert self._decoder
                 for piece in self._decoder.feed(part):
-                    yield from (piece, *self._pace.after(PIECE))
+                    yield piece
+                    yield from self._pace.after(PIECE)
             else:
                 assert self._decoder
                 self._decoder.finish()
                 yield part
-
-
 
 
 def is_encoded(part: ResponsePart) -> bool:

@@ -15,7 +15,9 @@ from egressgate.proxy.http.messages import RequestHead, RequestPart
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.targets import encode
 
-_SEND_THE_TEXT = {"errors": [{"message": "PersistedQueryNotFound", "extensions": {"code": "PERSISTED_QUERY_NOT_FOUND"}}]}
+_SEND_THE_TEXT = {
+    "errors": [{"message": "PersistedQueryNotFound", "extensions": {"code": "PERSISTED_QUERY_NOT_FOUND"}}]
+}
 
 
 class GraphqlFilter(ContentFilter):

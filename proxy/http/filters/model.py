@@ -1,7 +1,7 @@
 """The `model` rule, and its budget of tokens.
 
-A request first takes the most that it could use. When its response says what it did use, the rest goes back. So requests
-that run together cannot overshoot together, and one that is interrupted is not free.
+A request first takes the most that it could use. When its response says what it did use, the rest goes back. So
+requests that run together cannot overshoot together, and one that is interrupted is not free.
 """
 
 from collections.abc import Generator, Iterable, Iterator

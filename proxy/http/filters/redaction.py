@@ -8,13 +8,12 @@ from itertools import chain
 from msgspec.structs import replace
 
 from egressgate.proxy.content.encodings import PIECE
-from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.masking import REDACTED, Masker, spellings_of
 from egressgate.proxy.http.filters.base import Filter, Wait
 from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
-from egressgate.proxy.http.filters.decompression import Decompress, accepting_known_codings, is_encoded
+from egressgate.proxy.http.filters.decompression import Decompress, is_encoded
 from egressgate.proxy.http.filters.permit import RequestPermit
-from egressgate.proxy.http.messages import End, Fields, Headers, RequestHead, RequestPart, ResponseHead, ResponsePart
+from egressgate.proxy.http.messages import End, Fields, Headers, ResponseHead, ResponsePart
 from egressgate.proxy.policy.credentials import Credential
 
 
@@ -49,6 +48,7 @@ class Redact(Filter):
     def __init__(self, permit: RequestPermit, credential: Credential) -> None:
         self._permit, self._credential = permit, credential
         self._masker: Masker | None = None
+        self._secret: _Secret
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
         if isinstance(part, bytes):
@@ -66,7 +66,7 @@ class Redact(Filter):
 
 
 class DecompressToRedact(Decompress):
-    """A compressed body of known length may be a stored file, whose bytes count. If it is clean, it goes on as it is."""
+    """A compressed body of known length may be a stored file with a checksum. If it is clean, it is not changed."""
 
     __slots__ = ("_credential", "_held")
 

@@ -39,6 +39,8 @@ export function watchApprovals({ mayAnswer }) {
       element("div", { id },
         element("strong", {}, entry.agent), " asks for ", element("code", {}, request(entry)),
         entry.overrides && element("p", { class: "deny" }, `Its method or path may be replaced by: ${entry.overrides.join(", ")}`),
+        entry.operation && element("p", {}, element("code", {}, entry.operation)),
+        ...(entry.arguments ?? []).map((call) => element("pre", { class: "arguments", tabindex: 0 }, `${call.tool}(${call.json})`)),
         element("p", { class: "quiet" }),
       ),
       ...(mayAnswer ? ANSWERS.map(button) : []),

@@ -41,7 +41,7 @@ export function watchDecisions() {
 }
 
 function row(record) {
-  const request = record.event === "dns" ? joined("DNS", record.type) : [record.method, record.path].join(" ");
+  const request = record.event === "dns" ? joined("DNS", record.type) : [record.method, record.path, record.secret_kind ?? record.operation].join(" ");
   return element("tr", {},
     element("td", {}, element("time", { datetime: record.time, title: record.time }, clock(record.time))),
     element("td", {}, badge(record.verdict), record.count > 1 && quiet(` ×${number(record.count)}`)),

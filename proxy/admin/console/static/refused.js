@@ -15,12 +15,12 @@ export function watchRefused() {
 
 function show({ refused }) {
   setText(byId("refused-note"), refused.length ? "Since the proxy started" : "Nothing has been refused");
-  showList(byId("refused-list"), refused, (entry) => `${target(entry)} ${entry.verdict} ${entry.reason}`, create, update);
+  showList(byId("refused-list"), refused, (entry) => `${target(entry)} ${entry.verdict} ${entry.reason} ${entry.operation}`, create, update);
 }
 
 function create(entry) {
   const summary = element("summary", {},
-    element("code", {}, target(entry)),
+    element("code", {}, [target(entry), entry.operation].join(" ").trim()),
     badge(entry.verdict),
     element("span", { class: "number" }),
     element("span", { class: "why" }, "why?"),

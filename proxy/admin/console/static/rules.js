@@ -29,7 +29,7 @@ function row(rule) {
   const amount = (value, format) => element("td", { class: "number" }, value ? format(value) : quiet("0"));
   return element("tr", {},
     element("td", {}, badge(rule.kind)),
-    element("td", { title: rule.source }, element("code", {}, rule.id), " ", quiet(terms)),
+    element("td", { title: joined(rule.source, rule.content) }, element("code", {}, rule.id), " ", quiet(terms)),
     element("td", {}, rule.purpose),
     amount(rule.allowed, number),
     amount(rule.refused, number),

@@ -1,0 +1,144 @@
+"""Adding rules to a policy's file. Text is only inserted, so every comment and the layout stay as they were.
+
+The result is loaded and its tests are run before anything is written.
+"""
+
+import json
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from msgspec.structs import replace
+
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.decision import Verdict
+from egressgate.proxy.policy.load.document import ValueCounter, parse_document
+from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.entries import read_allow
+from egressgate.proxy.policy.load.files import MAX_VALUES, Files
+from egressgate.proxy.policy.load.problems import ParseError, PolicyError
+from egressgate.proxy.policy.load.values import read_list
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.review.presets import Addition
+
+_TEST_AGENT = "any-agent"
+
+
+class Edit(NamedTuple):
+    data: bytes
+    rules: list[Rule]
+    """The rules that are new. With none, `data` is the file as it was."""
+
+
+class _Edited(Files):
+    def __init__(self, path: Path, data: bytes) -> None:
+        self._path, self._data = self.identity(path), data
+
+    def read(self, path: Path, max_bytes: int) -> bytes:
+        return self._data[:max_bytes] if self.identity(path) == self._path else super().read(path, max_bytes)
+
+
+def add(addition: Addition, path: Path, data: bytes, load: Callable[[Files], Policy], now: float) -> Edit:
+    """Return the file with the addition. Raise `EgressError` if it would not load, or would newly fail a test."""
+    old = load(_Edited(path, data))
+    existing = {rule.id: replace(rule, source="", purpose=None) for rule in old.allows}
+    wanted = {text: _rule_in(text) for text in addition.rules}
+    new = {text: rule for text, rule in wanted.items() if existing.get(rule.id) != replace(rule, purpose=None)}
+    if not new:
+        return Edit(data, [])
+    tests = [f"{test[:-1]}, agent: {_TEST_AGENT}}}" if old.requires_identity else test for test in addition.tests]
+    failing = {str(failure) for failure in old.failures(now)}
+    problems = []
+    # Among rules for one host the first that fits decides, so the new ones may have to come before the others.
+    for at_start in (False, True):
+        with_rules = _insert(data, "allow", list(new), at_start=at_start)
+        try:
+            kept = [test for test in tests if not _is_only_reported(test, load(_Edited(path, with_rules)), now)]
+            edited = _insert(with_rules, "tests", [f"- {test}\n" for test in kept], at_start=False)
+            policy = load(_Edited(path, edited))
+        except PolicyError as error:
+            raise SetupError(f"{path} is left as it is, because it would no longer load:\n{error}") from None
+        if {rule.id for rule in policy.allows} != {*existing, *(rule.id for rule in new.values())}:
+            raise _by_hand("allow", list(new))
+        problems.append([text for failure in policy.failures(now) if (text := str(failure)) not in failing])
+        if not problems[-1]:
+            return Edit(edited, list(new.values()))
+    raise SetupError(f"{path} is left as it is, because its rules and the new ones disagree: {problems[0][0]}")
+
+
+def _rule_in(text: str) -> Rule:
+    try:
+        return replace(read_allow(read_list(parse_document(text, ValueCounter(MAX_VALUES)))[0], ""), source="")
+    except ParseError as error:
+        raise SetupError(f"That cannot be a rule: {error}") from None
+
+
+def _is_only_reported(test: str, policy: Policy, now: float) -> bool:
+    """Return whether the test expects a refusal that report mode lets by. The proxy would then reject the policy."""
+    fields = yaml.safe_load(test)
+    if "deny" not in fields:
+        return False
+    return policy.explain(fields.pop("deny"), now, **fields).verdict is Verdict.WOULD_DENY
+
+
+def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) -> bytes:
+    """Add entries to one of the lists under `egress`, in the file's own encoding, line ends and indentation."""
+    if not entries:
+        return data
+    encoding = json.detect_encoding(data)
+    original = data.decode(encoding)
+    lines, newline = original.splitlines(keepends=True), "\r\n" if "\r\n" in original else "\n"
+    top, section = yaml.compose(decode_text(data)).value[0]
+    keys = [name for name, _ in section.value]
+    name: Any
+    value: Any
+    name, value = next((pair for pair in section.value if pair[0].value.strip().lower() == key), (None, None))
+    is_empty = value is None or value.tag.endswith(":null") or value.value == []
+    if not is_empty and not isinstance(value, yaml.SequenceNode):
+        raise _by_hand(key, entries)
+
+    def splice(start: yaml.Mark, end: yaml.Mark, text: str, skip: int = 0) -> None:
+        before, after = lines[start.line][: start.column + skip], lines[end.line][end.column + skip :]
+        lines[start.line : end.line + 1] = [before + text + after, *[""] * (end.line - start.line)]
+
+    if section.flow_style or (not is_empty and value.flow_style):
+        flow = ", ".join(json.dumps(yaml.safe_load(entry)[0]) for entry in entries)
+        if value is None:
+            splice(section.start_mark, section.start_mark, f'"{key}": [{flow}]' + ", " * bool(keys), skip=1)
+        elif is_empty:
+            splice(value.start_mark, value.end_mark, f" [{flow}]")
+        else:
+            place = value.value[0].start_mark if at_start else value.value[-1].end_mark
+            splice(place, place, f"{flow}, " if at_start else f", {flow}")
+        return "".join(lines).encode(encoding)
+
+    column, last = keys[0].start_mark.column, section.end_mark.line + bool(section.end_mark.column)
+    indent = 2 * column - top.start_mark.column if is_empty else value.start_mark.column
+    text = textwrap.indent("".join(entries), " " * indent)
+    if name is None:
+        at, text = _end_of_entry(lines, last, column), f"\n{' ' * column}{key}:\n{text}"
+    elif at_start and not is_empty:
+        at = name.start_mark.line + 1
+    else:
+        following = keys[keys.index(name) + 1 :]
+        at = _end_of_entry(lines, following[0].start_mark.line if following else last, column)
+        if is_empty and value.end_mark.index > value.start_mark.index:
+            splice(name.end_mark, value.end_mark, ":")
+    start = "" if lines[at - 1].endswith(("\n", "\r")) or not lines[at - 1] else "\n"
+    lines.insert(at, (start + text).replace("\n", newline))
+    return "".join(lines).encode(encoding)
+
+
+def _end_of_entry(lines: Sequence[str], following: int, column: int) -> int:
+    """Step back from the line of the next key, over blank lines and the comments that belong to that key."""
+    at = min(following, len(lines))
+    while not (text := lines[at - 1].strip()) or (text[0] == "#" and lines[at - 1].index("#") <= column):
+        at -= 1
+    return at
+
+
+def _by_hand(key: str, entries: Sequence[str]) -> SetupError:
+    return SetupError(f"`{key}` is not written as a plain list, so the file is left as it is. Add:\n{''.join(entries)}")
