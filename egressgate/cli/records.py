@@ -43,6 +43,7 @@ def _where(record: Record) -> str:
 def _decision(record: Record) -> list[Part]:
     allowed = record.get("verdict") == "allow"
     parts = [] if record.get("reason") == "allowed" else [(str(record.get("reason")), "")]
+    parts += [(str(record[key]), "") for key in ("operation", "secret_kind") if record.get(key)]
     if "cause" in record:
         parts.append((f"for {record['cause']}", ""))
     if "presented" in record:

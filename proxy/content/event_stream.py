@@ -10,15 +10,19 @@ class EventSplitter:
     def __init__(self) -> None:
         self.rest = bytearray()
         """The start of an event whose end has not come."""
+        self._ended_in_cr = False
 
     def feed(self, data: bytes) -> list[bytes]:
         """Return the events that are now whole, each with its blank line."""
         events, start, searched = [], 0, max(len(self.rest) - 3, 0)
+        if self._ended_in_cr and data.startswith(b"\n"):  # This is the last byte of the event before.
+            events, start, searched = [b"\n"], 1, 1
         self.rest += data
         for end in [match.end() for match in _END.finditer(self.rest, searched)]:
             events.append(bytes(self.rest[start:end]))
             start = end
         del self.rest[:start]
+        self._ended_in_cr = not self.rest and data.endswith(b"\r") if data else self._ended_in_cr
         return events
 
 

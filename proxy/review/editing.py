@@ -91,7 +91,8 @@ def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) ->
     encoding = json.detect_encoding(data)
     original = data.decode(encoding)
     lines, newline = original.splitlines(keepends=True), "\r\n" if "\r\n" in original else "\n"
-    top, section = yaml.compose(decode_text(data)).value[0]
+    document: Any = yaml.compose(decode_text(data))
+    top, section = document.value[0]
     keys = [name for name, _ in section.value]
     name: Any
     value: Any

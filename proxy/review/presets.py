@@ -89,7 +89,7 @@ _GITHUB_PR = Addition(
 )
 
 
-def _model_preset(api: str, header: str, hosted_tool: str) -> Addition:
+def _model_preset(api: str, header: str, route: str, hosted_tool: str) -> Addition:
     host, variable = f"api.{api}.com", f"{api.upper()}_API_KEY"
     rule = f"""\
 # Inference alone: no files, batches or hosted tools, and no URL that the agent may not reach itself.
@@ -104,7 +104,7 @@ def _model_preset(api: str, header: str, hosted_tool: str) -> Addition:
     tests = [
         f'{{deny: "https://{host}/v1/files", method: POST}}',
         f'{{deny: {host}, operation: "hosted_tool:{hosted_tool}"}}',
-        f'{{allow: {host}, operation: "model:any"}}',
+        f'{{allow: "https://{host}/v1/{route}", method: POST}}',
     ]
     return Addition([rule], tests, ((api, variable),))
 
@@ -112,8 +112,8 @@ def _model_preset(api: str, header: str, hosted_tool: str) -> Addition:
 PRESETS = {
     "github-read": _GITHUB_READ,
     "github-pr": _GITHUB_PR,
-    "openai": _model_preset("openai", "Authorization", "web_search"),
-    "anthropic": _model_preset("anthropic", "X-Api-Key", "web_fetch"),
+    "openai": _model_preset("openai", "Authorization", "responses", "web_search"),
+    "anthropic": _model_preset("anthropic", "X-Api-Key", "messages", "web_fetch"),
 }
 
 

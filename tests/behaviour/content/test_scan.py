@@ -1,0 +1,115 @@
+"""`scan: secrets`, and keeping a rule's own secret out of responses."""
+
+import gzip
+import json
+import secrets
+import time
+import zlib
+from base64 import b64encode
+from urllib.parse import quote
+
+import brotli
+import pytest
+from backports import zstd
+
+from tests.lab.endpoints import request_head
+from tests.lab.keys import fake_key
+from tests.lab.origins import pattern
+from tests.lab.waiting import eventually
+
+KEY = fake_key("github_token")
+CODINGS = {"gzip": gzip.compress, "deflate": zlib.compress, "br": brotli.compress, "zstd": zstd.compress}
+BOTH = pytest.mark.parametrize("version", ["1.1", "2"])
+
+
+@BOTH
+def test_it_is_found_in_the_url_the_headers_and_the_body(site):
+    own = secrets.token_urlsafe(20)
+    proxy = site.start(scan="secrets", secret=own, settings={"audit_paths": True})
+    for kind, key in (("github_token", KEY), ("proxy_secret", own)):
+        for reply in (
+            site.send(f"/{key}"),
+            site.send(f"/?q={''.join(f'%{ord(each):02X}' for each in key)}"),
+            site.send("/", "GET", ("authorization", f"Basic {b64encode(f'user:{key}'.encode()).decode()}")),
+            site.post("/", {"text": key.encode().hex()}),
+            site.send("/", "PUT", body=b"--part\r\n\r\n" + gzip.compress(key.encode())),
+            *(
+                site.send("/", "PUT", ("content-encoding", name), body=pack(key.encode()))
+                for name, pack in CODINGS.items()
+            ),
+        ):
+            assert (reply.status, json.loads(reply.body)["secret_kind"]) == (403, kind)
+        assert key not in proxy.log.read_text() + proxy.output
+    assert site.send("/", "PUT", ("content-encoding", "compress"), body=b"x").reason == "content_unreadable"
+    assert site.seen == []
+    assert proxy.metric("egress_secrets_detected_total", kind="github_token", rule="the-rule") == 9
+
+    body = b"".join(pattern(3 * 2**20)) + b" a task-list of ghp_ tokens ghp_"
+    assert (site.send("/", "PUT", body=body).status, site.seen[0].body) == (200, body)
+
+
+@BOTH
+def test_the_origin_sees_neither_a_secret_that_comes_in_pieces_nor_an_end(site):
+    site.start(scan="secrets")
+    client = site.client()
+    client.begin()
+    client.head(request_head("/", "PUT"))
+    client.data(b"first ")
+    eventually(lambda: site.seen and site.seen[0].body == b"first ")  # It streams.
+    for at in range(0, len(KEY), 3):
+        client.data(KEY[at : at + 3].encode())
+    assert client.until().status == 403
+    eventually(lambda: site.origin.finished or site.seen[0].over)
+    assert (bytes(site.seen[0].body), site.seen[0].ended) in ((b"first ", False), (b"first ghp", False))
+
+
+def test_a_kind_can_be_exempt_and_what_the_credential_removes_does_not_count(site):
+    own = secrets.token_urlsafe(20)
+    site.start(scan="secrets", scan_except=["aws_access_key"], credential={"secret": "key"}, secret=own)
+    assert site.post("/", {"id": fake_key("aws_access_key")}, ("authorization", f"token {KEY}")).status == 200
+    assert site.seen[0].headers["authorization"] == f"Bearer {own}"
+    assert site.post("/", {"id": KEY}).reason == "secret_detected"
+
+
+def test_a_tool_call_with_a_key_gets_a_result_that_the_model_can_read(site):
+    site.start(mcp={"tools": ["*"]}, scan="secrets")
+    parameters = {"name": "write", "arguments": {"text": fake_key("private_key")}}
+    reply = site.post("/mcp", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": parameters})
+    answer = json.loads(reply.body)
+    assert (answer["id"], "private_key" in answer["result"]["content"][0]["text"], site.seen) == (7, True, [])
+
+
+@BOTH
+def test_an_origin_that_echoes_the_secret_does_not_hand_it_over(site):
+    own = f"{secrets.token_urlsafe(20)}/+"
+    site.start(credential={"secret": "key"}, secret=own)
+    echo = f"a {own} b {quote(own, safe='')} c {own.replace('/', '\\/')} d".encode()
+    masked = b" ".join(word if len(word) == 1 else b"REDACTED".ljust(len(word), b"*") for word in echo.split())
+
+    site.reply = [("content-length", str(len(echo)))], [echo[at : at + 5] for at in range(0, len(echo), 5)]
+    assert site.send("/").body == masked
+    for name, pack in CODINGS.items():
+        for length in ([], [("content-length", str(len(pack(echo))))]):
+            site.reply = [("content-encoding", name), *length], [pack(echo)[:9], pack(echo)[9:]]
+            reply = site.send("/", "GET", ("accept-encoding", f"{name}, dcb"))
+            assert (reply.body, reply.headers.get("content-encoding")) == (masked, None), name
+            assert site.seen[-1].headers["accept-encoding"] == name
+    site.reply = [("content-encoding", "dcb")], [echo]
+    assert site.send("/").reason == "content_unreadable"
+
+    stored = gzip.compress(b"a file whose checksum counts")
+    site.reply = [("content-encoding", "gzip"), ("content-length", str(len(stored)))], [stored]
+    assert site.send("/").body == stored
+
+
+@BOTH
+def test_a_response_that_expands_a_thousandfold_waits_for_its_reader(site):
+    proxy = site.start(credential={"secret": "key"}, secret=secrets.token_urlsafe(20))
+    site.reply = [("content-encoding", "gzip")], [gzip.compress(bytes(2**20)) * 100]
+    before, client = proxy.peak_memory(), site.client()
+    client.begin()
+    client.head(request_head("/"), end=True)
+    time.sleep(1)  # Nothing is read meanwhile.
+    assert proxy.admin("/healthz").status_code == 200
+    assert len(client.until().body) == 100 * 2**20
+    assert proxy.peak_memory() - before < 30 * 2**20

@@ -1,0 +1,131 @@
+"""The readers of content. Each may raise only `Unreadable`, and a stream reads the same however it is cut."""
+
+import gzip
+import json
+
+from egressgate.proxy.content import git, graphql, mcp
+from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
+from egressgate.proxy.content.errors import Unreadable
+from egressgate.proxy.content.event_stream import EventSplitter, data_of
+from egressgate.proxy.content.model import ModelRequest, Route
+from egressgate.proxy.content.secret_scan import Search, well_known
+from egressgate.proxy.content.usage import Usage
+from egressgate.proxy.policy.content_rules import ModelApi
+from egressgate.proxy.policy.operations import summarise
+from tests.fuzz.target import taken, target
+from tests.lab.keys import fake_key
+
+_COMMAND = f"{'0' * 40} {'1' * 40} refs/heads/a"
+
+
+def _packets(*lines):
+    return "".join(f"{len(line) + 4:04x}{line}" if line else "0000" for line in lines)
+
+
+def _cut(data, size):
+    return [data[at : at + size] for at in range(0, len(data), size)]
+
+
+def _recordable(operations):
+    text = summarise(operations) or ""
+    assert text.isascii()
+    assert text.isprintable()
+    return True
+
+
+@target(
+    _packets(f"{_COMMAND}\0 side-band-64k push-options", _COMMAND, "", "ci.skip", "") + "PACK",
+    _packets("push-cert\0", "nonce 1\n", "\n", f"{_COMMAND}\n", "-----BEGIN A-----\n", "push-cert-end\n", ""),
+    words="0000 PACK shallow refs/ push-options push-option push-cert push-cert-end -----BEGIN .lock ..",
+)
+def git_push(data):
+    def read(size):
+        reader = git.PushReader("a")
+        for piece in _cut(data, size):
+            if not reader.is_done:
+                reader.feed(piece)
+        reader.finish()
+        git.rejection(reader, lambda _: "no", "no")
+        return reader.operations
+
+    assert (whole := taken(read, 2**20, refusal=Unreadable)) == taken(read, 7, refusal=Unreadable)
+    return whole and _recordable(whole)
+
+
+@target(
+    '[{"query": "query A($a: Int = 1) { b: c(d: [1]) @e { f } ...g } fragment g on Q { ... { h } }"}]',
+    '{"query": "mutation { a }", "variables": {}, "extensions": {}}',
+    words='query mutation subscription fragment on ... """ # persistedQuery sha256Hash extensions \\u',
+)
+def graphql_request(data):
+    taken(graphql.read_get, data.decode("latin-1"), refusal=Unreadable)
+    return (request := taken(graphql.read_post, "", data, refusal=Unreadable)) and _recordable(request.operations)
+
+
+@target(
+    '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "a", "arguments": {"b": 1e9}}}',
+    '[{"jsonrpc": "2.0", "method": "completion/complete", "params": {"ref": {"type": "ref/resource", "uri": "a"}}}]',
+    '{"jsonrpc": "2.0", "id": "a", "result": {"tools": [{"name": "a"}], "cacheScope": "public"}}',
+    words="resources/read prompts/get subscriptions/listen notifications resourceSubscriptions inputResponses null %2e",
+)
+def mcp_message(data):
+    if request := taken(mcp.read, data, refusal=Unreadable):
+        json.dumps(mcp.refusal(request, "no", {}))
+        mcp.filter_lists(json.loads(data), lambda operation: False)
+    return request and _recordable(request.operations)
+
+
+@target(
+    '{"model": "a", "max_tokens": 5, "messages": [{"content": [{"type": "image", "source": {"url": "https://a.test"}}]}]}',
+    '{"model": "a", "stream": true, "tools": [{"type": "web_search", "filters": {"allowed_domains": ["a.test"]}}]}',
+    words="requests params definition network_policy environment shell stream_options image_url file_data data: null",
+)
+def model_request(data):
+    requests = [taken(ModelRequest, api, route, data, refusal=Unreadable) for api in ModelApi for route in Route]
+    for request in filter(None, requests):
+        assert request.most_tokens > 0
+        taken(request.ask_for_usage, refusal=Unreadable)
+        _recordable(request.operations)
+    return requests[0]
+
+
+@target(
+    'data: {"type": "message_start", "message": {"usage": {"input_tokens": 3}}}\r\n\r\ndata: [DONE]\n\n',
+    words="data: choices usage response iterations output_tokens message_stop \r",
+)
+def model_response(data):
+    splitter, usage = EventSplitter(), Usage()
+    events = [event for piece in _cut(data, 5) for event in splitter.feed(piece)]
+    assert b"".join(events) + splitter.rest == data
+    for event in events:
+        usage.read(data_of(event))
+    assert (usage.tokens or 0) >= 0
+    return usage.tokens
+
+
+@target(gzip.compress(b"a" * 100, mtime=0) * 2)
+def compressed(data):
+    def decode(coding):
+        decoder, size = Decoder(coding), 0
+        for piece in decoder.feed(data):
+            assert len(piece) <= 2 * PIECE
+            if (size := size + len(piece)) > 2**22:
+                return size
+        decoder.finish()
+        return size
+
+    return any([taken(decode, coding, refusal=Unreadable) for coding in CODINGS])  # noqa: C419
+
+
+@target(
+    f"a {fake_key('github_token')} b",
+    gzip.compress(fake_key("private_key").encode(), mtime=0),
+    words="ghp_ AKIA Z2hw 6768705f %67 \\n \x1f",
+)
+def secret_scan(data):
+    found = []
+    search = Search([well_known()], (), found.append)
+    for piece in _cut(data, 64):
+        list(search.feed(piece))
+    search.finish()
+    return found
