@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import network, results, sandboxes, scale
+from bench import content, network, results, sandboxes, scale
 from bench.fairness import check_same_work
 from bench.loads import Loads
 from bench.programs import unpack_packages
@@ -25,7 +25,7 @@ _RACES = [
     Race("bulk", 4, "Tunnelled bulk, GiB a second", target=1.15, per=2**30),
     Race("trips", 32, "Tunnelled round trips a second", target=0.8),
 ]
-_PARTS = [*(race.work for race in _RACES), "memory", "idle", "rules", "report", "sandboxes"]
+_PARTS = [*(race.work for race in _RACES), "content", "memory", "idle", "rules", "report", "sandboxes"]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
 
@@ -61,6 +61,10 @@ def _measure_proxies(given: argparse.Namespace) -> bool:
             if given.chart:
                 given.chart.write_text(results.chart(races))
         met = [race.met for race in races]
+        if "content" in given.only:
+            table, is_met = content.measure(ours, loads, folder, given.rounds, given.seconds)
+            _print(table)
+            met.append(is_met)
         if "memory" in given.only:
             met.append(_compare_memory(contenders, loads, folder))
         if "idle" in given.only:

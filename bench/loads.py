@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.network import INSPECTED_HOST, INSPECTED_PORT, TUNNELLED_HOSTS, TUNNELLED_PORT
 from bench.programs import Process
@@ -30,15 +31,24 @@ class Sample:
         return self.operations / self.seconds
 
 
+class Post(NamedTuple):
+    host: str
+    path: str
+    content_type: str
+    body: Path
+
+
 class Loads:
     def __init__(self, folder: Path, origin: Process) -> None:
         self._folder, self._origin = folder, origin
         sources = Path(__file__).with_name("generator").glob("*.c")
         subprocess.run(["cc", "-O2", "-D_GNU_SOURCE", "-o", folder / "load", *sources, "-lssl", "-lcrypto"], check=True)
 
-    def measure(self, work: str, clients: int, proxy: Running | None, seconds: float) -> Sample:
+    def measure(
+        self, work: str, clients: int, proxy: Running | None, seconds: float, post: Post | None = None
+    ) -> Sample:
         """With no proxy, the generator goes straight to the origin."""
-        with self.connected(work, clients, proxy, seconds) as generator:
+        with self.connected(work, clients, proxy, seconds, post) as generator:
 
             def cpu() -> tuple[float, float]:
                 load = Process(generator.pid).cpu_seconds() + self._origin.cpu_seconds()
@@ -52,13 +62,16 @@ class Loads:
 
     @contextmanager
     def connected(
-        self, work: str, clients: int, proxy: Running | None, seconds: float = 0
+        self, work: str, clients: int, proxy: Running | None, seconds: float = 0, post: Post | None = None
     ) -> Iterator[subprocess.Popen[str]]:
         """Hold the connections that the work keeps. Each has carried one exchange, and is idle."""
         port, hosts = (INSPECTED_PORT, [INSPECTED_HOST]) if work in _INSPECTED else (TUNNELLED_PORT, TUNNELLED_HOSTS)
+        env = {"SSL_CERT_FILE": str(proxy.ca if proxy else self._folder / "origin-ca.pem")}
+        if post:
+            port, hosts = INSPECTED_PORT, [post.host]
+            env |= {"POST_PATH": post.path, "POST_TYPE": post.content_type, "POST_BODY": str(post.body)}
         command = map(str, (self._folder / "load", work, proxy.port if proxy else 0, port, clients, seconds, *hosts))
-        trust = {"SSL_CERT_FILE": proxy.ca if proxy else self._folder / "origin-ca.pem"}
-        with subprocess.Popen([*command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=trust) as load:
+        with subprocess.Popen([*command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as load:
             _read_line(load, work, proxy)
             yield load
         time.sleep(0.05)  # The proxy closes these connections now, rather than in the next one's time.

@@ -46,6 +46,15 @@ http {
         add_header X-Request-Id $request_id;
         location /v1/items/ { default_type application/json; try_files /small =404; }
         location /v1/files/ { default_type application/octet-stream; try_files /large =404; }
+        client_max_body_size 0;
+        client_body_buffer_size 2m;
+        location = /upload { return 200; }
+        # The mirror makes it read the whole body before it answers.
+        location ~ ^/(acme/|graphql|mcp|v1/messages) {
+            mirror /nowhere; try_files /small =404; error_page 405 =200 /reply;
+        }
+        location = /nowhere { internal; return 204; }
+        location = /reply { internal; default_type application/json; }
         location / { access_log origin.log seen; return 200; }
     }
 }
@@ -67,7 +76,9 @@ def servers(folder: Path) -> Iterator[Process]:
     """Run dnsmasq and nginx, and give the latter. It records in `origin.log` each request that is not the load's."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "origin-ca.pem")
-    authority.issue_cert(INSPECTED_HOST).private_key_and_cert_chain_pem.write_to_path(folder / "origin.pem")
+    certificate = authority.issue_cert(INSPECTED_HOST, f"*.{INSPECTED_HOST}")
+    certificate.private_key_and_cert_chain_pem.write_to_path(folder / "origin.pem")
+    (folder / "reply").write_text('{"usage": {"input_tokens": 300, "output_tokens": 250}, "text": "' + "x" * 958 + '"}')
     (folder / "small").write_text('{"text": "' + "x" * 1012 + '"}')
     (folder / "large").write_bytes(os.urandom(64 * 2**20))
     (folder / "nginx.conf").write_text(_NGINX % INSPECTED_PORT)

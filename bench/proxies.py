@@ -74,6 +74,8 @@ class Contender:
     checkout: Path | None = None
     """Where egressgate's code is. Squid has none."""
     prefix: Sequence[str] = ()
+    policy: str | None = None
+    """A policy for egressgate, in place of the one that it shares with Squid."""
 
     @contextmanager
     def running(self, folder: Path) -> Iterator[Running]:
@@ -87,6 +89,8 @@ class Contender:
 
     def _egressgate(self, home: Path, port: int) -> list[object]:
         write_policy(home / "egress.yaml", len(TUNNELLED_HOSTS) + 1)
+        if self.policy:
+            (home / "egress.yaml").write_text(self.policy)
         (home / "secrets.yaml").write_text("secrets: {api: {env: BENCH_SECRET}}\n")
         (launcher := home / "launch.py").write_text(_LAUNCHER)
         launcher.chmod(0o755)

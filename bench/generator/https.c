@@ -1,14 +1,20 @@
 // An HTTPS client with the headers of an API's SDK. Every handshake is a full one of TLS 1.3, and is verified against
 // the CA in $SSL_CERT_FILE alone. Every response must be a 200 with a Content-Length.
+//
+// The work "posts" sends the file $POST_BODY to $POST_PATH as $POST_TYPE. A run of twelve # in it becomes a new number
+// each time.
 
+#include <fcntl.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "load.h"
 
 static const char REQUEST[] =
-    "GET %s HTTP/1.1\r\n"
+    "%s %s HTTP/1.1\r\n"
     "Host: %s:%d\r\n"
     "Accept: application/json\r\n"
     "Accept-Encoding: gzip, deflate\r\n"
@@ -19,7 +25,7 @@ static const char REQUEST[] =
     "X-Client-Platform: Linux; x64; CPython 3.13.0\r\n"
     "X-Retry-Count: 0\r\n"
     "X-Request-Id: 6f1c2a9e-7b3d-4c58-9e04-%012lx\r\n"
-    "\r\n";
+    "%s\r\n";
 
 static struct client {
     SSL *tls;
@@ -29,8 +35,32 @@ static struct client {
     long body_due;  // Negative until the head is whole.
 } *clients[MOST_FDS];
 static SSL_CTX *context;
+static struct { char *path, fields[256], *body, *serial; long size; } post;
+
+static void prepare_post(void) {
+    int file = check(open(getenv("POST_BODY"), O_RDONLY), "$POST_BODY");
+    post.size = lseek(file, 0, SEEK_END);
+    post.body = mmap(NULL, post.size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+    post.serial = memmem(post.body, post.size, "############", 12);
+    post.path = getenv("POST_PATH");
+    sprintf(post.fields, "Content-Type: %.100s\r\nContent-Length: %ld\r\n", getenv("POST_TYPE"), post.size);
+}
+
+// A small body goes in the head's record. A large one follows it, and the generator waits until that has been taken.
+static int add_body(int fd, int size, long number) {
+    char digits[24];
+    sprintf(digits, "%012ld", number);
+    if (post.serial) memcpy(post.serial, digits, 12);
+    if (post.size < 8192) return memcpy(buffer + size, post.body, post.size), size + post.size;
+    fcntl(fd, F_SETFL, 0);
+    if (SSL_write(clients[fd]->tls, buffer, size) <= 0 || SSL_write(clients[fd]->tls, post.body, post.size) <= 0)
+        fail("a body could not be sent");
+    fcntl(fd, F_SETFL, O_NONBLOCK);
+    return 0;
+}
 
 static void prepare(void) {
+    if (work == POSTS) prepare_post();
     context = SSL_CTX_new(TLS_client_method());
     SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
     SSL_CTX_set1_groups_list(context, "X25519");  // What most clients choose, and the same with every proxy.
@@ -54,8 +84,10 @@ static void request(int fd) {
     char target[64] = "/v1/files/large";
     // A path that never repeats keeps any cache of decisions out of the measurement.
     if (work != DOWNLOAD || !measuring) sprintf(target, "/v1/items/%ld?expand=owner&limit=20", sent);
-    int size = sprintf(buffer, REQUEST, target, client->host, origin_port, sent++);
-    if (SSL_write(client->tls, buffer, size) != size) fail("a request could not be sent");
+    const char *method = post.path ? "POST" : "GET";
+    int size = sprintf(buffer, REQUEST, method, post.path ?: target, client->host, origin_port, sent++, post.fields);
+    if (post.path) size = add_body(fd, size, sent);
+    if (size && SSL_write(client->tls, buffer, size) != size) fail("a request could not be sent");
     client->head_size = 0;
     client->body_due = -1;
 }

@@ -20,7 +20,7 @@
 #include "load.h"
 
 enum { PATIENCE_MS = 30000 };
-static const char *const WORKS[] = {"tunnels", "bulk", "trips", "connections", "download", "requests"};
+static const char *const WORKS[] = {"tunnels", "bulk", "trips", "connections", "download", "requests", "posts"};
 
 enum work work;
 bool measuring;
@@ -138,7 +138,7 @@ static void run_until_finished(void) {
 int main(int argc, char **argv) {
     if (argc < 7) fail("too few arguments: see the top of load.c");
     while (strcmp(argv[1], WORKS[work]))
-        if (++work > REQUESTS) fail("no such work");
+        if (++work > POSTS) fail("no such work");
     proxy_port = atoi(argv[2]);
     origin_port = atoi(argv[3]);
     int clients = atoi(argv[4]), *kept = calloc(clients, sizeof(int));

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 
 enum { MOST_FDS = 1 << 16, BLOCK = 1 << 20 };
-enum work { TUNNELS, BULK, TRIPS, CONNECTIONS, DOWNLOAD, REQUESTS };
+enum work { TUNNELS, BULK, TRIPS, CONNECTIONS, DOWNLOAD, REQUESTS, POSTS };
 
 struct traffic {
     void (*prepare)(void);

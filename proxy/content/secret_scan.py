@@ -227,7 +227,7 @@ def _decoded(text: bytes, spelling: Spelling) -> Collection[bytes]:
         unescaped = unescaped.replace(escape, meaning)
     plain = unquote_to_bytes(unescaped)
     if spelling is Spelling.TEXT:
-        return {text, unescaped, plain}
+        return {text, unescaped, plain, unquote_to_bytes(unescaped.replace(b"+", b" "))}
     joined = plain.translate(None, b"\r\n") + b" "  # What parts two runs becomes zeros, which part two words.
     if spelling is Spelling.HEX:
         digits = _NOT_HEX.sub(b"00", joined)

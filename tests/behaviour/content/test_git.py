@@ -37,7 +37,8 @@ class Repository:
         return subprocess.run(["sh", "-ec", script], cwd=self.folder, env=self.environment, timeout=170, **pipes)
 
     def ok(self, script):
-        assert (done := self.run(script)).returncode == 0, done.stdout
+        done = self.run(script)
+        assert done.returncode == 0, done.stdout
         return done.stdout
 
     def refused(self, arguments):

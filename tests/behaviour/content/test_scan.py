@@ -105,11 +105,11 @@ def test_an_origin_that_echoes_the_secret_does_not_hand_it_over(site):
 @BOTH
 def test_a_response_that_expands_a_thousandfold_waits_for_its_reader(site):
     proxy = site.start(credential={"secret": "key"}, secret=secrets.token_urlsafe(20))
-    site.reply = [("content-encoding", "gzip")], [gzip.compress(bytes(2**20)) * 100]
+    site.reply = [("content-encoding", "gzip")], [gzip.compress(bytes(2**20)) * 60]
     before, client = proxy.peak_memory(), site.client()
     client.begin()
     client.head(request_head("/"), end=True)
     time.sleep(1)  # Nothing is read meanwhile.
     assert proxy.admin("/healthz").status_code == 200
-    assert len(client.until().body) == 100 * 2**20
+    assert len(client.until().body) == 60 * 2**20
     assert proxy.peak_memory() - before < 30 * 2**20

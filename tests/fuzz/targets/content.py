@@ -48,7 +48,8 @@ def git_push(data):
         git.rejection(reader, lambda _: "no", "no")
         return reader.operations
 
-    assert (whole := taken(read, 2**20, refusal=Unreadable)) == taken(read, 7, refusal=Unreadable)
+    whole = taken(read, 2**20, refusal=Unreadable)
+    assert whole == taken(read, 7, refusal=Unreadable)
     return whole and _recordable(whole)
 
 

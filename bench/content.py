@@ -1,0 +1,115 @@
+"""What content rules cost. Each request goes to a rule that reads it, and to one that only inspects it."""
+
+import json
+import os
+import statistics
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.loads import Loads, Post
+from bench.network import INSPECTED_HOST, INSPECTED_PORT
+from bench.proxies import Contender
+from bench.results import median_ratio, row
+
+_SERIAL = "############"
+"""The generator puts a new number here for each request."""
+_RULES = {
+    "plain": 'requests: ["POST /**"]',
+    "git": 'git: {repos: [acme/app, acme/docs], push: ["refs/heads/agent/**"]}',
+    "graphql": 'graphql: {query: ["*"], mutation: [createPullRequest]}',
+    "mcp": 'mcp: {tools: ["read_*", search], ask: [deploy]}',
+    "model": 'model: {api: anthropic, models: ["small-*"]}',
+    "budget": 'model: {api: anthropic, models: ["small-*"]}, limits: {tokens: 100000000000/day}',
+    "scan": "scan: secrets",
+    "all": 'model: {api: anthropic, models: ["small-*"]}, limits: {tokens: 100000000000/day}, scan: secrets',
+}
+_QUERY = """query PullRequestForBranch($owner: String!, $repo: String!, $headRefName: String!) {
+  repository(owner: $owner, name: $repo) {
+    pullRequests(headRefName: $headRefName, first: 30, orderBy: {field: CREATED_AT, direction: DESC}) {
+      nodes { number url state baseRefName headRefName isCrossRepository headRepositoryOwner { id login } }
+    }
+    defaultBranchRef { name }
+  }
+}"""
+
+
+class Case(NamedTuple):
+    title: str
+    rule: str
+    path: str
+    body: bytes
+    content_type: str = "application/json"
+    clients: int = 16
+    target: float | None = 0.5
+
+
+def measure(ours: Contender, loads: Loads, folder: Path, rounds: int, seconds: float) -> tuple[list[str], bool]:
+    """Return a table, and whether every target is met."""
+    common = f"port: {INSPECTED_PORT}, resolves_to: [127.0.0.1], credential: {{secret: api}}"
+    policy = "egress:\n  allow:\n" + "".join(
+        f"    - {{host: {name}.{INSPECTED_HOST}, {common}, {keys}}}\n" for name, keys in _RULES.items()
+    )
+    lines = [row("Request", "Inspected", "With the rule", "Ratio", "Must reach"), "|---|--:|--:|--:|--:|"]
+    met = True
+    with replace(ours, policy=policy).running(folder) as proxy:
+        for case in _cases():
+            (body := folder / "posted").write_bytes(case.body)
+            rates: dict[str, list[float]] = {"plain": [], case.rule: []}
+            for number in range(rounds + 1):  # The first only warms up.
+                for rule in sorted(rates, reverse=bool(number % 2)):
+                    post = Post(f"{rule}.{INSPECTED_HOST}", case.path, case.content_type, body)
+                    rates[rule] += [loads.measure("posts", case.clients, proxy, seconds, post).rate] * bool(number)
+            ratio = median_ratio(rates[case.rule], rates["plain"])
+            met &= (is_met := ratio >= (case.target or 0))
+            figures = (_figure(case, statistics.median(each)) for each in rates.values())
+            lines.append(
+                row(case.title, *figures, f"{ratio:.2f}", f"{case.target or ''}{', **missed**' * (not is_met)}")
+            )
+    return lines, met
+
+
+def _figure(case: Case, rate: float) -> str:
+    if case.clients == 1:
+        return f"{1000 / rate:.1f} ms"
+    return f"{rate * len(case.body) / 2**20:,.0f} MiB/s" if len(case.body) > 2**20 else f"{rate:,.0f} a second"
+
+
+def _cases() -> Iterator[Case]:
+    source = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    text = source.decode(errors="replace")
+    command = (
+        f"{'0' * 40} {'1' * 40} refs/heads/agent/fix-{_SERIAL}\0 report-status side-band-64k agent=git/2.47".encode()
+    )
+    push = b"%04x%s0000PACK%s" % (len(command) + 4, command, os.urandom(700))
+    yield Case("A push", "git", "/acme/app.git/git-receive-pack", push, "application/x-git-receive-pack-request")
+    variables = {"owner": "acme", "repo": "app", "headRefName": f"agent/fix-{_SERIAL}"}
+    yield Case("A GraphQL query", "graphql", "/graphql", _json(query=_QUERY, variables=variables))
+    call = {"name": "read_file", "arguments": {"path": f"src/{_SERIAL}.py"}, "_meta": {"progressToken": 1}}
+    yield Case("An MCP tool call", "mcp", "/mcp", _json(jsonrpc="2.0", id=1, method="tools/call", params=call))
+    small, large = _conversation(text, 1, 500), _conversation(text, 100, 9500)
+    yield Case("A model request of 1 KB", "model", "/v1/messages", small)
+    yield Case("The same, with a budget", "budget", "/v1/messages", small)
+    yield Case("The same, scanned and not read", "scan", "/v1/messages", small)
+    for title, rule in (("A model request of 1 MB", "model"), ("The same, with a budget and a scan", "all")):
+        yield Case(title, rule, "/v1/messages", large, clients=1, target=None)
+    for title, data in (("source code", source * (2**24 // len(source))), ("compressed data", os.urandom(2**24))):
+        yield Case(f"A scanned upload of {title}", "scan", "/upload", data, "application/octet-stream", clients=4)
+
+
+def _conversation(text: str, turns: int, size: int) -> bytes:
+    """Return a coding agent's request, in which each turn has read some source code."""
+    messages: list[object] = [{"role": "user", "content": f"Fix ticket {_SERIAL}."}]
+    for turn in range(turns):
+        use = {"type": "tool_use", "id": f"t{turn}", "name": "read", "input": {"path": f"src/{turn}.py"}}
+        result = {"type": "tool_result", "tool_use_id": f"t{turn}", "content": text[turn * size : (turn + 1) * size]}
+        messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    schema = {"type": "object", "properties": {"path": {"type": "string"}}}
+    tools = [{"name": "read", "description": "Read a file.", "input_schema": schema}]
+    return _json(model="small-1", max_tokens=4096, tools=tools, messages=messages)
+
+
+def _json(**fields: object) -> bytes:
+    return json.dumps(fields).encode()
