@@ -58,7 +58,8 @@ class Http1Client(ClientSide):
             if self._reader:
                 body, end, data = self._reader.read(data)
                 if end:
-                    self._reader = None
+                    # If the response is already whole, this end finishes the exchange, and `finish` looks for more.
+                    self._reader, self._unread = None, data
                 if body:
                     yield self._number, body
                 if end:

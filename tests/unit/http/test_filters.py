@@ -89,3 +89,11 @@ def test_a_response_passes_the_filters_in_the_opposite_order():
     driver.receive(CLIENT, b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n")
     driver.receive(ORIGIN, b"HTTP/1.1 200 OK\r\n\r\ny")
     assert (driver.sent[ORIGIN][-5:], driver.sent[CLIENT][-3:]) == (b"xab\r\n", b"yba")
+
+
+def test_a_request_that_comes_with_the_end_of_one_that_was_answered_early_is_read():
+    driver = driven()
+    driver.receive(CLIENT, HEAD % 2 + b"a")
+    driver.receive(ORIGIN, b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+    driver.receive(CLIENT, b"b" + HEAD % 1 + b"c")
+    assert driver.sent[ORIGIN] == HEAD % 2 + b"ab" + HEAD % 1 + b"c"
