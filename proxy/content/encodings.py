@@ -19,6 +19,8 @@ _INPUT = 2**14
 _WINDOWS = {"gzip": 2**16, "x-gzip": 2**16, "deflate": 2**16, "zstd": 2**23, "br": 2**24}
 """The most memory that each decoder may use. HTTP limits zstd's window to this."""
 CODINGS = frozenset(_WINDOWS)
+_NOT_CODINGS = frozenset(("", "identity", "none", "binary", "utf-8", "utf8", "aws-chunked"))
+"""Object stores serve whatever their users put in this header. None of these hides a body's bytes."""
 
 
 class Decoder:
@@ -78,9 +80,13 @@ class Decoder:
         return b""
 
 
+def hides_bytes(codings: Sequence[str]) -> bool:
+    return not _NOT_CODINGS.issuperset(codings)
+
+
 def decoder_for(codings: Sequence[str]) -> Decoder | None:
     """Return the decoder for a Content-Encoding, or None if the body is not encoded."""
-    if not (codings := [coding for coding in codings if coding not in ("", "identity")]):
+    if not (codings := [coding for coding in codings if coding not in _NOT_CODINGS]):
         return None
     if len(codings) > 1 or codings[0] not in CODINGS:
         raise Unreadable("its Content-Encoding is not one of gzip, deflate, br and zstd")

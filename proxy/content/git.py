@@ -67,7 +67,7 @@ def route_of(request: HttpRequest) -> Route | None:
 
 def read_lfs_batch(repository: str, body: bytes) -> Operation:
     """An upload counts as a push. The ref that it names is the client's own word, and so is not judged."""
-    match strict_json.checked_object(strict_json.load(body), "the batch", {"operation"}).get("operation"):
+    match strict_json.checked_object(strict_json.load(body), "the batch", frozenset(["operation"])).get("operation"):
         case "download":
             return Operation(OperationKind.FETCH, repository)
         case "upload":

@@ -46,6 +46,7 @@ class GraphqlRequest(NamedTuple):
 
 def read_get(query_string: str) -> GraphqlRequest:
     try:
+        query_string.encode("ascii")
         pairs = parse_qsl(query_string, keep_blank_values=True, strict_parsing=True, errors="strict")
     except ValueError:
         raise Unreadable("its query string is not valid") from None
@@ -88,12 +89,12 @@ def _text_of(request: object) -> str:
         raise Unreadable("a request is an object with only `query`, `operationName`, `variables` and `extensions`")
     text, extensions = request.get("query"), request.get("extensions")
     extensions = strict_json.checked_object(
-        {} if extensions is None else extensions, "`extensions`", {"persistedQuery"}
+        {} if extensions is None else extensions, "`extensions`", frozenset(["persistedQuery"])
     )
     if "persistedQuery" in extensions:
         if not text:
             raise NoText("it names a persisted query, and does not give its text")
-        stored = strict_json.checked_object(extensions["persistedQuery"], "`persistedQuery`", {"sha256Hash"})
+        stored = strict_json.checked_object(extensions["persistedQuery"], "`persistedQuery`", frozenset(["sha256Hash"]))
         if stored.get("sha256Hash") != hashlib.sha256(str(text).encode()).hexdigest():
             raise Unreadable("the hash of its persisted query is not that of its text")
     if not isinstance(text, str):

@@ -131,7 +131,7 @@ def _operations(method: str, parameters: JsonObject) -> Iterator[Operation]:
         case "resources/read" | "resources/subscribe" | "resources/unsubscribe":
             yield _resource(parameters.get("uri"))
         case "completion/complete":
-            about = checked_object(parameters.get("ref"), "`ref`", {"type", "name", "uri"})
+            about = checked_object(parameters.get("ref"), "`ref`", frozenset(["type", "name", "uri"]))
             if about.get("type") not in ("ref/prompt", "ref/resource"):
                 raise Unreadable("a completion is for a prompt or a resource")
             yield _prompt(about) if about["type"] == "ref/prompt" else _resource(about.get("uri"))
@@ -152,7 +152,9 @@ def _shown_arguments(parameters: JsonObject) -> str | None:
 
 
 def _subscriptions(parameters: JsonObject) -> list[object]:
-    wanted = checked_object(parameters.get("notifications", {}), "`notifications`", {"resourceSubscriptions"})
+    wanted = checked_object(
+        parameters.get("notifications", {}), "`notifications`", frozenset(["resourceSubscriptions"])
+    )
     # Some servers also take a key in their own language's spelling.
     lists = [value or [] for key, value in wanted.items() if key.replace("_", "").lower() == "resourcesubscriptions"]
     if not all(isinstance(each, list) and len(each) <= MAX_BATCH for each in lists):

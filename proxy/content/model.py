@@ -61,13 +61,13 @@ _DATA = frozenset(
     (
         *("input_schema", "output_schema", "parameters", "schema", "json_schema", "input_examples", "metadata"),
         *("arguments", "citations", "annotations", "action", "actions", "results", "outputs", "tabs", "state_changes"),
-        *("tool_choice", "logit_bias", "headers"),
+        *("tool_choice", "logit_bias", "headers", "current_url"),
     )
 )
 """What is below these keys is for the model to read, or is a record of what was done."""
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULTS = ("web_search_result", "web_fetch_result")
-_MAY_BE_URLS = ("file_data", "file_id")
+_MAY_BE_URLS = ("file_data", "file_id", "api_base")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _JUDGED = frozenset(
     (
@@ -145,9 +145,9 @@ class ModelRequest:
     def _read_key(self, key: str, value: object) -> None:
         if _names_a_url(key):
             for url in _list(value):
-                if isinstance(url, str):
+                if url and isinstance(url, str):
                     self._add_url(url)
-        elif value is None:
+        elif value is None or (key not in _JUDGED and key != "data"):
             return
         elif key in _MAY_BE_URLS and isinstance(value, str) and _SCHEME.match(value):
             self._add_url(value)

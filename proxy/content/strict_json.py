@@ -4,7 +4,7 @@ Parsers differ on duplicate keys, on trailing data and on text that is not UTF-8
 to case, so a key that is judged must have no second spelling beside it or in its place.
 """
 
-from collections.abc import Set
+from functools import cache
 from typing import Any
 
 import jiter
@@ -35,11 +35,11 @@ def fold(key: str) -> str:
     return key.partition("\0")[0].upper().casefold()
 
 
-def checked_object(value: object, what: str, judged: Set[str]) -> JsonObject:
+def checked_object(value: object, what: str, judged: frozenset[str]) -> JsonObject:
     """Return a JSON object in which no other key could be taken for one of the `judged` keys."""
     if not isinstance(value, dict):
         raise Unreadable(f"{what} is not a JSON object")
-    if (others := value.keys() - judged) and not set(map(fold, judged)).isdisjoint(map(fold, others)):
+    if (others := value.keys() - judged) and not _folded(judged).isdisjoint(map(fold, others)):
         raise Unreadable(f"a key in {what} is spelled in a way that only some parsers accept")
     return value
 
@@ -50,6 +50,11 @@ def checked_text(value: object, what: str, limit: int = 1024) -> str:
     if len(value) > limit:
         raise TooLarge(f"{what} is over {limit:,} characters")
     return value
+
+
+@cache
+def _folded(keys: frozenset[str]) -> frozenset[str]:
+    return frozenset(map(fold, keys))
 
 
 def _check_structure(data: bytes) -> None:

@@ -65,9 +65,8 @@ class ContentChecks:
         detail = f"Rule {permit.decision.rule} scans for secrets, and this request holds a {kind}. {fix}"
         decision = replace(permit.decision.overruled(Reason.SECRET_DETECTED, detail), secret_kind=kind)
         reports = not is_ours and self._services.judge.policy.reports(decision, token.subject if token else NOBODY)
-        recorder = self._services.recorder
-        recorder.metrics.secrets_detected[kind, decision.rule or ""] += 1
-        recorder.refused(permit.client, replace(decision, verdict=Verdict.WOULD_DENY) if reports else decision)
+        self._services.recorder.metrics.secrets_detected[kind, decision.rule or ""] += 1
+        refused = self._admission.refuse(replace(decision, verdict=Verdict.WOULD_DENY) if reports else decision)
         if not reports:
             permit.failure = decision.reason
-            raise Refused(decision)
+            raise refused

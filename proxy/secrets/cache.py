@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _FETCH_TIMEOUT = 30
 _RETRY_AFTER = 2.0
 _SCAN_PATIENCE = 2.0
+_SCAN_RETRY_AFTER = 60.0
 _SHORTEST, _LONGEST = 4, 16384
 
 
@@ -100,8 +101,9 @@ class _Secret:
 
     def refresh_for_a_scan(self) -> asyncio.Task[None] | None:
         """Return the fetch, if this starts one. One that is already under way may hang, and is not waited for."""
+        due = self._good_until + _SCAN_RETRY_AFTER * isinstance(self._value, SecretUnavailable)
         is_due = self._fetching is None or (
-            self._fetching.done() and not self.source.command and time.monotonic() >= self._good_until
+            self._fetching.done() and not self.source.command and time.monotonic() >= due
         )
         if is_due:
             self._fetching = asyncio.create_task(self._refresh())

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import lru_cache
 
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.content import secret_scan
@@ -9,6 +10,8 @@ from egressgate.proxy.content.secret_scan import Shapes
 from egressgate.proxy.secrets.cache import SecretCache
 
 _FRESH_FOR = 1.0
+_find = lru_cache(maxsize=64)(secret_scan.find)
+"""Each text is recorded twice, with a request's decision and at its end."""
 
 
 class KnownSecrets:
@@ -33,7 +36,7 @@ class KnownSecrets:
 
     def conceal(self, text: str) -> str:
         """Return text that a sandbox chose, for a record. If it holds a secret, return only the kind of that."""
-        kind = secret_scan.find(text.encode(errors="replace"), self.shapes)
+        kind = _find(text.encode(errors="replace"), self.shapes)
         return f"[{kind}]" if kind else text
 
     async def _refresh(self) -> None:

@@ -1,6 +1,6 @@
 """What the filters that read bodies share: holding them within the limits, decoding them, and taking turns."""
 
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 
 from egressgate.proxy.common.units import format_size
@@ -71,18 +71,17 @@ def in_turn[T](permit: RequestPermit, read: Callable[[], T], *, is_quick: bool) 
 class Pace:
     """Pauses a filter whose work on one part is not bounded by the part's size, as when it decompresses."""
 
-    __slots__ = ("_pause", "_work")
+    __slots__ = ("_permit", "_work")
 
     def __init__(self, permit: RequestPermit) -> None:
-        self._pause: Callable[[], Awaitable[object]] = permit.bodies.pause
-        self._work = 0
+        self._permit, self._work = permit, 0
 
     def after(self, work: int) -> tuple[Wait, ...]:
         self._work += work
         if self._work < _WORK_IN_A_TURN:
             return ()
         self._work = 0
-        return (Wait(self._pause),)
+        return (Wait(self._permit.bodies.pause),)
 
 
 class HeldBody:

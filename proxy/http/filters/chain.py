@@ -5,7 +5,6 @@ from egressgate.proxy.http.filters.budget import Meter
 from egressgate.proxy.http.filters.credential import AddCredential
 from egressgate.proxy.http.filters.decompression import Decompress
 from egressgate.proxy.http.filters.git import GitFilter
-from egressgate.proxy.http.filters.graphql import GraphqlFilter
 from egressgate.proxy.http.filters.hop_by_hop import HopByHop
 from egressgate.proxy.http.filters.mcp import McpFilter
 from egressgate.proxy.http.filters.model import CountingModelFilter, ModelFilter
@@ -45,4 +44,8 @@ def _for_rule(permit: RequestPermit, rule: Rule) -> list[Filter]:
 def _for_content(permit: RequestPermit, content: ContentRule, counts_tokens: bool) -> Filter:
     if isinstance(content, ModelRule):
         return (CountingModelFilter if counts_tokens else ModelFilter)(permit, content.api)
-    return {GitRule: GitFilter, GraphqlRule: GraphqlFilter, McpRule: McpFilter}[type(content)](permit)
+    if isinstance(content, GraphqlRule):
+        from egressgate.proxy.http.filters.graphql import GraphqlFilter  # Its library would slow every proxy's start.
+
+        return GraphqlFilter(permit)
+    return GitFilter(permit) if isinstance(content, GitRule) else McpFilter(permit)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
+from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder, hides_bytes
 from egressgate.proxy.http.filters.base import Filter, Wait
 from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
 from egressgate.proxy.http.filters.permit import RequestPermit
@@ -59,4 +59,7 @@ def is_encoded(part: ResponsePart) -> bool:
     """Return whether this is the head of a body that has to be decoded. A range is of stored bytes, and cannot be."""
     if not isinstance(part, ResponseHead) or not part.has_body or part.length == 0 or part.status in (101, 206):
         return False
-    return "content-encoding" in part.headers or part.headers.words("transfer-encoding") not in ([], ["chunked"])
+    return hides_bytes(part.headers.words("content-encoding")) or part.headers.words("transfer-encoding") not in (
+        [],
+        ["chunked"],
+    )

@@ -6,13 +6,14 @@ import secrets
 import time
 import zlib
 from base64 import b64encode
+from contextlib import closing
 from urllib.parse import quote
 
 import brotli
 import pytest
 from backports import zstd
 
-from tests.lab.endpoints import request_head
+from tests.lab.endpoints import HOST, Server, inspected, open_streams, request_head, say_hello
 from tests.lab.keys import fake_key
 from tests.lab.origins import pattern
 from tests.lab.waiting import eventually
@@ -63,6 +64,15 @@ def test_the_origin_sees_neither_a_secret_that_comes_in_pieces_nor_an_end(site):
     assert (bytes(site.seen[0].body), site.seen[0].ended) in ((b"first ", False), (b"first ghp", False))
 
 
+def test_a_request_that_is_cancelled_while_it_is_admitted_ends_no_other(start, cleanup):
+    origin = cleanup.enter_context(closing(Server("2", say_hello)))
+    client = open_streams(start([inspected(origin, scan="secrets")]), origin)
+    cleanup.callback(client.sock.close)
+    client.h2.send_headers(1, [(":method", "GET"), (":scheme", "https"), (":path", "/"), (":authority", HOST)])
+    client.h2.reset_stream(1)
+    assert client.ask().status == 200
+
+
 def test_a_kind_can_be_exempt_and_what_the_credential_removes_does_not_count(site):
     own = secrets.token_urlsafe(20)
     site.start(scan="secrets", scan_except=["aws_access_key"], credential={"secret": "key"}, secret=own)
@@ -100,6 +110,8 @@ def test_an_origin_that_echoes_the_secret_does_not_hand_it_over(site):
     stored = gzip.compress(b"a file whose checksum counts")
     site.reply = [("content-encoding", "gzip"), ("content-length", str(len(stored)))], [stored]
     assert site.send("/").body == stored
+    site.reply = [("content-encoding", "UTF-8")], [echo]
+    assert site.send("/").body == masked
 
 
 @BOTH

@@ -1,5 +1,6 @@
 """The console in Chromium, against a real proxy."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -110,6 +111,27 @@ def test_approvals_are_answered_by_keyboard_and_mouse(start, tcp, visit):
         page.get_by_role("button", name="Deny").click()
         assert wire.read_reply(second).json["reason"] == "approval_denied"
     assert proxy.record("approval", action="approved", agent="ci-1", actor="admin")["until"]
+
+
+def test_a_tools_arguments_and_a_refused_operation_are_shown_as_text(start, tcp, visit):
+    origin, markup = tcp(), "<img src=x onerror=alert(1)>"
+    proxy = start([rule("tools.test", origin.port, mcp={"ask": ["deploy"]})])
+
+    def call(tool):
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+        body = json.dumps(message | {"params": {"name": tool, "arguments": {"to": markup, "notes": "word " * 60}}})
+        place, fields = f"tools.test:{origin.port}", ("Content-Type: application/json", f"Content-Length: {len(body)}")
+        return wire.request(f"http://{place}/mcp", place, "POST", *fields) + body.encode()
+
+    proxy.ask(call(markup))
+    with proxy.dial() as sock:
+        sock.sendall(call("deploy"))
+        page = visit(proxy)
+        expect(page.locator("#approval-list pre")).to_contain_text(f'deploy({{"to": "{markup}"')
+        for panel in ("#refused-list", "#decision-rows"):
+            expect(page.locator(panel)).to_contain_text(f"tool:{markup}")
+        expect(page.locator("#rule-rows")).to_contain_text("mcp")
+        expect(page.locator("main img")).to_have_count(0)
 
 
 def test_a_scoped_token_sees_only_what_it_may_use(start, tcp, visit):
