@@ -64,8 +64,8 @@ format: $(READY)
 # Needs uv. The lock files hold versions and hashes, and no addresses.
 COMPILE := uv pip compile --quiet --universal --python-version 3.12 --generate-hashes --no-header --no-annotate
 lock:
-	$(COMPILE) pyproject.toml --extra deepagents --extra inspect --group dev -o requirements/dev.lock
-	$(COMPILE) pyproject.toml -c requirements/dev.lock -o requirements/runtime.lock
+	$(COMPILE) pyproject.toml --extra aws --extra deepagents --extra inspect --group dev -o requirements/dev.lock
+	$(COMPILE) pyproject.toml --extra aws -c requirements/dev.lock -o requirements/runtime.lock
 	echo python-iptables | $(COMPILE) - -o requirements/legacy.lock
 	echo mitmproxy==12.2.1 | $(COMPILE) - -o requirements/oldest.lock
 	echo atheris | $(COMPILE) - -o requirements/fuzz.lock

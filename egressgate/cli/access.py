@@ -6,6 +6,7 @@ from urllib.parse import quote
 import typer
 
 from egressgate.cli import options
+from egressgate.cli.exchange import exchange
 from egressgate.cli.options import Json, parsed, takes
 from egressgate.cli.output import say, say_json, say_table
 from egressgate.netpolicy.admin_client import AdminClient
@@ -59,12 +60,17 @@ def revoke(
     api: AdminClient,
     token: Annotated[str | None, typer.Argument(metavar="[TOKEN]", help="The token, or its id.")] = None,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="All of this agent's tokens instead.")] = None,
-    release: Annotated[bool, typer.Option("--release", help="Let its address be anonymous again.")] = False,
+    release: Annotated[bool, typer.Option("--release", help="Free its address, or let it exchange again.")] = False,
 ) -> None:
     """Revoke a token, and cut its connections. Exit 1 if there is none."""
-    revoked = api.call("POST", "tokens/revoke", {"token": token, "agent": agent, "release": release})["revoked"]
-    say(f"Revoked {', '.join(revoked)}." if revoked else "There is no such token, or it has expired.")
-    raise typer.Exit(0 if revoked else 1)
+    answer = api.call("POST", "tokens/revoke", {"token": token, "agent": agent, "release": release})
+    revoked, released = answer["revoked"], answer.get("released", [])
+    said = [f"Revoked {', '.join(revoked)}."] * bool(revoked) + [f"{each} may exchange again." for each in released]
+    say(" ".join(said) or "There is no such token, or it has expired.")
+    raise typer.Exit(0 if said else 1)
+
+
+token_app.command()(exchange)
 
 
 @approvals_app.command("list")

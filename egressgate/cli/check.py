@@ -1,10 +1,11 @@
 """The `check` and `schema` commands, which tell whether a policy is ready to merge."""
 
 import json
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -16,7 +17,11 @@ from egressgate.proxy.common.text import escape_controls, plural
 from egressgate.proxy.policy.load.problems import PolicyError, Problem
 from egressgate.proxy.review import schema as model
 from egressgate.proxy.review.lint import lint
-from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.settings import SPECS, Settings, variable
+from egressgate.proxy.policy.policy import Policy
+
+if TYPE_CHECKING:
+    from egressgate.cli.check_secrets import SecretsReport
 
 _MAX_PER_KIND = 20
 
@@ -27,6 +32,8 @@ def check(
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The same as --policy.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     github: Annotated[bool, typer.Option("--github", help="Print GitHub Actions annotations.")] = False,
+    secrets: Annotated[bool, typer.Option("--secrets", help="Also fetch each secret once, as `serve` would.")] = False,
+    state_dir: options.StateFolder = None,
     as_json: Json = False,
 ) -> None:
     """Load a policy as the proxy would, run its tests, and warn of risky, dead and expiring rules."""
@@ -42,21 +49,33 @@ def check(
         raise
     failures = [Problem.at(failure.test.source, str(failure)) for failure in policy.failures(now)]
     findings = list(lint(policy, str(settings.policy), now))
-    ok = not failures and not (strict and findings)
+    report = _try_secrets(policy, state_dir) if secrets else None
+    ok = not failures and not (strict and findings) and (report is None or report.ok)
     if as_json:
         warnings = [{"code": finding.code, **msgspec.to_builtins(finding.problem)} for finding in findings]
         results = {"tests": len(policy.tests), "failures": msgspec.to_builtins(failures), "warnings": warnings}
-        say_json({"ok": ok, "errors": [], **policy.to_dict(), **results})
+        say_json({"ok": ok, "errors": [], **policy.to_dict(), **results, **(report._asdict() if report else {})})
         raise typer.Exit(not ok)
     level = "error" if strict else "warning"
     remarks = [(level, each.code, each.problem) for each in findings] + [("error", "test", each) for each in failures]
     _annotate(remarks) if github else _list(remarks)
+    for name, why in report.secrets.items() if report else ():
+        say(("error ", "bold red") if why else ("works ", "green"), f"secret {name}" + f": {why}." * bool(why))
+    for rule, why in report.gaps.items() if report else ():
+        say(("error ", "bold red"), f"rule {rule}: {why}.")
     say(("OK ", "green") if ok else ("FAILED ", "bold red"), f"{settings.policy}: {policy}")
     if policy.tests:
         say(f"Tests: {len(policy.tests) - len(failures):,} of {len(policy.tests):,} pass.")
     if findings:
         say(f"{plural(len(findings), 'warning')}. `accept: [CODE]` on a rule silences one.")
     raise typer.Exit(not ok)
+
+
+def _try_secrets(policy: Policy, state_dir: str | None) -> "SecretsReport":
+    from egressgate.cli.check_secrets import try_secrets  # Only this reaches the network, or needs its libraries.
+
+    given = {name: os.environ.get(variable(name)) for name in SPECS}
+    return try_secrets(Settings.read(given | {"state_dir": state_dir}), policy)
 
 
 def schema() -> None:

@@ -99,8 +99,8 @@ def _describe(decision: Decision) -> None:
         "requests": decision.passes and rule and ", ".join(map(str, rule.written_requests)),
         "content": rule and rule.content and str(rule.content),
         "scans": decision.passes and rule and rule.scan and str(rule.scan),
-        "secret": decision.passes and rule and rule.credential and rule.credential.secret,
-        "keeps": decision.passes and rule and rule.credential and ", ".join(rule.credential.keep),
+        "secret": decision.passes and rule and ", ".join(each.secret for each in rule.credentials),
+        "keeps": decision.passes and rule and ", ".join(name for each in rule.credentials for name in each.keep),
         "limits": decision.passes and rule and rule.limits and str(rule.limits),
         "why": decision.detail,
     }

@@ -19,6 +19,7 @@ from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_b
 from egressgate.proxy.admin.browsers import is_cross_site
 from egressgate.proxy.admin.control import ControlRoutes
 from egressgate.proxy.admin.firewall import FirewallReports
+from egressgate.proxy.admin.people import People
 from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.feed import Feed
 from egressgate.proxy.audit.tail import Filter, parse_since, tail
@@ -54,10 +55,12 @@ class Api:
         feed: Feed,
         needs: Callable[[str | None], ClientNeeds],
         doors: Callable[[], list[Endpoint]],
+        people: People,
         more_routes: Sequence[Route],
     ) -> None:
         """`built_in` holds the admin tokens that are in files, by their keys."""
         self._built_in = built_in
+        self._people = people
         self._gate = gate
         self._files = files
         self._feed = feed
@@ -86,10 +89,12 @@ class Api:
         self._app = Starlette(routes=routes, exception_handlers={HTTPException: _as_json, Busy: self._when_busy})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        key = auth.key_in(Headers(scope=scope).get("Authorization", ""))
+        key = auth.key_in(authorization := Headers(scope=scope).get("Authorization", ""))
         scope = {**scope, "admin": lambda: self._built_in.get(key) or self._gate.store.admins.get(key)}
         request = Request(scope)
         try:
+            if key and authorization.count(".") == 2 and not scope["admin"]():  # This is how a JSON Web Token looks.
+                scope["admin"] = await self._people.find(authorization.split()[-1])
             await self._let_in(request)
         except HTTPException as error:
             return await (await _as_json(request, error))(scope, receive, send)

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from egressgate.proxy.admin.api import Api
 from egressgate.proxy.admin.browsers import is_browser, is_own_host
 from egressgate.proxy.admin.console.page import page_routes
+from egressgate.proxy.admin.people import People
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.policy.addresses import within
 from egressgate.proxy.policy.destination import Host, parse_address
@@ -24,7 +25,7 @@ from egressgate.proxy.policy.destination import Host, parse_address
 _FOREIGN_HOST = "Browsers are served only at an IP address, at localhost, or at a name that --admin-host lists."
 
 
-def make_app(api: Api, gate: Gate, hosts: Collection[Host]) -> ASGIApp:
+def make_app(api: Api, people: People, gate: Gate, hosts: Collection[Host]) -> ASGIApp:
     async def scrape(request: Request) -> Response:
         gate.meter()
         return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -39,7 +40,7 @@ def make_app(api: Api, gate: Gate, hosts: Collection[Host]) -> ASGIApp:
             return PlainTextResponse("the audit log cannot be written\n", 503)
         return PlainTextResponse("ok\n")
 
-    page = page_routes()
+    page = [*page_routes(), *people.routes]
     page_paths = {route.path for route in page}
     routes = [
         *page,

@@ -5,23 +5,17 @@ from collections.abc import Callable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from egressgate.proxy.identity.scopes import ALL, APPROVE, ISSUE, READ, REPORT, parse_scope
 from egressgate.proxy.policy.agents import matches, parse_agent_pattern
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.store.tokens import key_of
 
-READ, APPROVE, ISSUE, REPORT, ALL = "read", "approve", "issue:", "report", "all"
+__all__ = ["APPROVE", "READ", "REPORT", "parse_scope"]
+
 ROOT = Admin("admin", (ALL,))
 """Whoever has the token in the state folder."""
 GUARD = Admin("guard", (REPORT,))
 """Whoever has the guard's token, which is in the state folder too."""
-
-
-def parse_scope(text: str) -> str:
-    if text.startswith(ISSUE):
-        return ISSUE + parse_agent_pattern(text.removeprefix(ISSUE))
-    if text not in (READ, APPROVE, REPORT, ALL):
-        raise ValueError(f"a scope is {READ}, {APPROVE}, {ISSUE}PATTERN, {REPORT} or {ALL}")
-    return text
 
 
 def key_in(authorization: str) -> str:

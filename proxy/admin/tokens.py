@@ -22,7 +22,7 @@ from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.store import tokens
 from egressgate.proxy.store.database import StoreError
-from egressgate.proxy.store.store import Admin
+from egressgate.proxy.store.store import Admin, Bar
 from egressgate.proxy.store.tokens import Token
 from egressgate.proxy.store.writer import WriteConflict
 
@@ -118,13 +118,24 @@ class TokenRoutes:
                     await self._tokens.release(found)
             except StoreError as error:
                 raise HTTPException(503, f"This is revoked, but its address is not released. {error}") from None
-        return JSONResponse({"revoked": [token.id for token in found.values()]})
+        agents = {asked.agent, *(token.agent for token in found.values())} if asked.release else set()
+        released = [agent for agent in agents if agent and await self._lift_bar(request, agent)]
+        return JSONResponse({"revoked": [token.id for token in found.values()]} | ({"released": released} if released else {}))
+
+    async def _lift_bar(self, request: Request, agent: str) -> bool:
+        store = self._gate.store
+        if is_barred := store.is_barred(agent):
+            record = {"action": "released", "agent": agent, "actor": auth.require(request, agent=agent)}
+            await self._actions.open("token", record, ("bar", agent), partial(store.bars.open, {agent: None}))
+        return is_barred
 
     async def _revoke(self, request: Request, asked: Revoke, done: dict[str, Token]) -> dict[str, Token]:
         selected = self._tokens.select(asked.token, asked.agent, time.time())
         found = {key: token for key, token in selected.items() if key not in done}
         actor = auth.require(request, agent=next(iter(found.values())).agent) if found else ""
-        for key in found:
+        for key, token in found.items():
+            if token.issuer:
+                self._gate.store.bars.close(token.agent, Bar(time.time() + _LONGEST_TTL))
             self._tokens.revoke(key)
         if found or not done:
             records = ({"action": "revoked", **_record(token), "actor": actor} for token in found.values())
@@ -174,6 +185,7 @@ def _describe(token: Token) -> Record:
         "rules": None if token.rules is None else sorted(token.rules),
         "address": token.address,
         "container": token.container,
+        "issuer": token.issuer,
         "revoked": token.revoked,
     }
 

@@ -12,6 +12,7 @@ REDACTED = "REDACTED"
 def spellings_of(secret: str) -> set[str]:
     """Return the secret as an origin might write it in a URL, in JSON or in HTML."""
     quoted, in_json = {quote(secret), quote(secret, safe=""), quote_plus(secret)}, json.dumps(secret)[1:-1]
+    quoted.add(quote(quote(secret, safe=""), safe=""))  # A redirect may hold the request's URL in a parameter.
     in_lower_case = {re.sub("%..", lambda match: match[0].lower(), each) for each in quoted}
     in_go = re.sub("[<>&]", lambda match: f"\\u{ord(match[0]):04x}", in_json)
     return {secret, *quoted, *in_lower_case, in_json, in_json.replace("/", "\\/"), in_go, html.escape(secret)}

@@ -31,7 +31,10 @@ from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
-from egressgate.proxy.secrets.cache import SecretCache, SecretUnavailable
+from egressgate.proxy.secrets.cache import SecretCache
+from egressgate.proxy.secrets.fetching import SecretUnavailable
+from egressgate.proxy.policy.aws_requests import Unsignable, signing_of
+from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.store.database import StoreError
 
@@ -130,11 +133,13 @@ class Admission:
                     await self._await_approval()
                 self._check_budgets()
                 await self._resolve()
+                self._judge_again()
+                if rule and rule.credential:
+                    await self._fetch_secret()
                 if self._request.http and rule and rule.scan:
                     await self._services.known_secrets.refresh()
-                self._judge_again()
-                if rule and (rule.credential or rule.limits):
-                    await self._fetch_secret()
+                    self._judge_again()
+                if rule and rule.limits:
                     await self._await_budget()
                 if self._request.withdrawn():
                     raise self._refuse(denials.WITHDRAWN)
@@ -193,10 +198,19 @@ class Admission:
             echoes = request.http.method.upper() in ECHOING_METHODS
             if decision.matched and decision.matched.credential and (echoes or not request.secure):
                 raise self._refuse(denials.UNSAFE_FOR_CREDENTIAL)
+            if decision.matched and (services := decision.matched.signs_for):
+                self._check_signable(request.http, services)
             if echoes and request.plain_http and self._permit.route.upstream:
                 raise self._refuse(denials.TRACE_UPSTREAM)
         if not self._services.recorder.recover():  # A DNS query is traffic too.
             raise self._refuse(denials.UNRECORDED)
+
+    def _check_signable(self, request: HttpRequest, services: Sequence[str]) -> None:
+        try:
+            signing_of(request, services)
+        except Unsignable as error:
+            detail = f"Rule {self._permit.decision.rule} cannot sign this request: {error}."
+            raise self._refuse(Denial(Reason.UNSAFE_FOR_CREDENTIAL, detail)) from None
 
     async def _await_approval(self) -> None:
         """Return when the request is approved, or a reload has made approval needless."""
@@ -268,14 +282,18 @@ class Admission:
 
     async def _fetch_secret(self) -> None:
         permit = self._permit
-        rule, permit.secret = permit.decision.matched, None
-        if permit.request and rule and rule.credential:
+        rule, permit.secrets = permit.decision.matched, {}
+        if not (permit.request and rule and rule.credential):
+            return
+        secrets = {}
+        for credential in rule.credentials:
             try:
-                permit.secret = await self._services.secrets.secret(rule.credential.secret, permit.destination.host)
+                secrets[credential.secret] = await self._services.secrets.secret(credential, permit.destination.host)
             except SecretUnavailable as error:
-                detail = f"The secret {rule.credential.secret} cannot be added: {error}. Tell the proxy's operator."
+                detail = f"The secret {credential.secret} cannot be added: {error}. Tell the proxy's operator."
                 raise self._refuse(Denial(Reason.SECRET_UNAVAILABLE, detail)) from None
-            self._judge_again()
+        permit.secrets = secrets
+        self._judge_again()
 
     async def _await_budget(self) -> None:
         """Wait until the other replicas have heard what was spent here, if they must."""

@@ -55,6 +55,9 @@ class ContentChecks:
         decision = self._services.judge.decide(self._connection.token, permit.route, request, None, vet=False)
         return decision.verdict is not Verdict.DENY
 
+    def secret_rejected(self, name: str) -> None:
+        self._services.secrets.rejected(name, self._permit.secrets[name])
+
     def refuse_content(self, decision: Decision) -> Refused:
         return self._admission.refuse(decision)
 

@@ -56,7 +56,7 @@ class Judge:
 
     def check_identity(self, token: Token | None, destination: Destination, now: float) -> Decision | None:
         """Return the refusal that a client earns whatever the policy says, if any."""
-        if token and not token.holds(now):
+        if token and (not token.holds(now) or (token.issuer and self.store.is_barred(token.agent))):
             return Decision.refusal(*denials.BAD_TOKEN, destination)
         if self.store.is_halted(token.agent if token else None):
             return Decision.refusal(*denials.HALTED, destination)

@@ -5,7 +5,9 @@ record while the permit lasts, or else by its closing record.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from egressgate.proxy.policy.credentials import Secret
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -22,11 +24,12 @@ from egressgate.proxy.policy.destination import Address, Destination, format_add
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.stripping import Stripper
+from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.store.budgets import Budget
 
 _PROGRESS_SECONDS = 60
+_NO_SECRETS: Mapping[str, Secret] = MappingProxyType({})
 
 
 class Route(Struct, eq=False):
@@ -58,6 +61,8 @@ class Admitter(Protocol):
 
     def refuse_content(self, decision: Decision) -> Refused: ...
 
+    def secret_rejected(self, name: str) -> None: ...
+
     def allowance(self) -> BodyAllowance: ...
 
     @property
@@ -82,7 +87,7 @@ class Permit(Struct, eq=False):
     admitter: Admitter | None = None
     tokens: tuple[Budget, int] | None = None
     """A model's budget, and what has been reserved of it."""
-    secret: str | None = None
+    secrets: Mapping[str, Secret] = _NO_SECRETS
     upload: Budget | None = None
     failure: Reason | None = None
     """Why it will have ended, if that is known already."""
@@ -121,6 +126,9 @@ class Permit(Struct, eq=False):
 
     def report_secret(self, kind: SecretKind) -> None:
         self._admission.report_secret(kind)
+
+    def secret_rejected(self, name: str) -> None:
+        self._admission.secret_rejected(name)
 
     @property
     def _admission(self) -> Admitter:
@@ -180,13 +188,11 @@ class Permit(Struct, eq=False):
             record["upstream"] = route.upstream
         if self.approval:
             record["approval"] = self.approval.id
-        credential = self.secret and self.decision.matched and self.decision.matched.credential
-        if (
-            credential
-            and self.request
-            and (not credential.keep or Stripper(credential).adds_secret(self.request.headers))
-        ):
-            record["credential"] = credential.secret
+        if self.secrets and (rule := self.decision.matched) and (request := self.request):
+            stripper = stripper_for(*rule.credentials)
+            added = [each.secret for each in rule.credentials if stripper.adds_secret(each, request.headers, request.target)]
+            if added:
+                record["credential"] = ", ".join(dict.fromkeys(added))
         return record
 
     def note(self, field: str, value: object) -> None:

@@ -10,6 +10,7 @@ from egressgate.proxy.gate.permit import Permit
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.rules import Protocol
 from egressgate.proxy.store.store import EVERYONE, Halt
+from egressgate.proxy.store.tokens import Token
 
 
 class Revalidator:
@@ -18,6 +19,8 @@ class Revalidator:
         self._connections = connections
         self._next_expiry = math.inf
         judge.store.tokens.on_end = lambda token: self._revalidate(connections.with_token(token))
+        judge.store.tokens.on_renewal = self._renewed
+        judge.store.bars.listeners.append(lambda agent, old, new: self._revalidate(connections.of_agents(agent)))
         judge.store.halts.listeners.append(self._halt_changed)
 
     def watch(self, connection: Connection, permit: Permit, decision: Decision) -> None:
@@ -36,6 +39,11 @@ class Revalidator:
     def revalidate_all(self) -> None:
         self._next_expiry = self._judge.policy.next_expiry(time.time())
         self._revalidate(self._connections)
+
+    def _renewed(self, token: Token) -> None:
+        for connection in self._connections.with_token(token):
+            self._connections.identify(connection, token)
+        self._next_expiry = min(self._next_expiry, token.expires)
 
     def _halt_changed(self, pattern: str, old: Halt | None, new: Halt | None) -> None:
         if new:

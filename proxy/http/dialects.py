@@ -1,6 +1,7 @@
 """A refusal's body in the terms of a content rule's protocol, so that its clients show it to their users."""
 
 import json
+from html import escape
 from typing import NamedTuple, Self
 
 from egressgate.proxy.common.text import printable
@@ -40,6 +41,9 @@ def graphql_errors(decision: Decision) -> dict[str, object]:
 def wording_for(request: RequestHead | None, decision: Decision, status: int) -> Wording:
     """Word a refusal from the request's head alone. A JSON object keeps the decision's own fields beside the rest."""
     fields, text = decision.to_dict(), message(decision)
+    if decision.matched and any(service.startswith("s3") for service in decision.matched.signs_for):
+        start = f"<Error><Code>{'AccessDenied' if status == 403 else 'InvalidRequest'}</Code><Message>{escape(text)}"
+        return Wording("application/xml", f"{start}</Message></Error>\n".encode())
     match decision.matched and decision.matched.content:
         case GitRule() if request and "/info/lfs/" in request.target:
             return Wording.as_json({"message": text, **fields})._replace(content_type="application/vnd.git-lfs+json")

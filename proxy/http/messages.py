@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.targets import Url
@@ -79,6 +80,11 @@ class RequestHead(Struct):
     @property
     def is_websocket(self) -> bool:
         return not self.has_body and self.headers.words("upgrade") == ["websocket"]
+
+    def for_body(self, body: bytes) -> "RequestHead":
+        """Return the head for a body that was held, and now goes on whole."""
+        headers = self.headers.without(("expect", "trailer", "transfer-encoding"))
+        return replace(self, headers=headers.replacing("Content-Length", str(len(body))), length=len(body), has_body=True)
 
     def for_rules(self) -> HttpRequest:
         """The rules learn of a body from the headers, as HTTP/1 has them."""

@@ -6,7 +6,7 @@ from functools import lru_cache
 from egressgate.proxy.gate.connection import Connection, Request, Via
 from egressgate.proxy.gate.interface import Gatekeeper
 from egressgate.proxy.http.refusals import http_response, is_challenge
-from egressgate.proxy.listeners import client_hello, socks
+from egressgate.proxy.listeners import client_hello, exchange, socks
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
 from egressgate.proxy.listeners.tunnel import HttpServer, carry
@@ -22,7 +22,8 @@ _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
 class ProxyListener:
-    def __init__(self, gate: Gatekeeper, serve_http: HttpServer) -> None:
+    def __init__(self, gate: Gatekeeper, serve_http: HttpServer, trade: exchange.Trade) -> None:
+        self._trade = trade
         self._gate = gate
         self._serve_http = serve_http
         self._usual_head = min(_USUAL_HEAD, gate.limits.max_head)
@@ -33,7 +34,7 @@ class ProxyListener:
                 preface = PrefaceReader(self._gate, connection, client)
                 await preface.begin()
                 if (request := self._whole_connect(client) or await _read_request(preface, connection, client)) is None:
-                    return await self._serve_http(connection, client)
+                    return await self._serve_request(preface, connection, client)
                 try:
                     permit = await self._gate.admit(connection, request)
                     break
@@ -49,6 +50,12 @@ class ProxyListener:
         except Malformed as error:
             raise self._gate.refuse(connection, Decision.malformed(error)) from None
         return None
+
+    async def _serve_request(self, preface: PrefaceReader, connection: Connection, client: Client) -> None:
+        if first_line(client.received) != exchange.REQUEST_LINE:
+            return await self._serve_http(connection, client)
+        await preface.until_head(_head_length)
+        return await client.send(await exchange.answer(self._trade, connection, client.take()))
 
     def _whole_connect(self, client: Client) -> Request | None:
         """Nearly every client sends its head in one piece, and the same one each time."""

@@ -33,9 +33,10 @@ class Upstream:
     ) -> None:
         self.destination = url.destination
         self.authorization = url.authorization
+        self.cas = cas
         self._resolver = resolver
         self._timeout = timeout
-        self._tls = _trusting(cas) if url.tls else None
+        self.tls = _trusting(cas) if url.tls else None
         self._exceptions = RuleIndex(Rule(id="", host=pattern, ports=None) for pattern in exceptions)
 
     def carries(self, host: Host) -> bool:
@@ -47,8 +48,8 @@ class Upstream:
             with ExitStack() as on_failure:
                 async with asyncio.timeout(self._timeout):
                     sock = on_failure.enter_context(closing(await self._dial()))
-                    if self._tls:
-                        sock = on_failure.enter_context(await bridge(sock, self._tls, str(self.destination.host)))
+                    if self.tls:
+                        sock = on_failure.enter_context(await bridge(sock, self.tls, str(self.destination.host)))
                     if tunnel_to:
                         await self._ask_for_tunnel(sock, tunnel_to)
                 on_failure.pop_all()

@@ -21,5 +21,5 @@ class ClientNeeds(Struct, frozen=True):
 def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
     """Return what an agent needs. `ca_bundle` has the proxy's CA; `origin_roots` has only what origins need."""
     rules = [rule for rule in policy.allows if rule.inspect and includes(rule.agents, agent)]
-    names = {rule.credential.placeholder for rule in rules if rule.credential and rule.credential.placeholder}
-    return ClientNeeds(dict.fromkeys(sorted(names), PLACEHOLDER), ca_bundle if rules else origin_roots)
+    variables = (pair for rule in rules for credential in rule.credentials for pair in credential.variables.items())
+    return ClientNeeds(dict(sorted(variables)), ca_bundle if rules else origin_roots)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from egressgate.proxy.common.text import plural, printable
-from egressgate.proxy.policy import agents, request_rules
+from egressgate.proxy.policy import agents, aws_requests, request_rules
 from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
 from egressgate.proxy.policy.content_decision import judge_operations
@@ -252,6 +252,9 @@ def _for_digest(rule: Rule) -> Rule:
     credential = rule.credential and asdict(rule.credential)
     if credential and (keep := credential.pop("keep")):
         credential["keep"] = sorted(set(map(fold_name, keep)))
+    for key in ("query", "sigv4"):
+        if credential and not credential[key]:
+            del credential[key]
     limits = rule.limits and asdict(rule.limits)
     if limits and not limits["tokens"]:
         del limits["tokens"]
@@ -289,15 +292,21 @@ def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | N
         return Reason.OUT_OF_SCOPE, f"This token is not for rule {rule.id}. Issue one with that --rule."
     if rule.expired(now):
         return Reason.EXPIRED, f"Rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend its `expires`."
-    if rule.requests and request:
-        try:
-            if not request_rules.allows(rule.requests, request.readings()):
-                if rule.content and not rule.written_requests:
-                    return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
-                listed = printable(", ".join(map(str, rule.requests)))
-                return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
-        except request_rules.Ambiguous as error:
-            return Reason.AMBIGUOUS_REQUEST, f"Rule {rule.id} cannot judge this request: {error}. Write it plainly."
+    try:
+        return _request_mismatch(rule, request) if request else None
+    except request_rules.Ambiguous as error:
+        return Reason.AMBIGUOUS_REQUEST, f"Rule {rule.id} cannot judge this request: {error}. Write it plainly."
+
+
+def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | None:
+    if rule.requests and not request_rules.allows(rule.requests, request.readings()):
+        if rule.content and not rule.written_requests:
+            return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
+        listed = printable(", ".join(map(str, rule.requests)))
+        return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
+    if rule.signs_for and not aws_requests.stays_within(request, str(rule.host), rule.requests):
+        detail = "does not allow the other objects that this request names, such as a copy's source"
+        return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} {detail}."
     return None
 
 

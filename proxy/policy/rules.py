@@ -44,6 +44,8 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     content: ContentRule | None = None
     scan: Scan | None = None
     credential: Credential | None = None
+    more_credentials: tuple[Credential, ...] = ()
+    """The rest, if `credential` was written as a list."""
     approval: bool = False
     limits: Limits | None = None
     listen: int | None = None
@@ -52,6 +54,15 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The codes of the warnings of `check` that the rule's author has accepted."""
     source: str = ""
     """Where it was written, as file:line."""
+
+    @property
+    def credentials(self) -> tuple[Credential, ...]:
+        return (self.credential, *self.more_credentials) if self.credential else ()
+
+    @property
+    def signs_for(self) -> tuple[str, ...]:
+        """Return the AWS services for which it signs requests."""
+        return next((each.sigv4 for each in self.credentials if each.sigv4), ()) if self.credential else ()
 
     @property
     def restricted(self) -> bool:
@@ -66,7 +77,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def handling(self) -> object:
         """Return what decides the filters that a request gets. Those cannot change once it is under way."""
         counts_tokens = self.limits is not None and self.limits.tokens is not None
-        return self.content and self.content.protocol, counts_tokens, self.scan, self.credential
+        return self.content and self.content.protocol, counts_tokens, self.scan, self.credentials
 
     @property
     def only_destination(self) -> Destination | None:

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import unquote
 
 from egressgate.proxy.policy.credentials import PLACEHOLDER, Credential
@@ -61,9 +62,10 @@ _SUBPROTOCOLS = fold_name("Sec-WebSocket-Protocol")
 class Stripper:
     """Removes the sandbox's credentials under one rule's `credential`."""
 
-    def __init__(self, credential: Credential) -> None:
-        self._added = fold_name(credential.header)
-        self._kept = frozenset(map(fold_name, credential.keep))
+    def __init__(self, *credentials: Credential) -> None:
+        self._added = frozenset(fold_name(each.place) for each in credentials)
+        self._kept = frozenset(fold_name(name) for each in credentials for name in each.keep)
+        self._signs = any(each.sigv4 for each in credentials)
         self._harmless: set[str] = set()
         """Names that have been found to be neither a credential's header nor its parameter. Clients repeat a few."""
 
@@ -95,11 +97,14 @@ class Stripper:
         query = "&".join(";".join(group) for group in groups if group)
         return f"{path}?{query}" if query else path
 
-    def adds_secret(self, headers: Iterable[tuple[str, str]]) -> bool:
-        """Return False if the sandbox's own value stays in the very header that the secret would go in."""
-        return self._added not in self._kept or not any(
-            fold_name(name) == self._added and not self._removes_header(name, value) for name, value in headers
-        )
+    def adds_secret(self, credential: Credential, headers: Iterable[tuple[str, str]], target: str) -> bool:
+        """Return False if the sandbox's own value stays in the very place that the secret would go in."""
+        if not self._kept or (place := fold_name(credential.place)) not in self._kept:
+            return True
+        if credential.query:
+            staying = re.split("[&;]", self.target(target).partition("?")[2])
+            return not any(fold_name(_decode(each.partition("=")[0])) == place for each in staying if "=" in each)
+        return not any(fold_name(name) == place and not self._removes_header(name, value) for name, value in headers)
 
     def would_remove(self, name: str) -> bool:
         """Return whether anything of this name is removed without `keep`."""
@@ -110,9 +115,11 @@ class Stripper:
             self._harmless.add(name)
 
     def _names_credential(self, folded: str) -> bool:
-        return folded == self._added or folded in _NAMES or folded.endswith(_ENDINGS)
+        return folded in self._added or folded in _NAMES or folded.endswith(_ENDINGS)
 
     def _names_header(self, folded: str) -> bool:
+        if self._signs and folded.startswith("xamzmeta"):  # An object's own metadata may have any name.
+            return False
         likely = folded.endswith(_HEADER_ENDINGS) and not folded.endswith(_HARMLESS_ENDINGS)
         return likely or self._names_credential(folded)
 
@@ -142,6 +149,9 @@ class Stripper:
                 allowed.append(protocol)
             follows_name = labels == [True]
         return allowed
+
+
+stripper_for = lru_cache(maxsize=256)(Stripper)
 
 
 def _decode(text: str) -> str:

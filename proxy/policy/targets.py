@@ -79,3 +79,12 @@ def decode(data: bytes) -> str:
 
 def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def parse_issuer_url(text: str) -> str:
+    """Check the URL of an issuer of tokens or keys, which is plain HTTP only on this machine."""
+    url = parse_url(text)
+    is_here = url.destination.host == "localhost" or getattr(url.destination.host, "is_loopback", False)
+    if url.scheme != "https" and not is_here:
+        raise Malformed("write an https:// URL")
+    return text

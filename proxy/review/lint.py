@@ -146,8 +146,8 @@ def _spelling(rule: Rule) -> Remarks:
             if pattern.lower() not in patterns:
                 problem = f"case counts in `agents`, so {quoted(pattern)} does not cover {quoted(pattern.lower())}"
                 yield Code.AGENT_CASE, f"{problem}. Write it as the agents' names are written, or list both."
-    if rule.credential:
-        for name in filterfalse(Stripper(rule.credential).would_remove, rule.credential.keep):
+    for credential in rule.credentials:
+        for name in filterfalse(Stripper(*rule.credentials).would_remove, credential.keep):
             yield Code.UNUSED_KEEP, f"`keep` names {quoted(name)}, which is never removed. Check its spelling."
     for code in sorted(set(rule.accept) - set(CODES)):
         yield Code.UNKNOWN_ACCEPT, f"`accept` names no warning {quoted(code)}. The codes are {', '.join(CODES)}."

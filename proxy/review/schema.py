@@ -37,6 +37,11 @@ _CREDENTIAL = {
     "header": (_TEXT, "Default: Authorization."),
     "value": (_TEXT, 'Default: "Bearer {secret}".'),
     "basic": (_TEXT, "A user name, for Basic authentication."),
+    "query": (_TEXT, "A query parameter, in place of a header."),
+    "sigv4": (
+        _mapping(["services"], {"services": (_one_or_list(_TEXT), "Such as s3.")}, "services"),
+        "Sign requests to AWS with the secret.",
+    ),
     "placeholder": (_TEXT, "A variable that sandboxes get with a dummy value."),
     "keep": (
         _one_or_list(_TEXT),
@@ -79,7 +84,7 @@ _RULE = {
     "protocol": (_choice(Protocol), "web carries TLS and HTTP; tcp carries anything."),
     "inspect": ({"type": "boolean"}, "Read the requests inside TLS."),
     "requests": (_one_or_list(_TEXT), 'Methods and paths, such as "GET /repos/acme/**".'),
-    "credential": (_mapping(Credential.__struct_fields__, _CREDENTIAL, "secret"), "A secret that the proxy adds."),
+    "credential": (_one_or_list(_mapping(Credential.__struct_fields__, _CREDENTIAL, "secret")), "Secrets that the proxy adds."),
     "approval": (_choice(["required"]), "Hold each use until a person approves it."),
     "limits": (_mapping(Limits.__struct_fields__, _LIMITS), "Budgets for each agent."),
     "listen": (_PORT, "A port of the proxy that leads to this host and port."),

@@ -1,6 +1,6 @@
 """Describing how two policies' decisions on the same request differ. In doubt, a difference counts as wider."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -62,7 +62,7 @@ def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange
     if was and now:
         yield from _condition_changes(before, after)
     elif now and after.matched and after.matched.credential:
-        yield from _credential_changes(None, after.matched.credential)
+        yield from _credential_changes((), after.matched.credentials)
     elif was == now and (before.reason is Reason.EXPLICIT_DENY) != (after.reason is Reason.EXPLICIT_DENY):
         yield from _deny_changes(before, after)
 
@@ -89,7 +89,7 @@ def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictCha
         yield _wider_or_narrower(
             after.protocol is Protocol.TCP, "protocol", "carries any protocol", "carries only TLS and HTTP"
         )
-    yield from _credential_changes(old.credential if old else None, new.credential if new else None)
+    yield from _credential_changes(old.credentials if old else (), new.credentials if new else ())
     yield from _content_changes(old, new)
     for what in Limits.__struct_fields__:
         limits = [getattr(rule.limits, what) if rule and rule.limits else None for rule in (old, new)]
@@ -119,16 +119,16 @@ def _content_changes(old: Rule | None, new: Rule | None) -> Iterator[VerdictChan
             yield _wider_or_narrower(is_wider, "scan", f"is no longer scanned for {what}", f"is now scanned for {what}")
 
 
-def _credential_changes(old: Credential | None, new: Credential | None) -> Iterator[VerdictChange]:
-    if new is None:
-        if old:
-            yield VerdictChange(
-                Direction.WIDER, "credential", f"lets the sandbox send its own in place of {old.secret}"
-            )
+def _credential_changes(old: Sequence[Credential], new: Sequence[Credential]) -> Iterator[VerdictChange]:
+    before = {replace(each, keep=()) for each in old}
+    for gone in (each for each in old if each.place not in {other.place for other in new}):
+        if not new or gone.secret not in {each.secret for each in new}:
+            yield VerdictChange(Direction.WIDER, "credential", f"lets the sandbox send its own in place of {gone.secret}")
+    if not new:
         return
-    if old is None or replace(old, keep=()) != replace(new, keep=()):
-        yield VerdictChange(Direction.WIDER, "credential", f"adds the secret {new.secret}{' in a new way' * bool(old)}")
-    were, are = ({fold_name(name): name for name in each.keep} if each else {} for each in (old, new))
+    for added in (each for each in new if replace(each, keep=()) not in before):
+        yield VerdictChange(Direction.WIDER, "credential", f"adds the secret {added.secret}{' in a new way' * bool(old)}")
+    were, are = ({fold_name(name): name for each in some for name in each.keep} for some in (old, new))
     for folded in sorted(were.keys() ^ are.keys()):
         own = f"its own {(were | are)[folded]}"
         yield _wider_or_narrower(

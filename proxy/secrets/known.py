@@ -22,14 +22,16 @@ class KnownSecrets:
         self._own: tuple[Shapes, ...] = ()
         self._good_until = 0.0
         self._refreshing: asyncio.Task[None] | None = None
+        self._fetches = self._fetches_seen = 0
+        cache.listeners.append(self._fetched)
 
     @property
     def shapes(self) -> tuple[Shapes, ...]:
         return (*self._own, secret_scan.well_known())
 
     async def refresh(self) -> None:
-        """Bring the proxy's own secrets up to date. Requests share the work, which is done at most once a second."""
-        if time.monotonic() >= self._good_until:
+        """Bring the proxy's own secrets up to date. Requests share the work, which is done once a second."""
+        if time.monotonic() >= self._good_until or self._fetches != self._fetches_seen:
             if self._refreshing is None or self._refreshing.done():
                 self._refreshing = asyncio.create_task(self._refresh())
             await asyncio.shield(self._refreshing)
@@ -39,7 +41,11 @@ class KnownSecrets:
         kind = _find(text.encode(errors="replace"), self.shapes)
         return f"[{kind}]" if kind else text
 
+    def _fetched(self, name: str, worked: bool) -> None:
+        self._fetches += worked
+
     async def _refresh(self) -> None:
-        if (values := await self._cache.values()) != self._values:
+        values, self._fetches_seen = await self._cache.values(), self._fetches
+        if values != self._values:
             self._own, self._values = (await self._compiler.run(secret_scan.compile_secrets, values),), values
         self._good_until = time.monotonic() + _FRESH_FOR

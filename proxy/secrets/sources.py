@@ -1,25 +1,56 @@
 """The operator's secrets file: where each secret comes from, and which hosts may have it."""
 
 import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from egressgate.proxy.common.units import format_size, parse_duration
+from egressgate.proxy.common.units import format_size, parse_count, parse_duration
+from egressgate.proxy.policy.targets import parse_issuer_url
 from egressgate.proxy.policy.destination import Host, parse_host
 from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import SECRET_NAME, read_parsed
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
-from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
+from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
 
 MAX_SIZE = 16 * 2**20
 _KINDS = ("env", "file", "command")
+_MINTED = ("oauth2", "github_app", "aws")
 _COMMAND_CACHE = 300.0
 
 
+class OAuth2(Struct, frozen=True):
+    token_url: str
+    client_id: str
+    scopes: tuple[str, ...]
+    audience: str | None
+    login_in_form: bool
+
+
+class GithubApp(Struct, frozen=True):
+    app_id: str
+    installation: int
+    repositories: tuple[str, ...]
+    permissions: tuple[tuple[str, str], ...]
+    api_url: str
+
+
+class Aws(Struct, frozen=True):
+    role_arn: str | None = None
+    external_id: str | None = None
+    profile: str | None = None
+    region: str = "us-east-1"
+    sts_url: str | None = None
+
+
 class Source(Struct, frozen=True):
+    """With `mint`, what comes from `env`, `file` or `command` is the client's secret or the App's key."""
+
+    mint: OAuth2 | GithubApp | Aws | None = None
     env: str | None = None
     file: Path | None = None
     command: tuple[str, ...] = ()
@@ -51,21 +82,87 @@ def load_sources(path: Path, files: Files = ON_DISK, *, optional: bool = False) 
 
 
 def _read_source(node: Node, folder: Path) -> Source:
-    fields = read_mapping(node, "a secret", (*_KINDS, "cache", "hosts"))
-    if len(fields.keys() & _KINDS) != 1:
-        raise ParseError(node.line, "a secret comes from exactly one of `env`, `file` and `command`.")
+    fields = read_mapping(node, "a secret", (*_KINDS, *_MINTED, "cache", "hosts"))
+    if len(kinds := fields.keys() & {*_KINDS, *_MINTED}) != 1:
+        raise ParseError(
+            node.line, "a secret comes from exactly one of `env`, `file`, `command`, `oauth2`, `github_app` and `aws`."
+        )
     hosts = frozenset(read_parsed(item, "hosts", parse_host) for item in read_list(fields.get("hosts")))
     if "hosts" in fields and not hosts:
         raise ParseError(fields["hosts"].line, "`hosts` is empty. List one, or remove the key to mean any.")
-    command = _read_command(fields["command"]) if "command" in fields else ()
-    usual_cache = _COMMAND_CACHE if command else Source().cache
+    if (kind := kinds.pop()) in _MINTED:
+        if "cache" in fields:
+            raise ParseError(fields["cache"].line, "a minted secret is kept for as long as it lasts. Remove `cache`.")
+        read = {"oauth2": _read_oauth2, "github_app": _read_github_app, "aws": _read_aws}[kind]
+        return replace(read(fields[kind], folder), hosts=hosts or None)
+    source = _read_stored(fields, folder)
+    usual_cache = _COMMAND_CACHE if source.command else source.cache
+    cache = read_parsed(fields["cache"], "cache", parse_duration) if "cache" in fields else usual_cache
+    return replace(source, cache=cache, hosts=hosts or None)
+
+
+def _read_stored(fields: Mapping[str, Node], folder: Path) -> Source:
     return Source(
         env=read_text(fields["env"], "env") if "env" in fields else None,
         file=folder / read_text(fields["file"], "file") if "file" in fields else None,
-        command=command,
-        cache=read_parsed(fields["cache"], "cache", parse_duration) if "cache" in fields else usual_cache,
-        hosts=hosts or None,
+        command=_read_command(fields["command"]) if "command" in fields else (),
     )
+
+
+def _read_inner(node: Node, key: str, folder: Path) -> Source:
+    """No error quotes the value, since the author may have pasted the secret itself."""
+    if not isinstance(node.value, dict) or len(node.value) != 1:
+        raise ParseError(node.line, f"`{key}` says where that is kept, as in {{env: NAME}} or {{file: PATH}}.")
+    return _read_stored(read_mapping(node, f"`{key}`", _KINDS), folder)
+
+
+def _read_settings(node: Node, kind: str, required: Sequence[str], optional: Sequence[str]) -> dict[str, Node]:
+    fields = read_mapping(node, f"`{kind}`", (*required, *optional))
+    if missing := [key for key in required if key not in fields]:
+        raise ParseError(node.line, f"`{kind}` needs `{missing[0]}`.")
+    return fields
+
+
+def _read_oauth2(node: Node, folder: Path) -> Source:
+    fields = _read_settings(node, "oauth2", ("token_url", "client_id", "client_secret"), ("scopes", "audience", "login"))
+    client = OAuth2(
+        read_parsed(fields["token_url"], "token_url", parse_issuer_url),
+        read_text(fields["client_id"], "client_id"),
+        tuple(read_text(item, "scopes") for item in read_list(fields.get("scopes"))),
+        read_text(fields["audience"], "audience") if "audience" in fields else None,
+        "login" in fields and read_choice(fields["login"], "login", ["basic", "form"]) == "form",
+    )
+    return replace(_read_inner(fields["client_secret"], "client_secret", folder), mint=client)
+
+
+def _read_github_app(node: Node, folder: Path) -> Source:
+    optional = ("repositories", "permissions", "api_url")
+    fields = _read_settings(node, "github_app", ("app_id", "installation", "key"), optional)
+    for key in ("repositories", "permissions"):
+        if key in fields and not fields[key].value:
+            raise ParseError(fields[key].line, f"`{key}` is empty. List one, or remove the key to mean all of the App's.")
+    if not isinstance(permissions := fields["permissions"].value if "permissions" in fields else {}, dict):
+        raise ParseError(fields["permissions"].line, "write `permissions` as in {contents: write}.")
+    app = GithubApp(
+        read_text(fields["app_id"], "app_id"),
+        read_parsed(fields["installation"], "installation", parse_count),
+        tuple(read_parsed(item, "repositories", _parse_repository) for item in read_list(fields.get("repositories"))),
+        tuple((name, read_choice(each.node, name, ["read", "write", "admin"])) for name, each in permissions.items()),
+        read_parsed(fields["api_url"], "api_url", parse_issuer_url) if "api_url" in fields else "https://api.github.com",
+    )
+    return replace(_read_inner(fields["key"], "key", folder), mint=app)
+
+
+def _parse_repository(text: str) -> str:
+    if "/" in text:
+        raise ValueError("write the repository's name without its owner")
+    return text
+
+
+def _read_aws(node: Node, folder: Path) -> Source:
+    fields = {} if node.value is None else read_mapping(node, "`aws`", Aws.__struct_fields__)
+    given = {key: read_parsed(each, key, parse_issuer_url if key == "sts_url" else str) for key, each in fields.items()}
+    return Source(mint=Aws(**given))
 
 
 def _read_command(node: Node) -> tuple[str, ...]:

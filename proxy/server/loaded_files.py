@@ -12,6 +12,8 @@ from egressgate.proxy.common.governing import Governing, describe
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.identity import issuers
+from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.policy.load.loader import PolicyLoader
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.secrets import sources as secret_sources
@@ -31,15 +33,17 @@ class LoadedFiles:
         secrets_file = settings.secrets or StateDir(settings.state_dir).secrets
         load_secrets = partial(secret_sources.load_sources, secrets_file, optional=settings.secrets is None)
         self.secrets = Reloader("secrets file", load_secrets, secret_sources.MAX_SIZE)
+        self.issuers = Reloader("list of issuers", partial(issuers.load_issuers, settings.issuers), issuers.MAX_SIZE)
 
     def reload(self) -> None:
+        self.issuers.ask()
         self.secrets.ask()
         self.policy.ask()
 
     def problems(self) -> dict[str, str | None]:
-        return {"reload_error": self.policy.problem, "secrets_error": self.secrets.problem}
+        return {"reload_error": self.policy.problem, "secrets_error": self.secrets.problem, "issuers_error": self.issuers.problem}
 
-    def watch(self, gate: Gate, prepare: Callable[[Policy], None]) -> list[Coroutine[Any, Any, None]]:
+    def watch(self, gate: Gate, federation: Federation, prepare: Callable[[Policy], None]) -> list[Coroutine[Any, Any, None]]:
         """Return the work that keeps both in force. `prepare` makes ready for a policy, or raises."""
 
         def enforce(policy: Policy) -> None:
@@ -56,11 +60,18 @@ class LoadedFiles:
         def secrets_rejected(problem: str) -> None:
             gate.recorder.write("secrets", {"action": "rejected"})  # The problem may quote a pasted secret.
 
+        def use_issuers(listed: tuple[issuers.Issuer, ...]) -> None:
+            federation.use(listed)
+            gate.recorder.write("issuers", {"action": "loaded", "names": sorted({each.keys.issuer for each in listed})})
+            logger.info("Reloaded the list of issuers: %s.", plural(len(listed), "issuer"))
+
+        gate.metrics.stale_issuers.set_function(lambda: self.issuers.problem is not None)
         gate.metrics.stale_policy.set_function(lambda: self.policy.problem is not None)
         gate.metrics.stale_secrets.set_function(lambda: self.secrets.problem is not None)
         return [
             self.policy.run(enforce, gate.recorder.policy_rejected),
             self.secrets.run(use_secrets, secrets_rejected),
+            self.issuers.run(use_issuers, lambda problem: gate.recorder.write("issuers", {"action": "rejected"})),
         ]
 
     def describe(self) -> Governing:
@@ -73,5 +84,9 @@ class LoadedFiles:
         public = [*self.policy.paths, *commands, settings.hosts_file, settings.audit_path]
         public += filter(None, [*settings.origin_ca, *settings.upstream_ca, settings.store_ca])
         keys = [settings.ca_key_file, settings.admin_token_file, settings.audit_key_file]
+        public += self.issuers.paths
+        for entry in self.issuers.current:
+            public += filter(None, (entry.keys.file, entry.keys.ca))
+            keys += (entry.keys.token_file, entry.sign_in and entry.sign_in.client_secret_file)
         private = [*self.secrets.paths, *filter(None, [*keys, *(source.file for source in sources)])]
         return describe(settings.state_dir, public, private)

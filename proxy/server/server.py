@@ -40,6 +40,11 @@ from egressgate.proxy.listeners.transparent import TransparentListener
 from egressgate.proxy.listeners.transparent_ports import TransparentPorts
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.hosts import HostsFile
+from egressgate.proxy.admin.people import People
+from egressgate.proxy.gate.exchange import TokenExchange
+from egressgate.proxy.identity.federation import Federation
+from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.server.outbound import own_calls
 from egressgate.proxy.net.ports import bind
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import parse_address
@@ -89,13 +94,17 @@ class Server:
         recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
 
         self._hosts = HostsFile(settings.hosts_file)
-        self.gate = gate = make_gate(settings, self._files, self._lock, recorder, self._hosts)
+        resolver = Resolver(settings.resolver, self._hosts, settings.dns_timeout)
+        calls = own_calls(settings, resolver)
+        self.gate = gate = make_gate(settings, self._files, self._lock, recorder, resolver, calls)
+        self._federation = Federation(self._files.issuers.current, calls)
+        people = People(self._federation)
         self._webhook = (
             Webhook(settings.approval_webhook, dropped(Dropped.WEBHOOK)) if settings.approval_webhook else None
         )
         gate.services.approvals.listeners.append(self._announce)
         engine = Engine(master, gate, settings.upstream.authorization if settings.upstream else None)
-        proxy_port = ProxyListener(gate, engine)
+        proxy_port = ProxyListener(gate, engine, TokenExchange(self._federation, gate.store, recorder).trade)
         self.acceptor = Acceptor(gate, proxy_port)
         self._handovers = Handovers(gate, proxy_port, self.state.path)
         self._transparent = TransparentPorts(
@@ -110,9 +119,10 @@ class Server:
             self._feed,
             lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
             lambda: self._transparent.endpoints,
+            people,
             [*console.routes, handover_route(gate, self._handovers.expect)],
         )
-        self._app = make_app(api, gate, settings.admin_host)
+        self._app = make_app(api, people, gate, settings.admin_host)
 
     def start(self, listening: list[Endpoint]) -> None:
         """Open the admin port and start the background work. `listening` is where clients connect."""
@@ -127,7 +137,7 @@ class Server:
         self._files.describe()  # Now and then again, since it can follow a renamed folder only if it has seen it.
         store = self.gate.store
         chores = (
-            *self._files.watch(self.gate, self._transparent.follow),
+            *self._files.watch(self.gate, self._federation, self._transparent.follow),
             _every(0.25, self.gate.revalidator.check_expiries),
             _every(0.25, partial(self._hold_state_folder, Workers("the state folder's lock"))),
             _every(0.1 if store.shared else 1, store.try_to_save),

@@ -169,6 +169,7 @@ class Settings:
     secrets: Path | None = _access(
         None, Path, "FILE", "Where credentials come from. Default: secrets.yaml in the state folder."
     )
+    issuers: Path | None = _access(None, Path, "FILE", "The OIDC issuers whose tokens name workloads and people.")
     approval_timeout: float = _access("10m", parse_duration, "TIME", "How long a request waits for approval.")
     approval_webhook: str | None = _access(None, _parse_webhook, "URL", "Where to announce requests that wait.")
     max_approvals: int = _access("20", parse_count, "N", "Requests that one agent may have waiting.")

@@ -14,6 +14,7 @@ from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.local_addresses import LocalAddresses
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.net.hosts import HostsFile
+from egressgate.proxy.net.own_calls import OwnCalls
 from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.vetting import NetworkContext
@@ -30,14 +31,16 @@ from egressgate.proxy.store.writer import Writer
 logger = logging.getLogger(__name__)
 
 
-def make_gate(settings: Settings, files: LoadedFiles, lock: StateLock, recorder: Recorder, hosts: HostsFile) -> Gate:
-    resolver = Resolver(settings.resolver, hosts, settings.dns_timeout)
+def make_gate(
+    settings: Settings, files: LoadedFiles, lock: StateLock, recorder: Recorder, resolver: Resolver, calls: OwnCalls
+) -> Gate:
     context = NetworkContext(sandboxes=settings.sandbox_subnet, fake_addresses=settings.fake_ip_range)
     store, approvals = _open_store(settings, lock)
     approvals.listeners.append(
         lambda entry, action: recorder.write("approval", recorder.describe_approval(entry, action))
     )
-    secrets = SecretCache(files.secrets.current)
+    secrets = SecretCache(files.secrets.current, calls)
+    secrets.listeners.append(recorder.metrics.count_fetch)
     services = Services(
         judge=Judge(files.policy.current, store),
         recorder=recorder,
@@ -45,7 +48,7 @@ def make_gate(settings: Settings, files: LoadedFiles, lock: StateLock, recorder:
         secrets=secrets,
         resolver=resolver,
         local_addresses=LocalAddresses(resolver, settings.host_gateway, context),
-        upstream=_upstream(settings, resolver),
+        upstream=calls.upstream,
         bodies=BodyPool(settings.max_body, settings.max_held),
         known_secrets=KnownSecrets(secrets),
     )
@@ -65,14 +68,3 @@ def _open_store(settings: Settings, lock: StateLock) -> tuple[Store, Approvals]:
     shared = SharedStore(RedisDatabase(settings.store.url, settings.store.label, settings.store_ca))
     logger.info("Store     %s (shared, so nobody is known by address)", settings.store.label)
     return shared, SharedApprovals(shared, *limits)
-
-
-def _upstream(settings: Settings, resolver: Resolver) -> Upstream | None:
-    url = settings.upstream
-    if settings.upstream_ca and not (url and url.tls):
-        raise SetupError("--upstream-ca is for an https:// --upstream. If it re-signs traffic, give --origin-ca.")
-    if settings.upstream_except and not url:
-        raise SetupError("--upstream-except needs --upstream. Without it, everything would go direct.")
-    if url is None:
-        return None
-    return Upstream(url, settings.upstream_ca, settings.upstream_except, resolver, settings.connect_timeout)

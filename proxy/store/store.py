@@ -26,6 +26,12 @@ class Grant(Struct, frozen=True):
     expires: float
 
 
+class Bar(Struct, frozen=True):
+    """What the revocation of an exchanged token leaves behind, so that its agent cannot simply exchange again."""
+
+    expires: float
+
+
 class Admin(Struct, frozen=True):
     name: str
     scopes: tuple[str, ...]
@@ -42,6 +48,8 @@ class Store:
         self.budgets = budgets or Budgets(writer)
         self.halts = Table(writer, "halt", Halt)
         """The halts, by agent pattern."""
+        self.bars = Table(writer, "bar", Bar)
+        """The bars, by agent."""
         self.grants = Table(writer, "grant", Grant)
         self.admins = Table(writer, "admin", Admin)
         """The admins, by the hash of their token."""
@@ -87,7 +95,11 @@ class Store:
             return True
         return any(matches(agent, pattern) for pattern in self._halts_by_has_wildcard.find(True))
 
+    def is_barred(self, agent: str) -> bool:
+        return self.bars.get(agent) is not None
+
     async def sweep(self, now: float) -> None:
+        await self.bars.sweep(lambda bar: now >= bar.expires)
         await self.tokens.sweep(now)
         await self.budgets.sweep(now)
         await self.grants.sweep(lambda grant: now >= grant.expires)

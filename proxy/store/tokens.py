@@ -26,6 +26,8 @@ class Token(Struct, kw_only=True, omit_defaults=True):
     instance: str | None = None
     """The proxy at which `address` is bound. At another proxy, that address may belong to someone else."""
     revoked: bool = False
+    issuer: str | None = None
+    """The platform whose token it was exchanged for."""
 
     @property
     def subject(self) -> Subject:
@@ -58,6 +60,8 @@ class Tokens:
         self._table.listeners.append(self._note_end)
         self.on_end: Callable[[Token], object] = lambda token: None
         """This is called with each token that is revoked or deleted."""
+        self.on_renewal: Callable[[Token], object] = lambda token: None
+        """This is called with the token that takes the place of one with the same id, and lasts longer."""
 
     def find(self, secret: str) -> Token | None:
         return self._table.get(key_of(secret))
@@ -96,7 +100,9 @@ class Tokens:
         await self._table.sweep(lambda token: now >= token.expires)
 
     def _note_end(self, key: str, old: Token | None, new: Token | None) -> None:
-        """Mark the old object as revoked, since open connections still hold it. A token changes only by ending."""
-        if old and not old.revoked:
+        """Mark the old object as revoked, since open connections still hold it. They take a renewal in its place."""
+        if old and new and new.issuer and not (old.revoked or new.revoked):
+            self.on_renewal(new)
+        elif old and not old.revoked:
             old.revoked = True
             self.on_end(old)

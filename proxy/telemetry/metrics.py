@@ -58,6 +58,8 @@ class Metrics:
         self.stale_policy = gauge("policy_stale", "1 while the files on disk are rejected and an older policy holds.")
         self.audit_failures = counter("audit_write_failures_total", "Records that could not be written.")
         self.stale_secrets = gauge("secrets_stale", "1 while the secrets file is rejected and an older one holds.")
+        self.stale_issuers = gauge("issuers_stale", "1 while the list of issuers is rejected and an older one holds.")
+        self._secret_failures = counter("secret_failures_total", "Fetches of a secret that failed.", "secret")
         self.drops = Drops(self.registry)
         self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
         self.halts = gauge("halts", "Halts in force.")
@@ -84,6 +86,9 @@ class Metrics:
     def count_operations(self, decision: Decision, operations: Iterable[Operation]) -> None:
         for operation in operations:
             self._operations[operation.kind, decision.rule or ""] += 1
+
+    def count_fetch(self, secret: str, worked: bool) -> None:
+        self._secret_failures.labels(secret).inc(not worked)
 
     def count_query(self, decision: Decision) -> None:
         self.dns_queries.labels(decision.reason).inc()

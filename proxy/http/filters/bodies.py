@@ -87,9 +87,9 @@ class Pace:
 class HeldBody:
     """A body that is kept whole, decoded, within --max-body."""
 
-    def __init__(self, permit: RequestPermit, head: RequestHead | ResponseHead) -> None:
+    def __init__(self, permit: RequestPermit, head: RequestHead | ResponseHead, *, decodes: bool = True) -> None:
         check_size(permit, head.length or 0)
-        self._permit, self._decoder, self._pace = permit, decoder_of(permit, head), Pace(permit)
+        self._permit, self._decoder, self._pace = permit, decoder_of(permit, head) if decodes else None, Pace(permit)
         self._data = bytearray()
         self._received = self._reserved = 0
 

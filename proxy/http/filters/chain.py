@@ -2,7 +2,7 @@
 
 from egressgate.proxy.http.filters.base import Filter
 from egressgate.proxy.http.filters.budget import Meter
-from egressgate.proxy.http.filters.credential import AddCredential
+from egressgate.proxy.http.filters.credential import AddCredentials, SignAgain
 from egressgate.proxy.http.filters.decompression import Decompress
 from egressgate.proxy.http.filters.git import GitFilter
 from egressgate.proxy.http.filters.hop_by_hop import HopByHop
@@ -31,13 +31,14 @@ def _for_rule(permit: RequestPermit, rule: Rule) -> list[Filter]:
     counts_tokens = rule.limits is not None and rule.limits.tokens is not None
     filters = [_for_content(permit, rule.content, counts_tokens)] if rule.content else []
     if rule.scan:
-        filters.append(ScanFilter(permit, rule.scan, rule.credential))
+        filters.append(ScanFilter(permit, rule.scan, rule.credentials))
     if rule.credential:
-        filters += (AddCredential(permit, rule.credential), Redact(permit, rule.credential))
+        add = SignAgain if rule.signs_for else AddCredentials
+        filters += (add(permit, rule.credentials), Redact(permit, rule.credentials))
     if counts_tokens or isinstance(rule.content, McpRule):  # These read the response.
         filters.append(Decompress(permit))
     elif rule.credential:
-        filters.append(DecompressToRedact(permit, rule.credential))
+        filters.append(DecompressToRedact(permit, rule.credentials))
     return filters
 
 

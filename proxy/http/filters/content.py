@@ -42,9 +42,8 @@ class ContentFilter(Filter):
                 yield from self._body.add(part)
             else:
                 body = yield from self.judge(self._body.take())
-                headers = self.head.headers.without(("content-encoding", "expect", "trailer", "transfer-encoding"))
-                headers = headers.replacing("Content-Length", str(len(body)))
-                yield from (replace(self.head, headers=headers, length=len(body), has_body=True), body, END)
+                decoded = replace(self.head, headers=self.head.headers.without(("content-encoding",)))
+                yield from (decoded.for_body(body), body, END)
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
         if self._body and isinstance(part, ResponseHead):

@@ -1,6 +1,7 @@
 """What a filter may ask of the gate, about the one request that it serves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from egressgate.proxy.policy.credentials import Secret
 from typing import Protocol
 
 from egressgate.proxy.content.secret_scan import Shapes
@@ -40,8 +41,11 @@ class RequestPermit(Protocol):
     def destination(self) -> Destination: ...
 
     @property
-    def secret(self) -> str | None:
-        """The secret of the rule's `credential`."""
+    def secrets(self) -> Mapping[str, Secret]:
+        """The secrets of the rule's `credential`, by name."""
+
+    def secret_rejected(self, name: str) -> None:
+        """Tell the gate that the origin has answered 401, so that a minted token is not used again."""
 
     @property
     def bodies(self) -> Bodies: ...

@@ -14,14 +14,14 @@ from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unre
 from egressgate.proxy.http.filters.decompression import Decompress, is_encoded
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.messages import End, Fields, Headers, ResponseHead, ResponsePart
-from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.credentials import Credential, Secret
 
 
-class _Secret:
-    def __init__(self, credential: Credential, secret: str) -> None:
-        plain = {secret}
-        if credential.basic is not None:
-            plain.add(credential.header_value(secret).removeprefix("Basic ").rstrip("="))
+class _Spellings:
+    def __init__(self, *added: tuple[Credential, Secret]) -> None:
+        plain = {part for _, secret in added for part in secret.parts}
+        logins = (each.header_value(secret.text) for each, secret in added if each.basic is not None)
+        plain |= {login.removeprefix("Basic ").rstrip("=") for login in logins}
         spellings = sorted({each for text in plain for each in spellings_of(text)}, key=len, reverse=True)
         self.in_bodies = [each.encode() for each in spellings]
         self._in_heads = list(dict.fromkeys(each.lower() for each in spellings))
@@ -34,21 +34,20 @@ class _Secret:
         return [(self.pattern.sub(REDACTED, name), self.pattern.sub(REDACTED, value)) for name, value in fields]
 
 
-_compiled = lru_cache(maxsize=256)(_Secret)
+_compiled = lru_cache(maxsize=256)(_Spellings)
 
 
-def _secret_of(permit: RequestPermit, credential: Credential) -> _Secret:
-    assert permit.secret
-    return _compiled(credential, permit.secret)
+def _spellings_for(permit: RequestPermit, credentials: tuple[Credential, ...]) -> _Spellings:
+    return _compiled(*[(each, permit.secrets[each.secret]) for each in credentials])
 
 
 class Redact(Filter):
-    __slots__ = ("_credential", "_masker", "_permit", "_secret")
+    __slots__ = ("_credentials", "_masker", "_permit", "_secret")
 
-    def __init__(self, permit: RequestPermit, credential: Credential) -> None:
-        self._permit, self._credential = permit, credential
+    def __init__(self, permit: RequestPermit, credentials: tuple[Credential, ...]) -> None:
+        self._permit, self._credentials = permit, credentials
         self._masker: Masker | None = None
-        self._secret: _Secret
+        self._secret: _Spellings
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
         if isinstance(part, bytes):
@@ -56,7 +55,7 @@ class Redact(Filter):
         if isinstance(part, End):
             end = replace(part, trailers=self._secret.redacted(part.trailers)) if part.trailers else part
             return (rest, end) if self._masker and (rest := self._masker.rest) else (end,)
-        secret = self._secret = _secret_of(self._permit, self._credential)
+        secret = self._secret = _spellings_for(self._permit, self._credentials)
         # Holding back the end of a WebSocket's message would stall it.
         self._masker = Masker(secret.in_bodies, holds_back=part.status != 101)
         if not secret.is_in(part.reason, *chain.from_iterable(part.headers.fields)):
@@ -68,11 +67,11 @@ class Redact(Filter):
 class DecompressToRedact(Decompress):
     """A compressed body of known length may be a stored file with a checksum. If it is clean, it is not changed."""
 
-    __slots__ = ("_credential", "_held")
+    __slots__ = ("_credentials", "_held")
 
-    def __init__(self, permit: RequestPermit, credential: Credential) -> None:
+    def __init__(self, permit: RequestPermit, credentials: tuple[Credential, ...]) -> None:
         super().__init__(permit)
-        self._credential = credential
+        self._credentials = credentials
         self._held: tuple[ResponseHead, bytearray] | None = None
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
@@ -90,7 +89,7 @@ class DecompressToRedact(Decompress):
         return ()
 
     def _release(self, head: ResponseHead, body: bytes, end: End) -> Iterator[ResponsePart | Wait]:
-        masker, pace = Masker(_secret_of(self._permit, self._credential).in_bodies), Pace(self._permit)
+        masker, pace = Masker(_spellings_for(self._permit, self._credentials).in_bodies), Pace(self._permit)
         with refusing_unreadable(self._permit, "response"):
             decoder = decoder_of(self._permit, head)
             for piece in decoder.feed(body) if decoder else ():

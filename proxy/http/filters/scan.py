@@ -7,7 +7,7 @@ from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.secret_scan import Search, check_expansion
 from egressgate.proxy.http.filters.base import Filter, Wait
 from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
-from egressgate.proxy.http.filters.credential import stripper_for
+from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.messages import Fields, RequestHead, RequestPart
 from egressgate.proxy.policy.content_rules import Scan, SecretKind
@@ -18,8 +18,9 @@ _MOST_HELD = 2**16
 
 
 class ScanFilter(Filter):
-    def __init__(self, permit: RequestPermit, scan: Scan, credential: Credential | None) -> None:
-        self._permit, self._exempt, self._stripper = permit, {*scan.exempt}, credential and stripper_for(credential)
+    def __init__(self, permit: RequestPermit, scan: Scan, credentials: tuple[Credential, ...]) -> None:
+        self._permit, self._exempt = permit, {*scan.exempt}
+        self._stripper = stripper_for(*credentials) if credentials else None
         self._search: Search | None = None
         self._decoder: Decoder | None = None
         self._pace = Pace(permit)

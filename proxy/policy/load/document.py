@@ -44,6 +44,8 @@ class Entry(Struct, frozen=True):
 
     line: int
     node: Node
+    key: str
+    """The key as it was written."""
 
 
 class ValueCounter:
@@ -142,7 +144,7 @@ class _Builder:
             if name in entries:
                 first = entries[name].line
                 raise ParseError(key.line, f"{quoted(name)} is repeated; it is also on line {first}. Merge the two.")
-            entries[name] = Entry(key.line, next(children))
+            entries[name] = Entry(key.line, next(children), key.value)
         if merge := entries.pop("<<", None):
             for base in merge.node.value if isinstance(merge.node.value, list) else [merge.node]:
                 if not isinstance(base.value, dict):

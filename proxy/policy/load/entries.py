@@ -11,7 +11,7 @@ from egressgate.proxy.policy.load.content import CONTENT_KEYS, read_content, rea
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import (
     read_audience,
-    read_credential,
+    read_credentials,
     read_limits,
     read_parsed,
     read_requests,
@@ -81,8 +81,8 @@ def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
     _refuse_too_wide(host, fields["host"].line)
     ports = ports or (443,)
     resolves_to, host_gateway = _resolves_to(fields.get("resolves_to"), host)
-    requests, credential = read_requests(fields.get("requests")), read_credential(fields.get("credential"))
-    if credential and only_host(host) is None:
+    requests, credentials = read_requests(fields.get("requests")), read_credentials(fields.get("credential"))
+    if credentials and only_host(host) is None:
         raise ParseError(fields["credential"].line, "a credential goes to one exact host. Write a rule for each.")
     content, scan, limits = read_content(fields), read_scan(fields), read_limits(fields.get("limits"))
     if limits and limits.tokens and not isinstance(content, ModelRule):
@@ -110,7 +110,8 @@ def read_allow(node: Node, file: str, audience: Audience = ()) -> Rule:
         requests=requests or (content.own_requests() if content else ()),
         content=content,
         scan=scan,
-        credential=credential,
+        credential=credentials[0] if credentials else None,
+        more_credentials=credentials[1:],
         approval="approval" in fields and bool(read_choice(fields["approval"], "approval", ["required"])),
         limits=limits,
         accept=_accept(fields),

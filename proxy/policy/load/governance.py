@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from egressgate.proxy.policy.agents import Audience, parse_agent_pattern
+from egressgate.proxy.policy.aws_requests import NEVER_SIGNED
+from egressgate.proxy.policy.stripping import fold_name
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.limits import Limits, parse_rate
 from egressgate.proxy.policy.load.document import Node
@@ -46,13 +48,24 @@ def read_limits(node: Node | None) -> Limits | None:
     )
 
 
-def read_credential(node: Node | None) -> Credential | None:
-    """Read a rule's `credential`. No error quotes a value, since the author may have pasted the secret itself."""
+def read_credentials(node: Node | None) -> tuple[Credential, ...]:
+    """Read a rule's `credential`, which is one or a list."""
     if node is None:
-        return None
+        return ()
+    credentials = tuple(map(_read_credential, read_list(node) or [node]))
+    if len({(bool(each.query), fold_name(each.place)) for each in credentials}) < len(credentials):
+        raise ParseError(node.line, "two of these credentials go in the same place. Give each its own `header` or `query`.")
+    if any(each.sigv4 for each in credentials) and any(each.keep for each in credentials):
+        raise ParseError(node.line, "a rule that signs keeps none of the sandbox's own credentials. Remove `keep`.")
+    return credentials
+
+
+def _read_credential(node: Node) -> Credential:
+    """No error quotes a value, since the author may have pasted the secret itself."""
     fields = read_mapping(node, "`credential`", Credential.__struct_fields__)
     keep = tuple(read_text(item, "keep") for item in read_list(fields.get("keep")))
-    texts = {key: read_text(value, key) for key, value in fields.items() if key != "keep"}
+    texts = {key: read_text(value, key) for key, value in fields.items() if key not in ("keep", "sigv4")}
+    services = _read_services(fields["sigv4"]) if "sigv4" in fields else ()
     texts["secret"] = texts.get("secret", "").lower()
     header, value, user = texts.get("header", "x"), texts.get("value", "{secret}"), texts.get("basic", "x")
     problems = {
@@ -65,6 +78,11 @@ def read_credential(node: Node | None) -> Credential | None:
         "basic": "basic" in texts
         and (":" in user or bool(texts.keys() & {"header", "value"}))
         and "takes in `basic` a user name with no colon, and then no `header` or `value`",
+        "query": "query" in texts
+        and (not _KEPT_NAME.fullmatch(texts["query"]) or bool(texts.keys() & {"header", "basic"}))
+        and "takes in `query` a parameter's name, such as key, and then no `header` or `basic`",
+        "sigv4": bool(services and texts.keys() & {"header", "value", "basic", "query"})
+        and "signs with `sigv4`, and so takes no `header`, `value`, `basic` or `query`",
         "placeholder": not _VARIABLE.fullmatch(texts.get("placeholder", "x"))
         and "needs a `placeholder` that is a variable's name, such as GH_TOKEN",
         "keep": not all(map(_KEPT_NAME.fullmatch, keep))
@@ -73,9 +91,24 @@ def read_credential(node: Node | None) -> Credential | None:
     for key, problem in problems.items():
         if problem:
             raise ParseError(fields.get(key, node).line, f"this credential {problem}.")
-    if header.lower() != "authorization" and "header" in texts:
+    if "query" in texts or (header.lower() != "authorization" and "header" in texts):
         texts.setdefault("value", "{secret}")
-    return Credential(**texts, keep=keep)
+    return Credential(**texts, keep=keep, sigv4=services)
+
+
+def _read_services(node: Node) -> tuple[str, ...]:
+    services = read_list(read_mapping(node, "`sigv4`", ["services"]).get("services"))
+    if not services:
+        raise ParseError(node.line, "`sigv4` needs `services`, such as services: [s3].")
+    return tuple(sorted({read_parsed(item, "services", _parse_service) for item in services}))
+
+
+def _parse_service(text: str) -> str:
+    if text.lower() in NEVER_SIGNED:
+        raise ValueError("its answers hold real keys, so it is never signed for")
+    if not re.fullmatch(r"[a-z0-9.-]{1,64}", text.lower()):
+        raise ValueError("write one service's signing name, such as s3")
+    return text.lower()
 
 
 def _read_non_empty[T](node: Node, key: str, parse: Callable[[str], T]) -> list[T]:

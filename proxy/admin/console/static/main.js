@@ -5,6 +5,7 @@ import { watchApprovals } from "./approvals.js";
 import { watchDecisions } from "./decisions.js";
 import { byId, setText } from "./dom.js";
 import { events, poll, refreshAll } from "./poll.js";
+import * as provider from "./provider.js";
 import { watchRefused } from "./refused.js";
 import { watchRules } from "./rules.js";
 import * as session from "./session.js";
@@ -20,7 +21,18 @@ function signOut() {
   location.reload();
 }
 
+const complain = (error) => setText(byId("sign-in-problem"), error.message);
+
+async function offerProvider() {
+  const settings = await provider.describe();
+  if (!settings.url) return;
+  setText(byId("provider"), `Sign in with ${new URL(settings.issuer).host}`);
+  byId("provider").addEventListener("click", () => provider.leaveFor(settings).catch(complain));
+  byId("provider").hidden = false;
+}
+
 function askForToken() {
+  offerProvider().catch(complain);
   byId("sign-in").hidden = false;
   byId("token").focus();
   if (sessionStorage.getItem(REJECTED)) setText(byId("sign-in-problem"), "The proxy does not accept that token.");
@@ -54,6 +66,7 @@ events.addEventListener("rejected", () => {
   signOut();
 }, { once: true });
 
+await provider.comeBack().catch(complain);
 if (session.token()) {
   byId("sign-out").hidden = false;
   poll({ load: () => get("whoami"), show: start, seconds: 60 });

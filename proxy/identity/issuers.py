@@ -1,0 +1,167 @@
+"""The operator's list of trusted OIDC issuers: which of their tokens count, and as whom."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from egressgate.proxy.common.units import parse_duration
+from egressgate.proxy.identity.scopes import parse_scope
+from egressgate.proxy.policy.targets import parse_issuer_url
+from egressgate.proxy.policy.load.document import Entry, Node, ValueCounter, parse_document
+from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.files import ON_DISK, Files
+from egressgate.proxy.policy.load.governance import read_parsed
+from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
+from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
+
+type Claims = Mapping[str, Any]
+
+MAX_SIZE = 2**20
+_LONGEST_TTL = 86400
+_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_SAY_NOTHING = ("iss", "aud", "exp", "iat", "nbf", "jti")
+_KEYS = (
+    *("issuer", "audience", "claims", "algorithms", "keys_url", "keys_file", "ca", "token_file"),
+    *("agent", "principal", "ttl", "name", "groups_claim", "scopes", "sign_in"),
+)
+_FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+class KeySource(Struct, frozen=True):
+    """Where an issuer's public keys are. With neither a URL nor a file, its discovery document says."""
+
+    issuer: str
+    url: str | None = None
+    file: Path | None = None
+    ca: Path | None = None
+    token_file: Path | None = None
+
+
+class SignIn(Struct, frozen=True):
+    client_secret_file: Path | None = None
+    scope: str = "openid email profile"
+
+
+class Issuer(Struct, frozen=True, kw_only=True):
+    """One entry. It gives either an `agent`, for a workload, or `scopes`, for people."""
+
+    keys: KeySource
+    audience: str
+    algorithms: tuple[str, ...]
+    claims: tuple[tuple[str, tuple[str, ...]], ...]
+    agent: str | None
+    principal: str
+    ttl: float
+    name: str
+    groups_claim: str
+    scopes: tuple[tuple[str, tuple[str, ...]], ...]
+    sign_in: SignIn | None
+
+    def unmet_claim(self, claims: Claims) -> str | None:
+        """Return the first pinned claim that the token does not have."""
+        for name, patterns in self.claims:
+            globs = [re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in patterns]
+            if not any(fnmatchcase(value, glob) for value in values_of(claims, name) for glob in globs):
+                return name
+        return None
+
+    def scopes_for(self, claims: Claims) -> tuple[str, ...]:
+        groups = values_of(claims, self.groups_claim)
+        return tuple(dict.fromkeys(scope for group, scopes in self.scopes if group in groups for scope in scopes))
+
+
+def values_of(claims: Claims, name: str) -> list[str]:
+    """Return a claim, or each item of one that is a list, as text. A slash in its name leads into an object."""
+    value: Any = claims
+    for step in [name] if name in claims else name.split("/"):
+        value = value.get(step) if isinstance(value, Mapping) else None
+    items = value if isinstance(value, list) else [value]
+    return [str(item).lower() if isinstance(item, bool) else str(item) for item in items if isinstance(item, str | int)]
+
+
+def fill(template: str, claims: Claims) -> str:
+    """Put claims in place of the {names} in a template. Raise `ValueError` if one is missing."""
+
+    def claim(match: re.Match[str]) -> str:
+        if len(values := values_of(claims, match[1])) != 1 or not values[0]:
+            raise ValueError(f"it has no claim {match[1]}")
+        if match[1] == "email" and values_of(claims, "email_verified") == ["false"]:
+            raise ValueError("its email address is not verified")
+        return values[0]
+
+    return _FIELD.sub(claim, template)
+
+
+def load_issuers(path: Path | None, files: Files = ON_DISK) -> tuple[Issuer, ...]:
+    if path is None:
+        return ()
+    try:
+        if len(data := files.read(path, MAX_SIZE + 1)) > MAX_SIZE:
+            raise ParseError(None, "the list of issuers is larger than 1 MiB. Is this the right file?")
+        document = parse_document(decode_text(data), ValueCounter(100_000))
+        entries = read_list(read_mapping(document, "the issuers file", ["issuers"]).get("issuers"))
+        return tuple(_read_issuer(node, path.absolute().parent) for node in entries)
+    except ParseError as error:
+        raise PolicyError([Problem(str(path), error.line, str(error))]) from None
+    except OSError as error:
+        raise PolicyError([Problem(str(path), None, f"cannot read the list of issuers: {error.strerror}.")]) from None
+
+
+def _read_issuer(node: Node, folder: Path) -> Issuer:
+    fields = read_mapping(node, "an issuer", _KEYS)
+    if missing := [key for key in ("issuer", "audience") if key not in fields]:
+        raise ParseError(node.line, f"this entry needs `{missing[0]}`, as its tokens have it.")
+    if ("agent" in fields) == ("scopes" in fields) or ("sign_in" in fields and "agent" in fields):
+        raise ParseError(node.line, "an entry has either `agent`, for workloads, or `scopes` and `sign_in`, for people.")
+
+    def text(key: str, default: str) -> str:
+        return read_text(fields[key], key) if key in fields else default
+
+    def path(key: str, among: Mapping[str, Node] = fields) -> Path | None:
+        return folder / read_text(among[key], key) if key in among else None
+
+    claims = tuple((entry.key, tuple(read_text(each, entry.key) for each in read_list(entry.node))) for entry in _entries(fields, "claims"))
+    scopes = tuple(
+        (entry.key, tuple(read_parsed(each, "scopes", parse_scope) for each in read_list(entry.node)))
+        for entry in _entries(fields, "scopes")
+    )
+    pins = [name for name, patterns in claims if name not in _SAY_NOTHING and all(each.strip("*") for each in patterns)]
+    if not (pins or scopes):
+        fix = "Anyone with an account there could choose that audience. Add `claims`, such as your own organisation's id"
+        raise ParseError(node.line, f"this entry pins no claim beyond the audience. {fix}.")
+    ttl = read_parsed(fields["ttl"], "ttl", parse_duration) if "ttl" in fields else 900
+    if ttl > _LONGEST_TTL:
+        raise ParseError(fields["ttl"].line, "`ttl` is at most 24h. A workload that runs longer renews its token.")
+    keys_url = read_parsed(fields["keys_url"], "keys_url", parse_issuer_url) if "keys_url" in fields else None
+    issuer = read_parsed(fields["issuer"], "issuer", str if keys_url or "keys_file" in fields else parse_issuer_url)
+    by_lower_case = {each.lower(): each for each in _ALGORITHMS}
+    algorithms = [read_choice(each, "algorithms", by_lower_case) for each in read_list(fields.get("algorithms"))]
+    sign_in = None
+    if "sign_in" in fields:
+        own = read_mapping(fields["sign_in"], "`sign_in`", SignIn.__struct_fields__)
+        sign_in = SignIn(path("client_secret_file", own), *([read_text(own["scope"], "scope")] if "scope" in own else []))
+    return Issuer(
+        keys=KeySource(issuer, keys_url, path("keys_file"), path("ca"), path("token_file")),
+        audience=text("audience", ""),
+        algorithms=tuple(by_lower_case[each] for each in algorithms) or ("RS256", "ES256"),
+        claims=claims,
+        agent=text("agent", "") or None,
+        principal=text("principal", "{sub}"),
+        ttl=ttl,
+        name=text("name", "{email}"),
+        groups_claim=text("groups_claim", "groups"),
+        scopes=scopes,
+        sign_in=sign_in,
+    )
+
+
+def _entries(fields: Mapping[str, Node], key: str) -> list[Entry]:
+    if key not in fields:
+        return []
+    if not isinstance(entries := fields[key].value, dict):
+        raise ParseError(fields[key].line, f"under `{key}` go `name: value` lines.")
+    return list(entries.values())

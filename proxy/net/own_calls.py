@@ -1,0 +1,104 @@
+"""The proxy's own calls to the issuers of tokens and keys, whose URLs only its operator chooses.
+
+They go through --upstream, trust --origin-ca, and follow no redirect. They block, so they are made in threads. No error
+quotes a request or an answer, since either may hold a secret.
+"""
+
+import base64
+import ssl
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote, quote_plus, urlencode
+
+import certifi
+import msgspec
+import urllib3
+
+from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.net.upstream import Upstream
+from egressgate.proxy.policy.targets import parse_url
+
+_TIMEOUT = 10
+_MAX_ANSWER = 2**20
+
+
+class CallFailed(EgressError):
+    pass
+
+
+class OwnCalls:
+    def __init__(self, upstream: Upstream | None = None, origin_cas: Sequence[Path] = ()) -> None:
+        self.upstream, self._origin_cas = upstream, origin_cas
+        self._roots: IO[bytes] | None = None
+
+    def json[T](
+        self,
+        url: str,
+        shape: type[T],
+        *,
+        headers: Mapping[str, str] | None = None,
+        form: Mapping[str, str] | None = None,
+        body: object = None,
+        ca: Path | None = None,
+    ) -> T:
+        """GET a JSON answer, or POST for one if there is a `form` or a `body`. `ca` replaces the usual roots."""
+        fields, data = {"Accept": "application/json", "User-Agent": "egressgate", **(headers or {})}, None
+        if form is not None:
+            fields["Content-Type"], data = "application/x-www-form-urlencoded", urlencode(form).encode()
+        elif body is not None:
+            fields["Content-Type"], data = "application/json", msgspec.json.encode(body)
+        where = parse_url(url).destination
+        try:
+            with self._pool(url, ca) as pool:
+                options: dict[str, Any] = {"redirect": False, "retries": False, "preload_content": False}
+                answer = pool.request("GET" if data is None else "POST", url, body=data, headers=fields, **options)
+                if answer.status not in (200, 201):
+                    raise CallFailed(f"{where} answered {answer.status}")
+                return msgspec.json.decode(answer.read(_MAX_ANSWER), type=shape, strict=False)
+        except urllib3.exceptions.SSLError:
+            raise CallFailed(f"the certificate of {where} is not trusted. See --origin-ca") from None
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            is_garbled = isinstance(error, msgspec.DecodeError)
+            raise CallFailed(f"{where} {'gave an answer of another form' if is_garbled else 'cannot be reached'}") from None
+
+    def roots_file(self) -> str:
+        """Return the path of all the trusted roots, for a library that takes one file."""
+        if not self._origin_cas:
+            return certifi.where()
+        if self._roots is None:  # It has no name, since the proxy may have no folder that it can write.
+            self._roots = roots = tempfile.TemporaryFile(dir="/dev/shm" if Path("/dev/shm").is_dir() else None)  # noqa: SIM115
+            roots.write(b"\n".join(Path(path).read_bytes() for path in (certifi.where(), *self._origin_cas)))
+            roots.flush()
+        return f"/dev/fd/{self._roots.fileno()}"
+
+    def upstream_for(self, url: str) -> Upstream | None:
+        return self.upstream if self.upstream and self.upstream.carries(parse_url(url).destination.host) else None
+
+    def proxy_url(self, url: str) -> str | None:
+        """Return the URL of the upstream proxy for this one, with its login, for a library that takes it so."""
+        if not (upstream := self.upstream_for(url)):
+            return None
+        login = base64.b64decode((upstream.authorization or " ").partition(" ")[2])
+        return f"http{'s' * bool(upstream.tls)}://{quote(login, safe=':')}{'@' * bool(login)}{upstream.destination}"
+
+    def _pool(self, url: str, ca: Path | None) -> urllib3.PoolManager:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
+        for path in [ca] if ca else [certifi.where(), *self._origin_cas]:
+            context.load_verify_locations(path)
+        if not (upstream := self.upstream_for(url)):
+            return urllib3.PoolManager(ssl_context=context, timeout=_TIMEOUT)
+        return urllib3.ProxyManager(
+            f"http{'s' * bool(upstream.tls)}://{upstream.destination}",
+            proxy_headers={"Proxy-Authorization": upstream.authorization} if upstream.authorization else None,
+            proxy_ssl_context=upstream.tls,
+            ssl_context=context,
+            timeout=_TIMEOUT,
+        )
+
+
+def client_login(client_id: str, secret: str) -> dict[str, str]:
+    """Return the header with which an OAuth client signs in at a token endpoint."""
+    login = f"{quote_plus(client_id)}:{quote_plus(secret)}"
+    return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
