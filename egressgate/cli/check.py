@@ -15,10 +15,10 @@ from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
 from egressgate.proxy.common.text import escape_controls, plural
 from egressgate.proxy.policy.load.problems import PolicyError, Problem
+from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import schema as model
 from egressgate.proxy.review.lint import lint
 from egressgate.proxy.server.settings import SPECS, Settings, variable
-from egressgate.proxy.policy.policy import Policy
 
 if TYPE_CHECKING:
     from egressgate.cli.check_secrets import SecretsReport

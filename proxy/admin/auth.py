@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from egressgate.proxy.identity.scopes import ALL, APPROVE, ISSUE, READ, REPORT, parse_scope
-from egressgate.proxy.policy.agents import matches, parse_agent_pattern
+from egressgate.proxy.policy.agents import matches
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.store.tokens import key_of
 

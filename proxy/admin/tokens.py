@@ -120,7 +120,9 @@ class TokenRoutes:
                 raise HTTPException(503, f"This is revoked, but its address is not released. {error}") from None
         agents = {asked.agent, *(token.agent for token in found.values())} if asked.release else set()
         released = [agent for agent in agents if agent and await self._lift_bar(request, agent)]
-        return JSONResponse({"revoked": [token.id for token in found.values()]} | ({"released": released} if released else {}))
+        return JSONResponse(
+            {"revoked": [token.id for token in found.values()]} | ({"released": released} if released else {})
+        )
 
     async def _lift_bar(self, request: Request, agent: str) -> bool:
         store = self._gate.store

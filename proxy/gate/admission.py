@@ -28,13 +28,13 @@ from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.identity.authentication import BadToken, identify
 from egressgate.proxy.net.resolver import ResolveError, Resolver, advice_on
 from egressgate.proxy.net.upstream import Upstream
+from egressgate.proxy.policy.aws_requests import Unsignable, signing_of
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.secrets.fetching import SecretUnavailable
-from egressgate.proxy.policy.aws_requests import Unsignable, signing_of
-from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.store.database import StoreError
 

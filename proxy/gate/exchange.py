@@ -43,7 +43,9 @@ class TokenExchange:
             verified = await self._federation.verify(offered, as_person=False)
             agent, principal = _identity(verified)
         except ValueError as error:
-            raise self._refuse(who, Denial(Reason.BAD_TOKEN, f"The platform's token is not accepted: {error}.")) from None
+            raise self._refuse(
+                who, Denial(Reason.BAD_TOKEN, f"The platform's token is not accepted: {error}.")
+            ) from None
         except CallFailed as error:
             raise self._refuse(who, Denial(Reason.ORIGIN_ERROR, f"The token cannot be checked: {error}.")) from None
         who |= {"agent": agent, "principal": principal}

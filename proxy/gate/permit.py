@@ -7,7 +7,6 @@ record while the permit lasts, or else by its closing record.
 import time
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from egressgate.proxy.policy.credentials import Secret
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -19,6 +18,7 @@ from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.bodies import BodyAllowance
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Address, Destination, format_address
 from egressgate.proxy.policy.operations import Operation
@@ -190,7 +190,9 @@ class Permit(Struct, eq=False):
             record["approval"] = self.approval.id
         if self.secrets and (rule := self.decision.matched) and (request := self.request):
             stripper = stripper_for(*rule.credentials)
-            added = [each.secret for each in rule.credentials if stripper.adds_secret(each, request.headers, request.target)]
+            added = [
+                each.secret for each in rule.credentials if stripper.adds_secret(each, request.headers, request.target)
+            ]
             if added:
                 record["credential"] = ", ".join(dict.fromkeys(added))
         return record

@@ -84,7 +84,9 @@ class RequestHead(Struct):
     def for_body(self, body: bytes) -> "RequestHead":
         """Return the head for a body that was held, and now goes on whole."""
         headers = self.headers.without(("expect", "trailer", "transfer-encoding"))
-        return replace(self, headers=headers.replacing("Content-Length", str(len(body))), length=len(body), has_body=True)
+        return replace(
+            self, headers=headers.replacing("Content-Length", str(len(body))), length=len(body), has_body=True
+        )
 
     def for_rules(self) -> HttpRequest:
         """The rules learn of a body from the headers, as HTTP/1 has them."""

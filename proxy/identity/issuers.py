@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.identity.scopes import parse_scope
-from egressgate.proxy.policy.targets import parse_issuer_url
 from egressgate.proxy.policy.load.document import Entry, Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import read_parsed
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
+from egressgate.proxy.policy.targets import parse_issuer_url
 
 type Claims = Mapping[str, Any]
 
@@ -116,7 +116,9 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
     if missing := [key for key in ("issuer", "audience") if key not in fields]:
         raise ParseError(node.line, f"this entry needs `{missing[0]}`, as its tokens have it.")
     if ("agent" in fields) == ("scopes" in fields) or ("sign_in" in fields and "agent" in fields):
-        raise ParseError(node.line, "an entry has either `agent`, for workloads, or `scopes` and `sign_in`, for people.")
+        raise ParseError(
+            node.line, "an entry has either `agent`, for workloads, or `scopes` and `sign_in`, for people."
+        )
 
     def text(key: str, default: str) -> str:
         return read_text(fields[key], key) if key in fields else default
@@ -124,14 +126,19 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
     def path(key: str, among: Mapping[str, Node] = fields) -> Path | None:
         return folder / read_text(among[key], key) if key in among else None
 
-    claims = tuple((entry.key, tuple(read_text(each, entry.key) for each in read_list(entry.node))) for entry in _entries(fields, "claims"))
+    claims = tuple(
+        (entry.key, tuple(read_text(each, entry.key) for each in read_list(entry.node)))
+        for entry in _entries(fields, "claims")
+    )
     scopes = tuple(
         (entry.key, tuple(read_parsed(each, "scopes", parse_scope) for each in read_list(entry.node)))
         for entry in _entries(fields, "scopes")
     )
     pins = [name for name, patterns in claims if name not in _SAY_NOTHING and all(each.strip("*") for each in patterns)]
     if not (pins or scopes):
-        fix = "Anyone with an account there could choose that audience. Add `claims`, such as your own organisation's id"
+        fix = (
+            "Anyone with an account there could choose that audience. Add `claims`, such as your own organisation's id"
+        )
         raise ParseError(node.line, f"this entry pins no claim beyond the audience. {fix}.")
     ttl = read_parsed(fields["ttl"], "ttl", parse_duration) if "ttl" in fields else 900
     if ttl > _LONGEST_TTL:
@@ -143,7 +150,9 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
     sign_in = None
     if "sign_in" in fields:
         own = read_mapping(fields["sign_in"], "`sign_in`", SignIn.__struct_fields__)
-        sign_in = SignIn(path("client_secret_file", own), *([read_text(own["scope"], "scope")] if "scope" in own else []))
+        sign_in = SignIn(
+            path("client_secret_file", own), *([read_text(own["scope"], "scope")] if "scope" in own else [])
+        )
     return Issuer(
         keys=KeySource(issuer, keys_url, path("keys_file"), path("ca"), path("token_file")),
         audience=text("audience", ""),

@@ -31,6 +31,7 @@ class CallFailed(EgressError):
 class OwnCalls:
     def __init__(self, upstream: Upstream | None = None, origin_cas: Sequence[Path] = ()) -> None:
         self.upstream, self._origin_cas = upstream, origin_cas
+        self._root_files = [Path(certifi.where()), *origin_cas]
         self._roots: IO[bytes] | None = None
 
     def json[T](
@@ -61,7 +62,9 @@ class OwnCalls:
             raise CallFailed(f"the certificate of {where} is not trusted. See --origin-ca") from None
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             is_garbled = isinstance(error, msgspec.DecodeError)
-            raise CallFailed(f"{where} {'gave an answer of another form' if is_garbled else 'cannot be reached'}") from None
+            raise CallFailed(
+                f"{where} {'gave an answer of another form' if is_garbled else 'cannot be reached'}"
+            ) from None
 
     def roots_file(self) -> str:
         """Return the path of all the trusted roots, for a library that takes one file."""
@@ -69,7 +72,7 @@ class OwnCalls:
             return certifi.where()
         if self._roots is None:  # It has no name, since the proxy may have no folder that it can write.
             self._roots = roots = tempfile.TemporaryFile(dir="/dev/shm" if Path("/dev/shm").is_dir() else None)  # noqa: SIM115
-            roots.write(b"\n".join(Path(path).read_bytes() for path in (certifi.where(), *self._origin_cas)))
+            roots.write(b"\n".join(path.read_bytes() for path in self._root_files))
             roots.flush()
         return f"/dev/fd/{self._roots.fileno()}"
 
@@ -85,7 +88,7 @@ class OwnCalls:
 
     def _pool(self, url: str, ca: Path | None) -> urllib3.PoolManager:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
-        for path in [ca] if ca else [certifi.where(), *self._origin_cas]:
+        for path in [ca] if ca else self._root_files:
             context.load_verify_locations(path)
         if not (upstream := self.upstream_for(url)):
             return urllib3.PoolManager(ssl_context=context, timeout=_TIMEOUT)

@@ -44,7 +44,6 @@ class Credential(Struct, frozen=True):
         return "Basic " + base64.b64encode(f"{self.basic}:{secret}".encode()).decode()
 
 
-
 class Secret(Struct, frozen=True):
     """A secret's value. AWS's has a key id too, and perhaps a session token."""
 

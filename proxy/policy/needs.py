@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, field
 
 from egressgate.proxy.policy.agents import includes
-from egressgate.proxy.policy.credentials import PLACEHOLDER
 
 if TYPE_CHECKING:
     from egressgate.proxy.policy.policy import Policy

@@ -84,7 +84,10 @@ _RULE = {
     "protocol": (_choice(Protocol), "web carries TLS and HTTP; tcp carries anything."),
     "inspect": ({"type": "boolean"}, "Read the requests inside TLS."),
     "requests": (_one_or_list(_TEXT), 'Methods and paths, such as "GET /repos/acme/**".'),
-    "credential": (_one_or_list(_mapping(Credential.__struct_fields__, _CREDENTIAL, "secret")), "Secrets that the proxy adds."),
+    "credential": (
+        _one_or_list(_mapping(Credential.__struct_fields__, _CREDENTIAL, "secret")),
+        "Secrets that the proxy adds.",
+    ),
     "approval": (_choice(["required"]), "Hold each use until a person approves it."),
     "limits": (_mapping(Limits.__struct_fields__, _LIMITS), "Budgets for each agent."),
     "listen": (_PORT, "A port of the proxy that leads to this host and port."),

@@ -123,11 +123,15 @@ def _credential_changes(old: Sequence[Credential], new: Sequence[Credential]) ->
     before = {replace(each, keep=()) for each in old}
     for gone in (each for each in old if each.place not in {other.place for other in new}):
         if not new or gone.secret not in {each.secret for each in new}:
-            yield VerdictChange(Direction.WIDER, "credential", f"lets the sandbox send its own in place of {gone.secret}")
+            yield VerdictChange(
+                Direction.WIDER, "credential", f"lets the sandbox send its own in place of {gone.secret}"
+            )
     if not new:
         return
     for added in (each for each in new if replace(each, keep=()) not in before):
-        yield VerdictChange(Direction.WIDER, "credential", f"adds the secret {added.secret}{' in a new way' * bool(old)}")
+        yield VerdictChange(
+            Direction.WIDER, "credential", f"adds the secret {added.secret}{' in a new way' * bool(old)}"
+        )
     were, are = ({fold_name(name): name for each in some for name in each.keep} for some in (old, new))
     for folded in sorted(were.keys() ^ are.keys()):
         own = f"its own {(were | are)[folded]}"

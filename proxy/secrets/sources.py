@@ -8,7 +8,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.common.units import format_size, parse_count, parse_duration
-from egressgate.proxy.policy.targets import parse_issuer_url
 from egressgate.proxy.policy.destination import Host, parse_host
 from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
@@ -16,6 +15,7 @@ from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import SECRET_NAME, read_parsed
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
+from egressgate.proxy.policy.targets import parse_issuer_url
 
 MAX_SIZE = 16 * 2**20
 _KINDS = ("env", "file", "command")
@@ -124,7 +124,9 @@ def _read_settings(node: Node, kind: str, required: Sequence[str], optional: Seq
 
 
 def _read_oauth2(node: Node, folder: Path) -> Source:
-    fields = _read_settings(node, "oauth2", ("token_url", "client_id", "client_secret"), ("scopes", "audience", "login"))
+    fields = _read_settings(
+        node, "oauth2", ("token_url", "client_id", "client_secret"), ("scopes", "audience", "login")
+    )
     client = OAuth2(
         read_parsed(fields["token_url"], "token_url", parse_issuer_url),
         read_text(fields["client_id"], "client_id"),
@@ -140,7 +142,9 @@ def _read_github_app(node: Node, folder: Path) -> Source:
     fields = _read_settings(node, "github_app", ("app_id", "installation", "key"), optional)
     for key in ("repositories", "permissions"):
         if key in fields and not fields[key].value:
-            raise ParseError(fields[key].line, f"`{key}` is empty. List one, or remove the key to mean all of the App's.")
+            raise ParseError(
+                fields[key].line, f"`{key}` is empty. List one, or remove the key to mean all of the App's."
+            )
     if not isinstance(permissions := fields["permissions"].value if "permissions" in fields else {}, dict):
         raise ParseError(fields["permissions"].line, "write `permissions` as in {contents: write}.")
     app = GithubApp(
@@ -148,7 +152,9 @@ def _read_github_app(node: Node, folder: Path) -> Source:
         read_parsed(fields["installation"], "installation", parse_count),
         tuple(read_parsed(item, "repositories", _parse_repository) for item in read_list(fields.get("repositories"))),
         tuple((name, read_choice(each.node, name, ["read", "write", "admin"])) for name, each in permissions.items()),
-        read_parsed(fields["api_url"], "api_url", parse_issuer_url) if "api_url" in fields else "https://api.github.com",
+        read_parsed(fields["api_url"], "api_url", parse_issuer_url)
+        if "api_url" in fields
+        else "https://api.github.com",
     )
     return replace(_read_inner(fields["key"], "key", folder), mint=app)
 

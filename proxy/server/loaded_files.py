@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 class LoadedFiles:
     def __init__(self, settings: Settings) -> None:
-        """Load the policy and the secrets file, or raise."""
+        """Load the policy, the secrets file and the list of issuers, or raise."""
         self._settings = settings
         loader = PolicyLoader(settings.policy, settings.max_policy_size, settings.max_policy_values)
         self.policy = Reloader("policy", partial(load_tested, loader), settings.max_policy_size)
@@ -41,10 +41,16 @@ class LoadedFiles:
         self.policy.ask()
 
     def problems(self) -> dict[str, str | None]:
-        return {"reload_error": self.policy.problem, "secrets_error": self.secrets.problem, "issuers_error": self.issuers.problem}
+        return {
+            "reload_error": self.policy.problem,
+            "secrets_error": self.secrets.problem,
+            "issuers_error": self.issuers.problem,
+        }
 
-    def watch(self, gate: Gate, federation: Federation, prepare: Callable[[Policy], None]) -> list[Coroutine[Any, Any, None]]:
-        """Return the work that keeps both in force. `prepare` makes ready for a policy, or raises."""
+    def watch(
+        self, gate: Gate, federation: Federation, prepare: Callable[[Policy], None]
+    ) -> list[Coroutine[Any, Any, None]]:
+        """Return the work that keeps each in force. `prepare` makes ready for a policy, or raises."""
 
         def enforce(policy: Policy) -> None:
             prepare(policy)
@@ -65,13 +71,16 @@ class LoadedFiles:
             gate.recorder.write("issuers", {"action": "loaded", "names": sorted({each.keys.issuer for each in listed})})
             logger.info("Reloaded the list of issuers: %s.", plural(len(listed), "issuer"))
 
+        def issuers_rejected(problem: str) -> None:
+            gate.recorder.write("issuers", {"action": "rejected"})
+
         gate.metrics.stale_issuers.set_function(lambda: self.issuers.problem is not None)
         gate.metrics.stale_policy.set_function(lambda: self.policy.problem is not None)
         gate.metrics.stale_secrets.set_function(lambda: self.secrets.problem is not None)
         return [
             self.policy.run(enforce, gate.recorder.policy_rejected),
             self.secrets.run(use_secrets, secrets_rejected),
-            self.issuers.run(use_issuers, lambda problem: gate.recorder.write("issuers", {"action": "rejected"})),
+            self.issuers.run(use_issuers, issuers_rejected),
         ]
 
     def describe(self) -> Governing:
@@ -87,6 +96,6 @@ class LoadedFiles:
         public += self.issuers.paths
         for entry in self.issuers.current:
             public += filter(None, (entry.keys.file, entry.keys.ca))
-            keys += (entry.keys.token_file, entry.sign_in and entry.sign_in.client_secret_file)
+            keys += (entry.keys.token_file, entry.sign_in.client_secret_file if entry.sign_in else None)
         private = [*self.secrets.paths, *filter(None, [*keys, *(source.file for source in sources)])]
         return describe(settings.state_dir, public, private)

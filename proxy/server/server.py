@@ -19,6 +19,7 @@ from egressgate.proxy.admin.app import AdminServer, make_app
 from egressgate.proxy.admin.console.activity import Activity
 from egressgate.proxy.admin.console.routes import ConsoleRoutes
 from egressgate.proxy.admin.handover import handover_route
+from egressgate.proxy.admin.people import People
 from egressgate.proxy.approvals.queue import Pending
 from egressgate.proxy.approvals.webhook import Webhook
 from egressgate.proxy.audit.chain import read_key
@@ -31,7 +32,9 @@ from egressgate.proxy.common.state import RuntimeInfo, StateDir, read_token
 from egressgate.proxy.common.state_lock import FolderInUse, StateLock
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.workers import Workers
+from egressgate.proxy.gate.exchange import TokenExchange
 from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.dns import DnsStub
 from egressgate.proxy.listeners.handover import Handovers
@@ -40,18 +43,15 @@ from egressgate.proxy.listeners.transparent import TransparentListener
 from egressgate.proxy.listeners.transparent_ports import TransparentPorts
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.admin.people import People
-from egressgate.proxy.gate.exchange import TokenExchange
-from egressgate.proxy.identity.federation import Federation
-from egressgate.proxy.net.resolver import Resolver
-from egressgate.proxy.server.outbound import own_calls
 from egressgate.proxy.net.ports import bind
+from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.policy.needs import needs_of
 from egressgate.proxy.policy.policy import Mode
 from egressgate.proxy.server.heap import Heap
 from egressgate.proxy.server.loaded_files import LoadedFiles
+from egressgate.proxy.server.outbound import own_calls
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.wiring import make_gate
 from egressgate.proxy.store.tokens import key_of

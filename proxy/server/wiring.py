@@ -13,10 +13,8 @@ from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.local_addresses import LocalAddresses
 from egressgate.proxy.gate.recorder import Recorder
-from egressgate.proxy.net.hosts import HostsFile
 from egressgate.proxy.net.own_calls import OwnCalls
 from egressgate.proxy.net.resolver import Resolver
-from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.secrets.known import KnownSecrets

@@ -1,11 +1,11 @@
 """What a filter may ask of the gate, about the one request that it serves."""
 
 from collections.abc import Callable, Mapping, Sequence
-from egressgate.proxy.policy.credentials import Secret
 from typing import Protocol
 
 from egressgate.proxy.content.secret_scan import Shapes
 from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.operations import Operation

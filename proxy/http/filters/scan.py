@@ -7,11 +7,11 @@ from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.secret_scan import Search, check_expansion
 from egressgate.proxy.http.filters.base import Filter, Wait
 from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
-from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.messages import Fields, RequestHead, RequestPart
 from egressgate.proxy.policy.content_rules import Scan, SecretKind
 from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.targets import encode
 
 _MOST_HELD = 2**16

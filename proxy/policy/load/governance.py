@@ -6,13 +6,13 @@ from functools import partial
 
 from egressgate.proxy.policy.agents import Audience, parse_agent_pattern
 from egressgate.proxy.policy.aws_requests import NEVER_SIGNED
-from egressgate.proxy.policy.stripping import fold_name
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.limits import Limits, parse_rate
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.problems import ParseError, quoted
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
 from egressgate.proxy.policy.request_rules import RequestPattern, parse_request_pattern
+from egressgate.proxy.policy.stripping import fold_name
 
 SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _HEADER = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -54,7 +54,9 @@ def read_credentials(node: Node | None) -> tuple[Credential, ...]:
         return ()
     credentials = tuple(map(_read_credential, read_list(node) or [node]))
     if len({(bool(each.query), fold_name(each.place)) for each in credentials}) < len(credentials):
-        raise ParseError(node.line, "two of these credentials go in the same place. Give each its own `header` or `query`.")
+        raise ParseError(
+            node.line, "two of these credentials go in the same place. Give each its own `header` or `query`."
+        )
     if any(each.sigv4 for each in credentials) and any(each.keep for each in credentials):
         raise ParseError(node.line, "a rule that signs keeps none of the sandbox's own credentials. Remove `keep`.")
     return credentials
