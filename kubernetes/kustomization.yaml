@@ -1,5 +1,5 @@
 # kubectl apply --kustomize kubernetes
-# docs/kubernetes.md says what to set first: the image below, cluster.yaml, egress.yaml and two Secrets.
+# docs/kubernetes.md says what to set first: the image below, cluster.yaml, egress.yaml, issuers.yaml and two Secrets.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -24,7 +24,7 @@ patches:
 configMapGenerator:
   - name: egressgate-policy
     namespace: egressgate
-    files: [egress.yaml]               # and whatever it includes
+    files: [egress.yaml, issuers.yaml, cluster-keys.json]   # and whatever the policy includes
     options:
       disableNameSuffixHash: true      # a new name would replace the pods, where a reload is enough
 

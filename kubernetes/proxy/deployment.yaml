@@ -41,6 +41,7 @@ spec:
           args: [serve]
           env:
             - {name: EGRESSGATE_POLICY, value: /policy/egress.yaml}
+            - {name: EGRESSGATE_ISSUERS, value: /policy/issuers.yaml}
             - {name: EGRESSGATE_LISTEN, value: "0.0.0.0:3128"}
             - {name: EGRESSGATE_ADMIN, value: "0.0.0.0:9128"}
             - {name: EGRESSGATE_STATE_DIR, value: /state}

@@ -25,10 +25,34 @@ spec:
     runAsGroup: 65532
     seccompProfile: {type: RuntimeDefault}
 
+  # It trades the service account's token for a proxy token, and keeps that alive. The agent never sees the first.
+  initContainers:
+    - name: identity
+      image: egressgate
+      restartPolicy: Always
+      args: [token, exchange, --renew, --jwt-file, /platform/token, --env-file, /identity/proxy.env]
+      env:
+        - {name: HTTPS_PROXY, value: "http://egressgate:3128"}
+      startupProbe:
+        exec: {command: [test, -f, /identity/proxy.env]}
+        periodSeconds: 1
+        failureThreshold: 120
+      resources:
+        requests: {cpu: 10m, memory: 64Mi}
+        limits: {memory: 128Mi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: platform, mountPath: /platform, readOnly: true}
+        - {name: identity, mountPath: /identity}
+
   containers:
     - name: agent
-      image: egressgate                # any image with Python would do
-      command:
+      image: egressgate                # any image with a shell and Python would do
+      command: [sh, -c, '. "$0" && exec "$@"', /identity/proxy.env]   # that file sets HTTPS_PROXY and its like
+      args:
         - python
         - -c
         - |
@@ -52,11 +76,7 @@ spec:
           else:
               sys.exit("NOT CONTAINED: the API server answers. Does the network plugin enforce NetworkPolicies?")
       env:
-        - {name: HTTPS_PROXY, value: "http://egressgate:3128"}
-        - {name: HTTP_PROXY, value: $(HTTPS_PROXY)}
         - {name: NO_PROXY, value: "localhost,127.0.0.1,::1"}
-        - {name: https_proxy, value: $(HTTPS_PROXY)}
-        - {name: http_proxy, value: $(HTTPS_PROXY)}
         - {name: no_proxy, value: $(NO_PROXY)}
         - {name: NODE_USE_ENV_PROXY, value: "1"}
         - {name: HOME, value: /home/sandbox}
@@ -68,10 +88,17 @@ spec:
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
       volumeMounts:
+        - {name: identity, mountPath: /identity, readOnly: true}
         - {name: home, mountPath: /home/sandbox}
         - {name: tmp, mountPath: /tmp}
 
   volumes:
+    - name: platform
+      projected:
+        sources:
+          - serviceAccountToken: {path: token, audience: egressgate, expirationSeconds: 600}
+    - name: identity
+      emptyDir: {medium: Memory, sizeLimit: 1Mi}
     - name: home
       emptyDir: {sizeLimit: 1Gi}
     - name: tmp

@@ -39,7 +39,7 @@ class ControlPlane:
             "--tls-private-key-file=server.key",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
-            "--service-account-issuer=https://cluster.example",
+            "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
             "--service-account-key-file=server.key",
             "--service-account-signing-key-file=server.key",
             f"--service-cluster-ip-range={service_range}",
@@ -71,6 +71,16 @@ class ControlPlane:
 
     def list(self, version, kind, namespace=None, **query):
         return self._client.get(_path(version, kind, namespace), params=query).raise_for_status().json()["items"]
+
+    def keys(self):
+        return self._client.get("/openid/v1/jwks").raise_for_status().text
+
+    def token_for(self, pod, audience):
+        """Ask for a pod's token, as its kubelet does."""
+        accounts = _path("v1", "ServiceAccount", pod["metadata"]["namespace"])
+        spec = {"audiences": [audience], "boundObjectRef": {"kind": "Pod", "name": pod["metadata"]["name"]}}
+        reply = self._client.post(f"{accounts}/{pod['spec']['serviceAccountName']}/token", json={"spec": spec})
+        return reply.raise_for_status().json()["status"]["token"]
 
     def _make_credentials(self, server):
         ca, token = trustme.CA(), secrets.token_hex()

@@ -29,13 +29,14 @@ def project(folder, files, mode=0o644):
 class Container:
     """A container whose volumes are under `root`. Only the paths that lead into them are changed."""
 
-    def __init__(self, pod, root, sources):
+    def __init__(self, pod, root, sources, spec=None):
         """`sources` has the contents of each ConfigMap and Secret, by name."""
-        self.root, self._pod, self._spec, self._sources = root, pod, container(pod), sources
+        self.root, self._pod, self._spec, self._sources = root, pod, spec or container(pod), sources
         self._mounts = {mount["name"]: mount["mountPath"] for mount in self._spec["volumeMounts"]}
         self.ports = {port["name"]: port["containerPort"] for port in self._spec.get("ports", [])}
         for volume in pod["spec"]["volumes"]:
-            self._mount(volume)
+            if volume["name"] in self._mounts:
+                self._mount(volume)
         self.environment = {}
         for variable in self._spec["env"]:
             self.environment[variable["name"]] = self._value(variable)
@@ -47,7 +48,7 @@ class Container:
         """`executable` stands for the image's entry point, or for the first word of `command`."""
         arguments = map(self._expand, [*self._spec.get("command", [])[1:], *self._spec.get("args", [])])
         environment = clean_environment(**self.environment)
-        with (self.root / "stdout").open("wb") as stdout, (self.root / "stderr").open("wb") as stderr:
+        with self._stream("stdout").open("wb") as stdout, self._stream("stderr").open("wb") as stderr:
             self.process = subprocess.Popen(
                 [executable, *arguments], cwd=self.root, env=environment, stdout=stdout, stderr=stderr
             )
@@ -57,15 +58,18 @@ class Container:
 
     @property
     def stdout(self):
-        return (self.root / "stdout").read_text()
+        return self._stream("stdout").read_text()
 
     @property
     def output(self):
-        return self.stdout + (self.root / "stderr").read_text()
+        return self.stdout + self._stream("stderr").read_text()
+
+    def _stream(self, name):
+        return self.root / f"{self._spec['name']}.{name}"
 
     def _mount(self, volume):
         folder = self.volume(volume["name"])
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         if source := volume.get("configMap") or volume.get("secret"):
             files = self._sources[source.get("name") or source["secretName"]]
             project(folder, files, source.get("defaultMode", 0o644))

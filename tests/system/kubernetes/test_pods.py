@@ -1,9 +1,9 @@
 """The containers as real processes, in a throwaway network namespace where they keep their own ports."""
 
 import json
+import re
 import secrets
 import socket
-import sys
 from contextlib import suppress
 
 import httpx
@@ -12,8 +12,9 @@ import redis
 
 from tests.lab import wire
 from tests.lab.needs import need_programs
-from tests.lab.process import BIN, policy_text
+from tests.lab.process import BIN, policy_text, rule
 from tests.lab.waiting import PATIENCE, eventually
+from tests.system.kubernetes.control_plane import ControlPlane
 from tests.system.kubernetes.kubelet import Container, project
 from tests.system.kubernetes.manifests import container, program
 
@@ -46,7 +47,7 @@ class Replica(Container):
 
     def update_policy(self, text):
         before = self.admin("/api/v1/policy").json()
-        project(self.volume("policy"), {"egress.yaml": text})
+        project(self.volume("policy"), self._sources["egressgate-policy"] | {"egress.yaml": text})
         return eventually(lambda: (now := self.admin("/api/v1/policy").json()) != before and now)
 
 
@@ -110,25 +111,67 @@ def test_a_wide_rule_does_not_lead_into_the_cluster(namespace, sources, replica,
     assert [origin.connections for origin in origins.values()] == [0, 0, 1]
 
 
-def test_the_example_passes_only_while_the_api_server_is_out_of_reach(namespace, full, replica, tcp, tmp_path, cleanup):
+@pytest.fixture
+def cluster(full, sources, tmp_path, cleanup):
+    """A real API server that knows the example, and whose keys are in the ConfigMap. Ask for it before `replica`."""
+    (tmp_path / "cluster").mkdir()
+    cluster = ControlPlane(tmp_path / "cluster", cleanup, "10.96.0.0/12")
+    for manifest in (*full.all("Namespace"), *full.all("ServiceAccount"), full.one("Pod", "example")):
+        cluster.apply(manifest).raise_for_status()
+    files = sources["egressgate-policy"]
+    sources["egressgate-policy"] = files | {
+        "cluster-keys.json": cluster.keys(),
+        "issuers.yaml": files["issuers.yaml"] + "    ttl: 6s\n",
+    }
+    return cluster
+
+
+@pytest.fixture
+def sidecar(namespace, full, cluster, replica, tmp_path, cleanup):
     pod = full.pod("Pod", "example")
-    (alias,) = pod["spec"]["hostAliases"]
+    (alias,), (spec,) = pod["spec"]["hostAliases"], pod["spec"]["initContainers"]
     namespace(alias["ip"])
+    sidecar = Container(pod, tmp_path / "pod", {}, spec)
+    sidecar.environment["HTTPS_PROXY"] = sidecar.environment["HTTPS_PROXY"].replace("egressgate", alias["ip"])
+    (source,) = pod["spec"]["volumes"][0]["projected"]["sources"]
+    asked = source["serviceAccountToken"]
+    project(sidecar.volume("platform"), {asked["path"]: cluster.token_for(pod, asked["audience"])})
+    sidecar.start(cleanup, BIN / "egressgate")
+    eventually((sidecar.volume("identity") / "proxy.env").exists)
+    return sidecar
 
-    def run(name):
-        sandbox = Container(pod, tmp_path / name, {})
-        resolved = {
-            key: text.replace("//egressgate:", f"//{alias['ip']}:") for key, text in sandbox.environment.items()
-        }
-        sandbox.environment = resolved | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": 6443}
-        return sandbox.start(cleanup, sys.executable).process.wait(PATIENCE), sandbox.output
 
-    status, output = run("fenced")
+def test_a_pod_with_no_secret_keeps_working_past_its_tokens_expiry(full, cluster, sidecar, replica, web, cleanup):
+    origin = web()
+    replica.update_policy(policy_text([rule("127.0.0.1", origin.port, agents=["sandbox.*"])], identity="required"))
+    variables = (sidecar.volume("identity") / "proxy.env").read_text()
+    login = wire.basic(*re.search(r"//(.*?):(.*?)@", variables).groups())
+    assert replica.get("127.0.0.1", origin.port, login).status == 200
+
+    sidecar.process.kill()
+    sidecar.start(cleanup, BIN / "egressgate")
+    eventually(lambda: replica.stdout.count('"renewed"') > 4, 60)
+    assert replica.get("127.0.0.1", origin.port, login).status == 200
+    last = [record for record in map(json.loads, replica.stdout.splitlines()) if record.get("verdict")][-1]
+    assert (last["agent"], last["principal"]) == ("sandbox.example", "system:serviceaccount:egressgate-sandboxes:sandbox")
+
+    project(sidecar.volume("platform"), {"token": cluster.token_for(full.pod("Pod", "example"), "another-audience")})
+    eventually(lambda: replica.get("127.0.0.1", origin.port, login).status == 407)
+    assert "bad_token" in sidecar.output
+
+
+def test_the_example_passes_only_while_the_api_server_is_out_of_reach(full, sidecar, tcp, cleanup):
+    def run():
+        sandbox = Container(full.pod("Pod", "example"), sidecar.root, {})
+        sandbox.environment |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": 6443, "PATH": BIN}
+        return sandbox.start(cleanup, "/bin/sh").process.wait(PATIENCE), sandbox.output
+
+    status, output = run()
     assert status == 0, output
     assert "egressgate refused unlisted.example:443 (default_deny)" in output
 
     tcp(port=6443)
-    status, output = run("open")
+    status, output = run()
     assert status == 1
     assert "NOT CONTAINED" in output
 

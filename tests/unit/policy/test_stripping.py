@@ -108,8 +108,10 @@ def test_keep_spares_only_the_names_that_it_lists_and_never_the_placeholder():
 def test_the_secret_gives_way_only_to_a_kept_value_in_its_own_header():
     own, dummy, other = [("x_pin", "own")], [("X-Pin", PLACEHOLDER)], [("Cookie", "own")]
     keeping = stripper("X-Pin", "Cookie")
-    assert [keeping.adds_secret(sent) for sent in (own, own + dummy, dummy, other, [])] == [False] * 2 + [True] * 3
-    assert stripper("Cookie").adds_secret(own)
+    pin = Credential("key", "X-Pin")
+    added = [keeping.adds_secret(pin, sent, "/") for sent in (own, own + dummy, dummy, other, [])]
+    assert added == [False] * 2 + [True] * 3
+    assert stripper("Cookie").adds_secret(pin, own, "/")
 
 
 def test_keep_changes_the_digest_by_its_meaning_and_explain_shows_it(load, tmp_path):

@@ -1,0 +1,74 @@
+"""SeaweedFS, an S3 server that checks signatures. It opens many ports, so start it in a namespace of its own."""
+
+import json
+import secrets
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.lab.needs import unavailable
+from tests.lab.origins import CA
+from tests.lab.process import ROOT, clean_environment
+from tests.lab.waiting import eventually
+
+HOST, PORT = "s3.test", 8443
+
+
+def program(name):
+    if not (path := shutil.which(name, path=ROOT / ".venv/s3/bin") or shutil.which(name)):
+        unavailable(f"{name} is not installed. Run: micromamba create --prefix .venv/s3 -c conda-forge seaweedfs s5cmd")
+    return path
+
+
+def client(url, key_id, secret, ca, service="s3", **settings):
+    """Return boto3's client. It is given its keys and region, so it looks nothing up."""
+    usual = {"proxies": {}, "retries": {"total_max_attempts": 1}, "s3": {"addressing_style": "path"}}
+    session = boto3.Session(key_id, secret, region_name="us-east-1")
+    return session.client(service, endpoint_url=url, verify=str(ca), config=Config(**usual | settings))
+
+
+class S3:
+    def __init__(self, folder, stack):
+        self.key_id, self.secret, self.ca = secrets.token_hex(10), secrets.token_hex(20), folder / "ca.pem"
+        self.keys = {"AWS_ACCESS_KEY_ID": self.key_id, "AWS_SECRET_ACCESS_KEY": self.secret}
+        self.keys["AWS_EC2_METADATA_DISABLED"] = "true"
+        login = {"accessKey": self.key_id, "secretKey": self.secret}
+        identity = {"name": "gate", "credentials": [login], "actions": ["Admin", "Read", "Write", "List"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        CA.cert_pem.write_to_path(self.ca)
+        CA.issue_cert(HOST, "127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "s3.pem")
+        flags = ["-dir=.", "-ip=127.0.0.1", "-master.volumeSizeLimitMB=2048", "-volume.max=64", "-master.raftHashicorp"]
+        flags += ["-s3", "-s3.config=s3.json", f"-s3.port.https={PORT}", "-s3.key.file=s3.pem", "-s3.cert.file=s3.pem"]
+        stack.callback(shutil.rmtree, folder)
+        with (folder / "log").open("wb") as log:
+            process = subprocess.Popen(
+                [program("weed"), "server", *flags], cwd=folder, env=clean_environment(), stdout=log, stderr=log
+            )
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        eventually(lambda: self._listens(process, folder), 90)
+        self.direct = self.client()
+        eventually(self._makes_buckets, 90)
+
+    def client(self, secret=None):
+        return client(f"https://127.0.0.1:{PORT}", self.key_id, secret or self.secret, self.ca)
+
+    def keys_in(self, bucket):
+        return [each["Key"] for each in self.direct.list_objects_v2(Bucket=bucket).get("Contents", [])]
+
+    def _listens(self, process, folder):
+        assert process.poll() is None, (folder / "log").read_text()
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", PORT))
+
+    def _makes_buckets(self):
+        for bucket in ("work", "payroll"):
+            with suppress(BotoCoreError, ClientError):
+                self.direct.create_bucket(Bucket=bucket)
+        with suppress(BotoCoreError, ClientError):
+            return self.direct.put_object(Bucket="payroll", Key="pay.csv", Body=b"private")

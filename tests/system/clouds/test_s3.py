@@ -1,0 +1,161 @@
+"""Real S3 clients with dummy keys, through the proxy, against a server that checks signatures."""
+
+import io
+import json
+import ssl
+import subprocess
+import time
+from contextlib import closing
+
+import httpx
+import pytest
+import yaml
+from boto3.s3.transfer import TransferConfig
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from botocore.exceptions import ClientError
+
+from tests.lab import s3 as lab
+from tests.lab.issuers import Mint
+from tests.lab.origins import digest_of, pattern, server_context
+from tests.lab.process import clean_environment, rule
+from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+DUMMY, URL, MiB = "added-by-egressgate", f"https://{lab.HOST}:{lab.PORT}", 2**20
+ODD_KEYS = ["a b.txt", "a+b", "100%", "ünï/文件 ✓.txt", "a=b&c?d#e", "(1)!*'~@$,:"]
+
+
+@pytest.fixture
+def begin(s3, prepare):
+    def begin(requests=("* /work", "* /work/**"), port=lab.PORT, services=("s3",), aws=None, keys=None):
+        credential = {"secret": "aws", "sigv4": {"services": list(services)}}
+        proxy = prepare([rule(lab.HOST, port, credential=credential, requests=list(requests))])
+        (file := proxy.folder / "secrets.yaml").write_text(yaml.safe_dump({"secrets": {"aws": {"aws": aws or {}}}}))
+        proxy.settings["secrets"], proxy.environment = file, s3.keys | (keys or {})
+        return proxy.start()
+
+    return begin
+
+
+def boto(proxy, url=URL, **settings):
+    return lab.client(url, DUMMY, DUMMY, proxy.ca, proxies={"https": proxy.url}, **settings)
+
+
+def refusal(call, **arguments):
+    with pytest.raises(ClientError) as caught:
+        call(**arguments)
+    return caught.value.response["Error"]
+
+
+def test_the_server_refuses_a_wrong_signature(s3, begin):
+    upload = {"Bucket": "work", "Key": "wrong", "Body": b"x"}
+    assert refusal(s3.client("not-the-secret").put_object, **upload)["Code"] == "SignatureDoesNotMatch"
+    proxy = begin(keys={"AWS_SECRET_ACCESS_KEY": "not-the-secret"})
+    assert refusal(boto(proxy).put_object, **upload)["Code"] == "SignatureDoesNotMatch"
+    assert "wrong" not in s3.keys_in("work")
+
+
+def test_boto3_stores_lists_and_fetches_any_key(s3, begin):
+    client = boto(proxy := begin())
+    for key in (f"odd/{key}" for key in ODD_KEYS):
+        client.put_object(Bucket="work", Key=key, Body=key.encode(), Metadata={"note": "two  spaces"})
+        assert client.get_object(Bucket="work", Key=key)["Body"].read() == key.encode()
+        assert [each["Key"] for each in client.list_objects_v2(Bucket="work", Prefix=key)["Contents"]] == [key]
+        assert key in s3.keys_in("work")
+        client.delete_object(Bucket="work", Key=key)
+    assert not any(key in proxy.log.read_text() + proxy.output for key in (s3.secret, s3.key_id))
+
+
+@pytest.mark.parametrize("algorithm", ["CRC32", "SHA256"])
+def test_a_checksum_trailer_passes(s3, begin, algorithm):
+    client, sent = boto(begin()), []
+    client.meta.events.register("before-send.s3.PutObject", lambda request, **_: sent.append(request.headers))
+    client.put_object(Bucket="work", Key="summed", Body=io.BytesIO(b"x" * 3 * MiB), ChecksumAlgorithm=algorithm)
+    assert sent[0]["X-Amz-Content-SHA256"] == b"STREAMING-UNSIGNED-PAYLOAD-TRAILER"
+    assert s3.direct.get_object(Bucket="work", Key="summed")["Body"].read() == b"x" * 3 * MiB
+
+
+def test_a_multipart_upload_and_a_gigabyte_stream_in_flat_memory(s3, begin, tmp_path):
+    client = boto(proxy := begin(), read_timeout=120)
+    parts = TransferConfig(multipart_threshold=5 * MiB, multipart_chunksize=5 * MiB)
+    client.upload_fileobj(io.BytesIO(b"".join(pattern(17 * MiB))), "work", "parts", Config=parts)
+    stored = s3.direct.get_object(Bucket="work", Key="parts")
+    assert (digest_of(stored["Body"].iter_chunks(MiB)), stored["ETag"][-3:]) == (digest_of(pattern(17 * MiB)), '-4"')
+
+    before = proxy.peak_memory()
+    with (tmp_path / "large").open("w+b") as large:
+        large.truncate(1024 * MiB)
+        client.put_object(Bucket="work", Key="large", Body=large)
+    assert s3.direct.head_object(Bucket="work", Key="large")["ContentLength"] == 1024 * MiB
+    assert proxy.peak_memory() - before < 32 * MiB
+
+
+def test_s5cmd_works_too(s3, begin, tmp_path):
+    proxy, data = begin(), b"".join(pattern(12 * MiB))
+    (tmp_path / "up").write_bytes(data)
+    keys = s3.keys | {"AWS_ACCESS_KEY_ID": DUMMY, "AWS_SECRET_ACCESS_KEY": DUMMY, "AWS_REGION": "us-east-1"}
+    environment = clean_environment(HTTPS_PROXY=proxy.url, SSL_CERT_FILE=proxy.ca, **keys)
+
+    def s5cmd(*words):
+        command = [lab.program("s5cmd"), "--endpoint-url", URL, *words]
+        return subprocess.check_output(command, env=environment, cwd=tmp_path, timeout=100)
+
+    s5cmd("cp", "--part-size", "5", "up", "s3://work/go/a b+ü%.bin")
+    assert s5cmd("cat", "s3://work/go/a b+ü%.bin") == data
+    assert "go/a b+ü%.bin" in s3.keys_in("work")
+
+
+def test_no_request_reaches_an_object_outside_the_rule(s3, begin):
+    client = boto(begin(["GET,PUT,DELETE /work/mine/**", "POST /work"]))
+    s3.direct.put_object(Bucket="work", Key="theirs", Body=b"private")
+    client.put_object(Bucket="work", Key="mine/a", Body=b"a")
+    client.copy_object(Bucket="work", Key="mine/b", CopySource="work/mine/a")
+
+    assert refusal(client.get_object, Bucket="payroll", Key="pay.csv")["Code"] == "AccessDenied"
+    for source in ("payroll/pay.csv", "work/theirs", "/work/mine/../theirs"):
+        assert "egressgate" in refusal(client.copy_object, Bucket="work", Key="mine/c", CopySource=source)["Message"]
+    assert "egressgate" in refusal(client.delete_objects, Bucket="work", Delete={"Objects": [{"Key": "theirs"}]})["Message"]
+    assert [key for key in s3.keys_in("work") if key.startswith(("mine", "theirs"))] == ["mine/a", "mine/b", "theirs"]
+
+
+def test_only_a_listed_service_is_signed_for_and_no_presigned_url(begin, web):
+    origin = web(tls=server_context(lab.HOST))
+    proxy, url = begin(["* /**"], origin.port), f"https://{lab.HOST}:{origin.port}"
+    presigned = [
+        boto(proxy, url, signature_version=version).generate_presigned_url("get_object", {"Bucket": "work", "Key": "a"})
+        for version in ("s3v4", "s3")
+    ]
+    with httpx.Client(proxy=proxy.url, verify=ssl.create_default_context(cafile=proxy.ca), trust_env=False) as client:
+        assert [client.get(each).status_code for each in (*presigned, f"{url}/work/a")] == [403] * 3
+    refusal(boto(proxy, url, service="sts").get_session_token)
+    refusal(boto(proxy, url, service="sqs").list_queues)
+    eventually(lambda: proxy.metric("egress_decisions_total", reason="unsafe_for_credential") == 5)
+    assert origin.requests == []
+
+
+def test_a_role_is_assumed_and_renewed_and_signs_a_body_that_has_no_digest(s3, begin, web, cleanup):
+    origin, sts = web(tls=server_context(lab.HOST)), cleanup.enter_context(closing(Mint(life=6)))
+    sts.role_keys = {"AccessKeyId": "role-key-id-0123456", "SecretAccessKey": "role-secret", "SessionToken": "role-session"}
+    role = {"role_arn": "arn:aws:iam::123456789012:role/agent", "external_id": "ours", "sts_url": sts.url}
+    url = f"https://{lab.HOST}:{origin.port}"
+    client = boto(begin(["POST /"], origin.port, ["sqs"], role), url, service="sqs")
+
+    client.list_queues()
+
+    (seen,) = origin.requests
+    assert (sts.asked[0]["RoleArn"], sts.asked[0]["ExternalId"]) == (role["role_arn"], "ours")
+    assert s3.key_id in sts.requests[0].headers["Authorization"]
+    names = seen.headers["Authorization"].partition("SignedHeaders=")[2].partition(",")[0].split(";")
+    request = AWSRequest("POST", f"{url}/", {name: seen.headers[name] for name in names}, json.dumps({}))
+    request.context["timestamp"] = seen.headers["X-Amz-Date"]
+    signer = SigV4Auth(Credentials(*sts.role_keys.values()), "sqs", "us-east-1")
+    signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+    assert seen.headers["Authorization"].endswith(signature) and "x-amz-security-token" in names
+
+    sts.role_keys["SessionToken"] = "next-session"
+    time.sleep(sts.life)
+    client.list_queues()
+    assert origin.requests[-1].headers["X-Amz-Security-Token"] == "next-session"
