@@ -26,6 +26,12 @@ _RULES = {
     "scan": "scan: secrets",
     "all": 'model: {api: anthropic, models: ["small-*"]}, limits: {tokens: 100000000000/day}, scan: secrets',
 }
+_SIGNING = 'requests: ["POST /**"], credential: {secret: aws, sigv4: {services: [s3]}}'
+_SIGNED = (
+    "AWS4-HMAC-SHA256 Credential=placeholder/20260101/eu-west-1/s3/aws4_request, "
+    f"SignedHeaders=content-type;host;x-amz-content-sha256;x-amz-date, Signature={'0' * 64}\r\n"
+    "X-Amz-Date: 20260101T000000Z\r\nX-Amz-Content-SHA256: UNSIGNED-PAYLOAD"
+)
 _QUERY = """query PullRequestForBranch($owner: String!, $repo: String!, $headRefName: String!) {
   repository(owner: $owner, name: $repo) {
     pullRequests(headRefName: $headRefName, first: 30, orderBy: {field: CREATED_AT, direction: DESC}) {
@@ -44,13 +50,15 @@ class Case(NamedTuple):
     content_type: str = "application/json"
     clients: int = 16
     target: float | None = 0.5
+    login: str = "Bearer placeholder"
 
 
 def measure(ours: Contender, loads: Loads, folder: Path, rounds: int, seconds: float) -> tuple[list[str], bool]:
     """Return a table, and whether every target is met."""
-    common = f"port: {INSPECTED_PORT}, resolves_to: [127.0.0.1], credential: {{secret: api}}"
+    common = f"port: {INSPECTED_PORT}, resolves_to: [127.0.0.1]"
+    rules = {name: f"{keys}, credential: {{secret: api}}" for name, keys in _RULES.items()} | {"signed": _SIGNING}
     policy = "egress:\n  allow:\n" + "".join(
-        f"    - {{host: {name}.{INSPECTED_HOST}, {common}, {keys}}}\n" for name, keys in _RULES.items()
+        f"    - {{host: {name}.{INSPECTED_HOST}, {common}, {keys}}}\n" for name, keys in rules.items()
     )
     lines = [row("Request", "Inspected", "With the rule", "Ratio", "Must reach"), "|---|--:|--:|--:|--:|"]
     met = True
@@ -60,7 +68,7 @@ def measure(ours: Contender, loads: Loads, folder: Path, rounds: int, seconds: f
             rates: dict[str, list[float]] = {"plain": [], case.rule: []}
             for number in range(rounds + 1):  # The first only warms up.
                 for rule in sorted(rates, reverse=bool(number % 2)):
-                    post = Post(f"{rule}.{INSPECTED_HOST}", case.path, case.content_type, body)
+                    post = Post(f"{rule}.{INSPECTED_HOST}", case.path, case.content_type, body, case.login)
                     rates[rule] += [loads.measure("posts", case.clients, proxy, seconds, post).rate] * bool(number)
             ratio = median_ratio(rates[case.rule], rates["plain"])
             met &= (is_met := ratio >= (case.target or 0))
@@ -93,6 +101,7 @@ def _cases() -> Iterator[Case]:
     yield Case("A model request of 1 KB", "model", "/v1/messages", small)
     yield Case("The same, with a budget", "budget", "/v1/messages", small)
     yield Case("The same, scanned and not read", "scan", "/v1/messages", small)
+    yield Case("An upload of 1 KB to S3, signed again", "signed", "/work/results/run-1.json", small, login=_SIGNED)
     for title, rule in (("A model request of 1 MB", "model"), ("The same, with a budget and a scan", "all")):
         yield Case(title, rule, "/v1/messages", large, clients=1, target=None)
     for title, data in (("source code", source * (2**24 // len(source))), ("compressed data", os.urandom(2**24))):

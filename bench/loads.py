@@ -36,6 +36,7 @@ class Post(NamedTuple):
     path: str
     content_type: str
     body: Path
+    login: str
 
 
 class Loads:
@@ -70,6 +71,7 @@ class Loads:
         if post:
             port, hosts = INSPECTED_PORT, [post.host]
             env |= {"POST_PATH": post.path, "POST_TYPE": post.content_type, "POST_BODY": str(post.body)}
+            env["POST_LOGIN"] = post.login
         command = map(str, (self._folder / "load", work, proxy.port if proxy else 0, port, clients, seconds, *hosts))
         with subprocess.Popen([*command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as load:
             _read_line(load, work, proxy)

@@ -91,7 +91,8 @@ class Contender:
         write_policy(home / "egress.yaml", len(TUNNELLED_HOSTS) + 1)
         if self.policy:
             (home / "egress.yaml").write_text(self.policy)
-        (home / "secrets.yaml").write_text("secrets: {api: {env: BENCH_SECRET}}\n")
+        signing = ", aws: {aws: {}}" * ("sigv4" in (self.policy or ""))  # An earlier release cannot load this.
+        (home / "secrets.yaml").write_text(f"secrets: {{api: {{env: BENCH_SECRET}}{signing}}}\n")
         (launcher := home / "launch.py").write_text(_LAUNCHER)
         launcher.chmod(0o755)
         flags = [
@@ -102,7 +103,8 @@ class Contender:
             f"--origin-ca={home.parent}/origin-ca.pem",
             "--max-client-connections=16000",
         ]
-        return ["env", f"PYTHONPATH={self.checkout}", f"BENCH_SECRET={SECRET}", *self.prefix, launcher, "serve", *flags]
+        keys = [f"{name}={SECRET}" for name in ("BENCH_SECRET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
+        return ["env", f"PYTHONPATH={self.checkout}", *keys, *self.prefix, launcher, "serve", *flags]
 
 
 def write_policy(path: Path, rules: int) -> None:

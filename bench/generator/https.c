@@ -20,7 +20,7 @@ static const char REQUEST[] =
     "Accept-Encoding: gzip, deflate\r\n"
     "Connection: keep-alive\r\n"
     "User-Agent: ExampleSDK/Python 1.54.3\r\n"
-    "Authorization: Bearer placeholder\r\n"
+    "Authorization: %s\r\n"
     "X-Api-Version: 2024-10-01\r\n"
     "X-Client-Platform: Linux; x64; CPython 3.13.0\r\n"
     "X-Retry-Count: 0\r\n"
@@ -35,7 +35,7 @@ static struct client {
     long body_due;  // Negative until the head is whole.
 } *clients[MOST_FDS];
 static SSL_CTX *context;
-static struct { char *path, fields[256], *body, *serial; long size; } post;
+static struct { char *path, *login, fields[256], *body, *serial; long size; } post;
 
 static void prepare_post(void) {
     int file = check(open(getenv("POST_BODY"), O_RDONLY), "$POST_BODY");
@@ -43,6 +43,7 @@ static void prepare_post(void) {
     post.body = mmap(NULL, post.size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
     post.serial = memmem(post.body, post.size, "############", 12);
     post.path = getenv("POST_PATH");
+    post.login = getenv("POST_LOGIN");
     sprintf(post.fields, "Content-Type: %.100s\r\nContent-Length: %ld\r\n", getenv("POST_TYPE"), post.size);
 }
 
@@ -85,7 +86,8 @@ static void request(int fd) {
     // A path that never repeats keeps any cache of decisions out of the measurement.
     if (work != DOWNLOAD || !measuring) sprintf(target, "/v1/items/%ld?expand=owner&limit=20", sent);
     const char *method = post.path ? "POST" : "GET";
-    int size = sprintf(buffer, REQUEST, method, post.path ?: target, client->host, origin_port, sent++, post.fields);
+    int size = sprintf(buffer, REQUEST, method, post.path ?: target, client->host, origin_port,
+                       post.login ?: "Bearer placeholder", sent++, post.fields);
     if (post.path) size = add_body(fd, size, sent);
     if (size && SSL_write(client->tls, buffer, size) != size) fail("a request could not be sent");
     client->head_size = 0;

@@ -38,12 +38,22 @@ def graphql_errors(decision: Decision) -> dict[str, object]:
     return {"errors": [{"message": message(decision), "extensions": {"code": "FORBIDDEN", **decision.to_dict()}}]}
 
 
+def _aws_error(request: RequestHead, decision: Decision, status: int) -> Wording:
+    """S3 has errors in XML, the services that take forms wrap the same in another element, and the rest have JSON."""
+    code, text = "AccessDenied" if status == 403 else "InvalidRequest", message(decision)
+    error = f"<Error><Code>{code}</Code><Message>{escape(text)}</Message></Error>"
+    if "/s3/" in (request.headers.get("authorization") or ""):
+        return Wording("application/xml", error.encode())
+    if "urlencoded" in (request.headers.get("content-type") or ""):
+        return Wording("application/xml", f"<ErrorResponse>{error}</ErrorResponse>".encode())
+    return Wording.as_json({"__type": code, "message": text, **decision.to_dict()})
+
+
 def wording_for(request: RequestHead | None, decision: Decision, status: int) -> Wording:
     """Word a refusal from the request's head alone. A JSON object keeps the decision's own fields beside the rest."""
     fields, text = decision.to_dict(), message(decision)
-    if decision.matched and any(service.startswith("s3") for service in decision.matched.signs_for):
-        start = f"<Error><Code>{'AccessDenied' if status == 403 else 'InvalidRequest'}</Code><Message>{escape(text)}"
-        return Wording("application/xml", f"{start}</Message></Error>\n".encode())
+    if request and decision.matched and decision.matched.signs_for:
+        return _aws_error(request, decision, status)
     match decision.matched and decision.matched.content:
         case GitRule() if request and "/info/lfs/" in request.target:
             return Wording.as_json({"message": text, **fields})._replace(content_type="application/vnd.git-lfs+json")

@@ -45,7 +45,9 @@ class Mint(Web):
         return time.time() < self.expiries.get(token, 0)
 
     def oauth2(self, **more):
-        return {"oauth2": {"token_url": f"{self.url}/token", "client_id": "gate", "client_secret": {"env": "CLIENT"}} | more}
+        return {
+            "oauth2": {"token_url": f"{self.url}/token", "client_id": "gate", "client_secret": {"env": "CLIENT"}} | more
+        }
 
     def github_app(self, folder, **more):
         (folder / "app.pem").write_text(pem(rsa_key("app")))
@@ -64,11 +66,15 @@ class _Minting(Handler):
         elif self.path == "/token" and self._client(asked) == ("gate", mint.client_secret):
             self.answer(json.dumps({"access_token": mint.new_token(), "expires_in": mint.life}).encode())
         elif self.path == "/app/installations/34/access_tokens":
-            claims = jwt.decode(self.headers["Authorization"].split()[1], rsa_key("app").public_key(), ["RS256"], issuer="12")
+            claims = jwt.decode(
+                self.headers["Authorization"].split()[1], rsa_key("app").public_key(), ["RS256"], issuer="12"
+            )
             assert claims["exp"] <= time.time() + 600
             self.answer(json.dumps({"token": mint.new_token(), "expires_at": until}).encode(), 201)
         elif asked.get("Action") == "AssumeRole":
-            keys = "".join(f"<{name}>{value}</{name}>" for name, value in (mint.role_keys | {"Expiration": until}).items())
+            keys = "".join(
+                f"<{name}>{value}</{name}>" for name, value in (mint.role_keys | {"Expiration": until}).items()
+            )
             result = f"<AssumeRoleResult><Credentials>{keys}</Credentials></AssumeRoleResult>"
             self.answer(f"<AssumeRoleResponse>{result}</AssumeRoleResponse>".encode())
         else:

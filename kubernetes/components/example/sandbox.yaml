@@ -76,8 +76,6 @@ spec:
           else:
               sys.exit("NOT CONTAINED: the API server answers. Does the network plugin enforce NetworkPolicies?")
       env:
-        - {name: NO_PROXY, value: "localhost,127.0.0.1,::1"}
-        - {name: no_proxy, value: $(NO_PROXY)}
         - {name: NODE_USE_ENV_PROXY, value: "1"}
         - {name: HOME, value: /home/sandbox}
       resources:

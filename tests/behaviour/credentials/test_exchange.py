@@ -36,7 +36,9 @@ def trusting(prepare):
 
 def trade(proxy, token, renew=None):
     headers = {"Authorization": f"Bearer {token}"} | ({"Egressgate-Renew": renew} if renew else {})
-    return httpx.post(f"{proxy.url}/.well-known/egressgate/token", headers=headers, trust_env=False, verify=False, timeout=30)
+    return httpx.post(
+        f"{proxy.url}/.well-known/egressgate/token", headers=headers, trust_env=False, verify=False, timeout=30
+    )
 
 
 def forged(token, algorithm, key=None):

@@ -168,7 +168,10 @@ def test_check_fetches_secrets_only_when_asked_and_prints_none(mint, tmp_path):
     ("source", "fix"),
     [
         ({"oauth2": {"token_url": "http://login.test", "client_id": "a", "client_secret": {"env": "A"}}}, "https://"),
-        ({"oauth2": {"token_url": "https://login.test", "client_id": "a", "client_secret": "pasted-here"}}, "{env: NAME}"),
+        (
+            {"oauth2": {"token_url": "https://login.test", "client_id": "a", "client_secret": "pasted-here"}},
+            "{env: NAME}",
+        ),
         ({"github_app": {"app_id": 1, "installation": 2, "key": {"env": "A"}, "repositories": []}}, "is empty"),
         ({"github_app": {"app_id": 1, "key": {"env": "A"}}}, "needs `installation`"),
         ({"aws": {}, "cache": "1h"}, "Remove `cache`"),
@@ -176,4 +179,6 @@ def test_check_fetches_secrets_only_when_asked_and_prints_none(mint, tmp_path):
 )
 def test_a_wrong_source_names_its_fix(tmp_path, source, fix):
     result = check(tmp_path, {"a": source}, [], "--secrets")
-    assert result.returncode and fix in result.stderr and "pasted-here" not in result.stderr
+    assert result.returncode
+    assert fix in result.stderr
+    assert "pasted-here" not in result.stderr

@@ -32,7 +32,7 @@ def test_each_secret_goes_in_its_place_and_none_comes_back(with_secrets, web, sa
     assert parse_qsl(urlsplit(seen.path).query) == [("q", "1"), ("appid", KEYS["ONE"])]
     assert seen.headers.get_all("X-App") == [KEYS["TWO"]]
     assert reply.headers["Location"] == "/v2/a?q=1&appid=REDACTED"
-    assert proxy.record(method="GET")["credential"] == "one,two"
+    assert proxy.record(method="GET")["credential"] == "one, two"
     proxy.stop()
     everything = f"{reply.headers.raw}{reply.text}{proxy.log.read_text()}{proxy.output}"
     assert not any(key[:16] in everything for key in KEYS.values())
@@ -67,4 +67,5 @@ def test_a_sandbox_gets_a_placeholder_for_each(with_secrets):
 def test_a_credential_that_cannot_work_does_not_load(tmp_path, credential, fix):
     (tmp_path / "egress.yaml").write_text(policy_text([{"host": "api.test", "credential": credential}]))
     result = egressgate("check", cwd=tmp_path)
-    assert result.returncode and fix in result.stdout + result.stderr
+    assert result.returncode
+    assert fix in result.stdout + result.stderr

@@ -51,7 +51,8 @@ def test_a_sandbox_does_all_three_and_never_sees_a_secret(s3, user, web, dns, tm
     assert len({seen.headers["Authorization"] for seen in api.requests}) == 2
     assert (tmp_path / "acme/app.git/refs/heads/agent/work").exists()
     seen = result.stdout + result.stderr + (user.folder / "state/audit.jsonl").read_text()
-    assert "AWS_SECRET_ACCESS_KEY=added-by-egressgate" in seen and "Bearer REDACTED" in seen
+    assert "AWS_SECRET_ACCESS_KEY=added-by-egressgate" in seen
+    assert "Bearer REDACTED" in seen
     app_key = (user.folder / "app.pem").read_text().splitlines()[2]
     secrets = [s3.secret, s3.key_id, login.client_secret, app_key, *login.expiries, *github.expiries]
     secrets += [each.headers["Authorization"].split()[1] for each in code.requests]

@@ -117,7 +117,10 @@ def test_no_request_reaches_an_object_outside_the_rule(s3, begin):
     assert refusal(client.get_object, Bucket="payroll", Key="pay.csv")["Code"] == "AccessDenied"
     for source in ("payroll/pay.csv", "work/theirs", "/work/mine/../theirs"):
         assert "egressgate" in refusal(client.copy_object, Bucket="work", Key="mine/c", CopySource=source)["Message"]
-    assert "egressgate" in refusal(client.delete_objects, Bucket="work", Delete={"Objects": [{"Key": "theirs"}]})["Message"]
+    assert (
+        "egressgate"
+        in refusal(client.delete_objects, Bucket="work", Delete={"Objects": [{"Key": "theirs"}]})["Message"]
+    )
     assert [key for key in s3.keys_in("work") if key.startswith(("mine", "theirs"))] == ["mine/a", "mine/b", "theirs"]
 
 
@@ -130,15 +133,19 @@ def test_only_a_listed_service_is_signed_for_and_no_presigned_url(begin, web):
     ]
     with httpx.Client(proxy=proxy.url, verify=ssl.create_default_context(cafile=proxy.ca), trust_env=False) as client:
         assert [client.get(each).status_code for each in (*presigned, f"{url}/work/a")] == [403] * 3
-    refusal(boto(proxy, url, service="sts").get_session_token)
-    refusal(boto(proxy, url, service="sqs").list_queues)
+    for call in (boto(proxy, url, service="sts").get_session_token, boto(proxy, url, service="sqs").list_queues):
+        assert "which `sigv4` does not list" in refusal(call)["Message"]
     eventually(lambda: proxy.metric("egress_decisions_total", reason="unsafe_for_credential") == 5)
     assert origin.requests == []
 
 
 def test_a_role_is_assumed_and_renewed_and_signs_a_body_that_has_no_digest(s3, begin, web, cleanup):
     origin, sts = web(tls=server_context(lab.HOST)), cleanup.enter_context(closing(Mint(life=6)))
-    sts.role_keys = {"AccessKeyId": "role-key-id-0123456", "SecretAccessKey": "role-secret", "SessionToken": "role-session"}
+    sts.role_keys = {
+        "AccessKeyId": "role-key-id-0123456",
+        "SecretAccessKey": "role-secret",
+        "SessionToken": "role-session",
+    }
     role = {"role_arn": "arn:aws:iam::123456789012:role/agent", "external_id": "ours", "sts_url": sts.url}
     url = f"https://{lab.HOST}:{origin.port}"
     client = boto(begin(["POST /"], origin.port, ["sqs"], role), url, service="sqs")
@@ -153,7 +160,8 @@ def test_a_role_is_assumed_and_renewed_and_signs_a_body_that_has_no_digest(s3, b
     request.context["timestamp"] = seen.headers["X-Amz-Date"]
     signer = SigV4Auth(Credentials(*sts.role_keys.values()), "sqs", "us-east-1")
     signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
-    assert seen.headers["Authorization"].endswith(signature) and "x-amz-security-token" in names
+    assert seen.headers["Authorization"].endswith(signature)
+    assert "x-amz-security-token" in names
 
     sts.role_keys["SessionToken"] = "next-session"
     time.sleep(sts.life)

@@ -7,11 +7,9 @@ import subprocess
 import pytest
 import yaml
 
-from egressgate.netpolicy.clients.kit import proxy_variables
 from egressgate.proxy.common.units import parse_duration, parse_size
 from egressgate.proxy.server.settings import SPECS, variable
 from tests.lab.process import ROOT, egressgate
-from tests.system.kubernetes.kubelet import Container
 from tests.system.kubernetes.manifests import FOLDER, Manifests, container, variables
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -35,9 +33,8 @@ def test_a_new_policy_changes_the_config_map_and_restarts_nothing(default, tmp_p
     copy = shutil.copytree(FOLDER, tmp_path / "kubernetes")
     (copy / "egress.yaml").write_text("egress: {default: deny}\n")
     changed = [each for each in Manifests.build(copy) if each not in default]
-    assert changed == [
-        default.one("ConfigMap", "egressgate-policy") | {"data": {"egress.yaml": "egress: {default: deny}\n"}}
-    ]
+    before = default.one("ConfigMap", "egressgate-policy")
+    assert changed == [before | {"data": before["data"] | {"egress.yaml": "egress: {default: deny}\n"}}]
     assert not [mount for mount in container(default.pod("Deployment"))["volumeMounts"] if "subPath" in mount]
 
 
@@ -49,10 +46,12 @@ def test_a_sandbox_follows_the_address_in_cluster_yaml(tmp_path, default):
     assert sandbox["spec"]["hostAliases"] == [{"ip": "172.20.0.31", "hostnames": ["egressgate"]}]
 
 
-def test_a_sandbox_has_the_usual_proxy_variables(full, tmp_path):
-    (port,) = full.one("Service")["spec"]["ports"]
-    environment = Container(full.pod("Pod", "example"), tmp_path, {}).environment
-    assert proxy_variables(f"http://egressgate:{port['port']}").items() <= environment.items()
+def test_the_agent_has_no_secret_and_cannot_read_the_platforms_token(full):
+    pod, (port,) = full.pod("Pod", "example"), full.one("Service")["spec"]["ports"]
+    (sidecar,) = pod["spec"]["initContainers"]
+    assert sidecar["env"] == [{"name": "HTTPS_PROXY", "value": f"http://egressgate:{port['port']}"}]
+    assert {key for volume in pod["spec"]["volumes"] for key in volume} == {"name", "projected", "emptyDir"}
+    assert "platform" not in [mount["name"] for mount in container(pod)["volumeMounts"]]
 
 
 def test_the_drain_ends_before_the_kubelet_kills(default):

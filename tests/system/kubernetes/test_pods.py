@@ -10,9 +10,10 @@ import httpx
 import pytest
 import redis
 
+from egressgate.netpolicy.clients.kit import proxy_variables
 from tests.lab import wire
 from tests.lab.needs import need_programs
-from tests.lab.process import BIN, policy_text, rule
+from tests.lab.process import BIN, policy_text
 from tests.lab.waiting import PATIENCE, eventually
 from tests.system.kubernetes.control_plane import ControlPlane
 from tests.system.kubernetes.kubelet import Container, project
@@ -143,8 +144,11 @@ def sidecar(namespace, full, cluster, replica, tmp_path, cleanup):
 
 def test_a_pod_with_no_secret_keeps_working_past_its_tokens_expiry(full, cluster, sidecar, replica, web, cleanup):
     origin = web()
-    replica.update_policy(policy_text([rule("127.0.0.1", origin.port, agents=["sandbox.*"])], identity="required"))
+    replica.update_policy(
+        policy_text([{"host": "127.0.0.1", "port": origin.port, "agents": ["sandbox.*"]}], identity="required")
+    )
     variables = (sidecar.volume("identity") / "proxy.env").read_text()
+    assert set(re.findall(r"export (\w+)=", variables)) == set(proxy_variables("http://any"))
     login = wire.basic(*re.search(r"//(.*?):(.*?)@", variables).groups())
     assert replica.get("127.0.0.1", origin.port, login).status == 200
 
@@ -153,7 +157,10 @@ def test_a_pod_with_no_secret_keeps_working_past_its_tokens_expiry(full, cluster
     eventually(lambda: replica.stdout.count('"renewed"') > 4, 60)
     assert replica.get("127.0.0.1", origin.port, login).status == 200
     last = [record for record in map(json.loads, replica.stdout.splitlines()) if record.get("verdict")][-1]
-    assert (last["agent"], last["principal"]) == ("sandbox.example", "system:serviceaccount:egressgate-sandboxes:sandbox")
+    assert (last["agent"], last["principal"]) == (
+        "sandbox.example",
+        "system:serviceaccount:egressgate-sandboxes:sandbox",
+    )
 
     project(sidecar.volume("platform"), {"token": cluster.token_for(full.pod("Pod", "example"), "another-audience")})
     eventually(lambda: replica.get("127.0.0.1", origin.port, login).status == 407)
