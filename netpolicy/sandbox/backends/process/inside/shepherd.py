@@ -74,14 +74,15 @@ class Child:
         self._lock = threading.Lock()
         self._status: ExitStatus | None = None
         self._ended, self._announce_end = os.pipe()
-        started, starting = os.pipe()
+        self._leash, leash = socket.socketpair()
         self._pid = os.fork()
         if self._pid == 0:
-            _become(command, theirs, confinement)
-        for descriptor in {*theirs, starting}:
+            self._leash.close()
+            _become(command, theirs, confinement, leash)
+        leash.close()
+        for descriptor in set(theirs):
             os.close(descriptor)
-        os.read(started, 1)  # It has no process group to signal until then.
-        os.close(started)
+        self._leash.recv(1)  # It has no process group to signal until then.
 
     def write(self, data: bytes) -> None:
         while data:
@@ -92,6 +93,8 @@ class Child:
             os.close(self._input)
 
     def output(self) -> Iterator[tuple[int, bytes]]:
+        """The command runs only from here on. By now its start has been reported, which it could otherwise prevent."""
+        self._leash.close()
         while self._outputs and self._ended not in (ready := _readable([*self._outputs, self._ended])):
             yield from self._read(ready)
         # What the command wrote is in the pipes by now. The bounds are for what it left in the background.
@@ -171,7 +174,7 @@ class Child:
         return True
 
 
-def _become(command: Command, streams: list[int], confinement: Confinement) -> NoReturn:
+def _become(command: Command, streams: list[int], confinement: Confinement, leash: socket.socket) -> NoReturn:
     """Replace this process with the command, or else say why not and exit as a shell would."""
     doing, code = "cannot start the command", _CANNOT_RUN
     try:
@@ -184,6 +187,8 @@ def _become(command: Command, streams: list[int], confinement: Confinement) -> N
         for number in _CATCHABLE:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        leash.send(b"\n")
+        leash.recv(1)
         doing = f"cannot enter {command.folder}"
         os.chdir(command.folder)
         doing = f"cannot run {command.words[0]}"
