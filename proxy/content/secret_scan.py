@@ -33,6 +33,7 @@ _GZIP = b"\x1f\x8b\x08"
 _CUT = b"0"
 """This goes where a text was cut, which is not the start of a word."""
 _COULD_GO_ON = re.compile(rb"[!#-~\r\n]*")
+_OTHER_ESCAPES = {byte: (b"\\%c" % byte,) for byte in b'/"\\'} | {ord(" "): (b"+",)}
 _ESCAPES = ((b"\\n", b"\n"), (b"\\r", b"\r"), (b"\\t", b"\t"), (b"\\/", b"/"), (b'\\"', b'"'), (b"\\\\", b"\\"))
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _NOT_BASE64 = re.compile(rb"[^\w+/-]+")
@@ -201,7 +202,7 @@ def _spellings(anchor: bytes) -> Iterator[tuple[bytes, Spelling, bool]]:
     """Yield each literal that an anchor may become, with its spelling and whether its case may differ."""
     anchor = anchor[:_ANCHOR]
     yield anchor, Spelling.TEXT, False
-    forms = [(bytes([byte]), b"%%%02x" % byte, *[b"\\%c" % byte] * (byte in b'/"\\')) for byte in anchor]
+    forms = [(bytes([byte]), b"%%%02x" % byte, *_OTHER_ESCAPES.get(byte, ())) for byte in anchor]
     for count in range(1, len(anchor) + 1):  # The first byte that is escaped, and enough on each side to be rare.
         for escaped, *following in itertools.product(forms[count - 1][1:], *forms[count : max(count + 1, 3)]):
             yield anchor[: count - 1] + escaped + b"".join(following), Spelling.TEXT, True
