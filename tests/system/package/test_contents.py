@@ -75,7 +75,7 @@ def test_every_import_is_a_declared_dependency(from_wheel):
     """Imports inside functions count too, and it is not enough that another dependency brings the library along."""
 
     def canonical(requirement):
-        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-").replace(".", "-")
 
     imported = set()
     for name in filter(lambda name: name.endswith(".py"), from_wheel.files):
@@ -86,6 +86,7 @@ def test_every_import_is_a_declared_dependency(from_wheel):
                 imported.add(node.module.partition(".")[0])
     declared = set(map(canonical, metadata_of(from_wheel).get_all("Requires-Dist")))
     providers = {**packages_distributions(), "iptc": ["python-iptables"]}  # The extra may not be installed.
+    providers |= {"backports": ["backports.zstd"], "compression": ["backports.zstd"]}  # Python 3.14 has its own.
     # deepagents_code is the program that loads a plug-in of ours, and is imported only when it does.
     libraries = imported - sys.stdlib_module_names - {"egressgate", "deepagents_code"}
     assert "mitmproxy" in libraries

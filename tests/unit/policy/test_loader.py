@@ -155,7 +155,7 @@ def test_an_unquoted_port_is_read_as_meant(load):
         ("{host: a.test, limits: {upload: 10Mbit/hour}}", "10MiB/hour"),
         ("{host: a.test, limits: {requests: 0/minute}}", "60/minute"),
         ("{host: a.test, limits: {requests: 5/60}}", "60/minute"),
-        ("{host: a.test, limits: {download: 1/day}}", "`requests` and `upload`"),
+        ("{host: a.test, limits: {download: 1/day}}", "`requests`, `upload` and `tokens`"),
         ("{host: '*.a.test', credential: {secret: s}}", "one exact host"),
         ("{host: a.test, credential: {secret: s, value: hunter2}}", "{secret} in it"),
         ("{host: a.test, credential: {secret: 'hunter2!'}}", "name of an entry"),
