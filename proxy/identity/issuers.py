@@ -134,6 +134,8 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
         (entry.key, tuple(read_parsed(each, "scopes", parse_scope) for each in read_list(entry.node)))
         for entry in _entries(fields, "scopes")
     )
+    if not (scopes or text("agent", "")):
+        raise ParseError(node.line, "this entry gives nothing. Name an `agent`, or list a group under `scopes`.")
     pins = [name for name, patterns in claims if name not in _SAY_NOTHING and all(each.strip("*") for each in patterns)]
     if not (pins or scopes):
         fix = (

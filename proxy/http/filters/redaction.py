@@ -22,6 +22,8 @@ class _Spellings:
         plain = {part for _, secret in added for part in secret.parts}
         logins = (each.header_value(secret.text) for each, secret in added if each.basic is not None)
         plain |= {login.removeprefix("Basic ").rstrip("=") for login in logins}
+        # When S3 rejects a signature, it shows the signed headers byte by byte.
+        plain |= {part.encode().hex(" ") for _, secret in added if (part := secret.session_token)}
         spellings = sorted({each for text in plain for each in spellings_of(text)}, key=len, reverse=True)
         self.in_bodies = [each.encode() for each in spellings]
         self._in_heads = list(dict.fromkeys(each.lower() for each in spellings))

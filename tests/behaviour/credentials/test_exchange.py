@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import json
+import subprocess
 import time
 from contextlib import closing
 
@@ -14,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from tests.lab import wire
 from tests.lab.issuers import Platform, rsa_key
-from tests.lab.process import egressgate, policy_text, rule
+from tests.lab.process import BIN, clean_environment, egressgate, policy_text, rule
 from tests.lab.waiting import eventually
 
 
@@ -49,6 +50,7 @@ def forged(token, algorithm, key=None):
     return f"{signed}.{encoded(hmac.digest(key, signed.encode(), hashlib.sha256)) if key else ''}"
 
 
+@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
 def test_a_job_trades_its_token_and_is_known_by_its_claims(platform, trusting, web):
     origin = web()
     proxy = trusting(platform.entry(), allow=[rule("api.test", origin.port, agents=["ci-74"])]).start()
@@ -148,6 +150,22 @@ def test_an_entry_that_pins_nothing_does_not_load(platform, trusting, claims):
     proxy = trusting(entry).launch()
     assert proxy.process.wait(60) != 0
     assert "pins no claim beyond the audience" in proxy.output
+
+
+def test_an_entry_that_gives_nothing_does_not_load(platform, trusting):
+    proxy = trusting({"issuer": platform.url, "audience": "a", "claims": {"sub": "b"}, "scopes": {}}).launch()
+    assert proxy.process.wait(60) != 0
+    assert "gives nothing" in proxy.output
+
+
+def test_a_job_gets_its_variables_from_a_pipe(platform, trusting, web):
+    origin = web()
+    proxy = trusting(platform.entry(), allow=[rule("api.test", origin.port)]).start()
+    script = f"""{BIN}/egressgate token exchange --proxy 127.0.0.1:{proxy.port} --jwt-file /dev/stdin --env-file proxy.env
+    . ./proxy.env; curl -fsS http://api.test:{origin.port}/"""
+    options = {"cwd": proxy.folder, "env": clean_environment(), "input": platform.token(), "text": True}
+    assert subprocess.check_output(["sh", "-ec", script], **options) == "hello"
+    assert (proxy.folder / "proxy.env").stat().st_mode & 0o007 == 0
 
 
 def test_a_person_has_their_groups_scopes_and_is_the_actor(platform, trusting):

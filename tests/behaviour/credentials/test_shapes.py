@@ -5,6 +5,8 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 import pytest
 
+from egressgate import load_policy
+from egressgate.proxy.review.diff import diff
 from tests.lab.origins import Handler, server_context
 from tests.lab.process import egressgate, policy_text, rule
 
@@ -69,3 +71,19 @@ def test_a_credential_that_cannot_work_does_not_load(tmp_path, credential, fix):
     result = egressgate("check", cwd=tmp_path)
     assert result.returncode
     assert fix in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (BOTH[0], BOTH),
+        (BOTH[0], BOTH[0] | {"query": "other"}),
+        ({"secret": "a", "sigv4": {"services": ["s3"]}}, {"secret": "a", "sigv4": {"services": ["s3", "iam"]}}),
+    ],
+)
+def test_diff_calls_another_secret_place_or_service_a_widening(tmp_path, before, after):
+    for name, credential in {"old.yaml": before, "new.yaml": after}.items():
+        (tmp_path / name).write_text(policy_text([{"host": "api.test", "credential": credential}]))
+    old, new = load_policy(tmp_path / "old.yaml"), load_policy(tmp_path / "new.yaml")
+    assert "wider" in {change.shift.direction for change in diff(old, new, 0)}
+    assert old.digest != new.digest

@@ -18,7 +18,7 @@ from botocore.exceptions import ClientError
 
 from tests.lab import s3 as lab
 from tests.lab.issuers import Mint
-from tests.lab.origins import digest_of, pattern, server_context
+from tests.lab.origins import Handler, digest_of, pattern, server_context
 from tests.lab.process import clean_environment, rule
 from tests.lab.waiting import eventually
 
@@ -167,3 +167,17 @@ def test_a_role_is_assumed_and_renewed_and_signs_a_body_that_has_no_digest(s3, b
     time.sleep(sts.life)
     client.list_queues()
     assert origin.requests[-1].headers["X-Amz-Security-Token"] == "next-session"
+
+
+class Complaining(Handler):
+    def do_GET(self):
+        signed = f"{self.headers['Authorization']}\nx-amz-security-token:{self.headers['X-Amz-Security-Token']}\n"
+        self.answer(f"<Error><Message>{signed} {signed.encode().hex(' ')}</Message></Error>".encode(), 403)
+
+
+def test_a_complaint_about_the_signature_shows_no_key(s3, begin, web):
+    origin, token = web(handler=Complaining, tls=server_context(lab.HOST)), "a/session+token=="
+    client = boto(begin(port=origin.port, keys={"AWS_SESSION_TOKEN": token}), f"https://{lab.HOST}:{origin.port}")
+    said = refusal(client.get_object, Bucket="work", Key="a")["Message"]
+    assert origin.requests[0].headers["X-Amz-Security-Token"] == token
+    assert [text for text in (s3.key_id, token, token.encode().hex(" ")) if text in said] == []
