@@ -11,7 +11,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.lab.needs import unavailable
+from tests.lab.needs import need_programs, unavailable
 from tests.lab.origins import CA
 from tests.lab.process import ROOT, clean_environment
 from tests.lab.waiting import eventually
@@ -34,6 +34,7 @@ def client(url, key_id, secret, ca, service="s3", **settings):
 
 class S3:
     def __init__(self, folder, stack):
+        need_programs("bwrap")
         self.key_id, self.secret, self.ca = secrets.token_hex(10), secrets.token_hex(20), folder / "ca.pem"
         self.keys = {"AWS_ACCESS_KEY_ID": self.key_id, "AWS_SECRET_ACCESS_KEY": self.secret}
         self.keys["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -42,12 +43,22 @@ class S3:
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         CA.cert_pem.write_to_path(self.ca)
         CA.issue_cert(HOST, "127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "s3.pem")
-        flags = ["-dir=.", "-ip=127.0.0.1", "-master.volumeSizeLimitMB=2048", "-volume.max=64", "-master.raftHashicorp"]
+        flags = [
+            "-dir=.",
+            "-ip=127.0.0.1",
+            "-master.volumeSizeLimitMB=2048",
+            "-volume.max=64",
+            "-master.telemetry=false",
+        ]
+        flags += ["-master.raftHashicorp", "-master.electionTimeout=1s"]
+        # Its parts talk through sockets with fixed names in /tmp, where two servers would hear each other.
+        apart = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", "/tmp", "--bind", folder, folder, "--die-with-parent"]
+        apart += ["--ro-bind", weed := program("weed"), weed]
         flags += ["-s3", "-s3.config=s3.json", f"-s3.port.https={PORT}", "-s3.key.file=s3.pem", "-s3.cert.file=s3.pem"]
         stack.callback(shutil.rmtree, folder)
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
-                [program("weed"), "server", *flags], cwd=folder, env=clean_environment(), stdout=log, stderr=log
+                [*apart, weed, "server", *flags], cwd=folder, env=clean_environment(), stdout=log, stderr=log
             )
         stack.enter_context(process)
         stack.callback(process.kill)

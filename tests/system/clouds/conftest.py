@@ -6,7 +6,7 @@ from tests.lab.namespaces import Namespace
 from tests.lab.s3 import S3
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def s3_and_its_network(tmp_path_factory):
     with closing(Namespace()) as network, ExitStack() as stack:
         with network.entered():

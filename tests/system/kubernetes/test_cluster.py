@@ -81,7 +81,12 @@ def test_each_pod_meets_the_restricted_level(cluster, full, name):
     reply = cluster.apply(pod, dry_run=True)
     assert_accepted(reply)
     assert container(reply.json())["securityContext"]["readOnlyRootFilesystem"]
-    assert not [volume for volume in reply.json()["spec"]["volumes"] if "projected" in volume], "it got an API token"
+    projected = [
+        each for volume in reply.json()["spec"]["volumes"] for each in volume.get("projected", {}).get("sources", [])
+    ]
+    assert {each.get("serviceAccountToken", {}).get("audience") for each in projected} <= {"egressgate"}, (
+        "it got an API token"
+    )
 
 
 @pytest.mark.parametrize("weakening", WEAKENINGS)
