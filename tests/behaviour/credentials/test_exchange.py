@@ -161,7 +161,7 @@ def test_an_entry_that_gives_nothing_does_not_load(platform, trusting):
 def test_a_job_gets_its_variables_from_a_pipe(platform, trusting, web):
     origin = web()
     proxy = trusting(platform.entry(), allow=[rule("api.test", origin.port)]).start()
-    script = f"""{BIN}/egressgate token exchange --proxy 127.0.0.1:{proxy.port} --jwt-file /dev/stdin --env-file proxy.env
+    script = f"""{BIN}/egressgate token exchange --proxy {proxy.url} --jwt-file /dev/stdin --env-file proxy.env
     . ./proxy.env; curl -fsS http://api.test:{origin.port}/"""
     options = {"cwd": proxy.folder, "env": clean_environment(), "input": platform.token(), "text": True}
     assert subprocess.check_output(["sh", "-ec", script], **options) == "hello"

@@ -133,9 +133,11 @@ def test_only_a_listed_service_is_signed_for_and_no_presigned_url(begin, web):
     ]
     with httpx.Client(proxy=proxy.url, verify=ssl.create_default_context(cafile=proxy.ca), trust_env=False) as client:
         assert [client.get(each).status_code for each in (*presigned, f"{url}/work/a")] == [403] * 3
+        login = "AWS4-HMAC-SHA256 Credential=a/20260101/us-east-1/s3/aws4_request, SignedHeaders=host, Signature=0"
+        assert [client.get(each, headers={"Authorization": login}).status_code for each in presigned] == [403] * 2
     for call in (boto(proxy, url, service="sts").get_session_token, boto(proxy, url, service="sqs").list_queues):
         assert "which `sigv4` does not list" in refusal(call)["Message"]
-    eventually(lambda: proxy.metric("egress_decisions_total", reason="unsafe_for_credential") == 5)
+    eventually(lambda: proxy.metric("egress_decisions_total", reason="unsafe_for_credential") == 7)
     assert origin.requests == []
 
 
