@@ -101,7 +101,7 @@ def _cases() -> Iterator[Case]:
     yield Case("A model request of 1 KB", "model", "/v1/messages", small)
     yield Case("The same, with a budget", "budget", "/v1/messages", small)
     yield Case("The same, scanned and not read", "scan", "/v1/messages", small)
-    yield Case("An upload of 1 KB to S3, signed again", "signed", "/work/results/run-1.json", small, login=_SIGNED)
+    yield Case("An upload of 1 KB to S3, signed again", "signed", "/data/results/run-1.json", small, login=_SIGNED)
     for title, rule in (("A model request of 1 MB", "model"), ("The same, with a budget and a scan", "all")):
         yield Case(title, rule, "/v1/messages", large, clients=1, target=None)
     for title, data in (("source code", source * (2**24 // len(source))), ("compressed data", os.urandom(2**24))):

@@ -78,7 +78,7 @@ class S3:
             return not probe.connect_ex(("127.0.0.1", PORT))
 
     def _makes_buckets(self):
-        for bucket in ("work", "payroll"):
+        for bucket in ("data", "payroll"):
             with suppress(BotoCoreError, ClientError):
                 self.direct.create_bucket(Bucket=bucket)
         with suppress(BotoCoreError, ClientError):

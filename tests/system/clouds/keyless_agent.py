@@ -13,7 +13,7 @@ def run(script):
     subprocess.run(["sh", "-ec", script], check=True)
 
 
-run(f"echo result > /tmp/out; /job/s5cmd --log trace --endpoint-url https://{s3} cp /tmp/out s3://work/from-a-sandbox")
+run(f"echo result > /tmp/out; /job/s5cmd --log trace --endpoint-url https://{s3} cp /tmp/out s3://data/from-a-sandbox")
 for pause in (int(life) + 1, 0):
     with urllib.request.urlopen(f"https://{api}/") as reply:
         print(reply.headers, reply.read().decode())

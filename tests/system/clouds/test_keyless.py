@@ -47,7 +47,7 @@ def test_a_sandbox_does_all_three_and_never_sees_a_secret(s3, user, web, dns, tm
     result = user.egressgate(*run, "/job/keyless_agent.py", *places, "4", CLIENT=login.client_secret, **variables)
 
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "from-a-sandbox" in s3.keys_in("work")
+    assert "from-a-sandbox" in s3.keys_in("data")
     assert len({seen.headers["Authorization"] for seen in api.requests}) == 2
     assert (tmp_path / "acme/app.git/refs/heads/agent/work").exists()
     seen = result.stdout + result.stderr + (user.folder / "state/audit.jsonl").read_text()

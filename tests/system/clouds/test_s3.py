@@ -30,7 +30,7 @@ ODD_KEYS = ["a b.txt", "a+b", "100%", "ünï/文件 ✓.txt", "a=b&c?d#e", "(1)!
 
 @pytest.fixture
 def begin(s3, prepare):
-    def begin(requests=("* /work", "* /work/**"), port=lab.PORT, services=("s3",), aws=None, keys=None):
+    def begin(requests=("* /data", "* /data/**"), port=lab.PORT, services=("s3",), aws=None, keys=None):
         credential = {"secret": "aws", "sigv4": {"services": list(services)}}
         proxy = prepare([rule(lab.HOST, port, credential=credential, requests=list(requests))])
         (file := proxy.folder / "secrets.yaml").write_text(yaml.safe_dump({"secrets": {"aws": {"aws": aws or {}}}}))
@@ -51,21 +51,21 @@ def refusal(call, **arguments):
 
 
 def test_the_server_refuses_a_wrong_signature(s3, begin):
-    upload = {"Bucket": "work", "Key": "wrong", "Body": b"x"}
+    upload = {"Bucket": "data", "Key": "wrong", "Body": b"x"}
     assert refusal(s3.client("not-the-secret").put_object, **upload)["Code"] == "SignatureDoesNotMatch"
     proxy = begin(keys={"AWS_SECRET_ACCESS_KEY": "not-the-secret"})
     assert refusal(boto(proxy).put_object, **upload)["Code"] == "SignatureDoesNotMatch"
-    assert "wrong" not in s3.keys_in("work")
+    assert "wrong" not in s3.keys_in("data")
 
 
 def test_boto3_stores_lists_and_fetches_any_key(s3, begin):
     client = boto(proxy := begin())
     for key in (f"odd/{key}" for key in ODD_KEYS):
-        client.put_object(Bucket="work", Key=key, Body=key.encode(), Metadata={"note": "two  spaces"})
-        assert client.get_object(Bucket="work", Key=key)["Body"].read() == key.encode()
-        assert [each["Key"] for each in client.list_objects_v2(Bucket="work", Prefix=key)["Contents"]] == [key]
-        assert key in s3.keys_in("work")
-        client.delete_object(Bucket="work", Key=key)
+        client.put_object(Bucket="data", Key=key, Body=key.encode(), Metadata={"note": "two  spaces"})
+        assert client.get_object(Bucket="data", Key=key)["Body"].read() == key.encode()
+        assert [each["Key"] for each in client.list_objects_v2(Bucket="data", Prefix=key)["Contents"]] == [key]
+        assert key in s3.keys_in("data")
+        client.delete_object(Bucket="data", Key=key)
     assert not any(key in proxy.log.read_text() + proxy.output for key in (s3.secret, s3.key_id))
 
 
@@ -73,23 +73,23 @@ def test_boto3_stores_lists_and_fetches_any_key(s3, begin):
 def test_a_checksum_trailer_passes(s3, begin, algorithm):
     client, sent = boto(begin()), []
     client.meta.events.register("before-send.s3.PutObject", lambda request, **_: sent.append(request.headers))
-    client.put_object(Bucket="work", Key="summed", Body=io.BytesIO(b"x" * 3 * MiB), ChecksumAlgorithm=algorithm)
+    client.put_object(Bucket="data", Key="summed", Body=io.BytesIO(b"x" * 3 * MiB), ChecksumAlgorithm=algorithm)
     assert sent[0]["X-Amz-Content-SHA256"] == b"STREAMING-UNSIGNED-PAYLOAD-TRAILER"
-    assert s3.direct.get_object(Bucket="work", Key="summed")["Body"].read() == b"x" * 3 * MiB
+    assert s3.direct.get_object(Bucket="data", Key="summed")["Body"].read() == b"x" * 3 * MiB
 
 
 def test_a_multipart_upload_and_a_gigabyte_stream_in_flat_memory(s3, begin, tmp_path):
     client = boto(proxy := begin(), read_timeout=120)
     parts = TransferConfig(multipart_threshold=5 * MiB, multipart_chunksize=5 * MiB)
-    client.upload_fileobj(io.BytesIO(b"".join(pattern(17 * MiB))), "work", "parts", Config=parts)
-    stored = s3.direct.get_object(Bucket="work", Key="parts")
+    client.upload_fileobj(io.BytesIO(b"".join(pattern(17 * MiB))), "data", "parts", Config=parts)
+    stored = s3.direct.get_object(Bucket="data", Key="parts")
     assert (digest_of(stored["Body"].iter_chunks(MiB)), stored["ETag"][-3:]) == (digest_of(pattern(17 * MiB)), '-4"')
 
     before = proxy.peak_memory()
     with (tmp_path / "large").open("w+b") as large:
         large.truncate(1024 * MiB)
-        client.put_object(Bucket="work", Key="large", Body=large)
-    assert s3.direct.head_object(Bucket="work", Key="large")["ContentLength"] == 1024 * MiB
+        client.put_object(Bucket="data", Key="large", Body=large)
+    assert s3.direct.head_object(Bucket="data", Key="large")["ContentLength"] == 1024 * MiB
     assert proxy.peak_memory() - before < 32 * MiB
 
 
@@ -103,36 +103,36 @@ def test_s5cmd_works_too(s3, begin, tmp_path):
         command = [lab.program("s5cmd"), "--endpoint-url", URL, *words]
         return subprocess.check_output(command, env=environment, cwd=tmp_path, timeout=100)
 
-    s5cmd("cp", "--part-size", "5", "up", "s3://work/go/a b+ü%.bin")
-    assert s5cmd("cat", "s3://work/go/a b+ü%.bin") == data
-    assert "go/a b+ü%.bin" in s3.keys_in("work")
+    s5cmd("cp", "--part-size", "5", "up", "s3://data/go/a b+ü%.bin")
+    assert s5cmd("cat", "s3://data/go/a b+ü%.bin") == data
+    assert "go/a b+ü%.bin" in s3.keys_in("data")
 
 
 def test_no_request_reaches_an_object_outside_the_rule(s3, begin):
-    client = boto(begin(["GET,PUT,DELETE /work/mine/**", "POST /work"]))
-    s3.direct.put_object(Bucket="work", Key="theirs", Body=b"private")
-    client.put_object(Bucket="work", Key="mine/a", Body=b"a")
-    client.copy_object(Bucket="work", Key="mine/b", CopySource="work/mine/a")
+    client = boto(begin(["GET,PUT,DELETE /data/mine/**", "POST /data"]))
+    s3.direct.put_object(Bucket="data", Key="theirs", Body=b"private")
+    client.put_object(Bucket="data", Key="mine/a", Body=b"a")
+    client.copy_object(Bucket="data", Key="mine/b", CopySource="data/mine/a")
 
     assert refusal(client.get_object, Bucket="payroll", Key="pay.csv")["Code"] == "AccessDenied"
-    for source in ("payroll/pay.csv", "work/theirs", "/work/mine/../theirs"):
-        assert "egressgate" in refusal(client.copy_object, Bucket="work", Key="mine/c", CopySource=source)["Message"]
+    for source in ("payroll/pay.csv", "data/theirs", "/data/mine/../theirs"):
+        assert "egressgate" in refusal(client.copy_object, Bucket="data", Key="mine/c", CopySource=source)["Message"]
     assert (
         "egressgate"
-        in refusal(client.delete_objects, Bucket="work", Delete={"Objects": [{"Key": "theirs"}]})["Message"]
+        in refusal(client.delete_objects, Bucket="data", Delete={"Objects": [{"Key": "theirs"}]})["Message"]
     )
-    assert [key for key in s3.keys_in("work") if key.startswith(("mine", "theirs"))] == ["mine/a", "mine/b", "theirs"]
+    assert [key for key in s3.keys_in("data") if key.startswith(("mine", "theirs"))] == ["mine/a", "mine/b", "theirs"]
 
 
 def test_only_a_listed_service_is_signed_for_and_no_presigned_url(begin, web):
     origin = web(tls=server_context(lab.HOST))
     proxy, url = begin(["* /**"], origin.port), f"https://{lab.HOST}:{origin.port}"
     presigned = [
-        boto(proxy, url, signature_version=version).generate_presigned_url("get_object", {"Bucket": "work", "Key": "a"})
+        boto(proxy, url, signature_version=version).generate_presigned_url("get_object", {"Bucket": "data", "Key": "a"})
         for version in ("s3v4", "s3")
     ]
     with httpx.Client(proxy=proxy.url, verify=ssl.create_default_context(cafile=proxy.ca), trust_env=False) as client:
-        assert [client.get(each).status_code for each in (*presigned, f"{url}/work/a")] == [403] * 3
+        assert [client.get(each).status_code for each in (*presigned, f"{url}/data/a")] == [403] * 3
         login = "AWS4-HMAC-SHA256 Credential=a/20260101/us-east-1/s3/aws4_request, SignedHeaders=host, Signature=0"
         assert [client.get(each, headers={"Authorization": login}).status_code for each in presigned] == [403] * 2
     for call in (boto(proxy, url, service="sts").get_session_token, boto(proxy, url, service="sqs").list_queues):
@@ -180,6 +180,6 @@ class Complaining(Handler):
 def test_a_complaint_about_the_signature_shows_no_key(s3, begin, web):
     origin, token = web(handler=Complaining, tls=server_context(lab.HOST)), "a/session+token=="
     client = boto(begin(port=origin.port, keys={"AWS_SESSION_TOKEN": token}), f"https://{lab.HOST}:{origin.port}")
-    said = refusal(client.get_object, Bucket="work", Key="a")["Message"]
+    said = refusal(client.get_object, Bucket="data", Key="a")["Message"]
     assert origin.requests[0].headers["X-Amz-Security-Token"] == token
     assert [text for text in (s3.key_id, token, token.encode().hex(" ")) if text in said] == []
