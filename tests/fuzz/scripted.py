@@ -46,7 +46,7 @@ def ask_for_tunnel(data, packet_size):
     gate, client = RefusingGate(), ScriptedClient(data, packet_size)
     try:
         with suppress(StopIteration):  # Nothing in it waits, so one step runs it to its end.
-            ProxyListener(gate, _serve_http)(SimpleNamespace(via=None), client).send(None)
+            ProxyListener(gate, _serve_http, _trade)(SimpleNamespace(via=None), client).send(None)
     except Refused as refused:
         _check_refusal(client, refused.decision)
     return gate.asked and (gate.asked, bytes(client.received + client.unsent))
@@ -59,3 +59,7 @@ def _check_refusal(client, decision):
 
 async def _serve_http(connection, client):
     pass
+
+
+async def _trade(connection, offered, renewed):
+    return {}

@@ -36,7 +36,7 @@ sys.addaudithook(watch)
 def succeed(*command, cwd, **environment):
     environment = clean_environment(**environment)
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=150)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, f"status {result.returncode}: {result.stdout}{result.stderr}"
     return result.stdout
 
 
