@@ -22,7 +22,7 @@ test: $(READY)
 
 # The unit tests, and the proxy's behaviour under `serve` with SQLite. It needs neither root nor Docker.
 test-fast: $(READY)
-	$(BIN)/pytest -n 3 tests/unit tests/behaviour/test_*.py -k "not mitmdump and not redis" $(ARGS)
+	$(BIN)/pytest -n 6 tests/unit tests/behaviour/test_*.py -k "not mitmdump and not redis" $(ARGS)
 
 # The addon on the oldest mitmproxy that pyproject.toml allows. `make test` has the newest.
 OLDEST := .venv/oldest-mitmproxy
