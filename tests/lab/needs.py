@@ -3,6 +3,7 @@
 import os
 import shutil
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -24,3 +25,12 @@ def need_module(name):
 def need_programs(*names):
     if missing := [name for name in names if not shutil.which(name)]:
         unavailable(f"not installed: {', '.join(missing)}")
+
+
+def conda_program(prefix, page, name):
+    """Return the path of a program in that folder of `.venv`, or else on the PATH. `page` says how to install it."""
+    if not (
+        path := shutil.which(name, path=Path(__file__).parents[2] / ".venv" / prefix / "bin") or shutil.which(name)
+    ):
+        unavailable(f"{name} is not installed. {page} says how to get it")
+    return path

@@ -3,7 +3,6 @@
 import json
 import secrets
 import shutil
-import socket
 import subprocess
 from contextlib import suppress
 
@@ -11,18 +10,16 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.lab.needs import need_programs, unavailable
+from tests.lab.needs import conda_program, need_programs
 from tests.lab.origins import CA
-from tests.lab.process import ROOT, clean_environment
-from tests.lab.waiting import eventually
+from tests.lab.process import clean_environment
+from tests.lab.waiting import eventually, listens
 
 HOST, PORT = "s3.test", 8443
 
 
 def program(name):
-    if not (path := shutil.which(name, path=ROOT / ".venv/s3/bin") or shutil.which(name)):
-        unavailable(f"{name} is not installed. Run: micromamba create --prefix .venv/s3 -c conda-forge seaweedfs s5cmd")
-    return path
+    return conda_program("s3", "docs/development.md", name)
 
 
 def client(url, key_id, secret, ca, service="s3", **settings):
@@ -74,8 +71,7 @@ class S3:
 
     def _listens(self, process, folder):
         assert process.poll() is None, (folder / "log").read_text()
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", PORT))
+        return listens(PORT)
 
     def _makes_buckets(self):
         for bucket in ("data", "payroll"):

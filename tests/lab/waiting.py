@@ -1,3 +1,4 @@
+import socket
 import time
 
 PATIENCE = 20
@@ -10,3 +11,8 @@ def eventually(check, timeout=PATIENCE):
         assert time.monotonic() < deadline, f"{check} did not come true in {timeout} s"
         time.sleep(0.02)
     return result
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))

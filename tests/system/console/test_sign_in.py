@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import socket
 import subprocess
 from urllib.parse import parse_qsl, urlsplit
 
@@ -12,7 +11,7 @@ import yaml
 from playwright.sync_api import expect
 
 from tests.lab.process import BIN, clean_environment, free_port
-from tests.lab.waiting import eventually
+from tests.lab.waiting import eventually, listens
 
 pytestmark = pytest.mark.xdist_group("console")
 
@@ -32,12 +31,7 @@ def proxy(prepare, cleanup):
     (proxy.folder / "client-secret").write_text("any-will-do\n")
     proxy.settings["issuers"] = proxy.folder / "issuers.yaml"
     proxy.settings["issuers"].write_text(yaml.safe_dump({"issuers": [entry]}))
-
-    def listens():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", port))
-
-    eventually(listens, 60)
+    eventually(lambda: listens(port), 60)
     return proxy.start()
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import yaml
 
-from tests.lab.needs import unavailable
+from tests.lab.needs import conda_program
 from tests.lab.process import ROOT
 
 FOLDER = ROOT / "kubernetes"
@@ -13,9 +13,7 @@ PROXY, SANDBOXES = "egressgate", "egressgate-sandboxes"
 
 
 def program(name):
-    if not (path := shutil.which(name, path=ROOT / ".venv/kubernetes/bin") or shutil.which(name)):
-        unavailable(f"{name} is not installed. docs/kubernetes.md says how to get it")
-    return path
+    return conda_program("kubernetes", "docs/kubernetes.md", name)
 
 
 class Manifests(list):
