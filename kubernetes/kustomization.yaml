@@ -17,7 +17,7 @@ components:
 images:
   - name: egressgate
     newName: registry.corp.example/egressgate
-    newTag: 0.2.0
+    newTag: 0.3.0
 
 patches:
   - path: cluster.yaml

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -10,6 +11,7 @@ import msgspec
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import read_token
+from egressgate.proxy.common.version import __version__
 from egressgate.proxy.net.endpoints import Endpoint
 
 
@@ -19,10 +21,6 @@ class Conflict(SetupError):
 
 class Unsupported(SetupError):
     """The proxy answered 422: it cannot do this as it is configured."""
-
-
-class NotFound(SetupError):
-    """The proxy answered 404: it has no such route or entry."""
 
 
 class NoAnswer(SetupError):
@@ -40,6 +38,17 @@ class AdminClient:
         self.endpoint = endpoint
         self.token_file = token_file
         self._timeout = timeout
+
+    def require_current_version(self) -> None:
+        """Raise if the proxy is of an earlier release than this program, since it may lack what a sandbox relies on.
+
+        Other calls do not check this, so that a halt or a revocation reaches any proxy.
+        """
+        if _release(str(self.get("whoami").get("version"))) < _release(__version__):
+            raise SetupError(
+                f"The proxy at {self.endpoint} is older than this egressgate, which is {__version__}. "
+                "Run `egressgate up`, or start `serve` again."
+            )
 
     def get(self, route: str, **query: str | int) -> Any:
         return self.call("GET", f"{route}?{urlencode(query)}")
@@ -65,7 +74,12 @@ class AdminClient:
                 "Run this in the folder where that proxy was started, or give --admin-token-file."
             )
         if response.status >= 400:
-            raise {404: NotFound, 409: Conflict, 422: Unsupported}.get(response.status, SetupError)(
+            raise {409: Conflict, 422: Unsupported}.get(response.status, SetupError)(
                 str(answer.get("error", f"The proxy answered {response.status}."))
             )
         return answer
+
+
+def _release(version: str) -> list[int]:
+    """Return a version's major and minor numbers."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

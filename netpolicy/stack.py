@@ -18,7 +18,7 @@ from egressgate.netpolicy.clients.discovery import write_for_compose
 from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.docker import dashboards, engine, image, network, subnets
 from egressgate.netpolicy.docker.compose import Compose
-from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES, GUARD, PROXY, SETTINGS_FILE, Stack
+from egressgate.netpolicy.docker.compose_files import FILES, GUARD, PROXY, SETTINGS_FILE, Stack
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.members import members
 from egressgate.netpolicy.docker.plan import compose_arguments, plan_files, plan_stack, proxy_user
@@ -33,7 +33,6 @@ from egressgate.netpolicy.docker.services import (
     service_of,
 )
 from egressgate.netpolicy.docker.status import reported_drift
-from egressgate.netpolicy.docker.upgrade import narrow_guard_mount
 from egressgate.netpolicy.firewall.rules import Fence
 from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
 from egressgate.netpolicy.verify.reachability import require_no_dns_leak
@@ -76,7 +75,7 @@ def up(
         running = find_containers(client, stack.network)
         require_same_folder(running, deployment)
         image.build_image(client, base_image, lambda step: say(f"Building the image: {step}"))
-        _prepare_files(deployment, stack, say)
+        _prepare_files(deployment, stack)
         _require_files_in_image(client, ProxyContainer.read(compose, deployment, stack))
         compose = compose.with_arguments(*compose_arguments(deployment, stack))
 
@@ -140,14 +139,12 @@ def _require_files_in_image(client: docker.DockerClient, proxy: ProxyContainer) 
             raise SetupError(f"{name} names {path}, but the proxy would find no such file. {proxy.describe_mounts()}")
 
 
-def _prepare_files(deployment: Deployment, stack: Stack, say: Say) -> None:
+def _prepare_files(deployment: Deployment, stack: Stack) -> None:
     state = deployment.state
     _prepare_state(state, stack)
     if not deployment.has_own_compose_file:
         files = plan_files(deployment, stack, portable=False)
         _write(state.path, files | {".env": f"COMPOSE_PROJECT_NAME={stack.network}\n"})
-    elif narrow_guard_mount(Path(COMPOSE_FILE)):
-        say(f"Edited {COMPOSE_FILE}: the guard now mounts only its own token, which can report and nothing else.")
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
@@ -194,7 +191,7 @@ def _await_guard(client: docker.DockerClient, name: str, fence: Fence, admin: Ad
 def _await_secrets(admin: AdminClient) -> None:
     """A proxy that was already running reloads its secrets file, which it may only now have been allowed to read."""
     deadline = time.monotonic() + _RELOAD_TIMEOUT
-    while problem := admin.get("policy").get("secrets_error"):
+    while problem := admin.get("policy")["secrets_error"]:
         if time.monotonic() > deadline:
             raise SetupError(f"{problem}\nThe stack is up, but its secrets file is not in force.")
         time.sleep(0.2)

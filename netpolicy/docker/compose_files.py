@@ -4,6 +4,7 @@ import json
 import re
 from ipaddress import IPv4Network
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import yaml
@@ -60,9 +61,9 @@ def read_stack(path: Path) -> Stack:
         ) from None
 
 
-def read_services(path: Path) -> set[str]:
-    """Return the names of the services in a file that `read_stack` has accepted."""
-    return set(yaml.load(path.read_bytes(), SAFE_LOADER).get("services") or ())
+def read_services(path: Path) -> dict[str, Any]:
+    """Return the services by name, from a file that `read_stack` has accepted."""
+    return dict(yaml.load(path.read_bytes(), SAFE_LOADER).get("services") or {})
 
 
 def render_files(

@@ -30,9 +30,9 @@ _MIN_PASSWORD_LENGTH = 16
 def require_services(deployment: Deployment) -> None:
     """Raise if the project's own compose file lacks the monitoring services, since `up` does not add them."""
     own, stack = Path(COMPOSE_FILE), deployment.stack
-    if stack and deployment.has_own_compose_file and not read_services(own).issuperset(SERVICES):
+    if stack and deployment.has_own_compose_file and not read_services(own).keys() >= set(SERVICES):
         raise SetupError(
-            f"{own} lacks Prometheus and Grafana, as a file from an earlier release does. "
+            f"{own} lacks Prometheus and Grafana. "
             f"Move {', '.join(FILES)} away, run `egressgate init --compose --network {stack.network} "
             f"--subnet {stack.subnet} --admin {stack.admin}`, and copy any edits of yours to the new files."
         )

@@ -58,14 +58,10 @@ class Deployment:
 
     @property
     def reporter(self) -> AdminClient:
-        """Return the admin client for a guard. Unless a token file was given, its token can only send reports.
-
-        A state folder that only an earlier release has used has no such token, and then it has the admin token.
-        """
-        state = self.state
-        if self.settings.admin_token_file or (state.admin_token.exists() and not state.guard_token.exists()):
+        """Return the admin client for a guard. Unless a token file was given, its token can only send reports."""
+        if self.settings.admin_token_file:
             return self.admin
-        return AdminClient(self.admin.endpoint, state.guard_token)
+        return AdminClient(self.admin.endpoint, self.state.guard_token)
 
     def _find_admin(self) -> Endpoint:
         running = self.state.runtime_info()

@@ -12,7 +12,7 @@ from egressgate.proxy.policy.destination import parse_address
 
 def with_reported_ports(fence: Fence, answer: Mapping[str, Any]) -> Fence:
     """Return the fence with the ports in `answer`, which comes from the admin API's `firewall` route."""
-    transparent_ports = ((parse_address(host), port) for host, port in map(parse_endpoint, answer.get("doors", ())))
+    transparent_ports = ((parse_address(host), port) for host, port in map(parse_endpoint, answer["doors"]))
     return fence.with_ports(
         port for address, port in transparent_ports if address == fence.address or address.is_unspecified
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 from ipaddress import IPv4Network
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import docker
@@ -12,16 +12,15 @@ from msgspec.structs import replace
 
 from egressgate.netpolicy.docker import engine, status
 from egressgate.netpolicy.docker.compose import Compose
-from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, GUARD, PROXY, Stack
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, GUARD, PROXY, Stack, read_services
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.docker.plan import plan_stack
 from egressgate.netpolicy.docker.services import find_containers, is_healthy, require_same_folder, service_of
-from egressgate.netpolicy.docker.upgrade import narrowed_guard_mount
 from egressgate.netpolicy.findings import CheckFailed, CheckWarning, Finding, Status
 from egressgate.netpolicy.preflight import files, machine, process
 from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
-from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.net.endpoints import parse_endpoint
 
 type _Check = tuple[str, Callable[[], str], tuple[str, ...]]
@@ -90,6 +89,18 @@ def _run(name: str, check: Callable[[], str]) -> Finding:
         return Finding(name, Status.FAIL, f"Cannot use {error.filename}: {error.strerror}.")
 
 
+def _require_guard_without_admin_token() -> None:
+    """Refuse a project's compose file that mounts the whole state folder in the guard, which runs as root."""
+    guard = read_services(Path(COMPOSE_FILE)).get(GUARD) or {}
+    for volume in guard.get("volumes") or ():
+        places = [volume.get("target", "")] if isinstance(volume, dict) else str(volume).split(":")[1:]
+        if PurePath("/state") in map(PurePath, places):
+            raise CheckFailed(
+                f"{COMPOSE_FILE} gives the guard the whole state folder, with the admin token. In the volumes of "
+                f"{GUARD}, add /guard to both the source and the target of /state."
+            )
+
+
 class _Checks:
     """The checks, with the facts that they look up once and share."""
 
@@ -139,7 +150,7 @@ class _Checks:
         policy = self.proxy.on_host(Path(self.proxy.environment.get("EGRESSGATE_POLICY", "")))
         paths = [*([policy.path] if policy else []), *(bind.source for bind in self.proxy.binds)]
         if self._deployment.has_own_compose_file:
-            narrowed_guard_mount(Path(COMPOSE_FILE))
+            _require_guard_without_admin_token()
         return machine.check_mounts(self.client, self.info, paths)
 
     def check_stack(self) -> str:
@@ -153,10 +164,11 @@ class _Checks:
             raise CheckWarning(
                 f"The firewall has drifted: {'; '.join(item.detail for item in drift)}.", "egressgate up"
             )
+        try:
+            self._deployment.admin.require_current_version()
+        except SetupError as error:
+            raise CheckWarning(str(error)) from None
         in_force = self._deployment.admin.get("policy")
-        if problem := in_force.get("reload_error") or in_force.get("secrets_error"):
+        if problem := in_force["reload_error"] or in_force["secrets_error"]:
             raise CheckWarning(f"The proxy has not reloaded its files: {problem}")
-        holders = (each for each in containers for mount in each.attrs["Mounts"] if mount["Destination"] == "/state")
-        if any(service_of(each) == GUARD for each in holders):
-            raise CheckWarning("The guard is from an earlier release, and can read the admin token.", "egressgate up")
         return "the proxy is healthy, and the firewall has no drift"

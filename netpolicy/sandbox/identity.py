@@ -49,6 +49,7 @@ def identity(
 
     `proxy` is where the sandbox finds the proxy.
     """
+    admin.require_current_version()
     ttl = seconds + _TIME_TO_START_AND_STOP
     asked = {"agent": agent, "principal": principal, "address": address, "container": container, "ttl": ttl}
     before = time.time()
@@ -63,9 +64,9 @@ def identity(
     try:
         with if_orphaned(release, *where, issued["id"]):
             kit = Kit(proxy, ask_needs(admin, agent), (agent, issued["token"]))
-            theirs = issued.get("now", after)  # A proxy in a virtual machine has a clock of its own.
+            theirs = issued["now"]  # A proxy in a virtual machine has a clock of its own.
             ahead = 0 if before <= theirs <= after else theirs - after
-            urls = {name: url for name, url in kit.variables.items() if url == kit.url and issued.get("labels")}
+            urls = {name: url for name, url in kit.variables.items() if url == kit.url}
             yield Identity(admin, agent, address, issued["id"], kit, RefusalLog(*where, agent, address, ahead, urls))
     finally:
         with suppress(SetupError):  # With the proxy down, the token ends by its own time limit.

@@ -26,6 +26,7 @@ from egressgate.proxy.audit.chain import Record, parse_record
 from egressgate.proxy.audit.feed import KEPT, Feed
 from egressgate.proxy.common.governing import Governing
 from egressgate.proxy.common.guard_reports import GuardReport
+from egressgate.proxy.common.version import __version__
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.net.endpoints import Endpoint
@@ -121,7 +122,7 @@ class Api:
     async def whoami(self, request: Request) -> Response:
         admin = auth.caller(request)
         reach = {name: _patterns(auth.reach_if_any(request, *actions)) for name, actions in _ABILITIES.items()}
-        return JSONResponse({"name": admin.name, "scopes": admin.scopes, "reach": reach})
+        return JSONResponse({"name": admin.name, "scopes": admin.scopes, "reach": reach, "version": __version__})
 
     async def explain(self, request: Request) -> Response:
         query, site = request.query_params, self._gate.services.local_addresses.context

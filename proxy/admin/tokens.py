@@ -104,7 +104,7 @@ class TokenRoutes:
         )
         record = {"action": "issued", **_record(token), "actor": actor}
         await self._actions.open("token", record, ("address", address or key), partial(self._tokens.issue, key, token))
-        return JSONResponse({**_describe(token), "token": secret, "labels": True, "now": time.time()}, 201)
+        return JSONResponse({**_describe(token), "token": secret, "now": time.time()}, 201)
 
     async def revoke(self, request: Request) -> Response:
         asked = await read_body(request, Revoke)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from egressgate.netpolicy.admin_client import AdminClient, NotFound, NotListening
+from egressgate.netpolicy.admin_client import AdminClient, NotListening
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.workspace.files import read_or_empty
@@ -78,13 +78,11 @@ def _add_engine(protection: Protection, client: docker.DockerClient, agent: str,
 
 
 def _ask(admin: AdminClient, agent: str) -> Governing:
+    admin.require_current_version()
     try:
         return msgspec.convert(admin.get("governing", agent=agent), Governing)
-    except (NotFound, msgspec.ValidationError):
-        raise SetupError(
-            f"The proxy at {admin.endpoint} is of another version, and does not say which files it has loaded. "
-            "Start it again with this version, as `egressgate up` does."
-        ) from None
+    except msgspec.ValidationError:
+        raise SetupError(f"The proxy at {admin.endpoint} does not say which files it has loaded.") from None
 
 
 def _add_proxy(protection: Protection, client: docker.DockerClient | None, governing: Governing) -> None:

@@ -41,9 +41,7 @@ class Protection:
                 if name and folder in inodes:
                     self.entries.setdefault(inodes[folder], {}).setdefault(name, trace.path)
             moved = set(trace.former_folders) - set(inodes.values())
-            # An earlier release does not say which name is missing.
-            unnamed = [step.inode for step in trace.steps[-1:] if not trace.exists and not trace.missing]
-            self.unprotectable |= dict.fromkeys((*moved, *unnamed), trace.path)
+            self.unprotectable |= dict.fromkeys(moved, trace.path)
             if trace.kind is FileKind.STATE:
                 self.state_paths.add(trace.path)
             if trace.kind is not FileKind.FILE and _is_here(trace):

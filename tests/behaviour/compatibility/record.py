@@ -1,6 +1,6 @@
-"""Run a release's code, and record what it wrote and offered.
+"""Record what a release stores, or the interface that the docs show.
 
-Usage: `python -m tests.behaviour.compatibility.record CHECKOUT`
+Usage: `python -m tests.behaviour.compatibility.record CHECKOUT`, or `--interface` in place of the checkout.
 """
 
 import json
@@ -20,7 +20,7 @@ import redis
 
 from tests.behaviour.compatibility import surface
 from tests.behaviour.compatibility.scenario import INPUTS, RELEASES, Scenario, derived
-from tests.lab.process import Proxy
+from tests.lab.process import ROOT, Proxy
 from tests.lab.stores import Redis
 
 # The recorded proxy lives in the year 2100, so that its tokens, grants and budgets do not expire.
@@ -61,7 +61,7 @@ _QUESTIONS = [
 ]
 
 
-def record(root, scratch):
+def record_release(root, scratch):
     sys.path.insert(0, str(root))
     package = import_module("egressgate")
     assert Path(package.__file__).is_relative_to(root), f"{root} is not a checkout of egressgate"
@@ -69,20 +69,25 @@ def record(root, scratch):
     if release.exists():
         sys.exit(f"{release} is already recorded, and a record never changes. Raise the version first.")
     draft = shutil.copytree(INPUTS, scratch / "release")
-    lists = _record_sqlite(root, scratch / "sqlite", draft) | {
-        "commands": surface.commands(),
-        "variables": surface.variables(root),
-        "addon-options": surface.addon_options(root),
-        "python": surface.python_api(INPUTS / "egress.yaml"),
-        "reasons": surface.reasons(INPUTS / "egress.yaml"),
-    }
-    (draft / "surface").mkdir()
-    for name, lines in lists.items():
-        (draft / f"surface/{name}.txt").write_text("".join(f"{line}\n" for line in sorted({*map(str.strip, lines)})))
+    _record_sqlite(root, scratch / "sqlite", draft)
     _record_redis(root, scratch / "redis", draft)
     for file in draft.glob("policies/*.yaml"):
         _record_decisions(package.load_policy(file), file.with_suffix(".jsonl"))
     shutil.copytree(draft, release)
+
+
+def record_interface(scratch):
+    scenario, lists = _play(ROOT, scratch, audit_keep=1000)
+    lists |= {"outputs": scenario.command_outputs()} | surface.without_a_proxy(ROOT, INPUTS / "egress.yaml")
+    lists = {name: set(map(str.strip, lines)) for name, lines in lists.items()}
+    breaks = [line for name, lines in lists.items() for line in surface.broken(surface.recorded(name), lines)]
+    if breaks and (left := surface.unannounced(breaks, (ROOT / "CHANGELOG.md").read_text())):
+        sys.exit("\n".join(["Restore each of these, or name it in the newest release of CHANGELOG.md:", *left]))
+    pages = [path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))]
+    about_python = [page for page in pages if "from egressgate import" in page or "import egressgate\n" in page]
+    for name, lines in lists.items():
+        shown = set().union(*map(surface.shown_as_code, about_python if name == "python" else pages))
+        (surface.SNAPSHOT / f"{name}.txt").write_text("\n".join([*surface.documented(lines, shown), ""]))
 
 
 def _play(root, folder, **settings):
@@ -98,14 +103,13 @@ def _play(root, folder, **settings):
 
 def _record_sqlite(root, folder, draft):
     folder.mkdir()
-    scenario, lists = _play(root, folder, audit_keep=1000)
+    scenario, _ = _play(root, folder, audit_keep=1000)
     _copy(scenario.proxy.state, "audit.jsonl*", draft / "audit")
     for name in ("sqlite-as-left", "sqlite-checkpointed"):
         _copy(scenario.proxy.state, "store.sqlite*", draft / name)
         (draft / name / "store.sqlite-shm").unlink(missing_ok=True)
     with closing(sqlite3.connect(draft / "sqlite-checkpointed/store.sqlite")) as database:
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    return lists | {"outputs": list(scenario.command_outputs())}
 
 
 def _record_redis(root, folder, draft):
@@ -144,4 +148,7 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        record(Path(sys.argv[1]).resolve(), Path(scratch))
+        if sys.argv[1] == "--interface":
+            record_interface(Path(scratch))
+        else:
+            record_release(Path(sys.argv[1]).resolve(), Path(scratch))

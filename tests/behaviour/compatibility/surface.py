@@ -9,13 +9,33 @@ import subprocess
 import tempfile
 from importlib import import_module
 from importlib.metadata import entry_points
+from pathlib import Path
 from unittest import mock
 
 import typer
 
 from tests.lab.process import BIN, clean_environment, egressgate
 
+SNAPSHOT = Path(__file__).with_name("interface")
 _VARIABLE = re.compile(r"EGRESSGATE_[A-Z_]*[A-Z]")
+_NAME = re.compile(r"-*[A-Za-z_][\w-]*")
+# The parts of a line that describe a name, or that are the scenario's own arguments.
+_DESCRIPTION = re.compile(
+    r"\?\S+|\S+\.(yaml|jsonl|test)\b|: \w+$|, by default .*| text/\S+| as argument| is a\b"
+    r"| (VALUE|ARGUMENT\d|repeats|from|takes|by le|by|exits|counter|gauge|histogram)\b"
+    r"|(?<=\w)_(bucket|count|sum|created)\b"
+)
+
+
+def without_a_proxy(root, policy_file):
+    """Return the lists that need no running proxy, by name."""
+    return {
+        "commands": commands(),
+        "variables": variables(root),
+        "addon-options": addon_options(root),
+        "python": python_api(policy_file),
+        "reasons": reasons(policy_file),
+    }
 
 
 def commands():
@@ -115,6 +135,37 @@ def shape(name, value):
     elif value is not None:
         yield f"{name}: {'number' if type(value) in (int, float) else type(value).__name__}"
     yield name
+
+
+def names_in(line):
+    return _NAME.findall(_DESCRIPTION.sub("", line))
+
+
+def shown_as_code(markdown):
+    """Return the names in a page's code blocks and code spans."""
+    return set(_NAME.findall(" ".join(re.findall(r"```.*?```|`[^`]+`", markdown, re.DOTALL))))
+
+
+def documented(lines, shown):
+    """Return the lines whose names are all among those shown. What a kept command or function requires stays too."""
+    stems = set(map(_stem, shown))
+    return sorted(line for line in lines if stems.issuperset(map(_stem, names_in(line.partition(" requires ")[0]))))
+
+
+def _stem(name):
+    """The docs show a setting once, and say how its flag, variable, addon option and argument are spelt."""
+    return re.sub(r"^(-+|egress(gate)?_)", "", name.lower()).replace("-", "_")
+
+
+def unannounced(breaks, changelog):
+    """Return the breaks that the changelog's newest release does not name. Naming a thing covers its parts."""
+    newest = shown_as_code("".join(changelog.split("\n## ")[1:2]))
+    named = [line for line in breaks if newest.intersection(names_in(line)[-1:])]
+    return [line for line in breaks if not any(re.match(rf"{re.escape(whole)}(?![\w-])", line) for whole in named)]
+
+
+def recorded(name):
+    return (SNAPSHOT / f"{name}.txt").read_text().splitlines()
 
 
 def broken(released, current):

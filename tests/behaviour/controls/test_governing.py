@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from egressgate import __version__
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, SharedFolder
@@ -154,9 +155,10 @@ def test_a_token_that_may_only_issue_learns_enough(start, tmp_path):
     assert verdict(tmp_path / "other", **given) == "free"
 
 
-def answering(web, status, body):
+def answering(web, status, answer, version=__version__):
     class Admin(Handler):
         def do_GET(self):
+            body = msgspec.json.encode({"version": version}) if "whoami" in self.path else answer
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -172,8 +174,9 @@ def test_what_cannot_be_learnt_refuses_a_writable_mount_with_the_reason(start, w
         ({"admin_token_file": str(wrong)}, "does not accept the token"),
         ({"admin_token_file": None}, "Cannot read the admin token"),
         ({"admin": f"127.0.0.1:{free_port()}"}, "No proxy answers"),
-        ({"admin": answering(web, 404, b'{"error": "Not Found"}')}, "another version"),
-        ({"admin": answering(web, 200, b"{}")}, "another version"),
+        ({"admin": answering(web, 404, b'{"error": "Not Found"}')}, "answered 404"),
+        ({"admin": answering(web, 200, b"{}", version=None)}, "is older than this egressgate"),
+        ({"admin": answering(web, 200, b"{}")}, "does not say which files"),
     ):
         said = verdict(tmp_path / "work", **given | change)
         assert (UNKNOWN in said, reason in said) == (True, True), said
@@ -258,7 +261,9 @@ def test_a_proxy_on_this_machine_is_understood_without_dockers_library(start):
     proxy = start()
     code = f"""
 import sys
+from egressgate import __version__
 from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate import __version__
 from egressgate.netpolicy.sandbox.workspace import governing_files, sharing
 protection = governing_files.learn_protection(None, Deployment.find("none", **{flags(proxy)}), "agent")
 print("docker" in sys.modules, protection.doubts, min(protection.private_paths))

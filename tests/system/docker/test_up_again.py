@@ -1,13 +1,13 @@
-"""`up` on a stack that is already there: after an edit, after a mistake, and after an upgrade."""
+"""`up` on a stack that is already there: after an edit, and after a mistake."""
 
 import base64
 import json
 import secrets
-import shutil
 from contextlib import closing
 
 import docker
 import pytest
+import yaml
 
 from egressgate.netpolicy.docker import image
 from egressgate.netpolicy.docker.deployment import Deployment
@@ -17,7 +17,7 @@ from egressgate.netpolicy.stack import _await_guard
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import Drift, DriftKind, GuardReport
 from tests.lab.origins import CA, Web, server_context
-from tests.lab.process import ROOT, policy_text
+from tests.lab.process import policy_text
 from tests.lab.stack import OUTSIDE
 from tests.lab.waiting import eventually
 
@@ -94,31 +94,19 @@ def test_secrets_that_root_writes_after_up_are_in_force_after_the_next(stack, pr
     assert (sent(), service(engine, "late", "proxy").id) == ([f"Bearer {key}"], proxy)
 
 
-def test_a_project_from_the_first_release_gets_the_guards_token_and_keeps_its_edits(stack, project, engine, cleanup):
-    place = ("--network", "earlier", "--subnet", "10.79.0.0/24", "--admin", "127.0.0.1:9204")
-    project.ok("init", "--compose", *place)
-    for released in (ROOT / "tests/system/docker/released").iterdir():
-        shutil.copyfile(released, project.folder / released.name)
-    shutil.rmtree(project.folder / ".egressgate/guard")
+@pytest.mark.parametrize(
+    "mount",
+    ["./.egressgate:/state:ro", "${STATE:-./.egressgate}:/state/", {"source": ".egressgate", "target": "/state"}],
+)
+def test_a_compose_file_that_gives_the_guard_the_admin_token_is_refused(stack, project, engine, mount):
+    project.ok("init", "--compose", "--network", "wide", "--subnet", "10.79.0.0/24", "--admin", "127.0.0.1:9204")
     file = project.folder / "egressgate.compose.yaml"
-    file.write_text(before := file.read_text().replace("stop_grace_period: 30s", "stop_grace_period: 7s  # ours"))
-    cleanup.callback(project.ok, "down")
-    project.ok("net", "install", "--subnet", "10.79.0.0/24", root=True)
-    engine.client.networks.create(
-        "earlier-outside",
-        labels={"egressgate.made": "true"},
-        ipam=docker.types.IPAMConfig(pool_configs=[docker.types.IPAMPool("10.79.1.0/24")]),
-    )
-    assert project.run("docker-compose", "--file", file.name, "up", "--detach").returncode == 0
-    assert service(engine, "earlier", "guard").exec_run(["cat", "/state/admin-token"]).exit_code == 0
-    eventually(lambda: "can read the admin token" in project.ok("doctor"), 60)
-
-    assert f"Edited {file.name}" in project.ok("up")
-    guard = service(engine, "earlier", "guard")
-    assert [mount["Source"] for mount in guard.attrs["Mounts"]] == [f"{project.folder}/.egressgate/guard"]
-    assert guard.exec_run(["cat", "/state/admin-token"]).exit_code != 0
-    assert file.read_text() == before.replace('gate", target: /state, read', 'gate/guard", target: /state/guard, read')
-    assert project.ok("net", "status") == "OK No drift.\n"
+    document = yaml.safe_load(file.read_text())
+    document["services"]["egressgate-guard"]["volumes"] = [{"type": "bind", **mount} if "target" in mount else mount]
+    file.write_text(yaml.safe_dump(document))
+    refused = project.egressgate("up")
+    assert (refused.returncode, "add /guard to both" in " ".join(refused.stderr.split())) == (2, True), refused.stderr
+    assert engine.client.containers.list(all=True, filters={"label": "egressgate.stack=wide"}) == []
 
 
 def test_a_guard_that_finds_no_br_netfilter_is_believed_at_once(unguarded):

@@ -341,13 +341,13 @@ def test_a_guard_needs_only_the_token_that_can_report(site, prepare, tmp_path, c
     eventually(lambda: proxy.metric("egress_firewall_ok") == 1)
 
 
-def test_a_guard_takes_the_admin_token_if_told_to_or_if_there_is_no_other(tmp_path):
+def test_a_guard_takes_the_admin_token_only_if_told_to(tmp_path):
     def token(**given):
         return Deployment.find(state_dir=str(tmp_path), **given).reporter.token_file
 
     assert (token(), token(admin_token_file="given")) == (tmp_path / "guard/token", Path("given"))
     (tmp_path / "admin-token").touch()
-    assert token() == tmp_path / "admin-token"
+    assert token() == tmp_path / "guard/token"
 
 
 @pytest.fixture

@@ -12,8 +12,6 @@ from tests.lab import image
 from tests.lab.needs import need_programs
 from tests.lab.process import BIN, ROOT, clean_environment
 
-OLD_ADDON = "proxy/script/egressgate_addon.py"
-"""Where release 0.1.0 had the addon, in a checkout and under site-packages."""
 TRIPPED = 99
 
 # What an installation may read though it lies in the checkout: the interpreter, and the script that mypy runs in it.
@@ -80,9 +78,6 @@ class Installation:
             cwd=self.folder,
             PYTHONPATH=sysconfig.get_path("purelib"),  # This lends hatchling to a build, and to nothing after it.
         )
-
-    def uninstall(self, name):
-        succeed(*self._uv, "pip", "uninstall", "--python", self.python, name, cwd=self.folder)
 
     @cached_property
     def files(self):

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 import egressgate
 from egressgate.netpolicy.docker import image
 from tests.lab.process import ROOT
-from tests.system.package.installing import OLD_ADDON, build, succeed
+from tests.system.package.installing import build, succeed
 
 
 def metadata_of(installation):
@@ -36,13 +36,13 @@ def test_every_source_and_data_file_is_inside(from_wheel, repository):
     assert {"egressgate/py.typed", "egressgate/netpolicy/data/compose/seccomp.json"} <= expected
 
 
-def test_the_wheel_has_one_package_and_the_addon_at_its_old_path(wheel):
+def test_the_wheel_has_one_package_and_nothing_else(wheel):
     stem = f"egressgate-{egressgate.__version__}"
     with ZipFile(wheel) as archive:
         names = archive.namelist()
     assert len(names) == len(set(names))
     others = [name for name in names if not name.startswith(("egressgate/", f"{stem}.dist-info/"))]
-    assert others == [f"{stem}.data/purelib/{OLD_ADDON}"]
+    assert others == []
 
 
 def test_the_sdist_builds_the_same_wheel(wheel, tmp_path):

@@ -15,7 +15,7 @@ from tests.lab.process import ROOT, egressgate, policy_text
 ME = User(os.geteuid(), os.getegid())
 
 
-def test_a_compose_file_from_before_the_profile_is_an_error_that_names_the_fix(tmp_path):
+def test_a_compose_file_without_the_services_is_an_error_that_names_the_fix(tmp_path):
     compose = yaml.safe_load(re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", (ROOT / "compose/compose.yaml").read_text()))
     for name in dashboards.SERVICES:
         del compose["services"][name]

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from egressgate.netpolicy.admin_client import NotFound
 from egressgate.netpolicy.sandbox.identity import Identity
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.unix import short_path
@@ -51,15 +50,8 @@ def _keep(link: socket.socket, listener: socket.socket, identity: Identity, stat
 
 def _hand_over(listener: socket.socket, identity: Identity, state: Path) -> socket.socket:
     """Return a connection to the proxy, which serves the listener for as long as that stays open."""
-    proxy = f"The proxy at {identity.admin.endpoint}"
-    try:
-        theirs = Path(
-            identity.admin.call("POST", "handovers", {"token": identity.token_id, "client": identity.client})["socket"]
-        )
-    except NotFound:
-        raise SetupError(
-            f"{proxy} is too old for the process back end. Start it again with this version, as `egressgate up` does."
-        ) from None
+    asked = {"token": identity.token_id, "client": identity.client}
+    theirs = Path(identity.admin.call("POST", "handovers", asked)["socket"])
     ours = state / theirs.parent.name / theirs.name  # A proxy in a container has another name for its state folder.
     try:
         with ExitStack() as on_failure, short_path(ours if ours.exists() else theirs) as address:
@@ -72,8 +64,9 @@ def _hand_over(listener: socket.socket, identity: Identity, state: Path) -> sock
             on_failure.pop_all()
     except OSError as error:
         raise SetupError(
-            f"{proxy} cannot be reached through its state folder ({error.strerror or error}). The process back end "
-            "needs a proxy on this machine, and not in a virtual one. If it is here, name its folder with --state-dir."
+            f"The proxy at {identity.admin.endpoint} cannot be reached through its state folder "
+            f"({error.strerror or error}). The process back end needs a proxy on this machine, and not in a virtual "
+            "one. If it is here, name its folder with --state-dir."
         ) from None
     return link
 
