@@ -3,6 +3,7 @@
 Once this is loaded the process either enforces the policy or ends.
 """
 
+import asyncio
 import logging
 import os
 import sys
@@ -72,6 +73,8 @@ class Script(ABC):
     def load(self, loader: addonmanager.Loader) -> None:
         for name, (default, help) in self._options.items():
             loader.add_option(f"egress_{name}", str, default, help)
+        if not stock.was_set("listen_host"):  # mitmproxy's default would lend the rules' secrets to the whole network.
+            ctx.options.listen_host = stock.LOOPBACK
 
     def configure(self, updated: set[str]) -> None:
         problems = list(_conflicts())
@@ -82,7 +85,16 @@ class Script(ABC):
             raise exceptions.OptionsError("\n".join(problems) or "Restart to change an egress_ option.")
 
     def running(self) -> None:
+        self._starting = asyncio.Task(self._start(), loop=asyncio.get_running_loop(), eager_start=True)
+
+    def done(self) -> None:
+        if not ctx.master.should_exit.is_set():
+            self.abandon()
+            _die("the addon was unloaded or its file changed, so mitmproxy stops. Start it again.", status=1)
+
+    async def _start(self) -> None:
         try:
+            await stock.move_to_loopback()
             close = self.start(ctx.master, {name: getattr(ctx.options, f"egress_{name}") for name in self._options})
             ctx.master.addons.add(_Closer(close))
             self._is_running = True
@@ -90,11 +102,6 @@ class Script(ABC):
             _die(str(error))
         except Exception as error:
             _die(f"could not start: {error!r}")
-
-    def done(self) -> None:
-        if not ctx.master.should_exit.is_set():
-            self.abandon()
-            _die("the addon was unloaded or its file changed, so mitmproxy stops. Start it again.", status=1)
 
 
 class _Closer:

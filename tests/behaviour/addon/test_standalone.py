@@ -2,12 +2,14 @@
 
 import inspect
 import shutil
+import socket
 import time
 
 import pytest
 from mitmproxy.addons.tlsconfig import TlsConfig
 
 from tests.lab import process, wire
+from tests.lab.ports import free_port
 from tests.lab.process import ADDON, egressgate, rule
 from tests.lab.waiting import eventually
 
@@ -41,6 +43,51 @@ def test_addon_path_prints_the_script():
 def test_it_does_not_start_with_an_option_that_it_cannot_honour(prepare, argument, named):
     proxy = prepare(arguments=[argument]).launch()
     assert (proxy.process.wait(60), named in proxy.output) == (2, True)
+
+
+def without_listen_host(proxy):
+    command = proxy.command
+    proxy.command = lambda: [word for word in command() if word != "--listen-host=127.0.0.1"]
+    return proxy
+
+
+@pytest.mark.parametrize("told", [None, "--listen-host=127.0.0.2", "--mode=regular@127.0.0.2:{port}", "config"])
+def test_it_listens_on_loopback_unless_it_is_told_otherwise(namespace, prepare, told):
+    """Only a socket that is bound to every interface, or to 127.0.0.2 itself, answers at that address."""
+    proxy = without_listen_host(prepare())
+    if told == "config":
+        (proxy.folder / "mitmproxy").mkdir()
+        (proxy.folder / "mitmproxy/config.yaml").write_text("listen_host: 127.0.0.2\n")
+    elif told:
+        proxy.arguments.append(told.format(port=free_port()))
+    proxy.start()
+
+    def answers(address):
+        with socket.socket() as sock:
+            return sock.connect_ex((address, proxy.port)) == 0
+
+    assert (answers("127.0.0.1"), answers("127.0.0.2")) == (not told, bool(told))
+
+
+def test_a_client_that_comes_to_another_address_before_the_port_has_moved_is_not_served(
+    namespace, prepare, web, tmp_path
+):
+    origin = web()
+    source = f"""
+import asyncio, socket
+from mitmproxy import ctx
+early = socket.socket()
+async def running():
+    early.connect(("127.0.0.2", ctx.options.listen_port))
+    early.sendall({wire.request(f"http://allowed.test:{origin.port}/early", f"allowed.test:{origin.port}")!r})
+    await asyncio.sleep(0.2)
+"""
+    proxy = without_listen_host(
+        prepare([rule("allowed.test", origin.port)], arguments=beside(tmp_path, source))
+    ).start()
+    assert proxy.get("allowed.test", origin.port).status == 200
+    proxy.stop()
+    assert [seen.path for seen in origin.requests] == ["/"]
 
 
 @pytest.mark.parametrize("option", ["emudhra", "emudhra_old"])
