@@ -38,8 +38,6 @@ from egressgate.proxy.secrets.fetching import SecretUnavailable
 from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.store.database import StoreError
 
-ECHOING_METHODS = ("TRACE", "TRACK")
-
 
 @dataclass(frozen=True, slots=True)
 class Services:
@@ -195,12 +193,11 @@ class Admission:
             if refusal := names.check_authority(decision, request.destination, authority):
                 raise self.refuse(refusal)
         if request.http:
-            echoes = request.http.method.upper() in ECHOING_METHODS
-            if decision.matched and decision.matched.credential and (echoes or not request.secure):
+            if decision.matched and decision.matched.credential and not request.secure:
                 raise self._refuse(denials.UNSAFE_FOR_CREDENTIAL)
             if decision.matched and (services := decision.matched.signs_for):
                 self._check_signable(request.http, services)
-            if echoes and request.plain_http and self._permit.route.upstream:
+            if request.plain_http and self._permit.route.upstream and request.http.asks_for_echo:
                 raise self._refuse(denials.TRACE_UPSTREAM)
         if not self._services.recorder.recover():  # A DNS query is traffic too.
             raise self._refuse(denials.UNRECORDED)

@@ -54,9 +54,7 @@ STORE_FAILED = Denial(Reason.STORE_FAILED, "What is spent cannot be saved, so no
 STORE_UNREACHABLE = Denial(
     Reason.STORE_FAILED, "The store cannot be reached, so no token, approval or budget can be checked. Try again soon."
 )
-UNSAFE_FOR_CREDENTIAL = Denial(
-    Reason.UNSAFE_FOR_CREDENTIAL, "This rule adds a secret, so the request must use HTTPS, and may not be TRACE."
-)
+UNSAFE_FOR_CREDENTIAL = Denial(Reason.UNSAFE_FOR_CREDENTIAL, "This rule adds a secret, so the request must use HTTPS.")
 TOO_MANY_APPROVALS = Denial(
     Reason.TOO_MANY_APPROVALS,
     "This agent has too many requests that wait for approval. Try again when some are answered.",

@@ -9,7 +9,7 @@ import time
 from egressgate.proxy.common.crashes import report_crash
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.gate import denials, names
-from egressgate.proxy.gate.admission import ECHOING_METHODS, Admission, Services
+from egressgate.proxy.gate.admission import Admission, Services
 from egressgate.proxy.gate.connection import Connection, Connections, Request
 from egressgate.proxy.gate.content import ContentChecks
 from egressgate.proxy.gate.denials import Denial
@@ -86,7 +86,7 @@ class Gate:
         was, now = permit.request, request.http
         assert was
         assert now
-        needs_same_request = permit.approval or permit.deferred or now.method.upper() in ECHOING_METHODS
+        needs_same_request = permit.approval or permit.deferred or now.asks_for_echo
         is_same_request = (was.method, was.target, was.overrides) == (now.method, now.target, now.overrides)
         may_pass = decision.verdict is not Verdict.DENY if permit.deferred else decision.passes
         holds = may_pass and decision.matched == permit.decision.matched

@@ -1,6 +1,6 @@
 """The parts of a message, in no particular version of HTTP. A message is a head, any number of bytes, and an end."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -41,8 +41,8 @@ class Headers:
         return value if value is None or len(self._values) == len(self.fields) else ", ".join(self.get_all(name))
 
     def words(self, name: str) -> list[str]:
-        """Return the items of a header that is a list, in lower case."""
-        return [word.strip() for word in value.lower().split(",")] if (value := self.get(name)) else []
+        """Return the items of a header that is a list, in lower case. Only HTTP's own white space is trimmed."""
+        return [word.strip(" \t") for word in value.lower().split(",")] if (value := self.get(name)) else []
 
     def without(self, names: Collection[str]) -> "Headers":
         if self._values.keys().isdisjoint(names):
@@ -72,6 +72,8 @@ class RequestHead(Struct):
     """The whole URL, if the client sent one in HTTP/1."""
     authority: str = ""
     """HTTP/2's :authority."""
+    pool_key: Hashable = None
+    """Only requests with equal keys may follow one another on an HTTP/1 connection to the origin."""
 
     @property
     def size(self) -> int:

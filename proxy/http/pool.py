@@ -7,7 +7,7 @@ from egressgate.proxy.http.events import OpenOrigin
 from egressgate.proxy.http.exchange import Exchange
 from egressgate.proxy.http.http1.origin import Http1Origin
 from egressgate.proxy.http.http2.origin import Http2Origin
-from egressgate.proxy.http.messages import Ending, Reset
+from egressgate.proxy.http.messages import Ending, RequestHead, Reset
 from egressgate.proxy.http.side import OriginSide
 
 MOST_CONNECTIONS = 32
@@ -42,7 +42,11 @@ class OriginPool:
     def open_more(self) -> Iterator[OpenOrigin]:
         """Hand out the connections that have come free, and ask for those that are still lacking."""
         self.waiting = [exchange for exchange in self.waiting if not self._attach(exchange)]
-        room = MOST_CONNECTIONS - sum(not side.ending for side in self.sides.values())
+        live = [side for side in self.sides.values() if not side.ending]
+        room = MOST_CONNECTIONS - len(live)
+        idle = next((side for side in live if side.is_idle), None)
+        if self.waiting and idle and not room:  # It takes none of those that wait, so it makes way for one that will.
+            idle.ending, room = Ending.CLEAN, 1
         # Until an origin has chosen HTTP/1, one connection may well serve all.
         for exchange in self.waiting[len(self._opening) : room if self._speaks_http1 else min(room, 1)]:
             self._opening.add(peer := next(self._peers))
@@ -59,8 +63,10 @@ class OriginPool:
         return self.waiting[:1] if self.sides or self._opening else list(self.waiting)
 
     def _attach(self, exchange: Exchange) -> bool:
+        head = exchange.outbox[0]
+        assert isinstance(head, RequestHead)
         for side in self.sides.values():
-            if not side.ending and side.takes(exchange.head):
+            if not side.ending and side.takes(head):
                 exchange.origin, parts, exchange.outbox = side, exchange.outbox, []
                 for part in parts:
                     side.send(exchange.number, part)

@@ -69,6 +69,11 @@ class ClientSide(Side):
 class OriginSide(Side):
     """It reports every failure as a `Reset` of the exchanges that it concerns."""
 
+    @property
+    @abstractmethod
+    def is_idle(self) -> bool:
+        """Whether it carries no exchange."""
+
     @abstractmethod
     def takes(self, head: RequestHead) -> bool:
         """Return whether this request can be sent on it now."""

@@ -33,8 +33,12 @@ class Signing(NamedTuple):
     """The body's, as the client gave it. The origin holds the body to it, so the body can stream."""
 
 
+def is_presigned(request: HttpRequest) -> bool:
+    return any(map(_PRESIGNED.match, _parameters(request)))
+
+
 def signing_of(request: HttpRequest, services: Sequence[str]) -> Signing:
-    if any(map(_PRESIGNED.match, _parameters(request))):
+    if is_presigned(request):
         raise Unsignable("a presigned URL may carry a stranger's authority. Make the request with an SDK")
     if not (match := _AUTHORIZATION.fullmatch(", ".join(_values(request, "authorization")))):
         raise Unsignable("it is not signed with Signature Version 4. Sign it with the dummy keys that sandboxes get")

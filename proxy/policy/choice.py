@@ -9,6 +9,7 @@ from egressgate.proxy.policy.decision import MUST_ASK, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.stripping import stripper_for
 
 # When no rule fits, the refusal gives the latest of these reasons, since that rule came closest to fitting.
 _MISMATCH_ORDER = (
@@ -27,6 +28,8 @@ def choose(
     mismatches = []
     for rule in rules:
         if (mismatch := _mismatch(rule, now, subject, request)) is None:
+            if request and rule.credential and (danger := _danger_to_credential(rule, request)):
+                return replace(Decision.refusal(Reason.UNSAFE_FOR_CREDENTIAL, danger, destination), matched=rule)
             host, port = str(destination.host), destination.port
             if rule.approval:
                 return Decision(
@@ -67,3 +70,17 @@ def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | 
         detail = "does not allow the other objects that this request names, such as a copy's source"
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} {detail}."
     return None
+
+
+def _danger_to_credential(rule: Rule, request: HttpRequest) -> str | None:
+    """Return why the rule's secret may not go with a request that the rule otherwise allows."""
+    if request.asks_for_echo:
+        return f"Rule {rule.id} adds a secret, which the origin would repeat in answer to TRACE. Use another method."
+    name = stripper_for(*rule.credentials).foreign_parameter(request.target)
+    if name is None or (rule.signs_for and aws_requests.is_presigned(request)):  # Signing has a refusal of its own.
+        return None
+    shown = printable(name, 64)
+    return (
+        f"Rule {rule.id} adds a secret, and the query parameter {shown} could carry another account's. "
+        f"If it is an ordinary argument of this API, add `keep: [{shown}]` to the rule's `credential`."
+    )

@@ -25,6 +25,8 @@ _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~@:+,=-]+)*/?")
 """A path that can be read in only one way, as most can."""
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ufffd\ud800-\udfff]")
 _METHOD_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
+_METHOD_PARAMETER = re.compile(r"\s*[_.]method|\$httpmethod|\$?x-http-method(-override)?")
+_ECHOING_METHOD = re.compile(r"\bTRAC[EK]\b", re.IGNORECASE)
 _PATH_OVERRIDES = ("x-original-url", "x-original-uri", "x-rewrite-url", "x-override-url", "x-forwarded-uri")
 
 
@@ -73,22 +75,30 @@ class HttpRequest(Struct, frozen=True):
         ]
         return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES or name in _PATH_OVERRIDES]
 
+    @property
+    def methods(self) -> set[str]:
+        """Return its method, and each that a header or a query parameter asks the origin to use in its place."""
+        methods = {self.method, *(value.strip().upper() for name, value in self.overrides if name in _METHOD_OVERRIDES)}
+        query = self.target.partition("?")[2]
+        for parameter in re.split(r"[&;]", query) if "method" in unquote(query).lower() else ():
+            name, _, value = parameter.partition("=")
+            if _METHOD_PARAMETER.fullmatch(unquote(name).replace("+", " ").lower()):
+                methods.add(unquote(value).strip().upper())
+        return methods
+
+    @property
+    def asks_for_echo(self) -> bool:
+        """Return whether an origin might answer with a copy of the request, as it does to TRACE."""
+        return any(map(_ECHOING_METHOD.search, self.methods))
+
     def readings(self) -> Readings:
         """Return each method and path that an origin might act on. Raise `Ambiguous` if that is not safe to tell."""
         if self.method.upper() == "HEAD" and self.has_body:
             raise Ambiguous("an origin may ignore the body of a HEAD, and then read it as another request")
-        methods = {self.method}
-        for name, value in self.overrides:
+        for name, _ in self.overrides:
             if name in _PATH_OVERRIDES:
                 raise Ambiguous(f"the header {name} can replace the path")
-            methods.add(value.strip().upper())
-        query = self.target.partition("?")[2]
-        for parameter in re.split(r"[&;]", query) if "method" in unquote(query).lower() else ():
-            name, _, value = parameter.partition("=")
-            if re.fullmatch(
-                r"\s*[_.]method|\$httpmethod|\$?x-http-method(-override)?", unquote(name).replace("+", " ").lower()
-            ):
-                methods.add(unquote(value).strip().upper())
+        methods = self.methods
         if len(methods) > 2:
             raise Ambiguous("it overrides its method more than once")
         return Readings(methods, *_path_readings(self.path), self.method.upper() == "GET" and self.has_body)

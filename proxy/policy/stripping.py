@@ -2,6 +2,9 @@
 
 An origin that gets two credentials may use either, so an agent could upload to a stranger's account on an allowed
 host. Names are compared in every spelling that an origin may accept. Whatever is not removed stays as it was sent.
+
+A query parameter with a credential's name may be an ordinary argument, without which the origin would get another
+request. So it is removed only if it stands in for the rule's secret, and otherwise the request is refused.
 """
 
 import base64
@@ -64,6 +67,7 @@ class Stripper:
 
     def __init__(self, *credentials: Credential) -> None:
         self._added = frozenset(fold_name(each.place) for each in credentials)
+        self._own_queries = frozenset(fold_name(each.query) for each in credentials if each.query)
         self._kept = frozenset(fold_name(name) for each in credentials for name in each.keep)
         self._signs = any(each.sigv4 for each in credentials)
         self._harmless: set[str] = set()
@@ -90,12 +94,21 @@ class Stripper:
     def target(self, target: str) -> str:
         """Return the path and query without credentials. Some origins split a query at `;` as well as at `&`."""
         path, _, query = target.partition("?")
-        removed = query and set(filter(self._removes_parameter, set(re.split("[&;]", query))))
+        removed = query and set(filter(self._credential_names, set(re.split("[&;]", query))))
         if not removed:
             return target
         groups = ([each for each in group.split(";") if each not in removed] for group in query.split("&"))
         query = "&".join(";".join(group) for group in groups if group)
         return f"{path}?{query}" if query else path
+
+    def foreign_parameter(self, target: str) -> str | None:
+        """Return the name of a parameter that may be a credential, and is neither the rule's own nor a placeholder."""
+        query = target.partition("?")[2]
+        for parameter in dict.fromkeys(re.split("[&;]", query)) if query else ():
+            for name in self._credential_names(parameter):
+                if fold_name(name) not in self._own_queries and not _is_placeholder(parameter.partition("=")[2]):
+                    return name
+        return None
 
     def adds_secret(self, credential: Credential, headers: Iterable[tuple[str, str]], target: str) -> bool:
         """Return False if the sandbox's own value stays in the very place that the secret would go in."""
@@ -129,16 +142,23 @@ class Stripper:
     def _removes_header(self, name: str, value: str) -> bool:
         return self._names_header(folded := fold_name(name)) and not (value and self._keeps(folded, value))
 
-    def _removes_parameter(self, parameter: str) -> bool:
+    def _credential_names(self, parameter: str) -> list[str]:
+        """Return the readings of a parameter's name under which it carries a credential that is not kept."""
         name, equals, value = parameter.partition("=")
         if not equals or name in self._harmless:
-            return False
+            return []
         if not self.would_remove(name):
             self._remember(name)
         name = _decode(name)
         # PHP and Rails read key[] and [key] as key. PHP also ends a name at NUL, and reads api[key as api_key.
-        readings = {name, name.partition("\0")[0], _BEFORE_SUBSCRIPT.findall(name)[0]}
-        return any(self._names_credential(each) and not self._keeps(each, value) for each in map(fold_name, readings))
+        readings = {
+            fold_name(each): each for each in (name, name.partition("\0")[0], _BEFORE_SUBSCRIPT.findall(name)[0])
+        }
+        return [
+            reading
+            for folded, reading in readings.items()
+            if self._names_credential(folded) and not self._keeps(folded, value)
+        ]
 
     def _subprotocols(self, offered: Sequence[str]) -> list[str]:
         """Return the subprotocols that hold no key. Browser APIs take one as "api-key.KEY" or as "token, KEY"."""

@@ -60,7 +60,7 @@ _GITHUB_PR = Addition(
   host: api.github.com
   purpose: read $repo and open pull requests in it
   requests: ["GET /repos/$repo", "GET /repos/$repo/**", "POST /repos/$repo/pulls"]
-  credential: {secret: github, placeholder: GH_TOKEN}
+  credential: {secret: github, placeholder: GH_TOKEN, keep: [key]}  # `key` names a cache of GitHub Actions.
   scan: secrets
 """,
         """\

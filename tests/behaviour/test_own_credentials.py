@@ -1,15 +1,21 @@
 """Where a rule adds a credential, the sandbox's own do not reach the origin."""
 
-from contextlib import closing
+from contextlib import closing, suppress
+from urllib.parse import quote
 
+from egressgate.proxy.http.pool import MOST_CONNECTIONS
+from egressgate.proxy.policy.credentials import PLACEHOLDER
 from tests.behaviour.test_requests import INSPECTED, SECRET, fetch, with_secrets
 from tests.lab import http2, wire
+from tests.lab.process import egressgate, policy_text
+from tests.lab.waiting import eventually
 
 SOURCES = {"key": {"env": "THE_KEY"}}
 API_KEY = {"secret": "key", "header": "X-Api-Key"}
 OWN = {"authorization": "Bearer own", "cookie": "session=own", "x_api_key": "own", "private-token": "own"}
 OWN_LINES = [f"{name.title()}: {value}" for name, value in OWN.items()] * 2
-SENT, LEFT = "/up?a=%7e+b&Access%5FToken=own&c=1;key=own&key=own&d", "/up?a=%7e+b&c=1&d"
+SENT = f"/up?a=%7e+b&Access%5FToken={PLACEHOLDER}&c=1;key={PLACEHOLDER}&key={PLACEHOLDER}&d"
+LEFT = "/up?a=%7e+b&c=1&d"
 
 
 def test_over_http1_they_leave_in_no_header_query_or_trailer(prepare, tcp):
@@ -77,12 +83,95 @@ def test_keep_lets_an_own_value_through_and_the_placeholder_still_gets_the_secre
     proxy = with_secrets(prepare, [INSPECTED.rule(origin, credential=credential)], SOURCES)
     dummy = proxy.admin("/api/v1/sandbox", proxy.token).json()["placeholders"]["API_KEY"]
     for value in ("own", dummy):
-        fetch(proxy, origin, f"/?sig={value}&key=own", "GET", f"Authorization: Bearer {value}", "Cookie: own")
+        fetch(proxy, origin, f"/?sig={value}&key={dummy}", "GET", f"Authorization: Bearer {value}", "Cookie: own")
     assert [(seen.path, seen.headers.get_all("Authorization"), seen.headers["Cookie"]) for seen in origin.requests] == [
         ("/?sig=own", ["Bearer own"], None),
         ("/", [f"Bearer {SECRET}"], None),
     ]
     assert [record.get("credential") for record in proxy.records(method="GET")] == [None, "key"]
+
+
+def test_a_parameter_with_a_credentials_name_is_refused_and_the_refusal_names_keep(prepare, web, dns):
+    origin = web(tls=INSPECTED.tls)
+    credential = {"secret": "key", "query": "api_key"}
+    proxy = with_secrets(prepare, [INSPECTED.rule(origin, credential=credential, requests=["* /**"])], SOURCES)
+    queries = {
+        "key=reports/q3": "key",
+        "a=1;token=page-2": "token",
+        "%6Bey[]=1": "key",
+        "X-Amz-Signature=1": "X-Amz-Signature",
+    }
+    for query, name in queries.items():
+        reply = fetch(proxy, origin, f"/?{query}")
+        assert (reply.outcome, f"`keep: [{name}]`" in reply.json["detail"]) == ((403, "unsafe_for_credential"), True)
+    assert (origin.connections, dns.questions) == (0, [])
+    explained = egressgate("explain", f"https://allowed.test:{origin.port}/?key=1", "--policy", proxy.policy)
+    assert (explained.returncode, "unsafe_for_credential" in explained.stdout) == (1, True)
+
+    assert fetch(proxy, origin, f"/?api_key=own&token={PLACEHOLDER}&monkey=1").status == 200
+    proxy.reload(policy_text([INSPECTED.rule(origin, credential=credential | {"keep": list(queries.values())})]))
+    for query in queries:
+        assert fetch(proxy, origin, f"/?{query}").status == 200
+    added = f"&api_key={quote(SECRET, safe='')}"
+    assert [seen.path for seen in origin.requests] == [f"/?{query}{added}" for query in ("monkey=1", *queries)]
+    assert "reports/q3" not in proxy.stop_and_read()
+
+
+def test_no_spelling_of_trace_goes_with_a_secret(prepare, web):
+    origin = web(tls=INSPECTED.tls)
+    proxy = with_secrets(prepare, [INSPECTED.rule(origin, credential=API_KEY)], SOURCES)
+    for path, method, header in (
+        ("/", "trace", "X: y"),
+        ("/", "POST", "X-HTTP-Method-Override: TRACE"),
+        ("/", "GET", "x_http_method: track"),
+        ("/", "POST", 'X-Method-Override: GET, "Trace"'),
+        ("/?_method=%54RACE", "POST", "X: y"),
+    ):
+        assert fetch(proxy, origin, path, method, header).outcome == (403, "unsafe_for_credential"), header
+    assert origin.requests == []
+    assert fetch(proxy, origin, "/?q=TRACE", "POST", "X-HTTP-Method-Override: PATCH", "X-Log: trace").status == 200
+
+
+def test_a_late_second_response_never_reaches_a_request_that_is_redacted_otherwise(prepare, tcp):
+    def talk(sock):
+        """Answer a request that has the secret twice, the second time when the next request has come."""
+        late = b""
+        while True:
+            head = wire.read_head(sock)
+            sock.sendall(late or b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+            late = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(head), head) if b"X-Api" in head else b""
+
+    def serve(sock):
+        with suppress(AssertionError):
+            talk(sock)
+
+    origin = tcp(serve, tls=INSPECTED.tls)
+    rules = [
+        INSPECTED.rule(origin, id="first", requests=["GET /first"], credential=API_KEY),
+        INSPECTED.rule(origin, id="second", requests=["GET /second"], credential={"secret": "other"}),
+        INSPECTED.rule(origin, id="open", requests=["GET /open"]),
+    ]
+    proxy = with_secrets(prepare, rules, SOURCES | {"other": {"command": ["echo", "another-value"]}})
+    with INSPECTED.open(proxy, origin) as sock:
+        paths = ("/first", "/open", "/second", "/open", "/first")
+        *fresh, late = [wire.ask(sock, INSPECTED.request(origin, path)).body for path in paths]
+    assert (fresh, b"REDACTED" in late, origin.connections) == ([b"ok"] * 4, True, 3)
+
+
+def test_connections_that_were_used_with_other_secrets_make_way(prepare, tcp):
+    def talk(sock):
+        while sock.recv(2**16):
+            sock.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+    origin, numbers = tcp(talk, tls=INSPECTED.tls), range(MOST_CONNECTIONS + 2)
+    rules = [
+        INSPECTED.rule(origin, id=f"r{n}", requests=[f"GET /{n}"], credential={"secret": "key", "header": f"X-{n}"})
+        for n in numbers
+    ]
+    with INSPECTED.open(with_secrets(prepare, rules, SOURCES), origin) as sock:
+        assert {wire.ask(sock, INSPECTED.request(origin, f"/{number}")).status for number in numbers} == {204}
+        assert origin.connections == len(numbers)
+        eventually(lambda: origin.finished == 2)
 
 
 def test_a_rule_that_adds_no_credential_removes_none(start, web):

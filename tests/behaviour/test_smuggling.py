@@ -30,6 +30,8 @@ BAD_HTTP1_REQUESTS = [
     "Transfer-Encoding: chunked\r\nTransfer-Encoding: identity\r\n\r\n0\r\n\r\n",
     *(f"Content-Length: {length}\r\n\r\n" for length in ("+0", "0, 5", "0x0", "-1", "", "0 0")),
     *(f"Transfer-Encoding: {coding}\r\n\r\n0\r\n\r\n" for coding in ("xchunked", "chunked, gzip", "\x0bchunked")),
+    *(f"Transfer-Encoding: {coding}\r\n\r\n0\r\n\r\n" for coding in ("chunked\xa0", "\xa0chunked", "chunked\x85")),
+    *(f"{line}\r\n\r\n" for line in ("Content_Length: 5", "Transfer_Encoding: chunked")),
     *(f"{line}\r\n\r\n" for line in ("Content-Length : 0", "X: a\r\n Content-Length: 5", "X: a\rb", "X: a\0b")),
     *(f"{line}\r\n\r\n" for line in (":path: /hidden", ":authority: other.test", "Host: other.test")),
     *(f"Transfer-Encoding: chunked\r\n\r\n{chunk}\r\n0\r\n\r\n" for chunk in ("0x1\r\na", "1\r\nabc", "-1\r\na")),
@@ -128,7 +130,7 @@ def test_an_http1_request_with_an_unclear_framing_is_never_whole_at_the_origin(s
     proxy = start([inspected(origin, requests=["* /**"])])
     for rest in BAD_HTTP1_REQUESTS:
         with proxy.tls(HOST, origin.port, inspected=True) as sock:
-            sock.sendall(f"POST / HTTP/1.1\r\nHost: {HOST}\r\n{rest}{HIDDEN}".encode())
+            sock.sendall(f"POST / HTTP/1.1\r\nHost: {HOST}\r\n{rest}{HIDDEN}".encode("latin-1"))
             assert wire.read_to_end(sock)[:12] in (b"", b"HTTP/1.1 400"), rest
         eventually(lambda: origin.finished == origin.connections)
         assert not any(request.ended for request in seen), rest

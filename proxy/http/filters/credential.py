@@ -49,7 +49,8 @@ class AddCredentials(Filter):
                 target += f"{'&' if '?' in target else '?'}{credential.query}={quote(value, safe='')}"
             elif not credential.sigv4:
                 fields.append((credential.header, value))
-        return replace(head, target=target, headers=self._end_to_end(Headers(fields)))
+        pool_key = (self._credentials, *self._permit.secrets.values())
+        return replace(head, target=target, headers=self._end_to_end(Headers(fields)), pool_key=pool_key)
 
     def _end_to_end(self, headers: Headers) -> Headers:
         """The next hop drops a header that Connection names, so a client could have a secret taken off again."""

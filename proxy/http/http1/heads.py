@@ -64,6 +64,8 @@ def parse_request_head(head: bytes) -> RequestHead:
         headers = Headers(parse_fields(block))
         if len(headers.get_all("host")) > 1:
             raise BadMessage("the request has more than one Host header")
+        if "content_length" in headers or "transfer_encoding" in headers:  # CGI and WSGI read _ as a hyphen.
+            raise BadMessage(_NO_CLEAR_LENGTH)
         length: int | None = int(headers.get("content-length") or 0)
         if "transfer-encoding" in headers:
             if (

@@ -1,6 +1,6 @@
 """Speaking HTTP/1 to an origin. A connection is used again only after an exchange that ended exactly as it should."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from msgspec.structs import replace
 
@@ -25,16 +25,22 @@ class Http1Origin(OriginSide):
         self._awaits_head = False
         self._keep_alive = True
         self._is_reused = self._has_spoken = False
+        self._pool_key: Hashable = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._number is None
 
     def takes(self, head: RequestHead) -> bool:
-        return self._number is None
+        """Nothing tells a late second response from the next request's own, so the same redaction must await it."""
+        return self._number is None and (not self._is_reused or head.pool_key == self._pool_key)
 
     def send(self, number: int, part: Part) -> None:
         if isinstance(part, RequestHead):
             if part.has_body and part.method.upper() == "GET":  # An origin that ignores the body must read no further.
                 part = replace(part, headers=part.headers.replacing("Connection", "close"))
             self._number, self._method, self._keep_alive = number, part.method, keeps_alive(part)
-            self._awaits_head, self._has_spoken = True, False
+            self._awaits_head, self._has_spoken, self._pool_key = True, False, part.pool_key
             self._output.append(request_head(part))
             self._writer = BodyWriter(part.length, is_chunked=part.length is None) if part.has_body else None
         elif self._writer and not isinstance(part, ResponseHead):

@@ -21,6 +21,10 @@ class Http2Origin(Http2Side, OriginSide):
         self._is_leaving = False
         self._is_reused = False
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._streams
+
     def takes(self, head: RequestHead) -> bool:
         return not (self._is_leaving or head.is_websocket)
 

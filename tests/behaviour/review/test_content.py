@@ -161,6 +161,7 @@ def test_allow_only_inserts_and_every_preset_passes_its_own_tests(tmp_path, layo
     policy, text = load_policy(path), path.read_bytes().decode(encoding)
     assert (list(policy.failures(time.time())), len(policy.tests) > 15, path.stat().st_ino) == ([], True, inode)
     assert explain(policy, "x.cdn.test:8443", agent="a").purpose == 'for "café": #1'
+    assert explain(policy, "https://api.github.com/repos/acme/app/actions/caches?key=pip", agent="a").passes
     remaining = iter(text)
     assert all(each in remaining for each in LAYOUTS[layout].replace(" []", "").replace(" ~", ""))
     assert text.count("\n") == text.count(newline)
