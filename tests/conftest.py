@@ -19,6 +19,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_home(tmp_path_factory):
+    """Keeps the tests' projects out of the real user's record of trusted ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        yield
+
+
 @pytest.fixture
 def cleanup():
     with ExitStack() as stack:

@@ -24,7 +24,8 @@ ADDON = ROOT / "proxy/script/egressgate_addon.py"
 
 def clean_environment(**extra):
     """The machine's own proxy, CA and egressgate settings must not reach what the tests start."""
-    kept = {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "TMPDIR") if name in os.environ}
+    home = () if "HOME" in extra else ("HOME", "XDG_STATE_HOME")
+    kept = {name: os.environ[name] for name in ("PATH", "LANG", "TMPDIR", *home) if name in os.environ}
     return kept | {name: str(value) for name, value in extra.items()}
 
 
