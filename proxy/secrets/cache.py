@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from itertools import islice
 
 from egressgate.proxy.net.own_calls import OwnCalls
 from egressgate.proxy.policy.credentials import Credential, Secret
@@ -15,6 +16,7 @@ from egressgate.proxy.secrets.sources import Aws, Source
 logger = logging.getLogger(__name__)
 
 _SCAN_PATIENCE = 2.0
+_MOST_WARNINGS = 20
 
 
 class SecretCache:
@@ -27,12 +29,13 @@ class SecretCache:
 
     def use(self, sources: Mapping[str, Source]) -> None:
         """Put a secrets file in force. A secret whose entry has not changed stays in the cache."""
-        earlier, self._secrets = self._secrets, {}
+        earlier, secrets = dict(self._secrets), {}
         for name, source in sources.items():
             if name in earlier and earlier[name].source == source:
-                self._secrets[name] = earlier.pop(name)
+                secrets[name] = earlier.pop(name)
             else:
-                self._secrets[name] = CachedSecret(name, Fetcher(source, self._calls), self.listeners)
+                secrets[name] = CachedSecret(name, Fetcher(source, self._calls), self.listeners)
+        self._secrets = secrets
         for secret in earlier.values():
             secret.fetcher.end_command()
 
@@ -57,7 +60,7 @@ class SecretCache:
         }
 
     def warn_of_gaps(self, policy: Policy) -> None:
-        for rule, why in self.gaps(policy).items():
+        for rule, why in islice(self.gaps(policy).items(), _MOST_WARNINGS):
             logger.warning("Rule %s will refuse, for want of a secret: %s.", rule, why)
 
     async def problems(self) -> dict[str, str | None]:

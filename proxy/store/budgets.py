@@ -11,6 +11,7 @@ from egressgate.proxy.store.table import Table
 from egressgate.proxy.store.writer import Writer
 
 _SLOTS = 60
+_MOST_IN_A_SLOT = 2**62
 
 
 class Ledger(Struct):
@@ -21,18 +22,27 @@ class Ledger(Struct):
     """Each slot's start time and amount. The amount counts until the slot's end is a whole period old."""
     total: int = 0
 
-    def add(self, amount: int, now: float) -> None:
+    def __post_init__(self) -> None:
+        """Bound the amounts that an earlier release saved as a client chose them."""
+        self.slots = [(start, min(amount, _MOST_IN_A_SLOT)) for start, amount in self.slots]
+        self.total = sum(amount for _, amount in self.slots)
+
+    def add(self, amount: int, now: float) -> float:
+        """Return the start of the slot that now holds the amount."""
         fresh = self.slots and now < self.slots[-1][0] + self.seconds / _SLOTS
         start, before = self.slots.pop() if fresh else (now, 0)
         self.slots.append((start, before + amount))
         self.total += amount
+        return start
 
-    def remove(self, amount: int) -> None:
-        while amount and self.slots:
-            start, before = self.slots.pop()
-            removed = min(amount, before)
-            self.slots += [(start, before - removed)] * (before > removed)
-            amount, self.total = amount - removed, self.total - removed
+    def remove(self, amount: int, slot: float) -> None:
+        """Take an amount out of the slot that it was added to. If that has expired, so has the amount."""
+        for index, (start, before) in enumerate(self.slots):
+            if start == slot:
+                after = max(before - amount, 0)
+                self.slots[index : index + 1] = [(start, after)] if after else []
+                self.total -= before - after
+                return
 
     def forget_old(self, now: float) -> None:
         while self.slots and self.free_at() <= now:
@@ -67,15 +77,32 @@ class Budget:
 
     def take(self, amount: int) -> bool:
         """Spend the amount and return True. If it does not fit, spend what is left and return False."""
-        self.adjust(spent := min(amount, self.left()))
+        if spent := min(amount, self.left()):
+            self.spend(spent)
         return spent == amount
 
-    def adjust(self, amount: int) -> None:
-        """Spend the amount even if it does not fit. A negative one gives back what was spent last."""
-        if amount:
-            ledger = self._ledgers.get(self._key) or Ledger(self.rate.seconds)
-            ledger.add(amount, time.time()) if amount > 0 else ledger.remove(-amount)
+    def reserve(self, amount: int) -> "Reservation":
+        """Spend the amount even if it does not fit, until it is known how much of it was needed."""
+        return Reservation(self, amount, self.spend(amount))
+
+    def spend(self, amount: int) -> float:
+        """Spend the amount even if it does not fit, and return the start of its slot."""
+        ledger = self._ledgers.get(self._key) or Ledger(self.rate.seconds)
+        slot = ledger.add(amount, time.time())
+        self._ledgers.close(self._key, ledger)
+        return slot
+
+    def refund(self, amount: int, slot: float) -> None:
+        if ledger := self._ledgers.get(self._key):
+            ledger.remove(amount, slot)
             self._ledgers.close(self._key, ledger)
+
+    def adjust(self, amount: int) -> None:
+        ledger = self._ledgers.get(self._key)
+        if amount > 0:
+            self.spend(amount)
+        elif ledger and ledger.slots:
+            self.refund(-amount, ledger.slots[-1][0])
 
     def retry_after(self) -> int:
         soonest = min((ledger.free_at() for ledger in self._all() if ledger.slots), default=0)
@@ -89,6 +116,20 @@ class Budget:
             ledger.seconds = self.rate.seconds  # A reload may change the period. What was spent stays spent.
             ledger.forget_old(time.time())
             yield ledger
+
+
+class Reservation(Struct, frozen=True):
+    """An amount that was spent in advance. Only this amount can go back, and never what others have spent since."""
+
+    budget: Budget
+    amount: int
+    slot: float
+
+    def settle(self, used: int) -> None:
+        if used > self.amount:
+            self.budget.spend(used - self.amount)
+        else:
+            self.budget.refund(self.amount - used, self.slot)
 
 
 class Budgets:

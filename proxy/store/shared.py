@@ -26,6 +26,8 @@ class SharedApproval(Struct, frozen=True):
     expires: float
     answered: bool = False
     refusal: str | None = None
+    path: str = ""
+    """The `path` of its key. An entry from a release before 0.3.0 has none."""
 
 
 class ReplicaWaiters(Struct, frozen=True):

@@ -45,9 +45,9 @@ class _SharedBudget(Budget):
     async def reported(self) -> None:
         await self._budgets.catch_up()
 
-    def adjust(self, amount: int) -> None:
-        self._budgets.unreported[self._name] += max(amount, 0)
-        super().adjust(amount)
+    def spend(self, amount: int) -> float:
+        self._budgets.unreported[self._name] += amount
+        return super().spend(amount)
 
     def _keys(self) -> Iterable[str]:
         return self._budgets.by_budget.find(self._name)
