@@ -297,6 +297,14 @@ class Handler:
 
         self._start(wait())
 
+    def _start_timer(self, command: events.StartTimer) -> None:
+        async def wait() -> None:
+            later, _ = command.ended.timer
+            await asyncio.sleep(later.seconds)
+            self._tell(command.ended)
+
+        self._start(wait())
+
     def _open_origin(self, command: events.OpenOrigin) -> None:
         versions = (HTTP2, HTTP1) if self._session.client.is_multiplexed else (HTTP1, HTTP2)
         permit, request = self._admitted[command.exchange]
@@ -361,6 +369,7 @@ _COMMANDS: dict[type, Callable[[Handler, Any], None]] = {
     events.Close: Handler._close,
     events.Admit: Handler._admit,
     events.Await: Handler._await,
+    events.StartTimer: Handler._start_timer,
     events.OpenOrigin: Handler._open_origin,
     events.ReportOrigin: Handler._report_origin,
     events.ReportClient: Handler._report_client,

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from msgspec import Struct
 
 from egressgate.proxy.http.exchange import Exchange, Pipeline
-from egressgate.proxy.http.filters.base import Filter, Wait
+from egressgate.proxy.http.filters.base import Filter, Later, Wait
 from egressgate.proxy.http.messages import Ending, HeadTooLarge
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Malformed
@@ -46,6 +46,12 @@ class Denied(Struct):
 class WaitEnded(Struct):
     exchange: Exchange
     pipeline: Pipeline
+
+
+class TimerEnded(Struct):
+    exchange: Exchange
+    pipeline: Pipeline
+    timer: tuple[Later, int]
 
 
 class OriginOpened(Struct):
@@ -97,6 +103,12 @@ class Await(Struct):
     wait: Wait
 
 
+class StartTimer(Struct):
+    """Answer with this event, once its timer's seconds have passed."""
+
+    ended: TimerEnded
+
+
 class OpenOrigin(Struct):
     """Answer with `OriginOpened` or `OriginUnreachable`."""
 
@@ -129,9 +141,12 @@ type Event = (
     | Admitted
     | Denied
     | WaitEnded
+    | TimerEnded
     | OriginOpened
     | OriginUnreachable
     | Rejected
     | DrainBegun
 )
-type Command = Send | SetReading | Close | Admit | Await | OpenOrigin | ReportOrigin | ReportClient | Finish
+type Command = (
+    Send | SetReading | Close | Admit | Await | StartTimer | OpenOrigin | ReportOrigin | ReportClient | Finish
+)

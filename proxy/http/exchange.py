@@ -4,22 +4,24 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from egressgate.proxy.http.filters.base import Filter, Wait
+from egressgate.proxy.http.filters.base import Filter, Later, Wait
 from egressgate.proxy.http.messages import Part, RequestHead
 from egressgate.proxy.http.side import OriginSide
 from egressgate.proxy.policy.decision import Reason
 
-type Step = Callable[[Any], Iterable[Part | Wait]]
+type Step = Callable[[Any], Iterable[Part | Wait | Later]]
 
 
 class Pipeline:
     """One direction of an exchange. While it waits, parts queue up in order."""
 
-    __slots__ = ("_queue", "_running", "steps", "waiting")
+    __slots__ = ("_queue", "_running", "steps", "timers", "waiting")
 
     def __init__(self, *, waiting: bool) -> None:
         self.steps: Sequence[Step] = ()
         self.waiting = waiting
+        self.timers: list[tuple[Later, int]] = []
+        """Those that have yet to be started, each with the step that comes after its filter."""
         self._queue: deque[Part | bytearray] = deque()
         self._running: Iterator[Part | Wait] | None = None
 
@@ -30,6 +32,10 @@ class Pipeline:
             last += part  # Flow control limits how many bytes wait, but not in how many pieces.
         else:
             self._queue.append(bytearray(part))
+
+    def call_back(self, later: Later, at: int) -> None:
+        """Have `run` go on with what a timer's filter now gives. The pipeline must not be waiting."""
+        self._running = self._each_through(_called(later), at)
 
     def run(self) -> Iterator[Part | Wait]:
         """Yield what comes out of the last filter, until the queue is empty or a filter has to wait."""
@@ -48,14 +54,22 @@ class Pipeline:
     def _through(self, part: Part, at: int) -> Iterator[Part | Wait]:
         for after, step in enumerate(self.steps[at:], at + 1):
             results = step(part)
-            if type(results) is not tuple or len(results) != 1 or isinstance(only := results[0], Wait):
+            if type(results) is not tuple or len(results) != 1 or isinstance(only := results[0], (Wait, Later)):
                 return self._each_through(results, after)
             part = only  # Most filters turn one part into one, which needs no generator.
         return iter((part,))
 
-    def _each_through(self, results: Iterable[Part | Wait], at: int) -> Iterator[Part | Wait]:
+    def _each_through(self, results: Iterable[Part | Wait | Later], at: int) -> Iterator[Part | Wait]:
         for result in results:
-            yield from (result,) if isinstance(result, Wait) else self._through(result, at)
+            if isinstance(result, Later):
+                self.timers.append((result, at))
+            else:
+                yield from (result,) if isinstance(result, Wait) else self._through(result, at)
+
+
+def _called(later: Later) -> Iterator[Part | Wait | Later]:
+    """Put off the call until the pipeline runs, where a refusal is caught."""
+    yield from later.then()
 
 
 class Exchange:

@@ -45,6 +45,8 @@ class Session:
         self._exchanges: dict[int, Exchange] = {}
         self._stalled: list[Exchange] = []
         """Those whose response goes on once the client has taken what it has been sent."""
+        self._timed: dict[Pipeline, Exchange] = {}
+        """The pipelines that have timers to start."""
         self._pool = OriginPool()
         self._commands: list[Command] = []
 
@@ -66,6 +68,8 @@ class Session:
         self._settle(CLIENT, self.client, self._is_blocked_upward)
         for peer, origin in origins:
             self._settle(peer, origin, self._is_blocked_downward)
+        if self._timed:
+            self._start_timers()
         commands, self._commands = self._commands, []
         return commands
 
@@ -111,6 +115,14 @@ class Session:
             self._stalled.append(event.exchange)  # A filter that decompresses has more to give than was read.
         else:
             self._resume(event.exchange, event.pipeline)
+
+    def _timer_ended(self, event: events.TimerEnded) -> None:
+        if self._is_blocked(event.exchange, event.pipeline):
+            event.pipeline.timers.append(event.timer)
+            self._timed[event.pipeline] = event.exchange
+        else:
+            event.pipeline.call_back(*event.timer)
+            self._run(event.exchange, event.pipeline)
 
     def _origin_opened(self, event: events.OriginOpened) -> None:
         self._pool.opened(event.peer, is_http2=event.is_http2)
@@ -200,6 +212,8 @@ class Session:
         except Reply as reply:
             self._answer(exchange, reply, reply.reason)
         else:
+            if pipeline.timers:
+                self._timed[pipeline] = exchange
             self._finish_if_complete(exchange)
 
     def _to_origin(self, exchange: Exchange, part: Part) -> None:
@@ -274,6 +288,18 @@ class Session:
             side.reading = reading
             self._commands.append(events.SetReading(peer, reading))
 
+    def _start_timers(self) -> None:
+        for pipeline, exchange in list(self._timed.items()):
+            if exchange.outcome:
+                del self._timed[pipeline]
+            elif not self._is_blocked(exchange, pipeline):
+                del self._timed[pipeline]
+                timers, pipeline.timers = pipeline.timers, []
+                self._commands += [events.StartTimer(events.TimerEnded(exchange, pipeline, each)) for each in timers]
+
+    def _is_blocked(self, exchange: Exchange, pipeline: Pipeline) -> bool:
+        return (self._is_blocked_upward if pipeline is exchange.upward else self._is_blocked_downward)(exchange.number)
+
     def _is_blocked_upward(self, number: int) -> bool:
         if (exchange := self._exchanges.get(number)) is None:
             return False
@@ -292,6 +318,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], None]] = {
     events.Admitted: Session._admitted,
     events.Denied: Session._denied,
     events.WaitEnded: Session._wait_ended,
+    events.TimerEnded: Session._timer_ended,
     events.OriginOpened: Session._origin_opened,
     events.OriginUnreachable: Session._origin_unreachable,
     events.Rejected: Session._rejected,

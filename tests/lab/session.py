@@ -11,7 +11,7 @@ class Driver:
     def __init__(self, client, filters=list):
         self.session, self._filters = Session(client), filters
         self.sent, self.closed = defaultdict(bytes), set()
-        self.admitted, self.waits, self.faults = [], [], []
+        self.admitted, self.waits, self.timers, self.faults = [], [], [], []
         self.reading = defaultdict(lambda: True)
 
     def receive(self, peer, data, size=None):
@@ -23,6 +23,11 @@ class Driver:
         while queue and events.CLIENT not in self.closed:
             for command in self.session.handle(queue.popleft()):
                 queue.extend(self._carry_out(command))
+
+    def end_timers(self):
+        timers, self.timers = self.timers, []
+        for ended in timers:
+            self.tell(ended)
 
     def _carry_out(self, command):
         match command:
@@ -39,6 +44,8 @@ class Driver:
                 yield events.OriginOpened(peer, False)
             case events.Await():
                 self.waits.append(command)
+            case events.StartTimer(ended):
+                self.timers.append(ended)
             case events.ReportClient(error):
                 self.faults.append(error)
                 yield events.Rejected(Decision.refusal(Reason.MALFORMED, ""))

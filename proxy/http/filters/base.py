@@ -5,10 +5,12 @@
 - pass a part, or change it;
 - hold it, by giving nothing now and giving it later, with a `Holder` to bound how much;
 - wait, by yielding a `Wait`, while the peer is slowed and later parts queue up;
+- let go of what it holds when nothing more comes, by yielding a `Later`;
 - refuse, by raising what `permit.refuse` returns, or answer by raising a `Reply`.
 """
 
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -23,6 +25,17 @@ class Wait(Struct, frozen=True):
     until: Callable[[], Awaitable[object]]
 
 
+class Later(Struct, frozen=True):
+    """Call `then` after some seconds. What it gives goes on as the filter's own results do.
+
+    Other parts pass meanwhile, so `then` must look at what is still held. If the proxy is not reading from the sender
+    when the time is up, the time starts afresh once it is, so that a slow reader cannot fake a pause.
+    """
+
+    seconds: float
+    then: Callable[[], Iterable[Any]]
+
+
 class Reply(Exception):
     """A response of the proxy's own. The origin gets nothing more of the request."""
 
@@ -34,10 +47,10 @@ class Reply(Exception):
 class Filter:
     __slots__ = ()
 
-    def request(self, part: RequestPart) -> Iterable[RequestPart | Wait]:
+    def request(self, part: RequestPart) -> Iterable[RequestPart | Wait | Later]:
         return (part,)
 
-    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
+    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait | Later]:
         """There may be several heads, since interim responses pass too."""
         return (part,)
 

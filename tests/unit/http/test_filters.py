@@ -7,7 +7,7 @@ import pytest
 
 from egressgate.proxy.http import events
 from egressgate.proxy.http.events import CLIENT
-from egressgate.proxy.http.filters.base import Filter, Reply, Wait
+from egressgate.proxy.http.filters.base import Filter, Later, Reply, Wait
 from egressgate.proxy.http.http1.client import Http1Client
 from egressgate.proxy.http.messages import Headers, ResponseHead
 from egressgate.proxy.policy.decision import Decision
@@ -63,6 +63,37 @@ def test_a_filter_that_waits_slows_the_client_and_keeps_the_order():
     (waiting,) = driver.waits
     driver.tell(events.WaitEnded(waiting.exchange, waiting.pipeline))
     assert (driver.sent[ORIGIN], driver.reading[CLIENT]) == (HEAD % 11 + b"onetwo", True)
+
+
+class Lagging(Filter):
+    """Holds each piece of a body until its timer ends."""
+
+    def request(self, part):
+        return (Later(0.05, lambda: (part,)) if isinstance(part, bytes) else part,)
+
+    response = request
+
+
+def test_a_timer_lets_go_of_what_a_filter_holds_and_stops_nothing_meanwhile():
+    driver = driven(Lagging())
+    driver.receive(CLIENT, HEAD % 9 + b"one")
+    driver.receive(ORIGIN, b"HTTP/1.1 200 OK\r\n\r\ntwo")
+    assert (driver.sent[ORIGIN], driver.reading[CLIENT], driver.reading[ORIGIN]) == (HEAD % 9, True, True)
+    driver.end_timers()
+    assert (driver.sent[ORIGIN][-3:], driver.sent[CLIENT][-3:], driver.timers) == (b"one", b"two", [])
+
+
+def test_a_timer_starts_afresh_when_a_slow_reader_has_caught_up():
+    driver = driven(Lagging())
+    driver.receive(CLIENT, HEAD % 0)
+    driver.receive(ORIGIN, b"HTTP/1.1 200 OK\r\n\r\ntwo")
+    driver.tell(events.CongestionChanged(CLIENT, True))
+    driver.end_timers()
+    assert driver.timers == []
+    driver.tell(events.CongestionChanged(CLIENT, False))
+    assert not driver.sent[CLIENT].endswith(b"two")
+    driver.end_timers()
+    assert driver.sent[CLIENT].endswith(b"two")
 
 
 def test_a_filter_can_answer_and_the_connection_goes_on():
