@@ -55,6 +55,8 @@ pinger_enable off
 shutdown_lifetime 0 seconds
 visible_hostname bench.test
 """
+# At the default bound, the one client that makes all this load would pass its share of the audit log, and be slowed.
+_AMPLE_LOG = "EGRESSGATE_AUDIT_KEEP=1000"
 # A script rather than `python -m`, so that `python -m cProfile` can be a prefix too.
 _LAUNCHER = f"#!{sys.executable}\nimport runpy\nrunpy.run_module('egressgate', run_name='__main__')\n"
 
@@ -91,7 +93,7 @@ class Contender:
         write_policy(home / "egress.yaml", len(TUNNELLED_HOSTS) + 1)
         if self.policy:
             (home / "egress.yaml").write_text(self.policy)
-        signing = ", aws: {aws: {}}" * ("sigv4" in (self.policy or ""))  # An earlier release cannot load this.
+        signing = ", aws: {aws: {}}" * ("sigv4" in (self.policy or ""))  # Only this rule needs the AWS keys.
         (home / "secrets.yaml").write_text(f"secrets: {{api: {{env: BENCH_SECRET}}{signing}}}\n")
         (launcher := home / "launch.py").write_text(_LAUNCHER)
         launcher.chmod(0o755)
@@ -104,7 +106,7 @@ class Contender:
             "--max-client-connections=16000",
         ]
         keys = [f"{name}={SECRET}" for name in ("BENCH_SECRET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
-        return ["env", f"PYTHONPATH={self.checkout}", *keys, *self.prefix, launcher, "serve", *flags]
+        return ["env", f"PYTHONPATH={self.checkout}", _AMPLE_LOG, *keys, *self.prefix, launcher, "serve", *flags]
 
 
 def write_policy(path: Path, rules: int) -> None:

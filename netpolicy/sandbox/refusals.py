@@ -1,9 +1,8 @@
 """What a sandbox was refused, and the rule that would allow it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.suggestion import explanation, suggestion
 
-_MAX_RECORDS = 1000
+_PAGE = 1000
 
 
 class Refusal(Struct, frozen=True):
@@ -54,7 +53,7 @@ class RefusalLog(Struct, frozen=True):
     clock_ahead: float
     """How far the proxy's clock is ahead of ours, in seconds."""
     proxy_urls: dict[str, str]
-    """The variables that hold the sandbox's login. It is empty if the proxy is too old to take a label."""
+    """The variables that hold the sandbox's login."""
 
     def labelled(self, label: str) -> dict[str, str]:
         """Return the variables that put this label in the records of a command's traffic."""
@@ -64,16 +63,19 @@ class RefusalLog(Struct, frozen=True):
         """Return the refusals since a Unix time. With a label, leave out those that carry another."""
         admin = AdminClient(parse_endpoint(self.admin), Path(self.token_file))
         since = datetime.fromtimestamp(moment + self.clock_ahead, UTC).isoformat()
-        records = [
-            record
-            # A client that rejects the proxy's certificate was allowed, but to its user it is one more refusal.
-            for kind in ({"verdict": "deny"}, {"reason": Reason.CA_NOT_TRUSTED})
-            for record in admin.get(
-                "records", agent=self.agent, client=self.client, since=since, limit=_MAX_RECORDS, **kind
-            )["records"]
-            if label is None or record.get("label", label) == label
-        ]
-        return summarise(sorted(records, key=itemgetter("time")))
+        # A client that rejects the proxy's certificate was allowed, but to its user it is one more refusal.
+        kinds = ({"verdict": "deny"}, {"reason": Reason.CA_NOT_TRUSTED})
+        records = (record for kind in kinds for record in self._search(admin, since=since, **kind))
+        return summarise(record for record in records if label is None or record.get("label", label) == label)
+
+    def _search(self, admin: AdminClient, **filters: str) -> Iterator[Mapping[str, Any]]:
+        """Yield every record of this sandbox that matches, page by page, so that no flood hides an earlier refusal."""
+        while True:
+            page = admin.get("records", agent=self.agent, client=self.client, limit=_PAGE, **filters)
+            yield from page["records"]
+            if page["next"] is None:
+                return
+            filters["cursor"] = page["next"]
 
 
 def summarise(records: Iterable[Mapping[str, Any]]) -> list[Refusal]:
@@ -82,9 +84,10 @@ def summarise(records: Iterable[Mapping[str, Any]]) -> list[Refusal]:
     counts: Counter[tuple[str, int | None, str]] = Counter()
     for record in records:
         key = (record["host"], record["port"], record["reason"])
-        first.setdefault(key, record)
+        if key not in first or record["seq"] < first[key]["seq"]:
+            first[key] = record
         counts[key] += record.get("count", 1)
     return [
         Refusal(*key, counts[key], suggestion(record), explanation(record), record.get("team"), record.get("owner"))
-        for key, record in first.items()
+        for key, record in sorted(first.items(), key=lambda item: item[1]["seq"])
     ]

@@ -61,7 +61,7 @@ class Actions:
             raise HTTPException(503, f"{failure} This was not done.")
         if what in self._under_way:
             raise HTTPException(409, "Someone else is doing the same at this moment. This was not done.")
-        if not self._recorder.write(event, record):
+        if not self._recorder.write_ahead(event, record):
             raise HTTPException(503, "The audit log cannot be written, so this was not done.")
         self._under_way.add(what)
         try:

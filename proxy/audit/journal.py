@@ -1,23 +1,27 @@
-"""Getting records into the log, in order, and keeping count of those that it did not take.
+"""Getting records into the log, in order. Those that it does not take wait in memory until it does.
 
 A write costs far more than its bytes, so under load the records of one turn of the event loop share one.
 """
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, deque
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct, field
 
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.audit.log import AuditLog, timestamp
+from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 64
+_MOST_HELD, _MOST_REFUSALS_HELD = 50_000, 10_000
+"""How many records wait for the log. Refusals and DNS queries are cheap to cause, so they may not fill the queue."""
 
 
 class Batch(Struct):
@@ -31,68 +35,104 @@ class Journal:
         self.metrics = metrics
         self._digest = ""
         self._batch = Batch()
+        self.failing = False
+        self._held: deque[tuple[str, Record]] = deque()
         self._lost: Counter[str] = Counter()
-        """Records, by event, that the log did not take since it last took one."""
-        metrics.audit_disk.folder = log.path.resolve().parent
+        """Records, by event, that were neither written nor held."""
+        self._gap_since: str | None = None
+        """The start of a failure that the log does not tell of yet."""
+        metrics.audit_disk.measure = log.disk_usage
 
     @property
     def path(self) -> Path:
         return self._log.path
 
-    @property
-    def failing(self) -> bool:
-        return bool(self._lost)
-
-    def write(self, event: str, record: Record) -> bool:
-        """Now, after whatever waits. Whether the log took it."""
-        batch = self._add(event, record)
+    def write(self, event: str, record: Record) -> None:
+        """Record something that has happened: now, or else once the log takes records again."""
+        self._add(event, record)
         self.flush()
-        return batch.written
 
     def write_soon(self, event: str, record: Record) -> Batch:
-        """By the loop's next turn, before any task that yields after this call goes on."""
+        """Do as `write` does, by the loop's next turn, before any task that yields after this call goes on."""
         if not self._batch.entries:
             asyncio.get_running_loop().call_soon(self.flush)
         return self._add(event, record)
+
+    def write_ahead(self, event: str, record: Record) -> bool:
+        """Record something that may happen only once it is on record. If this returns False, it is never written."""
+        self.flush()
+        return self._extend([(event, self._complete(record))])
 
     def flush(self) -> None:
         if not (batch := self._batch).entries:
             return
         self._batch = Batch()
-        try:
-            if self.recover():
-                self._log.extend(batch.entries)
-                batch.written = True
-                return
-        except OSError as error:
-            logger.error(
-                "Cannot write %s: %s. All new traffic is refused until it can.", self._log.path, error.strerror
-            )
-        self.metrics.audit_failures.inc(len(batch.entries))
-        for event, record in batch.entries:
-            self._lost[event] += 0 if _is_allow(event, record) else record.get("count", 1)
+        batch.written = self._extend(batch.entries)
+        if not batch.written:
+            for event, record in batch.entries:
+                self._hold(event, record)
 
     def recover(self) -> bool:
-        """Whether the log takes records. After a failure, the first that it takes says what was lost."""
-        if self._lost:
-            gap = Decision(verdict=Verdict.DENY, reason=Reason.AUDIT_FAILED).to_dict()
-            lost = {event: count for event, count in self._lost.items() if count}
+        """Return whether the log takes records. After a failure, it first gets a note of the gap, and what waited."""
+        while self.failing:
+            held = list(islice(self._held, _MOST_AT_ONCE))
             try:
-                self._log.append("decision", {**gap, "count": lost.get("decision", 0), "lost": lost})
+                self._log.extend([*self._describe_gap(), *held])
             except OSError:
                 return False
+            self._gap_since = None
             self._lost.clear()
-            logger.warning("The audit log takes records again, so traffic flows again.")
+            for _ in held:
+                self._held.popleft()
+            if not self._held:
+                self.failing = False
+                logger.warning("The audit log takes records again, so traffic flows again.")
         return True
 
+    def close(self) -> None:
+        """Write and sync the last records."""
+        self.flush()
+        if not self.recover():
+            count = plural(len(self._held) + self._lost.total(), "record")
+            logger.error("%s still cannot be written, so it will lack its last %s.", self.path, count)
+        self._log.sync_last()
+
     def _add(self, event: str, record: Record) -> Batch:
-        record["policy"], batch = self._digest, self._batch
-        batch.entries.append((event, record))
+        batch = self._batch
+        batch.entries.append((event, self._complete(record)))
         if len(batch.entries) >= _MOST_AT_ONCE:
             self.flush()
         return batch
 
+    def _complete(self, record: Record) -> Record:
+        """Add the fields that tell how things stood when the record was made."""
+        record["policy"] = self._digest
+        return record
 
-def _is_allow(event: str, record: Record) -> bool:
-    """One that is not written is not lost: it turns into a refusal, which is counted."""
-    return event == "decision" and record["verdict"] in (Verdict.ALLOW, Verdict.WOULD_DENY)
+    def _extend(self, entries: list[tuple[str, Record]]) -> bool:
+        try:
+            if self.recover():
+                self._log.extend(entries)
+                return True
+        except OSError as error:
+            self.failing, self._gap_since = True, timestamp()
+            logger.error("Cannot write %s: %s. All new traffic is refused until it can.", self.path, error.strerror)
+        self.metrics.audit_failures.inc(len(entries))
+        return False
+
+    def _hold(self, event: str, record: Record) -> None:
+        if event == "decision" and record["verdict"] in (Verdict.ALLOW, Verdict.WOULD_DENY):
+            return  # An allow that is not written turns into a refusal.
+        is_cheap = event in ("decision", "dns")
+        is_for_the_gap = event == "decision" and record["reason"] == Reason.AUDIT_FAILED
+        if is_for_the_gap or len(self._held) >= (_MOST_REFUSALS_HELD if is_cheap else _MOST_HELD):
+            self._lost[event] += record.get("count", 1)
+            self._gap_since = self._gap_since or timestamp()
+        else:
+            self._held.append((event, {"time": timestamp(), **record}))
+
+    def _describe_gap(self) -> list[tuple[str, Record]]:
+        if not self._gap_since:
+            return []
+        gap = Decision(verdict=Verdict.DENY, reason=Reason.AUDIT_FAILED).to_dict()
+        return [("decision", {**gap, "time": self._gap_since, "count": self._lost["decision"], "lost": {**self._lost}})]

@@ -1,15 +1,18 @@
 """Turning a flood of refusals, asks or DNS queries into counts, so that one sandbox cannot fill the disk with them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.audit.shares import Client
 
 _PER_SECOND = 20
 _MAX_DESTINATIONS = 20
-"""In each second, this many different destinations of one client and kind are counted separately."""
+"""This many different destinations of one client and kind are counted separately at a time."""
+_BURST_PAST_SHARE, _SECONDS_PAST_SHARE = 100, 60
+"""A client that is past its share of the log has this allowance at most, and its counts are written this seldom."""
 _FIELDS = ("verdict", "reason", "rule", "host", "port", "client", "agent", "principal")
 
-type _Key = tuple[object, ...]
+type _Allowance = tuple[Client, str, str, str | None]
 
 
 class LogLimiter:
@@ -18,17 +21,20 @@ class LogLimiter:
     The kinds are kept apart so that ordinary lookups, or one refusal in a loop, cannot hide the details of another.
     """
 
-    def __init__(self, burst: int) -> None:
+    def __init__(self, burst: int, is_past_share: Callable[[Client], bool] = lambda client: False) -> None:
         self._burst = burst
-        self._spent: dict[_Key, int] = {}
-        self._counts: dict[_Key, dict[_Key, Record]] = {}
+        self._is_past_share = is_past_share
+        self._seconds = 0
+        self._spent: dict[_Allowance, int] = {}
+        self._counts: dict[_Allowance, dict[tuple[object, ...], Record]] = {}
 
     def absorbs(self, event: str, record: Record) -> bool:
         """Return whether this record was counted, and so need not be written."""
         why = record.get("cause" if event == "dns" else "reason")
-        allowance = (record["client"], record.get("agent"), event, record["verdict"], why)
+        client = record["client"], record.get("agent")
+        allowance = (client, event, record["verdict"], why)
         spent = self._spent.get(allowance, 0)
-        if spent < self._burst:
+        if spent < self._burst and (spent < _BURST_PAST_SHARE or not self._is_past_share(client)):
             self._spent[allowance] = spent + 1
             return False
         counts = self._counts.setdefault(allowance, {})
@@ -41,8 +47,17 @@ class LogLimiter:
         return True
 
     def tick(self) -> Iterator[Record]:
-        """Yield the counts since the last call, which should be a second ago."""
-        self._spent = {key: spent - _PER_SECOND for key, spent in self._spent.items() if spent > _PER_SECOND}
-        counts, self._counts = self._counts, {}
-        for summaries in counts.values():
-            yield from summaries.values()
+        """Yield the counts that are due, and give back some of each allowance. Call it once a second."""
+        self._seconds += 1
+
+        def is_due(client: Client) -> bool:
+            return not (self._is_past_share(client) and self._seconds % _SECONDS_PAST_SHARE)
+
+        left = ((key, spent - _PER_SECOND * is_due(key[0])) for key, spent in self._spent.items())
+        self._spent = {key: spent for key, spent in left if spent > 0}
+        return self.take_counts(is_due)
+
+    def take_counts(self, of: Callable[[Client], bool]) -> Iterator[Record]:
+        """Yield the counts of some clients, which then start again from nothing."""
+        for allowance in [allowance for allowance in self._counts if of(allowance[0])]:
+            yield from self._counts.pop(allowance).values()

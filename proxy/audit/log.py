@@ -1,15 +1,20 @@
-"""Writing the log. Records are either in the file, whole, when the call returns, or it raises and none is."""
+"""Writing the log. Records are either in the file, whole, when the call returns, or it raises and none is.
+
+After the start, only the disk's thread touches the files, and a caller waits for it no longer than `HUNG_AFTER`.
+"""
 
 import fcntl
 import os
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from egressgate.proxy.audit.chain import MAX_LINE, VERSION, Record, parse_record, seal
+from egressgate.proxy.audit.disk import DiskThread, Syncer
 from egressgate.proxy.audit.files import first_seq_in_name, rotated_files, rotated_name
 from egressgate.proxy.audit.resume import find_end
 from egressgate.proxy.common.errors import SetupError
@@ -18,6 +23,8 @@ from egressgate.proxy.common.errors import SetupError
 class AuditLog:
     def __init__(self, path: Path, *, instance: str, max_size: int, keep: int, key: bytes | None = None) -> None:
         self.path = path
+        self.capacity = max_size * keep
+        """How many bytes of the newest records rotation always keeps."""
         self.listeners: list[Callable[[Record, bytes], None]] = []
         """Told of each record and its line once it is written."""
         self._instance = instance
@@ -27,10 +34,11 @@ class AuditLog:
         self._file: int | None = None
         self._size = 0
         self._unfinished = 0
-        """Bytes at the end of the file that are not a whole record, and go before the next is written."""
+        """Bytes at the end of the file that are no part of the chain, and go before the next record is written."""
         self._notes: Record = {}
         """What the next record says about the log itself."""
         self._expired: list[Path] = []
+        self._disk, self._syncer = DiskThread(), Syncer()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._open()
@@ -44,20 +52,23 @@ class AuditLog:
             raise SetupError(
                 f"Cannot write the audit log {path}: {error.strerror}. Give another --audit-log."
             ) from None
+        self._syncer.soon(path.parent.parent)  # The folder may be new too.
         self._seq, self._prev = end.seq, end.seal
         if end.torn:
-            self._unfinished = len(end.torn)
+            self._unfinished = end.torn_size
             self._notes["torn"] = end.torn.decode("utf-8", "backslashreplace")
 
     def append(self, event: str, fields: Record) -> None:
         self.extend([(event, fields)])
 
     def extend(self, entries: Iterable[tuple[str, Record]]) -> None:
-        """Write records at one go, without fsync. Raises `OSError` if it cannot, and then the chain has not moved."""
+        """Write records at one go, and sync them soon. After an `OSError`, the chain has not moved."""
+        if failure := self._syncer.failure:
+            raise OSError(failure.errno, failure.strerror)
         file = self._file
         if file is None or self._unfinished or self._size >= self._max_size:
-            file = self._ready()
-        seq, prev, notes, now = self._seq, self._prev, self._notes, _timestamp(time.time_ns() // 10**6)
+            file = self._disk.run(self._ready)
+        seq, prev, notes, now = self._seq, self._prev, self._notes, timestamp()
         records, lines = [], []
         for event, fields in entries:
             seq += 1
@@ -68,25 +79,41 @@ class AuditLog:
             line, prev = seal(record, self._key)
             records.append(record)
             lines.append(line)
-        self._write(file, b"".join(lines))
-        self._seq, self._prev = seq, prev
+        self._disk.run(partial(self._write, file, b"".join(lines)), undo=partial(self._cut_unfinished, file))
+        self._seq, self._prev, self._unfinished = seq, prev, 0
+        self._syncer.soon(self.path)
         if self._notes is not notes:
             self._notes = notes
-            self._delete_expired()
+            with suppress(TimeoutError):
+                self._disk.run(self._delete_expired)
         for listener in self.listeners:
             for record, line in zip(records, lines, strict=True):
                 listener(record, line)
 
     def follow_path(self) -> None:
         """If someone moved or deleted the file, let the next record start a new one where it belongs."""
+        with suppress(TimeoutError):
+            self._disk.run(self._close_if_moved)
+
+    def disk_usage(self) -> tuple[int, int, int]:
+        """Return the total, used and free bytes of the log's file system."""
+        return self._disk.run(lambda: shutil.disk_usage(self.path.resolve().parent))
+
+    def sync_last(self) -> None:
+        """Wait, within a limit, until all that was written is synced. Nothing is synced after this."""
+        self._syncer.close()
+
+    def close(self) -> None:
+        self.sync_last()
+        self._disk.close()
+        self._close_file()
+        os.close(self._lock)
+
+    def _close_if_moved(self) -> None:
         with suppress(OSError):
             if self._file is None or os.path.samestat(os.fstat(self._file), self.path.stat()):
                 return
         self._close_file()
-
-    def close(self) -> None:
-        self._close_file()
-        os.close(self._lock)
 
     def _ready(self) -> int:
         file = self._open() if self._file is None else self._file
@@ -104,6 +131,7 @@ class AuditLog:
             os.close(file)
             raise OSError(0, "it is not a regular file (for standard output, add --audit-stdout)")
         self._file, self._size, self._unfinished = file, status.st_size, 0
+        self._syncer.soon(self.path.parent)
         return file
 
     def _close_file(self) -> None:
@@ -123,6 +151,7 @@ class AuditLog:
                 self._cut_unfinished(file)
             raise
         self._size += written
+        self._unfinished = written  # Until the caller hears of it, which it will not if the disk took too long.
 
     def _cut_unfinished(self, file: int) -> None:
         self._size = max(os.fstat(file).st_size - self._unfinished, 0)
@@ -137,6 +166,7 @@ class AuditLog:
             if target.exists():
                 raise OSError(0, f"{target} is in the way of a rotation")
             self.path.rename(target)
+            self._syncer.soon(target, target.parent)
         # Retention is declared in the chain before it happens, so that `verify` can tell it from theft.
         older = rotated_files(self.path)
         if len(older) > self._keep:
@@ -147,6 +177,7 @@ class AuditLog:
         while self._expired:
             with suppress(OSError):
                 self._expired.pop(0).unlink()
+        self._syncer.soon(self.path.parent)
 
 
 def _lock(log: Path) -> int:
@@ -161,8 +192,13 @@ def _lock(log: Path) -> int:
     return lock
 
 
+def timestamp() -> str:
+    """Return the present time as a record gives it."""
+    return _format(time.time_ns() // 10**6)
+
+
 @lru_cache(maxsize=1)
-def _timestamp(moment: int) -> str:
+def _format(moment: int) -> str:
     seconds, milliseconds = divmod(moment, 1000)
     return f"{_whole_second(seconds)}.{milliseconds:03d}Z"
 

@@ -18,19 +18,23 @@ class LogEnd(Struct, frozen=True):
     seq: int = 0
     seal: str = GENESIS
     torn: bytes = b""
-    """A last line that a crash left unfinished."""
+    torn_size: int = 0
+    """The start of a last line that a crash left unfinished, and the size of the whole."""
 
 
 def find_end(log: Path, key: bytes | None) -> LogEnd:
     lines = _last_lines(log)
-    torn = lines.pop(0) if lines and not lines[0].endswith(b"\n") else b""
-    # Power loss can leave zero bytes where a record was to be.
-    if len(torn) > _MAX_TORN or not (lines or b'{"v":'.startswith(torn.rstrip(b"\0")[:5])):
+    torn = b""
+    while lines and not lines[0].endswith(b"\n"):  # A very long line comes in pieces.
+        torn = lines.pop(0) + torn
+    # Power loss can leave zero bytes in place of all the records that were not synced yet.
+    text = torn.rstrip(b"\0")
+    if len(text) > _MAX_TORN or not (lines or b'{"v":'.startswith(text[:5])):
         raise _not_an_audit_log(log)
     if not lines and (older := rotated_files(log)):
         lines = _last_lines(older[-1])
     if not lines:
-        return LogEnd(torn=torn)
+        return LogEnd(torn=torn[:_MAX_TORN], torn_size=len(torn))
     links = [link for line in lines if (link := parse_link(line))]
     if not links:
         raise _not_an_audit_log(log)
@@ -40,7 +44,7 @@ def find_end(log: Path, key: bytes | None) -> LogEnd:
             f"{log} {_how_sealed(links[0], key)}, so its chain cannot be continued. "
             "Start with the --audit-key-file that it was written with, or move the log and its older files aside."
         )
-    return LogEnd(links[0].seq, links[0].seal, torn)
+    return LogEnd(links[0].seq, links[0].seal, torn[:_MAX_TORN], len(torn))
 
 
 def _last_lines(path: Path) -> list[bytes]:

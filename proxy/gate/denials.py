@@ -38,6 +38,10 @@ WIDENED = Denial(Reason.INTERNAL_ERROR, "Another addon changed the request into 
 UNRECORDED = Denial(
     Reason.AUDIT_FAILED, "The audit log cannot be written, and nothing passes unrecorded. Tell the operator."
 )
+TOO_MANY_SLOWED = Denial(
+    Reason.TOO_MANY_CONNECTIONS,
+    "This client is past its share of the audit log, and too many of its requests wait already. Send fewer at once.",
+)
 
 
 BAD_TOKEN = Denial(

@@ -65,7 +65,7 @@ class TokenExchange:
         return {"token": secret, "id": token.id, "agent": agent, "principal": principal, "ttl": verified.entry.ttl}
 
     async def _issue(self, key: str, token: Token, record: Record, who: Record) -> None:
-        if not self._recorder.write("token", record):
+        if not self._recorder.write_ahead("token", record):
             raise self._refuse(who, denials.UNRECORDED)
         try:
             await self._store.tokens.issue(key, token)

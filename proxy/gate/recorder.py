@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from egressgate.proxy.approvals.queue import Pending
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.journal import Batch, Journal
+from egressgate.proxy.audit.journal import Journal
 from egressgate.proxy.audit.limiter import LogLimiter
 from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.audit.shares import Shares
 from egressgate.proxy.common.text import plural, printable
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.policy import Policy
@@ -28,7 +29,11 @@ class Recorder(Journal):
         super().__init__(log, metrics)
         self._paths = paths
         self._policy: Policy | None = None
-        self._limiter = LogLimiter(refusal_burst)
+        self.shares = shares = Shares(log.capacity)
+        shares.recall(log.path)
+        log.listeners.append(shares.note)
+        metrics.slowed_clients.set_function(lambda: len(shares.exceeded))
+        self._limiter = LogLimiter(refusal_burst, lambda client: client in shares.exceeded)
         self.refusal_listeners: list[Callable[[Record], None]] = []
         """Each hears of every refusal, ask and DNS query, including those that a flood turns into counts."""
         self.conceal: Callable[[str], str] = str
@@ -93,12 +98,25 @@ class Recorder(Journal):
         self.write("policy", {"action": "rejected", "detail": printable(why, 2000)})
 
     def tick(self) -> None:
-        """Call once a second, and last of all."""
+        """Call once a second."""
         self._log.follow_path()
         self.flush()
         self.recover()
-        for summary in self._limiter.tick():
-            self.write(summary.pop("event"), summary)
+        self.shares.review()
+        self._write_counts(self._limiter.tick())
+
+    def write_counts_of(self, address: str) -> None:
+        """Write what a flood from this address has been turned into so far, for a reader that wants all of it."""
+        self._write_counts(self._limiter.take_counts(lambda client: client[0] == address))
+
+    def close(self) -> None:
+        self._write_counts(self._limiter.take_counts(lambda client: True))
+        super().close()
+
+    def _write_counts(self, counts: Iterable[Record]) -> None:
+        for summary in counts:
+            self._add(summary.pop("event"), summary)
+        self.flush()
 
     def _team_changed(self, team: Team) -> None:
         if team.problem:
@@ -115,8 +133,8 @@ class Recorder(Journal):
         if not self._limiter.absorbs(event, record):
             self.write(event, record)
 
-    def _add(self, event: str, record: Record) -> Batch:
-        return super()._add(event, self._with_team(record))
+    def _complete(self, record: Record) -> Record:
+        return super()._complete(self._with_team(record))
 
     def _with_team(self, record: Record) -> Record:
         if team := self.team_of(record):

@@ -1,7 +1,7 @@
 """The proxy's side of its history. All work that is done for each record is left to the indexer's process."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -26,9 +26,12 @@ _HUNG_AFTER = 20.0
 
 
 class Searcher:
-    def __init__(self, log: Path, folder: Path) -> None:
-        """`folder` is where the index is kept. Nothing is started or written until it is needed."""
-        self._log, self._folder = log, folder
+    def __init__(self, log: Path, folder: Path, write_counts_of: Callable[[str], None] = lambda client: None) -> None:
+        """`folder` is where the index is kept. Nothing is started or written until it is needed.
+
+        `write_counts_of` is called before a query about one client, so that the answer has the end of a flood too.
+        """
+        self._log, self._folder, self._write_counts_of = log, folder, write_counts_of
         paths = [str(log.absolute()), str(folder.absolute())]
         self._child = Child("the indexer", "egressgate.proxy.history", paths, on_message=self._hear, on_exit=self._hear)
         self._thread = Workers("the audit log's reader", backlog=_MOST_WAITING)
@@ -51,6 +54,8 @@ class Searcher:
 
     async def ask(self, query: Query) -> Answer:
         """Answer a query, from every record that was written before this call. Raises `Busy` or `Unanswered`."""
+        if query.wanted.client:
+            self._write_counts_of(query.wanted.client)
         is_short = isinstance(query, Search) and query.after is None
         if is_short and self._allowance > 0 and (answer := await self._thread.run(self._scan_if_cheap, query)):
             return answer

@@ -14,7 +14,7 @@ INDEX_FOLDER = "history"
 
 class History:
     def __init__(self, settings: Settings, log: AuditLog, gate: Gate) -> None:
-        self._searcher = Searcher(log.path, settings.state_dir / INDEX_FOLDER)
+        self._searcher = Searcher(log.path, settings.state_dir / INDEX_FOLDER, gate.recorder.write_counts_of)
         self.routes = RecordRoutes(self._searcher, settings.instance_name, has_replicas=gate.store.shared).routes
         self._chore: asyncio.Task[None] | None = None
 

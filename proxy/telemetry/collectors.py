@@ -1,14 +1,12 @@
 """Metrics that are worked out when they are scraped, so that the traffic pays little or nothing for them."""
 
-import shutil
 import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from operator import itemgetter
-from pathlib import Path
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
@@ -56,16 +54,17 @@ class AuditDisk(Collector):
     """Measured at each scrape. A disk that cannot be measured has no samples, because 0 would mean that it is full."""
 
     def __init__(self) -> None:
-        self.folder: Path | None = None
+        self.measure: Callable[[], tuple[int, int, int]] | None = None
+        """Returns the total, used and free bytes."""
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         free = GaugeMetricFamily("egress_audit_disk_free_bytes", "Room left on the audit log's file system.")
         size = GaugeMetricFamily("egress_audit_disk_size_bytes", "Size of the audit log's file system.")
-        if self.folder:
+        if self.measure:
             with suppress(OSError):
-                usage = shutil.disk_usage(self.folder)
-                free.add_metric([], usage.free)
-                size.add_metric([], usage.total)
+                total, _, room = self.measure()
+                free.add_metric([], room)
+                size.add_metric([], total)
         yield from (free, size)
 
 

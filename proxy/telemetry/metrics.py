@@ -61,6 +61,7 @@ class Metrics:
         self.reload_failures = counter("policy_reload_failures_total", "Reloads that were rejected.")
         self.stale_policy = gauge("policy_stale", "1 while the files on disk are rejected and an older policy holds.")
         self.audit_failures = counter("audit_write_failures_total", "Records that could not be written.")
+        self.slowed_clients = gauge("audit_slowed_clients", "Clients that are past their share of the audit log.")
         self.stale_secrets = gauge("secrets_stale", "1 while the secrets file is rejected and an older one holds.")
         self.stale_issuers = gauge("issuers_stale", "1 while the list of issuers is rejected and an older one holds.")
         self._secret_failures = counter("secret_failures_total", "Fetches of a secret that failed.", "secret")

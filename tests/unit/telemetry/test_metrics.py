@@ -115,7 +115,7 @@ def test_an_expiry_is_shown_once_until_it_passes_or_is_reloaded_away(load, monke
 
 def test_a_disk_that_cannot_be_measured_does_not_look_full(tmp_path):
     metrics = Metrics()
-    metrics.audit_disk.folder = tmp_path
+    metrics.audit_disk.measure = lambda: shutil.disk_usage(tmp_path)
     assert metrics.registry.get_sample_value("egress_audit_disk_size_bytes") == shutil.disk_usage(tmp_path).total
-    metrics.audit_disk.folder = tmp_path / "gone"
+    metrics.audit_disk.measure = lambda: shutil.disk_usage(tmp_path / "gone")
     assert samples(metrics, "egress_audit_disk_free_bytes") == []
