@@ -82,13 +82,12 @@ def test_a_client_can_tell_whether_its_origin_ended_tls_properly(start, tcp, cle
 
 def test_interim_responses_neither_hang_nor_lose_the_final_one(start, tcp, readable):
     def talk(sock):
-        for _ in range(2):
-            wire.read_head(sock)
-            sock.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-            body = wire.read_exactly(sock, 4)
-            sock.sendall(b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Early Hints\r\nLi")
-            time.sleep(0.05)
-            sock.sendall(b"nk: </a.css>\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n" + body)
+        wire.read_head(sock)
+        sock.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = wire.read_exactly(sock, 4)
+        sock.sendall(b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Early Hints\r\nLi")
+        time.sleep(0.05)
+        sock.sendall(b"nk: </a.css>\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n" + body)
 
     origin = tcp(talk, tls=readable.tls)
     with readable.open(start([readable.rule(origin)]), origin) as sock:

@@ -11,6 +11,7 @@ from egressgate.proxy.http.filters.model import CountingModelFilter, ModelFilter
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.filters.redaction import DecompressToRedact, Redact
 from egressgate.proxy.http.filters.scan import ScanFilter
+from egressgate.proxy.http.filters.smuggling import GuardBody
 from egressgate.proxy.policy.content_rules import ContentRule, GitRule, GraphqlRule, McpRule, ModelRule
 from egressgate.proxy.policy.rules import Rule
 
@@ -23,7 +24,7 @@ def filters_for(permit: RequestPermit, *, secure: bool, first: Filter | None, la
         filters += _for_rule(permit, rule)
     if last_hop:
         filters.append(last_hop)
-    filters.append(Meter(permit))
+    filters += (GuardBody(permit), Meter(permit))
     return filters
 
 

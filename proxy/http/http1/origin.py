@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Hashable
 
-from msgspec.structs import replace
-
 from egressgate.proxy.http.http1.bodies import BodyReader, Chunked, Counted, UntilClose
 from egressgate.proxy.http.http1.heads import HEAD_END, BadMessage, keeps_alive, parse_response_head
 from egressgate.proxy.http.http1.writing import BodyWriter, request_head
@@ -37,8 +35,6 @@ class Http1Origin(OriginSide):
 
     def send(self, number: int, part: Part) -> None:
         if isinstance(part, RequestHead):
-            if part.has_body and part.method.upper() == "GET":  # An origin that ignores the body must read no further.
-                part = replace(part, headers=part.headers.replacing("Connection", "close"))
             self._number, self._method, self._keep_alive = number, part.method, keeps_alive(part)
             self._awaits_head, self._has_spoken, self._pool_key = True, False, part.pool_key
             self._output.append(request_head(part))
