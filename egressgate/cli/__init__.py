@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 from egressgate import __version__
 from egressgate.cli.lazy import LazyCommands
 from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.programs import search_path
 
 # --help lists the commands under these headings, in this order.
 GROUPS = {
@@ -27,6 +28,7 @@ GROUPS = {
     "Review a policy": {"check": "check:check", "explain": "policy:explain", "diff": "diff:diff"},
     "Run sandboxes": {
         "run": "run:run",
+        "trust": "trust:trust",
         "sandbox": "sandbox:app",
         "up": "stack:up",
         "down": "stack:down",
@@ -82,6 +84,7 @@ def main() -> None:
     # Most of a short command's objects are modules, which stay. Collecting among them would cost a sixth of its time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    os.environ["PATH"] = search_path()  # Docker's library and the secrets' commands look programs up too.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A purpose may be in any language, the terminal in any.
     try:

@@ -13,6 +13,8 @@ from egressgate.cli.options import takes
 from egressgate.cli.output import say
 from egressgate.cli.teams import Selection, team_option
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.trust import Project
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import editing, presets
 from egressgate.proxy.review.lint import Finding, lint
@@ -39,6 +41,8 @@ def allow(
     selection, now = Selection.of(settings, team_name), time.time()
     team = selection.team_in(old := selection.load())
     path = Path(team.file) if team else selection.settings.policy
+    if settings.policy is Settings.policy:
+        _require_own_file(path)
     try:
         # It is saved in place, since replacing it would end its protection in a running sandbox.
         with path.open("r+b", buffering=0) as file:
@@ -60,6 +64,16 @@ def allow(
         say(f"The proxy adds the secret `{name}`, so sandboxes need no key. If the secrets file lacks it, add:")
         say("  secrets:")
         say(f"    {name}: {{env: {variable}}}")
+
+
+def _require_own_file(path: Path) -> None:
+    """Keep a stranger's link, or the path of a team's file, from putting the rule into another project's policy."""
+    project = Project(Path())
+    if project.leads_out(path) and not project.is_reviewed:
+        raise SetupError(
+            f"The rule would go into {escape_controls(str(path.resolve()))}, which is outside this folder. "
+            "If you mean that, name the policy with --policy, or run `egressgate trust`."
+        )
 
 
 def _warnings(policy: Policy, selection: Selection, now: float) -> dict[object, Finding]:

@@ -15,6 +15,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import parse_destination
+from egressgate.proxy.server.state_folder import open_trusted_state
 
 
 @takes(options.deployment)
@@ -40,7 +41,8 @@ def env(
     agent = parsed("--agent", parse_agent, agent)
     if token and not agent:
         raise SetupError("A token belongs to an agent. Name that with --agent.")
-    folder = files or kit_folder(deployment.state, agent)
+    state = open_trusted_state(deployment.settings)
+    folder = files or kit_folder(state, agent)
     kit = Kit(
         parsed("--proxy", _parse_proxy, proxy) or find_proxy(deployment),
         find_needs(deployment, agent),
@@ -48,7 +50,7 @@ def env(
         PurePath(mounted_at or (MOUNT_POINT if form is KitFormat.COMPOSE else folder.absolute())),
     )
     if not files:
-        deployment.state.create()
+        state.create()
     kit.write(folder)
     print(render(kit, KitFormat.JSON if as_json else form, folder), end="")
 

@@ -13,8 +13,8 @@ from rich.progress import Progress
 from egressgate.cli.filters import given_filter
 from egressgate.cli.options import AuditLogFile, StateFolder, read_settings, takes
 from egressgate.proxy.audit.filter import Filter
-from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.review.traffic import Traffic
+from egressgate.proxy.server.state_folder import is_trusted, open_state
 
 Logs = Annotated[
     list[str] | None, typer.Argument(metavar="[LOG]...", help="Default: the log of the proxy that runs here.")
@@ -23,7 +23,10 @@ Logs = Annotated[
 
 def locate(log: str | None, state_dir: str | None) -> Path:
     settings = read_settings(audit_log=log, state_dir=state_dir)
-    if not log and (running := StateDir(settings.state_dir).runtime_info()) and running.audit_log:
+    if log:
+        return settings.audit_path
+    running = open_state(settings).runtime_info()
+    if running and running.audit_log and is_trusted(settings):
         return Path(running.audit_log)
     return settings.audit_path
 

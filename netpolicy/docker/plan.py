@@ -9,14 +9,14 @@ import docker
 from egressgate.netpolicy.docker import engine, network, subnets
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, render_files
 from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.project_files import PROJECT_FILES, require_nothing_added
 from egressgate.netpolicy.docker.users import User, unprivileged_user
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.lenient import load_leniently
-
-_PROJECT_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 
 
 def plan_stack(client: docker.DockerClient, deployment: Deployment, subnet: IPv4Network | None) -> Stack:
@@ -29,6 +29,8 @@ def plan_stack(client: docker.DockerClient, deployment: Deployment, subnet: IPv4
         )
         if any(given and str(given) != written for given, written in asked):
             raise SetupError(f"{COMPOSE_FILE} sets the network, the subnet and the admin port. Change them there.")
+        if not Project(Path()).is_reviewed:
+            require_nothing_added(plan_files(deployment, known, portable=True)[COMPOSE_FILE], _projects_own_file())
         return known
     sandboxes = network.plan_network(client, network.parse_name(deployment.network), subnet)
     if sandboxes.fence.proxy != f"{subnets.proxy_of(sandboxes.subnet)}:{network.PROXY_PORT}":
@@ -78,6 +80,10 @@ def proxy_user(state: StateDir) -> User:
 def compose_arguments(deployment: Deployment, stack: Stack) -> list[str]:
     """Return the arguments by which Compose finds the stack's files."""
     if deployment.has_own_compose_file:
-        own = [name for name in _PROJECT_FILES if Path(name).exists()][:1]  # It may name the project.
-        return [word for name in (*own, COMPOSE_FILE) for word in ("--file", name)]
+        return [word for file in (*_projects_own_file(), COMPOSE_FILE) for word in ("--file", str(file))]
     return ["--project-name", stack.network, "--file", str(deployment.state.path / COMPOSE_FILE)]
+
+
+def _projects_own_file() -> list[Path]:
+    """Return the project's main compose file, if it has one. It may name the project."""
+    return list(filter(Path.exists, map(Path, PROJECT_FILES)))[:1]

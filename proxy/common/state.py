@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.trust import STATE_FOLDER, Project
 
 ADMIN_TOKEN = "admin-token"
 _TOKEN = re.compile(r"[!-~]{16,512}")
@@ -43,10 +44,15 @@ class StateDir:
         self._runtime_info = path / "proxy.json"
 
     def create(self) -> None:
-        if not self.path.is_dir():
-            with _as_setup_error(self.path):
-                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                (self.path / ".gitignore").write_text("*\n")
+        """Make the folder if need be, which records its project as the user's, and see that git ignores all of it."""
+        ignore = self.path / ".gitignore"
+        with _as_setup_error(self.path):
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            patterns = ignore.read_bytes().splitlines() if ignore.is_file() and not ignore.is_symlink() else []
+        if self.path.name == STATE_FOLDER:
+            Project(self.path.parent).record_if_own()
+        if patterns[-1:] != [b"*"]:  # The last pattern that matches decides.
+            write_public(ignore, b"\n".join([*patterns, b"*\n"]))
 
     def ensure_admin_token(self) -> str:
         return _ensure_token(self.admin_token)

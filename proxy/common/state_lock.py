@@ -55,6 +55,22 @@ class StateLock:
         self._descriptor = descriptor
 
 
+def is_locked(folder: Path) -> bool:
+    """Return whether a proxy is using the folder."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False
+
+
 def _mount_source(folder: Path) -> bytes | None:
     """If the folder is a mount, as in a container, return the path that its source has at this moment."""
     if not (folder.is_mount() and _MOUNTS.exists()):

@@ -2,10 +2,11 @@
 
 import errno
 import os
-import subprocess
+import shlex
 from pathlib import Path
 
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.git import GitFailed, read_repository
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.load.files import Files
 
@@ -34,6 +35,11 @@ class CommittedFiles(Files):
         query = f"{self._commit}:{inside}\n".encode()
         head, _, rest = self._git("cat-file", "--batch", "--follow-symlinks", input=query).partition(b"\n")
         if head.endswith(b" missing"):
+            if self._git("ls-tree", "--full-tree", self._commit, "--", str(inside)).startswith(b"100"):
+                raise SetupError(
+                    f"This partial clone lacks the past of {path}. "
+                    f"Fetch it with: git show {self._commit[:12]}:{shlex.quote(str(inside))}"
+                )
             raise FileNotFoundError(errno.ENOENT, f"it is not in commit {self._commit[:12]}")
         if head.split()[1] != b"blob":
             raise SetupError(f"{path} is not a file in commit {self._commit[:12]}. Compare two files instead.")
@@ -41,12 +47,9 @@ class CommittedFiles(Files):
 
     def _git(self, *arguments: str, input: bytes = b"") -> bytes:
         try:
-            result = subprocess.run(["git", *arguments], cwd=self._folder, input=input, capture_output=True)
-        except OSError as error:
-            raise SetupError(f"--base needs git, run in {self._folder.absolute()}: {error.strerror}.") from None
-        if result.returncode:
-            message = escape_controls(result.stderr.decode(errors="replace").strip())
+            return read_repository(self._folder, *arguments, input=input)
+        except GitFailed as error:
             raise SetupError(
-                f"--base cannot be read ({message}). Run this in the repository, with that commit fetched."
-            )
-        return result.stdout
+                f"--base cannot be read ({escape_controls(str(error))}). "
+                "Run this in the repository, with that commit fetched."
+            ) from None

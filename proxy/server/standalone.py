@@ -28,7 +28,8 @@ class Standalone(Script):
         stock.take_over_clients(self._serve)
 
     def start(self, master: Master, given: Mapping[str, str]) -> Callable[[], Awaitable[None]]:
-        settings = Settings.read(given)
+        # mitmproxy fills in each option's default, and a state folder that nobody named must not count as trusted.
+        settings = Settings.read({name: text for name, text in given.items() if text != SPECS[name].default})
         if settings.ca_key_file:
             raise SetupError(
                 "egress_ca_key_file cannot be used: mitmproxy signs with the CA in its confdir. Remove it."

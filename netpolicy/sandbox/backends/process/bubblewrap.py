@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import IO
 
 from egressgate.netpolicy.findings import CheckFailed
 from egressgate.netpolicy.sandbox.backends.process import seccomp
+from egressgate.proxy.common.programs import find_program
 from egressgate.proxy.common.text import escape_controls
 
 HOSTNAME = "sandbox"
@@ -44,7 +44,7 @@ def check() -> str:
 def find() -> str:
     if sys.platform != "linux":
         raise CheckFailed("The process back end needs Linux. Use --backend docker.")
-    if not (program := shutil.which("bwrap")):
+    if not (program := find_program("bwrap")):
         raise CheckFailed("bubblewrap is not installed.", "sudo apt install bubblewrap")
     return str(Path(program).resolve())
 

@@ -21,6 +21,7 @@ from egressgate.netpolicy.sandbox.backends.process import lent_proxy
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.server.lenient import load_leniently
+from egressgate.proxy.server.state_folder import open_trusted_state
 
 _TIME_TO_START = 60
 _TIME_TO_STOP = 10
@@ -31,16 +32,18 @@ _POLL = 0.005
 def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None) -> Iterator[Deployment]:
     """Yield the deployment with its proxy running. A proxy that was named, or that someone else started, is used.
 
-    A new one has this `environment`, or else ours, and reads its other settings and its secrets from that.
+    A new one needs a trusted state folder. It has this `environment`, or else ours, and reads its other settings and
+    its secrets from that.
     """
     folder = deployment.state.path.absolute() / "own-proxy"
     # Once the folder exists, the proxy that is found may be one that ends with its sandboxes.
     if deployment.given_admin or (not folder.exists() and _is_running(deployment) and not folder.exists()):
         yield deployment
         return
+    state = open_trusted_state(deployment.settings)
     if not folder.exists():
         load_leniently(deployment.settings)  # With no policy, no state folder is made.
-    deployment.state.create()
+    state.create()
     with ExitStack() as stack:
         try:
             folder.mkdir(exist_ok=True)

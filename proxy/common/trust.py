@@ -1,0 +1,141 @@
+"""The record of which projects are the user's own. It is kept outside them, so that none can vouch for itself.
+
+A record names folders by their identity as well as their path, so it does not pass to another clone at the same path.
+"""
+
+import ctypes
+import hashlib
+import os
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from egressgate.proxy.common.errors import SetupError
+
+STATE_FOLDER = ".egressgate"
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+_STATX = struct.Struct("=I76xqI164x")
+"""Of `struct statx`, the mask and the two parts of the time of birth."""
+
+type _Identity = tuple[int, int]
+"""An inode number and a time of birth. The number alone is given to the next folder as soon as one is deleted."""
+
+
+class _Record(Struct, frozen=True):
+    path: bytes
+    folder: _Identity
+    state: _Identity | None = None
+    """None until the project has a state folder. The first one is then the user's."""
+    reviewed: bool = False
+
+
+class Project:
+    """A folder that holds a policy and a state folder, or that will."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(os.path.realpath(folder))
+        self.state = self.folder / STATE_FOLDER
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether the project, with the state folder that it now has, is on record as the user's own."""
+        record = self._read()
+        return record is not None and record.state in (None, _identity(self.state))
+
+    @property
+    def is_reviewed(self) -> bool:
+        """Whether the user has vouched for the project's other files too. Making a state folder does not do that."""
+        record = self._read()
+        return record is not None and record.reviewed
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the state folder holds anything. A running sandbox keeps its place with only a `.gitignore`."""
+        if not os.path.lexists(self.state):
+            return False
+        with suppress(OSError):
+            return self.state.is_symlink() or any(entry.name != ".gitignore" for entry in self.state.iterdir())
+        return True
+
+    def record(self, *, reviewed: bool = False) -> None:
+        """Put the project on record, with whatever its state folder now holds."""
+        state = _identity(self.state) if os.path.lexists(self.state) else None
+        record = _Record(bytes(self.folder), _identity(self.folder), state, reviewed or self.is_reviewed)
+        if record == self._read():
+            return
+        try:
+            file = self._file
+            if next(filter(Path.exists, file.parents)).stat().st_uid != os.geteuid() == 0:
+                # Under `sudo -E`, root would leave folders in the user's home that the user cannot write.
+                raise PermissionError(0, "it is another user's", str(file.parent))
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = file.with_suffix(f".{os.urandom(8).hex()}")
+            draft.write_bytes(msgspec.json.encode(record))
+            draft.replace(file)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot record the project in {records_folder()}: {error.strerror}. "
+                "Set XDG_STATE_HOME to a folder of yours, or name the state folder with --state-dir."
+            ) from None
+
+    def record_if_own(self, *, reviewed: bool = False) -> None:
+        """Put the project on record, unless its state folder holds what the user has not accepted.
+
+        A proxy needs no home folder, so it is no error if the record cannot be written.
+        """
+        if not self.has_state or self.is_recorded:
+            with suppress(SetupError):
+                self.record(reviewed=reviewed)
+
+    def revoke(self) -> None:
+        try:
+            self._file.unlink(missing_ok=True)
+        except OSError as error:
+            raise SetupError(f"Cannot delete {self._file}: {error.strerror}.") from None
+
+    def leads_out(self, path: Path) -> bool:
+        return not Path(os.path.realpath(path)).is_relative_to(self.folder)
+
+    @property
+    def _file(self) -> Path:
+        return records_folder() / f"{hashlib.sha256(bytes(self.folder)).hexdigest()}.json"
+
+    def _read(self) -> _Record | None:
+        try:
+            record = msgspec.json.decode(self._file.read_bytes(), type=_Record)
+        except (OSError, msgspec.DecodeError):
+            return None
+        return record if record.folder == _identity(self.folder) else None
+
+
+def records_folder() -> Path:
+    return records_folders()[0]
+
+
+def records_folders() -> list[Path]:
+    """Return where the records are kept, and then where a shell without XDG_STATE_HOME would look for them."""
+    chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
+    usual = Path("/", os.path.expanduser("~/.local/state"))  # noqa: PTH111 - A container's user may have no home.
+    return [home / "egressgate" / "trust" for home in (chosen, usual) if home.is_absolute()]
+
+
+def _identity(path: Path) -> _Identity:
+    try:
+        status = path.lstat()
+    except OSError:
+        return 0, 0
+    if sys.platform != "linux":
+        return status.st_ino, int(status.st_birthtime * 1e9)
+    return status.st_ino, _birth_time(path)
+
+
+def _birth_time(path: Path) -> int:
+    """Return when a file was made, in nanoseconds, or 0 if its file system does not say. `os.stat` lacks this."""
+    answer = ctypes.create_string_buffer(_STATX.size)
+    ctypes.CDLL(None).statx(_AT_FDCWD, bytes(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer)
+    known, seconds, nanoseconds = _STATX.unpack(answer)
+    return int(seconds * 10**9 + nanoseconds) if known & _STATX_BTIME else 0
