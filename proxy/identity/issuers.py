@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import read_parsed
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
-from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
+from egressgate.proxy.policy.load.values import BOOLEANS, read_choice, read_list, read_mapping, read_text
 from egressgate.proxy.policy.targets import parse_issuer_url
 
 type Claims = Mapping[str, Any]
@@ -29,6 +30,9 @@ _KEYS = (
     *("agent", "principal", "ttl", "name", "groups_claim", "scopes", "sign_in"),
 )
 _FIELD = re.compile(r"\{([^{}]+)\}")
+_BOOLEANS = BOOLEANS | {"y": True, "n": False}
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}|0x[0-9a-f]{1,100}|0o[0-7]{1,100}|0b[01]{1,100})")
+_DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?")
 
 
 class KeySource(Struct, frozen=True):
@@ -46,13 +50,30 @@ class SignIn(Struct, frozen=True):
     scope: str = "openid email profile"
 
 
+class Pin(Struct, frozen=True):
+    """The values that an entry accepts for one claim."""
+
+    name: str
+    patterns: tuple[str, ...]
+    numbers: frozenset[Decimal]
+    """Numbers such as 1.10 and 065. A claim that is text must spell them as written, since it may be a name."""
+
+    def is_met(self, claims: Claims) -> bool:
+        globs = [re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in self.patterns]
+        if any(fnmatchcase(value, glob) for value in values_of(claims, self.name) for glob in globs):
+            return True
+        return any(
+            Decimal(str(item)) in self.numbers for item in _items(claims, self.name) if type(item) in (int, float)
+        )
+
+
 class Issuer(Struct, frozen=True, kw_only=True):
     """One entry. It gives either an `agent`, for a workload, or `scopes`, for people."""
 
     keys: KeySource
     audience: str
     algorithms: tuple[str, ...]
-    claims: tuple[tuple[str, tuple[str, ...]], ...]
+    claims: tuple[Pin, ...]
     agent: str | None
     principal: str
     ttl: float
@@ -63,11 +84,7 @@ class Issuer(Struct, frozen=True, kw_only=True):
 
     def unmet_claim(self, claims: Claims) -> str | None:
         """Return the first pinned claim that the token does not have."""
-        for name, patterns in self.claims:
-            globs = [re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in patterns]
-            if not any(fnmatchcase(value, glob) for value in values_of(claims, name) for glob in globs):
-                return name
-        return None
+        return next((pin.name for pin in self.claims if not pin.is_met(claims)), None)
 
     def scopes_for(self, claims: Claims) -> tuple[str, ...]:
         groups = values_of(claims, self.groups_claim)
@@ -75,12 +92,17 @@ class Issuer(Struct, frozen=True, kw_only=True):
 
 
 def values_of(claims: Claims, name: str) -> list[str]:
-    """Return a claim, or each item of one that is a list, as text. A slash in its name leads into an object."""
+    """Return a claim, or each item of one that is a list, as text."""
+    items = _items(claims, name)
+    return [str(item).lower() if isinstance(item, bool) else str(item) for item in items if isinstance(item, str | int)]
+
+
+def _items(claims: Claims, name: str) -> list[object]:
+    """Return a claim's items, or else the claim alone. A slash in its name leads into an object."""
     value: Any = claims
     for step in [name] if name in claims else name.split("/"):
         value = value.get(step) if isinstance(value, Mapping) else None
-    items = value if isinstance(value, list) else [value]
-    return [str(item).lower() if isinstance(item, bool) else str(item) for item in items if isinstance(item, str | int)]
+    return value if isinstance(value, list) else [value]
 
 
 def fill(template: str, claims: Claims) -> str:
@@ -89,7 +111,7 @@ def fill(template: str, claims: Claims) -> str:
     def claim(match: re.Match[str]) -> str:
         if len(values := values_of(claims, match[1])) != 1 or not values[0]:
             raise ValueError(f"it has no claim {match[1]}")
-        if match[1] == "email" and values_of(claims, "email_verified") == ["false"]:
+        if match[1] == "email" and "false" in map(str.lower, values_of(claims, "email_verified")):
             raise ValueError("its email address is not verified")
         return values[0]
 
@@ -126,17 +148,14 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
     def path(key: str, among: Mapping[str, Node] = fields) -> Path | None:
         return folder / read_text(among[key], key) if key in among else None
 
-    claims = tuple(
-        (entry.key, tuple(read_text(each, entry.key) for each in read_list(entry.node)))
-        for entry in _entries(fields, "claims")
-    )
+    claims = tuple(map(_read_pin, _entries(fields, "claims")))
     scopes = tuple(
         (entry.key, tuple(read_parsed(each, "scopes", parse_scope) for each in read_list(entry.node)))
         for entry in _entries(fields, "scopes")
     )
     if not (scopes or text("agent", "")):
         raise ParseError(node.line, "this entry gives nothing. Name an `agent`, or list a group under `scopes`.")
-    pins = [name for name, patterns in claims if name not in _SAY_NOTHING and all(each.strip("*") for each in patterns)]
+    pins = [pin for pin in claims if pin.name not in _SAY_NOTHING and all(each.strip("*") for each in pin.patterns)]
     if not (pins or scopes):
         fix = (
             "Anyone with an account there could choose that audience. Add `claims`, such as your own organisation's id"
@@ -168,6 +187,25 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
         scopes=scopes,
         sign_in=sign_in,
     )
+
+
+def _read_pin(entry: Entry) -> Pin:
+    """Read a claim's values. Each matches as written, and an unquoted boolean or number also as a token spells it."""
+    patterns, numbers = [], set()
+    for node in read_list(entry.node):
+        patterns.append(text := read_text(node, entry.key))
+        spelling = text.lower() if node.is_typed else ""
+        digits = "" if spelling.startswith("_") else spelling.replace("_", "")
+        if spelling in _BOOLEANS:
+            patterns.append("true" if _BOOLEANS[spelling] else "false")
+        elif _INTEGER.fullmatch(digits):
+            patterns.append(str(whole := int(digits, 0)))
+            numbers.add(Decimal(whole))
+        elif _DECIMAL.fullmatch(digits):
+            numbers.add(Decimal(digits))
+    if not patterns:
+        raise ParseError(entry.line, f"the claim `{entry.key}` has no value, so no token could match. Give it one.")
+    return Pin(entry.key, tuple(patterns), frozenset(numbers))
 
 
 def _entries(fields: Mapping[str, Node], key: str) -> list[Entry]:

@@ -16,7 +16,8 @@ from egressgate.proxy.policy.load.problems import ParseError, quoted
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 16
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
-_PLAIN_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "bool", "timestamp", "seq", "map"))
+_TYPING_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float"))
+_PLAIN_TAGS = _TYPING_TAGS | {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "seq", "map")}
 _LIKELY_CAUSES = (
     (re.compile(r"^[ -]*\t"), "YAML does not allow a tab here. Indent with spaces."),
     (
@@ -34,13 +35,15 @@ _LIKELY_CAUSES = (
 )
 
 
-class Node(Struct, frozen=True):
+class Node(Struct, frozen=True, gc=False):
     line: int
     value: "str | list[Node] | dict[str, Entry] | None"
     is_alias: bool = False
+    is_typed: bool = False
+    """Whether YAML's own typing could make this text a boolean or a number. In quotes, it cannot."""
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, gc=False):
     """One key of a mapping. The mapping holds the entry under the key's trimmed, lower-case name."""
 
     line: int
@@ -105,7 +108,7 @@ class _Builder:
         before = self._counter.count
         self._counter.add(1, line)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(line, self._scalar(event, line))
+            node = Node(line, self._scalar(event, line), is_typed=tag in _TYPING_TAGS if tag else not event.style)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(line, list(self._children(depth)))
         else:
@@ -119,7 +122,7 @@ class _Builder:
             raise ParseError(line, f"*{name} refers to no anchor above it. If it is a wildcard, put it in quotes.")
         node, size = self._anchors[name]
         self._counter.add(size, line)
-        return Node(node.line, node.value, is_alias=True)
+        return Node(node.line, node.value, is_alias=True, is_typed=node.is_typed)
 
     def _scalar(self, event: yaml.ScalarEvent, line: int) -> str | None:
         if event.style:

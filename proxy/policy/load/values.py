@@ -31,7 +31,7 @@ _SYNONYMS = {
     "description": "purpose",
     "reason": "purpose",
 }
-_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 
@@ -100,9 +100,9 @@ def read_choice(node: Node, key: str, choices: Collection[str]) -> str:
 
 def read_switch(node: Node, key: str) -> bool:
     text = read_text(node, key).lower()
-    if text not in _SWITCH:
+    if text not in BOOLEANS:
         raise ParseError(node.line, f"`{key}` cannot be {quoted(text)}. Write true or false.")
-    return _SWITCH[text]
+    return BOOLEANS[text]
 
 
 def read_ports(node: Node, key: str) -> tuple[int, ...]:
