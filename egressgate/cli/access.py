@@ -93,21 +93,26 @@ def approve(
     api: AdminClient,
     id: Id,
     duration: Annotated[
-        str | None, typer.Option("--for", metavar="TIME", help="All of this agent's requests to this destination.")
+        str | None,
+        typer.Option("--for", metavar="TIME", help="All with this method and path, or a tunnel's destination."),
     ] = None,
     same_request: Annotated[
-        bool, typer.Option("--same-request", help="With --for, only those with this method, path and query.")
+        bool, typer.Option("--same-request", help="With --for, only those with the same query too.")
+    ] = False,
+    whole_host: Annotated[
+        bool, typer.Option("--whole-host", help="With --for, any method and path at this host and port.")
     ] = False,
 ) -> None:
     """Let one request through, now or on its retry."""
-    if same_request and not duration:
-        raise SetupError("--same-request narrows --for. Give that too, or neither to approve one request.")
-    asked = {"seconds": parsed("--for", parse_duration, duration)} | ({"scope": "request"} if same_request else {})
+    if same_request and whole_host:
+        raise SetupError("--same-request narrows --for, and --whole-host widens it. Give only one of them.")
+    scope = "request" if same_request else "destination" if whole_host else None
+    if scope and not duration:
+        flag = "--same-request" if same_request else "--whole-host"
+        raise SetupError(f"{flag} needs --for. Give that too, or neither to approve one request.")
+    asked = {"seconds": parsed("--for", parse_duration, duration), "scope": scope}
     entry = api.call("POST", f"approvals/{quote(id, safe='')}/approve", asked)
-    lasting = entry.get("scopes", {}).get(
-        asked.get("scope", "destination"), join_authority(entry["host"], entry["port"])
-    )
-    what = f"{lasting}, for {duration}" if duration else f"{_request(entry)} once"
+    what = f"{entry['scopes'][entry['scope']]}, for {duration}" if duration else f"{_request(entry)} once"
     say(("Approved ", "green"), f"{entry['agent']}: {what}.")
 
 

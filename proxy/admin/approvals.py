@@ -42,17 +42,17 @@ class ApprovalRoutes:
         auth.reach(request, auth.APPROVE)
         asked = await read_body(request, Approve)
         entry, actor = self._entry(request)
-        scope = (asked.scope or GrantScope.DESTINATION) if asked.seconds else None
+        scope = (asked.scope or entry.default_scope) if asked.seconds else None
         if asked.scope and not asked.seconds:
             raise HTTPException(400, "A `scope` needs a time for which it holds. With none, one request is approved.")
         if scope and scope not in entry.scopes:
-            raise HTTPException(400, "This is a whole connection, not one request. Leave `scope` out.")
+            raise HTTPException(400, f"This can be approved only as: {'; '.join(entry.scopes.values())}.")
         grant = self._approvals.grant_for(entry, asked.seconds)
         record = self._gate.recorder.describe_approval(entry, "approved") | {"actor": actor}
         record |= {"until": format_time(grant.expires), "scope": scope} if scope else {}
         await self._actions.open("approval", record, entry.key, partial(self._approvals.approve, entry, grant, scope))
         await self._gate.store.catch_up()  # So that the other replicas no longer list it.
-        return JSONResponse(self._describe(entry))
+        return JSONResponse(self._describe(entry) | {"scope": scope})
 
     async def deny(self, request: Request) -> Response:
         auth.reach(request, auth.APPROVE)

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+from msgspec.structs import replace
+
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import format_time
@@ -30,6 +32,7 @@ class GrantScope(StrEnum):
     """What an approval that lasts for a time lets through."""
 
     REQUEST = auto()
+    PATH = auto()
     DESTINATION = auto()
 
 
@@ -40,6 +43,8 @@ class ApprovalKey:
     subject: str
     target: str
     request: str
+    path: str = field(default="", compare=False)
+    """A hash of the request without its query and its tools' arguments. It is empty for a tunnel."""
 
     @classmethod
     def of(cls, token: Token | None, client: str, decision: Decision, request: HttpRequest | None) -> "ApprovalKey":
@@ -48,7 +53,8 @@ class ApprovalKey:
         what += ascii(request.operations) if request and request.operations else ""
         # A standing approval of a tool covers only that tool, and one of its host covers no tool that asks.
         target = " ".join([decision.target, *sorted({ascii(each.name) for each in _asking(decision, request)})])
-        return cls(token.agent if token else f"@{client}", target, hashlib.sha256(what.encode()).hexdigest())
+        path = _hash(_without_query(decision, request)) if request else ""
+        return cls(token.agent if token else f"@{client}", target, _hash(what), path)
 
     @property
     def once(self) -> str:
@@ -57,7 +63,8 @@ class ApprovalKey:
 
     def standing(self, scope: GrantScope) -> str:
         """Return the key of a grant that lasts for a time."""
-        return f"{self.once} repeated" if scope is GrantScope.REQUEST else f"{self.subject} {self.target}"
+        endings = {GrantScope.REQUEST: f" {self.request} repeated", GrantScope.PATH: f" {self.path} path"}
+        return f"{self.subject} {self.target}{endings.get(scope, '')}"
 
 
 @dataclass
@@ -82,18 +89,43 @@ class Pending:
         about, where = self.about, join_authority(self.about["host"], self.about["port"])
         if "method" not in about:
             return {GrantScope.DESTINATION: f"every connection to {where}"}
-        same = "query and operation" if "operation" in about else "query"
         if tools := ", ".join(dict.fromkeys(call["tool"] for call in about.get("arguments", ()))):
-            narrow, wide = f"only this call of {tools}, with the same arguments", f"every call of {tools} at {where}"
+            scopes = {
+                GrantScope.REQUEST: f"only this call of {tools}, with the same arguments",
+                GrantScope.PATH: f"every call of {tools} at {where}{about['path']}",
+                GrantScope.DESTINATION: f"every call of {tools} at {where}",
+            }
         else:
-            narrow = f"only {about['method']} {where}{about['path']}, with the same {same}"
-            wide = f"every request to {where} that would ask, with any method and path"
-        return {GrantScope.REQUEST: narrow, GrantScope.DESTINATION: wide}
+            only = f"only {about['method']} {where}{about['path']}"
+            operation = " and the same operation" if "operation" in about else ""
+            scopes = {
+                GrantScope.REQUEST: f"{only}, with the same query{operation}",
+                GrantScope.PATH: f"{only}, with any query{operation}",
+                GrantScope.DESTINATION: f"every request to {where} that would ask, with any method and path",
+            }
+        return {scope: words for scope, words in scopes.items() if self.key.path or scope is not GrantScope.PATH}
+
+    @property
+    def default_scope(self) -> GrantScope:
+        """Return the scope that covers what the approver sees: a method and a path, or else a tunnel's destination."""
+        if self.key.path:
+            return GrantScope.PATH
+        return GrantScope.REQUEST if "method" in self.about else GrantScope.DESTINATION
 
     def to_dict(self) -> Record:
         attempts, waiting = self.attempts + self.elsewhere[0], len(self.waiters) + self.elsewhere[1]
         state = {"attempts": attempts, "waiting": waiting, "expires": format_time(self.expires)}
         return {"id": self.id, **self.about, **state}
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _without_query(decision: Decision, request: HttpRequest) -> str:
+    """Describe a request's method and path. A query that replaces the method, as `_method` does, makes it another."""
+    operations = [replace(each, arguments="") for each in request.operations]
+    return ascii((decision.rule, request.method, sorted(request.methods), request.path, request.overrides, operations))
 
 
 def _asking(decision: Decision, request: HttpRequest | None) -> list[Operation]:
@@ -104,6 +136,8 @@ def _asking(decision: Decision, request: HttpRequest | None) -> list[Operation]:
 def _describe(decision: Decision, request: HttpRequest) -> Record:
     """Give the whole path, and any header that may replace it or the method: the approver must not be misled."""
     overrides = sorted({name for name, _ in request.overrides})
+    if not overrides and len(request.methods) > 1:
+        overrides = ["a parameter in the query"]
     about: Record = {"method": request.method, "path": printable(request.path, _MAX_PATH)}
     if decision.operation:
         about["operation"] = decision.operation

@@ -1,7 +1,8 @@
 """One queue of approvals across replicas: each shows every entry, and an answer at any of them ends it at all."""
 
 import time
-from dataclasses import astuple
+
+from msgspec.structs import replace
 
 from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
 from egressgate.proxy.policy.decision import Reason
@@ -38,16 +39,15 @@ class SharedApprovals(Approvals):
 
     def _begin(self, entry: Pending) -> None:
         super()._begin(entry)
-        self._asked.close(entry.key.once, SharedApproval(entry.id, astuple(entry.key), entry.about, entry.expires))
+        self._asked.close(entry.key.once, _shared(entry))
 
     def _end(self, entry: Pending, refusal: Reason | None) -> None:
         super()._end(entry, refusal)
         if refusal is not Reason.APPROVAL_TIMEOUT:  # Each replica has a clock of its own for that.
-            answer = SharedApproval(entry.id, astuple(entry.key), {}, entry.expires, answered=True, refusal=refusal)
-            self._asked.close(entry.key.once, answer)
+            self._asked.close(entry.key.once, replace(_shared(entry), about={}, answered=True, refusal=refusal))
 
     def _adopt(self, asked: SharedApproval) -> None:
-        key = ApprovalKey(*asked.question)
+        key = ApprovalKey(*asked.question, asked.path)
         entry = self._pending.get(key)
         if asked.answered:
             if entry:
@@ -58,3 +58,8 @@ class SharedApprovals(Approvals):
             self._set_timer(entry)
         elif time.time() < asked.expires:
             self._add(Pending(key, asked.about, asked.expires, asked.id))
+
+
+def _shared(entry: Pending) -> SharedApproval:
+    key = entry.key
+    return SharedApproval(entry.id, (key.subject, key.target, key.request), entry.about, entry.expires, path=key.path)

@@ -122,7 +122,7 @@ def test_an_hour_for_one_request_lets_no_other_through(company, visit):
         (entry,) = proxy.waiting()
         page = visit(proxy)
         narrow, wide = (page.get_by_role("button", name=f"this {what} for 1 hour") for what in ("request", "host"))
-        expect(narrow).to_contain_text(entry["scopes"]["request"])
+        expect(narrow).to_contain_text(entry["scopes"]["path"])
         expect(wide).to_contain_text(entry["scopes"]["destination"])
         narrow.click()
         assert wire.read_reply(sock).status == 200

@@ -13,12 +13,12 @@ const SETTLE_MS = 600;
 const places = new WeakMap();
 
 // Each answer says what it lets through. The narrow ones come first.
-function answers({ scopes, method }) {
+function answers({ scopes, method, arguments: calls }) {
   const forAnHour = (scope, label) =>
     scopes[scope] && { label, lets: scopes[scope], done: "Approved for 1 hour", action: "approve", body: { seconds: 3600, scope } };
   return [
     { label: "Approve once", lets: `only this one ${method ? "request" : "connection"}`, done: "Approved once", action: "approve", style: "primary" },
-    forAnHour("request", "Approve this request for 1 hour"),
+    forAnHour(scopes.path && !calls ? "path" : "request", "Approve this request for 1 hour"),
     forAnHour("destination", "Approve this host for 1 hour"),
     { label: "Deny", lets: "nothing goes through", done: "Denied", action: "deny", style: "deny" },
   ].filter(Boolean);
