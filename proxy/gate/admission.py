@@ -68,7 +68,7 @@ class Admission:
         self._filtered_as: object = None
         """The `handling` of the rule by which a deferred request got its filters."""
         self.waited = 0.0
-        """Seconds spent waiting for a person."""
+        """Seconds spent waiting for a person, or for a turn."""
 
     async def decide(self, connections: Connections) -> Permit:
         """Take every step but the last, with no wait after the last judgement. Raise `Refused`."""
@@ -88,6 +88,9 @@ class Admission:
             approval,
             connection.via,
         )
+        if (connection.client, connection.agent) in self._services.recorder.shares.exceeded:
+            await self._await_turn()
+            decision = permit.decision
         self._check_request()
         if _depends_on_what_follows(request, decision):
             permit.deferred, self._filtered_as = True, request.http and decision.matched and decision.matched.handling
@@ -209,6 +212,26 @@ class Admission:
             detail = f"Rule {self._permit.decision.rule} cannot sign this request: {error}."
             raise self._refuse(Denial(Reason.UNSAFE_FOR_CREDENTIAL, detail)) from None
 
+    async def _await_turn(self) -> None:
+        """Slow a client that is past its share of the audit log."""
+        connection, started = self._connection, time.perf_counter()
+
+        def has_left() -> bool:
+            return bool(self._request.withdrawn()) or connection.peer.has_left()
+
+        try:
+            has_turn = await self._services.recorder.shares.take_turn((connection.client, connection.agent), has_left)
+        except asyncio.CancelledError:
+            self._refuse(Denial(connection.cut_for or Reason.RESET, denials.WITHDRAWN.detail))
+            raise
+        finally:
+            self.waited += time.perf_counter() - started
+        if not has_turn:
+            raise self._refuse(denials.TOO_MANY_SLOWED)
+        if has_left():
+            raise self._refuse(denials.WITHDRAWN)
+        self._judge_again()
+
     async def _await_approval(self) -> None:
         """Return when the request is approved, or a reload has made approval needless."""
         approvals, connection, permit = self._services.approvals, self._connection, self._permit
@@ -316,8 +339,7 @@ class Admission:
         if spend and (requests := budgets["requests"]) and (self._request.http or not decision.inspect):
             requests.take(1)
         if tokens and (budget := budgets["tokens"]):
-            self._permit.tokens = budget, (reserved := min(tokens, budget.left()))
-            budget.take(reserved)
+            self._permit.tokens = budget.reserve(tokens)
 
     def _refuse(self, denial: Denial) -> Refused:
         return self.refuse(self._permit.decision.overruled(*denial))

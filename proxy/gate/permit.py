@@ -26,7 +26,7 @@ from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.vetting import NetworkContext
-from egressgate.proxy.store.budgets import Budget
+from egressgate.proxy.store.budgets import Budget, Reservation
 
 _PROGRESS_SECONDS = 60
 _NO_SECRETS: Mapping[str, Secret] = MappingProxyType({})
@@ -85,8 +85,8 @@ class Permit(Struct, eq=False):
     """True of a tunnel whose requests will decide, and of a request whose content will. Nothing is resolved, dialled or
     spent for it, and such a request is not on record yet."""
     admitter: Admitter | None = None
-    tokens: tuple[Budget, int] | None = None
-    """A model's budget, and what has been reserved of it."""
+    tokens: Reservation | None = None
+    """What has been reserved of a model's budget."""
     secrets: Mapping[str, Secret] = _NO_SECRETS
     upload: Budget | None = None
     failure: Reason | None = None
@@ -139,8 +139,8 @@ class Permit(Struct, eq=False):
 
     def settle_tokens(self, used: int) -> None:
         if self.tokens:
-            (budget, reserved), self.tokens = self.tokens, None
-            budget.adjust(used - reserved)
+            reservation, self.tokens = self.tokens, None
+            reservation.settle(used)
             self.note("tokens", used)
             self.recorder.metrics.model_tokens[(self.decision.rule or "",)] += used
 
