@@ -30,21 +30,21 @@ def send(origin, cleanup):
 
 def test_it_covers_only_that_method_and_path_and_survives_a_kill(start, allow, origin, send):
     proxy = start(allow)
-    first, next_page = send(proxy, "GET", "/jobs"), send(proxy, "GET", "/jobs?page=2")
+    first, longer = send(proxy, "GET", "/bytes?n=1"), send(proxy, "GET", "/bytes?n=2")
     said = proxy.cli("approvals", "approve", proxy.waiting(2)[0]["id"], "--for", "1h").stdout
-    assert said == f"Approved anonymous: only GET deploy.test:{origin.port}/jobs, with any query, for 1h.\n"
-    assert [wire.read_reply(sock).status for sock in (first, next_page)] == [200, 200]
+    assert said == f"Approved anonymous: only GET deploy.test:{origin.port}/bytes, with any query, for 1h.\n"
+    assert [wire.read_reply(sock).status for sock in (first, longer)] == [200, 200]
     assert proxy.record("approval", action="approved", scope="path")
     proxy.stop(signal.SIGKILL)
     proxy.start()
-    assert wire.read_reply(send(proxy, "GET", "/jobs?page=3")).status == 200
+    assert wire.read_reply(send(proxy, "GET", "/bytes?n=3")).status == 200
     others = [
-        ("DELETE", "/jobs"),
-        ("GET", "/jobs/1"),
-        ("GET", "/jobs/../admin"),
-        ("GET", "/jobs?_method=DELETE"),
-        ("GET", "/jobs", "X-HTTP-Method-Override: DELETE"),
-        ("GET", "/jobs", "X-Original-URL: /admin"),
+        ("DELETE", "/bytes?n=1"),
+        ("GET", "/bytes/1"),
+        ("GET", "/bytes/../admin"),
+        ("GET", "/bytes?n=1&_method=DELETE"),
+        ("GET", "/bytes?n=1", "X-HTTP-Method-Override: DELETE"),
+        ("GET", "/bytes?n=1", "X-Original-URL: /admin"),
     ]
     for other in others:
         send(proxy, *other)
@@ -53,7 +53,7 @@ def test_it_covers_only_that_method_and_path_and_survives_a_kill(start, allow, o
 
 def test_whole_host_widens_it(start, allow, send):
     proxy = start(allow)
-    first = send(proxy, "GET", "/jobs")
+    first = send(proxy, "GET", "/bytes?n=1")
     approve = ("approvals", "approve", proxy.waiting()[0]["id"], "--whole-host")
     assert "--whole-host needs --for" in proxy.cli(*approve).stderr
     assert "only one of them" in proxy.cli(*approve, "--for=1h", "--same-request").stderr
@@ -63,10 +63,10 @@ def test_whole_host_widens_it(start, allow, send):
 
 def test_a_replica_that_does_not_hold_the_request_grants_the_same(start, allow, origin, send, redis):
     holder, other = start(allow, store=redis.url), start(allow, store=redis.url)
-    first = send(holder, "GET", "/jobs")
+    first = send(holder, "GET", "/bytes?n=1")
     assert other.call(f"approvals/{other.waiting()[0]['id']}/approve", seconds=3600).json()["scope"] == "path"
     assert wire.read_reply(first).status == 200
     for proxy in (holder, other):
-        assert wire.read_reply(send(proxy, "GET", "/jobs?page=2")).status == 200
-        send(proxy, "DELETE", "/jobs")
+        assert wire.read_reply(send(proxy, "GET", "/bytes?n=2")).status == 200
+        send(proxy, "DELETE", "/bytes?n=1")
     assert (other.waiting(2)[0]["method"], len(origin.requests)) == ("DELETE", 3)
