@@ -72,9 +72,11 @@ class RecordRoutes:
         is_json, covers = search.format is Format.JSON, msgspec.json.encode(self._covers(page)).decode()
         yield (f'{{"covers":{covers},"records":[' if is_json else spreadsheet.HEADER) + page.body
         wanted = replace(search.wanted, before=page.newest + 1)
-        while page.next is not None:
+        while (cursor := page.next) is not None:
             wanted = replace(wanted, reach=auth.reach(request, auth.READ).patterns)
-            page = await self._ask(replace(search, wanted=wanted, after=page.next))
+            page = await self._ask(replace(search, wanted=wanted, after=cursor))
+            if page.oldest > cursor + 1:
+                raise HTTPException(503, "Rotation deleted records before the download reached them.")
             yield "," * (is_json and page.body != "") + page.body
         yield "]}\n" * is_json
 

@@ -5,7 +5,6 @@ because a log that cannot be written stops traffic.
 """
 
 import logging
-import os
 import shutil
 import sqlite3
 import time
@@ -17,9 +16,10 @@ from egressgate.proxy.audit.cursor import end_of
 from egressgate.proxy.audit.files import by_first_seq, open_all, size_of
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import format_size
+from egressgate.proxy.history.database import Database
 from egressgate.proxy.history.queries import TIME_LIMIT, Answer, Query, Search, Summarise, Unanswered
 from egressgate.proxy.history.scan import scan
-from egressgate.proxy.history.schema import Stale, connect
+from egressgate.proxy.history.schema import Stale
 from egressgate.proxy.history.search import search_index
 from egressgate.proxy.history.summary import summarise
 from egressgate.proxy.history.writer import Writer
@@ -42,25 +42,29 @@ class _Unavailable(Exception):
 class Index:
     def __init__(self, log: Path, folder: Path) -> None:
         self._log, self._folder = log, folder
-        self._path = folder / "index.sqlite"
-        self._open: tuple[sqlite3.Connection, Writer, os.stat_result] | None = None
+        self._open: tuple[Database, Writer] | None = None
         self._problem = ""
         self._failed_at = self._retry_at = -_RETRY_AFTER
 
     def work(self) -> bool:
         """Do a short piece of upkeep. Return whether there may be more to do at once."""
-        with suppress(_Unavailable, SetupError), self._opened() as (_, writer):
-            return writer.expire() or writer.advance()
+        with suppress(_Unavailable, SetupError), self._opened() as (database, writer):
+            if not (writer.has_shrunk or database.is_checkpoint_due):
+                return writer.expire() or writer.advance()
+            self._checkpoint()  # Only this makes the files smaller.
+            return True
         return False
 
     def answer(self, query: Query) -> Answer:
         """Answer from the index. While that is behind or out of use, a search reads the log instead."""
         can_scan = isinstance(query, Search) and query.after is None
+        if self._open and self._open[0].is_check_due:
+            self._disconnect()
         for _ in range(2):  # The first try may find damage, and a small log is soon indexed again.
             with suppress(_Unavailable), self._opened() as (database, writer):
                 complete = self._catch_up(writer)
                 if complete or isinstance(query, Summarise):
-                    return self._ask(database, query, complete)
+                    return self._ask(database.connection, query, complete)
                 self._problem = "is still being built. Try again in a minute"
                 break
         if can_scan and isinstance(query, Search):
@@ -70,8 +74,17 @@ class Index:
         )
 
     def close(self) -> None:
+        with suppress(Stale, OSError, sqlite3.Error):
+            if self._open:
+                self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        self._disconnect()
+        Database(self._folder).checkpoint()
+
+    def _disconnect(self) -> None:
         if self._open:
-            (database, _, _), self._open = self._open, None
+            (database, _), self._open = self._open, None
             with suppress(sqlite3.Error):
                 database.close()
 
@@ -109,49 +122,45 @@ class Index:
             database.rollback()
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[sqlite3.Connection, Writer]]:
+    def _opened(self) -> Iterator[tuple[Database, Writer]]:
         """Yield the open index. If anything is wrong with it, see to that and raise `_Unavailable`."""
         if time.monotonic() < self._retry_at:
             raise _Unavailable
         try:
-            if self._open and not self._is_still(self._open[2]):
-                self.close()
+            if self._open and not self._open[0].is_untouched():
+                self._disconnect()
             self._require_room()
-            database, writer, _ = self._open = self._open or self._connect()
-            yield database, writer
+            database, _ = self._open = self._open or self._connect()
+            try:
+                yield self._open
+            finally:
+                database.note_own_writes()
+            if self._open and not database.is_untouched(but_for_own_writes=True):
+                raise Stale("it was changed while it was in use")
         except (Unanswered, SetupError):
             raise
         except Exception as error:  # Damage can show as any error, such as a value of the wrong type.
             self._give_up(error)
             raise _Unavailable from error
 
-    def _is_still(self, status: os.stat_result) -> bool:
-        try:
-            return os.path.samestat(status, self._path.stat())
-        except FileNotFoundError:
-            return False
-
     def _require_room(self) -> None:
         # A new index needs up to a quarter of the log's size. With less, it would be built and deleted in turn.
-        needed = RESERVE if self._path.exists() else RESERVE + size_of(self._log) // 4
+        needed = RESERVE if self._folder.exists() else RESERVE + size_of(self._log) // 4
         if shutil.disk_usage(self._folder.parent).free < needed:
             raise OSError(f"its disk has less than {format_size(needed)} free")
 
-    def _connect(self) -> tuple[sqlite3.Connection, Writer, os.stat_result]:
-        if not self._path.exists():
-            self._delete()  # A journal must not outlive its database.
-        self._folder.mkdir(0o700, exist_ok=True)
-        database = connect(self._path)
+    def _connect(self) -> tuple[Database, Writer]:
+        database = Database(self._folder)
         try:
-            return database, Writer(database, self._log), self._path.stat()
+            return database, Writer(database.connection, self._log)
         except BaseException:
             database.close()
             raise
 
     def _give_up(self, error: Exception) -> None:
         """Delete the index. It is built again at once, unless it failed only a moment ago too."""
-        self.close()
-        self._delete()
+        self._disconnect()
+        shutil.rmtree(self._folder, ignore_errors=True)
         now = time.monotonic()
         if now < self._failed_at + _RETRY_AFTER or isinstance(error, OSError):
             self._retry_at = now + _RETRY_AFTER
@@ -160,6 +169,3 @@ class Index:
         if problem != self._problem:
             logger.warning("The index in %s %s. It will be built again from the log.", self._folder, problem)
         self._problem = problem
-
-    def _delete(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)

@@ -54,8 +54,9 @@ class Answer(Struct):
     first: str | None = None
     last: str | None = None
     """The times of the log's oldest and newest records."""
+    oldest: int = 0
     newest: int = 0
-    """The `seq` of the log's newest record."""
+    """The `seq` of each of those."""
     error: str | None = None
 
     def covering(self, files: Sequence[BinaryIO]) -> "Answer":
@@ -63,7 +64,8 @@ class Answer(Struct):
         first = next(filter(None, map(first_record, files)), None)
         last = next(filter(None, map(last_record, reversed(files))), None)
         if first and last:
-            self.first, self.last, self.newest = str(first.get("time")), str(last.get("time")), last["seq"]
+            self.first, self.last = str(first.get("time")), str(last.get("time"))
+            self.oldest, self.newest = first["seq"], last["seq"]
         return self
 
 

@@ -75,7 +75,7 @@ PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
-PRAGMA wal_autocheckpoint = 4000;
+PRAGMA wal_autocheckpoint = 0;
 PRAGMA journal_size_limit = 0;
 PRAGMA temp_store = MEMORY;
 PRAGMA cache_size = -32000;
@@ -88,9 +88,9 @@ class Stale(Exception):
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    path.touch(0o600)  # SQLite gives its journal the same mode.
     database = sqlite3.connect(path, timeout=1)
     try:
+        database.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
         database.executescript(_SETTINGS)
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
             database.executescript(_TABLES)

@@ -45,6 +45,8 @@ class Writer:
         self._cursor = Cursor(log, Position(*database.execute("SELECT seq, seal FROM position").fetchone() or ()))
         self._tunnels = OpenTunnels[int](database.execute("SELECT id, n FROM tunnels ORDER BY n"))
         self._last_n: int = database.execute("SELECT coalesce(max(n), 0) FROM records").fetchone()[0]
+        self.has_shrunk = False
+        """True once all the records of some file have been dropped."""
         self._forget_ids()
 
     @property
@@ -77,8 +79,7 @@ class Writer:
             self._remove(first, last)
             self._database.execute("UPDATE files SET first_n = ? WHERE file = ?", (last + 1, file))
             self._database.execute("DELETE FROM files WHERE file = ? AND first_n > last_n", (file,))
-        if last == end:
-            self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # Only this makes the file smaller.
+        self.has_shrunk |= last == end
         return True
 
     def _add(self, batch: Batch) -> None:

@@ -12,12 +12,14 @@ import pytest
 from egressgate.proxy.audit.files import rotated_files
 from egressgate.proxy.audit.filter import parse_filter
 from egressgate.proxy.audit.log import AuditLog
+from egressgate.proxy.history import database, scan, writer
 from egressgate.proxy.history import index as indexing
-from egressgate.proxy.history import scan, writer
 from egressgate.proxy.history.index import Index
 from egressgate.proxy.history.queries import Search, Summarise, Unanswered
 from tests.lab import fleet
+from tests.lab.waiting import eventually
 
+TIMELESS = dict.fromkeys(("since", "until", "timeline"))
 TUNNEL = {"verdict": "allow", "reason": "allowed", "agent": "a", "host": "a.test", "port": 443, "id": "1"}
 
 
@@ -61,8 +63,8 @@ def overwrite_pages(path):
 
 
 def other_version(path):
-    with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 999")
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA user_version = 999")
 
 
 DAMAGE = {
@@ -84,11 +86,73 @@ def test_a_damaged_index_is_built_again_within_the_query(log, index, folder, dam
     assert (summary(index)["totals"], seqs(index)) == (totals, list(range(1, 901)))
 
 
-def test_a_damaged_index_never_shows_another_agents_record(log, index, folder):
+def answers(index):
+    return (
+        seqs(index),
+        seqs(index, after=None, verdict="deny"),
+        summary(index, since="1d", until="2100-01-01") | TIMELESS,
+    )
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+@pytest.mark.parametrize("is_open", [False, True], ids=["at rest", "in use"])
+def test_no_damage_to_any_page_changes_an_answer(log, index, folder, monkeypatch, is_open):
+    monkeypatch.setattr(indexing, "_RETRY_AFTER", 0)
+    expected, chance = answers(index), random.Random(1)
+    index.close()
+    path = folder / "index.sqlite"
+    for page in range(0, path.stat().st_size, 3 * 4096):
+        index.close()
+        if is_open:
+            index.work()
+        overwrite(path, *chance.choice([(page + 512 * chance.randrange(8), bytes(512)), (page + 4095, b"\x7f")]))
+        assert answers(index) == expected, page
+
+
+def test_damage_to_the_write_ahead_log_changes_no_answer(log, index, folder):
+    expected, wal = answers(index), folder / "index.sqlite-wal"
+    size = wal.stat().st_size
+    index._open[0].connection.execute("PRAGMA shrink_memory")  # As if the index were larger than the cache.
+    for offset in range(size // 2, size - 512, 4120):
+        overwrite(wal, offset, bytes(512))
+    assert answers(index) == expected
+
+
+def test_damage_that_leaves_no_trace_in_the_files_times_is_found_too(log, index, folder, monkeypatch):
+    monkeypatch.setattr(database, "stamp", lambda path: None)
+    monkeypatch.setattr(database, "_TRUSTED_FOR", 0)
+    expected = answers(index)
+    index.close()
+    index.work()
+    path = folder / "index.sqlite"
+    path.write_bytes(path.read_bytes().replace(b"team0", b"teamX"))
+    index._open[0].connection.execute("PRAGMA shrink_memory")
+    eventually(lambda: index._open[0].is_check_due)
+    assert answers(index) == expected
+
+
+def test_a_sound_index_outlasts_checkpoints_and_a_kill(log, index, folder, monkeypatch, caplog):
+    monkeypatch.setattr(database, "_LEAST_CHECKPOINT", 100_000)
+    monkeypatch.setattr(writer, "_BATCH", 100)
+    while index.work():
+        pass
+    assert (folder / "index.sqlite").stat().st_size > (folder / "index.sqlite-wal").stat().st_size
+    shutil.copytree(folder, left := folder.with_name("as a kill leaves it"))
+    with closing(Index(log, left)) as again:
+        assert (again.work(), seqs(again), caplog.records) == (False, list(range(1, 901)), [])
+
+
+def test_a_damaged_index_never_shows_another_agents_record(log, index, folder, monkeypatch):
+    monkeypatch.setattr(database.Database, "_digest", lambda self: b"as if the checksum had been forged too")
     own = seqs(index, team="team0")
     index.close()
-    with closing(sqlite3.connect(folder / "index.sqlite")) as database, database:
-        database.execute("UPDATE flows SET team = 'team0'")
+    with closing(sqlite3.connect(folder / "index.sqlite")) as connection, connection:
+        connection.execute("UPDATE flows SET team = 'team0'")
     assert (seqs(index, team="team0"), 0 < len(own) < 900) == (own, True)
 
 
@@ -101,8 +165,8 @@ def test_retention_takes_records_out_of_the_file_too(log, index, folder):
     assert seqs(index) == list(range(601, 901))
     index.close()
     gone = [agent for agent in agents if agent not in log.read_text()]
-    with closing(sqlite3.connect(folder / "index.sqlite")) as database:
-        kept = "\n".join(database.iterdump())
+    with closing(sqlite3.connect(folder / "index.sqlite")) as connection:
+        kept = "\n".join(connection.iterdump())
     assert (len(gone) > 0, [agent for agent in gone if agent in kept]) == (True, [])
     assert (folder / "index.sqlite").stat().st_size < size
 
