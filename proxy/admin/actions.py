@@ -16,13 +16,14 @@ from starlette.routing import Route
 from egressgate.proxy.admin import auth
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.feed import KEPT
-from egressgate.proxy.common.units import parse_count
+from egressgate.proxy.common.units import format_size, parse_count
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.store.database import StoreError
 from egressgate.proxy.store.store import Store
 from egressgate.proxy.store.writer import WriteConflict
 
 _RECORDED_AT_ONCE = 256
+_MAX_BODY = 2**20
 
 
 class UrgentRoute(Route):
@@ -30,11 +31,15 @@ class UrgentRoute(Route):
 
 
 async def read_body[T](request: Request, shape: type[T]) -> T:
-    body = await request.body()
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > _MAX_BODY:
+            raise HTTPException(413, f"The request's body is over {format_size(_MAX_BODY)}. Make it smaller.")
     auth.caller(request)  # The token may have been removed while the body came.
     try:
         return msgspec.json.decode(body or b"{}", type=shape)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise HTTPException(400, f"Bad request body: {error}.") from None
 
 

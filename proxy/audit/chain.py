@@ -15,12 +15,14 @@ import msgspec
 from msgspec import Struct
 
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import printable
 
 type Record = dict[str, Any]
 
 VERSION = 1
 GENESIS = "0" * 64
 MAX_LINE = 2**20
+_MAX_VALUE = 2**14
 _MIN_KEY = 16
 _SEAL = re.compile(rb',"(hash|hmac)":"([0-9a-f]{64})"\}\r?\n?')
 _SEAL_START = b',"h'
@@ -54,8 +56,11 @@ class Link(Struct, frozen=True):
 
 
 def seal(record: Record, key: bytes | None) -> tuple[bytes, str]:
-    """Return the line to write for a record, and its seal."""
-    body = msgspec.json.encode(record)[:-1]
+    """Return the line to write for a record, and its seal. A value that no line could hold is replaced in `record`."""
+    if (text := _encode(record, MAX_LINE // 2)) is None:  # One such value must not cost a batch its records.
+        record |= {name: _stand_in(value) for name, value in record.items() if _encode(value, _MAX_VALUE) is None}
+        text = msgspec.json.encode(record)
+    body = text[:-1]
     digest = _digest(body, key)
     return b'%s,"%s":"%s"}\n' % (body, b"hash" if key is None else b"hmac", digest.encode()), digest
 
@@ -90,6 +95,19 @@ def read_key(path: Path | None) -> bytes | None:
     if len(key) < _MIN_KEY:
         raise SetupError(f"The audit key {path} is shorter than {_MIN_KEY} bytes. {fix}")
     return key
+
+
+def _encode(value: object, limit: int) -> bytes | None:
+    """Return None if the JSON is too long, or cannot be written, as a lone surrogate or an enormous number cannot."""
+    try:
+        text = msgspec.json.encode(value)
+    except ValueError:
+        return None
+    return text if len(text) <= limit else None
+
+
+def _stand_in(value: object) -> str | None:
+    return printable(value, _MAX_VALUE // 2) if isinstance(value, str) else None
 
 
 def _digest(body: bytes, key: bytes | None) -> str:
