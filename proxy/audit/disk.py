@@ -88,8 +88,6 @@ class Syncer:
         for path in [self._changed.pop() for _ in range(len(self._changed))]:
             try:
                 sync(path)
-            except (FileNotFoundError, PermissionError):
-                pass  # Retention has deleted the file, or the folder may be written but not opened.
             except OSError as error:
                 self.soon(path)
                 if error.errno not in (errno.EMFILE, errno.ENFILE):  # That says nothing about the disk.
@@ -99,7 +97,10 @@ class Syncer:
 
 def sync(path: Path) -> None:
     """Return once a file's content, or a folder's names, would survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, PermissionError):  # It has been deleted, or is a folder that may only be written to.
+        return
     try:
         os.fsync(descriptor)
     except OSError as error:

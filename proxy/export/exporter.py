@@ -30,6 +30,7 @@ from egressgate.proxy.export.targets import ToFile
 
 _BATCH = 512
 _POLL = 0.5
+_WARN_EVERY = 60
 _RETRIES_OF_A_SUSPECT = 2
 
 
@@ -43,6 +44,7 @@ class Exporter:
         self._cursor = Cursor(Path(job.log), self._position)
         self._is_saving = True
         self._is_finishing = False
+        self._quiet_until = 0.0
 
     def run(self) -> None:
         self._report(Reached(self._cursor.position.seq, 0))
@@ -104,10 +106,14 @@ class Exporter:
         return 0
 
     def _send(self, records: Sequence[Record]) -> int:
-        if thrown_away := self._sink.send(records):
+        thrown_away, message = self._sink.send(records)
+        if thrown_away:
             self._report(Lost(REJECTED, thrown_away))
             span = f"{records[0]['seq']} to {records[-1]['seq']}"
-            print(f"The collector rejected {thrown_away:,} of the records {span}. Its own log should say why.")
+            print(f"The collector rejected {thrown_away:,} of the records {span}, and said {message or 'nothing'}.")
+        elif message and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARN_EVERY
+            print(f"The collector took the records, and said {message}.")
         return len(records) - thrown_away
 
     def _notice(self, cause: str, about: Record, first: int, last: int, detail: str) -> Record:

@@ -14,6 +14,7 @@ from egressgate.proxy.export.urls import parse_own_url
 PUBLIC_FILES, SECRET_FILES = ("CERTIFICATE", "CLIENT_CERTIFICATE"), ("CLIENT_KEY",)
 
 _DEFAULT_ENDPOINT = "http://localhost:4318"
+_LONGEST_CALL = 300
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 
@@ -26,7 +27,7 @@ class Otlp(Struct, frozen=True):
     resource: dict[str, str]
     as_json: bool
     gzip: bool
-    timeout: float | None
+    timeout: float
     certificate: str | None
     client_certificate: str | None
     client_key: str | None
@@ -49,8 +50,22 @@ class OtelVariables:
         """
         if mode == "on" and self._disabled_by:
             raise SetupError(f"--otlp is on, but {self._disabled_by} turns export off. Remove one of the two.")
-        is_asked_for = not self._disabled_by and (self._exporters or self._option("ENDPOINT"))
-        return self._otlp() if mode == "on" or (mode == "auto" and is_asked_for) else None
+        return self._otlp() if mode == "on" or (mode == "auto" and self.asked_by) else None
+
+    @property
+    def asked_by(self) -> str | None:
+        """The variable that asks for export. It must be about logs, since the others may be meant for any program."""
+        if self._disabled_by:
+            return None
+        if self._exporters:
+            return "OTEL_LOGS_EXPORTER"
+        about_logs = (name for name in sorted(self._values) if name.startswith("OTEL_EXPORTER_OTLP_LOGS_"))
+        return next(about_logs, None) if self._option("ENDPOINT") else None
+
+    @property
+    def is_only_general(self) -> bool:
+        """Whether the variables name a collector, but say nothing of logs."""
+        return bool(self._option("ENDPOINT")) and not (self.asked_by or self._disabled_by)
 
     def files(self, *options: str) -> dict[str, Path]:
         """Return the files that these options name, by the name of their variable."""
@@ -111,11 +126,11 @@ class OtelVariables:
             raise SetupError(f"{self._name(option)} is {printable(value, 40)!r}. Write {default} or {other}.")
         return value
 
-    def _timeout(self) -> float | None:
+    def _timeout(self) -> float:
         text = self._option("TIMEOUT") or "10000"
         if not re.fullmatch(r"[0-9]{1,10}", text):
             raise SetupError(f"{self._name('TIMEOUT')} must be a whole number of milliseconds, such as 10000.")
-        return int(text) / 1000 or None  # The specification gives 0 the meaning of no limit.
+        return int(text) / 1000 or _LONGEST_CALL  # The specification gives 0 the meaning of no limit.
 
     def _headers(self) -> dict[str, str]:
         name = self._name("HEADERS")

@@ -9,9 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
-from google.protobuf import json_format
-from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest, ExportLogsServiceResponse
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.version import __version__
@@ -66,18 +64,6 @@ class Encoder:
             by_instance[str(record.get("instance", ""))].append(self._log_record(record, now))
         tree: _Tree = {self._name["resource_logs"]: [self._resource_logs(*item) for item in by_instance.items()]}
         return msgspec.json.encode(tree) if self._as_json else ExportLogsServiceRequest(**tree).SerializeToString()
-
-    def rejected(self, answer: bytes) -> int:
-        """Return how many records a collector's successful answer says that it rejected all the same."""
-        response = ExportLogsServiceResponse()
-        try:
-            if self._as_json:
-                json_format.Parse(answer, response, ignore_unknown_fields=True)
-            else:
-                response.ParseFromString(answer)
-        except (DecodeError, json_format.ParseError, UnicodeDecodeError):
-            return 0
-        return max(0, response.partial_success.rejected_log_records)
 
     def _resource_logs(self, instance: str, log_records: list[_Tree]) -> _Tree:
         ours = {"service.name": "egressgate", "service.version": __version__, "service.instance.id": instance}

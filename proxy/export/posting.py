@@ -12,18 +12,21 @@ import urllib3
 from msgspec import Struct
 
 from egressgate.proxy.common.version import __version__
+from egressgate.proxy.net.deadlines import deadline, interruptible
 from egressgate.proxy.net.own_calls import CallFailed, OwnCalls
 
 _MAX_ANSWER = 2**16
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _LONGEST_RETRY_AFTER = 300
+_TOO_SLOW = (urllib3.exceptions.ReadTimeoutError, TimeoutError)
 
 
 class Route(Struct, frozen=True):
     """How to reach a URL. It is plain data, so that it can be handed to another process."""
 
     url: str
-    timeout: float | None = 15
+    timeout: float = 15
+    """The seconds that a whole call may take."""
     roots: tuple[str, ...] = ()
     """The files of the trusted CAs. With none, the system's are trusted."""
     client_certificate: str | None = None
@@ -49,13 +52,20 @@ class Route(Struct, frozen=True):
 
 class Answer(NamedTuple):
     status: int
+    media_type: str
     body: bytes
+    is_whole: bool
+    """False if the body was too long, or broke off."""
     retry_after: float
     """Seconds that the receiver asked us to wait, within a bound. It is 0 if the receiver did not say."""
 
     @property
     def ok(self) -> bool:
         return 200 <= self.status < 300
+
+    @property
+    def is_web_page(self) -> bool:
+        return "html" in self.media_type
 
 
 class Poster:
@@ -76,29 +86,36 @@ class Poster:
             )
         else:
             self._pool = urllib3.PoolManager(ssl_context=context, maxsize=connections)
+        interruptible(self._pool)
 
     def post(self, body: bytes, headers: Mapping[str, str]) -> Answer:
         """Post once, and follow no redirect. This blocks, and raises `CallFailed` if there is no answer."""
         try:
-            response = self._pool.request(
-                "POST",
-                self._route.url,
-                body=body,
-                headers={"user-agent": f"egressgate/{__version__}", **headers},
-                timeout=self._route.timeout,
-                redirect=False,
-                retries=False,
-                preload_content=False,
-            )
+            with deadline(self._route.timeout):
+                return self._post(body, headers)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             through = " through --upstream (see --upstream-except)" if self._route.upstream else ""
             raise CallFailed(_why(error) + through) from None
-        text = b""
-        with suppress(urllib3.exceptions.HTTPError, OSError):  # The status stands, whatever becomes of the body.
+
+    def _post(self, body: bytes, headers: Mapping[str, str]) -> Answer:
+        response = self._pool.request(
+            "POST",
+            self._route.url,
+            body=body,
+            headers={"user-agent": f"egressgate/{__version__}", **headers},
+            timeout=self._route.timeout,
+            redirect=False,
+            retries=False,
+            preload_content=False,
+        )
+        text, is_whole = b"", False
+        with suppress(urllib3.exceptions.HTTPError, OSError):
             text = response.read(_MAX_ANSWER)
+            is_whole = not response.read(1)
         response.close()  # This ends the connection only if some of the body is unread.
         response.release_conn()
-        return Answer(response.status, text, _retry_after(response))
+        media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        return Answer(response.status, media_type, text, is_whole, _retry_after(response))
 
 
 def pauses() -> Iterator[float]:
@@ -121,7 +138,7 @@ def _trusting(roots: Sequence[str]) -> ssl.SSLContext:
 def _why(error: Exception) -> str:
     if isinstance(error, urllib3.exceptions.SSLError):
         return f"failed in TLS ({getattr(error.args[0], 'verify_message', None) or 'the handshake was refused'})"
-    return "did not answer in time" if isinstance(error, urllib3.exceptions.ReadTimeoutError) else "cannot be reached"
+    return "did not answer in time" if isinstance(error, _TOO_SLOW) else "cannot be reached"
 
 
 def _retry_after(response: urllib3.BaseHTTPResponse) -> float:

@@ -21,6 +21,7 @@ class ToCollector(Struct, frozen=True, tag=True):
 class ToFile(Struct, frozen=True, tag=True):
     path: str
     max_size: int
+    keep: int
 
     def open(self) -> BinaryIO:
         """Open the file at its end. It is as private as the audit log, whose records it holds."""
@@ -42,12 +43,12 @@ def to_collector(otlp: Otlp, usual: Route) -> ToCollector:
     return ToCollector(otlp, route)
 
 
-def to_file(path: Path, max_size: int, log: Path) -> ToFile:
+def to_file(path: Path, max_size: int, keep: int, log: Path) -> ToFile:
     if path.resolve() == log.resolve():
         raise SetupError("--ocsf-file is the audit log itself. Give another file.")
     if path.exists() and not path.is_file():
         raise SetupError(f"--ocsf-file {path} is no regular file. For a pipe, run `egressgate audit export --follow`.")
-    target = ToFile(str(path.absolute()), max_size)
+    target = ToFile(str(path.absolute()), max_size, keep)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         target.open().close()

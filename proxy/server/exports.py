@@ -92,10 +92,13 @@ class Exports:
 
     def _targets(self) -> Iterator[tuple[str, ToCollector | ToFile]]:
         if path := self._settings.ocsf_file:
-            yield "ocsf_file", to_file(path, self._settings.audit_max_size, self._log.path)
+            yield "ocsf_file", to_file(path, self._settings.audit_max_size, self._settings.audit_keep, self._log.path)
             logger.info("Export    %s (the audit log, as OCSF)", path)
+        variables = OtelVariables(os.environ)
+        if self._settings.otlp == "auto" and variables.is_only_general:
+            logger.info("OTEL_EXPORTER_OTLP_ENDPOINT is set, but the audit log is sent there only with --otlp on.")
         try:
-            if otlp := OtelVariables(os.environ).wanted(self._settings.otlp):
+            if otlp := variables.wanted(self._settings.otlp):
                 yield "otlp", self._to_collector(otlp)
         except SetupError as error:
             if self._settings.otlp == "on":

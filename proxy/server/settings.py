@@ -188,7 +188,7 @@ class Settings:
     audit_paths: bool = _audit("false", parse_switch, "", "Record the path of each readable request, never its query.")
     audit_key_file: Path | None = _audit(None, Path, "FILE", "A key that makes the chain an HMAC.")
     audit_max_size: int = _audit("100MiB", parse_size, "SIZE", "The size at which the log is rotated.")
-    audit_keep: int = _audit("10", parse_count, "N", "How many rotated files are kept.")
+    audit_keep: int = _audit("10", parse_count, "N", "How many rotated files are kept, of the log and of --ocsf-file.")
     audit_refusal_burst: int = _audit(
         "1000",
         parse_count,
@@ -206,7 +206,10 @@ class Settings:
         None, Path, "FILE", "The key that signs the webhook's messages. Default: one made in the state folder."
     )
     otlp: str = _export(
-        "auto", _parse_otlp, "auto|on|off", "Whether to send the audit log to the collector that OTEL_* variables name."
+        "auto",
+        _parse_otlp,
+        "auto|on|off",
+        "Whether to send the audit log to the OTEL_* collector. auto: if a variable is about logs.",
     )
     ocsf_file: Path | None = _export(None, _parse_ocsf_file, "PATH", "A file to copy the audit log to, as OCSF events.")
 

@@ -37,6 +37,10 @@ class Answer:
     retry_after: str | None = None
     rejected: int = 0
     """How many records a partial success says were rejected."""
+    message: str = ""
+    """What a partial success says."""
+    page: tuple[str, bytes] | None = None
+    """A media type and a body to send in place of OTLP's. The records are then not accepted."""
 
 
 def decode(body, content_type):
@@ -87,7 +91,7 @@ class Collector(Web):
         self.awake.set()
         super().__init__(handler=_Receiver, **options)
         self.url = f"{'https' if options.get('tls') else 'http'}://127.0.0.1:{self.port}"
-        self.environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.url}
+        self.environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.url, "OTEL_LOGS_EXPORTER": "otlp"}
 
     def events(self, **fields):
         """Return the OCSF events that it accepted and that have these top-level values."""
@@ -110,6 +114,10 @@ class _Receiver(Handler):
             collector.faults.append(fault)
             return self.answer(b"", 400)
         answer, response = collector.answer(logs), ExportLogsServiceResponse()
+        if answer.page:
+            return self.answer(answer.page[1], answer.status, **{"Content-Type": answer.page[0]})
+        if answer.message:
+            response.partial_success.error_message = answer.message
         if answer.status == 200:
             collector.logs += logs[answer.rejected :]
         if answer.rejected:

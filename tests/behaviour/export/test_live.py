@@ -236,6 +236,51 @@ def test_the_file_is_rotated_and_a_torn_line_spoils_no_other(start, tmp_path):
     assert (torn, uids(map(json.loads, lines))) == ('{"torn', seals(proxy))
 
 
+def test_as_many_rotated_files_are_kept_as_of_the_log(start, tmp_path):
+    file = tmp_path / "ocsf.jsonl"
+    proxy = start(ocsf_file=file, audit_max_size="1KiB", audit_keep=3)
+    for count in range(2, 8):
+        eventually(lambda: proxy.metric("egress_export_lag_records") == 0)
+        assert proxy.connect(f"denied.test:{count}").status == 403
+    eventually(lambda: proxy.metric("egress_export_lag_records") == 0)
+    names = [f"ocsf.jsonl{end}" for end in (".3", ".2", ".1", "")]
+    assert sorted(path.name for path in tmp_path.glob("ocsf*")) == sorted(names)
+    kept = [json.loads(line) for name in names for line in (tmp_path / name).read_text().splitlines()]
+    assert [event["metadata"]["sequence"] for event in kept] == list(range(8 - len(kept), 8))
+
+
+@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+def test_an_endpoint_that_is_meant_for_other_programs_gets_nothing(exporting, collector):
+    proxy = exporting(variables={"OTEL_LOGS_EXPORTER": ""})
+    refuse(proxy, 1)
+    eventually(lambda: "the audit log is sent there only with --otlp on" in proxy.output)
+    assert [sample.name for sample in proxy.samples() if "export" in sample.name] == []
+    assert (proxy.stop(), collector.connections) == (0, 0)
+    proxy.settings["otlp"] = "on"
+    proxy.start()
+    eventually(lambda: uids(collector.events()) == seals(proxy))
+
+
+def test_a_web_page_is_no_delivery(exporting, collector):
+    collector.answer = lambda logs: Answer(page=("text/html; charset=utf-8", b"<!doctype html><h1>Sign in</h1>"))
+    proxy = exporting()
+    refuse(proxy, 3)
+    eventually(lambda: "answered 200 with a web page (check the endpoint" in proxy.output)
+    counts = [proxy.metric(f"egress_export_{name}") for name in ("ok", "records_total", "lost_records_total")]
+    assert (counts, proxy.metric("egress_export_lag_records")) == ([0, 0, 0], 4)
+    collector.answer = lambda logs: Answer()
+    eventually(lambda: uids(collector.events()) == seals(proxy))
+
+
+def test_the_collectors_own_reasons_are_logged_as_text(exporting, collector):
+    answers = [Answer(rejected=1, message="too old\n\x1b[2JListening"), Answer(message="use gzip")]
+    collector.answer = lambda logs: answers.pop(0) if answers else Answer()
+    proxy = exporting()
+    eventually(lambda: 'rejected 1 of the records 1 to 1, and said "too old\\n\\x1b[2JListening".' in proxy.output)
+    refuse(proxy, 1)
+    eventually(lambda: 'The collector took the records, and said "use gzip".' in proxy.output)
+
+
 @pytest.mark.parametrize(("variables", "settings"), [({"OTEL_SDK_DISABLED": "TRUE"}, {}), ({}, {"otlp": "off"})])
 def test_with_export_off_nothing_runs_for_it(exporting, collector, variables, settings):
     proxy = exporting(variables=variables, **settings)

@@ -25,6 +25,7 @@ def test_the_settings_reach_the_proxy_and_no_secret_reaches_a_sandbox(stack, pro
     state, token = project.folder / ".egressgate", secrets.token_hex()
     CA.cert_pem.write_to_path(project.folder / "ca.pem")
     settings = {
+        "EGRESSGATE_OTLP": "on",
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"https://{OUTSIDE}:{collector.port}",
         "OTEL_EXPORTER_OTLP_HEADERS": f"Authorization=Bearer%20{token}",
         "OTEL_EXPORTER_OTLP_CERTIFICATE": "/policy/ca.pem",

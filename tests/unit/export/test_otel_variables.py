@@ -19,15 +19,18 @@ def wanted(mode="auto", **given):
         ({}, None),
         ({"ENDPOINT": " "}, None),
         ({"TRACES_ENDPOINT": BASE, "HEADERS": "a=b"}, None),
-        ({"ENDPOINT": BASE}, f"{BASE}/v1/logs"),
-        ({"ENDPOINT": f"{BASE}/otlp/\r"}, f"{BASE}/otlp/v1/logs"),
-        ({"ENDPOINT": f"{BASE}?tenant=a"}, f"{BASE}/v1/logs?tenant=a"),
+        ({"ENDPOINT": BASE}, None),
+        ({"ENDPOINT": BASE, "HEADERS": "a=b", "PROTOCOL": "grpc", "TRACES_HEADERS": "a=b", "LOGS_HEADERS": ""}, None),
+        ({"LOGS_HEADERS": "a=b"}, None),
+        ({"ENDPOINT": BASE, "mode": "on"}, f"{BASE}/v1/logs"),
+        ({"ENDPOINT": f"{BASE}/otlp/\r", "mode": "on"}, f"{BASE}/otlp/v1/logs"),
+        ({"ENDPOINT": f"{BASE}?tenant=a", "mode": "on"}, f"{BASE}/v1/logs?tenant=a"),
         ({"ENDPOINT": "https://other.example", "LOGS_ENDPOINT": f"{BASE}/in"}, f"{BASE}/in"),
-        ({"ENDPOINT": BASE, "LOGS_ENDPOINT": ""}, f"{BASE}/v1/logs"),
+        ({"ENDPOINT": BASE, "LOGS_ENDPOINT": ""}, None),
         ({"ENDPOINT": BASE, "PROTOCOL": "grpc", "LOGS_PROTOCOL": "HTTP/JSON"}, f"{BASE}/v1/logs"),
         ({"ENDPOINT": BASE, "LOGS_EXPORTER": "console, otlp"}, f"{BASE}/v1/logs"),
         ({"ENDPOINT": BASE, "LOGS_EXPORTER": "none"}, None),
-        ({"ENDPOINT": BASE, "SDK_DISABLED": "True"}, None),
+        ({"LOGS_ENDPOINT": BASE, "SDK_DISABLED": "True"}, None),
         ({"ENDPOINT": "nonsense", "mode": "off"}, None),
         ({"LOGS_EXPORTER": "otlp"}, "http://localhost:4318/v1/logs"),
     ],
@@ -38,7 +41,7 @@ def test_where_the_log_goes(given, url):
 
 
 def test_headers_are_decoded_and_keep_their_padding():
-    otlp = wanted(ENDPOINT=BASE, HEADERS="Authorization = Basic%20YQ==, x-scope=a%2Cb+c,", TIMEOUT="2500")
+    otlp = wanted("on", ENDPOINT=BASE, HEADERS="Authorization = Basic%20YQ==, x-scope=a%2Cb+c,", TIMEOUT="2500")
     assert (otlp.headers, otlp.timeout) == ({"authorization": "Basic YQ==", "x-scope": "a,b+c"}, 2.5)
 
 
@@ -59,5 +62,5 @@ def test_headers_are_decoded_and_keep_their_padding():
 )
 def test_a_mistake_is_named_and_no_secret_is_quoted(given, words):
     with pytest.raises(SetupError, match=words) as caught:
-        wanted(**{"ENDPOINT": BASE} | given)
+        wanted(**{"ENDPOINT": BASE, "mode": "on"} | given)
     assert "hunter2" not in str(caught.value)

@@ -9,13 +9,13 @@ from egressgate.netpolicy.preflight.files import check_settings
 from egressgate.netpolicy.preflight.proxy_container import Bind, ProxyContainer
 from egressgate.proxy.common.state import StateDir
 
-ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
+ENDPOINT, GENERAL = "OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
 
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
     monkeypatch.setenv(ENDPOINT, "http://otel.test:4318")
-    monkeypatch.delenv("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", raising=False)
+    monkeypatch.delenv("OTEL_LOGS_EXPORTER", raising=False)
     binds = [Bind(tmp_path, PurePath("/policy"), True), Bind(tmp_path / "state", PurePath("/state"), False)]
     return lambda given: check_settings(ProxyContainer(given, binds, None, True), StateDir(tmp_path / "state"))
 
@@ -31,6 +31,7 @@ def check(tmp_path, monkeypatch):
         ({ENDPOINT: "http://localhost:4318"}, CheckWarning, "the collector is at localhost.*host.docker.internal"),
         ({"EGRESSGATE_WEBHOOK": "http://[::1]:8000/"}, CheckWarning, "the webhook is at ::1"),
         ({ENDPOINT: "http://127.0.0.1:4318"}, CheckWarning, "the collector is at 127.0.0.1"),
+        ({GENERAL: "http://otel.test:4318"}, CheckWarning, "nothing in it asks.*Add EGRESSGATE_OTLP=on"),
         ({}, CheckWarning, f"{ENDPOINT} is set in this shell, but the proxy reads only"),
     ],
 )
