@@ -50,7 +50,7 @@ def read_reason(answer: Answer) -> str:
         return answer.body.decode(errors="replace").strip()
     with suppress(DecodeError):
         # The body is a google.rpc.Status, whose code and message have the numbers and wire types of this one's fields.
-        return ExportLogsPartialSuccess.FromString(answer.body).error_message
+        return str(ExportLogsPartialSuccess.FromString(answer.body).error_message)
     return ""
 
 
