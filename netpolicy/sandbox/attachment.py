@@ -4,7 +4,6 @@ Whoever can connect to a keeper's socket can run commands in its sandbox. So the
 the home folder, which no sandbox can be given.
 """
 
-import os
 import re
 import socket
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ import msgspec
 from egressgate.netpolicy.sandbox.backends import channel
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.handle import SandboxInfo
+from egressgate.netpolicy.sandbox.private import home
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.unix import short_path
 
@@ -35,13 +35,13 @@ def is_name(text: str) -> bool:
 def socket_of(name: str) -> Path:
     if not is_name(name):
         raise SetupError(f"{name!r} cannot be a sandbox's name. Use up to 40 letters, digits, '_', '.' and '-'.")
-    return _home() / f"{_PREFIX}{name}"
+    return home() / f"{_PREFIX}{name}"
 
 
 def kept() -> list[SandboxInfo]:
     """Return the user's kept sandboxes, oldest first."""
     found = []
-    for path in _home().glob(f"{_PREFIX}*"):
+    for path in home().glob(f"{_PREFIX}*"):
         with suppress(SetupError):
             found.append(Attachment(path.name.removeprefix(_PREFIX)).info())
     return sorted(found, key=lambda info: info.started)
@@ -89,7 +89,3 @@ class Attachment:
                 f"There is no sandbox named {self._name}. It may have been stopped, or have reached its --timeout. "
                 "See `egressgate sandbox list`."
             ) from None
-
-
-def _home() -> Path:
-    return Path(os.path.expanduser("~")).absolute()  # noqa: PTH111 - `Path.home` raises for a user who has none.

@@ -20,6 +20,7 @@ from egressgate.netpolicy.sandbox.ports import Ports
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.settings import StrPath, listed
 from egressgate.netpolicy.sandbox.workspace import mounts
+from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
 from egressgate.proxy.common.errors import SetupError
 
 if TYPE_CHECKING:
@@ -169,6 +170,7 @@ def _plan(sandbox: Sandbox) -> Plan:
     user = unprivileged_user(*(share.folder for share in sorted(folders, key=lambda share: not share.writable)))
     if sandbox.output is not None:
         mounts.require_safe_location(Path(sandbox.output))
+        ReservedPlaces().require_outside(Path(sandbox.output).resolve(), writable=True)
         mounts.prepare_output(Path(sandbox.output), user)
     name = f"sandbox-{secrets.token_hex(6)}"
     return Plan(

@@ -38,7 +38,7 @@ class Issue(Struct, forbid_unknown_fields=True):
     agent: str
     principal: Label
     ttl: Annotated[float, Meta(gt=0, le=_LONGEST_TTL)] = 900
-    rules: Annotated[frozenset[str], Meta(min_length=1)] | None = None
+    rules: Annotated[frozenset[str], Meta(min_length=1, max_length=1000)] | None = None
     address: str | None = None
     container: Label | None = None
 
@@ -52,7 +52,7 @@ class Revoke(Struct, forbid_unknown_fields=True):
 
 class NewAdmin(Struct, forbid_unknown_fields=True):
     name: str
-    scopes: Annotated[tuple[str, ...], Meta(min_length=1)]
+    scopes: Annotated[tuple[str, ...], Meta(min_length=1, max_length=1000)]
 
 
 class TokenRoutes:

@@ -5,6 +5,8 @@ import re
 import stat
 from pathlib import Path
 
+from egressgate.netpolicy.sandbox.workspace.files import read_or_empty
+
 KIT_PREFIX = ".egressgate-kit-"
 """The start of the name of a folder that holds a running sandbox's token."""
 
@@ -13,6 +15,7 @@ _NAMES = re.compile(
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
     r"|\.env(\.(?!example$|sample$|template$|dist$).+)?"
     r"|application_default_credentials\.json"
+    r"|\.credentials\.json|\.claude\.json(\.backup.*)?|oauth_creds\.json|oauth-keys\.env"  # Coding agents' logins.
     rf"|{re.escape(KIT_PREFIX)}\w+"
 )
 _PATHS = (".docker/config.json", ".config/gcloud", ".config/gh", ".cargo/credentials", ".cargo/credentials.toml")
@@ -20,12 +23,21 @@ _PATHS = (".docker/config.json", ".config/gcloud", ".config/gh", ".cargo/credent
 _CONTENTS = {
     ".npmrc": re.compile(rb"_(auth|authToken|password)\s*=\s*(?!\$)\S"),
     ".git/config": re.compile(rb"(?i)extraheader|://[^/\s:@]+:[^/\s@]+@|://[\w-]{30,}@"),
+    "auth.json": re.compile(rb'"(OPENAI_API_KEY|refresh_token|refresh)"\s*:\s*"'),  # Codex's, and OpenCode's.
 }
+_ENDINGS = tuple(f"/{name}" for name in _CONTENTS)
+_LOGINS = {".credentials.json": re.compile(rb'"claudeAiOauth"'), "auth.json": re.compile(rb'"OPENAI_API_KEY"\s*:')}
+"""The files by which a coding agent's folder is known, wherever it has been moved."""
 
 
 def is_credential(path: str) -> bool:
     """Return whether the path's name alone marks it as a credential."""
     return _NAMES.fullmatch(path.rpartition("/")[2]) is not None or path.endswith(_PATHS)
+
+
+def holds_a_login(folder: Path) -> bool:
+    """Return whether the folder is one in which a coding agent keeps its login and its settings."""
+    return any(token.search(read_or_empty(Path(os.path.realpath(folder / name)))) for name, token in _LOGINS.items())
 
 
 def danger_of(entry: os.DirEntry[str], harmless: bool) -> str | None:
@@ -39,8 +51,18 @@ def danger_of(entry: os.DirEntry[str], harmless: bool) -> str | None:
         return None
     if is_credential(entry.path) and not (entry.is_dir() and entry.name.startswith(".env")):
         return "a credential"
-    for ending, token in _CONTENTS.items():
-        if entry.path.endswith(f"/{ending}") and entry.is_file():
-            with Path(entry.path).open("rb") as file:
-                return "a file with a credential in it" if token.search(file.read(2**20)) else None
-    return None
+    return "a file with a credential in it" if entry.is_file() and holds_a_token(entry.path) else None
+
+
+def may_hold_a_token(path: str) -> bool:
+    """Return whether `holds_a_token` would have to read the file."""
+    return path.endswith(_ENDINGS)
+
+
+def holds_a_token(path: str) -> bool:
+    """Return whether this is a file of settings that is harmless as a rule, but has a token in it."""
+    if not may_hold_a_token(path):
+        return False
+    with Path(path).open("rb") as file:
+        content = file.read(2**20)
+    return any(path.endswith(f"/{name}") and token.search(content) for name, token in _CONTENTS.items())

@@ -19,6 +19,7 @@ from egressgate.netpolicy.sandbox.workspace.mounts import (
 )
 from egressgate.netpolicy.sandbox.workspace.placeholders import LINKS, is_placeholder
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
 from egressgate.netpolicy.sandbox.workspace.restrictions import Restrictions
 from egressgate.netpolicy.sandbox.workspace.scan import Findings, scan
 from egressgate.netpolicy.sandbox.workspace.worktrees import Worktree, linked_worktree
@@ -35,6 +36,7 @@ class Layout:
 
     def __init__(self, folders: Sequence[SharedFolder], user: User, protection: Protection) -> None:
         self._user, self._protection = user, protection
+        self._reserved = ReservedPlaces()
         self._found: dict[Mount, Findings] = {}
         self._harmless: set[Path] = set()
         self._projects: dict[Path, bool] = {}
@@ -113,6 +115,7 @@ class Layout:
     def _require_shareable(self, folder: Path, writable: bool) -> None:
         protection = self._protection
         require_safe_location(folder, protection.engine_socket)
+        self._reserved.require_outside(folder, writable)
         if not folder.is_dir():
             raise SetupError(f"{folder} is not a folder.")
         inodes = [inode_of(part.stat()) for part in (folder, *folder.parents)]
@@ -134,6 +137,7 @@ class Layout:
     def _scan(self, share: Mount, *, takes_flags: bool) -> None:
         folder = share.source
         assert folder
+        self._reserved.require_none_within(folder, share.writable, self.restrictions.hidden, takes_flags)
         found = self._found[share] = scan(folder, self.restrictions.hidden, self._harmless, self._protection)
         if dangers := sorted(found.dangers):
             base = folder if share.target == WORKSPACE else None  # The flags take paths from the workspace's top.
@@ -142,6 +146,7 @@ class Layout:
             more = f" and {len(dangers) - _MAX_LISTED} more" * (len(dangers) > _MAX_LISTED)
             flags = ", or add --hide PATH. If it holds no secret, add --harmless PATH" * takes_flags
             raise _refusal(f"{folder} holds what a sandbox must not have: {named}{more}. Move it away{flags}.")
+        self._reserved.require_no_second_name(folder, share.writable, found.linked)
         self.restrictions.hidden |= found.states
         self.shares.append(share)
         if share.writable:

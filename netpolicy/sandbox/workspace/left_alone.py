@@ -7,14 +7,15 @@ the sandbox sees in place of `info/exclude`. The record also says which bits are
 import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.sandbox.workspace import files, git, placeholders
+from egressgate.proxy.common.errors import SetupError
 
 RECORD = "egressgate-exclude"
 _MARKED = b"# skip-worktree "
@@ -76,8 +77,8 @@ def _set_bits(
     index = repository.folder / "index"
     if not os.path.lexists(index):
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        run, copy = _scratch_repository(Path(scratch), repository), Path(scratch, "index")
+    with _scratch_folder() as scratch:
+        run, copy = _scratch_repository(scratch, repository), scratch / "index"
 
         def to_change() -> list[str]:
             copy.write_bytes(files.read(index, _MAX_INDEX))
@@ -93,6 +94,16 @@ def _set_bits(
             flag = "--skip-worktree" if skip else "--no-skip-worktree"
             run("update-index", flag, "-z", "--stdin", stdin=b"".join(os.fsencode(name) + b"\0" for name in changing))
             replacement(copy.read_bytes())
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Git runs what its configuration says, so this must not be in a TMPDIR that a sandbox can write."""
+    try:
+        with private_folder(".egressgate-git-") as folder:
+            yield folder
+    except SetupError as error:
+        raise git.GitFailed(str(error).removesuffix(".")) from None
 
 
 def _scratch_repository(scratch: Path, repository: git.Repository) -> Callable[..., bytes]:

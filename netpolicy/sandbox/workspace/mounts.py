@@ -8,7 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.workspace.credentials import is_credential
+from egressgate.netpolicy.sandbox.private import home
+from egressgate.netpolicy.sandbox.workspace.credentials import holds_a_login, is_credential
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import ADMIN_TOKEN
 
@@ -47,21 +48,27 @@ def prepare_output(folder: Path, user: User) -> None:
         raise SetupError(f"Cannot make the output folder {folder}: {error.strerror}.") from None
 
 
+def users_homes() -> set[Path]:
+    """Return the user's home, root's, and that of whoever ran sudo."""
+    users = {"0", str(os.getuid()), os.environ.get("SUDO_UID")}
+    return {home(), *(Path(entry.pw_dir) for entry in pwd.getpwall() if str(entry.pw_uid) in users)}
+
+
 def require_safe_location(folder: Path, engine_socket: Path | None = None) -> None:
     """Raise if the folder's location alone makes it unsafe to mount."""
     folder = folder.resolve()
-    homes = {Path.home(), *(Path(entry.pw_dir) for entry in pwd.getpwall() if entry.pw_uid in (0, os.getuid()))}
+    homes = {each.resolve() for each in users_homes()}
     named = os.environ.get("DOCKER_HOST", "").partition("unix://")[2]
     if any(Path(path).resolve().is_relative_to(folder) for path in (engine_socket, named, _DOCKER_SOCKET) if path):
         what = "the Docker socket, which is root on this machine"
-    elif any(home.resolve().is_relative_to(folder) for home in homes) or {str(folder), str(folder.parent)} & set(
-        _HOMES
-    ):
+    elif any(each.is_relative_to(folder) for each in homes) or {str(folder), str(folder.parent)} & set(_HOMES):
         what = "a home folder"
     elif any(folder.is_relative_to(place) or place.is_relative_to(folder) for place in map(Path, _SYSTEM)):
         what = "a part of the system"
     elif any(is_credential(str(part)) for part in (folder, *folder.parents)):
         what = "credentials"
+    elif login := next((part for part in folder.parents if part not in homes and holds_a_login(part)), None):
+        what = f"a part of {login}, which has a coding agent's credentials and settings"
     elif any((part / ADMIN_TOKEN).exists() for part in (folder, *folder.parents)):
         what = "a proxy's state folder"
     else:

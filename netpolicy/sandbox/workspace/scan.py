@@ -10,7 +10,7 @@ from pathlib import Path
 from egressgate.netpolicy.sandbox.workspace import git
 from egressgate.netpolicy.sandbox.workspace.credentials import danger_of
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
-from egressgate.proxy.common.governing import inode_of
+from egressgate.proxy.common.governing import Inode, inode_of
 from egressgate.proxy.common.state import ADMIN_TOKEN
 
 
@@ -27,6 +27,8 @@ class Findings:
     trees: list[Path] = field(default_factory=list)
     """The folders that have a `.git`."""
     git_folders: list[Path] = field(default_factory=list)
+    linked: dict[Inode, str] = field(default_factory=dict)
+    """The files that have more than one name."""
 
 
 def scan(folder: Path, hidden: Set[Path], harmless: Set[Path], protection: Protection) -> Findings:
@@ -63,6 +65,8 @@ def scan(folder: Path, hidden: Set[Path], harmless: Set[Path], protection: Prote
                         found.dangers.append((Path(entry.path), what))
                     elif stat.S_ISDIR(status.st_mode):
                         pending.append((entry.path, inode))
+                    elif status.st_nlink > 1:
+                        found.linked[inode] = entry.path
         except FileNotFoundError:
             continue
         except OSError:

@@ -86,7 +86,7 @@ def host_addresses(version: int) -> list[str]:
     return [str(address) for address in usable[:_MOST_ADDRESSES]]
 
 
-def open_folder(cleanup: ExitStack, parent: Path | None) -> Path:
+def open_folder(cleanup: ExitStack, parent: Path) -> Path:
     """Make a temporary folder that any user may enter."""
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="egressgate-verify-", dir=parent)))
     folder.chmod(0o755)

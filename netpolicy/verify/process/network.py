@@ -8,8 +8,9 @@ from typing import Any
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
+from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.verify.evidence import METADATA, ProbeReport, ProxyEvidence
-from egressgate.netpolicy.verify.process.canaries import Canary, host_addresses, open_folder
+from egressgate.netpolicy.verify.process.canaries import Canary, host_addresses
 from egressgate.netpolicy.verify.process.launch import Answer, ProbedSandbox, outside, sandbox, without_settings
 from egressgate.netpolicy.verify.process.trial import Trial
 from egressgate.netpolicy.verify.reachability import ask_policy
@@ -76,7 +77,7 @@ def check_decisions() -> list[Row]:
     with ExitStack() as cleanup:
         allowed, refused = (Canary.at(cleanup, socket.SOCK_STREAM, _LOOPBACK) for _ in range(2))
         targets = [*allowed.endpoints, *refused.endpoints]
-        folder = open_folder(cleanup, None)
+        folder = cleanup.enter_context(private_folder(".egressgate-verify-"))
         (policy := folder / "egress.yaml").write_text(json.dumps({"egress": {"allow": [str(targets[0])]}}))
         private = Deployment.find(policy=str(policy), state_dir=str(folder / "state"))
         deployment = cleanup.enter_context(a_proxy(private, without_settings()))

@@ -157,20 +157,26 @@ def test_the_stacks_files_are_protected_from_any_folder_and_after_a_rename(stack
     project.ok("run", *token, "--output", "out", "--", "id")
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["only the home", "all but the home"])
-def test_an_engine_that_shares_only_some_folders(stack, project, cleanup, shared):
+def test_an_engine_that_shares_only_some_folders(stack, project, cleanup):
     def unshare(folder):
         inside = ["nsenter", "--target", str(stack.engine.process.pid), "--mount"]
         subprocess.run([*inside, "mount", "-t", "tmpfs", "none", folder], check=True)
         cleanup.callback(subprocess.run, [*inside, "umount", folder], check=True)
 
     unshare(project.folder)
-    unshare("/dev/shm" if shared else stack.engine.folder / "home")
     said = stack.ok("run", "--", "sh", "-c", "id -un; cat /etc/egressgate/apt.conf", TMPDIR=str(project.folder))
     assert said.startswith("sandbox\nAcquire::http::Proxy")
     assert (kits(stack), list(project.folder.iterdir())) == ([], [])
     result = stack.egressgate("run", "--output", project.folder / "out", "--", "id")
     assert (result.returncode, "engine cannot see" in result.stderr) == (125, True), result.stderr
+    unshare(stack.engine.folder / "home")
+    result = stack.egressgate("run", "--", "id")
+    assert (result.returncode, "set HOME" in result.stderr, kits(stack)) == (125, True, []), result.stderr
+
+
+def test_a_kit_has_no_other_place_than_the_home(stack, project):
+    result = stack.egressgate("run", "--", "id", HOME="/nonexistent", TMPDIR=str(project.folder))
+    assert (result.returncode, "Set HOME" in result.stderr, result.stdout) == (125, True, ""), result.stderr
 
 
 def test_an_images_volumes_and_entry_point_do_not_apply(stack, engine):

@@ -18,7 +18,7 @@ from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, HOME, Main
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.backends.docker.container import Container, at_a_free_address, started
 from egressgate.netpolicy.sandbox.backends.docker.hardening import hardened
-from egressgate.netpolicy.sandbox.backends.docker.kit_folder import in_a_private_folder, kit_mounts
+from egressgate.netpolicy.sandbox.backends.docker.kit_folder import kit_folder, kit_mounts
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
 from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
 from egressgate.netpolicy.sandbox.identity import Identity, identity
@@ -87,11 +87,8 @@ class DockerBox:
             kit, tmpfs = self.identity.kit, self._options["tmpfs"]
             # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
             tmpfs |= {str(Path(HOME, place).parent): tmpfs[HOME] for place in kit.mounts.values()}
-
-            def attempt(folder: Path) -> Container:
-                return self._start(inner, address, kit.variables, kit_mounts(kit, plan.user, folder))
-
-            container = in_a_private_folder(stack, attempt)
+            mounts = kit_mounts(kit, plan.user, stack.enter_context(kit_folder()))
+            container = self._start(inner, address, kit.variables, mounts)
             lasting.push(stack.pop_all())
             lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.
             return container

@@ -64,7 +64,8 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             files |= {f"{HOME}/{place}": contents[name] for name, place in kit.mounts.items()}
         box.variables |= sharing.variables
         mounts = [*python.mounts, *sharing.mounts]
-        layout = filesystem.arguments(plan.user, plan.limits.memory, files, mounts, protection.private_paths)
+        private = protection.private_paths | filesystem.private_in_system(plan.user, sharing.warnings)
+        layout = filesystem.arguments(plan.user, plan.limits.memory, files, mounts, private)
         listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
         if box.identity and listener:
             stack.enter_context(handed_over(listener, box.identity, deployment.state.path))

@@ -12,7 +12,9 @@ from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
 from egressgate.netpolicy.sandbox.backends.process.mount_table import mount_table
+from egressgate.netpolicy.sandbox.backends.process.private_files import private_files
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount, SharedFolder
+from egressgate.netpolicy.sandbox.workspace.reserved import secret_places
 from egressgate.proxy.common.errors import SetupError
 
 # /run and /var are left out, because a socket works even on a read-only mount, and some there run commands.
@@ -25,7 +27,7 @@ def arguments(
     user: User, memory: int, files: Mapping[str, bytes], mounts: Sequence[Mount], private: Collection[Path]
 ) -> list[Argument]:
     """Lay out the system, the temporary folders, these read-only `files`, and then `mounts` in their order."""
-    places = [*map(Path, _SYSTEM), *_entries(_OPTIONAL)]  # One by one, so that there is room in /opt for a mount.
+    places = [*map(Path, _SYSTEM), *_optional_places()]
     links = [place for place in places if place.is_symlink()]
     system = [place for place in places if place.exists() and place not in links]
 
@@ -48,6 +50,21 @@ def arguments(
     for target in (*_empty_folders([*shown, *shared]), "/dev", "/"):
         words += ["--remount-ro", target]
     return words
+
+
+def private_in_system(user: User, warnings: list[str]) -> set[Path]:
+    """Return what must be hidden in the system's folders. The kernel's own files there need no look."""
+    places = [*(Path(name) for name in _SYSTEM if not name.startswith("/sys/")), _OPTIONAL]
+    roots = [place for place in places if place.is_dir() and (place == _OPTIONAL or not place.is_symlink())]
+    return {*private_files([root.resolve() for root in roots], user, warnings), *secret_places()}
+
+
+def _optional_places() -> list[Path]:
+    """Return the entries of /opt, which are shown one by one so that there is room there for a mount."""
+    with suppress(OSError):
+        if _OPTIONAL.stat().st_mode & 0o005 == 0o005:
+            return _entries(_OPTIONAL)
+    return []
 
 
 def _mounted(mounts: Iterable[Mount]) -> Iterator[str]:
@@ -86,8 +103,14 @@ def _without_inner_mounts(mounts: Sequence[Mount]) -> Iterator[Mount]:
 def _masks(paths: Iterable[Path], system: Sequence[Path]) -> list[Mount]:
     """Cover each of these paths that lies inside the system's folders."""
     resolved = {Path(os.path.realpath(path)) for path in paths}
-    visible = [path for path in resolved if os.path.lexists(path) and any(map(path.is_relative_to, system))]
-    return [_mask(str(path), path) for path in _outermost(visible)]
+    sources = {place.resolve(): place for place in system}  # /opt may be a link, as to /var/opt.
+    covered = {
+        str(sources[source] / path.relative_to(source)): path
+        for path in resolved
+        for source in sources.keys() & {path, *path.parents}
+        if os.path.lexists(path)
+    }
+    return [_mask(str(target), covered[str(target)]) for target in _outermost(list(map(Path, covered)))]
 
 
 def _mask(target: str, covered: Path) -> Mount:
