@@ -7,10 +7,13 @@ from pathlib import Path
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, find_compose_file, read_stack
 from egressgate.netpolicy.docker.network import DEFAULT_NAME
+from egressgate.netpolicy.docker.project_files import require_ordinary_stack
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.state_folder import is_trusted, open_state
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,13 @@ class Deployment:
         settings = Settings.read(given)
         return cls(settings, settings.admin if given.get("admin") else None, network)
 
-    @property
+    @cached_property
     def state(self) -> StateDir:
-        return StateDir(self.settings.state_dir)
+        return open_state(self.settings)
 
     @cached_property
     def compose_file(self) -> Path | None:
-        return find_compose_file(self.settings.state_dir)
+        return find_compose_file(self.state.path)
 
     @property
     def has_own_compose_file(self) -> bool:
@@ -44,7 +47,12 @@ class Deployment:
 
     @cached_property
     def stack(self) -> Stack | None:
-        return read_stack(self.compose_file) if self.compose_file else None
+        if not self.compose_file:
+            return None
+        stack = read_stack(self.compose_file)
+        if not self._trusts_compose_file:
+            require_ordinary_stack(self.compose_file, stack)
+        return stack
 
     @property
     def network(self) -> str:
@@ -63,11 +71,17 @@ class Deployment:
             return self.admin
         return AdminClient(self.admin.endpoint, self.state.guard_token)
 
+    @property
+    def _trusts_compose_file(self) -> bool:
+        return Project(Path()).is_reviewed if self.has_own_compose_file else is_trusted(self.settings)
+
     def _find_admin(self) -> Endpoint:
-        running = self.state.runtime_info()
+        """Return where to send the admin token. A stranger's files must not choose that."""
+        running = self.state.runtime_info() if is_trusted(self.settings) else None
         announced = parse_endpoint(running.admin) if running else None
         if announced and not parse_address(announced.host).is_unspecified:
             return announced
-        if self.stack:  # The proxy in a container does not know where its port is published.
+        # The proxy in a container does not know where its port is published.
+        if (announced or self._trusts_compose_file) and self.stack:
             return parse_endpoint(self.stack.admin)
         return Endpoint("127.0.0.1", announced.port) if announced else self.settings.admin

@@ -22,6 +22,7 @@ from egressgate.netpolicy.preflight import files, machine, process
 from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.net.endpoints import parse_endpoint
+from egressgate.proxy.server.state_folder import open_trusted_state
 
 type _Check = tuple[str, Callable[[], str], tuple[str, ...]]
 """A name, what to call, and the names of the checks that it depends on."""
@@ -56,7 +57,7 @@ def examine_without_docker(deployment: Deployment) -> list[Finding]:
             ("process", process.check_sandbox, ()),
             ("limits", process.check_limits, ("process",)),
             ("policy", lambda: files.check_policy(deployment.settings), ()),
-            ("state", lambda: files.check_state(deployment.state), ()),
+            ("state", lambda: files.check_state(open_trusted_state(deployment.settings)), ()),
         ]
     )
 
