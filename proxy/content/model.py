@@ -4,14 +4,19 @@ Providers keep adding places for these, so the whole request is walked, and a ke
 is known to be data for the model, such as a tool's schema, is passed over.
 """
 
+import math
 import re
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
+
+import msgspec
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.routes import loose_paths
 from egressgate.proxy.content.strict_json import JsonObject, checked_object, checked_text, fold
+from egressgate.proxy.content.usage import MAX_TOKENS
 from egressgate.proxy.policy.content_rules import OPEN_WEB, ModelApi, undated
 from egressgate.proxy.policy.destination import Malformed, parse_host
 from egressgate.proxy.policy.operations import Operation, OperationKind, fetch_of
@@ -20,6 +25,8 @@ from egressgate.proxy.policy.request_rules import HttpRequest
 MAX_OPERATIONS = 2000
 _BYTES_IN_A_TOKEN = 4
 _USUAL_OUTPUT = 4096
+_TOKENS_IN_AN_IMAGE = 5000
+"""Providers scale an image down, so a larger file costs no more than about this."""
 
 
 class Route(Enum):
@@ -69,11 +76,12 @@ _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULTS = ("web_search_result", "web_fetch_result")
 _MAY_BE_URLS = ("file_data", "file_id", "api_base")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_CHOICES = ("n", "best_of")
 _JUDGED = frozenset(
     (
         *("type", "model", "models", "tools", "definition", "allowed_domains", "filters", "external_web_access"),
-        *("environment", "execution", "network_policy", "stream", "stream_options", "include_usage", "background", "n"),
-        *("requests", "params", *_SWITCHES, *_MAY_BE_URLS, *_OUTPUT_LIMITS),
+        *("environment", "execution", "network_policy", "stream", "stream_options", "include_usage", "background"),
+        *("requests", "params", *_SWITCHES, *_MAY_BE_URLS, *_OUTPUT_LIMITS, *_CHOICES),
     )
 )
 _MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+\[\]-]+", re.ASCII)
@@ -92,7 +100,9 @@ def route_of(request: HttpRequest) -> Route | None:
 class ModelRequest:
     def __init__(self, api: ModelApi, route: Route, body: bytes) -> None:
         self.value = checked_object(strict_json.load(body), "the request", _JUDGED)
-        self._api, self._text_size = api, len(body)
+        self.body = body
+        """The bytes to send."""
+        self._api = api
         self._found: dict[Operation, None] = {}
         if route is not Route.BATCH:
             self._read_request(self.value)
@@ -107,18 +117,32 @@ class ModelRequest:
 
     @property
     def most_tokens(self) -> int:
-        """Estimate its input from its text, and add all the output that it allows."""
-        limits = [limit for key in _OUTPUT_LIMITS if type(limit := self.value.get(key)) is int and limit > 0]
-        choices = choices if type(choices := self.value.get("n")) is int and choices > 0 else 1
-        return self._text_size // _BYTES_IN_A_TOKEN + max(limits, default=_USUAL_OUTPUT) * choices
+        """Estimate its input from the bytes to send, and add all the output that it allows."""
+        images = _inline_images(self._api, self.value.get("messages") or self.value.get("input"))
+        excess = sum(max(len(image) // _BYTES_IN_A_TOKEN - _TOKENS_IN_AN_IMAGE, 0) for image in images)
+        # The older completions API answers each prompt of a list. A list of numbers is one prompt's tokens.
+        prompts = sum(isinstance(each, str | list) for each in _list(self.value.get("prompt"))) or 1
+        output = (self._largest(_OUTPUT_LIMITS) or _USUAL_OUTPUT) * (self._largest(_CHOICES) or 1) * prompts
+        return min(len(self.body) // _BYTES_IN_A_TOKEN - excess + output, MAX_TOKENS)
 
     def ask_for_usage(self) -> bool:
-        """Make a streamed chat report its usage. Return whether that changed `value`."""
+        """Make a streamed chat report its usage. Return whether that changed `body`."""
         options = checked_object(self.value.get("stream_options") or {}, "`stream_options`", _JUDGED)
         if not self.value.get("stream") or options.get("include_usage") is True:
             return False
         self.value["stream_options"] = options | {"include_usage": True}
+        self.body = msgspec.json.encode(self.value)
         return True
+
+    def _largest(self, keys: tuple[str, ...]) -> int:
+        """Return the largest count under these keys, or 0 if none is above zero."""
+        counts = [0]
+        for key in keys:
+            if (count := self.value.get(key)) is not None:
+                if type(count) not in (int, float):  # Some servers would read "9000" as a number.
+                    raise Unreadable(f"its `{key}` is not a number")
+                counts.append(math.ceil(min(max(count, 0), MAX_TOKENS)))
+        return max(counts)
 
     def _read_request(self, request: JsonObject) -> None:
         self._add_model(request.get("model"))
@@ -147,12 +171,10 @@ class ModelRequest:
             for url in _list(value):
                 if url and isinstance(url, str):
                     self._add_url(url)
-        elif value is None or (key not in _JUDGED and key != "data"):
+        elif value is None or key not in _JUDGED:
             return
         elif key in _MAY_BE_URLS and isinstance(value, str) and _SCHEME.match(value):
             self._add_url(value)
-        elif key in ("data", *_MAY_BE_URLS) and isinstance(value, str):
-            self._text_size -= len(value)  # It is base64, whose size says little about its tokens.
         elif key in ("model", "models"):
             for model in _list(value):
                 self._add_model(model)
@@ -196,7 +218,6 @@ class ModelRequest:
 
     def _add_url(self, url: str) -> None:
         if url.startswith("data:"):
-            self._text_size -= len(url)
             return
         try:
             self._add(fetch_of(url))
@@ -214,6 +235,21 @@ def _names_a_url(key: str) -> bool:
     if (folded := fold(key)) != key and folded in _JUDGED:
         raise Unreadable("a key is spelled in a way that only some parsers accept")
     return folded.endswith(("url", "urls", "uri"))
+
+
+def _inline_images(api: ModelApi, items: object) -> Iterator[str]:
+    """Yield the images in a conversation. Anywhere else, a provider may read the same bytes as text."""
+    for item in _list(items):
+        match api, item:
+            case ModelApi.ANTHROPIC, {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                yield data
+            case ModelApi.OPENAI, (
+                {"type": "image_url", "image_url": {"url": str(url)}}
+                | {"type": "input_image" | "computer_screenshot", "image_url": str(url)}
+            ) if url.startswith("data:image/"):
+                yield url
+            case _, {"content": inner} | {"output": inner}:
+                yield from _inline_images(api, inner)
 
 
 def _is_set_to_run_on_the_client(kind: str, tool: JsonObject) -> bool:

@@ -1,12 +1,15 @@
 """The tokens that a model's response says it used, in Anthropic's API and in OpenAI's."""
 
-from contextlib import suppress
+import math
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-type _Count = Annotated[int, Meta(ge=0)] | None
+MAX_TOKENS = 10**9
+"""The most that one request is charged, whatever it asks for and whatever its response reports."""
+
+type _Count = Annotated[float, Meta(ge=0)] | None
 
 _FINAL_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 
@@ -22,7 +25,8 @@ class _Counts(Struct):
     completion_tokens: _Count = None
 
     def given(self) -> dict[str, int]:
-        return {name: count for name in _Counts.__struct_fields__ if (count := getattr(self, name)) is not None}
+        counts = ((name, getattr(self, name)) for name in _Counts.__struct_fields__)
+        return {name: math.ceil(min(count, MAX_TOKENS)) for name, count in counts if count is not None}
 
 
 class _Usage(_Counts):
@@ -52,21 +56,30 @@ class Usage:
         """Whether the response has said that it is over."""
         self._counts: dict[str, int] = {}
         self._in_iterations = 0
+        self._is_in_doubt = False
+
+    @property
+    def reported(self) -> int:
+        """Return the sum of the counts that could be read."""
+        return min(max(sum(self._counts.values()), self._in_iterations), MAX_TOKENS)
 
     @property
     def tokens(self) -> int | None:
-        return max(sum(self._counts.values()), self._in_iterations) if self._counts else None
+        """Return what was used, or None if the response has not said, or has said it in a way that cannot be read."""
+        return self.reported if self._counts and not self._is_in_doubt else None
 
     def read(self, data: bytes) -> bool:
         """Take in a whole response, or one event's data. Return whether it is a chat's chunk with nothing but usage."""
         self.is_final |= data == b"[DONE]"
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        try:
             message = _decode(data)
-            self.is_final |= message.type in _FINAL_EVENTS
-            for holder in (message, message.message, message.response):
-                if isinstance(holder, _Holder) and (usage := holder.usage):
-                    self._counts |= usage.given()
-                    total = sum(sum(each.given().values()) for each in usage.iterations or ())
-                    self._in_iterations = max(self._in_iterations, total)
-            return message.usage is not None and message.choices == []
-        return False
+        except (ValueError, RecursionError):
+            self._is_in_doubt |= b'"usage"' in data
+            return False
+        self.is_final |= message.type in _FINAL_EVENTS
+        for holder in (message, message.message, message.response):
+            if isinstance(holder, _Holder) and (usage := holder.usage):
+                self._counts |= {name: max(count, self._counts.get(name, 0)) for name, count in usage.given().items()}
+                total = sum(sum(each.given().values()) for each in usage.iterations or ())
+                self._in_iterations = max(self._in_iterations, total)
+        return message.usage is not None and message.choices == []

@@ -16,6 +16,8 @@ from egressgate.proxy.policy.request_rules import HttpRequest
 
 _JSON_TYPES = frozenset(("application/json", "application/vnd.git-lfs+json"))
 _UTF_8 = frozenset(("charset=utf-8", 'charset="utf-8"', "charset=utf8", ""))
+_ABOUT_THE_CLIENTS_BYTES = ("content-encoding", "content-md5", "content-digest", "repr-digest", "x-amz-content-sha256")
+"""These are wrong once a body is decoded or changed. Without the last, a signature covers the bytes that are sent."""
 
 
 class ContentFilter(Filter):
@@ -41,14 +43,19 @@ class ContentFilter(Filter):
             elif isinstance(part, bytes):
                 yield from self._body.add(part)
             else:
-                body = yield from self.judge(self._body.take())
-                decoded = replace(self.head, headers=self.head.headers.without(("content-encoding",)))
-                yield from (decoded.for_body(body), body, END)
+                yield from self._release(self._body.take())
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
         if self._body and isinstance(part, ResponseHead):
             self._body.release()
         return (part,)
+
+    def _release(self, read: bytes) -> Iterator[RequestPart | Wait]:
+        body = yield from self.judge(read)
+        headers = self.head.headers
+        if body is not read or "content-encoding" in headers:
+            headers = headers.without(_ABOUT_THE_CLIENTS_BYTES)
+        yield from (replace(self.head, headers=headers).for_body(body), body, END)
 
     def begin(self, head: RequestHead) -> Iterable[RequestPart | Wait]:
         """Look at the head. Either `hold` the request, or have it admitted and pass the head on."""

@@ -7,7 +7,6 @@ requests that run together cannot overshoot together, and one that is interrupte
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from egressgate.proxy.content import model
@@ -63,9 +62,8 @@ class CountingModelFilter(ModelFilter):
         request = yield from self.read_request(body)
         if self.route is Route.BATCH or request.value.get("background"):
             raise Unreadable("it runs in the background, where its tokens cannot be counted. Send it in the usual way")
-        if self.route is Route.CHAT and request.ask_for_usage():
-            body, self._hides_usage = msgspec.json.encode(request.value), True
-        operations, self._most = request.operations, request.most_tokens
+        self._hides_usage = self.route is Route.CHAT and request.ask_for_usage()
+        body, operations, self._most = request.body, request.operations, request.most_tokens
         del request  # It may wait a long time for an approval.
         yield Wait(partial(self.permit.admit, tuple(operations), self._most))
         self._usage = Usage()
@@ -123,4 +121,4 @@ class CountingModelFilter(ModelFilter):
         """If it is not known what was used, charge the most that could have been, or more if more was reported."""
         if usage := self._usage:
             self._usage = None
-            self.permit.settle_tokens(max(self._most, usage.tokens or 0) if used is None else used)
+            self.permit.settle_tokens(max(self._most, usage.reported) if used is None else used)

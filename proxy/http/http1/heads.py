@@ -16,6 +16,7 @@ HEAD_END = re.compile(rb"\n\r?\n")
 _STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) +([1-9][0-9]{2})(?: ([^\x00\r]*))?\r?")
 _FIELD = re.compile(rb"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:(.*)", re.DOTALL)
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_MOST_DIGITS = 32
 _NO_CLEAR_LENGTH = "Content-Length and Transfer-Encoding do not give the body one clear length"
 
 
@@ -52,6 +53,12 @@ def parse_fields(block: bytes) -> Fields:
     return collector.fields
 
 
+def parse_length(digits: str) -> int:
+    if len(digits) > _MOST_DIGITS:
+        raise BadMessage(f"Content-Length has over {_MOST_DIGITS} digits")
+    return int(digits)
+
+
 def parse_request_head(head: bytes) -> RequestHead:
     """Raise `Malformed`, with the host if the request names one in a whole URL."""
     first, _, block = head.partition(b"\n")
@@ -66,7 +73,7 @@ def parse_request_head(head: bytes) -> RequestHead:
             raise BadMessage("the request has more than one Host header")
         if "content_length" in headers or "transfer_encoding" in headers:  # CGI and WSGI read _ as a hyphen.
             raise BadMessage(_NO_CLEAR_LENGTH)
-        length: int | None = int(headers.get("content-length") or 0)
+        length: int | None = parse_length(headers.get("content-length") or "0")
         if "transfer-encoding" in headers:
             if (
                 headers.words("transfer-encoding") != ["chunked"]
@@ -96,7 +103,7 @@ def parse_response_head(head: bytes, method: str) -> ResponseHead:
     if "transfer-encoding" in headers:
         is_chunked = headers.words("transfer-encoding")[-1:] == ["chunked"]
         return ResponseHead(status, headers.without(("content-length",)), None, True, reason, version, not is_chunked)
-    length = int(text) if (text := headers.get("content-length")) else None
+    length = parse_length(text) if (text := headers.get("content-length")) else None
     return ResponseHead(status, headers, length, length != 0, reason, version, until_close=length is None)
 
 

@@ -6,7 +6,7 @@ A request is held to all that an HTTP/1 head is, since we or the origin's front 
 import re
 from collections.abc import Iterable
 
-from egressgate.proxy.http.http1.heads import BadMessage, parse_fields, parse_request_head
+from egressgate.proxy.http.http1.heads import BadMessage, parse_fields, parse_length, parse_request_head
 from egressgate.proxy.http.messages import HTTP_2, Fields, Headers, RequestHead, ResponseHead
 from egressgate.proxy.policy.destination import Malformed, recordable_host
 from egressgate.proxy.policy.targets import decode, encode
@@ -41,7 +41,8 @@ def read_response(block: Iterable[tuple[bytes, bytes]], method: str, *, has_body
     if method == "HEAD" or status in (b"204", b"304") or int(status) < 200:
         return ResponseHead(int(status), headers, 0, False, version=HTTP_2)
     lengths = set(headers.get_all("content-length"))
-    length = int(text) if len(lengths) == 1 and (text := lengths.pop()).isascii() and text.isdigit() else None
+    text = lengths.pop() if len(lengths) == 1 else ""
+    length = parse_length(text) if text.isascii() and text.isdigit() else None
     if length and not has_body:
         raise BadMessage("the body is shorter than its Content-Length")
     return ResponseHead(int(status), headers, length if has_body else 0, has_body, version=HTTP_2)
