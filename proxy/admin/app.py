@@ -38,6 +38,8 @@ def make_app(api: Api, people: People, gate: Gate, hosts: Collection[Host]) -> A
             return PlainTextResponse("shutting down\n", 503)
         if gate.recorder.failing:
             return PlainTextResponse("the audit log cannot be written\n", 503)
+        if gate.store.at_risk:
+            return PlainTextResponse("the store cannot save what is in force\n", 503)
         return PlainTextResponse("ok\n")
 
     page = [*page_routes(), *people.routes]

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
+from typing import Self
 
 from msgspec import Struct
 
@@ -12,6 +13,7 @@ from egressgate.proxy.store.writer import Writer
 
 _SLOTS = 60
 _MOST_IN_A_SLOT = 2**62
+_WEEK = 7 * 86400
 
 
 class Ledger(Struct):
@@ -26,6 +28,11 @@ class Ledger(Struct):
         """Bound the amounts that an earlier release saved as a client chose them."""
         self.slots = [(start, min(amount, _MOST_IN_A_SLOT)) for start, amount in self.slots]
         self.total = sum(amount for _, amount in self.slots)
+
+    @classmethod
+    def used_up(cls) -> Self:
+        """Return a ledger that leaves nothing for one period. It learns the period when it is next used."""
+        return cls(_WEEK, [(time.time(), _MOST_IN_A_SLOT)])
 
     def add(self, amount: int, now: float) -> float:
         """Return the start of the slot that now holds the amount."""
@@ -134,7 +141,7 @@ class Reservation(Struct, frozen=True):
 
 class Budgets:
     def __init__(self, writer: Writer) -> None:
-        self.ledgers = Table(writer, "budget", Ledger)
+        self.ledgers = Table(writer, "budget", Ledger, routine=True, stand_in=Ledger.used_up)
 
     def of(self, agent: str, rule: str, kind: str, rate: Rate) -> Budget:
         return Budget(self.ledgers, f"{kind} {agent} {rule}", rate)

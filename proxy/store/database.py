@@ -19,8 +19,14 @@ class StoreError(EgressError):
 
 
 class Database(Protocol):
-    def load[T](self, kind: str, shape: type[T]) -> dict[str, T]:
+    completes_saves: bool
+    """Whether a save that follows `prepare`, and then fails, is completed by the next one that succeeds."""
+
+    def load[T](self, kind: str, decode: Callable[[str], T]) -> dict[str, T]:
         """Return every entry of a kind, as it was at the start."""
+
+    async def prepare(self, rows: Rows) -> None:
+        """Write rows where nothing acts on them, so that it does not matter if the answer is lost."""
 
     async def save(self, rows: Rows, on_change: OnChange) -> None:
         """Save the rows, and pass other replicas' changes to `on_change`.

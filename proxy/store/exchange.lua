@@ -17,7 +17,7 @@ redis.call("SETNX", counter, 1)
 for at = 4, #ARGV, 3 do
   local name, stamp, value = ARGV[at], ARGV[at + 1], ARGV[at + 2]
   local held = redis.call("HGET", entries, name)
-  if not held or tonumber(string.match(held, "^%d+")) < tonumber(stamp) then
+  if not held or (tonumber(string.match(held, "^%d+")) or 0) < tonumber(stamp) then
     redis.call("HSET", entries, name, stamp .. " " .. value)
     redis.call("ZADD", changes, redis.call("INCR", counter), name)
     if value == "" then

@@ -5,6 +5,7 @@ empty, or from an old snapshot, is put right by the replicas: it can neither und
 """
 
 import secrets
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,12 +27,18 @@ from egressgate.proxy.store.database import EntryId, OnChange, Rows, StoreError
 SCHEMA_VERSION = 1
 _PREFIX = "{egressgate}:"
 _TIMEOUT = 2
+_LOAD_TIMEOUT = 30
+"""The time limit of an exchange of every entry, in seconds."""
+_MAX_ANSWER = 2**30
+_PREPARED_FOR = 60
 _BACKLOG = 1000
 _DELETIONS_KEPT = 3600
 """Deletions are kept for this many seconds.
 
-A replica that was away for longer sends only its halts, since its other entries may have been deleted.
+A replica that was away for longer sends only what closes access, since its other entries may have been deleted.
 """
+_CLOSING = (*halts.KINDS, "sighting", "bar")
+_OPENING = ("token", "admin", "grant")
 
 
 class _Version(NamedTuple):
@@ -42,55 +49,120 @@ class _Version(NamedTuple):
 type Versions = dict[EntryId, _Version]
 
 
+class _Allowance:
+    """The time and the bytes that the call under way has left. redis-py's own timeout holds for each read."""
+
+    def __init__(self) -> None:
+        self.renew(_LOAD_TIMEOUT)
+
+    def renew(self, seconds: float) -> None:
+        self._until, self._bytes = time.monotonic() + seconds, _MAX_ANSWER
+
+    def use(self, count: int) -> None:
+        self._bytes -= count
+        if self._bytes < 0 or time.monotonic() > self._until:
+            raise redis.TimeoutError("its answer is too slow or too large")
+
+
+class _LimitedSocket:
+    def __init__(self, sock: socket.socket, allowance: _Allowance) -> None:
+        self._socket, self._allowance = sock, allowance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def recv(self, *arguments: int) -> bytes:
+        data = self._socket.recv(*arguments)
+        self._allowance.use(len(data))
+        return data
+
+    def recv_into(self, buffer: bytearray) -> int:
+        count = self._socket.recv_into(buffer)
+        self._allowance.use(count)
+        return count
+
+
+def _connect(url: str, ca: Path | None, allowance: _Allowance) -> redis.Redis:
+    options: dict[str, Any] = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
+    options |= {"ssl_check_hostname": True, "ssl_ca_certs": ca and str(ca)} if url.startswith("rediss") else {}
+    pool = redis.ConnectionPool.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0), **options)
+
+    class LimitedConnection(pool.connection_class):  # type: ignore[name-defined,misc]
+        def _connect(self) -> _LimitedSocket:
+            return _LimitedSocket(super()._connect(), allowance)
+
+    pool.connection_class = LimitedConnection
+    return redis.Redis(connection_pool=pool)
+
+
 class RedisDatabase:
+    completes_saves = True
+
     def __init__(self, url: str, label: str, ca: Path | None) -> None:
         """Connect, and load every entry. `label` is the URL without its password, for messages."""
         self._label = label
         self.replica = secrets.token_hex(6)
         self._in_touch_at = time.monotonic()
         self._known: Versions = {}
+        self._undelivered: set[EntryId] = set()
+        """The entries whose known version the server may lack. Each exchange sends them, with the stamps they have."""
         self._deletions: deque[tuple[float, EntryId, _Version]] = deque()
         self._thread = Workers("the store", backlog=_BACKLOG)
-        options: dict[str, Any] = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
-        options |= {"ssl_check_hostname": True, "ssl_ca_certs": ca and str(ca)} if url.startswith("rediss") else {}
-        self._server = redis.Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0), **options)
+        self._allowance = _Allowance()
+        self._server = _connect(url, ca, self._allowance)
         self._script = self._server.register_script(files(__package__).joinpath("exchange.lua").read_text())
         try:
             self._cursor, versions = self._exchange("0", {}) or ("0", {})
-        except (redis.RedisError, OSError) as error:  # Which halts are in force is not known, so nothing may pass.
+        except (redis.RedisError, OSError, ValueError) as error:  # It is not known which halts are in force.
             fix = "Check the server, the password in --store and its user's ACL, and for rediss:// its --store-ca."
             raise SetupError(f"Cannot use the store {label}: {str(error).rstrip('.')}. {fix}") from None
         for name, version in versions.items():
             self._remember(name, version)
 
-    def load[T](self, kind: str, shape: type[T]) -> dict[str, T]:
+    def load[T](self, kind: str, decode: Callable[[str], T]) -> dict[str, T]:
         texts = {key: each.text for (of_kind, key), each in self._known.items() if of_kind == kind}
         try:
-            return {key: msgspec.json.decode(text, type=shape) for key, text in texts.items() if text}
+            return {key: decode(text) for key, text in texts.items() if text}
         except msgspec.DecodeError as error:
             raise SetupError(f"The store {self._label} holds a {kind} that cannot be read ({error}).") from None
+
+    async def prepare(self, rows: Rows) -> None:
+        key, text = (
+            f"{_PREFIX}prepared:{self.replica}",
+            msgspec.json.encode({" ".join(name): rows[name] for name in rows}),
+        )
+        with self._translated():
+            await self._thread.run(self._call, self._server.set, key, text, _PREPARED_FOR)
 
     async def save(self, rows: Rows, on_change: OnChange) -> None:
         changes = self._stamped(rows)
         with self._translated():
             answer = await self._thread.run(self._call, self._exchange, self._cursor, changes)
+            self._undelivered = set() if answer else self._undelivered
             cursor, theirs = answer or await self._compare_all(changes)
         outranked: Rows = {}
+        unreadable = None
         for name, version in theirs.items():
             known = self._known.get(name)
             if known is None or (version.stamp >= known.stamp and version != known):
                 if name[0] in halts.KINDS and rows.get(name) and not version.text:
                     outranked[name] = rows[name]
                 elif version.text != (known and known.text):
-                    on_change(name, version.text)
+                    try:
+                        on_change(name, version.text)
+                    except StoreError as error:  # The revocations that follow it must still act.
+                        unreadable = error
+                        continue
                 self._remember(name, version)
+        if unreadable:
+            raise unreadable
         self._cursor, self._in_touch_at = cursor, time.monotonic()
         self._forget_old_deletions()
         if outranked:  # A halt must not lose to an earlier lift that a faster clock has stamped.
             await self.save(outranked, on_change)
 
     def save_last(self, rows: Rows) -> None:
-        if rows:
+        if rows or self._undelivered:
             with self._translated():
                 self._thread.submit(self._call, self._exchange, "0", self._stamped(rows)).result(2 * _TIMEOUT)
 
@@ -101,7 +173,7 @@ class RedisDatabase:
             return bool(await self._thread.run(self._call, lambda: self._server.set(key, 1, lifetime, nx=True)))
 
     def _stamped(self, rows: Rows) -> Versions:
-        """Give each row its timestamp.
+        """Give each row its timestamp, and return all that the server may lack.
 
         A deletion only just outranks the version that it saw, so that a newer version still wins.
         """
@@ -109,12 +181,20 @@ class RedisDatabase:
         for name, text in rows.items():
             least = self._known[name].stamp + 1 if name in self._known else 0
             self._remember(name, _Version(max(least, now) if text else least, text))
-        return {name: self._known[name] for name in rows}
+        self._undelivered = {name for name in (*self._undelivered, *rows) if name in self._known}
+        return {name: self._known[name] for name in self._undelivered}
 
     async def _compare_all(self, changes: Versions) -> tuple[str, Versions]:
-        recent = time.monotonic() - self._in_touch_at < _DELETIONS_KEPT
-        offer = {name: each for name, each in self._known.items() if recent or name[0] in halts.KINDS} | changes
-        cursor, theirs = await self._thread.run(self._call, self._exchange, "0", offer) or ("0", {})
+        """Put right a server that has lost data. What it still has wrong after this is left for the next exchange."""
+        away = time.monotonic() - self._in_touch_at
+        offer = {name: each for name, each in self._known.items() if away < _DELETIONS_KEPT or name[0] in _CLOSING}
+        cursor, theirs = await self._thread.run(self._call, self._exchange, "0", offer | changes) or ("0", {})
+        # An entry this old that we do not know was deleted long ago, and a snapshot has brought it back.
+        long_ago = (time.time() - away - _DELETIONS_KEPT / 2) * 10**6
+        for name, each in theirs.items():
+            if name[0] in _OPENING and name not in self._known and each.text and each.stamp < long_ago:
+                self._remember(name, _Version(each.stamp + 1, None))
+        self._undelivered = {name for name, each in theirs.items() if self._known.get(name, each).stamp > each.stamp}
         gone = {name: _Version(each.stamp + 1, None) for name, each in self._known.items() if name not in theirs}
         return cursor, gone | theirs
 
@@ -135,6 +215,8 @@ class RedisDatabase:
 
         Return None if the server has lost data and needs a full comparison.
         """
+        if cursor == "0":
+            self._allowance.renew(_LOAD_TIMEOUT)
         keys = ("entries", "changes", "deletions", "counter", "schema", f"receipt:{self.replica}")
         given = [part for name, each in changes.items() for part in (" ".join(name), each.stamp, each.text or "")]
         answer = self._script([_PREFIX + key for key in keys], [SCHEMA_VERSION, cursor, _DELETIONS_KEPT, *given])
@@ -148,6 +230,7 @@ class RedisDatabase:
 
     def _call[T](self, function: Callable[..., T], *arguments: object) -> T:
         """Call the server. Reconnect after any error, since a failover may have turned it into a read-only replica."""
+        self._allowance.renew(_TIMEOUT)
         try:
             return function(*arguments)
         except redis.RedisError:
@@ -158,6 +241,6 @@ class RedisDatabase:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except (redis.RedisError, OSError, Busy) as error:
+        except (redis.RedisError, OSError, ValueError, Busy) as error:
             why = str(error).rstrip(".") or "it does not answer"
             raise StoreError(f"The store {self._label} cannot be reached ({why}).") from None

@@ -47,8 +47,8 @@ class SharedStore(Store):
         self._server, self.replica = database, database.replica
         self._budgets = SharedBudgets(writer, database.replica, self.catch_up)
         super().__init__(writer, None, self._budgets)
-        self.asked = Table(writer, "asked", SharedApproval)
-        self.waiting = Table(writer, "waiting", ReplicaWaiters)
+        self.asked = Table(writer, "asked", SharedApproval, routine=True)
+        self.waiting = Table(writer, "waiting", ReplicaWaiters, routine=True)
         self.before_trade: Callable[[], object] = lambda: None
         self.on_worse: Callable[[], object] = lambda: None
         """Called when the store goes out of reach, and again when it has been so for too long."""
@@ -57,6 +57,11 @@ class SharedStore(Store):
     @property
     def stale(self) -> bool:
         return self.failing
+
+    @property
+    def at_risk(self) -> bool:
+        """An outage alone does not count, or a load balancer would drop every replica at once."""
+        return bool(self.writer.set_aside or (self.failing and self.writer.is_behind))
 
     @property
     def lost(self) -> bool:

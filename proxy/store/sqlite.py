@@ -6,11 +6,13 @@ write opens the file by its path. If that is not the file that was last written,
 
 import logging
 import os
+import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -28,7 +30,15 @@ COMPANIONS = ("-journal", "-wal", "-shm")
 """The endings of the files that SQLite may keep beside a database."""
 
 
+class Contents(NamedTuple):
+    lineage: int
+    """A random number that a store gets when it is made, and that its copies share. Before 0.3.0 it was always 0."""
+    rows: Rows
+
+
 class SqliteDatabase:
+    completes_saves = False
+
     def __init__(self, path: Path, hold_folder: Callable[[], None]) -> None:
         """Open the database.
 
@@ -39,17 +49,20 @@ class SqliteDatabase:
         self._thread = Workers("the store", backlog=1)
         try:
             with _created(path) as sql:
-                self._saved: Rows = {(kind, key): text for kind, key, text in sql.execute("SELECT * FROM entries")}
+                self._lineage, self._saved = _read(sql)
         except (OSError, sqlite3.Error) as error:
             raise self._unusable(error) from None
         self._as_written = self._stamp()
 
-    def load[T](self, kind: str, shape: type[T]) -> dict[str, T]:
+    def load[T](self, kind: str, decode: Callable[[str], T]) -> dict[str, T]:
         texts = {key: text for (of_kind, key), text in self._saved.items() if of_kind == kind and text}
         try:
-            return {key: msgspec.json.decode(text, type=shape) for key, text in texts.items()}
+            return {key: decode(text) for key, text in texts.items()}
         except msgspec.DecodeError as error:
             raise self._unusable(error) from None
+
+    async def prepare(self, rows: Rows) -> None:
+        """Do nothing, since nobody else reads this database."""
 
     async def save(self, rows: Rows, on_change: OnChange) -> None:
         with _translated():
@@ -84,8 +97,7 @@ class SqliteDatabase:
         """Put everything in a new file, and keep what was found in its place under another name."""
         draft, aside = (Path(f"{self._path}.{ending}") for ending in ("new", f"replaced-{time.time_ns()}"))
         draft.unlink(missing_ok=True)
-        with _created(draft) as sql:
-            _put(sql, self._saved)
+        write_database(draft, Contents(self._lineage, self._saved))
         with suppress(FileNotFoundError):
             aside.hardlink_to(self._path)
         for ending in COMPANIONS:
@@ -94,8 +106,8 @@ class SqliteDatabase:
         draft.replace(self._path)
         self._as_written = self._stamp()
         logger.warning(
-            "%s was changed from outside, so it was written again from memory. To restore a backup, first stop the "
-            "proxy. What was there, if anything, is now %s.",
+            "%s was changed from outside, so it was written again from memory. To restore a backup, stop the proxy "
+            "and run `egressgate restore`. What was there, if anything, is now %s.",
             self._path,
             aside.name,
         )
@@ -110,9 +122,22 @@ class SqliteDatabase:
 
     def _unusable(self, error: Exception) -> SetupError:
         return SetupError(
-            f"Cannot open the store {self._path}: {error}. Restore it from a backup; or move it aside, "
-            "which forgets every token, halt, approval and spent budget."
+            f"Cannot open the store {self._path}: {error}. Restore a backup with `egressgate restore`; or move it "
+            "aside, which forgets every token, halt, approval and spent budget."
         )
+
+
+def read_database(path: Path) -> Contents:
+    """Read a database that no proxy is using. Raise `sqlite3.Error` if that fails."""
+    with _created(path) as sql:
+        return _read(sql)
+
+
+def write_database(path: Path, contents: Contents) -> None:
+    """Make a new database."""
+    with _created(path) as sql:
+        sql.execute(f"PRAGMA application_id = {contents.lineage}")
+        _put(sql, contents.rows)
 
 
 def copy_database(source: Path, target: Path) -> None:
@@ -145,8 +170,14 @@ def _created(path: Path) -> Iterator[sqlite3.Connection]:
             raise SetupError(f"{path} was written by a newer egressgate (schema {version}). Upgrade this one.")
         sql.execute("PRAGMA journal_mode = DELETE")
         if version == 0:
-            sql.executescript(f"BEGIN; {_SCHEMA}; PRAGMA user_version = {SCHEMA_VERSION}; COMMIT")
+            marks = f"PRAGMA user_version = {SCHEMA_VERSION}; PRAGMA application_id = {secrets.randbits(31)}"
+            sql.executescript(f"BEGIN; {_SCHEMA}; {marks}; COMMIT")
         yield sql
+
+
+def _read(sql: sqlite3.Connection) -> Contents:
+    rows: Rows = {(kind, key): text for kind, key, text in sql.execute("SELECT * FROM entries")}
+    return Contents(sql.execute("PRAGMA application_id").fetchone()[0], rows)
 
 
 def _put(sql: sqlite3.Connection, rows: Rows) -> None:

@@ -52,6 +52,11 @@ class Store:
         return self.writer.failure is not None
 
     @property
+    def at_risk(self) -> bool:
+        """Return whether something that is in force cannot be saved, so that a restart would lose it."""
+        return self.failing or bool(self.writer.set_aside)
+
+    @property
     def stale(self) -> bool:
         """Return whether another replica may have made a change that this one has not received."""
         return False

@@ -1,10 +1,15 @@
 """The entries of one kind, in memory. They change only through the writer."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection, Hashable, Mapping
 from itertools import batched
 
+import msgspec
+
 from egressgate.proxy.store.writer import Changes, Writer
+
+logger = logging.getLogger(__name__)
 
 _SWEEP_BATCH = 500
 
@@ -32,7 +37,19 @@ class Index[T]:
 
 
 class Table[T]:
-    def __init__(self, writer: Writer, kind: str, shape: type[T]) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        kind: str,
+        shape: type[T],
+        *,
+        routine: bool = False,
+        stand_in: Callable[[], T] | None = None,
+    ) -> None:
+        """The entries of a `routine` table are written by traffic, and are not the controls that an admin sets.
+
+        One of those that cannot be read stops nothing: it is left out, or `stand_in` takes its place.
+        """
         self.shape = shape
         self.listeners: list[Callable[[str, T | None, T | None], object]] = []
         """Each is called with the key, the old value and the new value of every change, made here or at another
@@ -40,7 +57,9 @@ class Table[T]:
         """
         self._writer = writer
         self._kind = kind
-        self._entries = writer.database.load(kind, shape)
+        self._routine, self._stand_in = routine, stand_in
+        loaded = writer.database.load(kind, self.decode)
+        self._entries: dict[str, T] = {key: value for key, value in loaded.items() if value is not None}
         writer.tables[kind] = self
 
     def __len__(self) -> int:
@@ -61,7 +80,7 @@ class Table[T]:
 
     def close(self, key: str, value: T | None) -> None:
         """Make a change that opens no access. It is in force at once. None deletes."""
-        self._writer.close((self._kind, key), value)
+        self._writer.close((self._kind, key), value, is_control=not self._routine)
 
     async def open(self, values: Mapping[str, T | None]) -> None:
         """Make changes that open access. They are in force once they are saved, and not at all if this raises."""
@@ -73,8 +92,17 @@ class Table[T]:
         for keys in batched(list(self._entries), _SWEEP_BATCH):
             for key in keys:
                 if (value := self._entries.get(key)) is not None and is_expired(value):
-                    self.close(key, None)
+                    self._writer.close((self._kind, key), None, is_control=False)
             await asyncio.sleep(0)
+
+    def decode(self, text: str) -> T | None:
+        try:
+            return msgspec.json.decode(text, type=self.shape)
+        except (ValueError, RecursionError) as error:
+            if not self._routine:
+                raise msgspec.DecodeError(str(error)) from None
+            logger.error("The store holds a %s that cannot be read (%s).", self._kind, error)
+            return self._stand_in() if self._stand_in else None
 
     def apply(self, key: str, value: T | None) -> None:
         """Change an entry in memory, and tell the listeners. Only the writer calls this."""
