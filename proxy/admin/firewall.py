@@ -2,10 +2,13 @@
 
 import time
 
-from egressgate.proxy.common.guard_reports import MAX_AGE, GuardReport, ReceivedReport
+from egressgate.proxy.common.guard_reports import MAX_AGE, DriftKind, GuardReport, ReceivedReport
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.telemetry.metrics import Metrics
+
+_MOST_BRIDGES = 256
+"""A bridge's name is a label of the metrics. Beyond this many, the one that has been silent longest is forgotten."""
 
 
 class FirewallReports:
@@ -16,6 +19,8 @@ class FirewallReports:
 
     def receive(self, report: GuardReport) -> None:
         bridge = report.bridge
+        if bridge not in self._latest and len(self._latest) >= _MOST_BRIDGES:
+            self._forget(min(self._latest, key=lambda name: self._latest[name][0]))
         self._latest[bridge] = (time.monotonic(), report)
         self._metrics.firewall_ok.labels(bridge).set_function(lambda: self._is_ok(bridge))
         self._metrics.firewall_dropped.labels(bridge).inc(report.dropped)
@@ -28,6 +33,14 @@ class FirewallReports:
 
     def latest(self) -> list[ReceivedReport]:
         return [ReceivedReport(report, time.monotonic() - heard) for heard, report in self._latest.values()]
+
+    def _forget(self, bridge: str) -> None:
+        metrics = self._metrics
+        for metric in (metrics.firewall_ok, metrics.firewall_dropped, metrics.firewall_repairs):
+            metric.remove(bridge)
+        for kind in DriftKind:
+            metrics.firewall_drift.remove(bridge, kind)
+        del self._latest[bridge]
 
     def _is_ok(self, bridge: str) -> bool:
         heard, report = self._latest[bridge]

@@ -58,7 +58,7 @@ class People:
             raise HTTPException(401, f"The token is not accepted: {error}.", {"WWW-Authenticate": "Bearer"}) from None
         except CallFailed as error:
             raise HTTPException(503, f"The token cannot be checked: {error}.") from None
-        return lambda: person if time.time() < float(claims["exp"]) and entry in self._federation.issuers else None
+        return lambda: person if time.time() < claims["exp"] and entry in self._federation.issuers else None
 
     async def _sign_in(self, request: Request) -> Response:
         try:
@@ -78,13 +78,14 @@ class People:
         return {"issuer": entry.keys.issuer, "url": url, "client_id": entry.audience, "scope": entry.sign_in.scope}
 
     async def _redeem(self, request: Request) -> dict[str, str]:
-        if is_cross_site(request.headers) or not 0 < int(request.headers.get("Content-Length", 0)) <= _MAX_BODY:
+        length = 0 if "Transfer-Encoding" in request.headers else int(request.headers.get("Content-Length", 0))
+        if is_cross_site(request.headers) or not 0 < length <= _MAX_BODY:
             raise HTTPException(403, "Only the console signs in here.")
         if not self._rate.allows(request.client and request.client.host):
             raise HTTPException(429, "There have been too many sign-ins from this address. Try again in a moment.")
         try:
             given = msgspec.json.decode(await request.body(), type=_Code)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise HTTPException(400, f"Bad request body: {error}.") from None
         if not (found := await self._provider()):
             raise HTTPException(404, "No issuer has `sign_in`.")

@@ -28,6 +28,16 @@ _MAX_MESSAGE = 2**24
 _PACKAGE_ROOT = Path(__file__).parents[3]
 
 
+def python_command(module: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module]
+
+
+def python_environment() -> dict[str, str]:
+    """Return a child's environment. Under mitmdump, the package may be found by a path that only this process knows."""
+    path = os.pathsep.join(filter(None, (str(_PACKAGE_ROOT), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path}
+
+
 class Child:
     """The proxy's end. No method blocks the event loop."""
 
@@ -42,7 +52,7 @@ class Child:
     ) -> None:
         """`name` is for the proxy's log, such as "the indexer". `module` is run as by `python -m`."""
         self._name = name
-        self._command = [sys.executable, "-P", "-m", module, *arguments]
+        self._command = [*python_command(module), *arguments]
         self._on_message, self._on_exit = on_message, on_exit
         self._thread = Workers(name, backlog=2)
         self._task: asyncio.Task[None] | None = None
@@ -116,14 +126,12 @@ class Child:
             return await self._thread.run(process.wait)
 
     def _spawn(self, messages: socket.socket, output: socket.socket) -> subprocess.Popen[bytes]:
-        # Under mitmdump, the package may be found by a path that only this process knows.
-        path = os.pathsep.join(filter(None, (str(_PACKAGE_ROOT), os.environ.get("PYTHONPATH"))))
         process = subprocess.Popen(
             self._command,
             stdin=messages.fileno(),
             stdout=output.fileno(),
             stderr=output.fileno(),
-            env={**os.environ, "PYTHONPATH": path},
+            env=python_environment(),
             process_group=0,  # Ctrl-C in a terminal is for the proxy alone.
         )
         with suppress(OSError):

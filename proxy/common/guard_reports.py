@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 MAX_AGE = 5.0
 """The number of seconds for which a report is valid. The guard sends two a second."""
 
-type Count = Annotated[int, Meta(ge=0)]
+type Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 
 
 class DriftKind(StrEnum):
@@ -39,7 +39,7 @@ class DriftEvent(Struct, frozen=True):
 
 class GuardReport(Struct, frozen=True):
     bridge: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,15}\Z")]
-    proxy: str
+    proxy: Annotated[str, Meta(max_length=300)]
     drift: list[Drift]
     """What is wrong now, after any repair."""
     sightings: list[DriftEvent]

@@ -12,6 +12,8 @@ from egressgate.proxy.net.own_calls import OwnCalls
 
 _MAX_TOKEN = 2**14
 _CLOCK_SKEW = 30
+_LATEST_EXPIRY = 2**38
+"""This Unix time is after the year 9999."""
 
 
 class NotTrusted(ValueError):
@@ -35,8 +37,10 @@ class Federation:
 
     async def verify(self, token: str, *, as_person: bool) -> Verified:
         """Return the first entry that the token satisfies. Raise `NotTrusted`, or `CallFailed` if it cannot be told."""
+        if len(token) > _MAX_TOKEN:
+            raise NotTrusted(f"it is over {_MAX_TOKEN:,} characters")
         try:
-            header = jwt.get_unverified_header(token := token[:_MAX_TOKEN])
+            header = jwt.get_unverified_header(token)
             named = jwt.decode(token, options={"verify_signature": False}).get("iss")
         except (jwt.PyJWTError, RecursionError):
             raise NotTrusted("it is not a JSON Web Token") from None
@@ -67,6 +71,8 @@ async def _check(token: str, header: Claims, entry: Issuer, keys: IssuerKeys) ->
                     issuer=entry.keys.issuer,
                     leeway=_CLOCK_SKEW,
                 )
+                if type(claims["exp"]) not in (int, float) or claims["exp"] > _LATEST_EXPIRY:
+                    raise NotTrusted("its `exp` is not a time")
                 if unmet := entry.unmet_claim(claims):
                     raise NotTrusted(f"its claim {unmet} is not one that the entry allows")
                 if entry.scopes and not entry.scopes_for(claims):

@@ -5,11 +5,11 @@ import logging
 import math
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import jwt
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.identity.issuers import KeySource
@@ -23,6 +23,8 @@ _USABLE_FOR = 3600
 """While the issuer cannot be reached, its keys are trusted until they are this old."""
 _BETWEEN_FETCHES = 10
 _PATIENCE = 25
+_MOST_KEYS = 200
+"""A token that names no key is tried against each, while traffic waits."""
 
 
 class Discovery(Struct):
@@ -33,7 +35,7 @@ class Discovery(Struct):
 
 
 class _KeySet(Struct):
-    keys: list[dict[str, Any]]
+    keys: Annotated[list[dict[str, Any]], Meta(max_length=_MOST_KEYS)]
 
 
 class IssuerKeys:
@@ -63,7 +65,7 @@ class IssuerKeys:
         found = []
         for key in self._keys:
             if id in (None, key.get("kid")) and key.get("use", "sig") == "sig" and key.get("alg") in (None, algorithm):
-                with suppress(jwt.PyJWTError, ValueError, TypeError):
+                with suppress(jwt.PyJWTError, ValueError, TypeError, OverflowError):
                     found.append(jwt.PyJWK(key, algorithm))
         return found
 

@@ -1,15 +1,15 @@
 """The proxy's own calls to the issuers of tokens and keys, whose URLs only its operator chooses.
 
-They go through --upstream, trust --origin-ca, and follow no redirect. They block, so they are made in threads. No error
-quotes a request or an answer, since either may hold a secret.
+They go through --upstream, trust --origin-ca, and follow no redirect. Each has a deadline for the whole, and a bounded
+answer. They block, so they are made in threads. No error quotes a request or an answer, since either may hold a secret.
 """
 
 import base64
 import ssl
-import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import quote, quote_plus, urlencode
 
 import certifi
@@ -17,6 +17,8 @@ import msgspec
 import urllib3
 
 from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.net.deadlines import deadline, interruptible
 from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.policy.targets import parse_url
 
@@ -30,9 +32,8 @@ class CallFailed(EgressError):
 
 class OwnCalls:
     def __init__(self, upstream: Upstream | None = None, origin_cas: Sequence[Path] = ()) -> None:
-        self.upstream, self._origin_cas = upstream, origin_cas
-        self._root_files = [Path(certifi.where()), *origin_cas]
-        self._roots: IO[bytes] | None = None
+        self.upstream = upstream
+        self.root_files = [Path(certifi.where()), *origin_cas]
 
     def json[T](
         self,
@@ -52,29 +53,25 @@ class OwnCalls:
             fields["Content-Type"], data = "application/json", msgspec.json.encode(body)
         where = parse_url(url).destination
         try:
-            with self._pool(url, ca) as pool:
+            with interruptible(self._pool(url, ca)) as pool, deadline(_TIMEOUT):
                 options: dict[str, Any] = {"redirect": False, "retries": False, "preload_content": False}
                 answer = pool.request("GET" if data is None else "POST", url, body=data, headers=fields, **options)
-                if answer.status not in (200, 201):
-                    raise CallFailed(f"{where} answered {answer.status}")
-                return msgspec.json.decode(answer.read(_MAX_ANSWER), type=shape, strict=False)
+                with closing(answer):
+                    if answer.status not in (200, 201):
+                        raise CallFailed(f"{where} answered {answer.status}")
+                    text = answer.read(_MAX_ANSWER + 1)
+        except TimeoutError:
+            raise CallFailed(f"{where} did not answer within {_TIMEOUT} s") from None
         except urllib3.exceptions.SSLError:
             raise CallFailed(f"the certificate of {where} is not trusted. See --origin-ca") from None
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            is_garbled = isinstance(error, msgspec.DecodeError)
-            raise CallFailed(
-                f"{where} {'gave an answer of another form' if is_garbled else 'cannot be reached'}"
-            ) from None
-
-    def roots_file(self) -> str:
-        """Return the path of all the trusted roots, for a library that takes one file."""
-        if not self._origin_cas:
-            return certifi.where()
-        if self._roots is None:  # It has no name, since the proxy may have no folder that it can write.
-            self._roots = roots = tempfile.TemporaryFile(dir="/dev/shm" if Path("/dev/shm").is_dir() else None)  # noqa: SIM115
-            roots.write(b"\n".join(path.read_bytes() for path in self._root_files))
-            roots.flush()
-        return f"/dev/fd/{self._roots.fileno()}"
+        except (urllib3.exceptions.HTTPError, OSError, ValueError):
+            raise CallFailed(f"{where} cannot be reached") from None
+        if len(text) > _MAX_ANSWER:
+            raise CallFailed(f"{where} gave an answer of over {format_size(_MAX_ANSWER)}")
+        try:
+            return msgspec.json.decode(text, type=shape, strict=False)
+        except (ValueError, RecursionError):
+            raise CallFailed(f"{where} gave an answer of another form") from None
 
     def upstream_for(self, url: str) -> Upstream | None:
         return self.upstream if self.upstream and self.upstream.carries(parse_url(url).destination.host) else None
@@ -88,7 +85,7 @@ class OwnCalls:
 
     def _pool(self, url: str, ca: Path | None) -> urllib3.PoolManager:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
-        for path in [ca] if ca else self._root_files:
+        for path in [ca] if ca else self.root_files:
             context.load_verify_locations(path)
         if not (upstream := self.upstream_for(url)):
             return urllib3.PoolManager(ssl_context=context, timeout=_TIMEOUT)

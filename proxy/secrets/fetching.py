@@ -1,19 +1,19 @@
 """Getting one secret from its source. This blocks. No message from here holds a secret, or a command's output."""
 
 import os
-import signal
-import subprocess
-from contextlib import suppress
+from pathlib import Path
 
 from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.units import format_size
 from egressgate.proxy.net.own_calls import CallFailed, OwnCalls
 from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.secrets import minting
+from egressgate.proxy.secrets.programs import MAX_OUTPUT, Program, ProgramFailed
 from egressgate.proxy.secrets.sources import Aws, GithubApp, OAuth2, Source
 
 FETCH_TIMEOUT = 30
 _SHORTEST, _LONGEST = 4, 16384
-_LONGEST_LIFE = 86400
+_SHORTEST_LIFE, _LONGEST_LIFE = 1, 86400
 
 
 class SecretUnavailable(EgressError):
@@ -27,8 +27,7 @@ class Fetcher:
         self.client_secret: Secret | None = None
         """The long-lived secret for which tokens were last minted."""
         self._calls = calls
-        self._aws = minting.AwsKeys(source.mint, calls) if isinstance(source.mint, Aws) else None
-        self._command: subprocess.Popen[bytes] | None = None
+        self._program = Program()
 
     def fetch(self) -> tuple[Secret, float]:
         """Return the secret, and for how many seconds it holds."""
@@ -38,15 +37,16 @@ class Fetcher:
             secret, seconds = self._mint()
         except CallFailed as error:
             raise SecretUnavailable(str(error)) from None
-        if any(_one_line(part.encode(errors="replace")) != part for part in secret.parts) or not seconds > 0:
+        if (
+            any(_one_line(part.encode(errors="replace")) != part for part in secret.parts)
+            or not seconds >= _SHORTEST_LIFE
+        ):
             raise SecretUnavailable("its issuer gave a token that has expired or is not plain text. Check the clock")
         return secret, min(seconds, _LONGEST_LIFE)
 
     def end_command(self) -> None:
         """Kill its command, if that is running, with all that the command has started."""
-        if command := self._command:
-            with suppress(OSError):
-                os.killpg(command.pid, signal.SIGKILL)
+        self._program.kill()
 
     def _mint(self) -> minting.Minted:
         match self.source.mint:
@@ -55,31 +55,26 @@ class Fetcher:
                 return minting.mint_oauth2(client, self.client_secret.text, self._calls)
             case GithubApp() as app:
                 return minting.mint_for_app(app, self._read(), self._calls)
-        assert self._aws
-        return self._aws.mint()
+        assert isinstance(self.source.mint, Aws)
+        return minting.mint_for_aws(self.source.mint, self._calls, self._program)
 
     def _read(self) -> bytes:
         source = self.source
         try:
             if source.env:
                 return os.environb.get(source.env.encode(), b"")
-            return source.file.read_bytes() if source.file else self._run_command()
+            return _read_file(source.file) if source.file else self._program.run(source.command, FETCH_TIMEOUT)
+        except ProgramFailed as error:
+            raise SecretUnavailable(f"its command {error}") from None
         except OSError as error:
             raise SecretUnavailable(f"its {'file' if source.file else 'command'} failed: {error.strerror}") from None
 
-    def _run_command(self) -> bytes:
-        quiet = subprocess.DEVNULL
-        with subprocess.Popen(
-            self.source.command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True
-        ) as self._command:
-            try:
-                output, _ = self._command.communicate(timeout=FETCH_TIMEOUT + 1)
-            except subprocess.TimeoutExpired:  # Something that it started has left its group, and holds the pipe.
-                output = b""
-        status, self._command = self._command.returncode, None
-        if status:
-            raise SecretUnavailable(f"its command exited with status {status}")
-        return output
+
+def _read_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if len(data := file.read(MAX_OUTPUT + 1)) > MAX_OUTPUT:
+            raise SecretUnavailable(f"its file is over {format_size(MAX_OUTPUT)}")
+    return data
 
 
 def _one_line(data: bytes) -> str:

@@ -3,17 +3,22 @@
 import time
 from datetime import datetime
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jwt
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
 
+from egressgate.proxy.common.child import python_command, python_environment
 from egressgate.proxy.net.own_calls import CallFailed, OwnCalls, client_login
 from egressgate.proxy.policy.credentials import Secret
+from egressgate.proxy.secrets import aws_keys
+from egressgate.proxy.secrets.programs import Program, ProgramFailed
 from egressgate.proxy.secrets.sources import Aws, GithubApp, OAuth2
 
 _USUAL_LIFE = 300.0
 """Seconds, for a token whose issuer does not say."""
+_AWS_TIMEOUT = 20
 
 
 class Minted(NamedTuple):
@@ -28,7 +33,7 @@ class _AccessToken(Struct):
 
 class _InstallationToken(Struct):
     token: str
-    expires_at: datetime
+    expires_at: Annotated[datetime, Meta(tz=True)]
 
 
 def mint_oauth2(client: OAuth2, client_secret: str, calls: OwnCalls) -> Minted:
@@ -57,62 +62,20 @@ def mint_for_app(app: GithubApp, private_key: bytes, calls: OwnCalls) -> Minted:
     return Minted(Secret(answer.token), answer.expires_at.timestamp() - time.time())
 
 
-class AwsKeys:
-    """The keys of botocore's default chain, or those of a role that is assumed with them."""
+def mint_for_aws(aws: Aws, calls: OwnCalls, program: Program) -> Minted:
+    if not find_spec("botocore"):
+        raise CallFailed("it needs botocore. Run: pip install 'egressgate[aws]'")
+    from egressgate.proxy.content import sigv4  # noqa: F401 - Here, its import holds up no traffic.
 
-    def __init__(self, aws: Aws, calls: OwnCalls) -> None:
-        self._aws, self._calls = aws, calls
-        self._session: Any = None
-        """It is kept, since the chain renews its own keys a quarter of an hour before they expire."""
-
-    def mint(self) -> Minted:
-        if not find_spec("botocore"):
-            raise CallFailed("it needs botocore. Run: pip install 'egressgate[aws]'")
-        from botocore.exceptions import BotoCoreError, ClientError
-
-        try:
-            return self._assume_role() if self._aws.role_arn else self._from_chain()
-        except ClientError as error:
-            raise CallFailed(f"STS refused it ({str(error.response['Error'].get('Code'))[:60]})") from None
-        except BotoCoreError as error:
-            self._session = None
-            raise CallFailed(f"AWS's keys cannot be had ({type(error).__name__})") from None
-
-    def _from_chain(self) -> Minted:
-        if (found := self._open().get_credentials()) is None:
-            self._session = None
-            raise CallFailed("AWS's default chain has no keys. Set AWS_ACCESS_KEY_ID and its secret, or a profile")
-        keys = found.get_frozen_credentials()
-        if not hasattr(found, "refresh_needed"):  # These came from a file or the environment, which may change.
-            self._session = None
-        return Minted(Secret(keys.secret_key, keys.access_key, keys.token), _USUAL_LIFE)
-
-    def _assume_role(self) -> Minted:
-        aws, session = self._aws, self._open()
-        self._session = None
-        sts = session.create_client("sts", aws.region, endpoint_url=aws.sts_url)
-        more = {"ExternalId": aws.external_id} if aws.external_id else {}
-        keys = sts.assume_role(RoleArn=aws.role_arn, RoleSessionName="egressgate", **more)["Credentials"]
-        secret = Secret(keys["SecretAccessKey"], keys["AccessKeyId"], keys["SessionToken"])
-        return Minted(secret, keys["Expiration"].timestamp() - time.time())
-
-    def _open(self) -> Any:
-        import botocore.config
-        import botocore.session
-
-        from egressgate.proxy.content import sigv4  # noqa: F401 - Here, its import holds up no traffic.
-
-        if self._session is None:
-            self._session = botocore.session.Session(profile=self._aws.profile)
-            url = self._aws.sts_url or f"https://sts.{self._aws.region}.amazonaws.com"
-            proxy, upstream = self._calls.proxy_url(url), self._calls.upstream
-            config = botocore.config.Config(
-                proxies={"https": proxy} if proxy else {},
-                proxies_config={"proxy_ca_bundle": str(upstream.cas[0])} if upstream and upstream.cas else None,
-                connect_timeout=10,
-                read_timeout=10,
-                retries={"total_max_attempts": 1},
-            )
-            self._session.set_default_client_config(config)
-            self._session.set_config_variable("ca_bundle", self._calls.roots_file())
-        return self._session
+    upstream = calls.proxy_url(aws.sts_url or f"https://sts.{aws.region}.amazonaws.com")
+    upstream_ca = str(calls.upstream.cas[0]) if calls.upstream and calls.upstream.cas else None
+    job = msgspec.json.encode(aws_keys.Job(aws, list(map(str, calls.root_files)), upstream, upstream_ca))
+    try:
+        output = program.run(python_command(aws_keys.__name__), _AWS_TIMEOUT, job, python_environment())
+        keys: aws_keys.Answer = msgspec.json.decode(output, type=aws_keys.Answer)
+    except (ProgramFailed, OSError, msgspec.DecodeError) as error:
+        raise CallFailed(f"the call for AWS's keys {error if isinstance(error, ProgramFailed) else 'failed'}") from None
+    if isinstance(keys, str):
+        raise CallFailed(keys)
+    seconds = _USUAL_LIFE if keys.expires is None else keys.expires - time.time()
+    return Minted(Secret(keys.secret_key, keys.key_id, keys.session_token), seconds)
