@@ -7,15 +7,15 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.output import say
-from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.server.backup import back_up
+from egressgate.proxy.server.state_folder import open_state
 
 
 def backup(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")], state_dir: options.StateFolder = None
 ) -> None:
     """Copy the state folder, with its store and its audit log, while the proxy runs or not."""
-    state = StateDir(options.read_settings(state_dir=state_dir).state_dir)
+    state = open_state(options.read_settings(state_dir=state_dir))
     back_up(state, folder)
     say(("OK ", "green"), f"{folder} holds keys, so keep it private.")
     say(f"To restore it, stop the proxy and put it in the place of {state.path}.")

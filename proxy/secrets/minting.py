@@ -68,8 +68,9 @@ def mint_for_aws(aws: Aws, calls: OwnCalls, program: Program) -> Minted:
     from egressgate.proxy.content import sigv4  # noqa: F401 - Here, its import holds up no traffic.
 
     upstream = calls.proxy_url(aws.sts_url or f"https://sts.{aws.region}.amazonaws.com")
-    upstream_ca = str(calls.upstream.cas[0]) if calls.upstream and calls.upstream.cas else None
-    job = msgspec.json.encode(aws_keys.Job(aws, list(map(str, calls.root_files)), upstream, upstream_ca))
+    upstream_ca = str(calls.upstream.cas[0].absolute()) if calls.upstream and calls.upstream.cas else None
+    roots = [str(path.absolute()) for path in calls.root_files]
+    job = msgspec.json.encode(aws_keys.Job(aws, roots, upstream, upstream_ca))
     try:
         output = program.run(python_command(aws_keys.__name__), _AWS_TIMEOUT, job, python_environment())
         keys: aws_keys.Answer = msgspec.json.decode(output, type=aws_keys.Answer)

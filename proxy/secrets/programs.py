@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.units import format_size
@@ -21,7 +22,8 @@ class ProgramFailed(EgressError):
 class Program:
     """Runs one program at a time, which another thread may kill."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(
@@ -30,7 +32,14 @@ class Program:
         """Return what the program prints. `given` is its input, which must be small enough for a pipe to hold."""
         pipe, deadline = subprocess.PIPE, time.monotonic() + seconds
         with subprocess.Popen(
-            command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment, start_new_session=True
+            command,
+            0,
+            cwd=self._folder,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,
         ) as process:
             assert process.stdin
             assert process.stdout

@@ -54,6 +54,8 @@ class Source(Struct, frozen=True):
     env: str | None = None
     file: Path | None = None
     command: tuple[str, ...] = ()
+    folder: Path | None = None
+    """Where the command runs, which is beside the secrets file. A project's files would get a say in what it runs."""
     cache: float = 1.0
     hosts: frozenset[Host] | None = None
 
@@ -106,6 +108,7 @@ def _read_stored(fields: Mapping[str, Node], folder: Path) -> Source:
         env=read_text(fields["env"], "env") if "env" in fields else None,
         file=folder / read_text(fields["file"], "file") if "file" in fields else None,
         command=_read_command(fields["command"]) if "command" in fields else (),
+        folder=folder if "command" in fields else None,
     )
 
 
@@ -168,7 +171,7 @@ def _parse_repository(text: str) -> str:
 def _read_aws(node: Node, folder: Path) -> Source:
     fields = {} if node.value is None else read_mapping(node, "`aws`", Aws.__struct_fields__)
     given = {key: read_parsed(each, key, parse_issuer_url if key == "sts_url" else str) for key, each in fields.items()}
-    return Source(mint=Aws(**given))
+    return Source(mint=Aws(**given), folder=folder)
 
 
 def _read_command(node: Node) -> tuple[str, ...]:

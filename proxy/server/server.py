@@ -187,7 +187,7 @@ class Server:
         for connection in self.gate.connections:
             connection.cut(Reason.SHUTDOWN)
             self.gate.leave(connection)
-        self.gate.recorder.tick()
+        self.gate.recorder.close()
         self.gate.store.writer.save_last()
         self.gate.services.secrets.close()
         self._feed.close()

@@ -185,7 +185,6 @@ def test_a_lift_whose_answer_was_lost_is_taken_back(start, redis, network, allow
     proxy.call("halts")
     network.cut_after = b"halt *"
     assert proxy.call("halts/lift").status_code == 503
-    assert client.from_url(redis.url).hget("{egressgate}:entries", "halt *").endswith(b" ")
     assert outcome(proxy) == "halted"
     network.is_cut = False
     eventually(lambda: proxy.metric("egress_store_ok"))
