@@ -13,9 +13,11 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.store.sqlite import copy_database
 
-_LOG = "audit.jsonl"
-_NOT_COPIED_AS_FILES = ("store.sqlite*", f"{_LOG}*", "proxy.json", "monitoring", "history")
-"""The store and the log need more care. The rest is made again when it is needed."""
+LOG = "audit.jsonl"
+DRAFT, REPLACED = ".restoring", "replaced"
+"""The folders in which a restore prepares its files, and keeps those that it replaces."""
+_NOT_COPIED_AS_FILES = ("store.sqlite*", f"{LOG}*", "proxy.json", "monitoring", "history", DRAFT, REPLACED)
+"""The store and the log need more care. The rest is made again when it is needed, or is a restore's."""
 
 
 def back_up(state: StateDir, target: Path) -> None:
@@ -28,8 +30,8 @@ def back_up(state: StateDir, target: Path) -> None:
         raise SetupError(f"{target} is inside the state folder, and would be lost with it. Name a folder outside.")
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-            _copy(state, draft := StateDir(Path(scratch) / "state"))
-            _keep_owners_and_sync(state.path, draft.path)
+            copy_state(state, draft := StateDir(Path(scratch) / "state"))
+            keep_owners_and_sync(state.path, draft.path)
             draft.path.rename(target)
     except sqlite3.Error as error:
         raise SetupError(f"Cannot copy the store {state.store}: {error}. Nothing was saved; try again.") from None
@@ -37,7 +39,7 @@ def back_up(state: StateDir, target: Path) -> None:
         raise SetupError(f"Cannot back up {state.path} to {target}: {error}. Nothing was saved.") from None
 
 
-def _copy(state: StateDir, copy: StateDir) -> None:
+def copy_state(state: StateDir, copy: StateDir) -> None:
     def left_out(folder: str, names: list[str]) -> list[str]:
         patterns = _NOT_COPIED_AS_FILES if Path(folder) == state.path else ()
         return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
@@ -45,22 +47,26 @@ def _copy(state: StateDir, copy: StateDir) -> None:
     shutil.copytree(state.path, copy.path, symlinks=True, ignore=left_out)
     if state.store.exists():
         copy_database(state.store, copy.store)
-    if (state.path / _LOG).exists():
-        with open_all(state.path / _LOG) as files:
+    if (state.path / LOG).exists():
+        with open_all(state.path / LOG) as files:
             for file in files:
                 (path := copy.path / Path(file.name).name).touch(0o640)
                 with path.open("wb") as into:
                     shutil.copyfileobj(file, into)
 
 
-def _keep_owners_and_sync(original: Path, copy: Path) -> None:
+def keep_owners_and_sync(original: Path, copy: Path) -> None:
     """Give root's copy to the user that the proxy runs as, and see that all of it is on the disk."""
     owner = original.stat()
     for path in (*copy.rglob("*"), copy):
         if os.geteuid() == 0:
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
         if not path.is_symlink():
-            descriptor = os.open(path, os.O_RDONLY)
-            with suppress(OSError):  # Not every file system can sync a folder.
-                os.fsync(descriptor)
-            os.close(descriptor)
+            sync(path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # Not every file system can sync a folder.
+        os.fsync(descriptor)
+    os.close(descriptor)

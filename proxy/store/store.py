@@ -11,6 +11,9 @@ from egressgate.proxy.store.table import Table
 from egressgate.proxy.store.tokens import Tokens
 from egressgate.proxy.store.writer import Writer
 
+BARRED_FOR = 30 * 86400
+"""How many seconds a bar lasts."""
+
 
 class Grant(Struct, frozen=True):
     """An approval of one request, or of a destination until it expires."""

@@ -1,0 +1,219 @@
+"""Restoring a backup into a state folder, without opening anything that was closed after the backup.
+
+The folder itself stays, since it may be a mount, and its files are replaced one at a time, each in one step. A file is
+first kept in `replaced/`. The store is merged before it is put in place, so a proxy that starts after an interruption
+is never more open than before, and running the restore again completes it.
+"""
+
+import filecmp
+import os
+import shutil
+import sqlite3
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cryptography import x509
+
+from egressgate.proxy.audit.files import first_record, last_record, open_all, read_lines, rotated_files, size_of
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import StateDir, read_token
+from egressgate.proxy.common.state_lock import FolderInUse, StateLock
+from egressgate.proxy.server.backup import DRAFT, LOG, REPLACED, copy_state, keep_owners_and_sync, sync
+from egressgate.proxy.server.carry_over import CarryOver, Closings
+from egressgate.proxy.server.history import INDEX_FOLDER
+from egressgate.proxy.store.sqlite import COMPANIONS, Contents, read_database, write_database
+
+_KEYS = ("admin-token", "guard/token", "ca.key", "webhook.key")
+"""One of these that differs from the backup's was replaced on purpose, perhaps because it had leaked."""
+_FROM_THE_CA = ("ca.pem", "ca-bundle.pem")
+_EXPORT_POSITIONS = "export-*.json"
+_OUT_OF_REACH = (
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN),
+    *(sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_FULL),
+)
+
+
+@dataclass
+class Restored:
+    """What a restore did."""
+
+    carried: CarryOver | None = None
+    """None if neither folder has a store."""
+    could_read_store: bool = False
+    could_read_log: bool = False
+    log_continues: bool = False
+    files: list[str] = field(default_factory=list)
+    """The files, other than the store and the log, that were put back."""
+    kept_keys: list[str] = field(default_factory=list)
+    replaced: Path | None = None
+    """The folder that holds what was replaced, if anything was."""
+
+
+def restore(backup: StateDir, state: StateDir, log: Path | None = None) -> Restored:
+    """Restore `backup`, which is left as it is. The state folder stays locked until this process ends.
+
+    `log` is the proxy's audit log, if that is outside its state folder.
+    """
+    if not (backup.store.exists() or backup.ca_certificate.exists()):
+        raise SetupError(f"{backup.path} is not a backup. Name a folder that `egressgate backup` made.")
+    if any(a.resolve().is_relative_to(b.resolve()) for a, b in ((backup.path, state.path), (state.path, backup.path))):
+        raise SetupError(f"{backup.path} and the state folder {state.path} overlap. Name a backup that is outside it.")
+    is_new = not state.path.exists()
+    if is_new:
+        state.create()
+    try:
+        StateLock(state.path)
+        if is_new:
+            keep_owners_and_sync(backup.path, state.path)
+        return _Restore(backup, state, log or state.path / LOG).run()
+    except FolderInUse:
+        raise SetupError(
+            f"A proxy is using the state folder {state.path}, so nothing was restored. "
+            "Stop it first, with `egressgate down` or SIGTERM."
+        ) from None
+    except (OSError, sqlite3.Error) as error:
+        raise SetupError(
+            f"Cannot restore {backup.path} to {state.path}: {error}. Nothing is lost. Fix that, and run this again."
+        ) from None
+
+
+class _Restore:
+    def __init__(self, backup: StateDir, state: StateDir, log: Path) -> None:
+        self._backup, self._state, self._log = backup, state, log
+        self._draft = StateDir(state.path / DRAFT)
+        self._done = Restored(could_read_log=size_of(log) > 0)
+
+    def run(self) -> Restored:
+        draft, done = self._draft, self._done
+        shutil.rmtree(draft.path, ignore_errors=True)  # An interrupted restore's may be out of date.
+        try:
+            copy_state(self._backup, draft)
+            done.log_continues = _continues(self._log, draft.path / LOG)
+            is_same_deployment = self._merge_stores() or done.log_continues
+            keep_owners_and_sync(self._state.path, draft.path)
+            self._restore_files(keeps_keys=is_same_deployment)
+            self._restore_store()  # Before the log is touched, since that may be the only record of what was closed.
+            if not done.log_continues and size_of(draft.path / LOG):
+                self._restore_log()
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+        return done
+
+    def _merge_stores(self) -> bool:
+        """Make the new store in the draft. Return whether the one that it replaces may descend from the backup's."""
+        draft, has_store = self._draft, self._state.store.exists()
+        if not draft.store.exists():
+            return False
+        backup, later = read_database(draft.store), _read_unless_damaged(self._state.store) if has_store else None
+        self._done.could_read_store = later is not None
+        self._done.carried = carried = CarryOver(backup, later, Closings(draft.path / LOG), Closings(self._log))
+        draft.store.unlink()
+        write_database(draft.store, Contents(backup.lineage, carried.rows))
+        return later.lineage == backup.lineage if later else has_store
+
+    def _restore_files(self, *, keeps_keys: bool) -> None:
+        draft, done = self._draft, self._done
+        names = sorted(str(path.relative_to(draft.path)) for path in draft.path.rglob("*") if not _is_folder(path))
+        names = [name for name in names if self._differs(name)]
+        done.kept_keys = [name for name in names if keeps_keys and name in _KEYS and _is_key(self._state.path / name)]
+        left = {*done.kept_keys, *(_FROM_THE_CA if "ca.key" in done.kept_keys else ()), draft.store.name, ".gitignore"}
+        left |= {path.name for path in _with_log(draft.path)}
+        done.files = [name for name in names if name not in left]
+        for name in done.files:
+            self._put(name)
+
+    def _restore_store(self) -> None:
+        if self._draft.store.exists():
+            for ending in COMPANIONS:  # Only a damaged store still has these, and SQLite would apply them to the new.
+                self._remove(self._state.store.name + ending)
+            self._put(self._state.store.name)
+
+    def _restore_log(self) -> None:
+        """Put the backup's log in the place of one that is another chain, or that has lost its end."""
+        for path in reversed(_with_log(self._state.path)):
+            self._remove(path.name)
+        shutil.rmtree(self._state.path / INDEX_FOLDER, ignore_errors=True)
+        for path in _with_log(self._draft.path):
+            self._put(path.name)
+
+    def _differs(self, name: str) -> bool:
+        old, new = self._state.path / name, self._draft.path / name
+        if new.is_symlink():
+            return not old.is_symlink() or old.readlink() != new.readlink()
+        return not (old.is_file() and filecmp.cmp(old, new, shallow=False))
+
+    def _put(self, name: str) -> None:
+        self._keep(name)
+        target = self._state.path / name
+        self._make_folder(target.parent)
+        (self._draft.path / name).replace(target)
+        sync(target.parent)
+
+    def _remove(self, name: str) -> None:
+        self._keep(name)
+        (self._state.path / name).unlink(missing_ok=True)
+
+    def _keep(self, name: str) -> None:
+        """Give a file a second name in `replaced/`, so that there is no moment at which it is missing."""
+        if not os.path.lexists(path := self._state.path / name):
+            return
+        if self._done.replaced is None:
+            self._make_folder(parent := self._state.path / REPLACED)
+            moment = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime())
+            self._done.replaced = parent / Path(tempfile.mkdtemp(prefix=moment, dir=parent)).name
+            keep_owners_and_sync(self._state.path, self._done.replaced)
+            sync(parent)
+        self._make_folder((kept := self._done.replaced / name).parent)
+        os.link(path, kept, follow_symlinks=False)
+        sync(kept.parent)
+
+    def _make_folder(self, folder: Path) -> None:
+        if not folder.exists():
+            self._make_folder(folder.parent)
+            folder.mkdir(0o700)
+            keep_owners_and_sync(self._state.path, folder)
+            sync(folder.parent)
+
+
+def _read_unless_damaged(store: Path) -> Contents | None:
+    """A store that is only locked or out of reach is an error, since what it holds would be lost for no reason."""
+    try:
+        return read_database(store)
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUT_OF_REACH:
+            raise
+        return None
+
+
+def _continues(log: Path, earlier: Path) -> bool:
+    """Return whether a log holds the last record of an earlier copy, or has been rotated past it."""
+    if not (size_of(log) and size_of(earlier)):
+        return False
+    with open_all(earlier) as files:
+        last = next(filter(None, map(last_record, reversed(files))), None)
+    with open_all(log) as files:
+        first = next(filter(None, map(first_record, files)), None)
+        if not (first and last):
+            return first is not None
+        seal = str(last.get("hash") or last.get("hmac")).encode()
+        return first["seq"] > last["seq"] or any(seal in line for file in files for line in read_lines(file))
+
+
+def _with_log(folder: Path) -> list[Path]:
+    """Return a folder's audit log, oldest file first, after the files that say how far it was exported."""
+    paths = (*folder.glob(_EXPORT_POSITIONS), *rotated_files(folder / LOG), folder / LOG)
+    return [path for path in paths if path.exists()]
+
+
+def _is_key(path: Path) -> bool:
+    """Return whether a key's file is whole, and so can be what someone replaced the backup's with."""
+    try:
+        return bool(x509.load_pem_x509_certificate(path.read_bytes()) if path.name == "ca.key" else read_token(path))
+    except (OSError, ValueError, SetupError):
+        return False
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
