@@ -24,6 +24,7 @@ IF_PORT_IS_TAKEN = "If a port is taken, choose another with EGRESSGATE_PROMETHEU
 _READY_PATHS = {PROMETHEUS: "/-/ready", GRAFANA: "/api/health"}
 _SHIPPED = data_path("compose/monitoring")
 _CONFIG = "monitoring/config"
+_ORIGINAL = "monitoring/original"
 _MIN_PASSWORD_LENGTH = 16
 
 
@@ -58,20 +59,35 @@ def prepare_data(state: StateDir, user: User) -> None:
 
 
 def is_configured(state: StateDir) -> bool:
+    """Return whether the state folder has this release's configuration, with or without the user's edits."""
     with _as_setup_error():
-        return _contents(state.path / _CONFIG) == _contents(_SHIPPED)
+        shipped = _contents(_SHIPPED)
+        return _contents(state.path / _ORIGINAL) == shipped and _contents(state.path / _CONFIG).keys() >= shipped.keys()
 
 
 def configure(state: StateDir, user: User) -> None:
-    """Copy the configuration into the state folder, since the containers may not be able to read the installation."""
-    config = state.path / _CONFIG
+    """Copy the configuration into the state folder, since the containers may not be able to read the installation.
+
+    A file that the user has edited or added stays as it is.
+    """
+    config, original = state.path / _CONFIG, state.path / _ORIGINAL
     with _as_setup_error():
-        if config.exists():
-            shutil.rmtree(config)
-        for name, data in _contents(_SHIPPED).items():
-            (config / name).parent.mkdir(parents=True, exist_ok=True)
-            (config / name).write_bytes(data)
-        _chown_if_root([config, *config.rglob("*")], user)
+        before, shipped = _contents(original), _contents(_SHIPPED)
+        # With no original to compare, a shipped file is taken to be unedited.
+        edited = {
+            name
+            for name, data in _contents(config).items()
+            if data != before.get(name, data if name in shipped else None)
+        }
+        for name in before.keys() - edited:
+            (config / name).unlink(missing_ok=True)
+        if original.exists():
+            shutil.rmtree(original)
+        for folder, names in ((config, shipped.keys() - edited), (original, shipped.keys())):
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(shipped[name])
+            _chown_if_root([folder, *folder.rglob("*")], user)
 
 
 def published(container: Any) -> Endpoint | None:

@@ -38,6 +38,8 @@ class Guard:
         self._lock = threading.Lock()
         self._events: deque[DriftEvent] = deque(maxlen=_MAX_UNREPORTED)
         self._drift: list[Drift] = []
+        self._missing_at_start: list[Drift] = []
+        """This is drift only if another guard has reported on the bridge, and not on a new one or after a boot."""
         self._checked_at = -MAX_AGE
         self._counters: dict[Family, int] | None = None
         self._dropped = 0
@@ -67,7 +69,8 @@ class Guard:
                 self._count_drops(after := self._firewall.repair(self._firewall.survey()))
             remaining = after.drift
             if first and not any(table.chain_exists for table in before.installed.values()):
-                logger.info("Installed the rules.")  # On a new bridge, or after a boot, nothing has drifted.
+                logger.info("Installed the rules.")
+                self._missing_at_start = [drift for drift in found if drift.kind is DriftKind.RULES_MISSING]
                 found = [drift for drift in found if drift.kind not in _FIXED_BY_INSTALLING]
         except SetupError as error:
             remaining = [*found, Drift(DriftKind.UNKNOWN, str(error))]
@@ -110,6 +113,10 @@ class Guard:
         if time.monotonic() - self._checked_at > MAX_AGE:
             return  # The repair thread is stuck, so send nothing and let the last report expire.
         fence, drift = self._firewall.fence, self._drift + sandbox_drift
+        if self._missing_at_start:
+            if any(guard["report"]["bridge"] == fence.bridge for guard in self._admin.get("firewall")["guards"]):
+                self._record_drift([each for each in self._missing_at_start if each not in drift], repaired=True)
+            self._missing_at_start = []
         with self._lock:
             report = GuardReport(fence.bridge, fence.proxy, drift, list(self._events), self._dropped)
         self._wanted = with_reported_ports(self._given, self._admin.call("POST", "firewall", report))

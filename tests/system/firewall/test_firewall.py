@@ -329,6 +329,12 @@ def test_the_guard_repairs_reports_and_leaves_the_rules_behind(site, prepare, tm
     cleanup.callback(successor.kill)
     assert proxy.record("firewall", action="repaired", bridge="br0", kind="rules_missing")
 
+    successor.terminate()  # So is a chain that was deleted whole while no guard ran.
+    assert (successor.wait(20), egressgate("net", "remove", *FLAGS).returncode) == (0, 0)
+    before = len(proxy.records("firewall", kind="rules_missing"))
+    cleanup.callback(subprocess.Popen(guard.args, env=clean_environment()).kill)
+    eventually(lambda: len(proxy.records("firewall", kind="rules_missing")) > before)
+
 
 def test_a_guard_needs_only_the_token_that_can_report(site, prepare, tmp_path, cleanup):
     proxy = prepare(admin="127.0.0.1:9129")

@@ -2,6 +2,8 @@
 
 import os
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -41,14 +43,23 @@ def test_each_stack_keeps_a_password_of_its_own_and_a_weak_one_is_refused(tmp_pa
         password(first)
 
 
-def test_a_configuration_from_another_release_is_replaced_and_the_data_stays(tmp_path):
-    state = StateDir(tmp_path)
+def test_another_releases_configuration_is_replaced_and_the_data_and_the_users_edits_stay(tmp_path, monkeypatch):
+    def install(**files):
+        monkeypatch.setattr(dashboards, "_SHIPPED", shipped := Path(tempfile.mkdtemp(dir=tmp_path)))
+        for name, text in files.items():
+            (shipped / name).write_text(text)
+        assert not dashboards.is_configured(state)
+        dashboards.configure(state, ME)
+        assert dashboards.is_configured(state)
+
+    state, config, data = StateDir(tmp_path), tmp_path / "monitoring/config", tmp_path / "monitoring/prometheus/block"
     dashboards.prepare_data(state, ME)
-    dashboards.configure(state, ME)
+    install(alerts="first", panels="first", retired="first")
+    for path in (config / "alerts", config / "added", data):
+        path.write_text("mine")
     assert dashboards.is_configured(state)
-    retired, data = tmp_path / "monitoring/config/retired.yaml", tmp_path / "monitoring/prometheus/block"
-    retired.touch()
-    data.touch()
-    assert not dashboards.is_configured(state)
-    dashboards.configure(state, ME)
-    assert (dashboards.is_configured(state), retired.exists(), data.exists()) == (True, False, True)
+    install(alerts="second", panels="second")
+    assert {path.name: path.read_text() for path in (*config.iterdir(), data)} == {
+        **dict.fromkeys(("alerts", "added", "block"), "mine"),
+        "panels": "second",
+    }
