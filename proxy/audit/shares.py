@@ -24,8 +24,9 @@ type Client = tuple[str | None, str | None]
 """An address and an agent. The proxy's own records have no address."""
 
 _HOUR, _MINUTE = 3600, 60
-_SHARED, _PACED = 0.5, 0.8
-"""The part of the log that is divided into shares, and the part that an hour of paced traffic may fill."""
+_SHARED, _PACED = 0.5, 0.7
+"""The part of the log that is divided into shares, and the part that an hour of paced traffic may fill. The rest
+is for clients that come later, and has room for the whole share of a second flood."""
 _BYTES_IN_A_TURN = 1024
 """About what one request or tunnel writes. If it writes more, the room shrinks, and the pace with it."""
 _LONGEST_TURN, _SAVED_UP = 1.0, 10.0

@@ -4,9 +4,11 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from egressgate.proxy.audit.files import rotated_files
+from egressgate.proxy.history.index import Index
 from tests.lab import wire
 from tests.lab.needs import need_programs, need_root
 from tests.lab.origins import echo
@@ -14,6 +16,7 @@ from tests.lab.process import raw
 from tests.lab.waiting import eventually
 
 SEARCH = "/api/v1/records"
+TABLE_LEAF = 13
 
 
 def carries(proxy, origin):
@@ -69,6 +72,25 @@ def test_the_answers_survive_the_loss_of_the_indexer_and_of_its_index(with_past,
     shutil.rmtree(proxy.state)
     backup.rename(proxy.state)
     assert summary(proxy.start(), **period)["totals"] == totals
+
+
+def test_an_export_is_whole_after_part_of_a_leaf_of_the_index_is_zeroed(with_past, summary, indexer):
+    proxy = with_past(records=12_000)
+    totals, pid = summary(proxy, since="2d")["totals"], indexer(proxy)
+    proxy.stop()
+    eventually(lambda: has_ended(pid))
+    with closing(Index(proxy.log, proxy.state / "history")) as index:
+        index.work()  # To close it moves everything into the main file.
+    data = bytearray((path := proxy.state / "history/index.sqlite").read_bytes())
+    leaves = [at for at in range(4096, len(data), 4096) if data[at] == TABLE_LEAF]
+    at = leaves[len(leaves) // 2] + 2048
+    data[at : at + 512] = bytes(512)
+    path.write_bytes(data)
+
+    assert summary(proxy.start(), since="2d")["totals"] == totals
+    export = proxy.admin(f"{SEARCH}/export", proxy.token, since="2d").json()
+    assert (len(export["records"]), export["covers"]["complete"]) == (12_002, True)
+    eventually(lambda: "does not match its checksum. It will be built again" in proxy.output)
 
 
 def test_the_index_follows_retention(start, summary):

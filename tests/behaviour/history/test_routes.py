@@ -4,18 +4,32 @@ import csv
 import io
 import json
 import shutil
+import time
+from contextlib import closing
 
+import httpx
 import pytest
 
 from egressgate.proxy.audit.files import rotated_files
+from egressgate.proxy.audit.log import AuditLog
 from tests.behaviour.compatibility.scenario import RELEASES
-from tests.lab import wire
+from tests.lab import fleet, wire
 from tests.lab.origins import echo
 from tests.lab.process import egressgate, raw
+from tests.lab.waiting import eventually
 
 ROUTES = ("/api/v1/records", "/api/v1/records/summary", "/api/v1/records/export")
 SEARCH, _, EXPORT = ROUTES
 SMALL_PAGES = "from egressgate.proxy.admin import records; records._EXPORT_PAGE = 50"
+ROTATION_IN_MID_EXPORT = f"""{SMALL_PAGES}
+import pathlib
+ask = records.RecordRoutes._ask
+def ask_after_a_rotation(self, query):
+    if getattr(query, "after", None):
+        pathlib.Path("state/audit.jsonl.000000000001").unlink(missing_ok=True)
+    return ask(self, query)
+records.RecordRoutes._ask = ask_after_a_rotation
+"""
 
 
 def written(log):
@@ -70,6 +84,25 @@ def test_the_api_the_export_and_the_command_apply_the_same_filters(with_past, su
     assert [int(row["seq"]) for row in csv.DictReader(io.StringIO(table))] == [record["seq"] for record in expected]
     flags = [f"--{name}={value}" for name, value in filters.items()]
     assert egressgate("audit", "tail", proxy.log, "--csv", *flags).stdout == table
+
+
+def test_an_export_that_rotation_overtakes_is_cut(prepare, summary):
+    proxy = prepare(prelude=ROTATION_IN_MID_EXPORT)
+    proxy.state.mkdir(0o700)
+    fleet.write(proxy.log, fleet.records(600, time.time() - 600, time.time() - 60), per_file=200)
+    summary(proxy.start())
+    with pytest.raises(httpx.RemoteProtocolError):
+        proxy.admin(EXPORT, proxy.token)
+
+
+def test_an_enormous_number_in_an_earlier_releases_log_stops_nothing(prepare, summary):
+    proxy = prepare(ocsf_file="ocsf.jsonl")
+    with closing(AuditLog(proxy.log, instance="test", max_size=2**20, keep=1)) as log:
+        log.append("request", {"host": "a.test", "port": 443, "bytes_up": 7, "bytes_down": 0, "tokens": 10**3000})
+    assert summary(proxy.start())["totals"]["bytes_up"] == 7
+    assert proxy.admin(EXPORT, proxy.token).json()["records"][0]["tokens"] == 10**3000
+    eventually(lambda: proxy.metric("egress_export_records_total") == 2)
+    assert egressgate("audit", "export", proxy.log, "--format", "otlp").returncode == 0
 
 
 def test_a_wrong_parameter_is_named(start):

@@ -123,6 +123,23 @@ def test_a_torn_line_moves_into_the_next_record(log, write, before, torn):
     assert (fault(log), verify_log(log).records) == (None, before + 2)
 
 
+def test_a_log_goes_on_after_a_loss_of_power_left_megabytes_of_zeros(log, write):
+    write(3)
+    with log.open("ab") as file:
+        file.write(b'{"v":1,"instance"' + bytes(3 * 2**20))
+    write(2)
+    assert (fault(log), verify_log(log).records) == (None, 5)
+
+
+def test_a_value_that_no_line_can_hold_costs_no_record(log):
+    values = ["\udc80", 10**5000, "x" * 2**21, "plain"]
+    with closing(AuditLog(log, instance="test", max_size=2**30, keep=1)) as writer:
+        writer.extend(("close", {"host": "a.test", "odd": value}) for value in values)
+    records = [json.loads(line) for line in log.read_bytes().splitlines()]
+    assert [record["odd"] for record in records] == ["\\udc80", None, "x" * 2**13 + "...", "plain"]
+    assert (fault(log), {record["host"] for record in records}) == (None, {"a.test"})
+
+
 def test_a_crash_in_mid_rotation_continues_from_the_older_file(log, write):
     write(3)
     log.rename(f"{log}.000000000001")
