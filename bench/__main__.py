@@ -14,7 +14,7 @@ from bench import content, history, network, results, sandboxes, scale, teams
 from bench.fairness import check_same_work
 from bench.loads import Loads
 from bench.programs import unpack_packages
-from bench.proxies import BASELINE, NO_PROXY, OURS, SQUID, Contender, Running
+from bench.proxies import AMPLE_LOG, BASELINE, NO_PROXY, OURS, SQUID, Contender, Running
 from bench.results import Race
 
 _RACES = [
@@ -52,6 +52,7 @@ def _measure_proxies(given: argparse.Namespace) -> bool:
     contenders = [ours, *([Contender(BASELINE, given.baseline)] if given.baseline else []), Contender(SQUID)]
     races = [race for race in _RACES if race.work in given.only]
     unpack_packages()
+    _print([f"The bound on the audit log is raised ({AMPLE_LOG}), so that no client is slowed."])
     with ExitStack() as stack:
         network.isolate(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
         if "report" in given.only:  # While this process is small, since a child's peak memory starts at ours.

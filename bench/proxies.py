@@ -56,7 +56,7 @@ shutdown_lifetime 0 seconds
 visible_hostname bench.test
 """
 # At the default bound, the one client that makes all this load would pass its share of the audit log, and be slowed.
-_AMPLE_LOG = "EGRESSGATE_AUDIT_KEEP=1000"
+AMPLE_LOG = "EGRESSGATE_AUDIT_KEEP=1000"
 # A script rather than `python -m`, so that `python -m cProfile` can be a prefix too.
 _LAUNCHER = f"#!{sys.executable}\nimport runpy\nrunpy.run_module('egressgate', run_name='__main__')\n"
 
@@ -106,7 +106,7 @@ class Contender:
             "--max-client-connections=16000",
         ]
         keys = [f"{name}={SECRET}" for name in ("BENCH_SECRET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
-        return ["env", f"PYTHONPATH={self.checkout}", _AMPLE_LOG, *keys, *self.prefix, launcher, "serve", *flags]
+        return ["env", f"PYTHONPATH={self.checkout}", AMPLE_LOG, *keys, *self.prefix, launcher, "serve", *flags]
 
 
 def write_policy(path: Path, rules: int) -> None:

@@ -103,7 +103,7 @@ class Foreground:
         if result.out_of_memory:
             yield f"egressgate: a process was killed for using more than {self.memory}. See --memory."
         yield from (f"egressgate: {line}" for line in (result.warning or "").splitlines())
-        yield from _refusal_lines(result.refused)
+        yield from refusal_lines(result.refused)
 
 
 class _Signals:
@@ -150,7 +150,7 @@ def announce_ports(ports: Mapping[int, int]) -> None:
     say(f"egressgate: port {inside} is at 127.0.0.1:{host}" for inside, host in ports.items())
 
 
-def _refusal_lines(refusals: Iterable[Refusal]) -> Iterator[str]:
+def refusal_lines(refusals: Iterable[Refusal]) -> Iterator[str]:
     for refusal in refusals:
         times = f", {refusal.count} times" * (refusal.count > 1)
         yield f"egressgate: refused {refusal.target or 'a request'} ({refusal.reason}){times}"

@@ -3,6 +3,7 @@
 import json
 import posixpath
 from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 from typing import Annotated
 
@@ -12,17 +13,20 @@ from egressgate.cli import foreground, options, sandbox_options, terminal
 from egressgate.cli.options import parsed, takes
 from egressgate.netpolicy.sandbox import attachment
 from egressgate.netpolicy.sandbox.command import RunningCommand, Streams
+from egressgate.netpolicy.sandbox.handle import Handle
 from egressgate.netpolicy.sandbox.keeper import keep
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.sandbox import Sandbox
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.common.units import format_size, format_time, parse_duration, parse_size
 
 app = typer.Typer(help="A sandbox that lasts, for many commands.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As `sandbox start` printed it.")]
+_LONGEST_DELAY = 3
 _MAX_LISTED = 5
 
 
@@ -106,10 +110,16 @@ def list_(as_json: options.Json = False) -> None:
 
 @app.command()
 def stop(name: Name) -> None:
-    """Kill what runs in a sandbox, remove it, and revoke its token."""
+    """Kill what runs in a sandbox, remove it, revoke its token, and list all that it was refused."""
     kept = attachment.Attachment(name)
-    said = kept.warnings
-    foreground.say(f"egressgate: {warning}" for warning in kept.stop() if warning not in said)
+    said, info = kept.warnings, kept.info()
+    # A proxy that the sandbox started ends with it, so it is asked first. But no flood may put off the stop for long.
+    asked = Workers("the list of refusals").submit(Handle(info, kept, kept.stop).refusals_or_warning, info.started)
+    futures.wait([asked], _LONGEST_DELAY)
+    warnings = [warning for warning in kept.stop() if warning not in said]
+    refused, unknown = asked.result()
+    lines = [f"egressgate: {warning}" for warning in warnings + unknown]
+    foreground.say([*lines, *foreground.refusal_lines(refused or ())])
 
 
 def _place(text: str) -> tuple[RunningSandbox | None, str]:

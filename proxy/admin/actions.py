@@ -81,9 +81,10 @@ class Actions:
 
     async def close(self, event: str, records: Iterable[Record]) -> None:
         """Record and save an action that closes access, which the caller has just put in force."""
+        owed = self._store.writer.owed()
         await self.record(event, records)
         try:
-            await self._store.writer.save()
+            await self._store.writer.save(owed)
         except StoreError as error:
             where = "at this replica only" if self._store.shared else "but would not yet survive a restart"
             raise HTTPException(503, f"This is in force, {where}. {error}") from None

@@ -1,9 +1,9 @@
 """What becomes of the records when the log's disk is full or hangs, or the machine may lose power."""
 
-import os
 import resource
 import signal
 
+from egressgate.proxy.audit.files import rotated_files
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import egressgate, raw
@@ -118,7 +118,8 @@ def test_every_file_and_the_folder_are_synced_off_the_loop(prepare, tcp):
     eventually(lambda: all_are_synced() and calls.read_text().count("logs ") > earlier)
     with proxy.tunnel("a.test", origin.port):
         proxy.stop()
-    assert (all_are_synced(), len(os.listdir(proxy.log.parent)) > 4, "True" in calls.read_text()) == (True, True, False)
+    assert all_are_synced()
+    assert (len(rotated_files(proxy.log)) > 2, "True" in calls.read_text()) == (True, False)
 
 
 def test_a_disk_that_cannot_sync_is_a_log_that_cannot_be_written(prepare, tcp):

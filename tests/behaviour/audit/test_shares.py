@@ -51,11 +51,15 @@ def test_more_connections_and_a_restart_earn_no_more_and_a_halt_holds_for_those_
     assert proxy.connect(f"a.test:{origin.port}", source="127.0.0.2").status == 200
 
     def flood(_):
-        with suppress(TimeoutError):
-            for _ in range(100):
-                with proxy.dial() as sock:
-                    sock.settimeout(1.5)
-                    assert wire.ask(sock, connect).status == 200
+        turns_when_slowed = 0
+        for _ in range(100):
+            with proxy.dial() as sock, suppress(TimeoutError):
+                sock.settimeout(0.5)
+                assert wire.ask(sock, connect).status == 200
+                continue
+            turns_when_slowed += "past its share" in proxy.output
+            if turns_when_slowed == 2:
+                return
 
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(flood, range(16)))
