@@ -20,8 +20,8 @@ from egressgate.netpolicy.sandbox.sandbox import Sandbox
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls, plural
-from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.common.units import format_size, format_time, parse_duration, parse_size
+from egressgate.proxy.common.workers import Workers
 
 app = typer.Typer(help="A sandbox that lasts, for many commands.", no_args_is_help=True)
 

@@ -15,13 +15,12 @@ from tests.lab.waiting import eventually
 SMALL = {"audit_max_size": "64KiB", "audit_keep": 3}
 
 
-def until_held_up(sock, request, most=600):
-    """Send requests without pause. Return True if one got no answer in half a second once the first 50 had passed."""
-    for number in range(most):
-        sock.settimeout(20 if number < 50 else 0.5)
-        try:
-            assert wire.ask(sock, request).status == 200
-        except TimeoutError:
+def until_held_up(proxy, sock, request):
+    """Send requests without pause. Return whether one had to wait while the proxy said that it slows a client."""
+    for _ in range(600):
+        started = time.monotonic()
+        assert wire.ask(sock, request).status == 200  # It is slowed, and not refused.
+        if time.monotonic() - started > 0.5 and proxy.metric("egress_audit_slowed_clients"):
             return True
     return False
 
@@ -34,9 +33,7 @@ def test_a_client_past_its_share_is_slowed_and_no_other_is(start, web, readable)
         assert wire.ask(sock, readable.request(origin)).status == 200
     first = proxy.record("request", agent="quiet")
     with readable.open(proxy, origin, noisy) as sock:
-        assert until_held_up(sock, readable.request(origin))
-        sock.settimeout(20)
-        assert wire.read_reply(sock).status == 200  # It is slowed, and not refused.
+        assert until_held_up(proxy, sock, readable.request(origin))
     with readable.open(proxy, origin, quiet) as sock:
         assert [wire.ask(sock, readable.request(origin)).status for _ in range(20)] == [200] * 20
     assert proxy.metric("egress_audit_slowed_clients") == 1
