@@ -34,6 +34,7 @@ def handover_route(gate: Gate, expect: Callable[[str], Path]) -> Route:
         # An address is an identity, so nobody may choose one that a real client or another token has.
         if client not in NAMESPACED_CLIENTS or not (gate.store.shared or token.address == str(client)):
             raise HTTPException(400, f"`client` must be in {NAMESPACED_CLIENTS}, and be the token's own address.")
+        gate.store.halts.note_address(token.agent, str(client))
         try:
             return JSONResponse({"socket": str(expect(str(client)))}, 201)
         except OSError as error:

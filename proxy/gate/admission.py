@@ -166,6 +166,8 @@ class Admission:
             connection.close_tunnel(Reason.DONE)
         connections.identify(connection, token)
         connection.label = label
+        if token:
+            store.halts.note_address(token.agent, connection.client)
 
     def _new_route(self) -> Route:
         destination, upstream = self._request.destination, self._services.upstream
@@ -173,12 +175,13 @@ class Admission:
         return Route(destination, self._services.local_addresses.context, through)
 
     def _judge(self, route: Route, approval: Approval | None, earlier: Decision | None = None) -> Decision:
-        judge, token = self._services.judge, self._connection.token
+        judge, connection = self._services.judge, self._connection
         vetted, self._vetted = self._vetted, (route.addresses, route.context)
-        decision = judge.confirm(token, route, earlier, self._policy, vet=vetted != self._vetted) if earlier else None
+        decision = earlier and judge.confirm(connection, route, earlier, self._policy, vet=vetted != self._vetted)
         if decision is None:
-            decision, self._policy = judge.decide(token, route, self._request.http, approval, vet=True), judge.policy
-            if judge.store.stale and needs_store(token, decision):
+            self._policy = judge.policy
+            decision = judge.decide(connection, route, self._request.http, approval, vet=True)
+            if judge.store.stale and needs_store(connection.token, decision):
                 decision = decision.overruled(*denials.STORE_UNREACHABLE)
         if decision.verdict is Verdict.DENY:
             raise self.refuse(decision)

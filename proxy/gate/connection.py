@@ -173,6 +173,10 @@ class Connections:
         groups = (group for group in self._by_token.values() if matches(next(iter(group)).agent, pattern))
         return [connection for group in groups for connection in group]
 
+    def anonymous(self, client: str | None = None) -> list[Connection]:
+        """Return the connections that have no token, from one client address or from all."""
+        return [each for each in self._open if each.token is None and client in (None, each.client)]
+
     def discard(self, connection: Connection) -> None:
         self._forget_token(connection)
         if connection in self._open:

@@ -52,7 +52,7 @@ class ContentChecks:
         permit = self._permit
         assert permit.request
         request = replace(permit.request, operations=(operation,))
-        decision = self._services.judge.decide(self._connection.token, permit.route, request, None, vet=False)
+        decision = self._services.judge.decide(self._connection, permit.route, request, None, vet=False)
         return decision.verdict is not Verdict.DENY
 
     def secret_rejected(self, name: str) -> None:

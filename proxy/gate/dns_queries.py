@@ -20,7 +20,8 @@ def admit_query(gate: Gate, client: str, name: str, kind: str, ports: Iterable[i
     places = [Destination(name, port) for port in (*ports, *forwarded)] if _is_name(name) else []
     asker = token.subject if token else NOBODY
     decisions = [
-        gate.services.judge.check_controls(token, to, now) or gate.policy.decide(to, now, asker=asker) for to in places
+        gate.services.judge.check_controls(client, token, to, now) or gate.policy.decide(to, now, asker=asker)
+        for to in places
     ]
     best = min(decisions, key=lambda d: (d.verdict is Verdict.DENY, d.reason is Reason.DEFAULT_DENY), default=None)
     if best is None or best.verdict is Verdict.DENY:

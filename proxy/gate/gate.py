@@ -37,6 +37,7 @@ class Gate:
         self.metrics.held_bytes.set_function(lambda: services.bodies.held)
         self.metrics.store_ok.set_function(lambda: not self.store.failing)
         self.enforce(self.policy)
+        services.secrets.warn_of_gaps(self.policy)
 
     @property
     def policy(self) -> Policy:
@@ -79,7 +80,7 @@ class Gate:
         return permit
 
     def reconsider(self, connection: Connection, permit: Permit, request: Request) -> None:
-        decision = self.services.judge.decide(connection.token, permit.route, request.http, permit.approval, vet=True)
+        decision = self.services.judge.decide(connection, permit.route, request.http, permit.approval, vet=True)
         is_same_place = request.destination == permit.destination and not any(
             names.check_authority(decision, permit.destination, authority) for authority in request.authorities
         )
@@ -156,7 +157,6 @@ class Gate:
         self.recorder.conceal("")  # This compiles the shapes now, and not while a client waits.
         self.services.judge.policy = policy
         self.recorder.policy_loaded(policy)
-        self.services.secrets.warn_of_gaps(policy)
         self.revalidator.revalidate_all()
 
     def tick(self) -> None:

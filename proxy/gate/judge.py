@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.permit import Approval, Route
 from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.content_decision import fetched_hosts
-from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.decision import SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination
 from egressgate.proxy.policy.limits import LimitKind
 from egressgate.proxy.policy.policy import Policy
@@ -18,6 +19,11 @@ from egressgate.proxy.store.budgets import Budget
 from egressgate.proxy.store.store import Store
 from egressgate.proxy.store.tokens import Token
 
+_MAY_BE_HALTED = denials.Denial(
+    Reason.IDENTITY_REQUIRED,
+    f"An agent that has used this address is halted, so clients here must say who they are. {SEND_A_TOKEN}",
+)
+
 
 class Judge:
     def __init__(self, policy: Policy, store: Store) -> None:
@@ -25,20 +31,20 @@ class Judge:
         self.store = store
 
     def decide(
-        self, token: Token | None, route: Route, request: HttpRequest | None, approval: Approval | None, *, vet: bool
+        self, connection: Connection, route: Route, request: HttpRequest | None, approval: Approval | None, *, vet: bool
     ) -> Decision:
         """With `vet`, the route's addresses are judged too."""
-        now = time.time()
+        now, token = time.time(), connection.token
         subject, addresses = token.subject if token else NOBODY, route.addresses if vet else ()
-        if refusal := self.check_controls(token, route.destination, now, addresses):
+        if refusal := self.check_controls(connection.client, token, route.destination, now, addresses):
             return refusal
         decision = self.policy.decide(route.destination, now, addresses, route.context, asker=subject, call=request)
-        if (
-            request
-            and request.operations
-            and self.store.halts.stops_any(subject.agent, fetched_hosts(request.operations))
-        ):
-            return decision.overruled(*denials.HOST_HALTED)
+        if request and request.operations:
+            halts, fetched = self.store.halts, [*fetched_hosts(request.operations)]
+            if halts.stops_any(subject.agent, fetched):
+                return decision.overruled(*denials.HOST_HALTED)
+            if token is None and any(halts.stops_any(each, fetched) for each in halts.halted_at(connection.client)):
+                return decision.overruled(*_MAY_BE_HALTED)
         if self.store.lost and needs_store(token, decision):
             return decision.overruled(*denials.STORE_UNREACHABLE)
         if approval and decision.verdict is Verdict.ASK and approval.rule == decision.rule and now < approval.until:
@@ -46,10 +52,10 @@ class Judge:
         return decision
 
     def confirm(
-        self, token: Token | None, route: Route, earlier: Decision, policy: Policy, *, vet: bool
+        self, connection: Connection, route: Route, earlier: Decision, policy: Policy, *, vet: bool
     ) -> Decision | None:
         """Bring a plain allow by `policy` up to date with less work than `decide`. Return None if only that will do."""
-        now, rule = time.time(), earlier.matched
+        now, rule, token = time.time(), earlier.matched, connection.token
         if (
             policy is not self.policy
             or earlier.reason is not Reason.ALLOWED
@@ -57,13 +63,14 @@ class Judge:
             or self.store.stale
         ):
             return None
-        if (refusal := self.check_controls(token, route.destination, now, route.addresses)) or not vet:
+        refusal = self.check_controls(connection.client, token, route.destination, now, route.addresses)
+        if refusal or not vet:
             return refusal or earlier
         subject = token.subject if token else NOBODY
         return policy.check_addresses(earlier, route.destination, route.addresses, route.context, subject)
 
     def check_controls(
-        self, token: Token | None, destination: Destination, now: float, addresses: Sequence[Address] = ()
+        self, client: str, token: Token | None, destination: Destination, now: float, addresses: Sequence[Address] = ()
     ) -> Decision | None:
         """Return the refusal that a revocation or a halt causes, whatever the policy says, if there is one."""
         agent, halts = token.agent if token else None, self.store.halts
@@ -73,6 +80,9 @@ class Judge:
             return Decision.refusal(*denials.HALTED, destination)
         if halts.stops_host(agent, destination.host, destination.port, addresses):
             return Decision.refusal(*denials.HOST_HALTED, destination)
+        for halted in () if token else halts.halted_at(client):
+            if halts.stops_agent(halted) or halts.stops_host(halted, destination.host, destination.port, addresses):
+                return Decision.refusal(*_MAY_BE_HALTED, destination)
         return None
 
     def budget(self, agent: str, decision: Decision, kind: LimitKind) -> Budget | None:

@@ -12,6 +12,9 @@ from egressgate.proxy.policy.halted import EVERYONE, Halted
 from egressgate.proxy.policy.rules import Protocol
 from egressgate.proxy.store.tokens import Token
 
+_OWN_REASONS = (Reason.HALTED, Reason.STORE_FAILED, Reason.IDENTITY_REQUIRED, Reason.TEAM_NOT_LOADED)
+"""A connection that is cut for any other reason has lost its rule, token or approval, and is closed as `revoked`."""
+
 
 class Revalidator:
     def __init__(self, judge: Judge, connections: Connections) -> None:
@@ -22,6 +25,7 @@ class Revalidator:
         judge.store.tokens.on_renewal = self._renewed
         judge.store.bars.listeners.append(lambda agent, old, new: self._revalidate(connections.of_agents(agent)))
         judge.store.halts.on_begin(self._halted)
+        judge.store.halts.on_halted_address = lambda address: self._revalidate(connections.anonymous(address))
 
     def watch(self, connection: Connection, permit: Permit, decision: Decision) -> None:
         """Give a permit the budget that holds now, and note when its token or its approval will expire."""
@@ -46,7 +50,13 @@ class Revalidator:
         self._next_expiry = min(self._next_expiry, token.expires)
 
     def _halted(self, halted: Halted) -> None:
-        self._revalidate(self._connections if halted.agent == EVERYONE else self._connections.of_agents(halted.agent))
+        if halted.agent == EVERYONE:
+            self._revalidate(self._connections)
+            return
+        halts, own = self._judge.store.halts, self._connections.of_agents(halted.agent)
+        for connection in own:  # It may have been open for longer than a sighting lasts.
+            halts.note_address(connection.agent, connection.client)
+        self._revalidate([*own, *(each for each in self._connections.anonymous() if halts.halted_at(each.client))])
 
     def _revalidate(self, connections: Iterable[Connection]) -> None:
         """Cut each connection that would not be let in now. One that is being admitted is judged by its admission."""
@@ -54,12 +64,12 @@ class Revalidator:
             connection.wake()
             for permit in connection.permits:
                 now = self._judge.decide(
-                    connection.token, permit.route, permit.request, permit.approval, vet=not permit.deferred
+                    connection, permit.route, permit.request, permit.approval, vet=not permit.deferred
                 )
                 if _still_holds(permit, now):
                     self.watch(connection, permit, now)
                 else:
-                    connection.cut(now.reason if now.reason in (Reason.HALTED, Reason.STORE_FAILED) else Reason.REVOKED)
+                    connection.cut(now.reason if now.reason in _OWN_REASONS else Reason.REVOKED)
 
 
 def _still_holds(permit: Permit, now: Decision) -> bool:

@@ -9,6 +9,7 @@ from egressgate.proxy.policy.destination import Destination, Malformed, join_aut
 from egressgate.proxy.policy.rules import Protocol, Rule
 
 MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
+SEND_A_TOKEN = "Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
 
 
 class Verdict(StrEnum):
@@ -41,6 +42,7 @@ class Reason(StrEnum):
     CONTENT_NOT_ALLOWED = auto()
     SECRET_DETECTED = auto()
     IDENTITY_REQUIRED = auto()
+    TEAM_NOT_LOADED = auto()
     APPROVAL_REQUIRED = auto()
     # What people said, and what is left of a budget.
     BAD_TOKEN = auto()

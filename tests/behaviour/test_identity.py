@@ -123,7 +123,8 @@ def test_a_halt_cuts_one_agent_or_all_until_it_is_lifted_and_survives_a_kill(sta
     origin = tcp(echo)
     proxy = start([raw("*.lab.test", origin)])
     target, one, other = f"a.lab.test:{origin.port}", proxy.login("one"), proxy.login("other")
-    tunnels = [proxy.tunnel("a.lab.test", origin.port, *login) for login in ([one], [other], [])]
+    tunnels = [proxy.tunnel("a.lab.test", origin.port, login) for login in (one, other)]
+    tunnels.append(proxy.tunnel("a.lab.test", origin.port, source="127.0.0.2"))
     assert proxy.cli("halt", "--agent", "one").stdout.startswith("HALTED one, by admin")
     assert (wire.read_to_end(tunnels[0]), wire.echoes(tunnels[1]), wire.echoes(tunnels[2])) == (b"", True, True)
     proxy.call("halts")

@@ -209,6 +209,7 @@ def test_a_tunnel_that_was_just_let_in_is_judged_anew_the_next_time(start, tcp, 
     twice(target, login := proxy.login("ci-2"))
     proxy.call("halts", agent="ci-2")
     assert proxy.connect(target, login).outcome == (403, "halted")
+    proxy.call("halts/lift", agent="ci-2")
     dns.ttl = 0
     twice(f"fleeting.test:{origin.port}")
     dns.answers["fleeting.test"] = ["10.0.0.1"]
