@@ -12,7 +12,7 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
-from egressgate.cli.teams import Selection, team_option
+from egressgate.cli.teams import Selection, secrets_of_teams, team_option
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls, plural
 from egressgate.proxy.policy.expectations import Expectation
@@ -22,6 +22,7 @@ from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review import schema as model
 from egressgate.proxy.review.lint import lint
 from egressgate.proxy.server.settings import SPECS, Settings, variable
+from egressgate.proxy.server.team_secrets import unbound_uses
 
 if TYPE_CHECKING:
     from egressgate.cli.check_secrets import SecretsReport
@@ -48,6 +49,11 @@ def check(
     settings = selection.settings
     try:
         policy = selection.load() if selection.name else settings.load_policy()
+        if team := selection.team_in(policy):
+            policy = policy.with_teams([team])
+        sources = secrets_of_teams(policy, state_dir)
+        if unbound := [problem for each in policy.teams.values() for problem in unbound_uses(each, sources).values()]:
+            raise PolicyError(unbound)
     except PolicyError as error:
         if as_json:
             say_json({"ok": False, "errors": msgspec.to_builtins(error.problems)})
@@ -57,8 +63,6 @@ def check(
         if "belongs under `egress:`" in str(error) and error.problems[0].file == str(settings.policy):
             raise SetupError(f"{error}\n{_IF_A_TEAMS_FILE}") from None
         raise
-    if team := selection.team_in(policy):
-        policy = policy.with_teams([team])
     tests = [test for test in policy.tests if _concerns(test, team)]
     failures = [Problem.at(each.test.source, str(each)) for each in policy.failures(now) if _concerns(each.test, team)]
     findings = list(lint(policy, str(settings.policy), now, selection.name))

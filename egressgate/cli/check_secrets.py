@@ -4,12 +4,12 @@ import asyncio
 import logging
 from typing import NamedTuple
 
-from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.secrets.sources import load_sources
 from egressgate.proxy.server.outbound import own_calls
 from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.state_folder import open_trusted_state
 
 
 class SecretsReport(NamedTuple):
@@ -25,7 +25,7 @@ class SecretsReport(NamedTuple):
 
 def try_secrets(settings: Settings, policy: Policy) -> SecretsReport:
     logging.getLogger("egressgate").setLevel(logging.CRITICAL)  # The report says all that the log would.
-    sources = load_sources(settings.secrets or StateDir(settings.state_dir).secrets, optional=settings.secrets is None)
+    sources = load_sources(settings.secrets or open_trusted_state(settings).secrets, optional=settings.secrets is None)
 
     async def fetch_all() -> SecretsReport:
         cache = SecretCache(sources, own_calls(settings))

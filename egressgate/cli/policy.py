@@ -15,11 +15,12 @@ from egressgate.cli.options import (
     takes,
 )
 from egressgate.cli.output import VERDICT_STYLES, say, say_json
-from egressgate.cli.teams import Selection, team_option
+from egressgate.cli.teams import Selection, secrets_of_teams, team_option
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.trust import Project
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Malformed
@@ -27,6 +28,7 @@ from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.targets import parse_target
 from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.team_secrets import with_secrets
 
 
 @takes(options.deployment)
@@ -41,6 +43,7 @@ def init(
     path = deployment.settings.policy
     if not (compose and path.exists()):
         _write_starter(path)
+        Project(Path()).record_if_own()
         say(f"Wrote {path}. It allows nothing yet. Add hosts with `egressgate allow`, then use `run`, `up` or `serve`.")
     if compose:
         from egressgate.netpolicy.stack import (
@@ -48,6 +51,7 @@ def init(
         )
 
         say(f"Wrote {', '.join(init_compose(deployment, parsed('--subnet', parse_subnet, subnet)))}.")
+        Project(Path()).record_if_own(reviewed=True)
         say(f"Give each sandbox the `extends` and `depends_on` of egressgate-example in {COMPOSE_FILE}. Then run:")
         say(f"  egressgate up && docker compose -f compose.yaml -f {COMPOSE_FILE} up")
 
@@ -74,13 +78,15 @@ def explain(
         str | None, typer.Option(metavar="KIND:NAME", help="What its content asks for, as in push:refs/heads/main.")
     ] = None,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="A date or a time. Default: now.")] = None,
+    state_dir: options.StateFolder = None,
     as_json: Json = False,
 ) -> None:
     """Say whether a destination is allowed, and why. Sends no DNS query."""
     moment = parsed("--at", parse_time, at) or time.time()
     parsed("--operation", parse_operation, operation)
     policy, agent = _load_for(Selection.of(settings, team_name), agent)
-    team = policy.team_of(agent)
+    if team := policy.team_of(agent):
+        policy = with_secrets(policy, secrets_of_teams(policy, state_dir))
     try:
         decision = policy.explain(target, moment, address or (), agent=agent, method=method, operation=operation)
     except Malformed as error:

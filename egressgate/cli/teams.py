@@ -9,14 +9,16 @@ from pathlib import Path
 import typer
 
 from egressgate.cli.options import parsed, read_settings
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.loader import PolicyLoader
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review.team_files import load_for_team, owner_of
-from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.secrets.sources import Source, load_sources
+from egressgate.proxy.server.settings import Settings, variable
+from egressgate.proxy.server.state_folder import open_state
 
 
 def team_option(help: str) -> object:
@@ -55,6 +57,18 @@ class Selection:
     @cached_property
     def _loader(self) -> PolicyLoader:
         return PolicyLoader(self.settings.policy, self.settings.max_policy_size, self.settings.max_policy_values)
+
+
+def secrets_of_teams(policy: Policy, state_dir: str | None) -> dict[str, Source]:
+    """Read the secrets file that `serve` would, if a team's rule uses a secret. Nothing is fetched or run."""
+    if not any(team.allows.by_secret for team in policy.teams.values()):
+        return {}
+    settings = read_settings(secrets=os.environ.get(variable("secrets")), state_dir=state_dir)
+    try:
+        return load_sources(settings.secrets or open_state(settings).secrets, optional=settings.secrets is None)
+    except EgressError as error:  # Whoever keeps a team's file may well be unable to read it.
+        note(f"Whether the teams' secrets have `hosts` is not checked. {error}")
+        return {}
 
 
 def note(text: str) -> None:

@@ -5,12 +5,11 @@ The top-level allows decide first. Only a destination that none of them governs 
 
 import hashlib
 import itertools
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import asdict, replace
 
 from egressgate.proxy.common.text import plural, printable
@@ -19,7 +18,7 @@ from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
 from egressgate.proxy.policy.choice import choose
 from egressgate.proxy.policy.content_decision import judge_operations
-from egressgate.proxy.policy.decision import MUST_ASK, Decision, Reason, Verdict
+from egressgate.proxy.policy.decision import MUST_ASK, SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
 from egressgate.proxy.policy.examples import requests_for
 from egressgate.proxy.policy.expectations import Expectation, Failure
@@ -27,15 +26,15 @@ from egressgate.proxy.policy.mode import Mode as Mode
 from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
-from egressgate.proxy.policy.stripping import fold_name
 from egressgate.proxy.policy.targets import parse_target, parse_url
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
 _REMEMBERED_AGENTS = 16384
-_NO_IDENTITY = "This proxy needs an identity. Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
+_NOT_IN_DIGEST = {"file": "", "source": "", "allows": (), "denies": (), "tests": (), "problems": ()}
 
 
 class _Layer(NamedTuple):
@@ -57,43 +56,81 @@ class Policy:
         mode: Mode = Mode.ENFORCE,
         *,
         asks_by_default: bool = False,
-        requires_identity: bool = False,
+        requires_identity: bool | None = None,
         tests: Iterable[Expectation] = (),
         teams: Iterable[Team] = (),
     ) -> None:
-        """`allows`, `denies` and `tests` are the top-level ones. The attributes of those names add the teams'."""
-        self._top_level = allows, denies, tests = tuple(allows), tuple(denies), tuple(tests)
+        """`allows`, `denies` and `tests` are the top-level ones. The attributes of those names add the teams'.
+
+        If `requires_identity` is None, a token is required wherever an agent could escape a deny by leaving it out.
+        """
+        self._allows, self._denies = RuleSet.of(allows), RuleSet.of(denies)
+        self.top_level_tests = tuple(tests)
         self.teams = {team.name: team for team in teams}
-        self.allows = (*allows, *(rule for team in self.teams.values() for rule in team.allows))
-        self.denies = (*denies, *(rule for team in self.teams.values() for rule in team.denies))
-        self.tests = (*tests, *(test for team in self.teams.values() for test in team.tests))
         self.mode = mode
         self.asks_by_default = asks_by_default
-        self.requires_identity = requires_identity
-        self.digest = self._digest()
-        """A hash of the policy's meaning. Comments, layout and spelling do not change it."""
-        self.forwards = {rule.listen: to for rule in allows if rule.listen and (to := rule.only_destination)}
-        """The destination of each `listen` port."""
-        self._top = _Layer(RuleIndex(allows), RuleIndex(denies), mode)
+        self._written_identity = requires_identity
+        self._identity_implied_by = self._what_implies_identity() if requires_identity is None else None
+        self.requires_identity = bool(requires_identity or self._identity_implied_by)
+        self._top = _Layer(self._allows.by_host, self._denies.by_host, mode)
         self._team_layers = [
-            _Layer(RuleIndex(team.allows), RuleIndex(team.denies), team.mode, team) for team in self.teams.values()
+            _Layer(team.allows.by_host, team.denies.by_host, team.mode, team) for team in self.teams.values()
         ]
         self._layers_by_agent: dict[str | None, tuple[_Layer, ...]] = {}
-        self._expiries = {rule.expires.timestamp() for rule in self.allows if rule.expires}
 
     def __str__(self) -> str:
         rules = f"{plural(len(self.allows), 'allow rule')}, {plural(len(self.denies), 'deny rule')}"
         teams = f", {plural(len(self.teams), 'team')}" if self.teams else ""
-        return f"{rules}{teams}, mode {self.mode}, digest {self.digest}"
+        identity = f", identity required by {self._identity_implied_by}" if self._identity_implied_by else ""
+        return f"{rules}{teams}{identity}, mode {self.mode}, digest {self.digest}"
+
+    @cached_property
+    def allows(self) -> tuple[Rule, ...]:
+        return tuple(itertools.chain(*self._allow_sets))
+
+    @cached_property
+    def denies(self) -> tuple[Rule, ...]:
+        return tuple(itertools.chain(*self._deny_sets))
+
+    @cached_property
+    def tests(self) -> tuple[Expectation, ...]:
+        return tuple(itertools.chain(self.top_level_tests, *(team.tests for team in self.teams.values())))
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the policy's meaning. Comments, layout and spelling do not change it."""
+        return self._digest()
+
+    @cached_property
+    def forwards(self) -> dict[int, Destination]:
+        """The destination of each `listen` port."""
+        return {rule.listen: to for rule in self._allows if rule.listen and (to := rule.only_destination)}
+
+    @property
+    def identity(self) -> str:
+        return "required" if self.requires_identity else "optional"
+
+    def prepared(self) -> "Policy":
+        """Derive now what would otherwise be derived on first use, while traffic waits."""
+        self._allows.prepare()
+        _ = self.allows, self.denies, self.digest, self.forwards
+        return self
 
     def to_dict(self) -> dict[str, str | int]:
-        return {"digest": self.digest, "mode": self.mode, "allows": len(self.allows), "denies": len(self.denies)}
+        rules = {"allows": len(self.allows), "denies": len(self.denies)}
+        return {"digest": self.digest, "mode": self.mode, "identity": self.identity, **rules}
 
     def with_teams(self, teams: Iterable[Team]) -> "Policy":
         """Return a policy with the same top-level rules, and these teams."""
-        allows, denies, tests = self._top_level
-        settings = {"asks_by_default": self.asks_by_default, "requires_identity": self.requires_identity}
-        return Policy(allows, denies, self.mode, **settings, tests=tests, teams=teams)
+        return Policy(
+            self._allows,
+            self._denies,
+            self.mode,
+            asks_by_default=self.asks_by_default,
+            requires_identity=self._written_identity,
+            tests=self.top_level_tests,
+            teams=teams,
+        )
 
     def team(self, name: str) -> Team:
         """Return the team of this name, or raise a `ValueError` that lists those there are."""
@@ -122,11 +159,13 @@ class Policy:
         """
         host, port = destination.host, destination.port
         if self.requires_identity and asker.agent is None:
-            return Decision.refusal(Reason.IDENTITY_REQUIRED, _NO_IDENTITY, destination)
+            return Decision.refusal(Reason.IDENTITY_REQUIRED, self._why_identity(), destination)
         if isinstance(host, str) and (deny := self._matching_deny(host, port, asker)):
             return _denied(destination, deny)
         rules = self.governing(destination, asker.agent)
         decision = choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
+        if self.teams and (team := self.team_of(asker.agent)):
+            decision = team.overrule(decision, destination)
         if call and call.operations and decision.verdict is not Verdict.DENY:
             reaches = partial(self._provider_may_fetch, now=now, subject=asker)
             decision = judge_operations(decision, call.operations, reaches, reports=self.reports(decision, asker))
@@ -184,9 +223,9 @@ class Policy:
         decisions = (self.decide(destination, now, resolved, site, asker=subject, call=each) for each in calls)
         return max(decisions, key=lambda each: (each.verdict.openness, each.operation is not None))
 
-    def failures(self, now: float) -> Iterator[Failure]:
-        """Run the policy's own tests, and yield those that fail."""
-        for test in self.tests:
+    def failures(self, now: float, tests: Iterable[Expectation] | None = None) -> Iterator[Failure]:
+        """Run these tests, or else all of the policy's own, and yield those that fail."""
+        for test in self.tests if tests is None else tests:
             decision = self.explain(
                 test.target, now, test.addresses, agent=test.agent, method=test.method, operation=test.operation
             )
@@ -210,10 +249,30 @@ class Policy:
         return []
 
     def next_expiry(self, now: float) -> float:
-        return min((moment for moment in self._expiries if moment > now), default=float("inf"))
+        later = (rules.expiries[bisect_right(rules.expiries, now) :] for rules in self._allow_sets)
+        return min((moments[0] for moments in later if moments), default=float("inf"))
 
     def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
         return cancellations(self._top.allows)
+
+    @property
+    def _allow_sets(self) -> list[RuleSet]:
+        return [self._allows, *(team.allows for team in self.teams.values())]
+
+    @property
+    def _deny_sets(self) -> list[RuleSet]:
+        return [self._denies, *(team.denies for team in self.teams.values())]
+
+    def _what_implies_identity(self) -> str | None:
+        if self.teams:
+            return "`teams`"
+        return "a deny with `agents`" if any(rule.agents for rule in self._denies) else None
+
+    def _why_identity(self) -> str:
+        if self._identity_implied_by is None:
+            return f"This proxy needs an identity. {SEND_A_TOKEN}"
+        cause = f"its policy has {self._identity_implied_by} and does not say `identity: optional`"
+        return f"This proxy needs an identity, because {cause}. {SEND_A_TOKEN}"
 
     def _layers(self, agent: str | None) -> tuple[_Layer, ...]:
         """Return the top-level rules, and then those of the agent's team. No other team's are ever consulted."""
@@ -273,18 +332,18 @@ class Policy:
         return refusal
 
     def _digest(self) -> str:
+        """Only a written `identity: required` counts, so that a file keeps the digest that earlier releases gave it."""
         digest = hashlib.sha256(
-            self.mode.encode() + b" ask" * self.asks_by_default + b" identity" * self.requires_identity
+            self.mode.encode() + b" ask" * self.asks_by_default + b" identity" * bool(self._written_identity)
         )
-        encoder = msgspec.json.Encoder(enc_hook=str)
-        for rules in (self.allows, self.denies):
+        for sets in (self._allow_sets, self._deny_sets):
             digest.update(b"\n")
-            for rule in rules:
-                digest.update(encoder.encode(_for_digest(rule)))
+            for rules in sets:
+                digest.update(rules.meaning)
         for team in self.teams.values():
-            digest.update(
-                encoder.encode(replace(team, file="", source="", allows=(), denies=(), tests=(), problems=()))
-            )
+            entry = asdict(team) | _NOT_IN_DIGEST
+            del entry["is_suspended"], entry["unbound_secrets"]
+            digest.update(DIGEST_ENCODER.encode(entry) + b" suspended" * team.is_suspended)
         return digest.hexdigest()[:16]
 
 
@@ -301,20 +360,6 @@ def _why_no_rule(layers: Sequence[_Layer], destination: Destination) -> str:
         if rule := layer.allows.wildcard_under(destination.host):
             return f"Rule {rule.id} covers the names below {destination.host}, but not that name itself. {fix}"
     return f"No rule allows it. {fix}"
-
-
-def _for_digest(rule: Rule) -> Rule:
-    """Return the rule as the digest sees it. An unused key is left out, so that older policies keep their digests."""
-    credential = rule.credential and asdict(rule.credential)
-    if credential and (keep := credential.pop("keep")):
-        credential["keep"] = sorted(set(map(fold_name, keep)))
-    for key in ("query", "sigv4"):
-        if credential and not credential[key]:
-            del credential[key]
-    limits = rule.limits and asdict(rule.limits)
-    if limits and not limits["tokens"]:
-        del limits["tokens"]
-    return replace(rule, source="", accept=(), credential=credential, limits=limits)
 
 
 def _denied(destination: Destination, deny: Rule, address: Address | None = None) -> Decision:

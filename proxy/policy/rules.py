@@ -25,7 +25,7 @@ class Protocol(StrEnum):
         return cls.WEB if port in (80, 443) else cls.TCP
 
 
-class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: str
     host: Pattern
     ports: tuple[int, ...] | None
@@ -161,6 +161,8 @@ class RuleIndex:
         yield from self._below.values()
         for _, by_prefix in self._ranges:
             yield from by_prefix.values()
+        if self._everything:
+            yield self._everything
 
     def governing(self, host: Host, port: int) -> list[Rule]:
         """Return the most specific rules that match the host and the port, in the policy's order."""

@@ -11,12 +11,16 @@ from msgspec.structs import replace
 
 from egressgate.proxy.policy.addresses import Network, is_public
 from egressgate.proxy.policy.agents import ANONYMOUS, matches
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict, sentence
+from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.expectations import Expectation
 from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.patterns import RangePattern, covers
+from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule
 
 _NAME = re.compile(r"[a-z][a-z0-9_-]{0,31}")
+_NO_RULES = RuleSet()
 
 
 class Team(Struct, frozen=True, kw_only=True):
@@ -30,11 +34,15 @@ class Team(Struct, frozen=True, kw_only=True):
     host_gateway: bool = False
     source: str = ""
     """Where its entry is, as file:line. The fields below come from its own file."""
-    allows: tuple[Rule, ...] = ()
-    denies: tuple[Rule, ...] = ()
+    allows: RuleSet = _NO_RULES
+    denies: RuleSet = _NO_RULES
     tests: tuple[Expectation, ...] = ()
     problems: tuple[str, ...] = ()
     """Why its file is not in force, if it is not. The rules are then earlier ones, or none."""
+    is_suspended: bool = False
+    """Whether all of its agents' traffic is refused, because what its file denies is not known."""
+    unbound_secrets: tuple[str, ...] = ()
+    """The secrets that its rules use, and that have no `hosts`. Those rules allow nothing."""
 
     @property
     def example_agent(self) -> str:
@@ -61,14 +69,54 @@ class Team(Struct, frozen=True, kw_only=True):
                 return "resolves_to", str(RangePattern(network))
         return ("resolves_to", "host-gateway") if rule.host_gateway and not self.host_gateway else None
 
+    def keeps_all_of(self, other: Self) -> bool:
+        """Return whether this entry has the same agents as another version, and at least its grants."""
+        return (
+            self.agents == other.agents
+            and {*self.secrets, *self.resolves_to} >= {*other.secrets, *other.resolves_to}
+            and self.host_gateway >= other.host_gateway
+        )
+
+    def reads_as(self, other: Self) -> bool:
+        """Return whether a file that loaded under another version of the entry gives the same rules under this one."""
+        return self.keeps_all_of(other) and (self.file, self.owner) == (other.file, other.owner)
+
     def with_rules_of(self, other: Self) -> Self:
         """Return this entry with the rules of another version of the team, as far as it still grants them."""
+        if self.keeps_all_of(other):
+            return replace(self, allows=other.allows, denies=other.denies, tests=other.tests)
 
         def adopted(rule: Rule) -> Rule:
             return replace(rule, agents=(self.agents, *rule.agents[1:]))
 
-        allows = tuple(adopted(rule) for rule in other.allows if not self.missing_grant(rule))
-        return replace(self, allows=allows, denies=tuple(map(adopted, other.denies)), tests=other.tests)
+        allows = RuleSet(adopted(rule) for rule in other.allows if not self.missing_grant(rule))
+        return replace(self, allows=allows, denies=RuleSet(map(adopted, other.denies)), tests=other.tests)
+
+    def suspended(self) -> Self:
+        consequence = f"Until its file loads, the agents of team {self.name} are refused."
+        return replace(self, is_suspended=True, problems=(*self.problems, consequence))
+
+    def overrule(self, decision: Decision, destination: Destination) -> Decision:
+        """Return the decision for one of the team's agents, or a refusal if it rests on rules that did not load."""
+        if self.is_suspended:
+            detail = (
+                f"The file of team {self.name} has not loaded, so its agents are refused until it does. "
+                f"`egressgate check --team {self.name}` says what is wrong with it."
+            )
+            return replace(Decision.refusal(Reason.TEAM_NOT_LOADED, detail, destination), team_owner=self.owner)
+        rule = decision.matched
+        if self.unbound_secrets and rule and rule.team and decision.verdict is not Verdict.DENY:
+            for credential in rule.credentials:
+                if credential.secret in self.unbound_secrets:
+                    return decision.overruled(Reason.SECRET_UNAVAILABLE, sentence(why_unbound(rule, credential.secret)))
+        return decision
+
+
+def why_unbound(rule: Rule, secret: str) -> str:
+    return (
+        f"rule {rule.id} does not load, because the secret {secret} has no `hosts`, and a team could send it anywhere. "
+        f"In the secrets file, list the hosts that may have it, as in `hosts: [{rule.host}]`"
+    )
 
 
 def parse_team_name(text: str) -> str:

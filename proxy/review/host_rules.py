@@ -9,6 +9,7 @@ from egressgate.proxy.policy.agent_index import AudienceIndex
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.destination import Host
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
 
@@ -74,8 +75,8 @@ class HostRules:
             by_place = {rules.place_of(rule) or 0: rule for rule in (*firsts, *rules.for_agent(agent))}
             return [by_place[at] for at in sorted(by_place)]
 
-        def of(team: str | None, rules: Iterable[Rule]) -> tuple[Rule, ...]:
-            return tuple(rule for rule in rules if rule.team == team)
+        def of(team: str | None, rules: Iterable[Rule]) -> RuleSet:
+            return RuleSet(rule for rule in rules if rule.team == team)
 
         allows, denies = [rule for tier in self.tiers for rule in needed(tier)], needed(self.denies)
         teams = [self.team] if self.team else []

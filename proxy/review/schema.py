@@ -131,7 +131,10 @@ _TEAM = {
 _SECTION = {
     "default": (_choice(SETTINGS["default"]), "What becomes of a destination that no rule governs."),
     "mode": (_choice(SETTINGS["mode"]), "report lets through, and records, names that no rule mentions."),
-    "identity": (_choice(SETTINGS["identity"]), "Whether clients need a token."),
+    "identity": (
+        _choice(SETTINGS["identity"]),
+        "Whether clients need a token. Default: required with `teams` or a deny that has `agents`, else optional.",
+    ),
     "include": (_one_or_list("include"), "More files of rules."),
     "teams": (_one_or_list("team"), "Groups of agents, each with a file of rules of its own."),
     "allow": (_one_or_list("allow"), "What sandboxes may reach."),

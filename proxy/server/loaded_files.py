@@ -4,23 +4,26 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from egressgate.proxy.common.governing import Governing, describe
-from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.text import plural
+from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.identity import issuers
 from egressgate.proxy.identity.federation import Federation
-from egressgate.proxy.policy.load.fallback import TeamFallback
-from egressgate.proxy.policy.load.loader import PolicyLoader
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.secrets import sources as secret_sources
 from egressgate.proxy.secrets.sources import Source
-from egressgate.proxy.server.reload import Reloader, load_tested
+from egressgate.proxy.server.policy_reader import PolicyReader
+from egressgate.proxy.server.reload import Reloader
 from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.state_folder import open_state, require_not_pulled
+from egressgate.proxy.server.team_secrets import with_secrets
+from egressgate.proxy.server.watched_files import WatchedFiles
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +32,16 @@ class LoadedFiles:
     def __init__(self, settings: Settings) -> None:
         """Load the policy, the secrets file and the list of issuers, or raise."""
         self._settings = settings
-        loader = PolicyLoader(settings.policy, settings.max_policy_size, settings.max_policy_values)
-        self.policy = Reloader("policy", partial(load_tested, loader, TeamFallback()), settings.max_policy_size)
-        secrets_file = settings.secrets or StateDir(settings.state_dir).secrets
-        load_secrets = partial(secret_sources.load_sources, secrets_file, optional=settings.secrets is None)
+        state = open_state(settings)
+        self.policy = Reloader("policy", PolicyReader(settings).load, settings.max_policy_size)
+        named = settings.secrets
+        load_secrets = partial(secret_sources.load_sources, named) if named else partial(_load_default, state.secrets)
         self.secrets = Reloader("secrets file", load_secrets, secret_sources.MAX_SIZE)
         self.issuers = Reloader("list of issuers", partial(issuers.load_issuers, settings.issuers), issuers.MAX_SIZE)
+
+    @property
+    def policy_in_force(self) -> Policy:
+        return with_secrets(self.policy.current, self.secrets.current)
 
     def reload(self) -> None:
         self.issuers.ask()
@@ -52,15 +59,24 @@ class LoadedFiles:
         self, gate: Gate, federation: Federation, prepare: Callable[[Policy], None]
     ) -> list[Coroutine[Any, Any, None]]:
         """Return the work that keeps each in force. `prepare` makes ready for a policy, or raises."""
+        gaps_thread = Workers("the rules' secrets", backlog=1)
 
         def enforce(policy: Policy) -> None:
             prepare(policy)
-            gate.enforce(policy)
+            gate.enforce(with_secrets(policy, self.secrets.current))
+            warn_of_gaps()
             logger.info("Reloaded: %s", policy)
+
+        def warn_of_gaps() -> None:
+            with suppress(Busy):  # It looks at every rule, of which a team may have too many for traffic to wait.
+                gaps_thread.submit(lambda: gate.services.secrets.warn_of_gaps(gate.policy))
 
         def use_secrets(sources: dict[str, Source]) -> None:
             gate.services.secrets.use(sources)
-            gate.services.secrets.warn_of_gaps(gate.policy)
+            policy = with_secrets(self.policy.current, sources)
+            if _unbound_by_team(policy) != _unbound_by_team(gate.policy):
+                gate.enforce(policy)
+            warn_of_gaps()
             gate.recorder.write("secrets", {"action": "loaded", "names": sorted(sources)})
             logger.info("Reloaded the secrets file: %s.", plural(len(sources), "secret"))
 
@@ -87,10 +103,7 @@ class LoadedFiles:
     def describe(self) -> Governing:
         """Describe every file that no sandbox may change. This blocks."""
         settings, sources = self._settings, self.secrets.current.values()
-        words = [
-            word for source in sources if source.command for word in (shutil.which(source.command[0]), *source.command)
-        ]
-        commands = [Path(word) for word in words if word and os.path.lexists(word)]
+        commands = [file for source in sources for file in _files_of_command(source)]
         public = [*self.policy.paths, *commands, settings.hosts_file, settings.audit_path]
         public += filter(None, [*settings.origin_ca, *settings.upstream_ca, settings.store_ca])
         keys = [settings.ca_key_file, settings.admin_token_file, settings.audit_key_file, *settings.export_keys]
@@ -100,3 +113,22 @@ class LoadedFiles:
             keys += (entry.keys.token_file, entry.sign_in.client_secret_file if entry.sign_in else None)
         private = [*self.secrets.paths, *filter(None, [*keys, *(source.file for source in sources)])]
         return describe(settings.state_dir, public, private)
+
+
+def _unbound_by_team(policy: Policy) -> list[tuple[str, ...]]:
+    return [team.unbound_secrets for team in policy.teams.values()]
+
+
+def _load_default(path: Path, files: WatchedFiles) -> dict[str, Source]:
+    """Load the state folder's own secrets file, which a `git pull` replaces without a word, since git ignores it."""
+    if sources := secret_sources.load_sources(path, files, optional=True):
+        require_not_pulled(path)
+    return sources
+
+
+def _files_of_command(source: Source) -> list[Path]:
+    """Return the program of a secret's command, and each argument that names a file."""
+    if not source.folder:
+        return []
+    words = filter(None, (shutil.which(source.command[0]), *source.command))
+    return [source.folder / word for word in words if os.path.lexists(source.folder / word)]

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,10 +10,6 @@ from pathlib import Path
 from egressgate.proxy.common.crashes import report_crash
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.workers import Workers
-from egressgate.proxy.policy.load.fallback import TeamFallback
-from egressgate.proxy.policy.load.loader import PolicyLoader
-from egressgate.proxy.policy.load.problems import Problem
-from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.server.watched_files import Unsettled, WatchedFiles
 
 logger = logging.getLogger(__name__)
@@ -81,14 +76,6 @@ class Reloader[T]:
         before, self._restless = self._restless, self._files.restless()
         if new := [path for path in self._restless if path not in before]:
             logger.error("%s", _keeps_changing(new))
-
-
-def load_tested(loader: PolicyLoader, fallback: TeamFallback, files: WatchedFiles) -> Policy:
-    """Load a policy, and refuse it if one of its own tests shows that it is too open."""
-    policy, failures = fallback.settle(loader.load(files, files.watch), time.time())
-    for failure in failures:  # These only warn, so that nothing blocks an emergency deny.
-        logger.warning("%s", Problem.at(failure.test.source, str(failure)))
-    return policy
 
 
 def _keeps_changing(paths: list[Path]) -> str:

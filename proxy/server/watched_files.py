@@ -15,7 +15,7 @@ from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
 
 _QUIET = 0.25
 """Seconds for which a file must stay the same."""
-_PATIENCE = 0.75
+_PATIENCE = 0.4
 """Seconds for which a change waits for other files to settle, in case they are saved together."""
 _RESTLESS = 2.0
 
@@ -45,6 +45,8 @@ class _File:
             self.latest, self._changed_at = version, time.monotonic()
         elif time.monotonic() - self._changed_at >= _QUIET:
             self.settled = self.latest
+        if self.settled is None and time.monotonic() - self.unsettled_since > _QUIET + _PATIENCE:
+            self.settled = _Version(self.latest.stamp, error=(None, "it keeps changing"))  # The others wait no longer.
 
     def _read(self) -> _Version:
         before = stamp(self._path)  # If the file changes from here on, the next poll sees that.
@@ -62,7 +64,7 @@ class WatchedFiles(Files):
         self._files: dict[Path, _File] = {}
         self._loaded: dict[Path, _Version | None] = {}
         self._due_since: float | None = None
-        self._at_once = False
+        self._at_once = self._must_load = False
         self.paths: tuple[Path, ...] = ()
         """Those of the last load, whether or not it succeeded."""
 
@@ -70,12 +72,17 @@ class WatchedFiles(Files):
         """Look at every file, and return whether it is time to load them again."""
         for file in self._files.values():
             file.poll()
-        if all(file.settled is self._loaded.get(path) for path, file in self._files.items()):
+        is_loaded = all(file.settled is self._loaded.get(path) for path, file in self._files.items())
+        if is_loaded and not self._must_load:
             self._due_since = None
             return False
         self._due_since = self._due_since or time.monotonic()
         all_settled = all(file.settled is file.latest for file in self._files.values())
         return all_settled or time.monotonic() - self._due_since > _PATIENCE
+
+    def load_again(self) -> None:
+        """Make a load due, although no file has changed. Any thread may call this."""
+        self._must_load = True
 
     def restless(self) -> list[Path]:
         """Return the files that have been changing for a while with no pause."""
@@ -85,14 +92,18 @@ class WatchedFiles(Files):
 
     def load[T](self, loader: Callable[["WatchedFiles"], T], *, at_once: bool) -> T:
         """Call the loader. With `at_once`, every file counts as settled as it is."""
-        self._loaded, self._due_since, self._at_once = {}, None, at_once
+        self._loaded, self._due_since, self._at_once, self._must_load = {}, None, at_once, False
         try:
             return loader(self)
         finally:
             self._files = {path: self._files[path] for path in self._loaded}
             self.paths = tuple(self._files)
-            if None in self._loaded.values():
-                raise Unsettled
+            self.require_settled()
+
+    def require_settled(self) -> None:
+        """Raise `Unsettled` if the load under way has read a file that may be half written."""
+        if None in self._loaded.values():
+            raise Unsettled
 
     def watch(self, path: Path) -> None:
         if path not in self._loaded:

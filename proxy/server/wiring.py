@@ -40,7 +40,7 @@ def make_gate(
     secrets = SecretCache(files.secrets.current, calls)
     secrets.listeners.append(recorder.metrics.count_fetch)
     services = Services(
-        judge=Judge(files.policy.current, store),
+        judge=Judge(files.policy_in_force, store),
         recorder=recorder,
         approvals=approvals,
         secrets=secrets,

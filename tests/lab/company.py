@@ -47,7 +47,7 @@ class Company:
         for name, rules in files.items():
             (proxy.folder / f"{name}.yaml").write_text(yaml.safe_dump({"egress": {"allow": rules}}))
         proxy.settings["secrets"], proxy.environment["HUB"] = proxy.folder / "secrets.yaml", "plain-words"
-        proxy.settings["secrets"].write_text("secrets: {hub: {env: HUB}}")
+        proxy.settings["secrets"].write_text("secrets: {hub: {env: HUB, hosts: [hub.example]}}")
         proxy.start()
         self._logins = {}
 

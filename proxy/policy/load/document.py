@@ -64,7 +64,7 @@ class ValueCounter:
         if self.count > self.limit:
             raise ParseError(
                 line,
-                f"with its aliases expanded, the policy has more than {self.limit:,} values. "
+                f"with its aliases and `hosts` expanded, the policy has more than {self.limit:,} values. "
                 "Shorten it, or raise --max-policy-values.",
             )
 

@@ -14,6 +14,7 @@ from egressgate.proxy.policy.load.clashes import Allows, cancellation
 from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, SHORTAGES, Files
 from egressgate.proxy.policy.load.governance import read_audience
+from egressgate.proxy.policy.load.outside import read_policy_file
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted, summarise
 from egressgate.proxy.policy.load.sections import KEYS as KEYS
 from egressgate.proxy.policy.load.sections import SETTINGS as SETTINGS
@@ -60,9 +61,19 @@ class PolicyLoader:
 
     def load(self, files: Files, before_read: Callable[[Path], object], *, strict: bool = False) -> Policy:
         """Unless it is `strict`, a team whose file does not load comes with its `problems` and no rules."""
+        with self._one_load(files, before_read) as one:
+            return one.load(self._path, strict)
+
+    def load_top_level(self, files: Files, before_read: Callable[[Path], object]) -> tuple[Policy, dict[str, bytes]]:
+        """Return the policy with teams that have no rules yet, and the bytes of each team's file that can be read."""
+        with self._one_load(files, before_read) as one:
+            return one.load(self._path, strict=False, parse_teams=False), one.team_files
+
+    @contextmanager
+    def _one_load(self, files: Files, before_read: Callable[[Path], object]) -> Iterator["_Load"]:
         one = _Load(self._max_size, self._max_values, before_read, files, self._cache)
         try:
-            return one.load(self._path, strict)
+            yield one
         finally:
             self._cache = one.cache
 
@@ -85,9 +96,12 @@ class _Load:
         self._tests: list[Expectation] = []
         self._teams: list[Team] = []
         self._mode = Mode.ENFORCE
-        self._asks = self._requires_identity = self._starved = False
+        self._asks = self._starved = False
+        self._requires_identity: bool | None = None
+        self.team_files: dict[str, bytes] = {}
 
-    def load(self, path: Path, strict: bool) -> Policy:
+    def load(self, path: Path, strict: bool, parse_teams: bool = True) -> Policy:
+        self._path = path
         try:
             self._load_file(path, (), ())
         except OSError as error:
@@ -95,7 +109,7 @@ class _Load:
             fix = "Raise `ulimit -n`, or free some memory." if self._starved else fix
             self._problems.append(Problem(str(path), None, f"cannot read the policy: {error.strerror}. {fix}"))
         self._problems += self._ids_of_teams()
-        teams = [self._load_team(team, strict) for team in self._teams]
+        teams = [self._load_team(team, strict, parse_teams) for team in self._teams]
         policy = Policy(
             self._allows,
             self._denies,
@@ -148,7 +162,7 @@ class _Load:
     def _read(self, path: Path) -> bytes:
         self._before_read(path)
         try:
-            data = self._files.read(path, max(self._max_size - self._size, 0) + 1)
+            data = read_policy_file(self._files, path, self._path, max(self._max_size - self._size, 0) + 1)
         except OSError as error:
             self._starved |= error.errno in SHORTAGES
             raise
@@ -170,16 +184,17 @@ class _Load:
                 raise ParseError(fields[key].line, f"an included file cannot set `{key}`. Set it in the main file.")
         if not included:
             self._mode = Mode(given.get("mode", Mode.ENFORCE))
-            self._asks, self._requires_identity = given.get("default") == "ask", given.get("identity") == "required"
+            self._asks = given.get("default") == "ask"
+            self._requires_identity = given["identity"] == "required" if "identity" in given else None
             if self._asks and self._mode is Mode.REPORT:
                 raise ParseError(
                     fields["mode"].line, "`mode: report` and `default: ask` both decide on unlisted names. Keep one."
                 )
 
-    def _load_team(self, team: Team, strict: bool) -> Team:
+    def _load_team(self, team: Team, strict: bool, parse: bool) -> Team:
         self._before_read(path := Path(team.file))
         try:
-            key = (team, self._files.read(path, self._max_size + 1))
+            key = (team, read_policy_file(self._files, path, self._path, self._max_size + 1))
         except OSError as error:
             if error.errno in SHORTAGES:  # The file is not at fault, so the whole load is tried again.
                 self._starved = True
@@ -188,6 +203,9 @@ class _Load:
             fix = "Paths start at this file's folder. A team with no rules has a file that says `allow: []`."
             problems = [Problem.at(team.source, f"cannot read {path}: {error.strerror}. {fix}")]
         else:
+            if not parse:
+                self.team_files[team.name] = key[1]
+                return team
             read = self._earlier.teams.get(key) or read_team_file(*key, self._max_size, self._counter.limit)
             team, problems = self.cache.teams[key] = read
         if strict:

@@ -1,6 +1,6 @@
 """The errors in a policy. Each gives the file, the line and the fix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -36,10 +36,10 @@ class PolicyError(EgressError):
         super().__init__("\n".join(summarise(self.problems)))
 
 
-def summarise(problems: Sequence[Problem]) -> tuple[str, ...]:
+def summarise[T](problems: Sequence[T], describe: Callable[[T], object] = str) -> tuple[str, ...]:
     """Return a line for each of the first few problems, and one that counts the rest."""
     more = [f"... and {len(problems) - _MAX_SHOWN} more"] if len(problems) > _MAX_SHOWN else []
-    return (*map(str, problems[:_MAX_SHOWN]), *more)
+    return (*(str(describe(each)) for each in problems[:_MAX_SHOWN]), *more)
 
 
 class ParseError(Exception):

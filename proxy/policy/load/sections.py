@@ -17,6 +17,7 @@ from egressgate.proxy.policy.rules import Rule
 
 SETTINGS = {"default": ("deny", "ask"), "mode": tuple(Mode), "identity": ("optional", "required")}
 KEYS = (*SETTINGS, "include", "teams", "allow", "deny_explicit", "tests")
+_CHARACTERS_IN_A_VALUE = 256
 
 
 class ParsedFile(Struct, frozen=True):
@@ -30,14 +31,21 @@ class ParsedFile(Struct, frozen=True):
     values: int
 
 
-def parse_file(file: str, data: bytes, audience: Audience, included: bool, counter: ValueCounter) -> ParsedFile:
-    """Raise `ParseError` if the file as a whole cannot be read. A bad entry is only one of its `problems`."""
+def parse_file(
+    file: str, data: bytes, audience: Audience, included: bool, counter: ValueCounter, work: ValueCounter | None = None
+) -> ParsedFile:
+    """Raise `ParseError` if the file as a whole cannot be read. A bad entry is only one of its `problems`.
+
+    `work` counts each entry at its full cost. It is for an untrusted file, in which a few lines could take hours.
+    """
     before, problems = counter.count, []
     fields = _egress_section(parse_document(decode_text(data), counter), included)
 
     def each[T](key: str, read: Callable[[Node], list[T]]) -> list[T]:
         entries = []
         for node in read_list(fields.get(key)):
+            if work:
+                work.add(_cost(node), node.line)
             try:
                 entries += read(node)
             except ParseError as error:
@@ -54,6 +62,17 @@ def parse_file(file: str, data: bytes, audience: Audience, included: bool, count
         problems,
         counter.count - before,
     )
+
+
+def _cost(node: Node) -> int:
+    """Count a node's values. Long text counts as several, and what stands beside `hosts` counts once for each host."""
+    if isinstance(node.value, list):
+        return 1 + sum(map(_cost, node.value))
+    if isinstance(node.value, dict):
+        costs = {key: _cost(entry.node) for key, entry in node.value.items()}
+        hosts = costs.pop("hosts", 0)
+        return 1 + hosts + sum(costs.values()) * max(hosts - 1, 1)
+    return 1 + len(node.value or "") // _CHARACTERS_IN_A_VALUE
 
 
 def _egress_section(document: Node, included: bool) -> dict[str, Node]:

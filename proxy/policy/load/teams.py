@@ -19,11 +19,14 @@ from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
 from egressgate.proxy.policy.load.values import read_choice, read_file_name, read_list, read_mapping, read_owner
 from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.teams import Team, parse_team_name
 
 TEAM_KEYS = ("name", "agents", "file", "owner", "mode", "secrets", "resolves_to")
+_SHARE_OF_ONE_HOST = 200
+"""A team's rules for one host may have this fraction of --max-policy-values, which is 10,000 by default."""
 
 
 def read_team(node: Node, parent: Path, mode: Mode, earlier: Sequence[Team]) -> Team:
@@ -80,19 +83,36 @@ def read_team_file(team: Team, data: bytes, max_size: int, max_values: int) -> t
             raise ParseError(
                 None, f"it is larger than {format_size(max_size)}. Shorten it, or raise --max-policy-size."
             )
-        parsed = parse_file(team.file, data, (), True, ValueCounter(max_values))
+        parsed = parse_file(team.file, data, (), True, ValueCounter(max_values), work=ValueCounter(max_values))
     except ParseError as error:
         return team, [Problem(team.file, error.line, str(error))]
+    if crowded := [*_crowded_hosts(parsed, max(max_values // _SHARE_OF_ONE_HOST, 1))]:
+        return team, crowded
     allows = Allows()
     problems = [*parsed.problems, *_oversteps(team, parsed), *allows.extend(parsed.allows)]
     loaded = replace(
         team,
-        allows=tuple(_adopted(team, rule) for rule in allows),
-        denies=tuple(_adopted(team, rule) for rule in parsed.denies),
+        allows=RuleSet(_adopted(team, rule) for rule in allows),
+        denies=RuleSet(_adopted(team, rule) for rule in parsed.denies),
         tests=tuple(replace(test, agent=test.agent or team.example_agent, team=team.name) for test in parsed.tests),
     )
-    problems += [cancellation(*pair) for pair in cancellations(RuleIndex(loaded.allows))]
+    problems += [cancellation(*pair) for pair in cancellations(loaded.allows.by_host)]
     return (team, problems) if problems else (loaded, [])
+
+
+def _crowded_hosts(parsed: ParsedFile, limit: int) -> Iterator[Problem]:
+    """Yield a problem for each host with so many rules that a decision on it would delay other teams' traffic."""
+    for rules in (parsed.allows, parsed.denies):
+        for tier in RuleIndex(rules).all_tiers():
+            if sum(map(_terms, tier)) > limit:
+                what = f"the rules for {tier[0].host} have more than {limit:,} ports, agents, requests and addresses"
+                fix = "Merge them with wildcards, or ask the proxy's operator to raise --max-policy-values."
+                yield Problem.at(tier[0].source, f"{what}. {fix}")
+
+
+def _terms(rule: Rule) -> int:
+    """Count what a decision may have to compare under one rule. Every port counts as one."""
+    return sum(map(len, (rule.ports or [None], *rule.agents, rule.requests, rule.resolves_to)))
 
 
 def _adopted(team: Team, rule: Rule) -> Rule:

@@ -63,6 +63,9 @@ def translate(found: Iterable[ImportedEntry], title: str) -> Draft:
         if deny := next((deny for deny in clashes if any(map(deny.fits, rule.ports or ()))), None):
             draft.asides.append(Note(str(imported), f"narrowed: here the deny of {deny.host} wins over it"))
     draft.allow, draft.deny_explicit = _merged(allows, inherit=True), _merged(denies, inherit=False)
+    if any("agents" in each.rule for each in draft.deny_explicit):
+        why = "narrowed: they are refused, since an agent could otherwise escape its denies. See the `identity` key"
+        draft.asides.append(Note("clients with no token", why))
     return draft
 
 

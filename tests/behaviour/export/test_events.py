@@ -41,7 +41,12 @@ def test_what_a_proxy_writes_today(prepare, web, tcp, cleanup):
     rules = [rule("web.test", origin.port, scan="secrets", id="web"), raw("echo.test", echoing, id="echo")]
     rules.append(rule("deploy.test", origin.port, approval="required"))
     teams = [{"name": "ml", "agents": ["ml-*"], "file": "ml.yaml", "mode": "report"}]
-    proxy = prepare(text=policy_text(rules, teams=teams), prelude=OFTEN, dns_listen="127.0.0.1:0", audit_paths=True)
+    proxy = prepare(
+        text=policy_text(rules, teams=teams, identity="optional"),
+        prelude=OFTEN,
+        dns_listen="127.0.0.1:0",
+        audit_paths=True,
+    )
     (proxy.folder / "ml.yaml").write_text("allow: []")
     login = proxy.start().login("ml-1")
     assert proxy.get("web.test", origin.port, "/", login).status == 200

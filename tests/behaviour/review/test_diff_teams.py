@@ -74,7 +74,7 @@ def test_a_top_level_rule_that_overrules_a_teams_conditions_widens(company):
 def test_a_teams_deny_is_an_exception_to_who_gains(company):
     teams = {"ml": {"deny_explicit": ["a.test"]}, "web": {}}
     (change,) = diff(company(teams), company(teams, [A]), NOW)
-    assert (change.to_dict()["agents"], change.to_dict()["except"]) == (["*", "anonymous"], {"*": ["ml-*"]})
+    assert (change.to_dict()["agents"], change.to_dict()["except"]) == (["*"], {"*": ["ml-*"]})
 
 
 def test_owners_messages_and_hosts_change_no_meaning(company):

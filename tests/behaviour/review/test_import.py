@@ -116,8 +116,9 @@ def test_smokescreen(imported):
     targets = "x.lab.test api.lab.test lab.test bad.test shared.test all.test sly.test other.test"
     assert allowed(targets, "builder") == "x.lab.test api.lab.test all.test"
     assert allowed(targets, "tester") == "api.lab.test shared.test all.test"
-    assert allowed(targets) == allowed(targets, "ci-1") == "shared.test all.test"
+    assert (allowed(targets), allowed(targets, "ci-1")) == ("", "shared.test all.test")
     for said in (
+        "clients with no token: narrowed",
         "bad.test: narrowed: here the deny",
         "a.*.test: dropped",
         "action: open",

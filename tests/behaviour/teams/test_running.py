@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import yaml
 
 from tests.lab import wire
@@ -42,15 +43,27 @@ def test_a_broken_file_stops_nobody_elses_reload(proxy, origin, outcome):
     assert (outcome(proxy, "ml.test", ml), proxy.metric("egress_team_stale")) == ("default_deny", 0)
 
 
-def test_a_proxy_starts_without_a_teams_file_and_loads_it_when_it_appears(prepared, outcome):
-    file = prepared.folder / "ml.yaml"
-    file.rename(aside := prepared.folder / "aside")
+@pytest.mark.parametrize("fault", ["typo", "missing", "unreadable"])
+def test_after_a_restart_a_team_is_refused_until_its_file_loads(prepared, origin, outcome, dns, fault):
+    (file := prepared.folder / "ml.yaml").write_text(good := "deny_explicit: [shared.test]")
     proxy = prepared.start()
-    ml = proxy.login("ml-1")
-    assert (outcome(proxy, "ml.test", ml), outcome(proxy, "shared.test", ml)) == ("default_deny", "allowed")
-    assert proxy.record("team", action="rejected", team="ml")
-    aside.rename(file)
-    eventually(lambda: outcome(proxy, "ml.test", ml) == "allowed")
+    ml, web = proxy.login("ml-1"), proxy.login("web-1")
+    proxy.stop()
+    file.unlink()
+    if fault == "typo":
+        file.write_text(good.replace("explicit", "explict"))
+    elif fault == "unreadable":
+        file.symlink_to(file)
+    proxy.start()
+    reply = proxy.connect(f"shared.test:{origin.port}", ml)
+    assert (reply.outcome, origin.connections, dns.questions) == ((403, "team_not_loaded"), 0, [])
+    assert ("egressgate check --team ml" in reply.json["detail"], reply.json["owner"]) == (True, "#ml")
+    explained = proxy.admin("/api/v1/explain", proxy.token, target="shared.test", agent="ml-1").json()
+    assert (explained["reason"], outcome(proxy, "shared.test", web)) == ("team_not_loaded", "allowed")
+    assert "the agents of team ml are refused" in proxy.record("team", action="rejected", team="ml")["detail"]
+    file.unlink(missing_ok=True)
+    file.write_text(good)
+    eventually(lambda: outcome(proxy, "shared.test", ml) == "explicit_deny")
 
 
 def test_one_team_alone_is_in_report_mode(proxy, teams, outcome, origin):

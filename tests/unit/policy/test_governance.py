@@ -136,7 +136,9 @@ def test_whatever_an_origin_does_to_an_allowed_path_it_stays_in_its_folder(piece
 
 def test_a_miss_on_agent_or_request_never_falls_through(load):
     exact = {"host": "api.corp.test", "agents": ["ci-*"], "requests": ["GET /read/**"]}
-    policy = load(policy_text(["*.corp.test", exact], [{"host": "old.corp.test", "agents": ["ci-2"]}]))
+    policy = load(
+        policy_text(["*.corp.test", exact], [{"host": "old.corp.test", "agents": ["ci-2"]}], identity="optional")
+    )
 
     def reason(target, agent, method=None):
         return explain(policy, target, agent=agent, method=method).reason

@@ -21,7 +21,7 @@ WEB = {"name": "web", "agents": ["web-*", "site"], "file": "web.yaml"}
 class InMemory(Files):
     def __init__(self, top, **teams):
         contents = {
-            "egress": {"egress": {"teams": [ML, WEB], **top}},
+            "egress": {"egress": {"identity": "optional", "teams": [ML, WEB], **top}},
             "ml": {"allow": []},
             "web": {"allow": []},
         } | teams
@@ -172,9 +172,28 @@ def test_a_broken_file_keeps_its_teams_last_good_rules_and_the_rest_reloads():
     assert proxy.load().teams["ml"].problem is None
 
 
-def test_with_no_good_rules_yet_a_team_has_none_and_is_enforced():
-    policy = Running().load({"teams": [ML | {"mode": "report"}], "allow": ["shared.test"]}, ml="allow: [")
-    assert [outcome(policy, f"{host}.test:443", "ml-1")[0] for host in ("shared", "new")] == ["allow", "deny"]
+@pytest.mark.parametrize(
+    "broken", ["allow: [", "", None, OSError(errno.EACCES, "Denied"), {"deny_explict": ["a.test"]}]
+)
+def test_with_no_good_rules_yet_a_teams_agents_are_refused(broken):
+    top, proxy = {"teams": [ML | {"mode": "report"}, WEB], "allow": ["shared.test"]}, Running()
+    for _ in range(2):
+        policy = proxy.load(top, ml=broken)
+        assert {outcome(policy, f"{host}.test:443", "ml-1")[1] for host in ("shared", "new")} == {"team_not_loaded"}
+        assert outcome(policy, "shared.test:443", "web-1")[0] == "allow"
+    mended = proxy.load(top)
+    assert (outcome(mended, "shared.test:443", "ml-1")[0], mended.digest != policy.digest) == ("allow", True)
+
+
+def test_a_file_that_would_take_too_long_to_read_or_to_decide_by_is_refused():
+    hosts, requests = [f"h{n}.test" for n in range(2000)], [f"GET /{n}" for n in range(2000)]
+    with pytest.raises(PolicyError, match="`hosts` expanded, the policy has more than 2,000,000 values"):
+        strictly(ml={"allow": [{"hosts": hosts, "requests": requests}]})
+    agents = [f"ml-{n}" for n in range(9999)]
+    for key in ("allow", "deny_explicit"):
+        assert strictly(ml={key: [{"host": "a.test", "agents": agents}]}).teams["ml"].problem is None
+        with pytest.raises(PolicyError, match=r"the rules for a\.test have more than 10,000"):
+            strictly(ml={key: [{"host": "a.test", "agents": agents}, "a.test:22"]})
 
 
 def test_a_broken_file_does_not_keep_a_grant_or_an_agent_that_was_withdrawn():

@@ -1,0 +1,63 @@
+"""A list of rules, with what is derived from it.
+
+A reload keeps the lists of the teams that did not change, so its cost does not grow with their rules.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from egressgate.proxy.policy.rules import Rule, RuleIndex
+from egressgate.proxy.policy.stripping import fold_name
+
+DIGEST_ENCODER = msgspec.json.Encoder(enc_hook=str)
+
+
+class RuleSet(tuple[Rule, ...]):
+    """The allows or the denies of the top level, or of one team, in the order in which they were written."""
+
+    @classmethod
+    def of(cls, rules: Iterable[Rule]) -> "RuleSet":
+        return rules if isinstance(rules, cls) else cls(rules)
+
+    @cached_property
+    def by_host(self) -> RuleIndex:
+        return RuleIndex(self)
+
+    @cached_property
+    def by_secret(self) -> dict[str, list[Rule]]:
+        found: dict[str, list[Rule]] = {}
+        for rule in self:
+            for credential in rule.credentials:
+                found.setdefault(credential.secret, []).append(rule)
+        return found
+
+    @cached_property
+    def expiries(self) -> list[float]:
+        """The Unix times at which rules end, in order."""
+        return sorted({rule.expires.timestamp() for rule in self if rule.expires})
+
+    @cached_property
+    def meaning(self) -> bytes:
+        """The rules as the policy's digest sees them."""
+        return b"".join(DIGEST_ENCODER.encode(_for_digest(rule)) for rule in self)
+
+    def prepare(self) -> None:
+        """Derive everything now, so that neither a reload nor a client waits for it."""
+        _ = self.by_host, self.by_secret, self.expiries, self.meaning
+
+
+def _for_digest(rule: Rule) -> Rule:
+    """Return the rule as the digest sees it. An unused key is left out, so that older policies keep their digests."""
+    credential = rule.credential and asdict(rule.credential)
+    if credential and (keep := credential.pop("keep")):
+        credential["keep"] = sorted(set(map(fold_name, keep)))
+    for key in ("query", "sigv4"):
+        if credential and not credential[key]:
+            del credential[key]
+    limits = rule.limits and asdict(rule.limits)
+    if limits and not limits["tokens"]:
+        del limits["tokens"]
+    return replace(rule, source="", accept=(), credential=credential, limits=limits)
