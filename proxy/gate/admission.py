@@ -28,6 +28,7 @@ from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.identity.authentication import BadToken, identify
 from egressgate.proxy.net.resolver import ResolveError, Resolver, advice_on
 from egressgate.proxy.net.upstream import Upstream
+from egressgate.proxy.policy.addresses import well_known_addresses
 from egressgate.proxy.policy.aws_requests import Unsignable, signing_of
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
@@ -293,7 +294,9 @@ class Admission:
         try:
             if not isinstance(host, str):
                 addresses = (host,)
-            elif not addresses and not route.upstream:
+            elif route.upstream:
+                addresses = well_known_addresses(host)
+            elif not addresses:
                 addresses = await self._services.resolver.resolve(host)
         except ResolveError as error:
             self._services.recorder.metrics.dns_failures.inc()

@@ -96,3 +96,10 @@ def is_public(network: Network) -> bool:
 
 def within(address: Address, networks: Iterable[Network]) -> bool:
     return any(address in network for network in networks)
+
+
+def well_known_addresses(name: str) -> tuple[Address, ...]:
+    """Return what a name means on any network. It is judged by that when an upstream proxy is to resolve it."""
+    if name in METADATA_NAMES:
+        return (IPv4Address("169.254.169.254"),)
+    return (IPv4Address("127.0.0.1"),) if f".{name}".endswith(".localhost") else ()
