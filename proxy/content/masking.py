@@ -1,49 +1,177 @@
-"""Overwriting a secret in a stream of bytes. The stream keeps its length, so what describes it stays true."""
+"""Overwriting secrets in a stream of bytes. The stream keeps its length, so what describes it stays true.
 
-import html
-import json
+The end of what has come is held back, since the rest of a secret may follow. How much is held never depends on what
+the secrets are: it is a fixed tail, or what follows the end of a line or a message. The search goes on across whatever
+is released early, so that at least the rest of a secret is masked.
+"""
+
 import re
-from collections.abc import Sequence
-from urllib.parse import quote, quote_plus
+from collections import deque
+from collections.abc import Iterable, Iterator
 
-REDACTED = "REDACTED"
+from egressgate.proxy.content.errors import Unreadable
+from egressgate.proxy.content.frames import Frame, MessageEnds, WebSocketReader, ends_message, is_control
+from egressgate.proxy.content.secret_search import SecretSearch, Span
+
+REDACTED = b"REDACTED"
+_BLOCK = 2**16
+_MOST_FRAMES = 2**14
 
 
-def spellings_of(secret: str) -> set[str]:
-    """Return the secret as an origin might write it in a URL, in JSON or in HTML."""
-    quoted, in_json = {quote(secret), quote(secret, safe=""), quote_plus(secret)}, json.dumps(secret)[1:-1]
-    quoted.add(quote(quote(secret, safe=""), safe=""))  # A redirect may hold the request's URL in a parameter.
-    in_lower_case = {re.sub("%..", lambda match: match[0].lower(), each) for each in quoted}
-    in_go = re.sub("[<>&]", lambda match: f"\\u{ord(match[0]):04x}", in_json)
-    return {secret, *quoted, *in_lower_case, in_json, in_json.replace("/", "\\/"), in_go, html.escape(secret)}
+def masked(text: bytes, spans: Iterable[Span], *, keeps_length: bool = True) -> bytes:
+    """Spans that overlap become one, or a guess that overlapped a secret would leave the secret's end showing."""
+    merged: list[list[int]] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            merged[-1][1] = max(end, merged[-1][1])
+        else:
+            merged.append([start, end])
+    parts: list[bytes] = []
+    at = 0
+    for start, end in merged:
+        mask = REDACTED.ljust(end - start, b"*")[: end - start] if keeps_length else REDACTED
+        parts += (text[at : max(start, 0)], mask[max(-start, 0) :])
+        at = max(end, 0)
+    return b"".join([*parts, text[at:]])
 
 
 class Masker:
-    __slots__ = ("_holds_back", "_secrets", "has_masked", "rest")
+    """Holds a fixed tail. Offsets count from the start of the stream."""
 
-    def __init__(self, secrets: Sequence[bytes], *, holds_back: bool = True) -> None:
-        """`secrets` has the longest first."""
-        self._secrets, self._holds_back = secrets, holds_back
+    def __init__(self, search: SecretSearch, length: int | None = None) -> None:
+        self.received = self.released = 0
         self.has_masked = False
-        self.rest = b""
-        """The last bytes, for as long as they could be the start of a secret. Nothing else is ever delayed."""
+        self.extra_work = 0
+        """What the last piece cost beyond one search of it, as the number of plain bytes that would take as long."""
+        self._search, self._length = search, length
+        self._open_end = b""
+        self._recent = b""
+        """The last bytes that were received, masked. All that are held are among them."""
 
-    def feed(self, data: bytes) -> bytes:
-        data = self.rest + data
-        for secret in self._secrets:
-            if secret in data:
-                data, self.has_masked = (
-                    data.replace(secret, REDACTED.encode().ljust(len(secret), b"*")[: len(secret)]),
-                    True,
-                )
-        end = min(_start_of(secret, data) for secret in self._secrets) if self._holds_back else len(data)
-        self.rest = data[end:]
-        return data[:end]
+    @property
+    def settled(self) -> int:
+        """No secret that is still to be found begins before this offset."""
+        return self.received - len(self._open_end)
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether there is anything that `release` would give after a pause."""
+        return self.released < self.received
+
+    def feed(self, data: bytes) -> Iterable[bytes]:
+        """Return the pieces that may go on now."""
+        self._add(data)
+        if self._length is None:
+            until = max(self.received - self._search.reach, self._offset_of(self._recent.rfind(b"\n") + 1))
+        else:
+            until = self.received - self._search.reach * (self.received < self._length)
+        return (self.release(until),)
+
+    def release(self, until: int) -> bytes:
+        """Return what is held before an offset."""
+        start, self.released = self.released, max(self.released, until)
+        return self._recent[start - self._offset_of(0) : self.released - self._offset_of(0)]
+
+    def finish(self) -> bytes:
+        return self.release(self.received)
+
+    def _offset_of(self, index: int) -> int:
+        return self.received - len(self._recent) + index
+
+    def _add(self, data: bytes) -> None:
+        held, text = self._recent[self.released - self._offset_of(0) :], self._open_end + data
+        spans, work = self._search.find(text)
+        self._recent = held + data
+        if spans:
+            shift = len(self._recent) - len(text)
+            self._recent = masked(self._recent, [(start + shift, end + shift) for start, end in spans])
+            self.has_masked = True
+        self.received, self.extra_work = self.received + len(data), work + len(self._open_end)
+        self._open_end = self._search.open_end(text)
 
 
-def _start_of(secret: bytes, data: bytes) -> int:
-    """Return where the longest end of the data begins that the secret starts with."""
-    at = data.find(secret[0], max(len(data) - len(secret) + 1, 0))
-    while at >= 0 and not secret.startswith(data[at:]):
-        at = data.find(secret[0], at + 1)
-    return len(data) if at < 0 else at
+class BlockMasker(Masker):
+    """For a body that was compressed. How much each read decodes to shows how well the origin could compress it.
+
+    That in turn shows whether a guess in the body resembles a secret in the body. So the pieces end only at fixed
+    offsets, and at the ends of records, such as server-sent events.
+    """
+
+    def __init__(self, search: SecretSearch, record_end: re.Pattern[bytes] | None) -> None:
+        super().__init__(search)
+        self._record_end = record_end
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        self._add(data)
+        matches = self._record_end.finditer(self._recent) if self._record_end else ()
+        ends = [self._offset_of(match.end()) for match in matches]
+        safe = max([self.received - self._search.reach, *ends[-1:]])
+        blocks = range(self.released - self.released % _BLOCK + _BLOCK, safe + 1, _BLOCK)
+        return map(self.release, sorted({*ends, *blocks}))
+
+
+class RpcMasker(Masker):
+    """For gRPC. Half of a message is of no use to a client, so a pause releases nothing."""
+
+    def __init__(self, search: SecretSearch) -> None:
+        super().__init__(search)
+        self._ends = MessageEnds()
+
+    @property
+    def is_holding(self) -> bool:
+        return False
+
+    def feed(self, data: bytes) -> Iterable[bytes]:
+        self._add(data)
+        self._ends.feed(data)
+        if self._ends.has_compressed:
+            raise Unreadable("it has a compressed message, and does not name the encoding")
+        return (self.release(max(self.received - self._search.reach, self._ends.last)),)
+
+
+class WebSocketMasker(Masker):
+    """Searches the payloads as one stream, and puts the frames' heads back between them as they were.
+
+    Offsets count only payloads. A pause releases whole frames, and never the end of half a frame.
+    """
+
+    def __init__(self, search: SecretSearch) -> None:
+        super().__init__(search)
+        self._reader = WebSocketReader()
+        self._heads: deque[tuple[int, bytes]] = deque()
+        self._frame = Frame(b"", 0)
+        self._frame_end = self._message_end = 0
+
+    @property
+    def is_holding(self) -> bool:
+        return self.released < self._frame_end
+
+    def feed(self, data: bytes) -> Iterable[bytes]:
+        payloads, offset = [], self.received
+        for item in self._reader.feed(data):
+            if isinstance(item, Frame):
+                spans = self._search.find(item.head[2:]).spans if is_control(item) else None
+                self._heads.append((offset, item.head[:2] + masked(item.head[2:], spans) if spans else item.head))
+                self._frame = item
+            else:
+                payloads.append(item.data)
+                offset += len(item.data)
+                if item.is_last:
+                    self._frame_end = offset
+                    self._message_end = offset if ends_message(self._frame) else self._message_end
+        self._add(b"".join(payloads))
+        whole = self._frame_end if len(self._heads) > _MOST_FRAMES else self._message_end
+        return (self._with_heads(max(self.received - self._search.reach, whole)),)
+
+    def release(self, until: int) -> bytes:
+        return self._with_heads(min(until, self._frame_end))
+
+    def finish(self) -> bytes:
+        return self._with_heads(self.received)
+
+    def _with_heads(self, until: int) -> bytes:
+        parts: list[bytes] = []
+        while self._heads and self._heads[0][0] <= max(until, self.released):
+            offset, head = self._heads.popleft()
+            parts += (super().release(offset), head)
+        return b"".join([*parts, super().release(until)])

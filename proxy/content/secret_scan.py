@@ -3,6 +3,9 @@
 Hyperscan looks for the shapes' anchors, in every one of those spellings, in a single pass. Only the text around a hit
 is decoded and held to the shape's whole pattern. Each block is scanned with the end of the one before it, so it makes
 no difference where the stream is cut.
+
+The shapes are public. The proxy's own secrets have no anchors, since what followed from a hit would tell a sandbox that
+its guess begins one: `secret_search.py` finds them only whole.
 """
 
 import binascii
@@ -20,10 +23,13 @@ from urllib.parse import unquote_to_bytes
 import hyperscan
 
 from egressgate.proxy.content.errors import TooLarge
-from egressgate.proxy.content.secret_shapes import PLACEHOLDER, SHORTEST, WELL_KNOWN, Shape, shape_of
+from egressgate.proxy.content.secret_search import SecretSearch
+from egressgate.proxy.content.secret_shapes import PLACEHOLDER, WELL_KNOWN, Shape
 from egressgate.proxy.policy.content_rules import SecretKind
 
 MAX_EXPANSION = 200
+_SHORTEST = 8
+"""A shorter secret would be found by chance."""
 _BLOCK = 2**16
 _BEFORE, _AFTER = 256, 1024
 """How far a match, in its longest spelling, reaches on each side of its anchor."""
@@ -47,9 +53,10 @@ class Spelling(Enum):
 
 
 class Shapes:
-    """Some shapes, compiled. Only one thread may search with them."""
+    """Some shapes, compiled, and perhaps the proxy's own secrets. Only one thread may search with them."""
 
-    def __init__(self, shapes: Iterable[Shape]) -> None:
+    def __init__(self, shapes: Iterable[Shape], secrets: SecretSearch | None = None) -> None:
+        self.secrets = secrets
         self.meanings: list[tuple[Shape, Spelling] | None] = [None]
         """What each literal stands for, by its id. The first is the start of a gzip file."""
         literals, flags = [_GZIP], [0]
@@ -74,7 +81,8 @@ def well_known() -> Shapes:
 
 
 def compile_secrets(secrets: Iterable[str]) -> Shapes:
-    return Shapes(shape_of(secret) for secret in secrets if len(secret) >= SHORTEST)
+    sought = [secret for secret in secrets if len(secret) >= _SHORTEST]
+    return Shapes((), SecretSearch(sought, joins_lines=True) if sought else None)
 
 
 class _GzipFile(NamedTuple):
@@ -96,13 +104,19 @@ class Search:
         self.size = 0
         """How many bytes have been scanned, with those that came out of gzip files."""
         self._shapes, self._exempt, self._on_find, self._opens_gzip = shapes, exempt, on_find, opens_gzip
-        self._tail = b""
+        self._secrets = next((each.secrets for each in shapes if each.secrets), None)
+        self._tail = self._open_end = b""
         self._is_unsettled = False
         self._file: _GzipFile | None = None
 
     @property
+    def reach(self) -> int:
+        """How many of the last bytes could always be the first part of one of the proxy's own secrets."""
+        return self._secrets.reach if self._secrets else 0
+
+    @property
     def is_unsettled(self) -> bool:
-        """Whether the last bytes could be the first part of a secret, and so should not be passed on yet."""
+        """Whether the last bytes begin as a well-known key does, and so should not be passed on yet."""
         return self._is_unsettled or (self._file is not None and self._file.search.is_unsettled)
 
     def feed(self, data: bytes) -> Iterator[int]:
@@ -111,6 +125,7 @@ class Search:
             text, known = self._tail + data[start : start + _BLOCK], len(self._tail)
             self._tail = text if len(text) <= _BEFORE + _AFTER else _CUT + text[-_BEFORE - _AFTER :]
             self.size += len(text) - known
+            yield self._look_for_secrets(text[known:])
             files = yield from self._look(text)
             if self._opens_gzip:
                 yield from self._open_files(text, known, files)
@@ -119,12 +134,23 @@ class Search:
         if self._file:
             self._file.search.finish()
         if self._is_unsettled:
-            self.scan_whole(self._tail)
+            _run(self._look(self._tail + b"\n"))
         self._is_unsettled, self._file = False, None
 
     def scan_whole(self, text: bytes) -> None:
         """Scan a short text that stands alone, such as a head."""
+        self._look_for_secrets(text)
         _run(self._look(text + b"\n"))
+
+    def _look_for_secrets(self, data: bytes) -> int:
+        """Return the cost."""
+        if not self._secrets or SecretKind.PROXY_SECRET in self._exempt:
+            return 0
+        spans, work = self._secrets.find(text := self._open_end + data)
+        if spans:
+            self._on_find(SecretKind.PROXY_SECRET)
+        self._open_end = self._secrets.open_end(text)
+        return work + len(text) - len(data)
 
     def _look(self, text: bytes) -> Generator[int, None, list[int]]:
         """Return where gzip files may start."""
@@ -195,7 +221,7 @@ def _run(steps: Iterable[int]) -> None:
 
 
 def _is_real(shape: Shape, match: bytes) -> bool:
-    return shape.kind in (SecretKind.PROXY_SECRET, SecretKind.PRIVATE_KEY) or not PLACEHOLDER.search(match)
+    return shape.kind is SecretKind.PRIVATE_KEY or not PLACEHOLDER.search(match)
 
 
 def _spellings(anchor: bytes) -> Iterator[tuple[bytes, Spelling, bool]]:

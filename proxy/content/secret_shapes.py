@@ -5,11 +5,6 @@ from typing import NamedTuple
 
 from egressgate.proxy.policy.content_rules import SecretKind
 
-_LONGEST = 256
-"""A longer secret is known by this much of its start."""
-SHORTEST = 8
-"""A shorter one would be found by chance."""
-
 
 class Shape(NamedTuple):
     kind: SecretKind
@@ -23,12 +18,6 @@ def _shape(kind: SecretKind, prefixes: str, rest: str, before: str = "") -> Shap
     return Shape(
         kind, anchors, re.compile(b"%s(?:%s)%s" % (before.encode(), b"|".join(map(re.escape, anchors)), rest.encode()))
     )
-
-
-def shape_of(secret: str) -> Shape:
-    """Return the shape that fits only this secret of the proxy's."""
-    text = secret.encode()[:_LONGEST]
-    return Shape(SecretKind.PROXY_SECRET, (text,), re.compile(re.escape(text)))
 
 
 _ALNUM, _URL_SAFE, _BASE64 = "[A-Za-z0-9]", r"[\w-]", "[A-Za-z0-9+/]"

@@ -290,7 +290,7 @@ class Session:
 
     def _start_timers(self) -> None:
         for pipeline, exchange in list(self._timed.items()):
-            if exchange.outcome:
+            if exchange.outcome or (exchange.request_ended and pipeline is exchange.upward):
                 del self._timed[pipeline]
             elif not self._is_blocked(exchange, pipeline):
                 del self._timed[pipeline]

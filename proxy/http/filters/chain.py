@@ -5,10 +5,12 @@ from egressgate.proxy.http.filters.budget import Meter
 from egressgate.proxy.http.filters.credential import AddCredentials, SignAgain
 from egressgate.proxy.http.filters.decompression import Decompress
 from egressgate.proxy.http.filters.git import GitFilter
+from egressgate.proxy.http.filters.grpc import DecompressMessages
 from egressgate.proxy.http.filters.hop_by_hop import HopByHop
 from egressgate.proxy.http.filters.mcp import McpFilter
 from egressgate.proxy.http.filters.model import CountingModelFilter, ModelFilter
 from egressgate.proxy.http.filters.permit import RequestPermit
+from egressgate.proxy.http.filters.ranges import WidenRanges
 from egressgate.proxy.http.filters.redaction import DecompressToRedact, Redact
 from egressgate.proxy.http.filters.scan import ScanFilter
 from egressgate.proxy.http.filters.smuggling import GuardBody
@@ -33,13 +35,14 @@ def _for_rule(permit: RequestPermit, rule: Rule) -> list[Filter]:
     filters = [_for_content(permit, rule.content, counts_tokens)] if rule.content else []
     if rule.scan:
         filters.append(ScanFilter(permit, rule.scan, rule.credentials))
-    if rule.credential:
+    reads_response = counts_tokens or isinstance(rule.content, McpRule)
+    if credentials := rule.credentials:
         add = SignAgain if rule.signs_for else AddCredentials
-        filters += (add(permit, rule.credentials), Redact(permit, rule.credentials))
-    if counts_tokens or isinstance(rule.content, McpRule):  # These read the response.
+        decompress = Decompress(permit) if reads_response else DecompressToRedact(permit, credentials)
+        filters += (WidenRanges(permit, credentials), add(permit, credentials))
+        filters += (Redact(permit, credentials, decompress), DecompressMessages(permit), decompress)
+    elif reads_response:
         filters.append(Decompress(permit))
-    elif rule.credential:
-        filters.append(DecompressToRedact(permit, rule.credentials))
     return filters
 
 

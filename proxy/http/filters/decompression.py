@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder, hides_bytes
+from egressgate.proxy.content.errors import Unreadable
+from egressgate.proxy.content.ranges import is_in_bytes, is_partial
 from egressgate.proxy.http.filters.base import Filter, Wait
 from egressgate.proxy.http.filters.bodies import Pace, decoder_of, refusing_unreadable
 from egressgate.proxy.http.filters.permit import RequestPermit
@@ -14,13 +16,17 @@ _ABOUT_THE_ENCODED_BYTES = ("content-encoding", "content-length", "content-md5",
 
 
 def accepting_known_codings(head: RequestHead) -> RequestHead:
-    """Ask only for what can be decoded. A range of a compressed body cannot be."""
+    """Ask only for what can be decoded. A range of a compressed body cannot be.
+
+    The answer to a HEAD has only the compressed length, which could show that a guess resembles a secret in the body.
+    """
     offered = head.headers.words("accept-encoding")
     known = [each for each in offered if each.partition(";")[0].strip() in (*CODINGS, "identity")]
-    if known == offered and not (offered and "range" in head.headers):
+    if "range" in head.headers or head.method == "HEAD":
+        known = []
+    if known == offered:
         return head
-    wanted = "identity" if "range" in head.headers or not known else ", ".join(known)
-    return replace(head, headers=head.headers.replacing("Accept-Encoding", wanted))
+    return replace(head, headers=head.headers.replacing("Accept-Encoding", ", ".join(known) or "identity"))
 
 
 class Decompress(Filter):
@@ -32,18 +38,27 @@ class Decompress(Filter):
         self._permit = permit
         self._decoder: Decoder | None = None
 
+    @property
+    def is_decoding(self) -> bool:
+        return self._decoder is not None
+
     def request(self, part: RequestPart) -> Iterable[RequestPart]:
         return (accepting_known_codings(part) if isinstance(part, RequestHead) else part,)
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
         return self._decode(part) if self._decoder or is_encoded(part) else (part,)
 
+    def refuse_if_partial(self, head: ResponseHead) -> None:
+        with refusing_unreadable(self._permit, "response"):
+            if is_partial(head.headers.get("content-range")):
+                raise Unreadable("it is a range of a compressed file. Ask for the whole file")
+
     def _decode(self, part: ResponsePart) -> Iterator[ResponsePart | Wait]:
         with refusing_unreadable(self._permit, "response"):
             if isinstance(part, ResponseHead):
+                self.refuse_if_partial(part)
                 self._decoder, self._pace = decoder_of(self._permit, part), Pace(self._permit)
-                headers = part.headers.without(_ABOUT_THE_ENCODED_BYTES)
-                yield replace(part, headers=headers, length=None) if self._decoder else part
+                yield _decoded(part)
             elif isinstance(part, bytes):
                 assert self._decoder
                 for piece in self._decoder.feed(part):
@@ -55,9 +70,16 @@ class Decompress(Filter):
                 yield part
 
 
+def _decoded(head: ResponseHead) -> ResponseHead:
+    head = replace(head, headers=head.headers.without(_ABOUT_THE_ENCODED_BYTES), length=None)
+    if is_in_bytes(head.headers.get("content-range")):  # The range is the whole file, but counts its encoded bytes.
+        return replace(head, status=200, reason="OK", headers=head.headers.without(("content-range",)))
+    return head
+
+
 def is_encoded(part: ResponsePart) -> bool:
-    """Return whether this is the head of a body that has to be decoded. A range is of stored bytes, and cannot be."""
-    if not isinstance(part, ResponseHead) or not part.has_body or part.length == 0 or part.status in (101, 206):
+    """Return whether this is the head of a body that has to be decoded."""
+    if not isinstance(part, ResponseHead) or not part.has_body or part.length == 0 or part.status == 101:
         return False
     return hides_bytes(part.headers.words("content-encoding")) or part.headers.words("transfer-encoding") not in (
         [],

@@ -94,6 +94,22 @@ def test_a_multipart_upload_and_a_large_one_stream_in_flat_memory(s3, begin, tmp
     assert proxy.peak_memory() - before < 32 * MiB
 
 
+def test_ranges_work_and_do_not_give_away_a_stored_copy_of_the_secret_key(s3, begin):
+    client, data, secret = boto(begin()), b"".join(pattern(6 * MiB)), s3.secret.encode()
+    s3.direct.put_object(Bucket="data", Key="ranged", Body=data + secret + data)
+    whole, start = data + b"REDACTED".ljust(len(secret), b"*") + data, len(data)
+
+    def read(span):
+        return client.get_object(Bucket="data", Key="ranged", Range=f"bytes={span}")["Body"].read()
+
+    pieces = [read(f"{at}-{at + 7}") for at in range(start - 8, start + 48, 8)]
+    assert (b"".join(pieces), read("-5"), read("0-4")) == (whole[start - 8 : start + 48], whole[-5:], whole[:5])
+    assert refusal(read, span=f"{len(whole)}-")["Code"] in ("416", "InvalidRange")
+    parts = TransferConfig(multipart_threshold=MiB, multipart_chunksize=start + 9)
+    client.download_fileobj("data", "ranged", copy := io.BytesIO(), Config=parts)
+    assert copy.getvalue() == whole
+
+
 def test_s5cmd_works_too(s3, begin, tmp_path):
     proxy, data = begin(), b"".join(pattern(12 * MiB))
     (tmp_path / "up").write_bytes(data)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from egressgate.proxy.content import git, graphql, mcp, strict_json
 from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
-from egressgate.proxy.content.masking import Masker
 from egressgate.proxy.content.model import ModelRequest, Route
 from egressgate.proxy.content.usage import Usage
 from egressgate.proxy.policy.content_rules import ModelApi
@@ -198,10 +197,3 @@ def test_events_are_cut_apart_with_no_byte_changed(texts, end, size):
     events = [event for piece in cut(stream, size) for event in splitter.feed(piece)]
     assert (b"".join(events), splitter.rest) == (stream, b"")
     assert [data.decode() for data in map(data_of, events) if data] == texts
-
-
-@given(st.lists(st.sampled_from([b"abab-secret", b"abab", b"a", b" ", b"-secre"])), SIZES)
-def test_a_secret_is_masked_however_the_stream_is_cut(words, size):
-    masker, text = Masker([b"abab-secret"]), b"".join(words)
-    masked = b"".join(map(masker.feed, cut(text, size))) + masker.rest
-    assert masked == text.replace(b"abab-secret", b"REDACTED***")

@@ -1,0 +1,154 @@
+"""Finding the proxy's own secrets in a text: as they are, in base64 and in hex, and each of those escaped.
+
+Only a whole secret is ever found. No step here is taken or left out because a text holds a part of one: escapes are
+undone without regard to the secrets, and Hyperscan is given whole spellings, never a prefix to be checked afterwards.
+"""
+
+import hmac
+import string
+from base64 import b64encode
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import hyperscan
+
+from egressgate.proxy.content.escapes import LONGEST_ESCAPE, OFTEN_ESCAPED, PRINTABLE, unescaper
+
+type Span = tuple[int, int]
+
+_LONGEST_LITERAL = 4096
+"""Hyperscan takes no literal of any length, so the start of a longer spelling is compared afterwards."""
+_SHORTEST_REACH = 1024
+_COST_OF_UNESCAPING = 16
+_LONGEST_SIGN = 64
+_STRIDE, _STRIDE_IN_A_RUN = 2048, 16
+"""A stretch goes on for this many bytes, and for this many times the bytes that it shares with the one before."""
+_BASE64 = (string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/").encode()
+_TO_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+
+
+class _Spelling(NamedTuple):
+    text: bytes
+    any_case: bool = False
+    before: bytes = b""
+    after: bytes = b""
+    """In base64, the letter on each side may hold some bits of the secret. These are the letters that it can be."""
+
+
+class Found(NamedTuple):
+    spans: list[Span]
+    """Where the secrets are. These may overlap, and are in no order."""
+    extra_work: int
+    """What undoing escapes cost, as the number of plain bytes that would take as long."""
+
+
+class SecretSearch:
+    """Some secrets, compiled. Only one thread may search with them."""
+
+    def __init__(
+        self,
+        secrets: Collection[str],
+        *,
+        verbatim: Collection[str] = (),
+        any_case: bool = False,
+        joins_lines: bool = False,
+    ) -> None:
+        """`verbatim` has further spellings, which are not encoded again. `joins_lines` finds wrapped base64 and hex."""
+        self.reach = max(_SHORTEST_REACH, 1 << (LONGEST_ESCAPE * max(map(len, secrets)) - 1).bit_length())
+        """No spelling is longer than this. It is rounded, since a sandbox can measure it."""
+        self._spaces_vary = not _is_plain(secrets)
+        self._unescaper = unescaper(is_plain=not self._spaces_vary, joins_lines=joins_lines)
+        breaks = b' "<>' if _is_plain([*secrets, *verbatim]) else b""
+        self._alphabet = PRINTABLE.translate(None, breaks) + b"\r\n" * joins_lines
+        spellings = {each for secret in secrets for each in self._spellings_of(secret.encode())}
+        spellings |= {_Spelling(self._with_plus(each.encode())) for each in verbatim}
+        self._spellings = sorted(_in_any_case(each) if any_case else each for each in spellings)
+        self._database = hyperscan.Database()
+        self._database.compile(
+            [each.text[-_LONGEST_LITERAL:] for each in self._spellings],
+            ids=list(range(len(self._spellings))),
+            flags=[hyperscan.HS_FLAG_CASELESS * each.any_case for each in self._spellings],
+            literal=True,
+        )
+
+    def find(self, text: bytes) -> Found:
+        spans, work = self._spans_in(text), 0
+        for start, stop in self._escaped_stretches(text):
+            rough = self._unescaper.rough_reading(stretch := text[start:stop])
+            for reading in self._unescaper.readings(stretch) if rough is None or self._spans_in(rough) else ():
+                work += _COST_OF_UNESCAPING * len(stretch)
+                position = reading.position
+                spans += [(start + position(left), start + position(end)) for left, end in self._spans_in(reading.text)]
+        return Found(spans, work)
+
+    def open_end(self, text: bytes) -> bytes:
+        """Return the end of a text in which a secret may have begun, to be searched again with what follows."""
+        end = text[-self.reach :]
+        return end[len(end.rstrip(self._alphabet)) :]
+
+    def _escaped_stretches(self, text: bytes) -> Iterator[Span]:
+        """Yield the parts of a text that may hold an escaped secret. Any such secret is whole in one of them."""
+        covered = 0
+        while (sign := self._unescaper.next_sign(text, max(covered - _LONGEST_SIGN, 0))) is not None:
+            before = len(self.open_end(text[max(sign - self.reach, 0) : sign]))
+            covered = sign + _STRIDE + _STRIDE_IN_A_RUN * before
+            after = text[covered : covered + self.reach]
+            yield sign - before, covered + len(after) - len(after.lstrip(self._alphabet))
+            if covered >= len(text):
+                return
+
+    def _spans_in(self, text: bytes) -> list[Span]:
+        hits: list[tuple[int, int]] = []
+        text = self._with_plus(text)
+        self._database.scan(text, lambda id, start, end, flags, context: hits.append((id, end)))
+        return [span for id, end in hits if (span := _span_of(self._spellings[id], text, end))]
+
+    def _with_plus(self, text: bytes) -> bytes:
+        """A form writes a space as a plus sign, so the two count as one letter."""
+        return text.replace(b" ", b"+") if self._spaces_vary else text
+
+    def _spellings_of(self, secret: bytes) -> Iterator[_Spelling]:
+        # If a secret seems to have escapes of its own, they are undone together with those of the text.
+        for text in (secret, *(reading.text for reading in self._unescaper.readings(secret))):
+            yield _Spelling(self._with_plus(text))
+        yield _Spelling(secret.hex().encode(), any_case=True)
+        for shift in range(3):
+            spelling = _in_base64(secret, shift)
+            yield spelling
+            text, before, after = (each.translate(_TO_URL_SAFE) for each in (spelling.text, *spelling[2:]))
+            yield _Spelling(text, False, before, after)
+
+
+def _is_plain(texts: Collection[str]) -> bool:
+    return set(OFTEN_ESCAPED).isdisjoint("".join(texts).encode())
+
+
+def _in_base64(secret: bytes, shift: int) -> _Spelling:
+    """Return the secret as it is encoded after `shift` other bytes."""
+    letters = b64encode(bytes(shift) + secret)
+    (start, bits_before), (end, bits_after) = divmod(shift * 8, 6), divmod((shift + len(secret)) * 8, 6)
+    before = after = b""
+    if bits_before:
+        before, start = _BASE64[_BASE64.index(letters[start]) :: 2 ** (6 - bits_before)], start + 1
+    if bits_after:
+        after = _BASE64[_BASE64.index(letters[end]) :][: 2 ** (6 - bits_after)]
+    return _Spelling(letters[start:end], False, before, after)
+
+
+def _in_any_case(spelling: _Spelling) -> _Spelling:
+    return spelling._replace(text=spelling.text.lower(), any_case=True)
+
+
+def _span_of(spelling: _Spelling, text: bytes, end: int) -> Span | None:
+    """Return where a spelling is that Hyperscan saw end here, if the whole of it is there."""
+    start = end - len(spelling.text)
+    left, right = start - bool(spelling.before), end + bool(spelling.after)
+    if (
+        left < 0
+        or right > len(text)
+        or text[left:start] not in spelling.before
+        or text[end:right] not in spelling.after
+    ):
+        return None
+    found = text[start:end].lower() if spelling.any_case else text[start:end]
+    return (left, right) if hmac.compare_digest(found, spelling.text) else None
