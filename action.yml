@@ -8,6 +8,12 @@ inputs:
   policy:
     description: The policy file.
     default: egress.yaml
+  policy-from:
+    description: Where a pull request's policy comes from. It is base, for its base branch, or checkout.
+    default: base
+  token:
+    description: The token with which the base branch is fetched. The script never gets it.
+    default: ${{ github.token }}
   working-directory:
     description: The folder that the paths of the other inputs start from.
     default: .
@@ -89,6 +95,9 @@ runs:
       env:
         INPUT_RUN: ${{ inputs.run }}
         INPUT_POLICY: ${{ inputs.policy }}
+        INPUT_POLICY_FROM: ${{ inputs.policy-from }}
+        INPUT_TOKEN: ${{ inputs.token }}
+        INPUT_WORKING_DIRECTORY: ${{ inputs.working-directory }}
         INPUT_WORKSPACE: ${{ inputs.workspace }}
         INPUT_ENV: ${{ inputs.env }}
         INPUT_TIMEOUT: ${{ inputs.timeout }}

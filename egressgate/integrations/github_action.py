@@ -17,6 +17,8 @@ from pathlib import Path
 import msgspec
 
 from egressgate import EgressError, Refusal
+from egressgate.integrations.github_checkout import choose_policy, choose_state_folder, require_no_link_out
+from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, read_stack
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 
@@ -31,6 +33,7 @@ _MOST_ROWS, _LONGEST_CELL = 100, 400
 
 def main() -> int:
     inputs = {name[6:].lower(): value for name, value in os.environ.items() if name.startswith("INPUT_")}
+    os.environ.pop("INPUT_TOKEN", None)  # Nothing that this starts has a use for it.
     report = Path(tempfile.mkdtemp(prefix="egressgate-", dir=os.environ["RUNNER_TEMP"])) / "refusals.json"
     with _workflow_commands_stopped():
         try:
@@ -72,11 +75,17 @@ def _cell(text: str) -> str:
 def _run(inputs: Mapping[str, str], report: Path) -> int:
     if not inputs["run"].strip():  # GitHub does not enforce `required`.
         raise SetupError("The input `run` is empty. Give it the script to run.")
-    policy = f"--policy={inputs['policy']}"
-    command = ["run", policy, f"--refusals={report}", *_flags(inputs), "--", *_SHELL, inputs["run"]]
-    if inputs["backend"] == "docker" and _egressgate("up", policy):
-        return _OWN_FAILURE
-    return _egressgate(*command)
+    flags = _flags(inputs)
+    require_no_link_out(inputs)
+    state, policy = choose_state_folder(), f"--policy={choose_policy(inputs)}"
+    proxy = [f"--state-dir={state}"]
+    if inputs["backend"] == "docker":
+        # The checkout may have a compose file, which `up` would start, and from which `run` would take its network.
+        if _egressgate("up", policy, *proxy, cwd=report.parent):
+            return _OWN_FAILURE
+        stack = read_stack(state / COMPOSE_FILE)
+        proxy += [f"--network={stack.network}", f"--admin={stack.admin}"]
+    return _egressgate("run", *proxy, f"--refusals={report}", *flags, policy, "--", *_SHELL, inputs["run"])
 
 
 def _flags(inputs: Mapping[str, str]) -> list[str]:
@@ -103,9 +112,10 @@ def _assignment(line: str) -> str:
     return f"{line}={os.environ[line]}"
 
 
-def _egressgate(*words: str) -> int:
+def _egressgate(*words: str, cwd: Path | None = None) -> int:
     """Run with one stream. The runner reads its two separately, so the other could outlast the stop on commands."""
-    return subprocess.run([*_EGRESSGATE, *words], stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT).returncode
+    command = [*_EGRESSGATE, *words]
+    return subprocess.run(command, cwd=cwd, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT).returncode
 
 
 @contextmanager

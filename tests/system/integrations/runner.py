@@ -1,5 +1,6 @@
 """As much of GitHub's runner as the action needs: it fills in a step's variables, and runs its script."""
 
+import json
 import re
 import subprocess
 import sys
@@ -40,6 +41,11 @@ class Runner:
         self.workspace, self.temp, self._prefix = workspace, temp, prefix
         self.files = {f"GITHUB_{name}": temp / name.lower() for name in ("ENV", "OUTPUT", "STEP_SUMMARY")}
         self.environment = environment | self.files | {"RUNNER_TEMP": temp, "GITHUB_ACTION_PATH": ROOT, "CI": "true"}
+        self.environment |= {"GITHUB_WORKSPACE": workspace, "GITHUB_EVENT_PATH": temp / "event.json"}
+        self.triggered_by({"ref": "refs/heads/main"})
+
+    def triggered_by(self, event):
+        (self.temp / "event.json").write_text(json.dumps(event))
 
     def skip_installing(self):
         (self.temp / "egressgate").symlink_to(sys.prefix)
