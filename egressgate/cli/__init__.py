@@ -40,6 +40,7 @@ GROUPS = {
         "serve": "serve:serve",
         "env": "env:env",
         "backup": "backup:backup",
+        "restore": "backup:restore",
         "alerts": "alerts:alerts",
         "new-ca": "serve:new_ca",
         "addon-path": "serve:addon_path",

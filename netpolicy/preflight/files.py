@@ -23,7 +23,6 @@ from egressgate.proxy.server.settings import Settings
 
 _READ, _WRITE, _ENTER = 4, 2, 1
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_OTLP_ENDPOINTS = ("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
 class SecretSource(Protocol):
@@ -76,7 +75,8 @@ def check_settings(proxy: ProxyContainer, state: StateDir) -> str:
     file = state.path / SETTINGS_FILE
     try:
         settings = proxy.settings
-        otlp = OtelVariables(proxy.environment).wanted(settings.otlp)
+        variables = OtelVariables(proxy.environment)
+        otlp = variables.wanted(settings.otlp)
     except SetupError as error:
         raise CheckFailed(f"{file}: {error}") from None
     _require_owner_of_state(proxy, state)
@@ -93,7 +93,7 @@ def check_settings(proxy: ProxyContainer, state: StateDir) -> str:
     for name, path in proxy.inputs():
         if proxy.has_only_binds and not proxy.on_host(path):
             raise CheckWarning(f"{name} names {path}, which works only if the image has it. {proxy.describe_mounts()}")
-    _warn_of_exports_that_go_nowhere(settings, otlp, file)
+    _warn_of_exports_that_go_nowhere(settings, variables, otlp, file)
     return f"{file} is valid" if file.exists() else "the defaults"
 
 
@@ -121,14 +121,23 @@ def check_secrets(proxy: ProxyContainer, state: StateDir, load: LoadSecrets) -> 
     return f"{found.path} is valid"
 
 
-def _warn_of_exports_that_go_nowhere(settings: Settings, otlp: Otlp | None, file: Path) -> None:
+def _warn_of_exports_that_go_nowhere(
+    settings: Settings, variables: OtelVariables, otlp: Otlp | None, file: Path
+) -> None:
     for what, url in (("collector", otlp and otlp.url), ("webhook", settings.webhook)):
         if url and (host := str(parse_url(url).destination.host)) in _LOOPBACK:
             raise CheckWarning(
                 f"{file}: the {what} is at {host}, which is the proxy's own container. "
                 "For a program on this machine, write host.docker.internal."
             )
-    if not otlp and settings.otlp == "auto" and (name := next(filter(os.environ.get, _OTLP_ENDPOINTS), None)):
+    if settings.otlp != "auto":
+        return
+    if variables.is_only_general:
+        raise CheckWarning(
+            f"{file} names a collector, but nothing in it asks for the audit log to be exported. "
+            "Add EGRESSGATE_OTLP=on, or else EGRESSGATE_OTLP=off."
+        )
+    if not otlp and (name := OtelVariables(os.environ).asked_by):
         raise CheckWarning(
             f"{name} is set in this shell, but the proxy reads only {file}. "
             "Put the OTEL_* variables there to export the audit log, or else EGRESSGATE_OTLP=off."
