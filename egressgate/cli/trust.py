@@ -23,7 +23,7 @@ from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import require_untracked
 
-_MOST_RULES = 20
+_MOST_HOSTS = 20
 
 
 @options.takes(options.policy_settings)
@@ -82,8 +82,8 @@ def _policy(settings: Settings) -> Iterator[str]:
     for rule in policy.allows:
         yield from (f"sends the secret {each.secret} to {rule.host}" for each in rule.credentials)
     hosts = list(dict.fromkeys(str(rule.host) for rule in policy.allows))
-    yield from (f"allows {host}" for host in hosts[:_MOST_RULES])
-    if unlisted := len(hosts[_MOST_RULES:]):
+    yield from (f"allows {host}" for host in hosts[:_MOST_HOSTS])
+    if unlisted := len(hosts[_MOST_HOSTS:]):
         yield f"allows {unlisted:,} more"
 
 

@@ -67,8 +67,8 @@ class Project:
         record = _Record(bytes(self.folder), _identity(self.folder), state, reviewed or self.is_reviewed)
         if record == self._read():
             return
+        file = self._file
         try:
-            file = self._file
             if next(filter(Path.exists, file.parents)).stat().st_uid != os.geteuid() == 0:
                 # Under `sudo -E`, root would leave folders in the user's home that the user cannot write.
                 raise PermissionError(0, "it is another user's", str(file.parent))
@@ -78,7 +78,7 @@ class Project:
             draft.replace(file)
         except OSError as error:
             raise SetupError(
-                f"Cannot record the project in {records_folder()}: {error.strerror}. "
+                f"Cannot record the project in {file.parent}: {error.strerror}. "
                 "Set XDG_STATE_HOME to a folder of yours, or name the state folder with --state-dir."
             ) from None
 
@@ -102,7 +102,7 @@ class Project:
 
     @property
     def _file(self) -> Path:
-        return records_folder() / f"{hashlib.sha256(bytes(self.folder)).hexdigest()}.json"
+        return users_state_folder() / "trust" / f"{hashlib.sha256(bytes(self.folder)).hexdigest()}.json"
 
     def _read(self) -> _Record | None:
         try:
@@ -112,15 +112,11 @@ class Project:
         return record if record.folder == _identity(self.folder) else None
 
 
-def records_folder() -> Path:
-    return records_folders()[0]
-
-
-def records_folders() -> list[Path]:
-    """Return where the records are kept, and then where a shell without XDG_STATE_HOME would look for them."""
+def users_state_folder() -> Path:
+    """Return our folder in the user's XDG state folder. A relative XDG_STATE_HOME would be in a project."""
     chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
     usual = Path("/", os.path.expanduser("~/.local/state"))  # noqa: PTH111 - A container's user may have no home.
-    return [home / "egressgate" / "trust" for home in (chosen, usual) if home.is_absolute()]
+    return (chosen if chosen.is_absolute() else usual) / "egressgate"
 
 
 def _identity(path: Path) -> _Identity:
