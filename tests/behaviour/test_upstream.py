@@ -1,6 +1,7 @@
 """Behind a corporate proxy."""
 
 import base64
+import gzip
 import select
 import socket
 import ssl
@@ -167,6 +168,20 @@ def test_when_it_fails_nothing_goes_direct(start, tcp, dns, scheme, talk, reason
         assert (reply.outcome, cause in reply.json["detail"], BASIC in reply.body) == ((502, reason), True, False)
     eventually(lambda: len(proxy.records("close", reason=reason)) == 2)
     assert (origin.connections, dns.names) == (0, {"corp.test"})
+
+
+@pytest.mark.parametrize("coding", ["identity", "gzip"])
+def test_its_login_is_taken_out_of_an_error_page_that_quotes_the_request(start, tcp, coding):
+    def quote(sock):
+        page = b"Blocked: " + wire.read_head(sock)
+        page = gzip.compress(page) if coding == "gzip" else page
+        head = f"HTTP/1.1 403 No\r\nContent-Encoding: {coding}\r\nContent-Length: {len(page)}\r\nX-Login: "
+        sock.sendall(head.encode() + BASIC + b"\r\n\r\n" + page)
+
+    proxy = start([rule("allowed.test", 80)], upstream=f"http://{LOGIN}127.0.0.1:{tcp(quote).port}")
+    reply = proxy.get("allowed.test", 80)
+    assert (reply.status, reply.body.startswith(b"Blocked: GET http://allowed.test/")) == (403, True)
+    assert (b"Basic REDACTED" in reply.body, BASIC[:12].decode() in f"{reply.headers}{reply.body}") == (True, False)
 
 
 def test_squid_carries_tls_and_plain_http_and_its_password_stays_ours(start, web, cleanup):
