@@ -23,7 +23,7 @@ from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.store import tokens
 from egressgate.proxy.store.database import StoreError
-from egressgate.proxy.store.store import Admin, Bar
+from egressgate.proxy.store.store import BARRED_FOR, Admin, Bar
 from egressgate.proxy.store.tokens import Token
 from egressgate.proxy.store.writer import WriteConflict
 
@@ -139,7 +139,7 @@ class TokenRoutes:
         actor = auth.require(request, *actions, agent=next(iter(found.values())).agent) if found else ""
         for key, token in found.items():
             if token.issuer:
-                self._gate.store.bars.close(token.agent, Bar(time.time() + _LONGEST_TTL))
+                self._gate.store.bars.close(token.agent, Bar(time.time() + BARRED_FOR))
             self._tokens.revoke(key)
         if found or not done:
             records = ({"action": "revoked", **_record(token), "actor": actor} for token in found.values())

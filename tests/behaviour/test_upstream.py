@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 import trustme
 
@@ -179,9 +180,9 @@ def test_its_login_is_taken_out_of_an_error_page_that_quotes_the_request(start, 
         sock.sendall(head.encode() + BASIC + b"\r\n\r\n" + page)
 
     proxy = start([rule("allowed.test", 80)], upstream=f"http://{LOGIN}127.0.0.1:{tcp(quote).port}")
-    reply = proxy.get("allowed.test", 80)
-    assert (reply.status, reply.body.startswith(b"Blocked: GET http://allowed.test/")) == (403, True)
-    assert (b"Basic REDACTED" in reply.body, BASIC[:12].decode() in f"{reply.headers}{reply.body}") == (True, False)
+    reply = httpx.get("http://allowed.test/", proxy=f"http://127.0.0.1:{proxy.port}", trust_env=False)
+    assert (reply.status_code, reply.text.startswith("Blocked: GET http://allowed.test/")) == (403, True)
+    assert ("Basic REDACTED" in reply.text, BASIC[:12].decode() in f"{reply.headers}{reply.text}") == (True, False)
 
 
 def test_squid_carries_tls_and_plain_http_and_its_password_stays_ours(start, web, cleanup):

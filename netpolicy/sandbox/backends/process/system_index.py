@@ -18,9 +18,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.netpolicy.sandbox.private import home
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import write_public
+from egressgate.proxy.common.trust import users_state_folder
 from egressgate.proxy.common.version import __version__
 
 _MAX_AGE = 86400
@@ -51,7 +51,7 @@ def suspects(roots: Sequence[Path], is_suspect_name: Callable[[str], bool]) -> l
     """
     with ExitStack() as stack:
         if (index := _load()) is None:
-            with suppress(OSError, SetupError):  # Sandboxes that start together wait for one to do the work.
+            with suppress(OSError):  # Sandboxes that start together wait for one to do the work.
                 _file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context(_file().with_suffix(".lock").open("ab")), fcntl.LOCK_EX)
             index = _load() or _Index(__version__, time.time(), {})
@@ -126,7 +126,7 @@ def _is_public(entry: os.DirEntry[str]) -> bool:
 
 
 def _load() -> _Index | None:
-    with suppress(OSError, SetupError, msgspec.DecodeError):
+    with suppress(OSError, msgspec.DecodeError):
         index = msgspec.msgpack.decode(_file().read_bytes(), type=_Index)
         if index.version == __version__ and 0 <= time.time() - index.made < _MAX_AGE:
             return index
@@ -134,5 +134,4 @@ def _load() -> _Index | None:
 
 
 def _file() -> Path:
-    chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
-    return (chosen if chosen.is_absolute() else home() / ".local/state") / "egressgate/system-index"
+    return users_state_folder() / "system-index"
