@@ -205,7 +205,7 @@ class RedisDatabase:
 
     def _forget_old_deletions(self) -> None:
         oldest = time.monotonic() - _DELETIONS_KEPT
-        while self._deletions and self._deletions[0][0] < oldest:
+        while self._deletions and self._deletions[0][0] < oldest and not self._undelivered:
             _, name, version = self._deletions.popleft()
             if self._known.get(name) is version:
                 del self._known[name]
