@@ -1,6 +1,7 @@
 import select
 import socket
 import subprocess
+import time
 from contextlib import suppress
 
 from tests.lab.needs import need_programs
@@ -54,6 +55,10 @@ class Wire(Tcp):
     def __init__(self, redis):
         self.redis, self.is_cut, self.cut_after = redis, False, None
         """Once `cut_after` has been sent, the server gets that request, but its answer is lost."""
+        self.cut_before = None
+        """The request that holds this never gets there."""
+        self.drips_once = False
+        """If this is set, the next request is answered a byte at a time, for a minute."""
         super().__init__(self._carry)
         self.url = redis.url.replace(f":{redis.port}/", f":{self.port}/")
 
@@ -63,7 +68,16 @@ class Wire(Tcp):
             while ready := select.select(list(other), [], [], 60)[0]:
                 if not (data := ready[0].recv(2**20)) or self.is_cut:
                     return
+                if ready[0] is client and self.cut_before and self.cut_before in data:
+                    self.is_cut, self.cut_before = True, None
+                    return
+                if ready[0] is client and self.drips_once:
+                    self.drips_once = False
+                    for piece in (b"$1000\r\n", *[b"x"] * 600):
+                        client.sendall(piece)
+                        time.sleep(0.1)
                 other[ready[0]].sendall(data)
                 if ready[0] is client and self.cut_after and self.cut_after in data:
                     server.recv(1)
                     self.is_cut, self.cut_after = True, None
+                    return

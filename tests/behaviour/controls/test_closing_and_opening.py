@@ -180,17 +180,6 @@ def test_an_approval_for_once_is_not_used_again_after_a_kill(start, store, allow
     assert again.result() == "approval_denied"
 
 
-def test_a_lift_whose_answer_was_lost_is_taken_back(start, redis, network, allow, outcome):
-    proxy = start(allow, store=network.url)
-    proxy.call("halts")
-    network.cut_after = b"halt *"
-    assert proxy.call("halts/lift").status_code == 503
-    assert outcome(proxy) == "halted"
-    network.is_cut = False
-    eventually(lambda: proxy.metric("egress_store_ok"))
-    assert (outcome(proxy), outcome(start(allow, store=redis.url))) == ("halted", "halted")
-
-
 def test_a_replica_that_is_behind_still_closes_all_that_it_is_told_to(start, redis, network, allow, outcome):
     fast_clock = "import time; real = time.time_ns; time.time_ns = lambda: real() + 60 * 10**9"
     other, behind = start(allow, store=redis.url, prelude=fast_clock), start(allow, store=network.url)

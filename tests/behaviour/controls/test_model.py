@@ -1,14 +1,15 @@
-"""Admin actions, store faults and restarts in any order, on a real proxy, beside a model of what was acknowledged.
+"""Admin actions, hostile values, store faults, restarts and restores in any order, on a real proxy, beside a model.
 
 The model has two views. `saved` is what the acknowledged actions have closed, and must hold across any restart.
 `in_force` adds what was closed while the store failed, and must hold until the next restart.
 """
 
 import copy
+import json
 import shutil
 import signal
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,11 +28,12 @@ from hypothesis.stateful import (
 
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.server.backup import back_up
-from tests.lab import wire
+from tests.lab import hostile, wire
 from tests.lab.stores import Redis, Wire
 from tests.lab.waiting import PATIENCE, eventually
 
 AGENTS = st.sampled_from(["a", "b"])
+NUMBERS = st.sampled_from(hostile.NUMBERS)
 HALTS = st.tuples(st.sampled_from(["a", "b", "*"]), st.sampled_from([None, ".test"]))
 
 
@@ -43,9 +45,9 @@ class Closed:
 
 
 class Controls(RuleBasedStateMachine):
-    def __init__(self, prepare, origin, shared):
+    def __init__(self, prepare, origin, model, shared):
         super().__init__()
-        self.cleanup, self.origin, self.shared = ExitStack(), origin, shared
+        self.cleanup, self.origin, self.model, self.shared = ExitStack(), origin, model, shared
         self.http = self.cleanup.enter_context(httpx.Client(trust_env=False, verify=False, timeout=PATIENCE))
         if shared:
             folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -54,7 +56,7 @@ class Controls(RuleBasedStateMachine):
         self.cleanup.callback(self.proxy.stop, signal.SIGKILL)
         self.saved, self.in_force, self.in_doubt = Closed(), Closed(), Closed()
         self.logins, self.admins, self.approved = {}, {}, set()
-        self.is_broken = False
+        self.is_broken, self.backup, self.at_backup = False, self.proxy.folder / "backup", None
 
     def teardown(self):
         self.cleanup.close()
@@ -78,6 +80,7 @@ class Controls(RuleBasedStateMachine):
         self.issue("a")
         self.issue("b")
         self.add_admin()
+        self.back_up()
 
     @rule(agent=AGENTS)
     def issue(self, agent):
@@ -130,6 +133,21 @@ class Controls(RuleBasedStateMachine):
                     self.call("POST", f"{route}/deny")
             assert (wire.read_reply(sock).status == 200) == (agent in self.approved)
 
+    @rule(count=NUMBERS, usage=st.none() | NUMBERS, data=st.data())
+    def ask_a_model(self, count, usage, data):
+        login = data.draw(st.sampled_from(list(self.logins)))
+        with suppress(ConnectionResetError):
+            assert hostile.ask_model(self.proxy, self.model, count, login, usage=usage).status != 500
+
+    @rule(
+        field=st.sampled_from(["ttl", "principal", "container"]), value=st.sampled_from(hostile.NUMBERS + hostile.TEXTS)
+    )
+    def issue_with_a_hostile_value(self, field, value):
+        body = json.dumps({"agent": "c", "principal": "someone", field: "HERE"}).replace('"HERE"', value)
+        url = f"http://127.0.0.1:{self.proxy.admin_port}/api/v1/tokens"
+        answer = self.http.post(url, content=body, headers={"Authorization": f"Bearer {self.proxy.token}"})
+        assert answer.status_code != 500
+
     @rule()
     def break_or_mend_the_store(self):
         self.is_broken = not self.is_broken
@@ -153,21 +171,35 @@ class Controls(RuleBasedStateMachine):
             return False
         return True
 
+    @rule()
+    def back_up(self):
+        if not (self.shared or self.is_broken):
+            shutil.rmtree(self.backup, ignore_errors=True)
+            back_up(StateDir(self.proxy.state), self.backup)
+            self.at_backup = copy.deepcopy((self.saved, self.in_doubt, self.logins, self.admins, self.approved))
+
     @rule(how=st.sampled_from([signal.SIGKILL, signal.SIGTERM]), from_a_backup=st.booleans())
     def restart(self, how, from_a_backup):
-        backup = self.proxy.folder / "backup"
-        if from_a_backup:
-            back_up(StateDir(self.proxy.state), backup)
         self.proxy.stop(how)
         if self.shared:
             self.network.is_cut = False
         elif self.is_broken:
             self.journal.unlink()
-        if from_a_backup:
-            shutil.rmtree(self.proxy.state)
-            backup.rename(self.proxy.state)
+        if from_a_backup and self.backup.exists():
+            self.restore()
         self.proxy.start()
         self.is_broken, self.in_force = False, copy.deepcopy(self.saved)
+
+    def restore(self):
+        """What was opened after the backup is closed again, and what was closed stays so."""
+        assert self.proxy.cli("restore", self.backup).returncode == 0
+        saved, in_doubt, logins, admins, approved = self.at_backup
+        self.saved.halts |= saved.halts
+        self.in_doubt.halts |= in_doubt.halts
+        self.approved &= approved
+        for view in (self.saved, self.in_doubt):
+            view.tokens |= self.logins.keys() - logins.keys()
+            view.admins |= self.admins.keys() - admins.keys()
 
     def is_closed(self, view, login):
         return login in view.tokens or any(agent in ("*", self.logins.get(login)) for agent, _ in view.halts)
@@ -186,7 +218,13 @@ class Controls(RuleBasedStateMachine):
             assert passes or not self.surely_passes(login)
 
     @invariant()
-    def so_are_the_admin_tokens(self):
+    def the_metrics_can_be_read_and_a_working_store_is_ready(self):
+        url = f"http://127.0.0.1:{self.proxy.admin_port}"
+        assert self.http.get(f"{url}/metrics").is_success
+        assert self.is_broken or self.http.get(f"{url}/readyz").is_success
+
+    @invariant()
+    def the_admin_tokens_are_no_more_open_and_no_less(self):
         for name, token in self.admins.items():
             works = self.call("GET", "whoami", token).is_success
             assert not (works and name in self.in_force.admins)
@@ -195,9 +233,12 @@ class Controls(RuleBasedStateMachine):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("store", ["sqlite", "redis"])
-def test_traffic_is_never_more_open_than_what_was_acknowledged(prepare, allow, origin, store):
+def test_traffic_is_never_more_open_than_what_was_acknowledged(prepare, allow, origin, web, store):
+    model = web(handler=hostile.Reporting)
+    allow.append(hostile.model_rule(model))
+
     def machine():
-        return Controls(lambda **settings: prepare(allow, **settings), origin, store == "redis")
+        return Controls(lambda **settings: prepare(allow, **settings), origin, model, store == "redis")
 
     run_state_machine_as_test(
         machine,
