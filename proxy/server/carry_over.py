@@ -121,7 +121,7 @@ class CarryOver:
             self._close(name, _encode(_decode(text, Halt) or Halt("restore", time.time())), "halt" * is_new)
         elif kind == "bar":
             self._close(name, _encode(_decode(text, Bar) or Bar(time.time() + BARRED_FOR)), "barred agent" * is_new)
-        elif kind not in ("admin", "grant"):  # Such as spent budgets.
+        elif kind not in ("admin", "grant"):  # Spent budgets, and the addresses at which agents were seen.
             self.rows[name] = text
 
     def _close(self, name: EntryId, text: str | None, noun: str) -> None:

@@ -104,13 +104,6 @@ class Budget:
             ledger.remove(amount, slot)
             self._ledgers.close(self._key, ledger)
 
-    def adjust(self, amount: int) -> None:
-        ledger = self._ledgers.get(self._key)
-        if amount > 0:
-            self.spend(amount)
-        elif ledger and ledger.slots:
-            self.refund(-amount, ledger.slots[-1][0])
-
     def retry_after(self) -> int:
         soonest = min((ledger.free_at() for ledger in self._all() if ledger.slots), default=0)
         return max(math.ceil(soonest - time.time()), 1)

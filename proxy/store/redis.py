@@ -37,7 +37,7 @@ _DELETIONS_KEPT = 3600
 
 A replica that was away for longer sends only what closes access, since its other entries may have been deleted.
 """
-_CLOSING = (*halts.KINDS, "sighting", "bar")
+_CLOSING = (*halts.KINDS, halts.SIGHTINGS, "bar")
 _OPENING = ("token", "admin", "grant")
 
 

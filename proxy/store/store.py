@@ -93,5 +93,6 @@ class Store:
     async def sweep(self, now: float) -> None:
         await self.bars.sweep(lambda bar: now >= bar.expires)
         await self.tokens.sweep(now)
+        await self.halts.sweep(now)
         await self.budgets.sweep(now)
         await self.grants.sweep(lambda grant: now >= grant.expires)
