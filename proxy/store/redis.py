@@ -61,7 +61,7 @@ class _Allowance:
     def use(self, count: int) -> None:
         self._bytes -= count
         if self._bytes < 0 or time.monotonic() > self._until:
-            raise redis.TimeoutError("its answer is too slow or too large")
+            raise redis.ConnectionError("its answer is too slow or too large")
 
 
 class _LimitedSocket:

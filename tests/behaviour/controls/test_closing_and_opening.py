@@ -71,7 +71,7 @@ def test_each_closing_action_acts_while_the_store_hangs(start, store, allow, ori
     proxy = start(allow, prelude=ENDLESS_PATIENCE, **settings)
     halted, revoked = (proxy.tunnel("open.test", origin.port, proxy.login(agent)) for agent in ("halted", "revoked"))
     feed = subscribe(proxy, proxy.call("admins", name="reader", scopes=["read"]).json()["token"])
-    held = pool.submit(outcome, proxy, host="held.test")
+    held = pool.submit(outcome, proxy, host="held.test", source="127.0.0.3")
     (entry,) = proxy.waiting()
     with halted, revoked, feed, hanging(proxy):
         answers = [pool.submit(proxy.call, "halts", agent="halted")]
@@ -93,7 +93,7 @@ def test_no_opening_action_acts_while_the_store_hangs_or_after_it_has_failed(
     proxy = start(allow, **settings)
     login = proxy.login("halted")
     proxy.call("halts", agent="halted")
-    held = pool.submit(outcome, proxy, host="held.test")
+    held = pool.submit(outcome, proxy, host="held.test", source="127.0.0.3")
     (entry,) = proxy.waiting()
     with hanging(proxy):
         answers = [
@@ -115,7 +115,7 @@ def test_no_opening_action_acts_while_the_store_hangs_or_after_it_has_failed(
     assert outcome(proxy, login) == "halted"
     assert [token["agent"] for token in proxy.call("tokens", method="GET").json()["tokens"]] == ["halted"]
     assert proxy.call("admins", method="GET").json() == {"admins": []}
-    pool.submit(outcome, proxy, host="held.test")
+    pool.submit(outcome, proxy, host="held.test", source="127.0.0.3")
     proxy.call(f"approvals/{proxy.waiting()[0]['id']}/deny")
     assert origin.connections == 0
 

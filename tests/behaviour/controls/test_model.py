@@ -211,7 +211,8 @@ class Controls(RuleBasedStateMachine):
     def traffic_is_no_more_open_than_was_acknowledged_and_no_less(self):
         for login in (None, *self.logins):
             try:
-                passes = self.proxy.connect(f"open.test:{self.origin.port}", *filter(None, [login])).status == 200
+                headers, source = ([login], "127.0.0.1") if login else ([], "127.0.0.3")  # No agent uses the second.
+                passes = self.proxy.connect(f"open.test:{self.origin.port}", *headers, source=source).status == 200
             except ConnectionResetError:  # It was let in just as the store was found to be lost.
                 passes = False
             assert not (passes and self.is_closed(self.in_force, login))

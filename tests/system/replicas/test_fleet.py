@@ -19,6 +19,8 @@ from tests.lab.stores import Redis
 from tests.lab.waiting import eventually
 
 MiB = 2**20
+ANONYMOUS = "127.0.0.3"
+"""No agent uses this address, so no agent's halt reaches it."""
 HAPROXY = """
 defaults
     mode tcp
@@ -67,9 +69,11 @@ def fleet(redis, prepare, tmp_path, cleanup):
 
 
 def outcomes(replicas, target, *headers):
+    source = "127.0.0.1" if headers else ANONYMOUS
+
     def outcome(replica):
         try:
-            reply = replica.connect(target, *headers)
+            reply = replica.connect(target, *headers, source=source)
         except ConnectionResetError:  # Let in just before a halt or a revocation got there.
             return "cut"
         return reply.json["reason"] if reply.status != 200 else "allowed"
@@ -200,7 +204,10 @@ def test_the_store_is_killed_and_brought_back(fleet, redis, tcp, comes_back):
     a.call("halts", agent="halted")
     eventually(lambda: outcomes((a, b, c), free, halted) == {"halted"})
 
-    with b.tunnel("free.test", origin.port, kept) as known, b.tunnel("free.test", origin.port) as anonymous:
+    with (
+        b.tunnel("free.test", origin.port, kept) as known,
+        b.tunnel("free.test", origin.port, source=ANONYMOUS) as anonymous,
+    ):
         redis.close()
         eventually(lambda: not any(each.metric("egress_store_ok") for each in (a, b, c)))
         before = origin.connections
