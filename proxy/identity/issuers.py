@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -20,6 +20,8 @@ from egressgate.proxy.policy.load.values import BOOLEANS, read_choice, read_list
 from egressgate.proxy.policy.targets import parse_issuer_url
 
 type Claims = Mapping[str, Any]
+type _Literal = Literal["true", "false"] | int | Decimal
+"""A boolean is a word here, because Python takes True for 1."""
 
 MAX_SIZE = 2**20
 _LONGEST_TTL = 86400
@@ -55,16 +57,15 @@ class Pin(Struct, frozen=True):
 
     name: str
     patterns: tuple[str, ...]
-    numbers: frozenset[Decimal]
-    """Numbers such as 1.10 and 065. A claim that is text must spell them as written, since it may be a name."""
+    literals: frozenset[_Literal]
+    """The booleans and numbers among them. These match only a claim that is a boolean or a number in the token."""
 
     def is_met(self, claims: Claims) -> bool:
         globs = [re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in self.patterns]
         if any(fnmatchcase(value, glob) for value in values_of(claims, self.name) for glob in globs):
             return True
-        return any(
-            Decimal(str(item)) in self.numbers for item in _items(claims, self.name) if type(item) in (int, float)
-        )
+        typed = (item for item in _items(claims, self.name) if isinstance(item, int | float))
+        return any(_literal(str(item)) in self.literals for item in typed)
 
 
 class Issuer(Struct, frozen=True, kw_only=True):
@@ -190,22 +191,27 @@ def _read_issuer(node: Node, folder: Path) -> Issuer:
 
 
 def _read_pin(entry: Entry) -> Pin:
-    """Read a claim's values. Each matches as written, and an unquoted boolean or number also as a token spells it."""
-    patterns, numbers = [], set()
+    """Read a claim's values. Some issuers send booleans and integers as text, so an unquoted one matches that too."""
+    patterns, literals = [], set()
     for node in read_list(entry.node):
         patterns.append(text := read_text(node, entry.key))
-        spelling = text.lower() if node.is_typed else ""
-        digits = "" if spelling.startswith("_") else spelling.replace("_", "")
-        if spelling in _BOOLEANS:
-            patterns.append("true" if _BOOLEANS[spelling] else "false")
-        elif _INTEGER.fullmatch(digits):
-            patterns.append(str(whole := int(digits, 0)))
-            numbers.add(Decimal(whole))
-        elif _DECIMAL.fullmatch(digits):
-            numbers.add(Decimal(digits))
+        if (literal := _literal(text)) is not None:
+            literals.add(literal)
+            if node.is_typed and not isinstance(literal, Decimal):  # As text, 1.10 is not 1.1, and 065 is not 65.
+                patterns.append(str(literal))
     if not patterns:
         raise ParseError(entry.line, f"the claim `{entry.key}` has no value, so no token could match. Give it one.")
-    return Pin(entry.key, tuple(patterns), frozenset(numbers))
+    return Pin(entry.key, tuple(patterns), frozenset(literals))
+
+
+def _literal(text: str) -> _Literal | None:
+    """Return the boolean or the number that this spells in YAML, if any."""
+    if (text := text.lower()) in _BOOLEANS:
+        return "true" if _BOOLEANS[text] else "false"
+    digits = text[:1] + text[1:].replace("_", "")
+    if _INTEGER.fullmatch(digits):
+        return int(digits, 0)
+    return Decimal(digits) if _DECIMAL.fullmatch(digits) else None
 
 
 def _entries(fields: Mapping[str, Node], key: str) -> list[Entry]:

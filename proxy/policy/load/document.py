@@ -160,6 +160,8 @@ class _Builder:
 def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> ParseError:
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     numbers = [min(mark.line, len(lines) - 1) for mark in marks]
+    if numbers and "escape" in (error.problem or ""):
+        return ParseError(numbers[0] + 1, "this backslash starts no valid escape. Put the text in single quotes.")
     if numbers and "quoted scalar" in (error.context or ""):
         return ParseError(numbers[-1] + 1, "a quote opens here and is not closed properly. Close it.")
     for number in numbers:

@@ -26,8 +26,9 @@ def issuers(folder, written, url="https://login.example"):
     ("1|1.0", [1], [True]),
     ("yes", ["yes"], ["no"]),
     ("012345678901", ["012345678901"], ["12345678901"]),
-    ("'yes'|!!str yes", ["yes"], [True, "true"]),
-    ("'0x41'", ["0x41"], [65, "65"]),
+    ("'yes'|!!str yes", ["yes", True], ["true"]),
+    ("'0x41'", ["0x41", 65], ["65"]),
+    ("'1.5'", ["1.5", 1.5], ["1.50"]),
 ])  # fmt: skip
 def test_each_spelling_matches_its_value_and_no_other(tmp_path, spellings, met_by, not_met_by):
     for written in spellings.split("|"):

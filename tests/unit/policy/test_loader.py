@@ -291,3 +291,9 @@ def test_the_examples_in_the_docs_load(load, tmp_path):
     examples = re.findall(r"```yaml\n(egress:.*?)```", pages, re.S)
     assert examples
     assert all(load(example).allows for example in examples)
+
+
+@pytest.mark.parametrize("escape", [r"\ud800", r"\U0000dfff", r"\d"])
+def test_an_escape_that_is_no_character_does_not_load(load, escape):
+    with pytest.raises(PolicyError, match=":3: this backslash starts no valid escape"):
+        load(f'egress:\n  allow:\n    - {{host: a.test, purpose: "{escape}"}}\n')
