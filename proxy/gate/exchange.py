@@ -50,6 +50,7 @@ class TokenExchange:
             raise self._refuse(who, Denial(Reason.ORIGIN_ERROR, f"The token cannot be checked: {error}.")) from None
         who |= {"agent": agent, "principal": principal}
         self._check_rate(who, self._by_agent, agent)
+        self._store.halts.note_address(agent, connection.client)
         await self._store.catch_up()
         if denial := self._why_not(agent):
             raise self._refuse(who, denial)

@@ -88,7 +88,7 @@ class Recorder(Journal):
         self._policy, self._digest = policy, policy.digest
         self.metrics.show(policy)
         rules = {"allows": len(policy.allows), "denies": len(policy.denies)}
-        self.write("policy", {"action": "loaded", "mode": policy.mode, **rules})
+        self.write("policy", {"action": "loaded", "mode": policy.mode, "identity": policy.identity, **rules})
         for name, team in policy.teams.items():
             if team.problem != (earlier[name].problem if name in earlier else None):
                 self._team_changed(team)
@@ -121,7 +121,8 @@ class Recorder(Journal):
     def _team_changed(self, team: Team) -> None:
         if team.problem:
             rules = f"{plural(len(team.allows), 'allow rule')} and {plural(len(team.denies), 'deny rule')}"
-            logger.error("THE FILE OF TEAM %s IS NOT LOADED. The team keeps %s.\n%s", team.name, rules, team.problem)
+            what = "A RULE" if team.unbound_secrets else "THE FILE"
+            logger.error("%s OF TEAM %s IS NOT LOADED. The team keeps %s.\n%s", what, team.name, rules, team.problem)
             self.write("team", {"action": "rejected", "team": team.name, "detail": printable(team.problem, 2000)})
         else:
             logger.info("The file of team %s is in force again.", team.name)

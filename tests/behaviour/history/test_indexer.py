@@ -83,7 +83,7 @@ def test_an_export_is_whole_after_part_of_a_leaf_of_the_index_is_zeroed(with_pas
         index.work()  # To close it moves everything into the main file.
     data = bytearray((path := proxy.state / "history/index.sqlite").read_bytes())
     leaves = [at for at in range(4096, len(data), 4096) if data[at] == TABLE_LEAF]
-    at = leaves[len(leaves) // 2] + 2048
+    at = leaves[len(leaves) // 2] + 512
     data[at : at + 512] = bytes(512)
     path.write_bytes(data)
 

@@ -19,6 +19,7 @@ from egressgate.proxy.history.queries import Search, Summarise, Unanswered
 from tests.lab import fleet
 from tests.lab.waiting import eventually
 
+TABLE_LEAF = 13
 TIMELESS = dict.fromkeys(("since", "until", "timeline"))
 TUNNEL = {"verdict": "allow", "reason": "allowed", "agent": "a", "host": "a.test", "port": 443, "id": "1"}
 
@@ -114,12 +115,21 @@ def test_no_damage_to_any_page_changes_an_answer(log, index, folder, monkeypatch
         assert answers(index) == expected, page
 
 
+def test_no_zeroed_sector_of_a_leaf_shortens_an_export(log, index, folder, monkeypatch):
+    monkeypatch.setattr(indexing, "_RETRY_AFTER", 0)
+    everything, path = seqs(index), folder / "index.sqlite"
+    for sector in range(-32, 0):  # The last pages are mostly leaves of `records`, and SQLite notices only some damage.
+        index.close()
+        data = path.read_bytes()
+        leaves = [at for at in range(4096, len(data), 4096) if data[at] == TABLE_LEAF]
+        overwrite(path, leaves[sector // 8] + sector % 8 * 512, bytes(512))
+        assert seqs(index) == everything, sector
+
+
 def test_damage_to_the_write_ahead_log_changes_no_answer(log, index, folder):
     expected, wal = answers(index), folder / "index.sqlite-wal"
-    size = wal.stat().st_size
     index._open[0].connection.execute("PRAGMA shrink_memory")  # As if the index were larger than the cache.
-    for offset in range(size // 2, size - 512, 4120):
-        overwrite(wal, offset, bytes(512))
+    overwrite(wal, 0, wal.read_bytes().replace(b"team0", b"teamX"))
     assert answers(index) == expected
 
 
