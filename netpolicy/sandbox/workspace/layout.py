@@ -130,6 +130,8 @@ class Layout:
             )
         for governing in filter(None, map(protection.sealed.get, inodes)):
             raise _could_change(folder, governing)
+
+    def _require_writable(self, folder: Path) -> None:
         user, status = self._user, folder.stat()
         if not status.st_mode & (0o200 if status.st_uid == user.uid else 0o020 if status.st_gid == user.gid else 0o002):
             raise SetupError(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")
@@ -138,6 +140,8 @@ class Layout:
         folder = share.source
         assert folder
         self._reserved.require_none_within(folder, share.writable, self.restrictions.hidden, takes_flags)
+        if share.writable:
+            self._require_writable(folder)
         found = self._found[share] = scan(folder, self.restrictions.hidden, self._harmless, self._protection)
         if dangers := sorted(found.dangers):
             base = folder if share.target == WORKSPACE else None  # The flags take paths from the workspace's top.

@@ -116,10 +116,11 @@ class ReservedPlaces:
             if hidden.isdisjoint((way, *way.parents)) and (writable or not way.is_symlink())
         }
         if outermost := sorted(way for way in exposed if exposed.keys().isdisjoint(way.parents)):
-            first = outermost[0]
+            first = next(filter(os.path.lexists, outermost), outermost[0])
+            where = first if os.path.lexists(first) else f"{first}, which it could make"
             can_hide = takes_flags and all(way != folder and _inode(way) and not way.is_symlink() for way in outermost)
             flags = " ".join(f"--hide {shlex.quote(str(way.relative_to(folder)))}" for way in outermost)
-            raise _refusal(folder, exposed[first].kind, first, flags if can_hide else "")
+            raise _refusal(folder, exposed[first].kind, where, flags if can_hide else "")
 
     def require_no_second_name(self, folder: Path, writable: bool, linked: Mapping[Inode, str]) -> None:
         """Refuse a folder in which one of the `linked` files, which have several names, is also a reserved file.

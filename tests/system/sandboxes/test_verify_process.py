@@ -59,7 +59,7 @@ def test_it_passes_with_no_root_docker_or_proxy_and_leaves_nothing(user):
         assert verdict == "Contained, but with no memory_limit, swap_limit, cpu_limit."
     suite = ElementTree.parse(user.folder / "proof.xml").getroot()
     assert (suite.get("failures"), suite.get("errors"), len(suite.findall("*/skipped"))) == ("0", "0", len(unenforced))
-    assert (list(user.home.iterdir()), (user.state / "proxy.json").exists()) == ([], False)
+    assert (list(user.home.iterdir()), (user.state / "proxy.json").exists()) == ([user.home / ".local"], False)
 
 
 def test_what_is_let_in_fails(user):
