@@ -4,6 +4,7 @@ Nothing here knows a secret, so the work that a text takes says nothing about on
 """
 
 import re
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -62,7 +63,7 @@ class _Signs:
 
 
 class Unescaper:
-    """Only one thread may use it."""
+    """Any thread may call `readings`, as one does that compiles secrets. Only one may call the rest."""
 
     def __init__(self, *, is_plain: bool, joins_lines: bool) -> None:
         """`is_plain` is true of all that is sought. `joins_lines` undoes the wrapping of base64 and hex too."""
@@ -72,7 +73,7 @@ class Unescaper:
         self._is_plain, self._joins_lines = is_plain, joins_lines
         self._meanings = codes | _QUOTED | (_LINE_BREAKS if joins_lines else {})
         self._lengths = [len(escape) for escape in self._meanings]
-        self._escapes = hyperscan.Database()
+        self._escapes, self._thread = hyperscan.Database(), threading.local()
         ids, flags = list(range(len(self._meanings))), [hyperscan.HS_FLAG_CASELESS] * len(self._meanings)
         self._escapes.compile(list(self._meanings), ids=ids, flags=flags, literal=True)
 
@@ -119,7 +120,9 @@ class Unescaper:
                 parts.extend((text[at:start], text[start:end]))
                 at = end
 
-        self._escapes.scan(text, cut)
+        if not hasattr(self._thread, "scratch"):
+            self._thread.scratch = hyperscan.Scratch(self._escapes)
+        self._escapes.scan(text, cut, scratch=self._thread.scratch)
         return [*parts, text[at:]]
 
     def _meanings_in(self, parts: list[bytes]) -> dict[bytes, bytes]:

@@ -147,11 +147,11 @@ class WebSocketMasker(Masker):
         return self.released < self._frame_end
 
     def feed(self, data: bytes) -> Iterable[bytes]:
-        payloads, offset = [], self.received
+        payloads, offset, begun = [], self.received, len(self._reader.unread[:1])
         for item in self._reader.feed(data):
             if isinstance(item, Frame):
-                spans = self._search.find(item.head[2:]).spans if is_control(item) else None
-                self._heads.append((offset, item.head[:2] + masked(item.head[2:], spans) if spans else item.head))
+                self._heads.append((offset, self._masked_head(item)[begun:]))
+                begun = 0
                 self._frame = item
             else:
                 payloads.append(item.data)
@@ -159,6 +159,8 @@ class WebSocketMasker(Masker):
                 if item.is_last:
                     self._frame_end = offset
                     self._message_end = offset if ends_message(self._frame) else self._message_end
+        if self._reader.unread and not begun:  # A frame's first byte has only flags, and need not wait for the rest.
+            self._heads.append((offset, self._reader.unread[:1]))
         self._add(b"".join(payloads))
         whole = self._frame_end if len(self._heads) > _MOST_FRAMES else self._message_end
         return (self._with_heads(max(self.received - self._search.reach, whole)),)
@@ -168,6 +170,11 @@ class WebSocketMasker(Masker):
 
     def finish(self) -> bytes:
         return self._with_heads(self.received)
+
+    def _masked_head(self, frame: Frame) -> bytes:
+        if not is_control(frame):
+            return frame.head
+        return frame.head[:2] + masked(frame.head[2:], self._search.find(frame.head[2:]).spans)
 
     def _with_heads(self, until: int) -> bytes:
         parts: list[bytes] = []

@@ -50,7 +50,7 @@ class Decompress(Filter):
 
     def refuse_if_partial(self, head: ResponseHead) -> None:
         with refusing_unreadable(self._permit, "response"):
-            if is_partial(head.headers.get("content-range")):
+            if head.status == 206 and is_partial(head.headers.get("content-range")):
                 raise Unreadable("it is a range of a compressed file. Ask for the whole file")
 
     def _decode(self, part: ResponsePart) -> Iterator[ResponsePart | Wait]:
@@ -72,7 +72,7 @@ class Decompress(Filter):
 
 def _decoded(head: ResponseHead) -> ResponseHead:
     head = replace(head, headers=head.headers.without(_ABOUT_THE_ENCODED_BYTES), length=None)
-    if is_in_bytes(head.headers.get("content-range")):  # The range is the whole file, but counts its encoded bytes.
+    if head.status in (200, 206) and is_in_bytes(head.headers.get("content-range")):  # It counts the encoded bytes.
         return replace(head, status=200, reason="OK", headers=head.headers.without(("content-range",)))
     return head
 

@@ -46,7 +46,8 @@ class WidenRanges(Filter):
         names = [name for name in _RANGE_HEADERS if name in part.headers and is_in_bytes(part.headers.get(name))]
         # The parts of an object in S3 were cut by whoever uploaded it, and not by the reader.
         self._is_for_a_part = not names and bool(_S3_PART.search(part.target))
-        if not names or part.method not in ("GET", "POST"):  # In a PUT, these headers can say where to write.
+        is_a_read = part.method == "GET" or (part.method == "POST" and not part.has_body)
+        if not (names and is_a_read):  # In an upload, these headers can say where to write.
             return (part,)
         headers = part.headers.without((*names, *_ASKS_FOR_A_CHECKSUM))
         ranges = {parse_range(part.headers.get(name) or "") for name in names}
@@ -60,7 +61,8 @@ class WidenRanges(Filter):
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
         if isinstance(part, ResponseHead):
-            if part.has_body and (part.status == 206 or (part.status == 200 and "content-range" in part.headers)):
+            is_mislabelled = part.status == 200 and self._asked is not None and "content-range" in part.headers
+            if part.has_body and (part.status == 206 or is_mislabelled):
                 with refusing_unreadable(self._permit, "response"):
                     return (self._narrowed(part),)
         elif self._kept is not None and isinstance(part, bytes):

@@ -7,8 +7,10 @@ from egressgate.proxy.content import git, graphql, mcp
 from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
+from egressgate.proxy.content.masking import Masker, RpcMasker, WebSocketMasker
 from egressgate.proxy.content.model import ModelRequest, Route
 from egressgate.proxy.content.secret_scan import Search, well_known
+from egressgate.proxy.content.secret_search import SecretSearch
 from egressgate.proxy.content.usage import Usage
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.operations import summarise
@@ -130,3 +132,21 @@ def secret_scan(data):
         list(search.feed(piece))
     search.finish()
     return found
+
+
+@target(b"\x01\x03a/b\x89\x00\x80\x02+c", b"\0\0\0\0\x09a%2Fb%2bc", words="a/b+c %2F \\/ &#43; \\u002b &amp; YS9iK2M")
+def redaction(data):
+    search = SecretSearch(["a/b+c"])
+
+    def redact(kind, size):
+        masker = kind(search)
+        return b"".join([*(piece for each in _cut(data, size) for piece in masker.feed(each)), masker.finish()])
+
+    plain, in_frames, in_messages = (
+        taken(redact, kind, 7, refusal=Unreadable) for kind in (Masker, WebSocketMasker, RpcMasker)
+    )
+    assert len(plain) == len(data)
+    assert b"a/b+c" not in plain
+    assert in_messages in (None, plain)
+    assert len(in_frames or b"") <= len(data)
+    return plain != data or in_frames

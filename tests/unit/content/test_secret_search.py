@@ -4,6 +4,7 @@ import base64
 import html
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -80,3 +81,11 @@ def test_base64_and_hex_are_found_in_each_alignment_and_only_whole(length):
             shown = masked(text, search.find(text).spans)
             assert len(shown.translate(None, b"*=")) <= len(encode(before + b"~~~")) + len("REDACTED")
             assert [miss for miss in misses if search.find(encode(before + miss + b"~~~")).spans] == []
+
+
+def test_secrets_can_be_compiled_in_one_thread_while_another_searches():
+    search, text = SecretSearch([SECRETS[0]]), quote(SECRETS[0], safe="").encode() * 2000
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.map(SecretSearch, [[SECRETS[0]]] * 200)
+        assert all(search.find(text).spans for _ in range(10))
+        assert len(list(compiling)) == 200

@@ -220,6 +220,15 @@ def test_a_part_of_a_file_that_was_not_widened_is_refused_but_pages_and_s3s_part
     assert (sent.headers.get("range"), filtered.response(page)) == ("items=0-4", [[page]])
 
 
+def test_an_upload_keeps_its_range_and_an_answer_that_only_mentions_one_passes():
+    filtered, head = Filtered(SECRET), upload_head(5, range="bytes=0-4")
+    assert filtered.request(head, b"12345", END)[1][0].headers.get("range") == "bytes=0-4"
+    taken = response_head(length=2, content_range="bytes 0-4/99")
+    assert filtered.response(taken) == [[taken]]
+    (unsatisfied, _), *_ = respond(response_head(416, content_range="bytes */9", content_encoding="gzip"))
+    assert (unsatisfied.status, unsatisfied.headers.get("content-range")) == (416, "bytes */9")
+
+
 @pytest.mark.parametrize("is_sized", [False, True])
 def test_a_compressed_range_is_redacted_if_it_is_the_whole_file_and_is_otherwise_refused(is_sized):
     def read(packed, total):
