@@ -84,10 +84,15 @@ def _is_own(settings: Settings) -> bool:
 
 
 def _link_out_of(folder: Path) -> Path | None:
+    """Return a link that a command could write through, or read a token or a log through.
+
+    Users link to their own secrets file and certificates. Nothing writes through those, and only a proxy reads them.
+    """
     if folder.is_symlink():
         return folder
     real = os.path.realpath(folder)
-    entries = (parent / name for parent, _, names in folder.walk() for name in names)
+    found = (parent / name for parent, _, names in folder.walk() for name in names)
+    entries = (entry for entry in found if entry != StateDir(folder).secrets and entry != folder / f"{entry.stem}.pem")
     return next((entry for entry in entries if not Path(os.path.realpath(entry)).is_relative_to(real)), None)
 
 

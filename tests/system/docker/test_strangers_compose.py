@@ -19,6 +19,6 @@ def test_up_starts_a_clones_compose_files_only_if_they_add_nothing(stack, projec
     own.write_text("services: {agent: {image: unused}}")
     try:
         project.ok("up")
-        assert project.ok("run", "--", "echo", "contained") == "contained\n"
+        assert project.ok("run", "--", "sh", "-c", "echo contained") == "contained\n"
     finally:
         project.ok("down")
