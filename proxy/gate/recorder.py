@@ -21,6 +21,7 @@ from egressgate.proxy.telemetry.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _MAX_PATH = 1024
+_WORTH_PROGRESS = 2**20
 _END_OF_PATH = re.compile(r"[?#;]")
 
 
@@ -64,6 +65,10 @@ class Recorder(Journal):
         self.metrics.count_query(decision)
         record = {**decision.to_dict(), "type": kind, **client}
         self._write_or_count("dns", record)
+
+    def wants_progress(self, client: Record, moved: int) -> bool:
+        """Return whether to report these bytes now. Past its share, a client's trickles wait for a later record."""
+        return moved >= _WORTH_PROGRESS or (client["client"], client["agent"]) not in self.shares.exceeded
 
     def add_request(self, record: Record, method: str | None, target: str | None) -> Record:
         """Add the method to a record, and as much of the target as the operator wants written down."""
