@@ -37,7 +37,7 @@ _DELETIONS_KEPT = 3600
 
 A replica that was away for longer sends only what closes access, since its other entries may have been deleted.
 """
-_CLOSING = (*halts.KINDS, halts.SIGHTINGS, "bar")
+CLOSING = (*halts.KINDS, halts.SIGHTINGS, "bar")
 _OPENING = ("token", "admin", "grant")
 
 
@@ -187,7 +187,7 @@ class RedisDatabase:
     async def _compare_all(self, changes: Versions) -> tuple[str, Versions]:
         """Put right a server that has lost data. What it still has wrong after this is left for the next exchange."""
         away = time.monotonic() - self._in_touch_at
-        offer = {name: each for name, each in self._known.items() if away < _DELETIONS_KEPT or name[0] in _CLOSING}
+        offer = {name: each for name, each in self._known.items() if away < _DELETIONS_KEPT or name[0] in CLOSING}
         cursor, theirs = await self._thread.run(self._call, self._exchange, "0", offer | changes) or ("0", {})
         # An entry this old that we do not know was deleted long ago, and a snapshot has brought it back.
         long_ago = (time.time() - away - _DELETIONS_KEPT / 2) * 10**6

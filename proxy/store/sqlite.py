@@ -140,6 +140,12 @@ def write_database(path: Path, contents: Contents) -> None:
         _put(sql, contents.rows)
 
 
+def add_rows(path: Path, rows: Rows) -> None:
+    """Change a database that no proxy is using."""
+    with _opened(path) as sql:
+        _put(sql, rows)
+
+
 def copy_database(source: Path, target: Path) -> None:
     """Copy a database as it is at one moment, even while a proxy writes to it. Raise `sqlite3.Error` if that fails."""
     target.touch(0o600)
