@@ -58,13 +58,16 @@ def _describe_store(done: restoring.Restored) -> None:
     if not (carried := done.carried):
         say("The backup has no store, so none was restored. What replicas keep in Redis is not touched.")
         return
-    if done.could_read_store or done.could_read_log:
-        what = ", ".join(plural(count, noun) for noun, count in sorted(carried.counts.items()))
-        say(f"Carried over: {what}." if what else "Nothing was found that closed access after the backup.")
-    if not done.could_read_store:
-        found = (
-            "Only what the audit log still holds was" if done.could_read_log else "Nor was there a log, so nothing was"
+    if what := ", ".join(plural(count, noun) for noun, count in sorted(carried.counts.items())):
+        say(f"Carried over: {what}.")
+    elif done.had_later_store:
+        say("Nothing has closed access since the backup.")
+    if not done.had_later_store:
+        say(
+            ("Check: ", "yellow"),
+            "the store that the backup was made of is lost or damaged. ",
+            "Only what the audit log still holds" if done.could_read_log else "So is its log, so nothing of it",
+            " was carried over. Repeat any revocation or halt that is missing.",
         )
-        say(("Check: ", "yellow"), f"there was no store to read. {found} carried over. Repeat what is missing.")
     for halted in carried.halts_back:
         say(("Halted again: ", "yellow"), f"{halted}, as in the backup. To end it: {halted.lift_command}")

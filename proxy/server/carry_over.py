@@ -83,7 +83,7 @@ class CarryOver:
         """The backup's halts that had been lifted since."""
         self._later: Rows = later.rows if later else {}
         # Only in a later state of the very same store does a missing entry show that it was removed.
-        self._is_same_store = later is not None and later.lineage == backup.lineage
+        self.is_same_store = later is not None and later.lineage == backup.lineage
         self._backup_log, self._log = backup_log, later_log
         for name, text in backup.rows.items():
             self._check(name, text)
@@ -95,7 +95,7 @@ class CarryOver:
 
     def _check(self, name: EntryId, text: str | None) -> None:
         """Close one of the backup's entries if it has been closed since."""
-        is_gone = self._is_same_store and name not in self._later
+        is_gone = self.is_same_store and name not in self._later
         if name[0] == "token" and (token := _decode(text, Token)) and token.holds(time.time()):
             now = _decode(self._later[name], Token) if name in self._later else token
             if is_gone or not now or now.revoked or token.id in self._log.revoked:

@@ -41,7 +41,8 @@ class Restored:
 
     carried: CarryOver | None = None
     """None if neither folder has a store."""
-    could_read_store: bool = False
+    had_later_store: bool = False
+    """Whether the store that was replaced could be read, and was a later state of the backup's."""
     could_read_log: bool = False
     log_continues: bool = False
     files: list[str] = field(default_factory=list)
@@ -107,11 +108,11 @@ class _Restore:
         if not draft.store.exists():
             return False
         backup, later = read_database(draft.store), _read_unless_damaged(self._state.store) if has_store else None
-        self._done.could_read_store = later is not None
         self._done.carried = carried = CarryOver(backup, later, Closings(draft.path / LOG), Closings(self._log))
+        self._done.had_later_store = carried.is_same_store
         draft.store.unlink()
         write_database(draft.store, Contents(backup.lineage, carried.rows))
-        return later.lineage == backup.lineage if later else has_store
+        return carried.is_same_store if later else has_store
 
     def _restore_files(self, *, keeps_keys: bool) -> None:
         draft, done = self._draft, self._done
@@ -180,7 +181,7 @@ class _Restore:
 def _read_unless_damaged(store: Path) -> Contents | None:
     """A store that is only locked or out of reach is an error, since what it holds would be lost for no reason."""
     try:
-        return read_database(store)
+        return read_database(store) if store.stat().st_size else None
     except sqlite3.DatabaseError as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUT_OF_REACH:
             raise

@@ -128,7 +128,7 @@ def with_a_new_store(proxy):
 def test_either_the_store_or_the_log_is_enough(story, backup, mishap):
     mishap(story.proxy)
     result = story.proxy.cli("restore", backup)
-    assert (result.returncode, "Check:" in result.stdout) == (0, mishap is with_a_damaged_store), result.stderr
+    assert (result.returncode, "Check:" in result.stdout) == (0, mishap is not without_its_log), result.stderr
     story.check_closed()
     assert egressgate("audit", "verify", story.proxy.log).returncode == 0
 
@@ -159,7 +159,7 @@ def test_a_folder_that_was_lost_comes_back_whole(start, allow, outcome, backup, 
     if started_afresh:
         proxy.start().call("halts", agent="other")
         proxy.stop()
-    assert ("Check:" in proxy.cli("restore", backup).stdout) != started_afresh
+    assert "Check:" in proxy.cli("restore", backup).stdout
     assert (outcome(proxy.start(), login), proxy.token, proxy.ca.read_text()) == ("allowed", token, ca)
     assert (len(proxy.records("token")), proxy.metric("egress_halts")) == (1, started_afresh)
     assert proxy.state.stat().st_mode & 0o077 == 0

@@ -2,10 +2,11 @@
 
 import time
 
+import msgspec
 import pytest
 
 from egressgate.proxy.policy.limits import Rate
-from egressgate.proxy.store.budgets import Budgets
+from egressgate.proxy.store.budgets import Budgets, Ledger
 from egressgate.proxy.store.shared_budgets import SharedBudgets
 from egressgate.proxy.store.sqlite import SqliteDatabase
 from egressgate.proxy.store.writer import Writer
@@ -50,3 +51,10 @@ def test_a_refund_frees_no_room_that_a_larger_reservation_needs(budget):
     assert budget.left() == 0
     large.settle(90)
     assert budget.left() == 9900
+
+
+def test_a_ledger_with_the_largest_amount_that_0_2_0_could_save_can_grow_and_be_saved():
+    amount = "9" * 4300
+    ledger = msgspec.json.decode(f'{{"seconds":60.0,"slots":[[0.0,{amount}]],"total":{amount}}}', type=Ledger)
+    ledger.add(1, 0)
+    assert 10**15 < msgspec.json.decode(msgspec.json.encode(ledger))["total"] < 2**63
