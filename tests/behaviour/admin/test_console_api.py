@@ -241,6 +241,8 @@ def test_the_command_prints_or_opens_the_link(start, tmp_path, monkeypatch):
     link = f"http://127.0.0.1:{proxy.admin_port}/#token=a%2Btoken%26with%23odd%25characters"
     flags = [f"--state-dir={proxy.state}", f"--admin-token-file={token_file}"]
     assert CliRunner().invoke(app, flags).stdout == f"{link}\n"
-    assert (CliRunner().invoke(app, [*flags, "--open"]).stdout, opened) == ("", [link])
+    page = proxy.state / "console.html"
+    assert (CliRunner().invoke(app, [*flags, "--open"]).stdout, opened) == ("", [page.as_uri()])
+    assert (link in page.read_text(), page.stat().st_mode & 0o077) == (True, 0)
     token_file.write_text("not-the-right-token")
     assert "does not accept the token" in str(CliRunner().invoke(app, flags).exception)

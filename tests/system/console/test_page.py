@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from tests.behaviour.test_approvals import guarded, knock
 from tests.lab import wire
 from tests.lab.origins import echo
-from tests.lab.process import free_port, policy_text, rule
+from tests.lab.process import egressgate, free_port, policy_text, rule
 from tests.lab.waiting import eventually
 from tests.system.console.conftest import go
 
@@ -122,6 +122,7 @@ def test_an_hour_for_one_request_lets_no_other_through(company, visit):
         (entry,) = proxy.waiting()
         page = visit(proxy)
         narrow, wide = (page.get_by_role("button", name=f"this {what} for 1 hour") for what in ("request", "host"))
+        expect(page.locator("#policy")).to_contain_text("identity required")
         expect(narrow).to_contain_text(entry["scopes"]["path"])
         expect(wide).to_contain_text(entry["scopes"]["destination"])
         narrow.click()
@@ -264,3 +265,11 @@ def test_another_site_can_neither_frame_it_nor_call_it(start, web, page):
         page.set_content(f'<form method="post" action="{home}api/v1/halts"><button>Go</button></form>')
         page.get_by_role("button").click()
     assert answer.value.status == 403
+
+
+def test_the_page_that_the_command_opens_signs_in(start, page):
+    proxy = start()
+    assert egressgate("console", "--open", "--state-dir", proxy.state, BROWSER="true").returncode == 0
+    page.goto((proxy.state / "console.html").as_uri(), wait_until="commit")
+    expect(page.locator("#policy")).to_contain_text("0 allow rules")
+    assert proxy.token not in page.url
