@@ -11,6 +11,8 @@ from egressgate.proxy.policy.patterns import Pattern, parse_pattern
 from egressgate.proxy.policy.targets import parse_target
 
 _FETCHES = (OperationKind.URL, OperationKind.DOMAIN)
+_MOST_SHOWN = 2**18
+"""How many characters all the calls of one request may put before an approver, and so into a shared store."""
 _TOO_LONG_TO_SHOW = "The call needs an approval, and its arguments are too long for a person to read. Shorten them."
 
 
@@ -22,7 +24,8 @@ def judge_operations(
         return decision
     decision = replace(decision, operation=summarise(operations))
     if asked := [operation for operation in operations if content.asks(operation)]:
-        if any(operation.arguments is None for operation in asked):
+        shown = sum(len(ascii(each.name)) + len(each.arguments or "") for each in asked)
+        if shown > _MOST_SHOWN or any(operation.arguments is None for operation in asked):
             return decision.overruled(Reason.BODY_TOO_LARGE, _TOO_LONG_TO_SHOW)
         decision = replace(decision, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=MUST_ASK)
     refused = (each for each in operations if not (reaches(each) if each.kind in _FETCHES else content.allows(each)))
