@@ -135,7 +135,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} rejected the file of team {{ $labels.team }}."
           description: >-
-            The team keeps its last good rules, and would have none after a restart.
+            The team keeps its last good rules. With none, as after a restart, its agents are refused.
             Run `egressgate check --team {{ $labels.team }}`.
 
       - alert: EgressRuleExpiring

@@ -1,14 +1,14 @@
 """What holds for a client at this moment, for a new permit and for one in use alike. Nothing here waits or records."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.permit import Approval, Route
-from egressgate.proxy.policy.agents import NOBODY
+from egressgate.proxy.policy.agents import NOBODY, matches
 from egressgate.proxy.policy.content_decision import fetched_hosts
 from egressgate.proxy.policy.decision import SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination
@@ -26,9 +26,10 @@ _MAY_BE_HALTED = denials.Denial(
 
 
 class Judge:
-    def __init__(self, policy: Policy, store: Store) -> None:
+    def __init__(self, policy: Policy, store: Store, agents_by_issuer: Mapping[str, Sequence[str]]) -> None:
         self.policy = policy
         self.store = store
+        self.agents_by_issuer = agents_by_issuer
 
     def decide(
         self, connection: Connection, route: Route, request: HttpRequest | None, approval: Approval | None, *, vet: bool
@@ -74,7 +75,7 @@ class Judge:
     ) -> Decision | None:
         """Return the refusal that a revocation or a halt causes, whatever the policy says, if there is one."""
         agent, halts = token.agent if token else None, self.store.halts
-        if token and (not token.holds(now) or (token.issuer and self.store.is_barred(token.agent))):
+        if token and (not token.holds(now) or (token.issuer and self._is_withdrawn(token.issuer, token.agent))):
             return Decision.refusal(*denials.BAD_TOKEN, destination)
         if halts.stops_agent(agent):
             return Decision.refusal(*denials.HALTED, destination)
@@ -89,6 +90,11 @@ class Judge:
         rule = decision.matched
         rate = rule and rule.limits and getattr(rule.limits, kind)
         return self.store.budgets.of(agent, rule.id, kind, rate) if rule and rate else None
+
+    def _is_withdrawn(self, issuer: str, agent: str) -> bool:
+        """Return whether an exchanged token's agent is barred, or has lost its entry in the list of issuers."""
+        patterns = self.agents_by_issuer.get(issuer, ())
+        return self.store.is_barred(agent) or not any(matches(agent, pattern) for pattern in patterns)
 
 
 def needs_store(token: Token | None, decision: Decision) -> bool:

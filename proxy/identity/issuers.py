@@ -1,7 +1,7 @@
 """The operator's list of trusted OIDC issuers: which of their tokens count, and as whom."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -117,6 +117,15 @@ def fill(template: str, claims: Claims) -> str:
         return values[0]
 
     return _FIELD.sub(claim, template)
+
+
+def agents_by_issuer(entries: Iterable[Issuer]) -> dict[str, list[str]]:
+    """Map each issuer to the patterns of the agents that its entries can name."""
+    found: dict[str, list[str]] = {}
+    for entry in entries:
+        if entry.agent:
+            found.setdefault(entry.keys.issuer, []).append(_FIELD.sub("*", entry.agent))
+    return found
 
 
 def load_issuers(path: Path | None, files: Files = ON_DISK) -> tuple[Issuer, ...]:

@@ -85,6 +85,8 @@ class LoadedFiles:
 
         def use_issuers(listed: tuple[issuers.Issuer, ...]) -> None:
             federation.use(listed)
+            gate.services.judge.agents_by_issuer = issuers.agents_by_issuer(listed)
+            gate.revalidator.revalidate_all()
             gate.recorder.write("issuers", {"action": "loaded", "names": sorted({each.keys.issuer for each in listed})})
             logger.info("Reloaded the list of issuers: %s.", plural(len(listed), "issuer"))
 

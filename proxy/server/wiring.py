@@ -13,6 +13,7 @@ from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.local_addresses import LocalAddresses
 from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.identity.issuers import agents_by_issuer
 from egressgate.proxy.net.own_calls import OwnCalls
 from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.policy.vetting import NetworkContext
@@ -40,7 +41,7 @@ def make_gate(
     secrets = SecretCache(files.secrets.current, calls)
     secrets.listeners.append(recorder.metrics.count_fetch)
     services = Services(
-        judge=Judge(files.policy_in_force, store),
+        judge=Judge(files.policy_in_force, store, agents_by_issuer(files.issuers.current)),
         recorder=recorder,
         approvals=approvals,
         secrets=secrets,

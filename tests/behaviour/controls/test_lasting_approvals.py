@@ -4,6 +4,9 @@ import signal
 
 import pytest
 
+from egressgate.proxy.approvals.queue import ApprovalKey, GrantScope
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.request_rules import HttpRequest
 from tests.lab import wire
 from tests.lab.process import rule
 
@@ -70,3 +73,11 @@ def test_a_replica_that_does_not_hold_the_request_grants_the_same(start, allow, 
         assert wire.read_reply(send(proxy, "GET", "/bytes?n=2")).status == 200
         send(proxy, "DELETE", "/bytes?n=1")
     assert (other.waiting(2)[0]["method"], len(origin.requests)) == ("DELETE", 3)
+
+
+def test_grants_keep_the_keys_under_which_0_2_0_stored_them():
+    decision = Decision(verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, host="deploy.test", port=443)
+    key = ApprovalKey.of(None, "127.0.0.1", decision, HttpRequest("GET", "/jobs?page=1"))
+    request = "c8e9f0061755a4785e0216d549efb55361f161ab20bad6845107d140fd16584c"
+    assert key.standing(GrantScope.REQUEST) == f"@127.0.0.1 deploy.test:443 {request} repeated"
+    assert key.standing(GrantScope.DESTINATION) == "@127.0.0.1 deploy.test:443"

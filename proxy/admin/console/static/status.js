@@ -26,7 +26,7 @@ export function watchStatus(onTeams) {
     ));
     const notices = [
       policy.reload_error && { text: `The policy on disk is rejected, so an older one holds.\n${policy.reload_error}` },
-      ...policy.teams.filter((team) => team.problem).map(({ name, problem }) => ({ team: name, text: ` has rules that do not load.\n${problem}` })),
+      ...policy.teams.filter((team) => team.problem).map(({ name, problem }) => ({ team: name, text: ` has a file that does not load.\n${problem}` })),
       policy.mode === "report" && { text: "Report mode: names that no rule mentions are let through, as would_deny." },
     ];
     showList(byId("warnings"), [...halts, ...notices.filter(Boolean)], JSON.stringify, (item) => (item.lift ? halted(item) : notice(item)));
