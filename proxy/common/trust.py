@@ -8,6 +8,7 @@ import hashlib
 import os
 import struct
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from msgspec import Struct
 from egressgate.proxy.common.errors import SetupError
 
 STATE_FOLDER = ".egressgate"
+_RECORDS = "trust"
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 _STATX = struct.Struct("=I76xqI164x")
 """Of `struct statx`, the mask and the two parts of the time of birth."""
@@ -31,6 +33,10 @@ class _Record(Struct, frozen=True):
     state: _Identity | None = None
     """None until the project has a state folder. The first one is then the user's."""
     reviewed: bool = False
+
+    @property
+    def place(self) -> Path:
+        return Path(os.fsdecode(self.path))
 
 
 class Project:
@@ -76,6 +82,8 @@ class Project:
             draft = file.with_suffix(f".{os.urandom(8).hex()}")
             draft.write_bytes(msgspec.json.encode(record))
             draft.replace(file)
+            for stale in (name for name, each in _all_records() if not os.path.lexists(each.place)):
+                stale.unlink(missing_ok=True)  # Every sandbox's start reads them all.
         except OSError as error:
             raise SetupError(
                 f"Cannot record the project in {file.parent}: {error.strerror}. "
@@ -102,14 +110,18 @@ class Project:
 
     @property
     def _file(self) -> Path:
-        return users_state_folder() / "trust" / f"{hashlib.sha256(bytes(self.folder)).hexdigest()}.json"
+        return users_state_folder() / _RECORDS / f"{hashlib.sha256(bytes(self.folder)).hexdigest()}.json"
 
     def _read(self) -> _Record | None:
-        try:
-            record = msgspec.json.decode(self._file.read_bytes(), type=_Record)
-        except (OSError, msgspec.DecodeError):
-            return None
-        return record if record.folder == _identity(self.folder) else None
+        record = _read_record(self._file)
+        return record if record and record.folder == _identity(self.folder) else None
+
+
+def recorded_projects() -> Iterator[Project]:
+    """Yield each project that is on record, and is still the same folder."""
+    for _, record in _all_records():
+        if record.folder == _identity(record.place):
+            yield Project(record.place)
 
 
 def users_state_folder() -> Path:
@@ -117,6 +129,20 @@ def users_state_folder() -> Path:
     chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
     usual = Path("/", os.path.expanduser("~/.local/state"))  # noqa: PTH111 - A container's user may have no home.
     return (chosen if chosen.is_absolute() else usual) / "egressgate"
+
+
+def _all_records() -> Iterator[tuple[Path, _Record]]:
+    with suppress(OSError):
+        for file in (users_state_folder() / _RECORDS).glob("*.json"):
+            if record := _read_record(file):
+                yield file, record
+
+
+def _read_record(file: Path) -> _Record | None:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=_Record)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _identity(path: Path) -> _Identity:
@@ -132,6 +158,7 @@ def _identity(path: Path) -> _Identity:
 def _birth_time(path: Path) -> int:
     """Return when a file was made, in nanoseconds, or 0 if its file system does not say. `os.stat` lacks this."""
     answer = ctypes.create_string_buffer(_STATX.size)
-    ctypes.CDLL(None).statx(_AT_FDCWD, bytes(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer)
+    if statx := getattr(ctypes.CDLL(None), "statx", None):  # musl has it only from 1.2.5.
+        statx(_AT_FDCWD, bytes(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer)
     known, seconds, nanoseconds = _STATX.unpack(answer)
     return int(seconds * 10**9 + nanoseconds) if known & _STATX_BTIME else 0

@@ -121,3 +121,11 @@ def test_its_notes_lead_no_token_and_no_client_anywhere(stranger, tmp_path, monk
     assert Deployment.find().admin.endpoint == Settings().admin
     stranger.cli("trust")
     assert str(Deployment.find().admin.endpoint) == at
+
+
+def test_the_records_of_deleted_projects_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for name in "abc":
+        StateDir(tmp_path / name / ".egressgate").create()
+        shutil.rmtree(tmp_path / name)
+    assert len(list(tmp_path.glob("egressgate/trust/*"))) == 1

@@ -77,3 +77,13 @@ def test_making_the_state_folder_records_the_project_and_no_sandbox_can_write_th
         result = user.egressgate(*RUN, "--mount", f"{folder}:/state:rw", "--", "touch", "/state/forged")
         assert (result.returncode, "record of trusted projects" in result.stderr) == (125, True), result.stderr
     assert list(records.iterdir()) == [record]
+
+
+def test_no_sandbox_can_plant_a_state_folder_or_a_compose_file_in_another_project_on_record(user):
+    user.run("mkdir", "-p", "all/app")
+    user.ok("trust", cwd=(project := user.folder / "all/app"))
+    script = (
+        "cd app; mkdir -p .egressgate; echo > .egressgate/secrets.yaml; echo > egressgate.compose.yaml; touch other"
+    )
+    user.ok(*RUN, "--workspace", "all:rw", "--", "sh", "-c", script)
+    assert [file.name for file in project.iterdir()] == ["other"]
