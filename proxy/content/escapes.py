@@ -41,14 +41,12 @@ class Reading(NamedTuple):
     """Turns an offset in this text into one in the text that it was read from."""
 
 
-class _Signs:
-    """Wherever a secret is escaped, one of these is inside it."""
+class Patterns:
+    """Some regular expressions, which ignore letter case."""
 
-    def __init__(self, escapes: dict[bytes, bytes], *patterns: bytes, is_plain: bool) -> None:
-        rare = [each for each, text in escapes.items() if not (is_plain and _is_common(each, text))]
-        signs = [*(re.escape(each.removeprefix(b"&")) for each in rare), *patterns]  # The `&` may be escaped in turn.
+    def __init__(self, *patterns: bytes) -> None:
         self._database = hyperscan.Database()
-        self._database.compile(signs, flags=[hyperscan.HS_FLAG_CASELESS] * len(signs))
+        self._database.compile(list(patterns), flags=[hyperscan.HS_FLAG_CASELESS] * len(patterns))
 
     def first_end(self, text: bytes | memoryview) -> int | None:
         ends: list[int] = []
@@ -68,8 +66,8 @@ class Unescaper:
     def __init__(self, *, is_plain: bool, joins_lines: bool) -> None:
         """`is_plain` is true of all that is sought. `joins_lines` undoes the wrapping of base64 and hex too."""
         codes = _CODES | _CODED_LINE_BREAKS if joins_lines else _CODES
-        self._codes = _Signs(codes, is_plain=is_plain)
-        self._signs = _Signs(codes | _QUOTED, *[_WRAPPED_LINE] * joins_lines, is_plain=is_plain)
+        self._codes = Patterns(*_signs_of(codes, is_plain))
+        self._signs = Patterns(*_signs_of(codes | _QUOTED, is_plain), *[_WRAPPED_LINE] * joins_lines)
         self._is_plain, self._joins_lines = is_plain, joins_lines
         self._meanings = codes | _QUOTED | (_LINE_BREAKS if joins_lines else {})
         self._lengths = [len(escape) for escape in self._meanings]
@@ -130,6 +128,12 @@ class Unescaper:
 
 
 unescaper = cache(Unescaper)
+
+
+def _signs_of(escapes: dict[bytes, bytes], is_plain: bool) -> list[bytes]:
+    """Return patterns of which one is inside any secret that has these escapes. An `&` may be escaped in turn."""
+    rare = [each for each, meaning in escapes.items() if not (is_plain and _is_common(each, meaning))]
+    return [re.escape(each.removeprefix(b"&")) for each in rare]
 
 
 def _is_common(escape: bytes, meaning: bytes) -> bool:

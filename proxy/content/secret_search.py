@@ -8,11 +8,12 @@ import hmac
 import string
 from base64 import b64encode
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import hyperscan
 
-from egressgate.proxy.content.escapes import LONGEST_ESCAPE, OFTEN_ESCAPED, PRINTABLE, unescaper
+from egressgate.proxy.content.escapes import LONGEST_ESCAPE, OFTEN_ESCAPED, PRINTABLE, Patterns, unescaper
 
 type Span = tuple[int, int]
 
@@ -21,6 +22,7 @@ _LONGEST_LITERAL = 4096
 _SHORTEST_REACH = 1024
 _COST_OF_UNESCAPING = 16
 _LONGEST_SIGN = 64
+_LONG_RUN, _BULK = 32, 2**13
 _STRIDE, _STRIDE_IN_A_RUN = 2048, 16
 """A stretch goes on for this many bytes, and for this many times the bytes that it shares with the one before."""
 _BASE64 = (string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/").encode()
@@ -63,6 +65,7 @@ class SecretSearch:
         spellings = {each for secret in secrets for each in self._spellings_of(secret.encode())}
         spellings |= {_Spelling(self._with_plus(each.encode())) for each in verbatim}
         self._spellings = sorted(_in_any_case(each) if any_case else each for each in spellings)
+        self._run = _long_run() if all(len(each.text) >= _LONG_RUN for each in spellings) else None
         self._database = hyperscan.Database()
         self._database.compile(
             [each.text[-_LONGEST_LITERAL:] for each in self._spellings],
@@ -72,6 +75,8 @@ class SecretSearch:
         )
 
     def find(self, text: bytes) -> Found:
+        if self._run and len(text) > _BULK and not self._run.first_end(text):
+            return Found([], 0)
         spans, work = self._spans_in(text), 0
         for start, stop in self._escaped_stretches(text):
             rough = self._unescaper.rough_reading(stretch := text[start:stop])
@@ -117,6 +122,12 @@ class SecretSearch:
             yield spelling
             text, before, after = (each.translate(_TO_URL_SAFE) for each in (spelling.text, *spelling[2:]))
             yield _Spelling(text, False, before, after)
+
+
+@cache
+def _long_run() -> Patterns:
+    """Compressed data has no run of text that could hold a long secret, which is quicker to see than to search it."""
+    return Patterns(rb"[ -~\r\n]{%d}" % _LONG_RUN)
 
 
 def _is_plain(texts: Collection[str]) -> bool:

@@ -89,3 +89,11 @@ def test_secrets_can_be_compiled_in_one_thread_while_another_searches():
         compiling = pool.map(SecretSearch, [[SECRETS[0]]] * 200)
         assert all(search.find(text).spans for _ in range(10))
         assert len(list(compiling)) == 200
+
+
+@pytest.mark.parametrize("length", [31, 32, 33])
+def test_a_secret_is_found_in_binary_data(length):
+    secret, noise = "k/" * 20, random.Random(1).randbytes(2**15)
+    search = SecretSearch([secret[:length]])
+    for echo in (secret[:length], quote(secret[:length], safe="")):
+        assert search.find(noise + b"\0%s\0" % echo.encode()).spans == [(len(noise) + 1, len(noise) + 1 + len(echo))]
