@@ -130,7 +130,7 @@ def _load_default(path: Path, files: WatchedFiles) -> dict[str, Source]:
 
 def _files_of_command(source: Source) -> list[Path]:
     """Return the program of a secret's command, and each argument that names a file."""
-    if not source.folder:
+    if not (source.folder and source.command):
         return []
     words = filter(None, (shutil.which(source.command[0]), *source.command))
     return [source.folder / word for word in words if os.path.lexists(source.folder / word)]
