@@ -212,6 +212,8 @@ class Permit(Struct, eq=False):
         """Write a `progress` record if one is due. `now` is on the monotonic clock."""
         up, down = self.bytes_up - self._reported[0], self.bytes_down - self._reported[1]
         if (up or down) and now >= (self._reported_at or self.opened_at) + _PROGRESS_SECONDS:
+            if not self.recorder.wants_progress(self.client, up + down):
+                return
             self._reported, self._reported_at = (self.bytes_up, self.bytes_down), now
             self.recorder.write_soon("progress", {**self._subject(), "bytes_up": up, "bytes_down": down})
 
