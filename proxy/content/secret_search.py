@@ -1,24 +1,27 @@
 """Finding the proxy's own secrets in a text: as they are, in base64 and in hex, and each of those escaped.
 
 Only a whole secret is ever found. No step here is taken or left out because a text holds a part of one: escapes are
-undone without regard to the secrets, and Hyperscan is given whole spellings, never a prefix to be checked afterwards.
+undone without regard to the secrets, and the search cannot tell a near miss from any other text.
 """
 
 import hmac
+import os
 import string
 from base64 import b64encode
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import hyperscan
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import AES
+from cryptography.hazmat.primitives.ciphers.modes import ECB
 
 from egressgate.proxy.content.escapes import LONGEST_ESCAPE, OFTEN_ESCAPED, PRINTABLE, Patterns, unescaper
 
 type Span = tuple[int, int]
 
-_LONGEST_LITERAL = 4096
-"""Hyperscan takes no literal of any length, so the start of a longer spelling is compared afterwards."""
+_BLOCK = 16
 _SHORTEST_REACH = 1024
 _COST_OF_UNESCAPING = 16
 _LONGEST_SIGN = 64
@@ -44,6 +47,40 @@ class Found(NamedTuple):
     """What undoing escapes cost, as the number of plain bytes that would take as long."""
 
 
+class _EndFinder:
+    """Finds where spellings may end, in a time that does not show how nearly a text matches one.
+
+    Hyperscan slows down wherever a few bytes resemble a pattern. So it searches the text's AES blocks, under a key of
+    our own, for those of a spelling's last 16 bytes at each alignment. A block with one wrong byte then looks like any
+    other. A spelling too short to fill a block wherever it lies is searched for as it is.
+    """
+
+    def __init__(self, spellings: Sequence[_Spelling]) -> None:
+        self._encrypt = Cipher(AES(os.urandom(16)), ECB()).encryptor().update
+        long = [each for each in spellings if len(each.text) >= _BLOCK + _BLOCK // 2 - 1]
+        self._step = _BLOCK if all(len(each.text) >= 2 * _BLOCK - 1 for each in long) else _BLOCK // 2
+        self._short = [each for each in spellings if each not in long]
+        self._windows = [
+            (spelling, back, text[len(text) - _BLOCK - back : len(text) - back])
+            for spelling in long
+            for text in {spelling.text, spelling.text.upper() if spelling.any_case else spelling.text}
+            for back in range(self._step)
+        ]
+        self._plain = _literals([(each.text, each.any_case) for each in self._short])
+        self._blocks = _literals([(self._blind(memoryview(window)), False) for _, _, window in self._windows])
+
+    def in_text(self, text: bytes) -> set[tuple[_Spelling, int]]:
+        ends = {(self._short[number], end) for number, end in _matches(self._plain, text)}
+        for offset in range(0, _BLOCK, self._step) if self._blocks else ():
+            for number, end in _matches(self._blocks, self._blind(memoryview(text)[offset:])):
+                spelling, back, _ = self._windows[number]
+                ends.add((spelling, offset + end + back))
+        return ends
+
+    def _blind(self, text: memoryview) -> bytes:
+        return self._encrypt(text[: len(text) - len(text) % _BLOCK])
+
+
 class SecretSearch:
     """Some secrets, compiled. Only one thread may search with them."""
 
@@ -66,13 +103,8 @@ class SecretSearch:
         spellings |= {_Spelling(self._with_plus(each.encode())) for each in verbatim}
         self._spellings = sorted(_in_any_case(each) if any_case else each for each in spellings)
         self._run = _long_run() if all(len(each.text) >= _LONG_RUN for each in spellings) else None
-        self._database = hyperscan.Database()
-        self._database.compile(
-            [each.text[-_LONGEST_LITERAL:] for each in self._spellings],
-            ids=list(range(len(self._spellings))),
-            flags=[hyperscan.HS_FLAG_CASELESS * each.any_case for each in self._spellings],
-            literal=True,
-        )
+        self._any_case = any_case
+        self._ends = _EndFinder(self._spellings)
 
     def find(self, text: bytes) -> Found:
         if self._run and len(text) > _BULK and not self._run.first_end(text):
@@ -103,10 +135,9 @@ class SecretSearch:
                 return
 
     def _spans_in(self, text: bytes) -> list[Span]:
-        hits: list[tuple[int, int]] = []
         text = self._with_plus(text)
-        self._database.scan(text, lambda id, start, end, flags, context: hits.append((id, end)))
-        return [span for id, end in hits if (span := _span_of(self._spellings[id], text, end))]
+        ends = self._ends.in_text(text.lower() if self._any_case else text)
+        return [span for spelling, end in ends if (span := _span_of(spelling, text, end))]
 
     def _with_plus(self, text: bytes) -> bytes:
         """A form writes a space as a plus sign, so the two count as one letter."""
@@ -122,6 +153,25 @@ class SecretSearch:
             yield spelling
             text, before, after = (each.translate(_TO_URL_SAFE) for each in (spelling.text, *spelling[2:]))
             yield _Spelling(text, False, before, after)
+
+
+def _literals(patterns: Sequence[tuple[bytes, bool]]) -> hyperscan.Database | None:
+    """Compile some texts, each with whether its case is ignored."""
+    if not patterns:
+        return None
+    database = hyperscan.Database()
+    flags = [hyperscan.HS_FLAG_CASELESS * any_case for _, any_case in patterns]
+    spelt = [b"".join(b"\\x%02x" % byte for byte in text) for text, _ in patterns]  # A literal would end at a NUL.
+    database.compile(spelt, ids=list(range(len(patterns))), flags=flags)
+    return database
+
+
+def _matches(database: hyperscan.Database | None, text: bytes) -> list[tuple[int, int]]:
+    """Return the number of the pattern and the end of each match."""
+    hits: list[tuple[int, int]] = []
+    if database:
+        database.scan(text, lambda number, start, end, flags, context: hits.append((number, end)))
+    return hits
 
 
 @cache
@@ -151,7 +201,7 @@ def _in_any_case(spelling: _Spelling) -> _Spelling:
 
 
 def _span_of(spelling: _Spelling, text: bytes, end: int) -> Span | None:
-    """Return where a spelling is that Hyperscan saw end here, if the whole of it is there."""
+    """Return where a spelling is that may end here, if the whole of it is there."""
     start = end - len(spelling.text)
     left, right = start - bool(spelling.before), end + bool(spelling.after)
     if (

@@ -4,6 +4,7 @@ import base64
 import html
 import json
 import random
+import string
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, quote_plus
 
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from egressgate.proxy.content import secret_search
 from egressgate.proxy.content.masking import Masker, masked
 from egressgate.proxy.content.secret_search import SecretSearch
 
@@ -97,3 +99,26 @@ def test_a_secret_is_found_in_binary_data(length):
     search = SecretSearch([secret[:length]])
     for echo in (secret[:length], quote(secret[:length], safe="")):
         assert search.find(noise + b"\0%s\0" % echo.encode()).spans == [(len(noise) + 1, len(noise) + 1 + len(echo))]
+
+
+@pytest.mark.parametrize("length", [22, 23, 30, 31, 40])
+def test_a_secret_is_found_at_every_alignment_to_the_encrypted_blocks(length):
+    secret = "".join(random.Random(length).choices(string.ascii_letters, k=length))
+    search = SecretSearch([secret])
+    for before in range(33):
+        for after in (0, 1, 15):
+            assert set(search.find(f"{'.' * before}{secret}{'.' * after}".encode()).spans) == {
+                (before, before + length)
+            }
+
+
+def test_the_matcher_whose_speed_varies_is_shown_no_part_of_a_guess(monkeypatch):
+    secret, shown = "".join(random.Random(1).choices(string.ascii_letters, k=40)), []
+    search, matches = SecretSearch([secret]), secret_search._matches
+    monkeypatch.setattr(
+        secret_search, "_matches", lambda *given: shown.extend(given[1:] * bool(given[0])) or matches(*given)
+    )
+    guess = f".{secret[-15:]}".encode()
+    assert search.find(guess * 100).spans == []
+    assert shown
+    assert not any(guess[-6:] in text for text in shown)
