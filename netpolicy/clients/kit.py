@@ -126,14 +126,17 @@ class Kit:
         return contents
 
     def write(self, folder: Path) -> None:
-        """Write the files so that any user can read them. If the kit has a login, put them inside a private folder."""
+        """Write the files so that any user can read them, but for a login that is not inside a private folder."""
         contents = self.contents
         try:
+            around = (each for each in folder.resolve().parents if each.exists())
+            is_exposed = self.login and all(each.stat().st_mode & 0o011 for each in around)
+            modes = {name: 0o600 if is_exposed and name == APT_FILE else 0o644 for name in contents}
             if folder.is_dir():
                 for name, data in contents.items():
-                    write_public(folder / name, data)
+                    write_public(folder / name, data, modes[name])
             else:
-                _make_folder(folder, contents)
+                _make_folder(folder, contents, modes)
         except OSError as error:
             raise SetupError(f"Cannot make {folder}: {error.strerror}. Choose another with --files.") from None
 
@@ -151,10 +154,11 @@ class Kit:
         return options
 
 
-def _make_folder(folder: Path, contents: dict[str, bytes]) -> None:
+def _make_folder(folder: Path, contents: dict[str, bytes], modes: dict[str, int]) -> None:
     """Write a new folder. Nobody reads it yet, so a sandbox's start need not wait for the disk."""
     folder.mkdir(parents=True)
     folder.chmod(0o755)
     for name, data in contents.items():
+        (folder / name).touch(0o600)
         (folder / name).write_bytes(data)
-        (folder / name).chmod(0o644)
+        (folder / name).chmod(modes[name])

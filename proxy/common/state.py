@@ -100,10 +100,10 @@ def ensure_secret(path: Path, make: Callable[[], bytes]) -> bytes:
         return path.read_bytes()
 
 
-def write_public(path: Path, data: bytes) -> None:
+def write_public(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Replace a file in one step, so that no reader sees half of it."""
     with _as_setup_error(path), _temporary_copy(path, data) as temporary:
-        temporary.chmod(0o644)
+        temporary.chmod(mode)
         temporary.replace(path)
 
 

@@ -2,6 +2,7 @@ import json
 import ssl
 import subprocess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import certifi
 import pytest
@@ -32,6 +33,15 @@ def test_every_form_says_the_same(start, tmp_path):
     service = yaml.safe_load(form("compose"))
     assert (service["environment"], service["volumes"][0]["source"]) == (variables, str(tmp_path / "my files"))
     assert (tmp_path / "my files/ca-bundle.pem").read_text().startswith(proxy.ca.read_text())
+
+
+def test_a_token_in_a_folder_that_others_can_enter_is_for_its_owner_alone(start, cleanup):
+    proxy, shared = start(["a.test"]), Path(cleanup.enter_context(TemporaryDirectory(dir="/tmp")))
+    for mode, name, wanted in ((0o755, "open", 0o600), (0o755, "open", 0o600), (0o700, "closed", 0o644)):
+        shared.chmod(mode)
+        proxy.cli("env", "--agent", "ci-1", "--token", "s3cret", "--files", shared / name)
+        holders = [path for path in (shared / name).iterdir() if b"s3cret" in path.read_bytes()]
+        assert [path.stat().st_mode & 0o777 for path in holders] == [wanted]
 
 
 def test_the_ca_and_placeholders_go_only_to_agents_that_need_them(start):
