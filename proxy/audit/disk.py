@@ -104,7 +104,7 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no such thing.
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # With any other, the file system cannot sync.
             raise
     finally:
         os.close(descriptor)

@@ -13,6 +13,7 @@ from tests.lab.process import egressgate, raw
 from tests.lab.waiting import eventually
 
 SMALL = {"audit_max_size": "64KiB", "audit_keep": 3}
+PROGRESS_EVERY_SECOND = "from egressgate.proxy.gate import permit; permit._PROGRESS_SECONDS = 0"
 
 
 def until_held_up(proxy, sock, request):
@@ -86,3 +87,16 @@ def test_a_flood_of_refusals_rotates_nothing_away_and_is_counted_in_full(start, 
     assert proxy.record(host="first.test")
     assert sum(record.get("count", 1) for record in proxy.records(client="127.0.0.1")) == 900
     assert egressgate("audit", "verify", proxy.log).returncode == 0
+
+
+def test_past_its_share_a_clients_trickles_get_no_records_of_their_own(start, tcp):
+    origin = tcp(echo)
+    proxy = start([raw("a.test", origin)], prelude=PROGRESS_EVERY_SECOND, **SMALL)
+    target = "a.test", origin.port
+    with proxy.tunnel(*target) as noisy, proxy.tunnel(*target, source="127.0.0.2") as quiet:
+        for number in range(300):
+            proxy.connect(f"denied-{number}.test:443")
+        assert (wire.echoes(noisy), wire.echoes(quiet)) == (True, True)
+        eventually(lambda: proxy.records("progress", client="127.0.0.2"))
+    assert proxy.record("close", client="127.0.0.1")["bytes_up"] == 1
+    assert proxy.records("progress", client="127.0.0.1") == []
