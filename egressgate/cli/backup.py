@@ -63,11 +63,11 @@ def _describe_store(done: restoring.Restored) -> None:
     elif done.had_later_store:
         say("Nothing has closed access since the backup.")
     if not done.had_later_store:
+        found = "only what the audit log holds" if done.could_read_log else "with no audit log either, nothing"
         say(
             ("Check: ", "yellow"),
-            "the store that the backup was made of is lost or damaged. ",
-            "Only what the audit log still holds" if done.could_read_log else "So is its log, so nothing of it",
-            " was carried over. Repeat any revocation or halt that is missing.",
+            f"the store that the backup was made from is lost or damaged, so {found} was carried over from it. "
+            "Repeat any revocation or halt that is missing.",
         )
     for halted in carried.halts_back:
         say(("Halted again: ", "yellow"), f"{halted}, as in the backup. To end it: {halted.lift_command}")

@@ -16,7 +16,16 @@ from egressgate.proxy.store.sqlite import copy_database
 LOG = "audit.jsonl"
 DRAFT, REPLACED = ".restoring", "replaced"
 """The folders in which a restore prepares its files, and keeps those that it replaces."""
-_NOT_COPIED_AS_FILES = ("store.sqlite*", f"{LOG}*", "proxy.json", "monitoring", "history", DRAFT, REPLACED)
+_NOT_COPIED_AS_FILES = (
+    "store.sqlite*",
+    f"{LOG}*",
+    f".{LOG}.lock",
+    "proxy.json",
+    "monitoring",
+    "history",
+    DRAFT,
+    REPLACED,
+)
 """The store and the log need more care. The rest is made again when it is needed, or is a restore's."""
 
 

@@ -2,6 +2,9 @@
 
 Each replica holds every entry, stamped with when it was written, and the later stamp wins. So a server that comes back
 empty, or from an old snapshot, is put right by the replicas: it can neither undo a revocation nor lift a halt.
+
+A write whose answer is lost may or may not have happened, and other replicas may act on it. So what opens access is
+first prepared, where a lost answer does no harm. After that it is never taken back, and is sent until it has arrived.
 """
 
 import secrets
@@ -127,10 +130,8 @@ class RedisDatabase:
             raise SetupError(f"The store {self._label} holds a {kind} that cannot be read ({error}).") from None
 
     async def prepare(self, rows: Rows) -> None:
-        key, text = (
-            f"{_PREFIX}prepared:{self.replica}",
-            msgspec.json.encode({" ".join(name): rows[name] for name in rows}),
-        )
+        key = f"{_PREFIX}prepared:{self.replica}"
+        text = msgspec.json.encode({" ".join(name): value for name, value in rows.items()})
         with self._translated():
             await self._thread.run(self._call, self._server.set, key, text, _PREPARED_FOR)
 
