@@ -22,7 +22,7 @@ class ProgramFailed(EgressError):
 class Program:
     """Runs one program at a time, which another thread may kill."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
 

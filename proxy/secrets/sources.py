@@ -171,7 +171,7 @@ def _parse_repository(text: str) -> str:
 def _read_aws(node: Node, folder: Path) -> Source:
     fields = {} if node.value is None else read_mapping(node, "`aws`", Aws.__struct_fields__)
     given = {key: read_parsed(each, key, parse_issuer_url if key == "sts_url" else str) for key, each in fields.items()}
-    return Source(mint=Aws(**given), folder=folder)
+    return Source(mint=Aws(**given))
 
 
 def _read_command(node: Node) -> tuple[str, ...]:
