@@ -59,9 +59,10 @@ def find_tracked(folder: Path) -> list[Path]:
         # With the git folder named, git does not refuse a repository of another user's, as it would under sudo.
         listing = os.fsdecode(read_repository(tree, "--git-dir=.git", "--work-tree=.", "ls-files", "-z"))
         start = "" if path == tree else _folded(f"{path.relative_to(tree)}/")
-        names = zip(listing.split("\0"), _folded(listing).split("\0"), strict=True)
-        if tracked := [tree / name for name, folded in names if name and f"{folded}/".startswith(start)]:
-            return tracked
+        if start.removesuffix("/") in (folded := _folded(listing)):  # This spares a large repository the loop.
+            names = zip(listing.split("\0"), folded.split("\0"), strict=True)
+            if tracked := [tree / name for name, spelling in names if name and f"{spelling}/".startswith(start)]:
+                return tracked
     return []
 
 
