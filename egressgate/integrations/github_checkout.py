@@ -36,7 +36,8 @@ def choose_state_folder() -> Path:
     for name in ("EGRESSGATE_STATE_DIR", "EGRESSGATE_SECRETS"):
         if (named := os.environ.get(name)) and _as_written(Path.cwd(), named).is_relative_to(_workspace()):
             raise SetupError(f"{name} is in the checkout, whose files must not choose secrets. Use $RUNNER_TEMP.")
-    return Path(os.environ.get("EGRESSGATE_STATE_DIR") or Path(os.environ["RUNNER_TEMP"], "egressgate-state"))
+    named = os.environ.get("EGRESSGATE_STATE_DIR")
+    return Path(named).absolute() if named else Path(os.environ["RUNNER_TEMP"], "egressgate-state")
 
 
 def require_no_link_out(inputs: Mapping[str, str]) -> None:
