@@ -21,6 +21,7 @@ from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.trust import recorded_projects
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.load.loader import load_policy
 
@@ -52,6 +53,7 @@ def learn_protection(client: docker.DockerClient | None, deployment: Deployment,
     if problem and endpoint not in answered:
         protection.doubts.append(problem)
     protection.add(_this_folder(deployment))
+    protection.add(_trusted_projects())
     return protection
 
 
@@ -204,3 +206,11 @@ def _this_folder(deployment: Deployment) -> Iterator[Trace]:
         yield from trace_state(state.path)
     if token_file := deployment.settings.admin_token_file:
         yield trace(token_file, FileKind.SECRET)
+
+
+def _trusted_projects() -> Iterator[Trace]:
+    """Yield what the next command in any recorded project would act on with no question."""
+    for project in recorded_projects():
+        yield trace(project.state, FileKind.STATE)
+        if project.is_reviewed:
+            yield trace(project.folder / COMPOSE_FILE)
