@@ -27,7 +27,7 @@ class Fetcher:
         self.client_secret: Secret | None = None
         """The long-lived secret for which tokens were last minted."""
         self._calls = calls
-        self._program = Program(source.folder or Path("/"))  # AWS's chain may run a command too, and never in a project.
+        self._program = Program(source.folder or Path("/"))  # AWS's chain too must run no project's files.
 
     def fetch(self) -> tuple[Secret, float]:
         """Return the secret, and for how many seconds it holds."""
