@@ -138,6 +138,15 @@ def test_no_value_in_an_admin_call_is_an_internal_error(start, allow, outcome):
     assert egressgate("audit", "verify", proxy.log).returncode == 0
 
 
+def test_a_batch_of_calls_is_too_large_to_wait_in_the_store(start, redis, model):
+    proxy = start([rule("mcp.test", model.port, mcp={"ask": ["deploy"]})], store=redis.url, approval_timeout="1s")
+    call = {"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "deploy", "arguments": {"a": "é" * 30_000}}}
+    body, host = json.dumps([call | {"id": n} for n in range(10)]).encode(), f"mcp.test:{model.port}"
+    fields = ("Content-Type: application/json", f"Content-Length: {len(body)}")
+    proxy.ask(wire.request(f"http://{host}/mcp", host, "POST", *fields) + body)
+    assert (proxy.record(verdict="deny")["reason"], model.connections) == ("body_too_large", 0)
+
+
 def test_a_length_of_thousands_of_digits_is_refused_in_either_direction(start, tcp):
     length = f"Content-Length: {'0' * 5000}1"
     origin = tcp(lambda sock: sock.recv(4096) and sock.sendall(f"HTTP/1.1 200 OK\r\n{length}\r\n\r\nx".encode()))

@@ -46,6 +46,17 @@ def test_an_opening_that_others_may_have_seen_is_completed_and_yields_to_a_later
     assert [[halt["agent"] for halt in listed(each, "halts")] for each in (proxy, other)] == [["again"]] * 2
 
 
+def test_a_proxy_that_switches_to_redis_takes_its_halts_along_once(start, redis, allow, outcome):
+    proxy = start(allow)
+    proxy.call("halts")
+    proxy.stop()
+    proxy.settings["store"] = redis.url
+    assert (outcome(proxy.start()), outcome(start(allow, store=redis.url))) == ("halted", "halted")
+    proxy.call("halts/lift")
+    proxy.stop()
+    assert outcome(proxy.start()) == "allowed"
+
+
 def test_readiness_fails_for_an_unsaved_halt_and_not_for_an_outage_alone(start, network):
     proxy = start(store=network.url)
     network.is_cut = True
@@ -85,11 +96,11 @@ def test_a_snapshot_older_than_the_deletions_brings_no_token_back(start, redis, 
     proxy = start(allow, store=redis.url, prelude=short_memory)
     admin = proxy.call("admins", name="leaver", scopes=["all"]).json()["token"]
     kept, released, revoked = map(proxy.login, ("kept", "released", "revoked"))
-    (server := client.from_url(redis.url)).save()
+    client.from_url(redis.url).save()
     proxy.call("admins/leaver", method="DELETE")
+    time.sleep(2.5)  # The replica forgets this deletion before the outage, and the next one during it.
     proxy.call("tokens/revoke", agent="released", release=True)
     proxy.call("tokens/revoke", agent="revoked")
-    eventually(lambda: not server.zcard("{egressgate}:deletions") and listed(proxy, "tokens"))
     redis.close()
     eventually(lambda: not proxy.metric("egress_store_ok"))
     time.sleep(2)  # It is now also too long since the replica was in touch for it to write everything back.
