@@ -84,4 +84,6 @@ class Deployment:
         # The proxy in a container does not know where its port is published.
         if (announced or self._trusts_compose_file) and self.stack:
             return parse_endpoint(self.stack.admin)
+        if self.compose_file:
+            read_stack(self.compose_file)  # If it is damaged, that is what to say, and not that no proxy answers.
         return Endpoint("127.0.0.1", announced.port) if announced else self.settings.admin

@@ -5,6 +5,7 @@ read the index or the objects, and each way in which those start another program
 """
 
 import os
+import re
 import subprocess
 import unicodedata
 from collections.abc import Iterator
@@ -64,6 +65,12 @@ def find_tracked(folder: Path) -> list[Path]:
             if tracked := [tree / name for name, spelling in names if name and f"{spelling}/".startswith(start)]:
                 return tracked
     return []
+
+
+def may_track(tree: Path, start: str) -> bool:
+    """Return, without running git, whether it is writing a work tree's index, or a path in that starts so."""
+    named = re.search(b"(?<!/)" + re.escape(start.encode()), (tree / ".git/index").read_bytes(), re.IGNORECASE)
+    return named is not None or (tree / ".git/index.lock").exists()
 
 
 def checkout_in_progress(file: Path) -> Path | None:

@@ -35,7 +35,11 @@ class LoadedFiles:
         state = open_state(settings)
         self.policy = Reloader("policy", PolicyReader(settings).load, settings.max_policy_size)
         named = settings.secrets
-        load_secrets = partial(secret_sources.load_sources, named) if named else partial(_load_default, state.secrets)
+        load_secrets = (
+            partial(secret_sources.load_sources, named)
+            if named
+            else partial(_load_default, state.secrets, settings.policy.parent)
+        )
         self.secrets = Reloader("secrets file", load_secrets, secret_sources.MAX_SIZE)
         self.issuers = Reloader("list of issuers", partial(issuers.load_issuers, settings.issuers), issuers.MAX_SIZE)
 
@@ -121,10 +125,10 @@ def _unbound_by_team(policy: Policy) -> list[tuple[str, ...]]:
     return [team.unbound_secrets for team in policy.teams.values()]
 
 
-def _load_default(path: Path, files: WatchedFiles) -> dict[str, Source]:
+def _load_default(path: Path, project: Path, files: WatchedFiles) -> dict[str, Source]:
     """Load the state folder's own secrets file, which a `git pull` replaces without a word, since git ignores it."""
     if sources := secret_sources.load_sources(path, files, optional=True):
-        require_not_pulled(path)
+        require_not_pulled(path, project)
     return sources
 
 

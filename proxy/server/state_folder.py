@@ -68,8 +68,17 @@ def require_untracked(folder: Path) -> None:
         )
 
 
-def require_not_pulled(file: Path) -> None:
-    """Raise if git has put this file in the state folder of a proxy that is already running."""
+def require_not_pulled(file: Path, project: Path) -> None:
+    """Raise if git has put this file in the state folder of a proxy that is already running.
+
+    A proxy in a container has no git, and sees the state folder apart from the `project`, which has the policy.
+    """
+    with suppress(OSError):
+        is_apart = file.parent.resolve() != (project / STATE_FOLDER).resolve()
+        if is_apart and file.parent.samefile(project / STATE_FOLDER) and git.may_track(project, f"{STATE_FOLDER}/"):
+            raise _refusal(
+                f"Git tracks {STATE_FOLDER}, or is writing. See `egressgate doctor`, and then save it again."
+            )
     with suppress(git.GitFailed):  # The proxy was allowed to start without an answer.
         if lock := git.checkout_in_progress(file):
             raise _refusal(f"{file} changed while git held {lock}. If you changed it, save it again once that is gone.")

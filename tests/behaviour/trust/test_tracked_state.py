@@ -1,6 +1,8 @@
 """A state folder that git tracks is never used, however the repository spells it."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from egressgate import EgressError
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_state, open_trusted_state
+from tests.lab.needs import need_programs
 from tests.lab.process import policy_text
 from tests.lab.repositories import commit, git, put
 from tests.lab.waiting import eventually
@@ -119,6 +122,22 @@ def test_a_running_proxy_does_not_load_what_a_pull_brings(prepare, tmp_path):
     commit(theirs, {"state/secrets.yaml": "secrets: {api: {command: [echo, plain words]}}"})
     git(proxy.folder, "pull", theirs)
     assert proxy.record("secrets")["action"] == "rejected"
+
+
+def test_nor_does_a_proxy_that_sees_its_state_folder_apart_as_in_a_container(tmp_path):
+    need_programs("bwrap")
+    project = commit(tmp_path / "project", {"README": "", "example/.egressgate/secrets.yaml": ""})
+    put(project, {".egressgate/secrets.yaml": "secrets: {}"})
+    (state := tmp_path / "state").mkdir()
+    code = f"""
+from pathlib import Path
+from egressgate.proxy.server.state_folder import require_not_pulled
+require_not_pulled(Path({str(state / "secrets.yaml")!r}), Path({str(project)!r}))
+"""
+    command = ["bwrap", "--bind", "/", "/", "--bind", project / ".egressgate", state, sys.executable, "-c", code]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    git(project, "add", "-f", ".egressgate")
+    assert b"Git tracks .egressgate" in subprocess.run(command, capture_output=True).stderr
 
 
 def test_a_running_proxy_does_not_load_what_a_checkout_has_yet_to_put_in_the_index(prepare):
