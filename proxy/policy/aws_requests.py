@@ -18,6 +18,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}|UNSIGNED-PAYLOAD|STREAMING-UNSIGNED-PAYLOAD-
 _PRESIGNED = re.compile(r"x.amz.|awsaccesskeyid\Z|signature\Z")
 _BUCKET_IN_HOST = re.compile(r"(.+)\.s3[.-].+")
 _ANY_KEY = "/any%20other/key"
+_FOR_OWNERS = frozenset(("private", "bucket-owner-read", "bucket-owner-full-control"))
 
 
 class Unsignable(ValueError):
@@ -74,6 +75,16 @@ def _other_objects(request: HttpRequest, own_bucket: str | None) -> Iterator[tup
     # These name their objects in the body or in a form of their own, so they must be allowed for all of the bucket.
     if "delete" in _parameters(request) or _values(request, "x-amz-rename-source"):
         yield "DELETE", bucket, _ANY_KEY
+    # Whoever is granted access can fetch an object without the proxy. That is a right over the bucket, as ?policy is.
+    if _grants_access(request):
+        yield "PUT", bucket, "/" if own_bucket else ""
+
+
+def _grants_access(request: HttpRequest) -> bool:
+    if "acl" in _parameters(request) and request.method not in ("GET", "HEAD"):
+        return True
+    has_grant = any(name.lower().replace("_", "-").startswith("x-amz-grant-") for name, _ in request.headers)
+    return has_grant or not _FOR_OWNERS.issuperset(_values(request, "x-amz-acl"))
 
 
 def _values(request: HttpRequest, name: str) -> list[str]:

@@ -67,7 +67,7 @@ def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | 
         listed = printable(", ".join(map(str, rule.requests)))
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
     if rule.signs_for and not aws_requests.stays_within(request, str(rule.host), rule.requests):
-        detail = "does not allow the other objects that this request names, such as a copy's source"
+        detail = "does not allow what else this request needs: a copy's source, or PUT on the bucket to grant access"
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} {detail}."
     return None
 

@@ -17,6 +17,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import ClientError
 
 from tests.lab import s3 as lab
+from tests.lab import wire
 from tests.lab.issuers import Mint
 from tests.lab.origins import Handler, digest_of, pattern, server_context
 from tests.lab.process import clean_environment, rule
@@ -200,3 +201,25 @@ def test_a_complaint_about_the_signature_shows_no_key(s3, begin, web):
     said = refusal(client.get_object, Bucket="data", Key="a")["Message"]
     assert origin.requests[0].headers["X-Amz-Security-Token"] == token
     assert [text for text in (s3.key_id, token, token.encode().hex(" ")) if text in said] == []
+
+
+def test_bytes_that_are_not_ascii_are_signed_as_they_are_sent(s3, begin):
+    login = "Credential=a/20270101/us-east-1/s3/aws4_request, SignedHeaders=accept-encoding;host, Signature=0"
+    fields = (f"Authorization: AWS4-HMAC-SHA256 {login}", "Accept-Encoding: compress", "Content-Length: 0")
+    request = wire.request("/data/noted?a=%FF", f"{lab.HOST}:{lab.PORT}", "PUT", *fields, "X-Amz-Meta-Note: NOTE")
+    with begin().tls(lab.HOST, lab.PORT, inspected=True) as sock:
+        assert wire.ask(sock, request.replace(b"NOTE", "voilà ✓".encode())).status == 200
+    assert "noted" in s3.keys_in("data")
+
+
+def test_only_a_rule_for_the_bucket_itself_lets_an_object_be_shared(s3, begin):
+    narrow, where = boto(begin(["* /data/results/**"])), {"Bucket": "data", "Key": "results/shared"}
+    for call, more in (
+        (narrow.put_object, {"ACL": "public-read"}),
+        (narrow.put_object, {"GrantRead": "id=stranger"}),
+        (narrow.put_object_acl, {"AccessControlPolicy": {"Grants": []}}),
+    ):
+        assert "request_not_allowed" in str(refusal(call, **where, **more))
+    assert where["Key"] not in s3.keys_in("data")
+    narrow.put_object(**where, ACL="private")
+    boto(begin()).put_object(**where, ACL="public-read")
