@@ -58,8 +58,6 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
             - {name: EGRESSGATE_AUDIT_STDOUT, value: "true"}
-            - {name: EGRESSGATE_AUDIT_MAX_SIZE, value: 50MiB}
-            - {name: EGRESSGATE_AUDIT_KEEP, value: "4"}
 
             # Nodes send a pod new connections for a moment after its SIGTERM.
             - {name: EGRESSGATE_DRAIN_DELAY, value: 5s}
@@ -84,7 +82,7 @@ spec:
             failureThreshold: 6
 
           resources:
-            requests: {cpu: 500m, memory: 256Mi, ephemeral-storage: 512Mi}
+            requests: {cpu: 500m, memory: 256Mi, ephemeral-storage: 1536Mi}
             limits: {memory: 1Gi}      # none on CPU: throttling would stall every connection at once
           securityContext:
             allowPrivilegeEscalation: false
@@ -102,4 +100,4 @@ spec:
         - name: secrets
           secret: {secretName: egressgate, defaultMode: 0440}   # the proxy refuses a key that anyone can read
         - name: state
-          emptyDir: {sizeLimit: 1Gi}   # twice the audit files and their index, since a pod that exceeds it is evicted
+          emptyDir: {sizeLimit: 3Gi}   # twice the audit files and their index, since a pod that exceeds it is evicted
