@@ -10,6 +10,8 @@ from egressgate.proxy.common.version import __version__ as __version__
 
 __all__ = [
     "AsyncSandbox",
+    "Change",
+    "Changes",
     "Decision",
     "EgressError",
     "OutputLost",
@@ -28,6 +30,8 @@ __all__ = [
 # These are imported at first use, so that work on a policy does not wait for the sandboxes, nor they for it.
 _LAZY = {
     "AsyncSandbox": "egressgate.netpolicy.sandbox.asynchronous",
+    "Change": "egressgate.netpolicy.sandbox.changes",
+    "Changes": "egressgate.netpolicy.sandbox.changes",
     "Decision": "egressgate.proxy.policy.decision",
     "OutputLost": "egressgate.netpolicy.sandbox.command",
     "Policy": "egressgate.proxy.policy.policy",
@@ -43,6 +47,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.asynchronous import AsyncSandbox
+    from egressgate.netpolicy.sandbox.changes import Change, Changes
     from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult
     from egressgate.netpolicy.sandbox.limits import TooLarge
     from egressgate.netpolicy.sandbox.refusals import Refusal

@@ -30,6 +30,7 @@ GROUPS = {
         "run": "run:run",
         "trust": "trust:trust",
         "sandbox": "sandbox:app",
+        "changes": "changes:app",
         "up": "stack:up",
         "down": "stack:down",
         "doctor": "doctor:doctor",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, NoReturn, TextIO
+from typing import TYPE_CHECKING, Annotated, BinaryIO, NoReturn, TextIO
 
 import msgspec
 import typer
@@ -23,6 +23,9 @@ from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import KILLED
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.text import escape_controls
+
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.changes import Changes
 
 OWN_FAILURE = 125
 GRACE_SECONDS = 5
@@ -103,6 +106,7 @@ class Foreground:
         if result.out_of_memory:
             yield f"egressgate: a process was killed for using more than {self.memory}. See --memory."
         yield from (f"egressgate: {line}" for line in (result.warning or "").splitlines())
+        yield from change_lines(result.changes)
         yield from refusal_lines(result.refused)
 
 
@@ -144,6 +148,14 @@ class _Signals:
             command.kill()
             time.sleep(GRACE_SECONDS)
         os.kill(os.getpid(), number)  # By now only the back end or a reader of the output can be holding things up.
+
+
+def note(text: str) -> None:
+    say([f"egressgate: {text}"])
+
+
+def change_lines(changes: "Changes | None") -> Iterator[str]:
+    return (line if line.startswith(" ") else f"egressgate: {line}" for line in (changes.summary() if changes else ()))
 
 
 def announce_ports(ports: Mapping[int, int]) -> None:

@@ -24,4 +24,8 @@ def run(
         refusals_file=refusals,
         timeout=str(sandbox.timeout),
         memory=sandbox.memory if isinstance(sandbox.memory, str) else sandbox_options.DEFAULT_MEMORY,
-    ).run(lambda streams, starting: one_command(sandbox, command, streams, foreground.announce_ports, starting))
+    ).run(
+        lambda streams, starting: one_command(
+            sandbox, command, streams, foreground.announce_ports, starting, foreground.note
+        )
+    )

@@ -37,7 +37,7 @@ def start(
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: a new name.")] = None,
 ) -> None:
     """Start a sandbox that lasts until it is stopped or reaches its --timeout, and print its name."""
-    box = RunningSandbox.attach(keep(sandbox, name))
+    box = RunningSandbox.attach(keep(sandbox, name, foreground.note))
     foreground.say(f"egressgate: {warning}" for warning in box.warnings)
     foreground.announce_ports(box.ports)
     print(box.name)
@@ -114,12 +114,13 @@ def stop(name: Name) -> None:
     kept = attachment.Attachment(name)
     said, info = kept.warnings, kept.info()
     # A proxy that the sandbox started ends with it, so it is asked first. But no flood may put off the stop for long.
-    asked = Workers("the list of refusals").submit(Handle(info, kept, kept.stop).refusals_or_warning, info.started)
+    handle = Handle(info, kept, kept.stop)
+    asked = Workers("the list of refusals").submit(handle.refusals_or_warning, info.started)
     futures.wait([asked], _LONGEST_DELAY)
     warnings = [warning for warning in kept.stop() if warning not in said]
     refused, unknown = asked.result()
     lines = [f"egressgate: {warning}" for warning in warnings + unknown]
-    foreground.say([*lines, *foreground.refusal_lines(refused or ())])
+    foreground.say([*lines, *foreground.change_lines(handle.changes()), *foreground.refusal_lines(refused or ())])
 
 
 def _place(text: str) -> tuple[RunningSandbox | None, str]:

@@ -9,6 +9,7 @@ import typer
 from egressgate.cli import options
 from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, ResourceLimits
 from egressgate.netpolicy.sandbox.sandbox import Sandbox
+from egressgate.netpolicy.sandbox.workspace.mounts import Mode, split_mode
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import format_size, parse_duration
 
@@ -28,17 +29,17 @@ def sandbox(
     principal: Annotated[str | None, typer.Option(metavar="WHO", help="Whom it acts for. Default: you.")] = None,
     env: Variables = None,
     workspace: Annotated[
-        str | None, typer.Option(metavar="DIR[:rw]", help="Mounted at /workspace, read-only unless :rw.")
+        str | None, typer.Option(metavar="DIR[:MODE]", help="At /workspace: read-only, or :rw, :review or :direct.")
     ] = None,
     hide: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="A path in the workspace to show as empty.")
+        list[str] | None, typer.Option(metavar="PATH", help="A path in a shared folder to leave out.")
     ] = None,
     harmless: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH", help="A path in the workspace that only looks like a credential."),
+        typer.Option(metavar="PATH", help="A path in a shared folder that only looks like a credential."),
     ] = None,
-    output: Annotated[str | None, typer.Option(metavar="DIR", help="Mounted at /output, writable.")] = None,
-    mount: Annotated[list[str] | None, typer.Option(metavar="DIR:TARGET[:rw]", help="A further folder.")] = None,
+    output: Annotated[str | None, typer.Option(metavar="DIR[:MODE]", help="At /output, as :rw by default.")] = None,
+    mount: Annotated[list[str] | None, typer.Option(metavar="DIR:TARGET[:MODE]", help="A further folder.")] = None,
     publish: Annotated[
         list[str] | None, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Show a port on 127.0.0.1.")
     ] = None,
@@ -58,14 +59,15 @@ def sandbox(
     options.parsed("--timeout", parse_duration, timeout)
     limits: dict[str, Any] = {"cpus": cpus, "memory": memory, "pids": pids}
     is_for_docker_only = backend is not options.BackendName.DOCKER and image == os.environ.get(_IMAGE_VARIABLE)
+    folder, mode = split_mode(workspace or "", Mode.READ_ONLY)
     return Sandbox(
         DEFAULT_IMAGE if is_for_docker_only else image,
         backend=backend.value,
         agent=agent,
         principal=principal,
         env=assignments(env or ()),
-        workspace=workspace and workspace.removesuffix(":rw").removesuffix(":ro"),
-        writable_workspace=bool(workspace and workspace.endswith(":rw")),
+        workspace=folder or None,
+        workspace_mode=mode,
         hide=hide or (),
         harmless=harmless or (),
         output=output,

@@ -8,13 +8,16 @@ import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from egressgate.netpolicy.sandbox.command import Input, RunningCommand, SandboxResult
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.settings import StrPath
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY, MAX_READ
+
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.changes import Changes
 
 
 class AsyncSandbox:
@@ -73,6 +76,9 @@ class AsyncSandbox:
 
     async def refusals(self) -> list[Refusal]:
         return await _in_thread(self._sandbox.refusals)
+
+    async def changes(self) -> "Changes | None":
+        return await _in_thread(self._sandbox.changes)
 
     async def stop(self) -> None:
         await _in_thread(self._sandbox.stop)

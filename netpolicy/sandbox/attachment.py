@@ -62,6 +62,10 @@ class Attachment:
     def info(self) -> SandboxInfo:
         return msgspec.convert(self._ask("info"), SandboxInfo, str_keys=True)
 
+    def synchronise(self) -> None:
+        with suppress(NoSuchSandbox):
+            self._ask("synchronise")
+
     def spawn(self, command: Command) -> Process:
         with self._connection("spawn") as door:
             try:

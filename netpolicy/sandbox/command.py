@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple, Self
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 from egressgate.netpolicy.sandbox.backends.commands import Process
 from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
@@ -12,11 +12,19 @@ from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import Supervised
 from egressgate.proxy.common.errors import SetupError
 
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.changes import Changes
+
 type Input = str | bytes | Iterable[bytes]
-type Aftermath = tuple[list[Refusal] | None, list[str]]
-"""What a command was refused, or None if that is not known, and warnings."""
 
 TIMED_OUT = 124
+
+
+class Aftermath(NamedTuple):
+    refused: list[Refusal] | None
+    """What a command was refused, or None if that is not known."""
+    warnings: list[str]
+    changes: "Changes | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,8 @@ class SandboxResult:
     """What else the user should know, a sentence to a line."""
     refusals_known: bool = True
     """This is false if the proxy could not be asked, and then `refused` is empty."""
+    changes: "Changes | None" = None
+    """From `Sandbox.run`, what the command changed in the host's folders, if anything."""
 
 
 class OutputLost(SetupError):
@@ -110,7 +120,7 @@ class RunningCommand:
     def _finish(self) -> tuple[SandboxResult, Loss | None]:
         with self:
             ending = self._supervised.wait()
-            refused, warnings = self._afterwards()
+            refused, warnings, changes = self._afterwards()
             loss = self._output.finish(self.deadline - time.monotonic())
         result = SandboxResult(
             exit_code=TIMED_OUT if ending.timed_out else ending.exit_code,
@@ -122,6 +132,7 @@ class RunningCommand:
             refused=refused or [],
             refusals_known=refused is not None,
             warning="\n".join(warnings) or None,
+            changes=changes,
         )
         return result, loss
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
@@ -11,9 +11,14 @@ from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.refusals import Refusal, RefusalLog
 from egressgate.proxy.common.errors import SetupError
 
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.changes import Changes
+
 
 class SandboxInfo(Struct, kw_only=True):
     name: str
+    id: str
+    """A name that no other sandbox has had."""
     agent: str
     backend: str
     workdir: str
@@ -21,6 +26,7 @@ class SandboxInfo(Struct, kw_only=True):
     """The variables that the user gave for every command."""
     writable: list[str]
     """The host's folders that the sandbox can write."""
+    has_folders: bool
     ports: dict[int, int]
     started: float
     expires: float
@@ -32,6 +38,8 @@ class Spawner(Protocol):
 
     @property
     def warnings(self) -> Sequence[str]: ...
+
+    def synchronise(self) -> None: ...
 
     def spawn(self, command: Command) -> Process: ...
 
@@ -65,6 +73,21 @@ class Handle:
         except SetupError as error:
             reasons = (warning for warning in self.warnings if warning not in str(error))
             raise SetupError(" ".join([str(error), *reasons])) from None
+
+    def synchronise(self) -> None:
+        """Bring the sandbox's copies into step with the user's folders. Stopping it does that too."""
+        if self.info.has_folders:
+            with self._stopping:  # If it is being stopped, its last changes are on their way.
+                is_in_use = self._in_use
+            if is_in_use:
+                self._spawner.synchronise()
+
+    def changes(self) -> "Changes | None":
+        if not self.info.writable:
+            return None
+        from egressgate.netpolicy.sandbox.changes import Changes
+
+        return Changes.of(self.info.id)
 
     def refusals(self, since: float, label: str | None = None) -> list[Refusal]:
         return self.info.log.since(since, label) if self.info.log else []

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -25,7 +25,7 @@ from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.net.unix import short_path
 
 
-def keep(sandbox: Sandbox, name: str | None) -> str:
+def keep(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -> str:
     """Start the sandbox in a new process that outlives this one, and return its name. Call this before any thread."""
     ours, theirs = socket.socketpair()
     if os.fork() == 0:
@@ -34,7 +34,8 @@ def keep(sandbox: Sandbox, name: str | None) -> str:
     theirs.close()
     with ours:
         try:
-            report = channel.receive_message(ours)
+            while "progress" in (report := channel.receive_message(ours)):
+                progress(report["progress"])
         except OSError:
             raise SetupError("The sandbox's keeper ended before the sandbox had started.") from None
     if "error" in report:
@@ -49,7 +50,7 @@ def _become_keeper(sandbox: Sandbox, name: str | None, starter: socket.socket) -
         with ExitStack() as stack:
             try:
                 door = stack.enter_context(_door(name)) if name is not None else None  # A taken name is refused first.
-                handle = lasting(sandbox, name)
+                handle = lasting(sandbox, name, lambda text: channel.send_message(starter, {"progress": text}))
                 stack.callback(handle.stop)
                 door = door or stack.enter_context(_door(handle.info.name))
             except Exception as error:
@@ -91,6 +92,9 @@ class _Keeper:
                     channel.send_message(caller, msgspec.to_builtins(self._handle.info, str_keys=True))
                 case "warnings":
                     channel.send_message(caller, self._handle.warnings)
+                case "synchronise":
+                    self._handle.synchronise()
+                    channel.send_message(caller, None)
                 case "spawn" if sockets := channel.accept(caller):
                     channel.serve(*sockets, self._handle.spawn)
                 case "stop":

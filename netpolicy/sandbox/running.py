@@ -4,9 +4,10 @@ import os
 import posixpath
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
 from egressgate.netpolicy.sandbox.attachment import Attachment
 from egressgate.netpolicy.sandbox.backends.commands import Command
@@ -24,6 +25,9 @@ from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.settings import StrPath, checked_size, checked_time, checked_variables
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY, MAX_READ, Transfer
 from egressgate.proxy.common.errors import SetupError
+
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.changes import Changes
 
 
 class RunningSandbox:
@@ -75,6 +79,11 @@ class RunningSandbox:
         """What the user should know, such as a limit that this machine cannot enforce."""
         return self._handle.warnings
 
+    def changes(self) -> "Changes | None":
+        """Return what it has changed in the host's folders so far, or None if nothing. This outlasts the sandbox."""
+        self._handle.synchronise()
+        return self._handle.changes()
+
     def exec(
         self,
         command: Sequence[str],
@@ -109,26 +118,31 @@ class RunningSandbox:
         seconds = float("inf") if timeout is None else checked_time(timeout)
         variables = self._info.log.labelled(label) if self._info.log else {}
         variables |= self._info.variables | checked_variables(env or {})
+        self._handle.synchronise()
         process = self._handle.spawn(Command(checked_words(command), self._path(cwd or "."), variables, terminal))
 
         def afterwards() -> Aftermath:
+            self._handle.synchronise()
             refused, problems = self._handle.refusals_or_warning(began, label)
-            return refused, [*self.warnings[said:], *problems]
+            return Aftermath(refused, [*self.warnings[said:], *problems])
 
         deadline = min(self._handle.deadline, time.monotonic() + seconds)
         return RunningCommand(process, Streams(stdin, stdout, stderr, terminal), deadline, afterwards)
 
     def read_file(self, path: StrPath, limit: int | str = MAX_READ) -> bytes:
         """Return a file's content. Raises the usual `OSError`, or `TooLarge`."""
-        return self._transfer.read(self._path(path), checked_size("limit", limit))
+        with self._in_step():
+            return self._transfer.read(self._path(path), checked_size("limit", limit))
 
     def write_file(self, path: StrPath, data: Input) -> None:
         """Write a file, and make the folders that lead to it. Text is written as UTF-8. Raises the usual `OSError`."""
-        self._transfer.write(self._path(path), chunks_of(data))
+        with self._in_step():
+            self._transfer.write(self._path(path), chunks_of(data))
 
     def copy_in(self, source: StrPath, path: StrPath) -> None:
         """Copy one of the host's files to `path`, or the contents of a folder into `path`."""
-        self._transfer.copy_in(Path(source), self._path(path))
+        with self._in_step():
+            self._transfer.copy_in(Path(source), self._path(path))
 
     def copy_out(self, path: StrPath, target: StrPath, limit: int | str = MAX_COPY) -> list[str]:
         """Copy a file to the host's `target`, or the contents of a folder into `target`, which must be new or empty.
@@ -136,7 +150,8 @@ class RunningSandbox:
         Return the names that were left out, as they were devices, pipes, or links that lead out of the copy.
         """
         writable = [Path(folder) for folder in self._info.writable]
-        return self._transfer.copy_out(self._path(path), Path(target), checked_size("limit", limit), writable)
+        with self._in_step():
+            return self._transfer.copy_out(self._path(path), Path(target), checked_size("limit", limit), writable)
 
     def refusals(self) -> list[Refusal]:
         """Return all that the sandbox has been refused so far, by whichever command."""
@@ -145,6 +160,12 @@ class RunningSandbox:
     def stop(self) -> None:
         """Kill what runs in the sandbox, remove it, and revoke its token. Stopping it again does nothing."""
         self._handle.stop()
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        self._handle.synchronise()
+        yield
+        self._handle.synchronise()
 
     def _path(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):

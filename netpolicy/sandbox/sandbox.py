@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from msgspec import structs
+
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import unprivileged_user
 from egressgate.netpolicy.sandbox import settings
@@ -20,6 +22,7 @@ from egressgate.netpolicy.sandbox.ports import Ports
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.settings import StrPath, listed
 from egressgate.netpolicy.sandbox.workspace import mounts
+from egressgate.netpolicy.sandbox.workspace.mounts import Mode
 from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
 from egressgate.proxy.common.errors import SetupError
 
@@ -48,12 +51,16 @@ class Sandbox:
     env: Mapping[str, str] = field(default_factory=dict)
     workspace: StrPath | None = None
     writable_workspace: bool = False
+    """This is short for `workspace_mode="rw"`."""
+    workspace_mode: str | None = None
+    """One of "ro", "rw", "review" and "direct"."""
     hide: StrPath | Sequence[StrPath] = ()
     harmless: StrPath | Sequence[StrPath] = ()
-    """Paths in the workspace that only look like credentials."""
+    """Paths in the shared folders that only look like credentials."""
     output: StrPath | None = None
+    """A folder for results, perhaps followed by :review or :direct. With neither it is :rw."""
     mounts: str | Sequence[str] = ()
-    """Further folders, each as DIR:TARGET or DIR:TARGET:rw."""
+    """Further folders, each as DIR:TARGET, perhaps followed by :rw, :review or :direct."""
     publish: int | str | Sequence[int | str] = ()
     """Ports to show on the host's loopback, each as PORT or HOSTPORT:PORT. A HOSTPORT of 0 is any free one."""
     timeout: float | str = _DEFAULTS.seconds
@@ -95,8 +102,8 @@ class Sandbox:
         return Starting(self.start)
 
 
-def lasting(sandbox: Sandbox, name: str | None = None) -> Handle:
-    _, handle = _start(sandbox, name, None)
+def lasting(sandbox: Sandbox, name: str | None = None, progress: Callable[[str], None] = lambda _: None) -> Handle:
+    _, handle = _start(sandbox, _plan(sandbox, name, progress), None)
     handle.stop_when_time_is_up()
     return handle
 
@@ -108,21 +115,21 @@ def one_command(
     streams: Streams,
     announce: Callable[[dict[int, int]], object] = len,
     starting: Callable[[], object] = lambda: None,
+    progress: Callable[[str], None] = lambda _: None,
 ) -> Iterator[RunningCommand]:
     """Start a command in a sandbox of its own. That is removed before the command's last output is waited for.
 
     `announce` is told the published ports before the command starts. `starting` is called just before it starts.
     """
-    command = Command(
-        checked_words(words), _workdir(sandbox), settings.checked_variables(sandbox.env), streams.terminal
-    )
+    words, plan = checked_words(words), _plan(sandbox, None, progress)
+    command = Command(words, _workdir(sandbox, plan), settings.checked_variables(sandbox.env), streams.terminal)
     needs_no_other = not (streams.terminal or listed(sandbox.publish))
-    box, handle = _start(sandbox, None, Main(command, starting) if needs_no_other else None)
+    box, handle = _start(sandbox, plan, Main(command, starting) if needs_no_other else None)
 
     def afterwards() -> Aftermath:
         refused, problems = handle.refusals_or_warning(handle.info.started)
         handle.stop()
-        return refused, [*handle.warnings, *problems]
+        return Aftermath(refused, [*handle.warnings, *problems], handle.changes())
 
     try:
         announce(handle.info.ports)
@@ -134,24 +141,27 @@ def one_command(
         handle.stop()
 
 
-def _workdir(sandbox: Sandbox) -> str:
-    return HOME if sandbox.workspace is None else mounts.WORKSPACE
+def _workdir(sandbox: Sandbox, plan: Plan) -> str:
+    """On the host's own system, commands start at the path that the host's tools have recorded."""
+    return HOME if sandbox.workspace is None else plan.folders[0].places[0 if sandbox.backend == "process" else -1]
 
 
-def _start(sandbox: Sandbox, name: str | None, main: Main | None) -> tuple[Box, Handle]:
+def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle]:
     variables, starter = settings.checked_variables(sandbox.env), backend(sandbox.backend)
-    wanted_ports, plan, started = settings.parse_ports(listed(sandbox.publish)), _plan(sandbox), time.time()
+    wanted_ports, started = settings.parse_ports(listed(sandbox.publish)), time.time()
     with ExitStack() as stack:
         ports = stack.enter_context(closing(Ports(wanted_ports)))
         box = stack.enter_context(starter.start(plan, main))
         ports.lead_to(box)
         info = SandboxInfo(
-            name=name or plan.name.removeprefix("egressgate-"),
+            name=plan.given_name or plan.id,
+            id=plan.id,
             agent=plan.agent,
             backend=sandbox.backend,
-            workdir=_workdir(sandbox),
+            workdir=_workdir(sandbox, plan),
             variables=variables,
-            writable=[str(share.folder.resolve()) for share in plan.folders if share.writable],
+            writable=[str(share.folder) for share in plan.folders if share.mode is not Mode.READ_ONLY],
+            has_folders=bool(plan.folders),
             ports=ports.numbers,
             started=started,
             expires=time.time() + plan.limits.seconds,
@@ -160,22 +170,26 @@ def _start(sandbox: Sandbox, name: str | None, main: Main | None) -> tuple[Box, 
         return box, Handle(info, box, stack.pop_all().close)
 
 
-def _plan(sandbox: Sandbox) -> Plan:
+def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -> Plan:
     given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
     deployment = Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
     if not (0.01 <= sandbox.cpus < 10**6 and sandbox.pids >= 1):  # To Docker, 0 means no limit.
         raise SetupError("The limits on CPUs and processes must each be above zero, and finite.")
     memory, seconds = settings.checked_size("memory limit", sandbox.memory), settings.checked_time(sandbox.timeout)
     folders = _folders(sandbox)
-    user = unprivileged_user(*(share.folder for share in sorted(folders, key=lambda share: not share.writable)))
-    if sandbox.output is not None:
-        mounts.require_safe_location(Path(sandbox.output))
-        ReservedPlaces().require_outside(Path(sandbox.output).resolve(), writable=True)
-        mounts.prepare_output(Path(sandbox.output), user)
-    name = f"sandbox-{secrets.token_hex(6)}"
+    user = unprivileged_user(
+        *(share.folder for share in sorted(folders, key=lambda share: share.mode is Mode.READ_ONLY))
+    )
+    for output in (share.folder for share in folders if share.target == mounts.OUTPUT and sandbox.output is not None):
+        mounts.require_safe_location(output)
+        ReservedPlaces().require_outside(output, writable=True)
+        mounts.prepare_output(output, user)
+    own_name = f"sandbox-{secrets.token_hex(6)}"
     return Plan(
-        name=f"egressgate-{name}",
-        agent=sandbox.agent or name,
+        name=f"egressgate-{own_name}",
+        given_name=name,
+        progress=progress,
+        agent=sandbox.agent or own_name,
         principal=sandbox.principal or default_principal(),
         user=user,
         deployment=deployment,
@@ -191,12 +205,17 @@ def _plan(sandbox: Sandbox) -> Plan:
 def _folders(sandbox: Sandbox) -> list[mounts.SharedFolder]:
     folders = []
     if sandbox.workspace is not None:
-        hidden, harmless = listed(sandbox.hide), listed(sandbox.harmless)
-        folders.append(
-            mounts.SharedFolder(Path(sandbox.workspace), mounts.WORKSPACE, sandbox.writable_workspace, hidden, harmless)
-        )
+        mode = settings.checked_mode(sandbox.workspace_mode or ("rw" if sandbox.writable_workspace else "ro"))
+        folders.append(mounts.SharedFolder(Path(sandbox.workspace).resolve(), mounts.WORKSPACE, mode))
     if sandbox.output is not None:
-        folders.append(mounts.SharedFolder(Path(sandbox.output), mounts.OUTPUT, writable=True))
+        output, mode = mounts.split_mode(str(sandbox.output), Mode.RW)
+        folders.append(mounts.SharedFolder(Path(output).resolve(), mounts.OUTPUT, mode))
     folders += map(settings.parse_mount, listed(sandbox.mounts))
     settings.require_apart(folders)
-    return folders
+    hidden = settings.paths_named(listed(sandbox.hide), "--hide", folders)
+    harmless = settings.paths_named(listed(sandbox.harmless), "--harmless", folders)
+    at_own_path = sandbox.workspace is not None and settings.may_be_at_own_path(folders[0].folder, folders)
+    return [
+        structs.replace(share, hidden=hidden[at], harmless=harmless[at], at_own_path=at_own_path and not at)
+        for at, share in enumerate(folders)
+    ]

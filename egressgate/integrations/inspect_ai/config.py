@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from egressgate import Sandbox
 from egressgate.integrations.common import LIFETIME
+from egressgate.netpolicy.sandbox.workspace.mounts import Mode, split_mode
 from egressgate.proxy.common.errors import SetupError
 
 CONFIG_FILE = "egressgate.inspect.yaml"
@@ -28,6 +29,7 @@ class EgressgateConfig(BaseModel, frozen=True, extra="forbid"):
     env: dict[str, str] | None = None
     workspace: Path | None = None
     writable_workspace: bool | None = None
+    workspace_mode: Literal["ro", "rw", "review", "direct"] | None = None
     hide: _OneOrMore[str] | None = None
     harmless: _OneOrMore[str] | None = None
     mounts: _OneOrMore[str] | None = None
@@ -88,5 +90,11 @@ class EgressgateConfig(BaseModel, frozen=True, extra="forbid"):
         )
 
     def _writable_folders(self) -> list[Path]:
-        mounted = [Path(mount.partition(":")[0]) for mount in self.mounts or () if mount.endswith(":rw")]
-        return [*filter(None, (self.workspace if self.writable_workspace else None, self.output)), *mounted]
+        mounted = [Path(mount.partition(":")[0]) for mount in self.mounts or () if _is_writable(mount)]
+        is_writable = self.workspace_mode != "ro" if self.workspace_mode else self.writable_workspace
+        output = self.output and Path(split_mode(str(self.output), Mode.RW)[0])
+        return [*filter(None, (self.workspace if is_writable else None, output)), *mounted]
+
+
+def _is_writable(mount: str) -> bool:
+    return split_mode(mount, Mode.READ_ONLY)[1] is not Mode.READ_ONLY

@@ -12,7 +12,7 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.identity import Identity
-from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder
+from egressgate.netpolicy.sandbox.workspace.mounts import Guest, SharedFolder
 from egressgate.proxy.common.errors import SetupError
 
 BACKENDS = ("docker", "process")
@@ -49,6 +49,19 @@ class Plan:
     image: str | None
     """The image, if the user named one."""
     runtime: str | None
+    given_name: str | None = None
+    progress: Callable[[str], None] = lambda _: None
+    """This is told how a long start is getting on."""
+
+    @property
+    def id(self) -> str:
+        return self.name.removeprefix("egressgate-")
+
+    def guest(self, *readable: str) -> Guest:
+        """Describe the sandbox to the folders that it is given. It can read these places, beside the programs."""
+        return Guest(
+            id=self.id, name=self.given_name or self.id, user=self.user, readable=readable, progress=self.progress
+        )
 
 
 class Main(NamedTuple):
@@ -77,6 +90,9 @@ class Box(Protocol):
     @property
     def python(self) -> Sequence[str] | None:
         """The words that start a Python in the sandbox, if the back end puts one there."""
+
+    def synchronise(self) -> None:
+        """Bring its copies of the host's folders into step with them now."""
 
     def spawn(self, command: Command) -> Process:
         """Start a command. Raises `SetupError` if the sandbox has ended."""

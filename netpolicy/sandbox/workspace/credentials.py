@@ -2,10 +2,10 @@
 
 import os
 import re
-import stat
+from contextlib import suppress
 from pathlib import Path
 
-from egressgate.netpolicy.sandbox.workspace.files import read_or_empty
+from egressgate.netpolicy.sandbox.workspace.tree import read_small
 
 KIT_PREFIX = ".egressgate-kit-"
 """The start of the name of a folder that holds a running sandbox's token."""
@@ -13,7 +13,7 @@ KIT_PREFIX = ".egressgate-kit-"
 _NAMES = re.compile(
     r"\.(ssh|aws|azure|gnupg|kube|netrc|git-credentials|pypirc|pgpass|vault-token|terraformrc|envrc)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
-    r"|\.env(\.(?!example$|sample$|template$|dist$).+)?"
+    r"|\.env(\.(?!(.+\.)?(example|sample|template|dist)$).+)?"
     r"|application_default_credentials\.json"
     r"|\.credentials\.json|\.claude\.json(\.backup.*)?|oauth_creds\.json|oauth-keys\.env"  # Coding agents' logins.
     rf"|{re.escape(KIT_PREFIX)}\w+"
@@ -26,6 +26,12 @@ _CONTENTS = {
     "auth.json": re.compile(rb'"(OPENAI_API_KEY|refresh_token|refresh)"\s*:\s*"'),  # Codex's, and OpenCode's.
 }
 _ENDINGS = tuple(f"/{name}" for name in _CONTENTS)
+_SUSPECT = re.compile(
+    "|".join([_NAMES.pattern, *(re.escape(each.rpartition("/")[2]) for each in (*_PATHS, *_CONTENTS))])
+)
+"""The last name of whatever may be a credential, by which most files are passed with one match."""
+_DEPENDENCIES = frozenset(("node_modules", "site-packages"))
+"""What is installed there is public, and its keys are for its own tests."""
 _LOGINS = {".credentials.json": re.compile(rb'"claudeAiOauth"'), "auth.json": re.compile(rb'"OPENAI_API_KEY"\s*:')}
 """The files by which a coding agent's folder is known, wherever it has been moved."""
 
@@ -37,21 +43,22 @@ def is_credential(path: str) -> bool:
 
 def holds_a_login(folder: Path) -> bool:
     """Return whether the folder is one in which a coding agent keeps its login and its settings."""
-    return any(token.search(read_or_empty(Path(os.path.realpath(folder / name)))) for name, token in _LOGINS.items())
+    return any(token.search(read_small(Path(os.path.realpath(folder / name)))) for name, token in _LOGINS.items())
 
 
-def danger_of(entry: os.DirEntry[str], harmless: bool) -> str | None:
-    """Describe a folder's entry if a sandbox must not have it. Links are harmless, as they resolve in the container."""
-    if entry.is_symlink():
-        return None
-    if not entry.is_dir() and not entry.is_file():
-        # A read-only mount does not stop a connection, and a socket may be Docker's under any name.
-        return "a socket" if stat.S_ISSOCK(entry.stat().st_mode) else "a pipe or a device"
-    if harmless and not entry.name.startswith(KIT_PREFIX):
-        return None
-    if is_credential(entry.path) and not (entry.is_dir() and entry.name.startswith(".env")):
-        return "a credential"
-    return "a file with a credential in it" if entry.is_file() and holds_a_token(entry.path) else None
+def is_a_credential(folder: Path, path: str, is_folder: bool, is_harmless: bool) -> bool:
+    """Return whether a file or a folder in a shared folder is one that a sandbox must not have."""
+    name = path.rpartition("/")[2]
+    if not _SUSPECT.fullmatch(name):
+        return False
+    if is_harmless or _DEPENDENCIES.intersection(path.split("/")):
+        return name.startswith(KIT_PREFIX)
+    whole = f"{folder}/{path}"
+    if is_folder:
+        return is_credential(whole) and not name.startswith(".env")
+    with suppress(OSError):
+        return is_credential(whole) or holds_a_token(whole)
+    return False
 
 
 def may_hold_a_token(path: str) -> bool:

@@ -16,8 +16,8 @@ import msgspec
 from egressgate.netpolicy.admin_client import AdminClient, NotListening
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.sandbox.workspace.files import read_or_empty
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.tree import read_small
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
@@ -148,7 +148,7 @@ def _add_stopped_policy(protection: Protection, container: Any, binds: dict[Pure
             load_policy(policy, before_read=files.append)
     protection.add(map(trace, files))
     state = binds.get(_STACK_STATE)
-    more = [*settings.values(), os.fsdecode(read_or_empty(StateDir(state.resolve()).secrets)) if state else ""]
+    more = [*settings.values(), os.fsdecode(read_small(StateDir(state.resolve()).secrets)) if state else ""]
     if not policies or any(str(_STACK_POLICY) in text for text in more):
         for folder in (trace(source) for place, source in binds.items() if place != _STACK_STATE):
             if folder.exists:

@@ -2,7 +2,8 @@
 
 import os
 import pwd
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import StrEnum
 from pathlib import Path
 
 from msgspec import Struct
@@ -29,14 +30,49 @@ class Mount(Struct, frozen=True):
     writable: bool = False
 
 
+class Mode(StrEnum):
+    """How a folder is shared. Each value is the suffix that asks for it."""
+
+    READ_ONLY = "ro"
+    RW = "rw"
+    """A private copy, kept in step both ways."""
+    REVIEW = "review"
+    """A private copy, whose changes wait until the user applies them."""
+    DIRECT = "direct"
+    """The folder itself, with every `.git` read-only."""
+
+
 class SharedFolder(Struct, frozen=True):
     folder: Path
+    """The folder, with no link in its path."""
     target: str
-    writable: bool
+    mode: Mode
     hidden: Sequence[str] = ()
-    """Paths within the folder that the sandbox sees as empty."""
+    """Paths within the folder that the sandbox does not get."""
     harmless: Sequence[str] = ()
     """Paths within the folder that only look like credentials, and that the sandbox may have."""
+    at_own_path: bool = False
+    """Whether the sandbox has it at the host's path too, where virtual environments and worktrees expect it."""
+
+    @property
+    def places(self) -> list[str]:
+        return [*[str(self.folder)] * self.at_own_path, self.target]
+
+
+class Guest(Struct, frozen=True, kw_only=True):
+    """The sandbox that folders are shared with."""
+
+    id: str
+    name: str
+    user: User
+    readable: Sequence[str] = ()
+    progress: Callable[[str], None] = lambda _: None
+
+
+def split_mode(text: str, default: Mode) -> tuple[str, Mode]:
+    """Split the suffix from DIR:rw and the like."""
+    folder, colon, suffix = text.rpartition(":")
+    return (folder, Mode(suffix)) if colon and suffix in Mode else (text, default)
 
 
 def prepare_output(folder: Path, user: User) -> None:

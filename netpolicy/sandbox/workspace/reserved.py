@@ -148,6 +148,11 @@ def secret_places() -> Iterator[Path]:
     return (place.path for place in _logins_and_settings() if place.kind.is_secret)
 
 
+def secret_inodes() -> set[Inode]:
+    """Return the inodes of the logins, by which a second name of one is known."""
+    return {inode for place in secret_places() if (inode := _inode(place))}
+
+
 def _logins_and_settings() -> Iterator[Place]:
     homes = users_homes()
 

@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from egressgate.netpolicy.sandbox.workspace.inotify import Inotify
+
 from tests.lab.needs import need_programs
 from tests.lab.process import policy_text
 from tests.lab.waiting import eventually

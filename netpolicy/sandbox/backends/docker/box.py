@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any
@@ -48,22 +49,23 @@ class DockerBox:
 
         network = _fenced_network(client, plan.deployment) if plan.networked else None
         self._options = _options(client, plan, network)
-        protection = learn_protection(client, plan.deployment, plan.agent) if plan.folders else Protection()
-        self._sharing = stack.enter_context(shared(plan.folders, plan.user, protection, self._stop))
+        learn = partial(learn_protection, client, plan.deployment, plan.agent) if plan.folders else Protection
+        self._sharing = stack.enter_context(shared(plan.folders, plan.guest(), learn))
         with explaining_unshared(self._sharing.mounts):
             if network:
                 container = at_a_free_address(client, network, lambda at: self._start_as_agent(stack, network, at))
             else:
                 container = self._start(stack, None, {}, [])
         self._container = container
-        if self._stopped_for:
-            raise SetupError(self._stopped_for[0])
         self.main = container if main else None
         self._lasting = None if main else stack.enter_context(closing(LastingContainer(container, self._stop)))
 
     @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys([*self._stopped_for, *self._sharing.warnings]))
+
+    def synchronise(self) -> None:
+        self._sharing.step()
 
     def spawn(self, command: Command) -> Process:
         assert self._lasting, "A sandbox that was started for one command runs no other."
@@ -112,7 +114,7 @@ def _options(client: docker.DockerClient, plan: Plan, network: Network | None) -
     config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
     path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
     options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
-    for volume in (config.get("Volumes") or {}).keys() - {folder.target for folder in plan.folders}:
+    for volume in (config.get("Volumes") or {}).keys() - {place for folder in plan.folders for place in folder.places}:
         options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Otherwise it is on the host's disk.
     if plan.runtime:
         options["runtime"] = plan.runtime

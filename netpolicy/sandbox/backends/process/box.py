@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePath
 
 from egressgate.netpolicy.sandbox.backends import channel
@@ -25,7 +26,7 @@ from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
 from egressgate.netpolicy.sandbox.identity import Identity, identity
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.workspace.sharing import shared
+from egressgate.netpolicy.sandbox.workspace.sharing import Sharing, shared
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.namespaced import NAMESPACED_CLIENTS
 from egressgate.proxy.net.endpoints import Endpoint
@@ -47,11 +48,11 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
     filesystem.require_free_targets(plan.folders)
     with ExitStack() as stack:
         python = interpreter()
-        box = ProcessBox(python.words, stack.enter_context(enforced(plan.name, plan.limits, plan.asked)))
+        enforcement = stack.enter_context(enforced(plan.name, plan.limits, plan.asked))
         deployment = stack.enter_context(a_proxy(plan.deployment)) if plan.networked else plan.deployment
-        protection = learn_protection(None, deployment, plan.agent)
-        sharing = stack.enter_context(shared(plan.folders, plan.user, protection, box.stop))
-        box.sources_of_warnings.append(sharing.warnings)
+        learn = partial(learn_protection, None, deployment, plan.agent)
+        sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
+        box = ProcessBox(python.words, enforcement, sharing)
         files: dict[str, bytes] = {}
         if plan.networked:
             address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
@@ -64,7 +65,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             files |= {f"{HOME}/{place}": contents[name] for name, place in kit.mounts.items()}
         box.variables |= sharing.variables
         mounts = [*python.mounts, *sharing.mounts]
-        private = protection.private_paths | filesystem.private_in_system(plan.user, sharing.warnings)
+        private = sharing.protection.private_paths | filesystem.private_in_system(plan.user, sharing.notes)
         layout = filesystem.arguments(plan.user, plan.limits.memory, files, mounts, private)
         listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
         if box.identity and listener:
@@ -76,14 +77,13 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
 
 
 class ProcessBox:
-    def __init__(self, python: Sequence[str], enforcement: Enforcement) -> None:
+    def __init__(self, python: Sequence[str], enforcement: Enforcement, sharing: Sharing) -> None:
         self.python = python
         self.identity: Identity | None = None
         self.main: Process | None = None
         self.variables = BASE_VARIABLES | {"PATH": _PATH}
-        self._enforcement = enforcement
+        self._enforcement, self._sharing = enforcement, sharing
         self._reasons: list[str] = []
-        self.sources_of_warnings = [enforcement.warnings, self._reasons]
         self._lock = threading.Lock()
         self._init: int | None = None
         """A pidfd of the first process, until that is dead."""
@@ -91,7 +91,10 @@ class ProcessBox:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(warning for source in self.sources_of_warnings for warning in source))
+        return list(dict.fromkeys([*self._enforcement.warnings, *self._reasons, *self._sharing.warnings]))
+
+    def synchronise(self) -> None:
+        self._sharing.step()
 
     def spawn(self, command: Command) -> Process:
         command = command._replace(variables=self.variables | dict(command.variables))

@@ -11,8 +11,8 @@ from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
-from egressgate.netpolicy.sandbox.backends.process.mount_table import mount_table
 from egressgate.netpolicy.sandbox.backends.process.private_files import private_files
+from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount, SharedFolder
 from egressgate.netpolicy.sandbox.workspace.reserved import secret_places
 from egressgate.proxy.common.errors import SetupError

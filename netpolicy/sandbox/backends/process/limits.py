@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from egressgate.netpolicy.sandbox.backends.base import ResourceLimits
 from egressgate.netpolicy.sandbox.backends.process.inside import shepherd
-from egressgate.netpolicy.sandbox.backends.process.mount_table import mount_table
+from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 

@@ -1,0 +1,172 @@
+"""Where copies and records of changes are kept: in the user's XDG state folder, within bounds of age and size.
+
+Each copy and each record is a folder with a lock. A copy serves one sandbox at a time, and is kept for the next.
+"""
+
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Self
+
+import msgspec
+from msgspec import Struct
+
+from egressgate.netpolicy.sandbox.workspace.tree import Tree
+from egressgate.proxy.common.trust import users_state_folder
+
+DAY, GIB = 86400, 2**30
+COPIES_LAST, COPIES_TAKE = 7 * DAY, 40 * GIB
+RECORDS_LAST, RECORDS_TAKE = 30 * DAY, 10 * GIB
+_PRUNE_EVERY = 600
+
+
+class Origin(Struct, kw_only=True):
+    """The sandbox and the folder that some changes belong to, with what the filter must know of them."""
+
+    id: str
+    """A name that no other sandbox has had."""
+    name: str
+    name_for_refs: str
+    folder: str
+    seen_at: list[str]
+    """The paths at which the sandbox had the folder."""
+    started_in: str
+    started: float
+    mode: str
+    governing: list[str] = []
+    left_out: list[str] = []
+    readable: list[str] = []
+    """The places outside the folder that the sandbox could read."""
+
+    @classmethod
+    def read(cls, place: Path) -> Self | None:
+        with suppress(OSError, ValueError, msgspec.ValidationError):
+            return msgspec.convert(json.loads((place / "origin.json").read_bytes()), cls)
+        return None
+
+    def write(self, place: Path) -> None:
+        write_whole(place / "origin.json", json.dumps(msgspec.to_builtins(self)).encode())
+
+
+class Supplied:
+    """The ids of the files that a folder's sandboxes have offered for paths that are held back."""
+
+    def __init__(self, folder: str) -> None:
+        self._place = home("folders") / key_of(folder)
+
+    def __contains__(self, blob: str) -> bool:
+        return (self._place / blob).exists()
+
+    def add(self, blob: str) -> None:
+        self._place.mkdir(exist_ok=True)
+        (self._place / blob).touch()
+
+    def discard(self, blob: str) -> None:
+        (self._place / blob).unlink(missing_ok=True)
+
+
+def home(kind: str) -> Path:
+    """Return the folder of all `copies`, `changes` or `folders`."""
+    place = users_state_folder() / "workspaces"
+    for each in (place, place / kind):
+        each.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return Path(os.path.realpath(place / kind))
+
+
+def key_of(path: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".new")
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
+@contextmanager
+def changing(folder: str) -> Iterator[None]:
+    """Hold the lock under which a user's folder and its records are changed."""
+    with (home("folders") / f"{key_of(folder)}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def take(place: Path) -> IO[str] | None:
+    """Lock a copy or a record until the returned file is closed. Return None if a sandbox is using it."""
+    with suppress(FileNotFoundError):
+        lock = (place / "lock").open("a")
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(lock.fileno()), (place / "lock").stat()):
+                return lock
+        lock.close()
+    return None
+
+
+def copies_of(folder: str | Path) -> list[Path]:
+    return sorted(home("copies").glob(f"{key_of(folder)}-*"))
+
+
+def take_a_copy(folder: Path) -> tuple[Path, IO[str]]:
+    """Return a free copy of the folder, or the place for a new one. A copy with an origin has yet to be collected."""
+    for number in itertools.count():
+        place = home("copies") / f"{key_of(folder)}-{number}"
+        place.mkdir(exist_ok=True)
+        if lock := take(place):
+            if not Origin.read(place):
+                write_whole(place / "folder", bytes(folder))
+                return place, lock
+            lock.close()
+    raise AssertionError
+
+
+def remove(place: Path) -> None:
+    with Tree(place.parent) as parent:
+        parent.remove(place.name)
+
+
+def note_size(place: Path, size: int) -> None:
+    """Record how much a copy or a record holds, and that it was in use until now."""
+    write_whole(place / "size", b"%d" % size)
+
+
+def prune(has_waiting: Callable[[Path], bool], *, now: float | None = None) -> None:
+    """Remove the copies and the records that are past their bounds, oldest first. What waits is never removed."""
+    marker = home("folders") / "pruned"
+    if now is None and marker.exists() and time.time() - marker.stat().st_mtime < _PRUNE_EVERY:
+        return
+    marker.touch()
+    now = now or time.time()
+    for kind, lasts, room, must_stay in (
+        ("copies", COPIES_LAST, COPIES_TAKE, Origin.read),
+        ("changes", RECORDS_LAST, RECORDS_TAKE, has_waiting),
+    ):
+        by_age = sorted(((*_use_of(place), place) for place in home(kind).iterdir()), reverse=True)
+        for used, size, place in by_age:
+            is_due = now - used > lasts or (room < size and place != by_age[0][2]) or _is_orphan(place)
+            room -= size
+            if is_due and (lock := take(place)):
+                with lock:
+                    if not must_stay(place):
+                        remove(place)
+                        room += size
+
+
+def _use_of(place: Path) -> tuple[float, int]:
+    with suppress(OSError, ValueError):
+        return (place / "size").stat().st_mtime, int((place / "size").read_bytes())
+    with suppress(OSError):
+        return place.stat().st_mtime, 0
+    return 0, 0
+
+
+def _is_orphan(copy: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return not os.path.isdir((copy / "folder").read_bytes())  # noqa: PTH112 - It is bytes.
+    return False
