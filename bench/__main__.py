@@ -8,9 +8,10 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from bench import content, history, network, reloads, results, sandboxes, scale, teams
+from bench import content, history, network, reloads, results, sandboxes, scale, teams, workspace
 from bench.fairness import check_same_work
 from bench.loads import Loads
 from bench.programs import unpack_packages
@@ -27,7 +28,7 @@ _RACES = [
 ]
 _PARTS = [
     *(race.work for race in _RACES),
-    *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "teams", "reloads"),
+    *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "workspace", "teams", "reloads"),
 ]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
@@ -37,13 +38,14 @@ def main() -> int:
     met = []
     if "sandboxes" in given.only:  # These come first, since the rest leaves this process on one core.
         met.append(sandboxes.measure(given.rounds, _print))
-    for part, measure in (("teams", teams.measure), ("reloads", reloads.measure)):
+    in_a_copy = partial(workspace.measure, baseline=given.baseline)
+    for part, measure in (("workspace", in_a_copy), ("teams", teams.measure), ("reloads", reloads.measure)):
         if part in given.only:
             with tempfile.TemporaryDirectory() as folder:
                 table, is_met = measure(Path(folder), given.rounds)
             _print(table)
             met.append(is_met)
-    if set(given.only) - {"sandboxes", "teams", "reloads"}:
+    if set(given.only) - {"sandboxes", "workspace", "teams", "reloads"}:
         met.append(_measure_proxies(given))
     return 0 if all(met) else 1
 
