@@ -28,11 +28,12 @@ _HERE = Path(__file__).parent.parent
 def measure(folder: Path, rounds: int, baseline: Path | None) -> tuple[list[str], bool]:
     """Return a table of the costs, and whether each met its target.
 
-    A start is given as what it takes beyond the `baseline` checkout's start on the same tree. With none, that is a start
-    with an empty folder, which is stricter.
+    A start's ratio is of what it takes beyond the `baseline` checkout's start on the same tree. With none, that is a
+    start with an empty folder, which is stricter.
     """
     headings = ("Files", "`cp -a`", "`find`", "Start before", "First start", "Later start", "`exec`", "Idle")
     lines, met = [row(*headings), "|--:" * len(headings) + "|"], True
+    folder.chmod(0o755)  # The sandbox's user owns the tree.
     with mock.patch.dict(os.environ, XDG_STATE_HOME=str(folder / "state")):
         for size in _SIZES:
             tree = _make_tree(folder / "project", size)
@@ -89,7 +90,9 @@ def _round(tree: Path, baseline: Path | None) -> Iterator[tuple[str, float]]:
 def _start(tree: Path, checkout: Path) -> None:
     command = [sys.executable, "-P", "-m", "egressgate", "run", "--backend=process", "--network=none"]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
-    subprocess.run([*command, "--workspace=.:rw", "true"], cwd=tree, env=environment, check=True, capture_output=True)
+    done = subprocess.run([*command, "--workspace=.:rw", "true"], cwd=tree, env=environment, capture_output=True)
+    if done.returncode:
+        raise SystemExit(done.stderr.decode())
 
 
 def _while_running(tree: Path) -> tuple[float, float]:
