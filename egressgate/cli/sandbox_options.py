@@ -60,6 +60,8 @@ def sandbox(
     limits: dict[str, Any] = {"cpus": cpus, "memory": memory, "pids": pids}
     is_for_docker_only = backend is not options.BackendName.DOCKER and image == os.environ.get(_IMAGE_VARIABLE)
     folder, mode = split_mode(workspace or "", Mode.READ_ONLY)
+    if workspace and not folder:
+        raise SetupError(f"--workspace {workspace} names no folder. For this one, write .{workspace}")
     return Sandbox(
         DEFAULT_IMAGE if is_for_docker_only else image,
         backend=backend.value,

@@ -115,23 +115,30 @@ def one_command(
     streams: Streams,
     announce: Callable[[dict[int, int]], object] = len,
     starting: Callable[[], object] = lambda: None,
-    progress: Callable[[str], None] = lambda _: None,
+    tell: Callable[[str], None] | None = None,
 ) -> Iterator[RunningCommand]:
     """Start a command in a sandbox of its own. That is removed before the command's last output is waited for.
 
     `announce` is told the published ports before the command starts. `starting` is called just before it starts.
+    `tell` is given the progress of a long start, and then the start's warnings, which the result does not repeat.
     """
-    words, plan = checked_words(words), _plan(sandbox, None, progress)
+    words, plan = checked_words(words), _plan(sandbox, None, tell or (lambda _: None))
     command = Command(words, _workdir(sandbox, plan), settings.checked_variables(sandbox.env), streams.terminal)
     needs_no_other = not (streams.terminal or listed(sandbox.publish))
     box, handle = _start(sandbox, plan, Main(command, starting) if needs_no_other else None)
+    told: list[str] = []
 
     def afterwards() -> Aftermath:
         refused, problems = handle.refusals_or_warning(handle.info.started)
         handle.stop()
-        return Aftermath(refused, [*handle.warnings, *problems], handle.changes())
+        untold = [warning for warning in handle.warnings if warning not in told]
+        return Aftermath(refused, [*untold, *problems], handle.changes())
 
     try:
+        if tell:
+            told += handle.warnings
+            for warning in told:
+                tell(warning)
         announce(handle.info.ports)
         if not box.main:
             starting()
@@ -143,7 +150,9 @@ def one_command(
 
 def _workdir(sandbox: Sandbox, plan: Plan) -> str:
     """On the host's own system, commands start at the path that the host's tools have recorded."""
-    return HOME if sandbox.workspace is None else plan.folders[0].places[0 if sandbox.backend == "process" else -1]
+    if sandbox.workspace is None:
+        return HOME
+    return plan.folders[0].places[0] if sandbox.backend == "process" else mounts.WORKSPACE
 
 
 def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle]:
@@ -205,17 +214,13 @@ def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -
 def _folders(sandbox: Sandbox) -> list[mounts.SharedFolder]:
     folders = []
     if sandbox.workspace is not None:
-        mode = settings.checked_mode(sandbox.workspace_mode or ("rw" if sandbox.writable_workspace else "ro"))
+        mode = settings.checked_mode(sandbox.workspace_mode, sandbox.writable_workspace)
         folders.append(mounts.SharedFolder(Path(sandbox.workspace).resolve(), mounts.WORKSPACE, mode))
     if sandbox.output is not None:
         output, mode = mounts.split_mode(str(sandbox.output), Mode.RW)
         folders.append(mounts.SharedFolder(Path(output).resolve(), mounts.OUTPUT, mode))
     folders += map(settings.parse_mount, listed(sandbox.mounts))
     settings.require_apart(folders)
-    hidden = settings.paths_named(listed(sandbox.hide), "--hide", folders)
-    harmless = settings.paths_named(listed(sandbox.harmless), "--harmless", folders)
-    at_own_path = sandbox.workspace is not None and settings.may_be_at_own_path(folders[0].folder, folders)
-    return [
-        structs.replace(share, hidden=hidden[at], harmless=harmless[at], at_own_path=at_own_path and not at)
-        for at, share in enumerate(folders)
-    ]
+    if sandbox.workspace is not None and settings.may_be_at_own_path(folders[0].folder, folders):
+        folders[0] = structs.replace(folders[0], at_own_path=True)
+    return settings.with_named_paths(folders, listed(sandbox.hide), listed(sandbox.harmless))

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from msgspec import structs
+
 from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder, split_mode
 from egressgate.proxy.common.errors import SetupError
@@ -64,10 +66,12 @@ def parse_mount(text: str) -> SharedFolder:
     return SharedFolder(Path(match["folder"]).expanduser().resolve(), str(target), mode)
 
 
-def checked_mode(given: str) -> Mode:
-    if given not in Mode:
+def checked_mode(given: str | None, is_writable: bool) -> Mode:
+    if given and given not in Mode:
         raise SetupError(f"There is no workspace mode {given!r}. Choose one of {', '.join(Mode)}.")
-    return Mode(given)
+    if is_writable and given and given != Mode.RW:
+        raise SetupError(f"writable_workspace=True means the mode rw, not {given}. Give only workspace_mode.")
+    return Mode(given or (Mode.RW if is_writable else Mode.READ_ONLY))
 
 
 def may_be_at_own_path(folder: Path, others: Sequence[SharedFolder]) -> bool:
@@ -78,31 +82,37 @@ def may_be_at_own_path(folder: Path, others: Sequence[SharedFolder]) -> bool:
     )
 
 
-def paths_named(names: Iterable[str], flag: str, folders: Sequence[SharedFolder]) -> list[list[str]]:
-    """Return, for each folder, the paths in it that `--hide` or `--harmless` names.
+def with_named_paths(
+    folders: Sequence[SharedFolder], hide: Iterable[str], harmless: Iterable[str]
+) -> list[SharedFolder]:
+    """Give each folder the paths that `--hide` and `--harmless` name in it. Several folders may hold one path.
 
-    A name starts from a folder's top or from here, or is the path in the sandbox. It hides all that it could mean, and
-    declares harmless only the first. What is named by a link is what the link leads to.
+    A name that could mean several paths hides them all, and declares only the first to be harmless.
     """
-    found: list[list[str]] = [[] for _ in folders]
-    for name in names:
-        meanings = []
-        for paths, share in zip(found, folders, strict=True):
-            inside = PurePosixPath(name)
-            places = [share.folder / name, Path(name)]
-            places += [share.folder / inside.relative_to(share.target)] if inside.is_relative_to(share.target) else []
-            real = (Path(os.path.realpath(place)) for place in places)
-            meanings += [
-                (paths, each.relative_to(share.folder))
-                for each in real
-                if share.folder in each.parents and os.path.lexists(each)
-            ]
-        if not meanings:
-            where = " or ".join(str(share.folder) for share in folders) or "a shared folder"
-            raise SetupError(f"{flag} {name}: there is no such path inside {where}.")
-        for paths, path in meanings if flag == "--hide" else meanings[:1]:
-            paths.append(str(path))
-    return found
+    hidden_places = [place for name in hide for place in _meanings("--hide", name, folders)]
+    harmless_places = [_meanings("--harmless", name, folders)[0] for name in harmless]
+    return [
+        structs.replace(share, hidden=_inside(share, hidden_places), harmless=_inside(share, harmless_places))
+        for share in folders
+    ]
+
+
+def _meanings(flag: str, name: str, folders: Sequence[SharedFolder]) -> list[Path]:
+    """Read a name from each folder's top, from here, and as a path in the sandbox. A link means what it leads to."""
+    path = Path(name)
+    readings = [*(share.folder / path for share in folders), path]
+    readings += [
+        share.folder / path.relative_to(share.target) for share in folders if path.is_relative_to(share.target)
+    ]
+    places = [Path(os.path.realpath(each)) for each in readings if os.path.lexists(each)]
+    if meanings := [place for place in places if any(share.folder in place.parents for share in folders)]:
+        return meanings
+    where = " or ".join(str(share.folder) for share in folders) or "a shared folder"
+    raise SetupError(f"{flag} {name}: there is no such path inside {where}.")
+
+
+def _inside(share: SharedFolder, places: Iterable[Path]) -> list[str]:
+    return sorted({str(place.relative_to(share.folder)) for place in places if share.folder in place.parents})
 
 
 def _is_free(target: PurePosixPath) -> bool:

@@ -13,7 +13,7 @@ KIT_PREFIX = ".egressgate-kit-"
 _NAMES = re.compile(
     r"\.(ssh|aws|azure|gnupg|kube|netrc|git-credentials|pypirc|pgpass|vault-token|terraformrc|envrc)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
-    r"|\.env(\.(?!(.+\.)?(example|sample|template|dist)$).+)?"
+    r"|\.env(\.(?!(.+\.)?(example|sample|template|tmpl|tpl|dist|schema)$).+)?"
     r"|application_default_credentials\.json"
     r"|\.credentials\.json|\.claude\.json(\.backup.*)?|oauth_creds\.json|oauth-keys\.env"  # Coding agents' logins.
     rf"|{re.escape(KIT_PREFIX)}\w+"
@@ -46,11 +46,16 @@ def holds_a_login(folder: Path) -> bool:
     return any(token.search(read_small(Path(os.path.realpath(folder / name)))) for name, token in _LOGINS.items())
 
 
-def is_a_credential(folder: Path, path: str, is_folder: bool, is_harmless: bool) -> bool:
+def may_be_a_credential(path: str) -> bool:
+    """Return whether the path's last name is one that `is_a_credential` looks into."""
+    return _SUSPECT.fullmatch(path.rpartition("/")[2]) is not None
+
+
+def is_a_credential(folder: Path, path: str, is_folder: bool, *, is_harmless: bool) -> bool:
     """Return whether a file or a folder in a shared folder is one that a sandbox must not have."""
-    name = path.rpartition("/")[2]
-    if not _SUSPECT.fullmatch(name):
+    if not may_be_a_credential(path):
         return False
+    name = path.rpartition("/")[2]
     if is_harmless or _DEPENDENCIES.intersection(path.split("/")):
         return name.startswith(KIT_PREFIX)
     whole = f"{folder}/{path}"

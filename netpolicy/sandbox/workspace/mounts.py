@@ -2,7 +2,7 @@
 
 import os
 import pwd
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
 
@@ -13,12 +13,14 @@ from egressgate.netpolicy.sandbox.private import home
 from egressgate.netpolicy.sandbox.workspace.credentials import holds_a_login, is_credential
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import ADMIN_TOKEN
+from egressgate.proxy.common.text import escape_controls
 
 WORKSPACE = "/workspace"
 OUTPUT = "/output"
 _SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/lib/docker", "/var/lib/containerd")
 _HOMES = ("/home", "/Users")
 _DOCKER_SOCKET = "/var/run/docker.sock"
+_MAX_LISTED = 5
 
 
 class Mount(Struct, frozen=True):
@@ -56,7 +58,7 @@ class SharedFolder(Struct, frozen=True):
 
     @property
     def places(self) -> list[str]:
-        return [*[str(self.folder)] * self.at_own_path, self.target]
+        return [str(self.folder), self.target] if self.at_own_path else [self.target]
 
 
 class Guest(Struct, frozen=True, kw_only=True):
@@ -103,8 +105,8 @@ def require_safe_location(folder: Path, engine_socket: Path | None = None) -> No
         what = "a part of the system"
     elif any(is_credential(str(part)) for part in (folder, *folder.parents)):
         what = "credentials"
-    elif login := next((part for part in folder.parents if part not in homes and holds_a_login(part)), None):
-        what = f"a part of {login}, which has a coding agent's credentials and settings"
+    elif login := next((part for part in (folder, *folder.parents) if part not in homes and holds_a_login(part)), None):
+        what = f"a coding agent's credentials or settings ({login})"
     elif any((part / ADMIN_TOKEN).exists() for part in (folder, *folder.parents)):
         what = "a proxy's state folder"
     else:
@@ -113,4 +115,22 @@ def require_safe_location(folder: Path, engine_socket: Path | None = None) -> No
 
 
 def unsafe_location(folder: Path, what: str) -> SetupError:
-    return SetupError(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
+    return refusal(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
+
+
+def could_change(folder: Path, what: str, fix: str) -> SetupError:
+    return refusal(
+        f"A sandbox that can write {folder} could change {what}, and so its own limits. "
+        f"{fix}, or give the sandbox a folder that holds none of the proxy's files."
+    )
+
+
+def refusal(message: str) -> SetupError:
+    return SetupError(escape_controls(message))  # An earlier sandbox may have chosen the names in it.
+
+
+def some_of(items: Iterable[str]) -> str:
+    """Return a list for a message, which stays short however many items there are."""
+    every = list(items)
+    first, rest = ", ".join(every[:_MAX_LISTED]), len(every[_MAX_LISTED:])
+    return f"{first} and {rest:,} more" if rest else first

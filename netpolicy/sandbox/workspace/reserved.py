@@ -17,22 +17,11 @@ from itertools import dropwhile
 from pathlib import Path
 
 from egressgate.netpolicy.package_data import PACKAGE, data_path
-from egressgate.netpolicy.sandbox.workspace.mounts import users_homes
+from egressgate.netpolicy.sandbox.workspace.mounts import refusal, users_homes
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Inode, inode_of, trace
-from egressgate.proxy.common.text import escape_controls
 
-_CREDENTIALS = (
-    ".ssh",
-    ".aws",
-    ".azure",
-    ".gnupg",
-    ".kube",
-    ".netrc",
-    ".git-credentials",
-    ".config/gcloud",
-    ".config/gh",
-)
+_CREDENTIALS = ".ssh .aws .azure .gnupg .kube .netrc .git-credentials .config/gcloud .config/gh"
 _AGENTS = """
     .claude .claude.json .config/claude .codex .gemini .copilot .config/github-copilot .aider .aider.conf.yml .agents
     .config/opencode .local/share/opencode .cursor .config/cursor .continue .codeium .kiro .qwen .cline .factory
@@ -106,7 +95,7 @@ class ReservedPlaces:
             if (writable or place.kind.is_secret) and place.contains(folder, around):
                 raise _refusal(folder, place.kind, place.path)
 
-    def require_none_within(self, folder: Path, writable: bool, hidden: Set[Path], takes_flags: bool) -> None:
+    def require_none_within(self, folder: Path, writable: bool, hidden: Set[Path]) -> None:
         """Refuse a folder that holds a reserved place that is not hidden, or in which the sandbox could make one."""
         exposed = {
             way: place
@@ -118,29 +107,27 @@ class ReservedPlaces:
         if outermost := sorted(way for way in exposed if exposed.keys().isdisjoint(way.parents)):
             first = next(filter(os.path.lexists, outermost), outermost[0])
             where = first if os.path.lexists(first) else f"{first}, which it could make"
-            can_hide = takes_flags and all(way != folder and _inode(way) and not way.is_symlink() for way in outermost)
+            can_hide = all(way != folder and _inode(way) and not way.is_symlink() for way in outermost)
             flags = " ".join(f"--hide {shlex.quote(str(way.relative_to(folder)))}" for way in outermost)
             raise _refusal(folder, exposed[first].kind, where, flags if can_hide else "")
 
-    def require_no_second_name(self, folder: Path, writable: bool, linked: Mapping[Inode, str]) -> None:
-        """Refuse a folder in which one of the `linked` files, which have several names, is also a reserved file.
+    def require_no_second_name(self, folder: Path, linked: Mapping[Inode, str]) -> None:
+        """Refuse a `:direct` folder in which one of the `linked` files, which have several names, is a reserved one.
 
         uv and conda link every environment to one cache, so a project's environment may share files with ours.
         """
         if not linked:
             return
         for place in self._places:
-            if (writable or place.kind.is_secret) and (name := linked.get(_inode(place.path) or (0, 0))):
+            if name := linked.get(_inode(place.path) or (0, 0)):
                 raise _refusal(folder, place.kind, name)
         numbers = {number for _, number in linked}
-        trees = {place.real_path for place in self._places if writable and place.kind is Kind.PROGRAM and place.whole}
+        trees = {place.real_path for place in self._places if place.kind is Kind.PROGRAM and place.whole}
         for entry in _files_in(tree for tree in trees if trees.isdisjoint(tree.parents)):
             if entry.inode() in numbers and (name := linked.get(_inode(Path(entry.path)) or (0, 0))):
-                raise SetupError(
-                    escape_controls(
-                        f"Mounting {folder} would let the sandbox change egressgate's own program, because {name} is a "
-                        f"hard link to {entry.path}. Install egressgate again with pip, or with uv's --link-mode=copy."
-                    )
+                raise refusal(
+                    f"Mounting {folder} would let the sandbox change egressgate's own program, because {name} is a "
+                    f"hard link to {entry.path}. Install egressgate again with pip, or with uv's --link-mode=copy."
                 )
 
 
@@ -170,7 +157,7 @@ def _logins_and_settings() -> Iterator[Place]:
         for entry in (*_entries(folder), *_entries(folder / "hooks")):
             if not entry.name.endswith(".md") and (entry.is_symlink() or entry.is_file()):
                 yield Place(Kind.AGENTS_CODE if os.path.isdir(entry) else Kind.AGENT, entry.path)  # noqa: PTH112
-    yield from (Place(Kind.CREDENTIALS, path) for path in in_homes(_CREDENTIALS))
+    yield from (Place(Kind.CREDENTIALS, path) for path in in_homes(_CREDENTIALS.split()))
     yield from (Place(Kind.OUR_SETTINGS, path) for path in in_homes(_OUR_SETTINGS))
 
 
@@ -215,4 +202,4 @@ def _inode(path: Path) -> Inode | None:
 def _refusal(folder: Path, kind: Kind, where: Path | str, flags: str = "") -> SetupError:
     harm, fix = kind.value
     advice = f"Add {flags}, or {fix}" if flags else fix[0].upper() + fix[1:]
-    return SetupError(escape_controls(f"Mounting {folder} would let the sandbox {harm} ({where}). {advice}."))
+    return refusal(f"Mounting {folder} would let the sandbox {harm} ({where}). {advice}.")

@@ -17,7 +17,7 @@ from egressgate.netpolicy.sandbox.workspace.tree import FOLDER_STAMP, Stamp, joi
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.governing import Inode, inode_of
 from egressgate.proxy.common.state import ADMIN_TOKEN, StateDir
-from egressgate.proxy.common.trust import STATE_FOLDER
+from egressgate.proxy.common.trust import STATE_FOLDER, users_state_folder
 
 _LEARN_EVERY = 5
 
@@ -32,6 +32,8 @@ class Findings:
 
 
 class Screen:
+    """The judge of one shared folder. Its constants say, in the words of a message, why something is left out."""
+
     HIDDEN, STATE, MOUNTED = "hidden", "a state folder", "another file system"
     CREDENTIAL, SECRET = "a credential", "a secret of the proxy's"
     SPECIAL, UNREADABLE = "a socket, a pipe or a device", "unreadable"
@@ -43,10 +45,11 @@ class Screen:
         self._secrets = protection.secrets | secret_inodes()
         self.harmless = set(share.harmless)
         self.named = dict.fromkeys(self._within(each.place for each in mount_table()), self.MOUNTED)
-        """The paths that are left out whatever is there."""
-        self.named |= dict.fromkeys(self._within(protection.private_paths), self.SECRET)
-        self.named |= dict.fromkeys(self._within(map(Path, protection.state_paths)), self.STATE)
+        """The paths that are left out whatever is there, now or later."""
         self.named |= dict.fromkeys(share.hidden, self.HIDDEN)
+        self.named |= dict.fromkeys(self._within(protection.private_paths), self.SECRET)
+        states = (*map(Path, protection.state_paths), Path(os.path.realpath(users_state_folder())))
+        self.named |= dict.fromkeys(self._within(states), self.STATE)
         self.left_out: dict[str, str] = {}
         """What has been found that a sandbox may not have, with what each is."""
         self.governing: set[str] = set()
@@ -103,18 +106,19 @@ class Screen:
             except OSError:
                 self.left_out[folder] = self.UNREADABLE
                 continue
-            found.trees += [folder] * (".git" in entries)
+            if ".git" in entries:
+                found.trees.append(folder)
             for name, status in entries.items():
-                if not self.admits(path := join(folder, name), status):
-                    continue
-                if stat.S_ISDIR(status.st_mode):
+                path, is_folder = join(folder, name), stat.S_ISDIR(status.st_mode)
+                is_admitted = self.admits(path, status)
+                if is_admitted and is_folder:
                     pending.append(path)
-                elif stat.S_ISLNK(status.st_mode):
-                    found.links.append(path)
-                elif status.st_nlink > 1:
-                    found.linked[inode_of(status)] = f"{self._folder}/{path}"
-                if not stat.S_ISDIR(status.st_mode) and inode_of(status) in self._protection.passed:
+                elif inode_of(status) in self._protection.passed:  # A folder that is left out is not looked into.
                     self.governing.add(path)
+                if is_admitted and stat.S_ISLNK(status.st_mode):
+                    found.links.append(path)
+                elif is_admitted and not is_folder and status.st_nlink > 1:
+                    found.linked[inode_of(status)] = f"{self._folder}/{path}"
         return found
 
     def _entries(self, folder: str) -> dict[str, os.stat_result]:
@@ -140,8 +144,9 @@ class Screen:
             return self.STATE
         if self._is_root and status.st_uid != self._owner and not mode & stat.S_IROTH:
             return self.UNREADABLE
-        is_harmless = bool(self.harmless) and path in self.harmless
-        return self.CREDENTIAL if is_a_credential(self._folder, path, stat.S_ISDIR(mode), is_harmless) else None
+        if is_a_credential(self._folder, path, stat.S_ISDIR(mode), is_harmless=path in self.harmless):
+            return self.CREDENTIAL
+        return None
 
     def _within(self, paths: Iterable[Path]) -> Collection[str]:
         return [str(path.relative_to(self._folder)) for path in paths if self._folder in path.parents]

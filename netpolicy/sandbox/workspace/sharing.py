@@ -2,14 +2,15 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import batched
 from pathlib import Path
 
-from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.workspace import git, git_folder, storage, upkeep
-from egressgate.netpolicy.sandbox.workspace.credentials import holds_a_token
+from egressgate.netpolicy.sandbox.workspace import git, git_folder, in_place, storage, upkeep
+from egressgate.netpolicy.sandbox.workspace.filter import RUN_ON_HOST
 from egressgate.netpolicy.sandbox.workspace.git import Checkout, GitFailed
 from egressgate.netpolicy.sandbox.workspace.mounts import (
     WORKSPACE,
@@ -17,7 +18,10 @@ from egressgate.netpolicy.sandbox.workspace.mounts import (
     Mode,
     Mount,
     SharedFolder,
+    could_change,
+    refusal,
     require_safe_location,
+    some_of,
     unsafe_location,
 )
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
@@ -25,8 +29,7 @@ from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.storage import Origin
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
-from egressgate.netpolicy.sandbox.workspace.tree import join
-from egressgate.proxy.common.errors import SetupError
+from egressgate.netpolicy.sandbox.workspace.tree import join, lineage
 from egressgate.proxy.common.governing import inode_of
 from egressgate.proxy.common.text import escape_controls
 
@@ -34,8 +37,6 @@ _PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/o
 """Every sandbox can read these places, though on Docker they are its image's."""
 
 _GIT_SETTINGS = "/.git-settings"
-_EMPTY_FILE = Path(os.devnull)
-_MAX_LISTED = 5
 
 
 @dataclass
@@ -64,23 +65,35 @@ def shared(folders: Sequence[SharedFolder], guest: Guest, learn: Callable[[], Pr
     sharing, reserved = Sharing(learn()), ReservedPlaces()
     for share in folders:
         _require_shareable(share, sharing.protection, reserved)
+        if share.mode is not Mode.READ_ONLY:
+            _require_governing_files_known(share, sharing.protection)
+            _require_outside_settings(share, folders)
     with ExitStack() as stack:
         for share in folders:
-            try:
-                screen = Screen(share, sharing.protection, learn)
-                mounts = (
-                    None if share.mode in (Mode.RW, Mode.REVIEW) else _in_place(share, screen, guest.user, reserved)
-                )
-                mounts = mounts or _through_a_copy(share, screen, guest, folders, sharing, stack)
-            except OSError as error:
-                raise _refusal(f"Cannot share {share.folder}: {error.filename or 'it'}: {error.strerror}.") from None
-            except GitFailed as error:
-                raise _refusal(f"Cannot share {share.folder}, because of a repository in it: {error}.") from None
-            sharing.mounts += mounts
-            sharing.notes += _left_out_notes(share, screen)
+            with _explained(share.folder):
+                screen, mounts = Screen(share, sharing.protection, learn), None
+                if share.mode is Mode.DIRECT:
+                    mounts = in_place.direct_mounts(share, screen, guest.user, reserved)
+                elif share.mode is Mode.READ_ONLY:
+                    mounts = in_place.read_only_mounts(share, screen)
+                if mounts is None:
+                    screen = Screen(share, sharing.protection, learn)
+                    mounts = stack.enter_context(_copied(share, screen, _origin(share, guest, folders), guest, sharing))
+                sharing.mounts += mounts
+                sharing.notes += [*_left_out_notes(share, screen), *_larger_repository_notes(share)]
         for copy in sharing.copies:
             copy.keep_in_step()
         yield sharing
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refusal(f"Cannot share {folder}: {error.filename or 'it'}: {error.strerror}.") from None
+    except GitFailed as error:
+        raise refusal(f"Cannot share {folder}, because of a repository in it: {error}.") from None
 
 
 def _require_shareable(share: SharedFolder, protection: Protection, reserved: ReservedPlaces) -> None:
@@ -88,115 +101,75 @@ def _require_shareable(share: SharedFolder, protection: Protection, reserved: Re
     require_safe_location(folder, protection.engine_socket)
     reserved.require_outside(folder, writable)
     if not folder.is_dir():
-        raise SetupError(f"{folder} is not a folder.")
-    inodes = [inode_of(part.stat()) for part in (folder, *folder.parents)]
-    if protection.states.intersection(inodes):
+        modes = " A mode is one of :ro, :rw, :review and :direct." if ":" in folder.name else ""
+        raise refusal(f"{folder} is not a folder.{modes}")
+    if any(inode_of(part.stat()) in protection.states for part in (folder, *folder.parents)):
         raise unsafe_location(folder, "a proxy's state folder")
-    reserved.require_none_within(folder, writable, {folder / path for path in share.hidden}, True)
-    if writable and protection.doubts:
-        raise SetupError(
+    reserved.require_none_within(folder, writable, {folder / path for path in share.hidden})
+
+
+def _require_governing_files_known(share: SharedFolder, protection: Protection) -> None:
+    """Refuse a writable folder in which the filter could not tell which files govern sandboxes."""
+    folder = share.folder
+    if protection.doubts:
+        raise refusal(
             f"{folder} cannot be mounted writable, because it is not known which files govern sandboxes. "
             f"{protection.doubts[0]}"
         )
-    for governing in filter(None, (*map(protection.sealed.get, inodes), protection.unprotectable.get(inodes[0]))):
-        if writable:
-            raise _could_change(folder, governing, "Mount it read-only")
+    inodes = [inode_of(part.stat()) for part in (folder, *folder.parents)]
+    for governing in (*map(protection.sealed.get, inodes), protection.unprotectable.get(inodes[0])):
+        if governing:
+            raise could_change(folder, governing, "Mount it read-only")
 
 
-def _in_place(share: SharedFolder, screen: Screen, user: User, reserved: ReservedPlaces) -> list[Mount] | None:
-    """Return the mounts of the folder itself, or None if only a copy can keep back what a reader may not have.
-
-    A mount over a file is gone as soon as the user saves that file, as editors do, by renaming another over it.
-    """
-    folder, is_direct, found = share.folder, share.mode is Mode.DIRECT, screen.scan()
-    reserved.require_no_second_name(folder, is_direct, found.linked)
-    checkouts = [checkout for tree in found.trees if (checkout := Checkout.at(folder / tree, folder))]
-    commons = {each.common for each in checkouts}
-    outside = sorted(common for common in commons if not common.is_relative_to(folder))
-    files = sorted(path for path in screen.left_out if not (folder / path).is_dir())
-    if not is_direct and (files or outside):
-        return None
-    read_only = {join(tree, ".git") for tree in found.trees} | {
-        str(each.relative_to(folder)) for each in commons - {*outside}
-    }
-    if is_direct:
-        _require_fit_for_direct(share, screen, user, read_only, outside)
-    mounts = [Mount(str(common), common) for common in outside]
-    for top in share.places:
-        mounts.append(Mount(top, folder, writable=is_direct))
-        mounts += [
-            Mount(f"{top}/{path}", folder / path) for path in sorted(read_only - screen.left_out.keys()) if is_direct
-        ]
-        mounts += [Mount(f"{top}/{path}", _EMPTY_FILE if path in files else None) for path in sorted(screen.left_out)]
-    return mounts
-
-
-def _require_fit_for_direct(
-    share: SharedFolder, screen: Screen, user: User, read_only: set[str], outside: list[Path]
-) -> None:
-    folder, status = share.folder, share.folder.stat()
-    governing = screen.governing | {
-        path for path, what in screen.left_out.items() if what in (Screen.STATE, Screen.SECRET)
-    }
-    if governing:
-        first = min(governing, key=lambda path: (not os.path.lexists(folder / path), path))
-        raise _could_change(folder, str(folder / first), "Use :rw in place of :direct, or move that out")
-    dangers = {path: what for path, what in screen.left_out.items() if what not in (Screen.HIDDEN, Screen.MOUNTED)}
-    dangers |= {str(each / "config"): Screen.CREDENTIAL for each in outside if holds_a_token(str(each / "config"))}
-    dangers |= {path: "a link that no mount can protect" for path in read_only if (folder / path).is_symlink()}
-    if dangers:
-        named = _listed(f"{path} ({what})" for path, what in sorted(dangers.items()))
-        raise _refusal(
-            f"{folder} holds what a sandbox must not have: {named}. Use :rw in place of :direct, move it away, or add "
-            "--hide PATH. If it holds no secret, add --harmless PATH."
-        )
-    if not status.st_mode & (0o200 if status.st_uid == user.uid else 0o020 if status.st_gid == user.gid else 0o002):
-        raise SetupError(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")
-
-
-def _through_a_copy(
-    share: SharedFolder,
-    screen: Screen,
-    guest: Guest,
-    folders: Sequence[SharedFolder],
-    sharing: Sharing,
-    stack: ExitStack,
-) -> list[Mount]:
+def _require_outside_settings(share: SharedFolder, folders: Sequence[SharedFolder]) -> None:
+    """Refuse a writable folder that is a way round the filter, which sees only the names below a folder's top."""
     folder = share.folder
-    for name in upkeep.recover(storage.copies_of(folder)):
-        sharing.notes.append(
-            f"{name} was ended before its last changes came out. See `egressgate changes show {name}`."
-        )
-    place, lock = storage.take_a_copy(folder)
-    stack.callback(upkeep.prune)
-    stack.enter_context(lock)
-    origin = Origin(
+    around = [each.folder for each in folders if each.folder in folder.parents]
+    for part in (folder, *folder.parents):
+        name = part.name.casefold()
+        if name == ".git" or (name in RUN_ON_HOST and any(top in part.parents for top in around)):
+            raise refusal(f"{folder} cannot be writable, because the host runs what {part} says. Mount it read-only.")
+
+
+def _origin(share: SharedFolder, guest: Guest, folders: Sequence[SharedFolder]) -> Origin:
+    return Origin(
         id=guest.id,
         name=guest.name,
         name_for_refs=upkeep.name_for_refs(guest.name, guest.id),
-        folder=str(folder),
-        seen_at=list(share.places),
+        folder=str(share.folder),
+        seen_at=share.places,
         started_in=os.path.realpath("."),
         started=time.time(),
         mode=share.mode,
         readable=[*_PROGRAMS, *guest.readable, *(each.target for each in folders)],
     )
-    copy = stack.enter_context(closing(Sync(origin, place, screen, guest.user if os.geteuid() == 0 else None)))
-    copy.start(guest.progress)
-    stack.callback(copy.finish)
-    if screen.unasked and share.mode is not Mode.READ_ONLY:
-        what = f"the policy of the proxy that uses {screen.unasked[0]}, which was not asked"
-        raise _could_change(folder, what, "Name that proxy with --admin")
-    sharing.copies.append(copy)
-    repositories = copy.repositories
-    tracked = [join(tree, path) for tree in repositories.checkouts for path in repositories.tracked_but_left_out(tree)]
-    if tracked:
-        sharing.notes.append(f"git tracks {_listed(tracked)}, so the sandbox can still read that from the history.")
-    mounts = [Mount(top, place / "files", writable=share.mode is not Mode.READ_ONLY) for top in share.places]
-    if not sharing.variables:
-        mounts.append(Mount(_GIT_SETTINGS, _write_git_settings(place / "settings")))
-        sharing.variables["GIT_CONFIG_SYSTEM"] = f"{_GIT_SETTINGS}/config"
-    return mounts
+
+
+@contextmanager
+def _copied(
+    share: SharedFolder, screen: Screen, origin: Origin, guest: Guest, sharing: Sharing
+) -> Iterator[list[Mount]]:
+    """Yield the mounts of a private copy, and take the sandbox's last changes from it when the block ends."""
+    writable = share.mode is not Mode.READ_ONLY
+    for name in upkeep.recover(storage.copies_of(share.folder)):
+        sharing.notes.append(f"{name} ended before its last changes came out. See `egressgate changes show {name}`.")
+    place, lock = storage.take_a_copy(share.folder)
+    with ExitStack() as stack:
+        stack.callback(upkeep.prune)
+        stack.enter_context(lock)
+        copy = stack.enter_context(closing(Sync(origin, place, screen, guest.user if os.geteuid() == 0 else None)))
+        copy.start(guest.progress)
+        stack.callback(copy.finish)
+        if writable and screen.unasked:
+            what = f"the policy of the proxy that uses {screen.unasked[0]}, which was not asked"
+            raise could_change(share.folder, what, "Name that proxy with --admin")
+        sharing.copies.append(copy)
+        mounts = [Mount(top, place / "files", writable) for top in share.places]
+        if not sharing.variables:
+            mounts.append(Mount(_GIT_SETTINGS, _write_git_settings(place / "settings")))
+            sharing.variables["GIT_CONFIG_SYSTEM"] = f"{_GIT_SETTINGS}/config"
+        yield mounts
 
 
 def _write_git_settings(folder: Path) -> Path:
@@ -213,47 +186,49 @@ def _write_git_settings(folder: Path) -> Path:
         "core.excludesfile": f"{_GIT_SETTINGS}/ignore",
         "init.defaultrefformat": "files",  # The host reads refs only in this form.
     }
+    contents = {"config": git_folder.config_text([*ours.items(), *git_folder.personal(users)]), "ignore": ignored}
     folder.mkdir(exist_ok=True)
     folder.chmod(0o755)
-    for name, content in {
-        "config": git_folder.config_text([*ours.items(), *git_folder.personal(users)]),
-        "ignore": ignored,
-    }.items():
+    for name, content in contents.items():
         (folder / name).write_bytes(content)
         (folder / name).chmod(0o644)
     return folder
 
 
 def _left_out_notes(share: SharedFolder, screen: Screen) -> Iterator[str]:
-    unasked = {
-        path: what
-        for path, what in screen.left_out.items()
-        if what not in (Screen.HIDDEN, Screen.STATE, Screen.SPECIAL)
-    }
-    if unasked:
-        where = "" if share.target == WORKSPACE else f" of {share.folder}"
-        fix = " To let in one that holds no secret, add --harmless PATH." * (Screen.CREDENTIAL in unasked.values())
-        yield f"left out{where}: {_listed(f'{path} ({what})' for path, what in sorted(unasked.items()))}.{fix}"
+    of_folder = "" if share.target == WORKSPACE else f" of {share.folder}"
+    left_out = {path: what for path, what in screen.left_out.items() if what not in (Screen.STATE, Screen.SPECIAL)}
+    if unasked := {path: what for path, what in sorted(left_out.items()) if path not in share.hidden}:
+        has_credential = Screen.CREDENTIAL in unasked.values()
+        fix = " To let in one that holds no secret, add --harmless PATH." if has_credential else ""
+        yield f"left out{of_folder}: {some_of(f'{path} ({what})' for path, what in unasked.items())}.{fix}"
+    if tracked := some_of(_tracked(share.folder, left_out)):
+        yield f"git tracks {tracked}{of_folder}, so the sandbox can still read that from the history."
+    if share.mode is Mode.DIRECT and share.hidden:
+        yield (
+            f"under :direct, {some_of(share.hidden)}{of_folder} stays hidden only until you replace it, "
+            "as an editor does when it saves. :rw has no such gap."
+        )
+
+
+def _tracked(folder: Path, paths: Iterable[str]) -> Iterator[str]:
+    """Yield the files at or below these paths that a repository in the folder tracks."""
+    by_tree = defaultdict(list)
+    for path in sorted(paths):
+        above = ["", *lineage(path)][:-1]
+        if trees := [tree for tree in above if os.path.lexists(folder / tree / ".git")]:
+            by_tree[trees[-1]].append(path.removeprefix(trees[-1]).lstrip("/"))
+    for tree, names in by_tree.items():
+        if checkout := Checkout.at(folder / tree, folder):
+            for batch in batched(names, 500):
+                yield from (join(tree, name) for name in checkout.git("ls-files", "-z", "--", *batch).split("\0")[:-1])
+
+
+def _larger_repository_notes(share: SharedFolder) -> Iterator[str]:
     if share.target == WORKSPACE and not os.path.lexists(share.folder / ".git"):
         for around in git.checkouts_around(share.folder)[:1]:
-            inner = share.folder.relative_to(around.tree)
             yield (
                 f"git will not work in the sandbox, because the workspace is only a part of the repository "
-                f"{around.tree}. To use git, make that the workspace, and `cd {inner}` inside."
+                f"{around.tree}. To use git, make that the workspace, and "
+                f"`cd {share.folder.relative_to(around.tree)}` inside."
             )
-
-
-def _listed(items: Iterable[str]) -> str:
-    every = list(items)
-    return ", ".join(every[:_MAX_LISTED]) + f" and {len(every) - _MAX_LISTED:,} more" * (len(every) > _MAX_LISTED)
-
-
-def _could_change(folder: Path, what: str, fix: str) -> SetupError:
-    return _refusal(
-        f"A sandbox that can write {folder} could change {what}, and so its own limits. "
-        f"{fix}, or give the sandbox a folder that holds none of the proxy's files."
-    )
-
-
-def _refusal(message: str) -> SetupError:
-    return SetupError(escape_controls(message))  # An earlier sandbox may have chosen the names in it.

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,13 +16,11 @@ from hypothesis import strategies as st
 from egressgate import __version__
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Machine, describe, inode_of, trace
 from tests.lab.origins import Handler
 from tests.lab.process import free_port, policy_text
-from tests.unit.sandbox.test_mounts import ME, access, put
+from tests.lab.sharing import attempt, inside, put, sharing
 
 LIMITS, UNKNOWN = "its own limits", "not known which files govern"
 
@@ -37,7 +36,7 @@ def flags(proxy):
     return {"admin": f"127.0.0.1:{proxy.admin_port}", "admin_token_file": str(proxy.state / "admin-token")}
 
 
-def verdict(folder, *hidden, of=("anything",), writable=True, containers=(), **given):
+def verdict(folder, *hidden, of=("anything",), mode="rw", containers=(), **given):
     """Return the refusal, or else what a sandbox may do with each of the paths `of`."""
 
     def listed(filters=None, **_):
@@ -45,10 +44,9 @@ def verdict(folder, *hidden, of=("anything",), writable=True, containers=(), **g
 
     folder.mkdir(parents=True, exist_ok=True)
     client = SimpleNamespace(containers=SimpleNamespace(list=listed))
-    protection = learn_protection(client, Deployment.find("none", **given), "agent")
+    learn = partial(learn_protection, client, Deployment.find("none", **given), "agent")
     try:
-        with shared([SharedFolder(folder, WORKSPACE, writable, hidden)], ME, protection, pytest.fail) as sharing:
-            return " ".join(access(sharing.mounts, path) for path in of)
+        return attempt(folder, *hidden, of=of, mode=mode, learn=learn)
     except SetupError as error:
         return str(error)
 
@@ -69,69 +67,75 @@ def test_every_file_that_the_proxy_reads_is_protected_from_any_folder(prepare, t
     given = flags(proxy.start())
 
     for name in ("policy", "include", "script", "hosts", "log", "ca"):
-        assert verdict(tmp_path / name, of=["file", "other"], **given) == "frozen free", name
+        assert verdict(tmp_path / name, of=["file", "other"], **given) == "held free", name
     assert verdict(tmp_path / "state", of=["file"], **given) == "hidden"
-    everything = ["policy", "policy/file", "key", "key/file", "state", "state/file"]
-    said = verdict(tmp_path, "secrets/file", "key/file", of=everything, **given)
-    assert said == "frozen frozen frozen hidden pinned hidden"
+    everything = ["policy/file", "secrets/file", "key/file", "key/other", "state/file/admin-token"]
+    assert verdict(tmp_path, of=everything, **given) == "held hidden hidden free hidden"
     assert "state folder" in verdict(at["state"] / "below", **given)
     assert verdict(tmp_path / "policy/below", **given) == verdict(tmp_path / "other", **given) == "free"
 
     for name in ("secrets", "key"):
-        assert "file (a secret of the proxy's)" in verdict(tmp_path / name, writable=False, **given)
-        assert "file (a secret of the proxy's)" in verdict(tmp_path / name, **given)
-        assert verdict(tmp_path / name, "file", of=["file"], writable=False, **given) == "hidden"
-    assert verdict(tmp_path / "policy", of=["file"], writable=False, **given) == "frozen"
+        for mode in ("ro", "rw", "review"):
+            assert verdict(tmp_path / name, of=["file"], mode=mode, **given) == "hidden"
+    assert verdict(tmp_path / "policy", of=["file"], mode="ro", **given) == "read-only"
+    for name in names:
+        assert LIMITS in verdict(tmp_path / name, mode="direct", **given), name
 
 
 def test_links_do_not_get_round_it(prepare, tmp_path):
-    put(policy := tmp_path / "real/conf/egress.yaml", policy_text())
+    put(policy := tmp_path / "real/conf/main.yaml", policy_text())
     put(settings := tmp_path / "settings/proxy.env")
     links = {
-        "first/egress.yaml": "../second/conf/egress.yaml",
+        "first/main.yaml": "../second/conf/main.yaml",
         "second/conf": "../third/conf",
         "third/conf": "../real/conf",
     }
-    proxy = prepare(policy=tmp_path / "first/egress.yaml")
+    proxy = prepare(policy=tmp_path / "first/main.yaml")
     for link, target in (links | {"alias": "real", proxy.state / "proxy.env": settings}).items():
         (tmp_path / link).parent.mkdir(exist_ok=True)
         (tmp_path / link).symlink_to(target)
     given = flags(proxy.start())
+    learn = partial(learn_protection, None, Deployment.find("none", **given), "agent")
+    with sharing(tmp_path, mode="rw", learn=learn) as box:
+        for link in links:
+            inside(box, link).unlink()
+            inside(box, link).symlink_to("../work")
+    assert {link: str((tmp_path / link).readlink()) for link in links} == links
     for name in ("first", "second", "third"):
-        said = verdict(tmp_path / name, **given)
-        assert (LIMITS in said, f"the symbolic link {tmp_path / name}/" in said) == (True, True), said
-    for name, path in {"real": "conf/egress.yaml", "alias": "conf/egress.yaml", "alias/conf": "egress.yaml"}.items():
-        assert verdict(tmp_path / name, of=[path], **given) == "frozen"
-    assert "proxy.env (a secret" in verdict(tmp_path / "settings", **given)
+        assert LIMITS in verdict(tmp_path / name, mode="direct", **given)
+    for name, path in {"real": "conf/main.yaml", "alias": "conf/main.yaml", "alias/conf": "main.yaml"}.items():
+        assert verdict(tmp_path / name, of=[path], **given) == "held"
+    assert verdict(tmp_path / "settings", of=["proxy.env"], **given) == "hidden"
 
     (deep := tmp_path / "work/deep").mkdir(parents=True)
     (deep / "symbolic").symlink_to(policy)
     assert verdict(deep.parent, **given) == "free"
     (deep / "hard").hardlink_to(policy)
-    assert verdict(deep.parent, of=["deep", "deep/hard"], **given) == "pinned frozen"
+    assert LIMITS in verdict(deep.parent, mode="direct", **given)
+    assert (verdict(deep.parent, of=["deep/hard"], **given), policy.read_text()) == ("free", policy_text())
     (deep / "notes.txt").hardlink_to(proxy.state / "ca.key")
-    assert "notes.txt (a secret" in verdict(deep.parent, writable=False, **given)
+    assert verdict(deep.parent, of=["deep/notes.txt"], mode="ro", **given) == "hidden"
 
 
 def test_the_place_of_an_include_that_is_still_missing_is_protected(start, tmp_path):
     proxy = start()
     (tmp_path / "teams").mkdir()
     proxy.reload(policy_text(include=[str(tmp_path / "teams/new/ml.yaml")]))
-    assert verdict(tmp_path / "teams", of=["new/ml.yaml", "other"], **flags(proxy)) == "frozen free"
-    assert list((tmp_path / "teams").iterdir()) == []
-    assert verdict(tmp_path / "teams/new", of=["ml.yaml", "other"], **flags(proxy)) == "frozen free"
-    assert verdict(tmp_path / "teams/other", **flags(proxy)) == "free"
+    assert verdict(tmp_path / "teams", of=["new/ml.yaml", "other"], **flags(proxy)) == "held free"
+    assert not (tmp_path / "teams/new/ml.yaml").exists()
+    assert verdict(tmp_path / "teams/new", of=["ml.yaml", "other"], **flags(proxy)) == "held free"
+    assert verdict(tmp_path / "teams/another", **flags(proxy)) == "free"
 
 
 def test_a_renamed_folder_is_followed_and_its_old_place_kept(start, tmp_path):
-    put(policy := tmp_path / "old/app/egress.yaml", policy_text())
+    put(policy := tmp_path / "old/app/main.yaml", policy_text())
     given = flags(start(policy=policy))
     (tmp_path / "new").mkdir()
     policy.parent.rename(tmp_path / "new/renamed")
-    for name in ("new/renamed", "new"):
-        assert LIMITS in verdict(tmp_path / name, **given), name
-    assert verdict(tmp_path / "old", of=["app"], **given) == "frozen"
-    assert verdict(tmp_path / "old/app", of=["egress.yaml"], **given) == "frozen"
+    assert LIMITS in verdict(tmp_path / "new/renamed", **given)
+    assert verdict(tmp_path / "new", of=["renamed/main.yaml", "other"], **given) == "held free"
+    assert verdict(tmp_path / "old", of=["app/main.yaml"], **given) == "held"
+    assert verdict(tmp_path / "old/app", of=["main.yaml"], **given) == "held"
     assert verdict(tmp_path / "other", **given) == "free"
 
 
@@ -141,9 +145,9 @@ def test_a_state_folder_is_hidden_and_an_unknown_proxys_folder_is_never_writable
     given = flags(apart) | {"admin_token_file": str(token)}
     assert not (apart.state / "admin-token").exists()
     for proxy in (apart, unknown):
-        assert verdict(proxy.folder, of=["state"], writable=False, **given) == "hidden"
-        assert "state folder" in verdict(proxy.state, writable=False, **given)
-    assert verdict(apart.folder, of=["state", "egress.yaml"], **given) == "hidden frozen"
+        assert verdict(proxy.folder, of=["state/ca.key"], mode="ro", **given) == "hidden"
+        assert "state folder" in verdict(proxy.state, mode="ro", **given)
+    assert verdict(apart.folder, of=["state/ca.key", "egress.yaml"], **given) == "hidden held"
     assert LIMITS in verdict(unknown.folder, **given)
 
 
@@ -151,7 +155,7 @@ def test_a_token_that_may_only_issue_learns_enough(start, tmp_path):
     proxy = start()
     put(token := tmp_path / "keys/token", proxy.call("admins", name="ci", scopes=["issue:ag*"]).json()["token"])
     given = flags(proxy) | {"admin_token_file": str(token)}
-    assert verdict(proxy.folder, of=["egress.yaml"], **given) == "frozen"
+    assert verdict(proxy.folder, of=["egress.yaml"], **given) == "held"
     assert verdict(tmp_path / "other", **given) == "free"
 
 
@@ -180,15 +184,15 @@ def test_what_cannot_be_learnt_refuses_a_writable_mount_with_the_reason(start, w
     ):
         said = verdict(tmp_path / "work", **given | change)
         assert (UNKNOWN in said, reason in said) == (True, True), said
-        assert verdict(tmp_path / "work", writable=False, **given | change) == "frozen"
+        assert verdict(tmp_path / "work", mode="ro", **given | change) == "read-only"
 
 
 def test_with_no_proxy_running_only_this_folders_files_are_protected(namespace, tmp_path):
     assert verdict(Path.cwd()) == "free"
     put(Path("egress.yaml"), policy_text(include=["teams/ml.yaml"]))
     own = ["egress.yaml", "teams/ml.yaml", "egressgate.compose.yaml", ".egressgate/secrets.yaml"]
-    assert verdict(Path.cwd(), of=own) == "frozen frozen frozen hidden"
-    assert verdict(Path("teams"), of=["ml.yaml"]) == "frozen"
+    assert verdict(Path.cwd(), of=own) == "held held held held"
+    assert verdict(Path("teams"), of=["ml.yaml"]) == "held"
     assert verdict(Path("out")) == "free"
     with socket.create_server(("127.0.0.1", 9128)):
         assert UNKNOWN in verdict(Path("out"))
@@ -214,10 +218,9 @@ def test_a_proxy_in_a_virtual_machine_is_followed_through_its_mounts(web, tmp_pa
     assert "neither this machine nor one of its containers" in verdict(host / "out", **given)
 
     given["containers"] = [container({guest: f"/host_mnt{host}"})]
-    assert verdict(host / "teams", of=["ml.yaml"], **given) == "frozen"
-    said = verdict(host.parent, "app/keys", of=["app", "app/teams/ml.yaml", "app/state"], **given)
-    assert said == "pinned frozen hidden"
-    assert "a secret" in verdict(host / "keys", writable=False, **given)
+    assert verdict(host / "teams", of=["ml.yaml"], **given) == "held"
+    assert verdict(host.parent, of=["app/teams/ml.yaml", "app/keys/key", "app/state"], **given) == "held hidden hidden"
+    assert verdict(host / "keys", of=["key"], mode="ro", **given) == "hidden"
     assert verdict(host / "out", **given) == verdict(guest / "teams", **given) == "free"
     host.rename(tmp_path / "renamed")
     assert "has since been moved" in verdict(tmp_path / "renamed/teams", **given)
@@ -233,7 +236,7 @@ def test_a_stack_that_cannot_be_asked_is_protected_by_its_mounts(namespace, tmp_
         assert LIMITS in verdict(tmp_path / "app", containers=[stack])
         assert verdict(tmp_path / "data", of=["state"], containers=[stack]) == "hidden"
         files = ["egressgate.compose.yaml", ".env"]
-        assert verdict(tmp_path / "project", of=files, containers=[stack]) == "frozen frozen"
+        assert verdict(tmp_path / "project", of=files, containers=[stack]) == "held held"
         assert verdict(tmp_path / "other", containers=[stack]) == "free"
     assert verdict(tmp_path / "app/out", containers=[stopped]) == "free"
     assert "proxy-1, which does not say" in verdict(tmp_path / "app/out", containers=[silent])
@@ -251,7 +254,7 @@ def test_a_stopped_stacks_policy_is_protected_if_it_reads_nothing_else_there(nam
         stack = container(binds, labels={"a": "b"}, running=False, settings=[*settings, *more])
         return verdict(tmp_path / "app", of=["main.yaml", "ml.yaml", "other"], containers=[stack])
 
-    assert said() == "frozen frozen free"
+    assert said() == "held held free"
     assert LIMITS in said("EGRESSGATE_HOSTS_FILE=/policy/hosts")
     put(tmp_path / "state/secrets.yaml", "secrets: {a: {command: [sh, /policy/key.sh]}}")
     assert LIMITS in said()

@@ -2,10 +2,10 @@
 
 from egressgate.proxy.export.webhook import new_key
 from tests.behaviour.controls.test_governing import flags, verdict
-from tests.unit.sandbox.test_mounts import put
+from tests.lab.sharing import put
 
 
-def test_the_keys_are_secrets_and_the_other_files_are_frozen(prepare, tmp_path, monkeypatch):
+def test_the_keys_are_secrets_and_the_other_files_are_held_back(prepare, tmp_path, monkeypatch):
     options = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
     at = {name: tmp_path / name / "file" for name in ("key", "ocsf", "elsewhere", *options)}
     for name, path in at.items():
@@ -15,6 +15,6 @@ def test_the_keys_are_secrets_and_the_other_files_are_frozen(prepare, tmp_path, 
     proxy.environment = {f"OTEL_EXPORTER_OTLP_{option}": at[option] for option in options}
     given = flags(proxy.start())
     for name in ("key", "CLIENT_KEY"):
-        assert "file (a secret of the proxy's)" in verdict(tmp_path / name, writable=False, **given)
+        assert verdict(tmp_path / name, of=["file"], mode="ro", **given) == "hidden"
     for name in ("ocsf", "CERTIFICATE", "CLIENT_CERTIFICATE"):
-        assert verdict(tmp_path / name, of=["file", "other"], **given) == "frozen free", name
+        assert verdict(tmp_path / name, of=["file", "other"], **given) == "held free", name

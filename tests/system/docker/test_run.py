@@ -113,13 +113,12 @@ def test_only_the_output_folder_the_home_and_tmp_can_be_written(stack):
         for place in / /workspace /workspace/.egressgate /output /tmp ~; do touch $place/new && echo wrote $place; done
     """
     try:
-        refused = stack.egressgate("run", "--workspace", ".", "--", "id")
-        assert (refused.returncode, ".env (a credential)" in refused.stderr) == (125, True)
-        said = stack.ok("run", "--workspace", ".", "--hide", ".env", "--output", "out", "--", "sh", "-c", script)
+        result = stack.egressgate("run", "--workspace", ".", "--output", "out", "--", "sh", "-c", script)
     finally:
         (stack.folder / ".env").unlink()
     policy = (stack.folder / "egress.yaml").read_text()
-    assert said == policy + "listed\nwrote /output\nwrote /tmp\nwrote /home/sandbox\n"
+    assert result.stdout == policy + "wrote /output\nwrote /tmp\nwrote /home/sandbox\n"
+    assert result.stderr.startswith("egressgate: left out: .env (a credential).")
     assert stack.engine.client.volumes.list() == []
     assert (stack.folder / "out/new").stat().st_uid == USER
     assert "Docker socket" in stack.egressgate("run", "--output", stack.engine.folder, "--", "id").stderr
@@ -131,9 +130,9 @@ def test_the_stacks_files_are_protected_from_any_folder_and_after_a_rename(stack
         result = project.egressgate("run", "--workspace", f"{folder}:rw", *flags, "--", "id")
         return (result.returncode, result.stdout) == (125, "") and result.stderr
 
-    def is_frozen(folder, *flags):
-        script = "echo '# mine' >> ml.yaml || echo refused"
-        return project.ok("run", "--workspace", f"{folder}:rw", *flags, "--", "sh", "-c", script) == "refused\n"
+    def is_held_back(folder, *flags):
+        result = project.egressgate("run", "--workspace", f"{folder}:rw", *flags, "--", "sh", "-c", "echo >ml.yaml")
+        return "held back: ml.yaml (governs" in result.stderr and "ml.test" in (folder / "ml.yaml").read_text()
 
     policy, teams = stack.folder / "egress.yaml", stack.folder / "teams"
     teams.mkdir()
@@ -146,14 +145,14 @@ def test_the_stacks_files_are_protected_from_any_folder_and_after_a_rename(stack
     cleanup.callback(policy.write_text, before)
     policy.write_text(policy_text([ORIGIN], include=["teams/ml.yaml"]))
     eventually(lambda: len(stack.records("policy")) > loads)
-    assert is_frozen(teams, "--network", "none")
+    assert is_held_back(teams, "--network", "none")
     project.ok("run", "--network", "none", "--output", "out", "--", "touch", "/output/new")
 
     moved = stack.folder.rename(project.folder / "moved")
     cleanup.callback(moved.rename, stack.folder)
     token = ("--network", "none", "--admin-token-file", moved / ".egressgate/admin-token")
     assert "has since been moved" in refusal(moved / "teams", "--network", "none")
-    assert is_frozen(moved / "teams", *token)
+    assert is_held_back(moved / "teams", *token)
     project.ok("run", *token, "--output", "out", "--", "id")
 
 
@@ -167,7 +166,7 @@ def test_an_engine_that_shares_only_some_folders(stack, project, cleanup):
     said = stack.ok("run", "--", "sh", "-c", "id -un; cat /etc/egressgate/apt.conf", TMPDIR=str(project.folder))
     assert said.startswith("sandbox\nAcquire::http::Proxy")
     assert (kits(stack), list(project.folder.iterdir())) == ([], [])
-    result = stack.egressgate("run", "--output", project.folder / "out", "--", "id")
+    result = stack.egressgate("run", "--output", f"{project.folder}/out:direct", "--", "id")
     assert (result.returncode, "engine cannot see" in result.stderr) == (125, True), result.stderr
     unshare(stack.engine.folder / "home")
     result = stack.egressgate("run", "--", "id")

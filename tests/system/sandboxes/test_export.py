@@ -20,10 +20,8 @@ def test_it_sees_no_credential_and_its_own_proxy_exports_nothing(user, cleanup):
         "EGRESSGATE_WEBHOOK_KEY_FILE": str(work / "webhook.key"),
     }
     run = ("run", "--backend", "process", "--workspace", "work")
-    refused = user.egressgate(*run, "--", "true")
-    assert (refused.returncode, "webhook.key (a secret of the proxy's)" in refused.stderr) == (125, True), (
-        refused.stderr
-    )
-    seen = user.ok(*run, "--hide", "webhook.key", "--", "sh", "-c", "env; cat notes.txt webhook.key; true")
+    result = user.egressgate(*run, "--", "sh", "-c", "env; cat notes.txt webhook.key")
+    seen = result.stdout
+    assert "left out: webhook.key (a secret of the proxy's)" in result.stderr
     assert ["harmless" in seen, "HTTPS_PROXY" in seen] == [True, True]
     assert [token in seen, key in seen, hook.url in seen, collector.connections] == [False, False, False, 0]

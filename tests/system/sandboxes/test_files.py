@@ -104,7 +104,7 @@ def test_what_comes_out_is_only_plain_files_and_links_that_stay_inside(box):
 
 def test_a_link_that_the_sandbox_put_in_the_targets_way_is_not_followed(place):
     Path("victim").mkdir()
-    with place.sandbox(output="out").start() as box:
+    with place.sandbox(output="out:direct").start() as box:
         box.exec(["sh", "-c", f"ln -s {place.folder}/victim /output/to; ln -s ../victim/new /output/file; echo >data"])
         for target in ("out/to", "out/to/data", "out/to/more/data", "out/file"):
             with pytest.raises(EgressError, match="link"):
@@ -119,7 +119,7 @@ def test_a_further_folder_is_read_only_unless_it_is_said_to_be_writable(place):
     script = "cat /data/file; touch /data/new; touch /srv/cache/new"
     assert place.ok("run", "--mount", "data:/data", "--mount", "cache:/srv/cache:rw", "sh", "-c", script) == "given\n"
     assert (tree("data"), tree("cache")) == (["file"], ["new"])
-    for mount, complaint in (("keys:/keys", "a credential"), (f"{place.state}:/state", "state folder")):
+    for mount, complaint in (("keys:/keys:direct", "a credential"), (f"{place.state}:/state", "state folder")):
         with pytest.raises(EgressError, match=complaint):
             place.sandbox(mounts=mount).run(["id"])
 

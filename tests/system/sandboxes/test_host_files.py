@@ -41,14 +41,16 @@ def test_a_lasting_sandbox_does_not_put_its_socket_in_the_current_folder(place):
     assert (result.returncode, "Set HOME" in result.stderr, list(place.folder.iterdir())) == (2, True, [])
 
 
-def test_git_on_the_host_takes_no_settings_from_a_folder_that_the_sandbox_can_write(place):
-    """A wrapper notes each repository that git is given."""
+def test_git_on_the_host_is_never_given_a_folder_that_the_sandbox_can_write(place):
+    """A wrapper notes each repository that git is given, and where it runs."""
     need_programs("git")
-    script = "mkdir bin project; cd project; git init -q; mkdir tmp .vscode; echo > .vscode/tasks.json; git add .vscode"
-    assert place.run("sh", "-ec", script).returncode == 0
+    assert place.run("sh", "-ec", "mkdir bin project; cd project; git init -q; mkdir tmp").returncode == 0
     wrapper, noted = place.folder / "bin/git", place.folder / "noted"
-    wrapper.write_text(f'#!/bin/sh\necho "$GIT_DIR" >> {noted}\nexec {shutil.which("git")} "$@"\n')
+    wrapper.write_text(f'#!/bin/sh\necho "$GIT_DIR $GIT_WORK_TREE $PWD" >> {noted}\nexec {shutil.which("git")} "$@"\n')
     wrapper.chmod(0o755)
     variables = {"TMPDIR": place.folder / "project/tmp", "PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
-    place.ok("run", "--workspace=project:rw", "--", "true", **variables)
-    assert {Path(line).parent for line in noted.read_text().split() if line != os.devnull} == {place.home}
+    script = "echo > new; git add new; git -c user.name=A -c user.email=a@a.example commit -qm New"
+    place.ok("run", "--workspace=project:rw", "--", "sh", "-ec", script, **variables)
+    given = set(map(Path, noted.read_text().split()))
+    assert place.folder / "project/.git" in given
+    assert [each for each in given if "files" in each.parts or each.is_relative_to(variables["TMPDIR"])] == []

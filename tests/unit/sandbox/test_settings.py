@@ -3,7 +3,7 @@
 import pytest
 
 from egressgate import EgressError, RunningSandbox, Sandbox
-from egressgate.netpolicy.sandbox.settings import parse_mount, parse_ports
+from egressgate.netpolicy.sandbox.settings import parse_mount, parse_ports, with_named_paths
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,11 @@ from egressgate.netpolicy.sandbox.settings import parse_mount, parse_ports
         ({"mounts": "data:/home"}, "needs its own"),
         ({"mounts": "data:/workspace/.git", "workspace": "."}, "overlap"),
         ({"mounts": ["a:/data", "b:/data/"]}, "overlap"),
+        ({"workspace": ".", "workspace_mode": "copy"}, "ro, rw, review, direct"),
+        ({"workspace": ".", "workspace_mode": "ro", "writable_workspace": True}, "only workspace_mode"),
+        ({"workspace": ".", "hide": "../elsewhere"}, r"--hide \.\./elsewhere: there is no such path"),
+        ({"workspace": ".", "harmless": "/etc/passwd"}, "--harmless /etc/passwd: there is no such path"),
+        ({"hide": "."}, "inside a shared folder"),
     ],
 )
 def test_a_bad_setting_names_the_fix(settings, complaint):
@@ -37,8 +42,18 @@ def test_a_bad_setting_names_the_fix(settings, complaint):
 
 def test_mounts_and_ports_as_people_write_them():
     mount = parse_mount("odd:name:/home/sandbox/.cache/pip/:rw")
-    assert (str(mount.folder), mount.target, mount.writable) == ("odd:name", "/home/sandbox/.cache/pip", True)
+    assert (mount.folder.name, mount.target, mount.mode) == ("odd:name", "/home/sandbox/.cache/pip", "rw")
     assert parse_ports(["80", "8080:81", "0:82"]) == {80: 80, 81: 8080, 82: 0}
+
+
+@pytest.mark.parametrize("name", ["key", "work/data/key", "data/key", "/data/key", "/workspace/data/key", "link"])
+def test_a_path_is_hidden_in_every_folder_that_has_it_however_it_is_named(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work/data").mkdir(parents=True)
+    (tmp_path / "work/data/key").touch()
+    (tmp_path / "work/link").symlink_to("data/key")
+    folders = with_named_paths([parse_mount("work:/workspace"), parse_mount("work/data:/data")], [name], [])
+    assert [share.hidden for share in folders] == [["data/key"], ["key"]]
 
 
 @pytest.mark.parametrize("name", ["", "../x", "-x", "a/b", "x" * 41])
