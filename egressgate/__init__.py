@@ -30,7 +30,7 @@ __all__ = [
 # These are imported at first use, so that work on a policy does not wait for the sandboxes, nor they for it.
 _LAZY = {
     "AsyncSandbox": "egressgate.netpolicy.sandbox.asynchronous",
-    "Change": "egressgate.netpolicy.sandbox.changes",
+    "Change": "egressgate.netpolicy.sandbox.change_summary",
     "Changes": "egressgate.netpolicy.sandbox.changes",
     "Decision": "egressgate.proxy.policy.decision",
     "OutputLost": "egressgate.netpolicy.sandbox.command",
@@ -47,7 +47,8 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.asynchronous import AsyncSandbox
-    from egressgate.netpolicy.sandbox.changes import Change, Changes
+    from egressgate.netpolicy.sandbox.change_summary import Change
+    from egressgate.netpolicy.sandbox.changes import Changes
     from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult
     from egressgate.netpolicy.sandbox.limits import TooLarge
     from egressgate.netpolicy.sandbox.refusals import Refusal
