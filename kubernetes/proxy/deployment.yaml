@@ -58,6 +58,8 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
             - {name: EGRESSGATE_AUDIT_STDOUT, value: "true"}
+            - {name: EGRESSGATE_AUDIT_MAX_SIZE, value: 100MiB}   # with less log, busy clients are slowed sooner
+            - {name: EGRESSGATE_AUDIT_KEEP, value: "10"}
 
             # Nodes send a pod new connections for a moment after its SIGTERM.
             - {name: EGRESSGATE_DRAIN_DELAY, value: 5s}
