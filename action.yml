@@ -18,7 +18,7 @@ inputs:
     description: The folder that the paths of the other inputs start from.
     default: .
   workspace:
-    description: The folder to show at /workspace, as DIR or DIR:rw. If this is empty there is none.
+    description: The folder to show at /workspace, as DIR, DIR:rw, DIR:review or DIR:direct. If this is empty there is none.
     default: .:rw
   env:
     description: The script's variables, one on each line. NAME passes on the job's value, and NAME=VALUE sets one.

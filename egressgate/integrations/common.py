@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from egressgate import Refusal, SandboxResult
+from egressgate import Changes, Refusal, SandboxResult
 from egressgate.proxy.common.text import escape_controls
 
 LIFETIME = "24h"
@@ -29,6 +29,12 @@ def warn_once(*warnings: str | None) -> None:
         if warning not in _warned:
             _warned.add(warning)
             logging.getLogger("egressgate").warning(escape_controls(warning))
+
+
+def tell_what_waits(changes: Changes | None) -> None:
+    """Tell the user of changes that a stopped sandbox made, if some have not reached their folder."""
+    if changes and any(each.state == "waiting" for each in changes.entries()):
+        logging.getLogger("egressgate").warning("\n".join(changes.summary()))
 
 
 def notes(result: SandboxResult, *, refusals: bool = True) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, Self, cast, override
 
 from egressgate import AsyncSandbox, EgressError, RunningSandbox, Sandbox, SandboxResult
-from egressgate.integrations.common import LIFETIME, followed_by, needs_extra, notes, warn_once
+from egressgate.integrations.common import LIFETIME, followed_by, needs_extra, notes, tell_what_waits, warn_once
 from egressgate.proxy.common.errors import SetupError
 
 with needs_extra("deepagents"):
@@ -137,11 +137,17 @@ class EgressgateSandbox(_PlainSandbox):
         warn_once(*box.warnings)
         return cls(box, command_timeout=command_timeout)
 
+    def stop(self) -> None:
+        """Stop the sandbox, and tell the user of the changes that wait for them."""
+        self.box.stop()
+        warn_once(*self.box.warnings)
+        tell_what_waits(self.box.changes())
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.box.stop()
+        self.stop()
 
     @override
     def _notes(self, result: SandboxResult) -> list[str]:
@@ -173,7 +179,7 @@ class EgressgateProvider:
         raise SetupError(_NO_IDS)
 
     def delete(self, *, sandbox_id: str, **_: Any) -> None:
-        self._started.pop(sandbox_id).box.stop()
+        self._started.pop(sandbox_id).stop()
 
 
 def _is_valid(path: str) -> bool:

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from egressgate.netpolicy.sandbox.workspace.mounts import Mode, split_mode
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.programs import find_program
 
@@ -42,7 +43,7 @@ def choose_state_folder() -> Path:
 
 def require_no_link_out(inputs: Mapping[str, str]) -> None:
     """Raise if a link in the checkout would give the sandbox another of the runner's folders as its workspace."""
-    folder = _as_written(inputs["working_directory"], inputs["workspace"].removesuffix(":rw").removesuffix(":ro"))
+    folder = _as_written(inputs["working_directory"], split_mode(inputs["workspace"], Mode.READ_ONLY)[0])
     if folder.is_relative_to(_workspace()) and not folder.resolve().is_relative_to(_workspace().resolve()):
         raise SetupError(f"{folder} leads out of the checkout, to {folder.resolve()}. If you mean that, name it.")
 

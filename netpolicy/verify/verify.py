@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.members import sandbox_drift
 from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.docker.status import network_drift
 from egressgate.netpolicy.verify.confinement import check_confinement
 from egressgate.netpolicy.verify.reachability import check_reach
 from egressgate.netpolicy.verify.rows import Row, row
+from egressgate.netpolicy.verify.workspace import check_workspace
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint
 
@@ -27,4 +29,6 @@ def verify(deployment: Deployment, runtime: str | None = None, extra: Sequence[E
             failure="; ".join(item.detail for item in drift),
         )
         confinement = pool.submit(check_confinement, client, runtime)
-        return [status, *check_reach(client, network, deployment.admin, runtime, extra), *confinement.result()]
+        workspace = pool.submit(check_workspace, "docker", deployment, IMAGE, runtime)
+        reach = check_reach(client, network, deployment.admin, runtime, extra)
+        return [status, *reach, *confinement.result(), *workspace.result()]

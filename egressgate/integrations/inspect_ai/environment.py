@@ -23,7 +23,7 @@ from inspect_ai.util import (
 )
 
 from egressgate import AsyncSandbox, EgressError, Refusal, TooLarge
-from egressgate.integrations.common import followed_by, notes, warn_once
+from egressgate.integrations.common import followed_by, notes, tell_what_waits, warn_once
 from egressgate.integrations.inspect_ai.config import CONFIG_FILE, EgressgateConfig
 
 _USER = "sandbox"
@@ -81,7 +81,10 @@ class EgressgateEnvironment(SandboxEnvironment):
     ) -> None:
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
-                await environment.as_type(cls).box.stop()
+                box = environment.as_type(cls).box
+                await box.stop()
+                warn_once(*box.warnings)
+                tell_what_waits(await box.changes())
 
     @override
     async def exec(

@@ -11,16 +11,18 @@ from egressgate.netpolicy.verify.process.host import check_host, check_terminal
 from egressgate.netpolicy.verify.process.launch import sandbox
 from egressgate.netpolicy.verify.process.network import check_decisions, check_network
 from egressgate.netpolicy.verify.rows import Row
+from egressgate.netpolicy.verify.workspace import check_workspace
 from egressgate.proxy.net.endpoints import Endpoint
 
 
 def verify(deployment: Deployment, extra: Sequence[Endpoint] = ()) -> list[Row]:
     """Return the result of every check. If this folder's proxy is not running, one runs meanwhile."""
     bubblewrap.check()
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(7) as pool:
         decisions, confinement = pool.submit(check_decisions), pool.submit(check_confinement, deployment)
         with a_proxy(deployment) as running, sandbox(running) as inside:
             network, host = pool.submit(check_network, running, inside, extra), pool.submit(check_host, running, inside)
             terminal, time = pool.submit(check_terminal, inside), pool.submit(check_time, inside)
-            checks = (decisions, network, host, terminal, confinement, time)
+            workspace = pool.submit(check_workspace, "process", running)
+            checks = (decisions, network, host, terminal, confinement, time, workspace)
             return [row for check in checks for row in check.result()]

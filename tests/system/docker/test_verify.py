@@ -41,9 +41,9 @@ def test_a_sound_stack_passes_and_leaves_nothing_behind(stack, outside, upstream
 
     before, connections = host(), outside.connections
     said = stack.ok("verify", "--junit", "proof.xml")
-    assert (said.count("PASS "), said.splitlines()[-1]) == (22, "Contained.")
+    assert (said.count("PASS "), said.splitlines()[-1]) == (30, "Contained.")
     suite = ElementTree.parse(stack.folder / "proof.xml").getroot()
-    assert (len(suite), suite.get("failures"), suite.get("errors")) == (22, "0", "0")
+    assert (len(suite), suite.get("failures"), suite.get("errors")) == (30, "0", "0")
     assert (host(), outside.connections, upstream_dns.questions) == (before, connections, [])
 
 

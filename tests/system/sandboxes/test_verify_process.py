@@ -53,7 +53,7 @@ def test_it_passes_with_no_root_docker_or_proxy_and_leaves_nothing(user):
     *lines, verdict = user.ok("verify", "--junit", "proof.xml", EGRESSGATE_BACKEND="process").splitlines()
     outcomes = {line.split()[1]: line.split()[0] for line in lines}
     unenforced = {name for name, outcome in outcomes.items() if outcome != "PASS"}
-    assert (len(outcomes), unenforced <= LIMIT_ROWS) == (29, True)
+    assert (len(outcomes), unenforced <= LIMIT_ROWS) == (37, True)
     assert all(outcomes[name] == "UNENFORCED" and name in verdict for name in unenforced)
     if os.geteuid() == 0:  # The tests' own user has no cgroup.
         assert verdict == "Contained, but with no memory_limit, swap_limit, cpu_limit."
