@@ -1,6 +1,8 @@
 # A development container that reaches only the proxy. In a copy of this folder, named .devcontainer:
 #
 #   egressgate init --compose
+#
+# The repository is mounted as it is, with no filter and no undo. egressgate's docs/integrations.md says what that risks.
 
 services:
   dev:
@@ -9,7 +11,7 @@ services:
     user: "${EGRESSGATE_USER:?start-proxy.sh sets it}"
     volumes:
       - {type: bind, source: .., target: /workspace}
-      # The policy, these files and git's hooks and settings all act on the host. A mount cannot be moved or replaced.
+      # The policy, these files and git's hooks and settings all act on the host. The container cannot move a mount.
       - {type: bind, source: ., target: /workspace/.devcontainer, read_only: true}
       - {type: bind, source: ../.git, target: /workspace/.git, read_only: true}
       # The state folder holds the admin token and the CA's key.

@@ -70,9 +70,14 @@ def _covers(top: str, share: SharedFolder, screen: Screen) -> list[Mount]:
 
 def _require_nothing_governing(folder: Path, screen: Screen) -> None:
     ours = {path for path, what in (screen.left_out | screen.named).items() if what in (Screen.STATE, Screen.SECRET)}
-    if governing := screen.governing | ours:
-        clearest = min(governing, key=lambda path: (not os.path.lexists(folder / path), path))
-        raise could_change(folder, str(folder / clearest), "Use :rw in place of :direct, or move that out")
+    governing = sorted(folder / path for path in screen.governing | ours)
+    if present := next(filter(os.path.lexists, governing), None):
+        raise could_change(folder, str(present), "Use :rw in place of :direct, or move that out")
+    if governing:
+        raise refusal(
+            f"A sandbox that can write {folder} could make {governing[0]}, and so choose its own limits. Use :rw in "
+            "place of :direct. Or name a policy and a state folder elsewhere, and run `egressgate trust --revoke`."
+        )
 
 
 def _require_no_danger(folder: Path, screen: Screen, read_only: Collection[str], outside: Collection[Path]) -> None:

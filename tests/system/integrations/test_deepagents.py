@@ -135,3 +135,11 @@ async def test_dcodes_provider_starts_and_deletes_a_sandbox(dcode_settings):
         provider.get_or_create(sandbox_id=sandbox.id)
     with pytest.raises(EgressError, match="supports_sandbox_id = false"):
         await provider.aget_or_create()
+
+
+def test_edits_reach_the_workspace_and_the_user_is_told_what_was_held_back(site, tmp_path, caplog):
+    with EgressgateSandbox.start(**site.settings, workspace=tmp_path, workspace_mode="rw") as sandbox:
+        for name in ("notes.md", ".mcp.json"):
+            assert sandbox.write(f"/workspace/{name}", "text").error is None
+        assert [each.name for each in tmp_path.iterdir()] == ["notes.md"]
+    assert "held back: .mcp.json (would run code on the host)." in caplog.text

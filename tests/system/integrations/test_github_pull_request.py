@@ -84,7 +84,10 @@ def test_a_server_that_fails_stops_the_step_and_the_workflow_may_choose_the_chec
 def test_the_checkout_chooses_neither_the_workspace_nor_the_secrets(runner, project):
     put(project, {"private/note": "the runner's own"})
     check_out(runner, {"src": project / "private"})
-    for inputs in ({"workspace": "src"}, {"working-directory": "src", "policy": "../egress.yaml"}):
+    for inputs in (
+        *({"workspace": f"src{mode}"} for mode in ("", ":review", ":direct")),
+        {"working-directory": "src", "policy": "../egress.yaml"},
+    ):
         step = runner.step("contained", run="cat note", **inputs)
         assert (step.status, "leads out of the checkout" in step.log) == (125, True), step.log
     runner.environment["EGRESSGATE_SECRETS"] = "secrets.yaml"

@@ -209,6 +209,8 @@ def test_a_files_paths_start_from_the_file(tmp_path):
         ("a: [", "Cannot read"),
         (None, "No such file"),
         ("{workspace: ., writable_workspace: true}", "could change its own settings"),
+        ("{workspace: ., workspace_mode: review}", "could change its own settings"),
+        ("output: .:direct", "could change its own settings"),
         ("output: ..", "could change its own settings"),
         ("mounts: ['.:/data:rw']", "could change its own settings"),
     ],
@@ -218,6 +220,16 @@ async def test_a_bad_file_stops_the_task_before_any_sample(tmp_path, text, messa
         (tmp_path / "sandbox.yaml").write_text(text)
     with pytest.raises(EgressError, match=re.escape(message)):
         await EgressgateEnvironment.task_init("task", str(tmp_path / "sandbox.yaml"))
+
+
+async def test_samples_under_review_work_apart_and_the_user_is_told_what_waits(site, tmp_path, caplog):
+    config = EgressgateConfig(**site.settings, workspace=tmp_path, workspace_mode="review")
+    samples = [await EgressgateEnvironment.sample_init("task", config, {}) for _ in range(2)]
+    for sample in samples:
+        assert (await sample["default"].exec(["sh", "-c", "ls; touch answer"])).stdout == ""
+    for sample in samples:
+        await EgressgateEnvironment.sample_cleanup("task", config, sample, False)
+    assert (list(tmp_path.iterdir()), caplog.text.count("waiting for review: 1 file added.")) == ([], 2)
 
 
 def test_another_providers_settings_are_refused():
