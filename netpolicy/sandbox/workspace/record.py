@@ -7,17 +7,21 @@ for the user's entry, and so does undoing it, so no version is ever overwritten.
 import os
 import secrets
 import sqlite3
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import StrEnum, auto
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec import Struct, field, structs
 
 from egressgate.netpolicy.sandbox.workspace import storage
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER, Entry
 from egressgate.netpolicy.sandbox.workspace.storage import Origin
-from egressgate.netpolicy.sandbox.workspace.tree import FOLDER, Entry, Tree
+from egressgate.netpolicy.sandbox.workspace.trade import mend
+from egressgate.netpolicy.sandbox.workspace.tree import Tree
 
 UNKNOWN = "?"
 """What a change was made to, if the user had already replaced that."""
@@ -34,7 +38,7 @@ PRAGMA user_version = 1;
 
 class Kind(StrEnum):
     FILE = auto()
-    """A file, a link or a folder. Its versions are those of `tree.py`."""
+    """A file, a link or a folder. Its versions are those of `entry.py`."""
     REPOSITORY = auto()
     """A repository that the sandbox made. Its version is a description in JSON."""
     REF = auto()
@@ -69,6 +73,11 @@ class Change(Struct):
         return self.name if self.kind == Kind.HEAD else self.path
 
     @property
+    def is_a_link(self) -> bool:
+        """Return whether the sandbox's version of a file is a link."""
+        return self.after.startswith(f"{stat.S_IFLNK:o}:")
+
+    @property
     def is_of_a_folder(self) -> bool:
         return {self.before, self.after} <= {FOLDER, "", UNKNOWN} and FOLDER in (self.before, self.after)
 
@@ -101,24 +110,35 @@ class Record:
 
     def find(self, state: State, *kinds: Kind, path: str | None = None) -> list[Change]:
         """Return changes in the order in which they were last saved."""
-        where, values = f"state = ? AND kind IN ({','.join('?' * len(kinds or Kind))})", [state, *(kinds or Kind)]
-        if path is None:
-            rows = self._database.execute(f"SELECT * FROM changes WHERE {where} ORDER BY rowid", values)
-        else:
-            query = f"SELECT * FROM changes INDEXED BY by_path WHERE path = ? AND {where} ORDER BY rowid"
-            rows = self._database.execute(query, [os.fsencode(path), *values])
-        return [Change(*map(_decoded, row)) for row in rows]
+        if path is not None:
+            return [each for each in self._at(path) if each.state == state and each.kind in (kinds or Kind)]
+        kinds = kinds or tuple(Kind)
+        return self._select(f"state = ? AND kind IN ({','.join('?' * len(kinds))})", state, *kinds)
 
     def latest(self, state: State, like: Change) -> Change | None:
-        found = self.find(state, Kind(like.kind), path=like.path)
-        return next((each for each in reversed(found) if each.name == like.name), None)
+        for each in reversed(self._at(like.path)):
+            if (each.state, each.kind, each.name) == (state, like.kind, like.name):
+                return each
+        return None
+
+    def current(self, paths: Iterable[str] | None) -> list[Change]:
+        """Return the changes to files that wait and that the copy still has, at some paths or at all."""
+        found = self.find(State.WAITING, Kind.FILE) if paths is None else chain.from_iterable(map(self._at, paths))
+        return [each for each in found if (each.state, each.kind, each.name) == (State.WAITING, Kind.FILE, "")]
+
+    def waiting_because(self, why: str) -> set[str]:
+        found = self._select("state = ? AND kind = ? AND why = ?", State.WAITING, Kind.FILE, os.fsencode(why))
+        return {each.path for each in found}
+
+    def has_waiting(self) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM changes WHERE state = ?", [State.WAITING]).fetchone())
 
     def propose(self, change: Change) -> None:
         """Add a change that waits. It replaces an earlier one of the same thing, and may cancel that."""
         if earlier := self.latest(State.WAITING, change):
             change.before = earlier.before
             self.drop(earlier)
-        self.drop(change) if change.before == change.after else self.save(change)
+        self._keep(change)
 
     def note_applied(self, change: Change) -> None:
         """Mark a change as applied. If it follows on one of the sandbox's own, only the user's version is kept."""
@@ -130,19 +150,25 @@ class Record:
             change = structs.replace(
                 earlier, after=change.after, commits=earlier.commits + change.commits, why=change.why or earlier.why
             )
-        self.drop(change) if change.before == change.after else self.save(change)
+        self._keep(change)
 
-    def supersede(self, path: str) -> None:
-        """Note that the copy has been given the user's version of a file, so that the sandbox's own waits apart."""
-        waiting = self.find(State.WAITING, Kind.FILE, path=path)
-        if latest := next((each for each in waiting if not each.name), None):
-            for each in waiting:
-                self.drop(each) if each is not latest else self.save(structs.replace(each, name=SUPERSEDED))
+    def wait(self, change: Change, why: str, held: str = "") -> None:
+        """Note why a change waits."""
+        change.why, change.held = why, held
+        self.save(change)
+
+    def supersede(self, paths: Iterable[str]) -> None:
+        """Set the sandbox's versions of some files apart for good, before the copy is given the user's."""
+        for change in self.current(paths):
+            change.name = SUPERSEDED
+            self.save(change)
+        self.commit()
 
     def save(self, change: Change) -> None:
-        row = list(structs.astuple(change))
-        for at in (1, 2, 3, 4, 7, 8):  # These hold names, which need not be text.
-            row[at] = os.fsencode(row[at])
+        # Names need not be text, so whatever may hold one is stored as bytes.
+        kind, path, name, before, after, id_, state, why, held, commits = structs.astuple(change)
+        names, reasons = map(os.fsencode, (path, name, before, after)), map(os.fsencode, (why, held))
+        row = (kind, *names, id_, state, *reasons, commits)
         self._database.execute("INSERT OR REPLACE INTO changes VALUES (?,?,?,?,?,?,?,?,?,?)", row)
 
     def drop(self, change: Change) -> None:
@@ -165,26 +191,45 @@ class Record:
         """Mark the time in which slots may be ahead of their rows, and make up for such a time that was cut short."""
         marker = self.place / "trading"
         if marker.exists():
-            self._catch_up(host, self.find(State.WAITING, Kind.FILE))
+            self._catch_up(host)
         self.commit()
         marker.touch()
         yield
         self.commit()
         marker.unlink()
 
-    def _catch_up(self, host: Tree, waiting: Iterable[Change]) -> None:
-        for change in (*waiting, *self.find(State.APPLIED, Kind.FILE)):
-            slot = self.slot(change)
-            if entry := host.find(change.path):
-                beside, kept = entry.stand_ins(slot)
-                beside.remove()
-                if kept.status() and change.state == State.WAITING and entry.version() != change.before:
-                    slot.remove()
-                    kept.move_to(slot)
-                kept.remove()
-            if change.state == State.WAITING and (version := slot.version()) != change.after:
+    def _catch_up(self, host: Tree) -> None:
+        """Bring each row into line with its slot, and remove the slots that have no row."""
+        for change in (*self.find(State.APPLIED, Kind.FILE), *self.find(State.WAITING, Kind.FILE)):
+            slot, is_waiting = self.slot(change), change.state == State.WAITING
+            with suppress(PermissionError):  # No trade was begun in a folder that cannot be entered.
+                if entry := host.find(change.path):
+                    mend(entry, slot, change.after if is_waiting else change.before)
+            version = slot.version()
+            if is_waiting and version != change.after:
                 change.before, change.why = version, ""
                 self.note_applied(change)
+            elif not is_waiting and version == change.after:
+                change.state = State.UNDONE
+                self.save(change)
+        self.commit()
+        known = {each for (each,) in self._database.execute("SELECT id FROM changes")}
+        for name in self._slots.listing(""):
+            if name.partition(".")[0] not in known:
+                self._slots.remove(name)
+
+    def _keep(self, change: Change) -> None:
+        if change.before == change.after:
+            self.drop(change)
+        else:
+            self.save(change)
+
+    def _at(self, path: str) -> list[Change]:
+        return self._select("path = ?", os.fsencode(path))
+
+    def _select(self, where: str, *values: str | bytes) -> list[Change]:
+        rows = self._database.execute(f"SELECT * FROM changes WHERE {where} ORDER BY rowid", values)
+        return [Change(*map(_decoded, row)) for row in rows]
 
     def finish(self) -> None:
         """Let go of the objects that nothing waits for, and note how much is kept."""

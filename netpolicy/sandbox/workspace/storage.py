@@ -115,20 +115,26 @@ def copies_of(folder: str | Path) -> list[Path]:
 
 def take_a_copy(folder: Path) -> tuple[Path, IO[str]]:
     """Return a free copy of the folder, or the place for a new one. A copy with an origin has yet to be collected."""
-    for number in itertools.count():
-        place = home("copies") / f"{key_of(folder)}-{number}"
+    numbers = itertools.count()
+    while True:
+        place = home("copies") / f"{key_of(folder)}-{next(numbers)}"
         place.mkdir(exist_ok=True)
         if lock := take(place):
             if not Origin.read(place):
                 write_whole(place / "folder", bytes(folder))
                 return place, lock
             lock.close()
-    raise AssertionError
 
 
 def remove(place: Path) -> None:
     with Tree(place.parent) as parent:
         parent.remove(place.name)
+
+
+def retire(place: Path) -> None:
+    """Remove a copy or a record. If that is cut short, what is left is not taken for a sandbox's changes."""
+    (place / "origin.json").unlink(missing_ok=True)
+    remove(place)
 
 
 def note_size(place: Path, size: int) -> None:
@@ -154,7 +160,7 @@ def prune(has_waiting: Callable[[Path], bool], *, now: float | None = None) -> N
             if is_due and (lock := take(place)):
                 with lock:
                     if not must_stay(place):
-                        remove(place)
+                        retire(place)
                         room += size
 
 

@@ -2,50 +2,69 @@
 
 import re
 import sqlite3
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.history import History
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
-from egressgate.netpolicy.sandbox.workspace.record import Record, State
+from egressgate.netpolicy.sandbox.workspace.record import Record
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.storage import Origin
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
+from egressgate.proxy.common.text import escape_controls
 
 
-def recover(copies: Iterable[Path]) -> list[str]:
+def recover(copies: Iterable[Path], warn: Callable[[str], None] = lambda _: None) -> list[str]:
     """Collect from the copies of sandboxes that ended without doing so, and return the names of those with more."""
     names = []
     for place in copies:
-        if (place / "origin.json").exists() and (lock := storage.take(place)):
-            with lock, suppress(OSError, sqlite3.Error):
-                if not (origin := Origin.read(place)):
-                    continue
-                screen = Screen(SharedFolder(Path(origin.folder), "", Mode.REVIEW), Protection(), Protection)
-                screen.governing, screen.left_out = {*origin.governing}, dict.fromkeys(origin.left_out, Screen.HIDDEN)
-                with closing(Sync(origin, place, screen, None)) as sync:
-                    is_whole = sync.recover()
-                if is_whole:  # It is never used again, since the sandbox may not be quite dead.
-                    storage.remove(place)
-                names += [origin.name] * _has_waiting(Record.place_of(origin))
+        lock = storage.take(place) if (place / "origin.json").exists() else None
+        with lock or nullcontext():
+            origin = Origin.read(place) if lock else None
+            if origin is None or not Path(origin.folder).is_dir():  # A folder that was moved may come back.
+                continue
+            try:
+                _collect(place, origin, warn)
+                if _has_waiting(Record.place_of(origin)):
+                    names.append(origin.name)
+            except (OSError, sqlite3.Error) as error:
+                warn(escape_controls(f"The last changes of {origin.name} are still only in {place}/files: {error}."))
     return names
 
 
+def _collect(place: Path, origin: Origin, warn: Callable[[str], None]) -> None:
+    origin = Origin.read(Record.place_of(origin)) or origin  # The record's knows what has been learnt since the start.
+    screen = Screen(SharedFolder(Path(origin.folder), "", Mode.REVIEW), Protection(), Protection)
+    screen.governing, screen.left_out = {*origin.governing}, dict.fromkeys(origin.left_out, Screen.HIDDEN)
+    with closing(Sync(origin, place, screen, None)) as sync:
+        is_whole = sync.recover()
+    for warning in sync.warnings:
+        warn(warning)
+    if is_whole:  # The copy is never used again, since the sandbox may not be quite dead.
+        storage.retire(place)
+
+
 def prune() -> None:
-    def must_stay(place: Path) -> bool:
+    with suppress(OSError):
+        storage.prune(_must_stay)
+
+
+def _must_stay(place: Path) -> bool:
+    """Return whether a record that is past its bounds must be kept. If not, let go of its refs."""
+    try:
         if _has_waiting(place):
             return True
-        if (origin := Origin.read(place)) and Path(origin.folder).is_dir():
+        origin = Origin.read(place)
+        if origin and Path(origin.folder).is_dir():
             with Record.open(origin) as record, Tree.of_user(Path(origin.folder)) as host:
                 History(record, host).tidy(expired=True)
-        return False
-
-    with suppress(OSError, sqlite3.Error):
-        storage.prune(must_stay)
+    except (OSError, sqlite3.Error):  # Something may wait in it.
+        return True
+    return False
 
 
 def name_for_refs(name: str, sandbox_id: str) -> str:
@@ -62,4 +81,4 @@ def _has_waiting(place: Path) -> bool:
     if not (origin := Origin.read(place)):
         return False
     with Record.open(origin) as record:
-        return bool(record.find(State.WAITING))
+        return record.has_waiting()

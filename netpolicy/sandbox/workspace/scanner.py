@@ -1,0 +1,166 @@
+"""Finding where a folder and its copy differ from their base: among the entries that inotify names, or by a scan."""
+
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base, Listing
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SPECIAL_STAMP, Stamp, stamp_of
+from egressgate.netpolicy.sandbox.workspace.screen import Screen
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, lineage
+from egressgate.netpolicy.sandbox.workspace.watcher import Watcher
+from egressgate.proxy.common.state import ADMIN_TOKEN
+
+MAX_DEPTH, MAX_PATH = 200, 3000
+TOO_DEEP = "too deep"
+
+
+class Phase(Enum):
+    """How far the sandbox has got."""
+
+    STARTING = auto()
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class Difference(NamedTuple):
+    path: str
+    host: Stamp | None
+    copy: Stamp | None
+
+    @property
+    def is_git(self) -> bool:
+        return self.path.endswith("/.git") or self.path == ".git"
+
+
+class Scanner:
+    """A folder and its copy, with their base."""
+
+    def __init__(self, host: Tree, copy: Tree, base: Base, screen: Screen, warn: Callable[[str], None]) -> None:
+        self.host, self.copy, self.base, self.screen, self.warn = host, copy, base, screen, warn
+        self.watcher = Watcher[tuple[bool, str]]()
+        """Its keys are paths, each with whether it is that of a work tree whose git folder is being watched."""
+        self.watched: Collection[int] = ()
+        """The sides whose folders are watched as they are listed."""
+        self.phase = Phase.STARTING
+
+    def watch_new_folder(self, path: str) -> None:
+        if COPY in self.watched:
+            self.watcher.watch(self.copy.folder(path), (False, path))
+
+    def watch_git(self, descriptor: int, work_tree: str) -> None:
+        self.watcher.watch(descriptor, (True, work_tree))
+
+    def scan(self, sides: Collection[int]) -> Iterator[Difference]:
+        """Yield every difference on some sides, each folder before what is in it."""
+        return self._compare("", None, sides)
+
+    def look_at(self, paths: Iterable[str], sides: Collection[int]) -> Iterator[Difference]:
+        """Yield the differences at some paths and below them. One may come more than once."""
+        by_folder, paths = defaultdict(list), set(paths)
+        for path in paths:
+            folder, _, name = path.rpartition("/")
+            by_folder[folder].append(name)
+        for folder, names in sorted(by_folder.items()):
+            if paths.isdisjoint(lineage(folder)):  # A token makes a state folder of the one that it is in.
+                yield from self._compare(folder, None if ADMIN_TOKEN in names else names, sides)
+
+    def _compare(self, top: str, names: list[str] | None, sides: Collection[int]) -> Iterator[Difference]:
+        pending = [(top, self.screen.left_out.keys().isdisjoint(lineage(top)), True)]
+        while pending:
+            folder, on_host, in_copy = pending.pop()
+            was = self.base.listings(folder)
+            if names is not None:
+                was = _among(was[HOST], names), _among(was[COPY], names)
+            host, copy = was
+            if HOST in sides:
+                host = self._on_host(folder, names, host) if on_host else {}
+            if COPY in sides:
+                copy = self._in_copy(folder, names, copy) if in_copy else {}
+            if host != was[HOST] or copy != was[COPY]:
+                yield from _differences(folder, host, copy, was)
+            for name in _folders_in(host, copy, *was) - {".git"}:
+                pending.append((join(folder, name), host.get(name) == FOLDER_STAMP, copy.get(name) == FOLDER_STAMP))
+            names = None
+
+    def _on_host(self, folder: str, names: list[str] | None, was: Listing) -> Listing:
+        """Return what the sandbox may have of a folder of the user's."""
+        tree = self.host
+        try:
+            listing = self._list(HOST, folder, names)
+            if names is None and listing is not None and not self.screen.visit(folder, tree.folder(folder), listing):
+                return {}
+            if not listing or listing == was:
+                return listing or {}
+            return {
+                name: stamp
+                for name, stamp in listing.items()
+                if stamp == was.get(name) or name == ".git" or self._admits(join(folder, name))
+            }
+        except PermissionError:
+            self.screen.left_out[folder] = Screen.UNREADABLE
+            return {}
+
+    def _admits(self, path: str) -> bool:
+        status = self.host.status(path)
+        if status is None:
+            return False
+        if stat.S_ISLNK(status.st_mode):
+            self.base.links.add(path)
+        elif stat.S_ISDIR(status.st_mode) and _is_too_deep(path):
+            self.screen.left_out[path] = TOO_DEEP
+            return False
+        return self.screen.admits(path, status)
+
+    def _in_copy(self, folder: str, names: list[str] | None, was: Listing) -> Listing:
+        try:
+            listing = self._list(COPY, folder, names) or {}
+        except PermissionError:  # What the sandbox has locked is looked at once it has ended.
+            if self.phase is Phase.RUNNING:
+                return was
+            raise
+        for name in _folders_in(listing):
+            if _is_too_deep(join(folder, name)):
+                listing[name] = SPECIAL_STAMP
+                self.warn(f"What is more than {MAX_DEPTH} folders or {MAX_PATH:,} bytes deep does not come out.")
+            elif self.phase is Phase.ENDED:
+                self.copy.entry(join(folder, name)).unlock()
+        return listing
+
+    def _list(self, side: int, folder: str, names: list[str] | None) -> Listing | None:
+        """Return the stamps of some entries of a folder, or of all, or None if it is not there."""
+        tree = self.copy if side == COPY else self.host
+        descriptor = tree.find_folder(folder)
+        if descriptor is None:
+            return None
+        if names is not None:
+            stamps = {name: stamp_of(tree.status(join(folder, name))) for name in names}
+            return {name: stamp for name, stamp in stamps.items() if stamp is not None}
+        if side in self.watched:
+            self.watcher.watch(descriptor, (False, folder))
+        return tree.listing(folder)
+
+
+def _differences(folder: str, host: Listing, copy: Listing, was: tuple[Listing, Listing]) -> Iterator[Difference]:
+    for name in host | copy | was[HOST] | was[COPY]:
+        if host.get(name) != was[HOST].get(name) or copy.get(name) != was[COPY].get(name):
+            yield Difference(join(folder, name), host.get(name), copy.get(name))
+
+
+def _folders_in(*listings: Listing) -> set[str]:
+    found = set[str]()
+    for listing in listings:
+        if not all(listing.values()):  # Only a folder's stamp is zero, and most folders hold none.
+            found.update(name for name, stamp in listing.items() if stamp == FOLDER_STAMP)
+    return found
+
+
+def _among(listing: Listing, names: list[str]) -> Listing:
+    return {name: listing[name] for name in names if name in listing}
+
+
+def _is_too_deep(folder: str) -> bool:
+    return folder.count("/") >= MAX_DEPTH or len(os.fsencode(folder)) > MAX_PATH
