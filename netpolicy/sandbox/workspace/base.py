@@ -82,9 +82,9 @@ class Base:
 
     def load(self, *, of_any_release: bool) -> None:
         """Read as much as was saved whole. Another release may have left out other files, so its base is not used."""
-        with suppress(OSError, EOFError, ValueError, TypeError):
+        with suppress(OSError, EOFError, ValueError, TypeError, StopIteration):
             records = _unframed(memoryview(self._file.read_bytes()))
-            release, *snapshot = next(records, [None])
+            release, *snapshot = next(records)
             if release != __version__ and not of_any_release:
                 return
             self._folders, self.links, self.apart, self.size, self.pairs = snapshot
