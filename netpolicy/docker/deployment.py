@@ -1,19 +1,29 @@
 """Finding the proxy and the network that belong to this folder, so that commands need no flags."""
 
+import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, find_compose_file, read_stack
 from egressgate.netpolicy.docker.network import DEFAULT_NAME
 from egressgate.netpolicy.docker.project_files import require_ordinary_stack
+from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.state_lock import is_locked
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import is_trusted, open_state
+
+STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
+"""The label of a stack's proxy."""
+_TIME_TO_ANNOUNCE = 15
 
 
 @dataclass(frozen=True)
@@ -60,9 +70,16 @@ class Deployment:
 
     @cached_property
     def admin(self) -> AdminClient:
-        return AdminClient(
-            self.given_admin or self._find_admin(), self.settings.admin_token_file or self.state.admin_token
-        )
+        return self._new_admin()
+
+    def own_admin(self) -> AdminClient | None:
+        """Return a client for the proxy that was named, or that runs with this state folder now, if there is one.
+
+        Otherwise whatever listens at the usual address, or where this folder's proxy once did, is another project's,
+        and must not be sent the token.
+        """
+        is_named = self.given_admin or self.settings.admin_token_file
+        return self._new_admin() if is_named or self._has_proxy() else None
 
     @property
     def reporter(self) -> AdminClient:
@@ -74,6 +91,22 @@ class Deployment:
     @property
     def _trusts_compose_file(self) -> bool:
         return Project(Path()).is_reviewed if self.has_own_compose_file else is_trusted(self.settings)
+
+    def _has_proxy(self) -> bool:
+        folder, deadline = self.state.path, time.monotonic() + _TIME_TO_ANNOUNCE
+        if os.path.lexists(folder) and not os.access(folder, os.R_OK | os.X_OK):
+            raise SetupError(f"Cannot tell whether a proxy uses {folder}, which you may not read. See --admin.")
+        while is_locked(folder):
+            if self.state.runtime_info():
+                return True
+            if time.monotonic() > deadline:
+                raise SetupError(f"A proxy uses {folder}, but does not say where it listens. Name it with --admin.")
+            time.sleep(0.02)  # It is starting, or ending.
+        return bool(self.state.runtime_info() and self.compose_file) and _is_in_a_running_stack(folder)
+
+    def _new_admin(self) -> AdminClient:
+        token_file = self.settings.admin_token_file or self.state.admin_token
+        return AdminClient(self.given_admin or self._find_admin(), token_file)
 
     def _find_admin(self) -> Endpoint:
         """Return where to send the admin token. A stranger's files must not choose that."""
@@ -87,3 +120,22 @@ class Deployment:
         if self.compose_file:
             read_stack(self.compose_file)  # If it is damaged, that is what to say, and not that no proxy answers.
         return Endpoint("127.0.0.1", announced.port) if announced else self.settings.admin
+
+
+def binds_of(container: Any) -> dict[PurePath, Path]:
+    """Map each place in a container to the host's path for it. Docker Desktop gives some with a prefix."""
+    return {
+        PurePath(mount["Destination"]): Path(mount["Source"].removeprefix("/host_mnt"))
+        for mount in container.attrs["Mounts"]
+        if mount["Type"] == "bind"
+    }
+
+
+def _is_in_a_running_stack(state: Path) -> bool:
+    """Ask the engine, since the lock of a proxy in a virtual machine is not seen here."""
+    from egressgate.netpolicy.docker import engine
+
+    with suppress(SetupError), engine.engine() as client:
+        running = client.containers.list(filters={"label": STACK_PROXY}, ignore_removed=True)
+        return any(source.resolve() == state.resolve() for each in running for source in binds_of(each).values())
+    return False

@@ -15,12 +15,13 @@ import msgspec
 
 from egressgate.netpolicy.admin_client import AdminClient, NotListening
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES
-from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.deployment import STACK_PROXY, Deployment, binds_of
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.netpolicy.sandbox.workspace.tree import read_small
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
+from egressgate.proxy.common.state_lock import is_locked
 from egressgate.proxy.common.trust import recorded_projects
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.load.loader import load_policy
@@ -28,7 +29,6 @@ from egressgate.proxy.policy.load.loader import load_policy
 if TYPE_CHECKING:  # The process back end starts without Docker's client library.
     import docker
 
-_STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
 _STACK_POLICY, _STACK_STATE, _STACK_ADMIN = PurePath("/policy"), PurePath("/state"), "9128/tcp"
 
 
@@ -36,25 +36,28 @@ def learn_protection(client: docker.DockerClient | None, deployment: Deployment,
     """Learn what to protect. With no client, the engine is asked only if the proxy runs in a container."""
     protection = Protection()
     answered: set[Endpoint] = set()
-    endpoint = problem = None
+    admin = problem = None
     with ExitStack() as connection:
         try:
-            endpoint = deployment.admin.endpoint
-            governing = _ask(deployment.admin, agent)
-            if client is None and _is_contained(governing):
-                client = _engine_if_any(connection)
-            _add_proxy(protection, client, governing)
-            answered.add(endpoint)
+            if admin := deployment.own_admin():
+                governing = _ask(admin, agent)
+                if client is None and _is_contained(governing):
+                    client = _engine_if_any(connection)
+                _add_proxy(protection, client, governing)
+                answered.add(admin.endpoint)
         except SetupError as error:
-            if deployment.given_admin or not isinstance(error, NotListening):  # Otherwise no proxy runs here.
-                problem = str(error)
+            problem = None if _means_no_proxy(error, deployment) else str(error)
         if client is not None:
             _add_engine(protection, client, agent, answered)
-    if problem and endpoint not in answered:
+    if problem and not (admin and admin.endpoint in answered):  # A stack may have answered to its own token.
         protection.doubts.append(problem)
-    protection.add(_this_folder(deployment))
-    protection.add(_trusted_projects())
+    protection.add([*_this_folder(deployment), *_trusted_projects()])
     return protection
+
+
+def _means_no_proxy(error: SetupError, deployment: Deployment) -> bool:
+    """Return whether nothing listens where nothing need: a token file alone does not say that a proxy runs."""
+    return isinstance(error, NotListening) and not (deployment.given_admin or is_locked(deployment.state.path))
 
 
 def _is_contained(governing: Governing) -> bool:
@@ -75,7 +78,7 @@ def _add_engine(protection: Protection, client: docker.DockerClient, agent: str,
     from egressgate.netpolicy.docker import engine
 
     protection.engine_socket = engine.socket_path()
-    for container in client.containers.list(all=True, filters={"label": _STACK_PROXY}, ignore_removed=True):
+    for container in client.containers.list(all=True, filters={"label": STACK_PROXY}, ignore_removed=True):
         _add_stack(protection, container, agent, answered)
 
 
@@ -98,7 +101,7 @@ def _add_proxy(protection: Protection, client: docker.DockerClient | None, gover
         raise SetupError(
             f"The proxy runs on {there.hostname}, which is neither this machine nor one of its containers."
         )
-    _add_report(protection, governing, [bind for container in containers for bind in _binds(container).items()])
+    _add_report(protection, governing, [bind for container in containers for bind in binds_of(container).items()])
 
 
 def _add_report(protection: Protection, governing: Governing, binds: list[tuple[PurePath, Path]]) -> None:
@@ -117,7 +120,7 @@ def _add_report(protection: Protection, governing: Governing, binds: list[tuple[
 
 def _add_stack(protection: Protection, container: Any, agent: str, answered: set[Endpoint]) -> None:
     """Add a stack's files, even if it is stopped. Its proxy is asked with its own token, and then joins `answered`."""
-    binds = _binds(container)
+    binds = binds_of(container)
     state, published = binds.get(_STACK_STATE), (container.ports or {}).get(_STACK_ADMIN)
     endpoint = Endpoint(published[0]["HostIp"], int(published[0]["HostPort"])) if published else None
     if state and endpoint and endpoint not in answered:
@@ -153,15 +156,6 @@ def _add_stopped_policy(protection: Protection, container: Any, binds: dict[Pure
         for folder in (trace(source) for place, source in binds.items() if place != _STACK_STATE):
             if folder.exists:
                 protection.unprotectable[folder.steps[-1].inode] = f"the files of {container.name}, which is stopped"
-
-
-def _binds(container: Any) -> dict[PurePath, Path]:
-    """Map each place in a container to the host's path for it. Docker Desktop gives some with a prefix."""
-    return {
-        PurePath(mount["Destination"]): Path(mount["Source"].removeprefix("/host_mnt"))
-        for mount in container.attrs["Mounts"]
-        if mount["Type"] == "bind"
-    }
 
 
 def _on_host(path: str, binds: list[tuple[PurePath, Path]]) -> list[Path]:

@@ -67,9 +67,9 @@ def _is_running(deployment: Deployment) -> bool:
     """Return whether this folder has a proxy. Another folder's may be at the address that this one's once had."""
     if _is_locked(deployment.state.path):
         return True
-    if deployment.state.runtime_info() or deployment.settings.admin_token_file:
-        with suppress(SetupError):  # The lock of a proxy in a virtual machine may not be seen here.
-            return bool(replace(deployment).admin.get("policy"))
+    with suppress(SetupError):
+        admin = deployment.own_admin()
+        return bool(admin and admin.get("policy"))
     return False
 
 
