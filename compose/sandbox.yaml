@@ -27,10 +27,10 @@ services:
     security_opt:
       - no-new-privileges:true
       - "seccomp=${EGRESSGATE_SECCOMP_FILE:-seccomp.json}"
-    tmpfs:
-      - /tmp:rw,noexec,nosuid,nodev,size=1g,mode=1777
-      - /var/tmp:rw,exec,nosuid,nodev,size=1g,mode=1777
-      - /home/sandbox:rw,exec,nosuid,nodev,size=1g,mode=1777
+    tmpfs:                             # with /dev/shm, less than mem_limit, so that `rm` can run when all are full
+      - /tmp:rw,noexec,nosuid,nodev,size=448m,mode=1777
+      - /var/tmp:rw,exec,nosuid,nodev,size=560m,mode=1777
+      - /home/sandbox:rw,exec,nosuid,nodev,size=672m,mode=1777
     cpus: 1
     mem_limit: 2g
     memswap_limit: 2g

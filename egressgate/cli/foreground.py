@@ -94,7 +94,7 @@ class Foreground:
             raise SetupError(f"Cannot write --refusals {self.refusals_file}: {error.strerror}.") from None
 
     def _status(self, result: SandboxResult, signals: "_Signals") -> int:
-        if signals.received and result.exit_code == KILLED:
+        if signals.received and (signals.came_late or result.exit_code == KILLED):
             return 128 + signals.received
         if self.fail_on_refusal and result.exit_code == 0:
             return 1 if result.refused else 0 if result.refusals_known else OWN_FAILURE
@@ -111,16 +111,19 @@ class Foreground:
 
 
 class _Signals:
-    """Passes a signal on to the command, and kills it if it outlasts a short grace or another signal comes."""
+    """Passes a signal on to the command, and kills it if it outlasts a short grace or another signal comes.
+
+    No signal and no grace cuts short the taking of the command's last changes.
+    """
 
     def __init__(self) -> None:
         self.received = 0
+        self.came_late = False
+        """Whether the command had already ended when the first signal came."""
         self._command: RunningCommand | None = None
-        self._is_holding = False
+        self._is_holding = self._is_overdue = False
         self._has_command = threading.Event()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._handle)
+        _on_ending_signals(self._handle)
 
     def hold(self) -> None:
         """Keep a signal for the command from now on, since it may run before the back end says that it has started."""
@@ -131,23 +134,45 @@ class _Signals:
         self._has_command.set()
 
     def _handle(self, number: int, _: object) -> None:
-        may_be_running = self._command.running if self._command else self._is_holding
-        if may_be_running and not self.received:
-            self.received = number
-            threading.Thread(target=self._pass_on, args=(number,), daemon=True).start()
-        elif may_be_running and self._command:
-            self._command.kill()
-        else:
+        command = self._command
+        must_wait = not command.is_settled.is_set() if command else self._is_holding and not self.received
+        if self._is_overdue or not must_wait:
             sys.exit(128 + number)  # Through the clean-up code.
+        if not self.received:
+            self.received, self.came_late = number, bool(command and not command.running)
+            threading.Thread(target=self._pass_on, args=(number,), daemon=True).start()
+        elif command:
+            command.kill()
 
     def _pass_on(self, number: int) -> None:
         self._has_command.wait(GRACE_SECONDS)
         if command := self._command:
             command.signal(number)
-            time.sleep(GRACE_SECONDS)
-            command.kill()
-            time.sleep(GRACE_SECONDS)
-        os.kill(os.getpid(), number)  # By now only the back end or a reader of the output can be holding things up.
+            if not command.has_exited.wait(GRACE_SECONDS):
+                command.kill()
+            if command.has_exited.wait(GRACE_SECONDS):
+                if not command.is_settled.wait(1):
+                    note("the command has ended. Waiting for its last changes and refusals.")
+                    command.is_settled.wait()
+                time.sleep(GRACE_SECONDS)
+        self._is_overdue = True  # Only the back end or a reader of the output can be holding things up.
+        os.kill(os.getpid(), number)
+
+
+def exit_on_signals() -> None:
+    """Make a signal end this process through its clean-up code, which a second signal does not interrupt."""
+
+    def leave(number: int, _: object) -> None:
+        _on_ending_signals(lambda *_: None)
+        sys.exit(128 + number)
+
+    _on_ending_signals(leave)
+
+
+def _on_ending_signals(handler: Callable[[int, object], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, handler)
 
 
 def note(text: str) -> None:

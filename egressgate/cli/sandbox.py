@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,8 @@ from egressgate.cli import foreground, options, sandbox_options, terminal
 from egressgate.cli.options import parsed, takes
 from egressgate.netpolicy.sandbox import attachment
 from egressgate.netpolicy.sandbox.command import RunningCommand, Streams
-from egressgate.netpolicy.sandbox.handle import Handle
+from egressgate.netpolicy.sandbox.endings import Ending
+from egressgate.netpolicy.sandbox.handle import STOPPED, Handle
 from egressgate.netpolicy.sandbox.keeper import keep
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.sandbox import Sandbox
@@ -38,7 +39,6 @@ def start(
 ) -> None:
     """Start a sandbox that lasts until it is stopped or reaches its --timeout, and print its name."""
     box = RunningSandbox.attach(keep(sandbox, name, foreground.note))
-    foreground.say(f"egressgate: {warning}" for warning in box.warnings)
     foreground.announce_ports(box.ports)
     print(box.name)
 
@@ -79,6 +79,7 @@ def cp(
     limit: Annotated[str, typer.Option(metavar="SIZE", help="The most to copy out.")] = format_size(MAX_COPY),
 ) -> None:
     """Copy a file or a folder into or out of a sandbox. End a folder with /. to copy only its contents."""
+    foreground.exit_on_signals()
     (source_box, source), (target_box, target) = _place(source), _place(target)
     try:
         if source_box and not target_box:
@@ -94,33 +95,58 @@ def cp(
 
 @app.command("list")
 def list_(as_json: options.Json = False) -> None:
-    """List your sandboxes from `sandbox start`."""
-    kept = attachment.kept()
+    """List your sandboxes from `sandbox start`, and say once what became of those that have ended."""
+    keepers, ended = attachment.survey()
+    running = [status.info for status in keepers.values() if status and not status.how_it_ended]
+    running.sort(key=lambda info: info.started)
+    for name, status in keepers.items():
+        if not status:
+            foreground.note(f"the sandbox {name} does not answer. It may still be starting.")
+        elif status.how_it_ended:
+            foreground.note(f"the sandbox {name} {status.how_it_ended}, and is being removed.")
     if as_json:
         shown = ("name", "backend", "agent", "ports")
-        rows = [{key: getattr(info, key) for key in shown} | {"expires": format_time(info.expires)} for info in kept]
-        print(json.dumps({"sandboxes": rows}, indent=2))
+        rows = [{key: getattr(info, key) for key in shown} | {"expires": format_time(info.expires)} for info in running]
+        endings = [{"name": each.name, "how": each.reason, "warnings": each.warnings} for each in ended]
+        print(json.dumps({"sandboxes": rows, "ended": endings}, indent=2))
         return
-    for info in kept:
+    for info in running:
         ports = "".join(f"  127.0.0.1:{host}->{inside}" for inside, host in info.ports.items())
         print(f"{info.name}  {info.backend}  agent {info.agent}  until {format_time(info.expires)}{ports}")
-    if not kept:
+    if not running:
         print("There are no sandboxes.")
+    _tell(ended)
 
 
 @app.command()
 def stop(name: Name) -> None:
-    """Kill what runs in a sandbox, remove it, revoke its token, and list all that it was refused."""
+    """Kill what runs in a sandbox, remove it, revoke its token, and list what it changed and was refused."""
     kept = attachment.Attachment(name)
-    said, info = kept.warnings, kept.info()
+    try:
+        handle = Handle(kept.info(), kept, kept.stop)
+    except attachment.NoSuchSandbox:
+        if not (ended := attachment.ended(name)):
+            raise
+        _tell(ended)
+        return
     # A proxy that the sandbox started ends with it, so it is asked first. But no flood may put off the stop for long.
-    handle = Handle(info, kept, kept.stop)
-    asked = Workers("the list of refusals").submit(handle.refusals_or_warning, info.started)
+    asked = Workers("the list of refusals").submit(handle.refusals_or_warning, handle.info.started)
     futures.wait([asked], _LONGEST_DELAY)
-    warnings = [warning for warning in kept.stop() if warning not in said]
+    if ending := kept.stop():
+        _tell([ending], is_expected=ending.how == STOPPED)
+    else:
+        _tell(attachment.ended(name))
     refused, unknown = asked.result()
-    lines = [f"egressgate: {warning}" for warning in warnings + unknown]
-    foreground.say([*lines, *foreground.change_lines(handle.changes()), *foreground.refusal_lines(refused or ())])
+    foreground.say([*(f"egressgate: {warning}" for warning in unknown), *foreground.refusal_lines(refused or ())])
+
+
+def _tell(endings: Sequence[Ending], *, is_expected: bool = False) -> None:
+    """Say how each sandbox ended, with its warnings and changes. What could be written is not kept any longer."""
+    for ending in endings:
+        heading = [] if is_expected else [f"the sandbox {ending.name} {ending.reason}."]
+        lines = [f"egressgate: {line}" for line in (*heading, *ending.warnings)]
+        if foreground.say([*lines, *foreground.change_lines(ending.changes())]):
+            ending.forget()
 
 
 def _place(text: str) -> tuple[RunningSandbox | None, str]:

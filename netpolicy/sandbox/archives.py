@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from egressgate.netpolicy.sandbox.limits import TooLarge
+from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 
@@ -228,12 +229,17 @@ def _open_parent(target: Path, writable: Sequence[Path]) -> Iterator[int]:
 @contextmanager
 def _staging(parent: int) -> Iterator[int]:
     name = f".egressgate-copy-{secrets.token_hex(6)}"
-    os.mkdir(name, 0o700, dir_fd=parent)
-    try:
-        with _opened(name, parent) as folder:
-            yield folder
-    finally:
-        shutil.rmtree(name, dir_fd=parent, ignore_errors=True)
+    with if_orphaned(remove_staging, name, str(parent), holding=[parent]):
+        try:
+            os.mkdir(name, 0o700, dir_fd=parent)
+            with _opened(name, parent) as folder:
+                yield folder
+        finally:
+            remove_staging(name, parent)
+
+
+def remove_staging(name: str, parent: int | str) -> None:
+    shutil.rmtree(name, dir_fd=int(parent), ignore_errors=True)
 
 
 @contextmanager

@@ -84,6 +84,8 @@ class RunningCommand:
         self._output.loss.add_done_callback(lambda _: self.kill())
         self._supervised.feed(chunks_of(streams.stdin), terminal=streams.terminal is not None)
         self._waiting = threading.Lock()
+        self.has_exited, self.is_settled = threading.Event(), threading.Event()
+        """Between these two, `wait` takes the command's last changes. After them, it only passes on output."""
         self._outcome: tuple[SandboxResult, Loss | None] | None = None
 
     def __enter__(self) -> Self:
@@ -95,7 +97,11 @@ class RunningCommand:
 
     @property
     def running(self) -> bool:
-        return not self._supervised.output_ended
+        return not self._supervised.output_ended.done()
+
+    def when_ended(self, call: Callable[[], object]) -> None:
+        """Have this called once the command has ended, even if nobody waits for it."""
+        self._supervised.output_ended.add_done_callback(lambda _: call())
 
     def wait(self) -> SandboxResult:
         """Wait for the command to end. Raises `OutputLost` if a file did not take all of its output."""
@@ -120,7 +126,11 @@ class RunningCommand:
     def _finish(self) -> tuple[SandboxResult, Loss | None]:
         with self:
             ending = self._supervised.wait()
-            refused, warnings, changes = self._afterwards()
+            self.has_exited.set()
+            try:
+                refused, warnings, changes = self._afterwards()
+            finally:
+                self.is_settled.set()
             loss = self._output.finish(self.deadline - time.monotonic())
         result = SandboxResult(
             exit_code=TIMED_OUT if ending.timed_out else ending.exit_code,

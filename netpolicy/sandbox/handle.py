@@ -1,18 +1,24 @@
 """A sandbox that has started, as both its owner and those who attach to it hold it."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.refusals import Refusal, RefusalLog
+from egressgate.netpolicy.sandbox.turns import SharedCalls, Turns, in_a_thread, seconds_until
 from egressgate.proxy.common.errors import SetupError
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
+
+STOPPED, TIMED_OUT, DIED = "was stopped", "has reached its timeout", "has died"
+_CHECK_EVERY = 0.2
 
 
 class SandboxInfo(Struct, kw_only=True):
@@ -39,48 +45,61 @@ class Spawner(Protocol):
     @property
     def warnings(self) -> Sequence[str]: ...
 
+    @property
+    def is_alive(self) -> bool: ...
+
+    @property
+    def capacity(self) -> int: ...
+
     def synchronise(self) -> None: ...
 
-    def spawn(self, command: Command) -> Process: ...
+    def spawn(self, command: Command, deadline: float) -> Process: ...
 
 
 class Handle:
+    """Any thread may use this. Its deadlines are on the monotonic clock."""
+
     def __init__(self, info: SandboxInfo, spawner: Spawner, remove: Callable[[], object]) -> None:
         self.info, self._spawner, self._remove = info, spawner, remove
-        self._stopping = threading.RLock()
-        self._in_use = True
+        self.deadline = time.monotonic() + info.expires - time.time()
+        self.turns = Turns(spawner.capacity)
+        """A command holds one of these for as long as it runs."""
         self.stopped = threading.Event()
-        self.deadline = time.monotonic() + self.seconds_left
+        self._passes = SharedCalls(self._make_a_pass)
+        self._lock = threading.Lock()
+        self._removal: futures.Future[object] | None = None
+        self._stopped_because: str | None = None
 
     @property
-    def seconds_left(self) -> float:
-        return self.info.expires - time.time()
-
-    @property
-    def running(self) -> bool:
-        return self._in_use and self.seconds_left > 0
+    def how_it_ended(self) -> str | None:
+        """Words that follow the sandbox's name, or None while it takes commands."""
+        if self._stopped_because:
+            return self._stopped_because
+        if time.monotonic() >= self.deadline:
+            return TIMED_OUT
+        return None if self._spawner.is_alive else self._stopped_because or DIED
 
     @property
     def warnings(self) -> list[str]:
         return list(self._spawner.warnings)
 
-    def spawn(self, command: Command) -> Process:
-        if not self.running:
-            how = "was stopped" if self.seconds_left > 0 else "has reached its timeout"
-            raise SetupError(f"The sandbox {self.info.name} {how}. Start another.")
+    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
+        if self._stopped_because or time.monotonic() >= self.deadline:
+            raise self._explained(f"The sandbox {self.info.name} {self.how_it_ended}. Start another.")
         try:
-            return self._spawner.spawn(command)
+            return self._spawner.spawn(command, deadline)
         except SetupError as error:
-            reasons = (warning for warning in self.warnings if warning not in str(error))
-            raise SetupError(" ".join([str(error), *reasons])) from None
+            raise self._explained(str(error)) from None
 
-    def synchronise(self) -> None:
-        """Bring the sandbox's copies into step with the user's folders. Stopping it does that too."""
-        if self.info.has_folders:
-            with self._stopping:  # If it is being stopped, its last changes are on their way.
-                is_in_use = self._in_use
-            if is_in_use:
-                self._spawner.synchronise()
+    def synchronise(self, deadline: float = math.inf) -> bool:
+        """Bring the sandbox's copies into step with the user's folders, and return whether that was done in time."""
+        if not self.info.has_folders:
+            return True
+        try:
+            self._passes.request().result(seconds_until(deadline))
+        except TimeoutError:
+            return False
+        return True
 
     def changes(self) -> "Changes | None":
         if not self.info.writable:
@@ -99,18 +118,38 @@ class Handle:
             return None, [f"What was refused is not known. {error}"]
 
     def stop_when_time_is_up(self) -> None:
+        """Remove the sandbox at its timeout, or sooner if it dies."""
+
         def watch() -> None:
-            self.stopped.wait(self.deadline - time.monotonic())
-            self.stop()
+            while not self.how_it_ended:
+                self.stopped.wait(min(_CHECK_EVERY, self.deadline - time.monotonic()))
+            self.begin_to_stop()
 
         threading.Thread(target=watch, daemon=True).start()
 
     def stop(self) -> None:
-        """Remove the sandbox. If another thread is doing so, wait for that."""
-        with self._stopping:
-            was_in_use, self._in_use = self._in_use, False
-            try:
-                if was_in_use:
-                    self._remove()
-            finally:
-                self.stopped.set()
+        """Remove the sandbox, and return once its last changes have been taken."""
+        try:
+            removal = self.begin_to_stop()
+        except RuntimeError:  # No thread can start while Python exits.
+            self._remove()
+        else:
+            removal.result()
+
+    def begin_to_stop(self) -> futures.Future[object]:
+        """Have a thread remove the sandbox, so that no signal can interrupt that. Python waits for it at exit."""
+        with self._lock:
+            if self._removal is None:
+                self._stopped_because = self.how_it_ended or STOPPED
+                self._removal = in_a_thread(self._remove, daemon=False)
+                self._removal.add_done_callback(lambda _: self.stopped.set())
+            return self._removal
+
+    def _make_a_pass(self) -> None:
+        if not self._stopped_because:
+            self._spawner.synchronise()
+        if self._stopped_because:  # Its last changes are on their way.
+            self.stopped.wait()
+
+    def _explained(self, problem: str) -> SetupError:
+        return SetupError(" ".join([problem, *(warning for warning in self.warnings if warning not in problem)]))

@@ -9,24 +9,35 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
-from egressgate.netpolicy.sandbox.attachment import socket_of
+from egressgate.netpolicy.sandbox.attachment import Status, socket_of
 from egressgate.netpolicy.sandbox.backends import channel
-from egressgate.netpolicy.sandbox.handle import Handle
+from egressgate.netpolicy.sandbox.endings import Ending
+from egressgate.netpolicy.sandbox.handle import STOPPED, Handle
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.netpolicy.sandbox.sandbox import Sandbox, lasting
+from egressgate.netpolicy.sandbox.turns import NoTurn, Turns
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.net.unix import short_path
 
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SAVE_EVERY = 0.2
+_WAITERS_PER_COMMAND = 4
+
 
 def keep(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -> str:
-    """Start the sandbox in a new process that outlives this one, and return its name. Call this before any thread."""
+    """Start the sandbox in a new process that outlives this one, and return its name. Call this before any thread.
+
+    `progress` is told how the start is getting on, and then its warnings.
+    """
     ours, theirs = socket.socketpair()
     if os.fork() == 0:
         ours.close()
@@ -40,30 +51,31 @@ def keep(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) ->
             raise SetupError("The sandbox's keeper ended before the sandbox had started.") from None
     if "error" in report:
         raise SetupError(report["error"])
+    for warning in report["warnings"]:
+        progress(warning)
     return str(report["name"])
 
 
 def _become_keeper(sandbox: Sandbox, name: str | None, starter: socket.socket) -> NoReturn:
     try:
         _detach(keeping=starter.fileno())
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        for number in _SIGNALS:
+            signal.signal(number, lambda *_: sys.exit())
         with ExitStack() as stack:
             try:
                 door = stack.enter_context(_door(name)) if name is not None else None  # A taken name is refused first.
                 handle = lasting(sandbox, name, lambda text: channel.send_message(starter, {"progress": text}))
-                stack.callback(handle.stop)
+                stack.callback(lambda: handle.begin_to_stop().exception())
                 door = door or stack.enter_context(_door(handle.info.name))
             except Exception as error:
                 stack.close()
-                channel.send_message(starter, {"error": str(error) if isinstance(error, EgressError) else repr(error)})
+                channel.send_message(starter, {"error": _in_words(error)})
                 raise
             keeper = _Keeper(handle, door)
-            channel.send_message(
-                starter, {"name": handle.info.name}
-            )  # If the starter has been interrupted, this raises.
-            starter.close()
-            handle.stopped.wait()
-        keeper.say_stopped()
+            with starter:  # If the starter has been interrupted, this raises.
+                channel.send_message(starter, {"name": handle.info.name, "warnings": keeper.first_warnings})
+            ending = keeper.keep()
+        keeper.say_stopped(ending)
     finally:
         os._exit(0)
 
@@ -71,35 +83,100 @@ def _become_keeper(sandbox: Sandbox, name: str | None, starter: socket.socket) -
 class _Keeper:
     def __init__(self, handle: Handle, door: socket.socket) -> None:
         self._handle, self._door = handle, door
+        self.first_warnings = handle.warnings
         self._stoppers: list[socket.socket] = []
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._is_signalled = False
+        # A caller that waits here holds a descriptor, so those for whom there is no room are sent away to try again.
+        self._turns = {"spawn": handle.turns, "synchronise": Turns(_WAITERS_PER_COMMAND * handle.turns.count)}
+        self._saved = self._ending(None)
+        self._saved.save()
+        for number in _SIGNALS:
+            signal.signal(number, self._note_signal)
 
-    def say_stopped(self) -> None:
+    def keep(self) -> Ending:
+        """Answer callers until the sandbox has been removed, and keep what there is to tell of it."""
+        handle, problems = self._handle, []
+        threading.Thread(target=self._accept, daemon=True).start()
+        while not handle.stopped.wait(_SAVE_EVERY):
+            if self._is_signalled:
+                handle.begin_to_stop()
+            if (ending := self._ending(None)) != self._saved:
+                self._saved = ending
+                ending.save()
+        if error := handle.begin_to_stop().exception():
+            problems.append(f"The sandbox could not be removed cleanly. {_in_words(error)}")
+        ending = self._ending(handle.how_it_ended, *problems)
+        if self._stoppers and ending.how == STOPPED and not (ending.warnings or ending.changes()):
+            ending.forget()
+        else:
+            ending.save()
+        return ending
+
+    def say_stopped(self, ending: Ending) -> None:
         """Answer those who asked for the stop, now that the name is free again."""
         for stopper in self._stoppers:
             with suppress(OSError):
-                channel.send_message(stopper, self._handle.warnings)
+                channel.send_message(stopper, msgspec.to_builtins(ending))
+
+    def _note_signal(self, *_: object) -> None:
+        self._is_signalled = True
+
+    def _ending(self, how: str | None, *problems: str) -> Ending:
+        info, later = self._handle.info, [each for each in self._handle.warnings if each not in self.first_warnings]
+        return Ending(
+            name=info.name,
+            id=info.id,
+            started=info.started,
+            writable=info.writable,
+            how=how,
+            warnings=[*later, *problems],
+        )
 
     def _accept(self) -> None:
         while self._door.fileno() >= 0:
-            with suppress(OSError):
-                threading.Thread(target=self._answer, args=(self._door.accept()[0],), daemon=True).start()
+            try:
+                threading.Thread(target=self._admit, args=(self._door.accept()[0],), daemon=True).start()
+            except (OSError, RuntimeError):  # It is out of descriptors or threads, until other callers have gone.
+                time.sleep(0.05)
 
-    def _answer(self, caller: socket.socket) -> None:
-        with caller, suppress(OSError):
-            match channel.receive_message(caller):
-                case "info":
-                    channel.send_message(caller, msgspec.to_builtins(self._handle.info, str_keys=True))
-                case "warnings":
-                    channel.send_message(caller, self._handle.warnings)
-                case "synchronise":
-                    self._handle.synchronise()
-                    channel.send_message(caller, None)
-                case "spawn" if sockets := channel.accept(caller):
-                    channel.serve(*sockets, self._handle.spawn)
-                case "stop":
-                    self._stoppers.append(caller.dup())
-                    self._handle.stop()
+    def _admit(self, caller: socket.socket) -> None:
+        with caller, suppress(OSError), ExitStack() as turn:
+            request, sandbox_id, deadline = channel.receive_message(caller)
+            if sandbox_id not in (None, self._handle.info.id):
+                return
+            try:
+                if request in self._turns:
+                    turn.enter_context(self._turns[request].taken(deadline=0))
+            except NoTurn:
+                channel.send_message(caller, False)
+            else:
+                channel.send_message(caller, True)
+                self._answer(caller, request, deadline)
+
+    def _answer(self, caller: socket.socket, request: str, deadline: float) -> None:
+        handle = self._handle
+        match request:
+            case "status":
+                status = Status(
+                    info=handle.info,
+                    capacity=handle.turns.count,
+                    how_it_ended=handle.how_it_ended,
+                    warnings=handle.warnings,
+                )
+                channel.send_message(caller, msgspec.to_builtins(status, str_keys=True))
+            case "synchronise":
+                handle.synchronise()
+                channel.send_message(caller, None)
+            case "spawn" if sockets := channel.accept(caller):
+                caller.close()
+                channel.serve(*sockets, partial(handle.spawn, deadline=deadline))
+            case "stop":
+                self._stoppers.append(caller.dup())
+                handle.begin_to_stop()
+
+
+def _in_words(error: BaseException) -> str:
+    return str(error) if isinstance(error, EgressError) else repr(error)
 
 
 def _detach(keeping: int) -> None:
@@ -136,4 +213,4 @@ def _bind(door: socket.socket, path: Path) -> None:
                 path.unlink(missing_ok=True)
         door.bind(address)
     path.chmod(0o600)  # Nobody can connect before `listen`.
-    door.listen(128)
+    door.listen(socket.SOMAXCONN)

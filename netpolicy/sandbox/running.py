@@ -1,11 +1,12 @@
 """A sandbox that has started, and takes commands and files until it is stopped."""
 
+import math
 import os
 import posixpath
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Self
 
@@ -28,6 +29,10 @@ from egressgate.proxy.common.errors import SetupError
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
+
+_TIME_FOR_A_PASS = 2
+"""A pass over the shared folders is waited for this long even past a command's timeout."""
+_LATE = "The command's changes had not all come out by its timeout. They are still on their way."
 
 
 class RunningSandbox:
@@ -71,8 +76,8 @@ class RunningSandbox:
 
     @property
     def running(self) -> bool:
-        """Whether it has been neither stopped nor timed out."""
-        return self._handle.running
+        """Whether it still takes commands: it has not been stopped, timed out or died."""
+        return self._handle.how_it_ended is None
 
     @property
     def warnings(self) -> list[str]:
@@ -97,7 +102,8 @@ class RunningSandbox:
     ) -> SandboxResult:
         """Run a command to its end. Output is returned, or written as it comes to the files that are given.
 
-        A timeout kills the command and all that it started, and leaves the sandbox usable.
+        A timeout kills the command and all that it started, and leaves the sandbox usable. It includes any wait for a
+        turn, and if it passes before the command has started, `EgressError` is raised.
         """
         return self.spawn(command, stdin=stdin, cwd=cwd, env=env, timeout=timeout, stdout=stdout, stderr=stderr).wait()
 
@@ -113,21 +119,33 @@ class RunningSandbox:
         stderr: BinaryIO | None = None,
         terminal: tuple[int, int] | None = None,
     ) -> RunningCommand:
-        """Start a command as `exec` does, without waiting. `terminal` gives it one, with these rows and columns."""
-        began, label, said = time.time(), secrets.token_hex(4), len(self.warnings)
-        seconds = float("inf") if timeout is None else checked_time(timeout)
+        """Start a command as `exec` does, without waiting for its end. `terminal` is the rows and columns of one."""
+        handle, began, label = self._handle, time.time(), secrets.token_hex(4)
+        deadline = math.inf if timeout is None else time.monotonic() + checked_time(timeout)
         variables = self._info.log.labelled(label) if self._info.log else {}
         variables |= self._info.variables | checked_variables(env or {})
-        self._handle.synchronise()
-        process = self._handle.spawn(Command(checked_words(command), self._path(cwd or "."), variables, terminal))
+        wanted = Command(checked_words(command), self._path(cwd or "."), variables, terminal)
+        said = self.warnings
+
+        def synchronise() -> bool:
+            return handle.synchronise(max(deadline, time.monotonic() + _TIME_FOR_A_PASS))
 
         def afterwards() -> Aftermath:
-            self._handle.synchronise()
-            refused, problems = self._handle.refusals_or_warning(began, label)
-            return Aftermath(refused, [*self.warnings[said:], *problems])
+            late = [] if synchronise() else [_LATE]
+            refused, problems = handle.refusals_or_warning(began, label)
+            return Aftermath(refused, [*(each for each in self.warnings if each not in said), *late, *problems])
 
-        deadline = min(self._handle.deadline, time.monotonic() + seconds)
-        return RunningCommand(process, Streams(stdin, stdout, stderr, terminal), deadline, afterwards)
+        if not synchronise():
+            raise SetupError(
+                "The command was not started: your changes were still being copied into the sandbox at its timeout. "
+                "Try again, or give a longer timeout."
+            )
+        with ExitStack() as turn:
+            turn.enter_context(handle.turns.taken(deadline))
+            process, streams = handle.spawn(wanted, deadline), Streams(stdin, stdout, stderr, terminal)
+            running = RunningCommand(process, streams, min(handle.deadline, deadline), afterwards)
+            running.when_ended(turn.pop_all().close)
+        return running
 
     def read_file(self, path: StrPath, limit: int | str = MAX_READ) -> bytes:
         """Return a file's content. Raises the usual `OSError`, or `TooLarge`."""
@@ -164,7 +182,8 @@ class RunningSandbox:
     @contextmanager
     def _in_step(self) -> Iterator[None]:
         self._handle.synchronise()
-        yield
+        with self._handle.turns.taken():
+            yield
         self._handle.synchronise()
 
     def _path(self, path: StrPath) -> str:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 
 from msgspec import Struct
@@ -32,12 +33,8 @@ class Supervised:
         self._timer = threading.Timer(deadline - time.monotonic(), self._time_out)
         self._timer.daemon = True
         self._timer.start()
-        self._reader = threading.Thread(target=self._copy_output, args=(stdout, stderr), daemon=True)
-        self._reader.start()
-
-    @property
-    def output_ended(self) -> bool:
-        return not self._reader.is_alive()
+        self.output_ended = Future[None]()
+        threading.Thread(target=self._copy_output, args=(stdout, stderr), daemon=True).start()
 
     def feed(self, chunks: Iterable[bytes], *, terminal: bool = False) -> None:
         """Send the chunks to the command in the background, and then end its input. A terminal's ends with Ctrl-D."""
@@ -57,7 +54,7 @@ class Supervised:
         # The whole sandbox may have the same deadline, and its timer may have come first.
         timed_out = self._timed_out or (status.code == KILLED and time.monotonic() >= self.deadline)
         self._timer.cancel()
-        self._reader.join()
+        self.output_ended.result()
         if self._failure:
             raise SetupError(f"Output was lost on its way from the sandbox ({self._failure}).") from self._failure
         return Ending(status.code, timed_out, status.out_of_memory)
@@ -79,3 +76,5 @@ class Supervised:
         except Exception as error:
             self._failure = error
             self.close()
+        finally:
+            self.output_ended.set_result(None)

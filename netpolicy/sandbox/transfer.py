@@ -8,6 +8,7 @@ import errno
 import io
 import os
 import posixpath
+import secrets
 import stat
 import threading
 from collections.abc import Buffer, Callable, Iterable, Iterator, Sequence
@@ -27,11 +28,21 @@ _MAX_COMPLAINT = 2000
 # Opening a pipe would wait for ever.
 _NO_PIPE = 'if [ -e "$1" ] && [ ! -f "$1" ] && [ ! -d "$1" ]; then echo Not a regular file >&2; exit 1; fi; '
 _READ = _NO_PIPE + 'exec cat -- "$1"'
-_WRITE = (
-    _NO_PIPE + '{ [ -d "${1%/*}/" ] || mkdir -p -- "${1%/*}"; } && cat >"$1" && { [ -z "$2" ] || chmod +x -- "$1"; }'
-)
-_WRITE_NEAR = '[ -d "$1" ] && set -- "$1/$3" "$2"; ' + _WRITE
-_UNPACK = 'mkdir -p -- "$1" && cd -- "$1" && exec tar -x -o -f -'
+_MAKE_FOLDERS = '{ [ -d "${1%/*}/" ] || mkdir -p -- "${1%/*}"; }'
+_WRITE = _NO_PIPE + _MAKE_FOLDERS + ' && cat >"$1"'
+# A copy arrives under the name $2, and is put in its place once it is whole. A file that is there keeps its inode.
+_RECEIVE_FILE = f"""
+[ -d "$1" ] && set -- "$1/$4" "$2" "$3"
+{_NO_PIPE} {_MAKE_FOLDERS} && draft="${{1%/*}}/$2" && cat >"$draft" || exit
+if [ -e "$1" ] || [ -h "$1" ]; then cat -- "$draft" >"$1" && rm -- "$draft"; else mv -- "$draft" "$1"; fi || exit
+[ -z "$3" ] || chmod +x -- "$1"
+"""
+_RECEIVE_FOLDER = f"""
+if [ -d "$1" ]; then cd -- "$1" && mkdir "$2" && tar -x -o -f - -C "$2" && cp -RPlf "$2/." . && rm -rf "$2"; exit; fi
+[ -e "$1" ] && echo Not a directory >&2 && exit 1
+{_MAKE_FOLDERS} && draft="${{1%/*}}/$2" && mkdir -- "$draft" && tar -x -o -f - -C "$draft" && mv -- "$draft" "$1"
+"""
+_DROP_DRAFT = 'rm -rf -- "$1/$2"; rm -rf -- "${1%/*}/$2"'
 _PACK = (
     'if [ -d "$1" ] && [ ! -h "$1" ]; then exec tar -c -f - -C "$1" .; fi; exec tar -c -f - -C "${1%/*}/" "./${1##*/}"'
 )
@@ -62,20 +73,20 @@ class Transfer:
             return data
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        with self._helper(_WRITE, path, "") as helper:
+        with self._helper(_WRITE, path) as helper:
             helper.give(lambda file: file.writelines(chunks))
 
     def copy_in(self, source: Path, path: str) -> None:
         if source.is_dir():
             from egressgate.netpolicy.sandbox.archives import pack  # tarfile is slow to import.
 
-            with self._helper(_UNPACK, path) as helper:
+            with self._receiver(_RECEIVE_FOLDER, path.rstrip("/") or "/") as helper:
                 helper.give(partial(pack, source))
             return
-        with source.open("rb") as original:
+        with source.open("rb", buffering=0) as original:
             executable = "yes" if os.fstat(original.fileno()).st_mode & stat.S_IXUSR else ""
             path += source.name if path.endswith("/") else ""
-            with self._helper(_WRITE_NEAR, path, executable, source.name) as helper:
+            with self._receiver(_RECEIVE_FILE, path, executable, source.name) as helper:
                 helper.give(lambda file: file.writelines(iter(partial(original.read, 2**16), b"")))
 
     def copy_out(self, path: str, target: Path, limit: int, writable: Sequence[Path]) -> list[str]:
@@ -84,6 +95,18 @@ class Transfer:
         path = posixpath.normpath(path)
         with self._helper(_PACK, path) as helper:
             return unpack(io.BufferedReader(helper), path, target, limit, writable, confirm=helper.finish)
+
+    @contextmanager
+    def _receiver(self, script: str, path: str, *more: str) -> Iterator["_Helper"]:
+        """Yield a helper that receives a copy. If that fails or is interrupted, what has arrived is removed."""
+        draft = f".egressgate-copy-{secrets.token_hex(6)}"
+        try:
+            with self._helper(script, path, draft, *more) as helper:
+                yield helper
+        except BaseException:
+            with suppress(SetupError, OSError), self._helper(_DROP_DRAFT, path, draft) as helper:
+                helper.finish()
+            raise
 
     @contextmanager
     def _helper(self, script: str, path: str, *more: str) -> Iterator["_Helper"]:
@@ -156,7 +179,7 @@ class _Helper(io.RawIOBase):
         for line in complaint.splitlines():
             if number := next((number for text, number in _ERRORS.items() if line.endswith(text)), None):
                 raise (PermissionError if number == errno.EROFS else OSError)(number, os.strerror(number), self._path)
-        needs = " Moving files needs sh, cat, mkdir, chmod and tar in the sandbox." * (code == 127)
+        needs = " Moving files needs sh, cat, chmod, cp, mkdir, mv, rm and tar in the sandbox." * (code == 127)
         said = escape_controls(complaint.partition("\n")[0]) or f"its command ended with {code}"
         raise SetupError(f"{escape_controls(self._path)} could not be moved: {said}.{needs}")
 

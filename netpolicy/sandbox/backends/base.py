@@ -1,5 +1,6 @@
 """The interface of a back end: a module whose `start` turns a `Plan` into a `Box`."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ HOME = "/home/sandbox"
 SCRATCH = "/var/tmp"
 """The sandbox's TMPDIR. Unlike /tmp it may hold programs, which compilers and installers put there."""
 BASE_VARIABLES = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox", "TMPDIR": SCRATCH}
+_SHARES = {HOME: 6, SCRATCH: 5, "/tmp": 4, "/dev/shm": 1}
+_SHARE_OF_ANOTHER = 1
+_MIN_ROOM = 40 * 2**20
 
 
 class ResourceLimits(Struct, frozen=True):
@@ -29,6 +33,13 @@ class ResourceLimits(Struct, frozen=True):
     """The limit in bytes. It includes the home and the temporary folders, which are in memory."""
     pids: int = 512
     seconds: float = 1800
+
+    def folder_sizes(self, *others: str) -> dict[str, int]:
+        """Share the memory among the folders that are in it, so that `rm` can still run when all of them are full."""
+        shares = dict.fromkeys(others, _SHARE_OF_ANOTHER) | _SHARES
+        room = min(max(self.memory // 8, _MIN_ROOM), self.memory * 3 // 4)
+        unit = max((self.memory - room) // sum(shares.values()), 1)  # A size of 0 would mean no limit.
+        return {place: unit * share for place, share in shares.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,20 +102,26 @@ class Box(Protocol):
     def python(self) -> Sequence[str] | None:
         """The words that start a Python in the sandbox, if the back end puts one there."""
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether anything can still run in it."""
+
+    @property
+    def capacity(self) -> int:
+        """How many commands it has room for at once."""
+
     def synchronise(self) -> None:
         """Bring its copies of the host's folders into step with them now."""
 
-    def spawn(self, command: Command) -> Process:
-        """Start a command. Raises `SetupError` if the sandbox has ended."""
-
-    def kill(self) -> None:
-        """Kill everything in the sandbox, and return once it is dead. Any thread may call this, more than once."""
+    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
+        """Start a command. Raises `SetupError` if the sandbox has ended, or is busy until the monotonic `deadline`."""
 
 
 class Backend(Protocol):
     def start(self, plan: Plan, main: Main | None = None) -> AbstractContextManager[Box]:
         """Start a sandbox, which is removed with its token when the block ends or its owner dies.
 
+        The sandbox is dead before its copies' last changes are taken.
         A back end may be able to start a sandbox faster if it is given `main`.
         Every command has `BASE_VARIABLES`, a PATH that starts in the home, and the kit's and the sharing's variables.
         """

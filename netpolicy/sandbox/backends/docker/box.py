@@ -1,5 +1,6 @@
 """Starting a sandbox as a hardened container, which can reach only the proxy."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from egressgate.netpolicy.sandbox.backends.docker.kit_folder import kit_folder, 
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
 from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
 from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.turns import capacity_for
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.netpolicy.sandbox.workspace.sharing import shared
@@ -43,41 +45,36 @@ class DockerBox:
 
     def __init__(self, client: docker.DockerClient, plan: Plan, main: Main | None, stack: ExitStack) -> None:
         self._client, self._plan, self._main = client, plan, main
-        self._container: Container | None = None
-        self._stopped_for: list[str] = []
+        self.capacity = capacity_for(plan.limits.pids)
         self.identity: Identity | None = None
 
-        network = _fenced_network(client, plan.deployment) if plan.networked else None
-        self._options = _options(client, plan, network)
+        self._network = network = _fenced_network(client, plan.deployment) if plan.networked else None
+        self._limits = _enforceable(client, plan.limits)
+        self._image_config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
         learn = partial(learn_protection, client, plan.deployment, plan.agent) if plan.folders else Protection
         self._sharing = stack.enter_context(shared(plan.folders, plan.guest(), learn))
         with explaining_unshared(self._sharing.mounts):
             if network:
                 container = at_a_free_address(client, network, lambda at: self._start_as_agent(stack, network, at))
             else:
-                container = self._start(stack, None, {}, [])
-        self._container = container
+                container = self._start(stack, None, self._options(), [])
         self.main = container if main else None
-        self._lasting = None if main else stack.enter_context(closing(LastingContainer(container, self._stop)))
+        self._lasting = None if main else stack.enter_context(closing(LastingContainer(container)))
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys([*self._stopped_for, *self._sharing.warnings]))
+        return list(dict.fromkeys([*(self._lasting.warnings if self._lasting else ()), *self._sharing.warnings]))
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self._lasting and self._lasting.has_ended.is_set())
 
     def synchronise(self) -> None:
         self._sharing.step()
 
-    def spawn(self, command: Command) -> Process:
+    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
         assert self._lasting, "A sandbox that was started for one command runs no other."
-        return self._lasting.spawn(command)
-
-    def kill(self) -> None:
-        if self._container:
-            self._container.kill()
-
-    def _stop(self, reason: str) -> None:
-        self._stopped_for.append(reason)
-        self.kill()
+        return self._lasting.spawn(command, deadline)
 
     def _start_as_agent(self, lasting: ExitStack, network: Network, address: IPv4Address) -> Container:
         plan = self._plan
@@ -86,20 +83,21 @@ class DockerBox:
             self.identity = stack.enter_context(
                 identity(plan.deployment.admin, network.proxy, str(address), seconds=plan.limits.seconds, **who)
             )
-            kit, tmpfs = self.identity.kit, self._options["tmpfs"]
+            kit = self.identity.kit
             # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
-            tmpfs |= {str(Path(HOME, place).parent): tmpfs[HOME] for place in kit.mounts.values()}
+            options = self._options(*(str(Path(HOME, place).parent) for place in kit.mounts.values()))
+            options["environment"] |= kit.variables
             mounts = kit_mounts(kit, plan.user, stack.enter_context(kit_folder()))
-            container = self._start(inner, address, kit.variables, mounts)
+            container = self._start(inner, address, options, mounts)
             lasting.push(stack.pop_all())
             lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.
             return container
 
     def _start(
-        self, stack: ExitStack, address: IPv4Address | None, variables: dict[str, str], mounts: list[Any]
+        self, stack: ExitStack, address: IPv4Address | None, options: dict[str, Any], mounts: list[Any]
     ) -> Container:
-        options: dict[str, Any] = self._options | {"mounts": [*map(for_docker, self._sharing.mounts), *mounts]}
-        options["environment"] = options["environment"] | variables | self._sharing.variables
+        options["mounts"] = [*map(for_docker, self._sharing.mounts), *mounts]
+        options["environment"] |= self._sharing.variables
         if main := self._main:
             # Docker's init then passes a signal on to the whole process group, as a terminal would.
             options["environment"] |= {"TINI_KILL_PROCESS_GROUP": "1", **main.command.variables}
@@ -108,17 +106,17 @@ class DockerBox:
         image = self._plan.image or DEFAULT_IMAGE
         return stack.enter_context(started(self._client, image, words, options, address, starting))
 
-
-def _options(client: docker.DockerClient, plan: Plan, network: Network | None) -> dict[str, Any]:
-    options: dict[str, Any] = hardened(plan.user, _enforceable(client, plan.limits), network) | {"name": plan.name}
-    config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
-    path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
-    options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
-    for volume in (config.get("Volumes") or {}).keys() - {place for folder in plan.folders for place in folder.places}:
-        options["tmpfs"].setdefault(volume, options["tmpfs"]["/tmp"])  # Otherwise it is on the host's disk.
-    if plan.runtime:
-        options["runtime"] = plan.runtime
-    return options
+    def _options(self, *folders: str) -> dict[str, Any]:
+        """Return the container's options. An image's volumes are in memory too, or they would be on the host's disk."""
+        plan, config = self._plan, self._image_config
+        volumes = (config.get("Volumes") or {}).keys() - {mount.target for mount in self._sharing.mounts}
+        options = hardened(plan.user, self._limits, self._network, [*folders, *volumes])
+        options["name"] = plan.name
+        path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
+        options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
+        if plan.runtime:
+            options["runtime"] = plan.runtime
+        return options
 
 
 def _enforceable(client: docker.DockerClient, limits: ResourceLimits) -> ResourceLimits:
@@ -132,6 +130,11 @@ def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Netw
     fix = "Run `egressgate up`, or use --network none."
     if (network := find_network(client, deployment.network)) is None:
         raise SetupError(f"There is no Docker network {deployment.network}. {fix}")
+    if not deployment.own_admin():  # The network is another project's, or its stack is down.
+        raise SetupError(
+            "No proxy answers for this folder. Run `egressgate up`, name another folder's with --state-dir, "
+            "or use --network none."
+        )
     if drift := network_drift(network, deployment.admin):
         raise SetupError(f"The network {network.name} is not fenced: {'; '.join(item.detail for item in drift)}. {fix}")
     deployment.admin.get("policy")  # A sandbox with no proxy would only fail in ways that explain nothing.

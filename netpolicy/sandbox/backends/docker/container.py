@@ -26,7 +26,7 @@ class Container(Attached):
     """A container that has started, as the `Process` of its main command."""
 
     def __init__(self, client: docker.DockerClient, name: str) -> None:
-        super().__init__(client.api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}))
+        super().__init__(client.api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}), name)
         self.client, self.name = client, name
         self._ended = False
 

@@ -1,5 +1,7 @@
 """The restrictions on every sandbox, as options for Docker. `compose/sandbox.yaml` has the same for Compose."""
 
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from docker.types import LogConfig, Ulimit
@@ -11,19 +13,20 @@ from egressgate.netpolicy.package_data import data_path
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, SCRATCH, ResourceLimits
 
 
-def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dict[str, Any]:
+def hardened(
+    user: User, limits: ResourceLimits, network: Network | None, folders: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return a container's options. `folders` are further places that are to be writable, and in memory."""
+    sizes = limits.folder_sizes(*folders)
+    shared_memory = sizes.pop("/dev/shm")
     environment = BASE_VARIABLES | (proxy_variables(f"http://{network.proxy}") if network else {})
     return {
         "user": str(user),
         "read_only": True,
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges=true", f"seccomp={data_path('compose/seccomp.json').read_text()}"],
-        "tmpfs": {
-            "/tmp": f"rw,noexec,nosuid,nodev,size={limits.memory // 2},mode=1777",
-            # What is built or installed in these two must be able to load.
-            SCRATCH: f"rw,exec,nosuid,nodev,size={limits.memory // 2},mode=1777",
-            HOME: f"rw,exec,nosuid,nodev,size={limits.memory // 2},mode=700,uid={user.uid},gid={user.gid}",
-        },
+        "tmpfs": {place: f"rw,{_access(place, user)},nosuid,nodev,size={size}" for place, size in sizes.items()},
+        "shm_size": shared_memory,
         "nano_cpus": int(limits.cpus * 1e9),
         "mem_limit": limits.memory,
         "memswap_limit": limits.memory,  # This limits memory and swap together, so there is no swap.
@@ -41,3 +44,10 @@ def hardened(user: User, limits: ResourceLimits, network: Network | None) -> dic
         "healthcheck": {"test": ["NONE"]},
         "log_config": LogConfig(type="none"),  # Output goes to the caller, and cannot fill the host's disk.
     }
+
+
+def _access(place: str, user: User) -> str:
+    """What is built or installed in the home and in TMPDIR must be able to load."""
+    if PurePath(place).is_relative_to(HOME):
+        return f"exec,mode=700,uid={user.uid},gid={user.gid}"
+    return "exec,mode=1777" if place == SCRATCH else "noexec,mode=1777"

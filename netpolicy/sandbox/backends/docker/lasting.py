@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
 
@@ -14,6 +14,7 @@ from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Command, ExitStatus
 from egressgate.netpolicy.sandbox.backends.docker.container import Container
 from egressgate.netpolicy.sandbox.backends.docker.streams import Attached, says_running
+from egressgate.netpolicy.sandbox.turns import Turns
 from egressgate.proxy.common.errors import SetupError
 
 # The shell gives its process id, waits until a terminal has its size, and becomes an init that adopts orphans.
@@ -24,6 +25,10 @@ _NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
 _MAX_GREETING = 4096
 _KILLED = 137
 _KILL_PATIENCE = 5
+_TIME_PER_KILL = 0.5
+"""Commands are killed one after another, so each that is ahead adds this much to the patience."""
+_STARTS_AT_ONCE = 4
+"""The engine starts no more commands in a second if it is asked for more, and a request cannot be taken back."""
 _EVENT_DELAY = 0.3
 
 
@@ -32,27 +37,32 @@ def control_command() -> list[str]:
 
 
 class LastingContainer:
-    def __init__(self, container: Container, stop: Callable[[str], None]) -> None:
-        """`stop` kills the whole sandbox, for the reason that it is given."""
-        self.container, self.stop = container, stop
+    def __init__(self, container: Container) -> None:
+        self.container = container
+        self.warnings: list[str] = []
+        self.has_ended = threading.Event()
+        self.being_killed: set[Exec] = set()
         self.memory_kills = 0
         if (said := next(container.output(), (STDOUT, b""))[1]) != b"ready\n":
             raise SetupError(
                 f"A sandbox that lasts needs /bin/sh in its image, and that did not start: "
                 f"{said.decode(errors='replace').strip()}. Choose another --image."
             )
-        self._ordering = threading.Lock()
+        self._ordering, self._starts = threading.Lock(), Turns(_STARTS_AT_ONCE)
+        threading.Thread(target=self._await_end, daemon=True).start()
         self._events = container.client.api.events(filters={"container": container.name, "event": "oom"}, decode=True)
         threading.Thread(target=self._count_memory_kills, daemon=True).start()
 
-    def spawn(self, command: Command) -> "Exec":
-        with engine.explained():
+    def spawn(self, command: Command, deadline: float) -> "Exec":
+        with self._starts.taken(deadline), engine.explained():
             try:
                 return Exec(self, command)
             except docker.errors.APIError as error:
                 if error.status_code in (404, 409):
                     raise SetupError("The sandbox has ended.") from None
                 raise
+            except OSError as error:
+                raise SetupError(f"The sandbox could not start the command: {error.strerror or error}.") from None
 
     def order(self, signal: int, pid: int) -> None:
         with self._ordering, suppress(OSError):
@@ -61,6 +71,12 @@ class LastingContainer:
     def close(self) -> None:
         with suppress(OSError):
             self._events.close()
+
+    def _await_end(self) -> None:
+        with suppress(OSError):
+            for _ in self.container.output():
+                pass
+        self.has_ended.set()
 
     def _count_memory_kills(self) -> None:
         with suppress(Exception):  # Closing the stream raises whatever the HTTP library was doing.
@@ -87,7 +103,8 @@ class Exec(Attached):
             environment=dict(command.variables),
             detach_keys=_NO_DETACH,
         )["Id"]
-        super().__init__(self._client.api.exec_start(self._id, tty=terminal, socket=True), terminal)
+        stream = self._client.api.exec_start(self._id, tty=terminal, socket=True)
+        super().__init__(stream, owner.container.name, terminal)
         self._pieces, self._early = super().output(), list[tuple[int, bytes]]()
         try:
             self._pid = self._greet(command.terminal)
@@ -100,6 +117,7 @@ class Exec(Attached):
             yield from self._early
             yield from self._pieces
         finally:
+            self._owner.being_killed.discard(self)
             self._ended.set()
 
     def wait(self) -> ExitStatus:
@@ -127,7 +145,8 @@ class Exec(Attached):
         pid, self._pid = self._pid, 0
         if pid:
             self._owner.order(9, pid)
-            timer = threading.Timer(_KILL_PATIENCE, self._insist)
+            timer = threading.Timer(_KILL_PATIENCE + _TIME_PER_KILL * len(self._owner.being_killed), self._insist)
+            self._owner.being_killed.add(self)
             timer.daemon = True
             timer.start()
 
@@ -136,6 +155,10 @@ class Exec(Attached):
             self._client.api.exec_resize(self._id, rows, columns)
 
     def close(self) -> None:
+        """A command that is being killed is dead before its input ends, so it cannot take a part for the whole."""
+        while self in self._owner.being_killed and self.is_running():
+            time.sleep(0.01)
+        self._owner.being_killed.discard(self)
         super().close()
         self._ended.set()
 
@@ -143,7 +166,9 @@ class Exec(Attached):
         """Kill the whole sandbox if the command still runs, as it may have stopped the shell that was to kill it."""
         with suppress(requests.RequestException):
             if self._client.api.exec_inspect(self._id)["Running"]:
-                self._owner.stop("A command could not be killed, so the whole sandbox was.")
+                self._owner.warnings.append("A command could not be killed, so the whole sandbox was.")
+                self._owner.container.kill()
+        self._owner.being_killed.discard(self)
 
     def _greet(self, terminal: tuple[int, int] | None) -> int:
         """Return the command's process id, once its terminal is ready."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import docker.errors
 import docker.types
 
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.trust import users_state_folder
 
 
 def for_docker(mount: Mount) -> docker.types.Mount:
@@ -28,6 +30,11 @@ def explaining_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
         missing = str(error.explanation).partition("bind source path does not exist: ")[2]
         if missing not in (str(mount.source) for mount in mounts):
             raise
+        if Path(missing).is_relative_to(state := users_state_folder().resolve()):
+            raise SetupError(
+                f"The Docker engine cannot see {state}, where a sandbox's copy of your folder is kept. Share that "
+                "folder with the engine, or set XDG_STATE_HOME to a folder of yours that it shares."
+            ) from None
         raise SetupError(
             f"The Docker engine cannot see {missing}. An engine in a virtual machine sees only the folders that are "
             "shared with it, often just your home. Use a folder there, or share this one."

@@ -1,9 +1,11 @@
 """A command's input and output, on a connection that the engine has taken over from HTTP."""
 
+import os
 import socket
 import struct
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import docker
@@ -11,6 +13,7 @@ import requests
 
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.sandbox.backends.commands import STDOUT
+from egressgate.netpolicy.sandbox.reaper import if_orphaned
 
 _HEADER = struct.Struct(">BxxxL")
 _CHUNK = 2**16
@@ -18,11 +21,20 @@ _INSPECT_TIMEOUT = 0.5
 
 
 class Attached:
-    def __init__(self, stream: Any, terminal: bool = False) -> None:
+    """If we die while the input is open, another process holds it open until it has killed the container.
+
+    Otherwise the command would take input that was cut short for the whole.
+    """
+
+    def __init__(self, stream: Any, container: str, terminal: bool = False) -> None:
         self._response, self._socket, self._terminal = stream._response, stream._sock, terminal
         # The library reads the bare socket, and so loses any output that arrived together with the HTTP head.
         self._reader = self._response.raw._fp.fp
         self._socket.settimeout(None)
+        self._releasing, self._holder, descriptor = threading.Lock(), ExitStack(), self._socket.fileno()
+        self._holder.enter_context(
+            if_orphaned(kill_orphan, engine.address(), container, str(descriptor), holding=[descriptor])
+        )
 
     def write(self, data: bytes) -> None:
         self._socket.sendall(data)
@@ -30,6 +42,7 @@ class Attached:
     def close_input(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
+        self._release()
 
     def output(self) -> Iterator[tuple[int, bytes]]:
         # The engine resets the connection if it ends with input unread. The reader is closed if we have hung up.
@@ -44,6 +57,21 @@ class Attached:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Docker cannot end a command while it waits to write.
         self._response.close()
+        self._release()
+
+    def _release(self) -> None:
+        with self._releasing:
+            self._holder.close()
+
+
+def kill_orphan(engine_address: str, container: str, descriptor: str) -> None:
+    def discard_output() -> None:  # Docker cannot end a command while it waits to write.
+        while os.read(int(descriptor), _CHUNK):
+            pass
+
+    threading.Thread(target=discard_output, daemon=True).start()
+    with suppress(requests.RequestException):
+        docker.APIClient(engine_address).kill(container)
 
 
 def says_running(client: docker.DockerClient, state: Callable[[docker.APIClient], dict[str, Any]]) -> bool:

@@ -1,5 +1,6 @@
 """A sandbox under bubblewrap, as its owner sees it."""
 
+import math
 import os
 import secrets
 import select
@@ -25,6 +26,7 @@ from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement, en
 from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
 from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.turns import capacity_for
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.sharing import Sharing, shared
 from egressgate.proxy.common.errors import SetupError
@@ -52,7 +54,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
         deployment = stack.enter_context(a_proxy(plan.deployment)) if plan.networked else plan.deployment
         learn = partial(learn_protection, None, deployment, plan.agent)
         sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
-        box = ProcessBox(python.words, enforcement, sharing)
+        box = ProcessBox(python.words, capacity_for(plan.limits.pids), enforcement, sharing)
         files: dict[str, bytes] = {}
         if plan.networked:
             address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
@@ -66,7 +68,8 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
         box.variables |= sharing.variables
         mounts = [*python.mounts, *sharing.mounts]
         private = sharing.protection.private_paths | filesystem.private_in_system(plan.user, sharing.notes)
-        layout = filesystem.arguments(plan.user, plan.limits.memory, files, mounts, private)
+        private |= {share.folder / path for share in plan.folders for path in share.hidden}  # It may be in /opt.
+        layout = filesystem.arguments(plan.user, plan.limits.folder_sizes(), files, mounts, private)
         listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
         if box.identity and listener:
             stack.enter_context(handed_over(listener, box.identity, deployment.state.path))
@@ -77,8 +80,8 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
 
 
 class ProcessBox:
-    def __init__(self, python: Sequence[str], enforcement: Enforcement, sharing: Sharing) -> None:
-        self.python = python
+    def __init__(self, python: Sequence[str], capacity: int, enforcement: Enforcement, sharing: Sharing) -> None:
+        self.python, self.capacity = python, capacity
         self.identity: Identity | None = None
         self.main: Process | None = None
         self.variables = BASE_VARIABLES | {"PATH": _PATH}
@@ -87,7 +90,6 @@ class ProcessBox:
         self._lock = threading.Lock()
         self._init: int | None = None
         """A pidfd of the first process, until that is dead."""
-        self._is_killed = False
 
     @property
     def warnings(self) -> list[str]:
@@ -96,20 +98,20 @@ class ProcessBox:
     def synchronise(self) -> None:
         self._sharing.step()
 
-    def spawn(self, command: Command) -> Process:
+    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
         command = command._replace(variables=self.variables | dict(command.variables))
         try:
             return WatchedProcess(self._door, command, self._give_up, self._enforcement.oom_kills)
         except channel.NotStarted as error:
             raise SetupError(f"The sandbox could not start the command: {error}") from None
         except OSError as error:
-            if self._is_alive:
+            if self.is_alive:
                 raise SetupError(f"The sandbox could not start the command: {error.strerror or error}.") from None
             raise SetupError("The sandbox has ended.") from None
 
-    def kill(self) -> None:
+    def _kill(self) -> None:
+        """Kill everything in the sandbox, and return once it is dead."""
         with self._lock:
-            self._is_killed = True
             if self._init is not None:
                 with suppress(ProcessLookupError):
                     kernel.send_signal(self._init, signal.SIGKILL)
@@ -117,20 +119,16 @@ class ProcessBox:
                 os.close(self._init)
                 self._init = None
 
-    def stop(self, reason: str) -> None:
-        """Kill the sandbox, and tell the user why."""
-        self._reasons.append(reason)
-        self.kill()
-
     @property
-    def _is_alive(self) -> bool:
+    def is_alive(self) -> bool:
         with self._lock:
             return self._init is not None and not _has_ended(self._init, 0)
 
     def _give_up(self) -> None:
         """Kill a sandbox in which a command has got out of hand."""
-        if self._is_alive:
-            self.stop(_LOST)
+        if self.is_alive:
+            self._reasons.append(_LOST)
+            self._kill()
 
     @contextmanager
     def running(self, arguments: Sequence[bubblewrap.Argument], plan: Plan) -> Iterator[socket.socket | None]:
@@ -150,8 +148,6 @@ class ProcessBox:
             with self._lock:
                 self._init = descriptors[0]
             listener = stack.enter_context(socket.socket(fileno=descriptors[1])) if listen else None
-            if self._is_killed:
-                raise SetupError(" ".join(["The sandbox was stopped while it started.", *self._reasons]))
             yield listener
 
     def _greet(self, orders: Orders) -> list[int]:
@@ -169,7 +165,7 @@ class ProcessBox:
 
     def _end(self, process: subprocess.Popen[bytes]) -> bytes:
         """End the sandbox, and return what bubblewrap said."""
-        self.kill()
+        self._kill()
         channel.hang_up(self._door)
         try:
             return process.communicate(timeout=_TIME_TO_END)[1]

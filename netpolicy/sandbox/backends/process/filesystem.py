@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
+from egressgate.netpolicy.sandbox.backends.base import HOME
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
 from egressgate.netpolicy.sandbox.backends.process.private_files import private_files
@@ -24,18 +24,18 @@ _NOTHING = Path(os.devnull)
 
 
 def arguments(
-    user: User, memory: int, files: Mapping[str, bytes], mounts: Sequence[Mount], private: Collection[Path]
+    user: User, sizes: Mapping[str, int], files: Mapping[str, bytes], mounts: Sequence[Mount], private: Collection[Path]
 ) -> list[Argument]:
-    """Lay out the system, the temporary folders, these read-only `files`, and then `mounts` in their order."""
+    """Lay out the system, temporary folders of these `sizes`, the read-only `files`, and then `mounts` in order."""
     places = [*map(Path, _SYSTEM), *_optional_places()]
     links = [place for place in places if place.is_symlink()]
     system = [place for place in places if place.exists() and place not in links]
 
     words: list[Argument] = [word for link in links for word in ("--symlink", str(link.readlink()), str(link))]
     words += ["--proc", "/proc", "--dev", "/dev"]
-    for place, mode in {"/dev/shm": "1777", "/tmp": "1777", SCRATCH: "1777", HOME: "0700"}.items():
+    for place, size in sizes.items():
         words += ["--perms", "0755", "--dir", str(PurePath(place).parent)]
-        words += ["--perms", mode, "--size", str(max(memory // 2, 1)), "--tmpfs", place]
+        words += ["--perms", "0700" if place == HOME else "1777", "--size", str(size), "--tmpfs", place]
     shown = [*(Mount(str(place), place) for place in system), *_masks({*private, *_homes(), *_sockets()}, system)]
     if Path("/proc/keys").exists():  # It would name the user's keys.
         shown.append(Mount("/proc/keys", _NOTHING))
