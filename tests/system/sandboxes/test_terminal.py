@@ -108,10 +108,10 @@ def test_a_person_commits_in_the_repository_that_holds_the_policy(place, termina
     place.run("sh", "-ec", "git init -q; git config user.name Ada; git config user.email a@people.example", cwd=folder)
     shell = terminal("run", "-t", "--workspace", f"{folder}:rw", *SHELL)
     shell.expect("ready> ")
-    shell.type("echo >> egress.yaml\r", "egress.yaml: ", "ready> ")
-    shell.type("echo > .git/hooks/pre-commit\r", "Read-only", "ready> ")
+    shell.type("echo >> egress.yaml; echo > .git/hooks/pre-commit; echo $((6 * 7))\r", "42", "ready> ")
     shell.type(f'git commit -q --allow-empty -m "$(curl -s {place.origin}/index.html)"; exit\r')
-    assert shell.ended() == 0
+    shell.expect("held back: egress.yaml")
+    assert (shell.ended(), (folder / ".git/hooks/pre-commit").exists()) == (0, False)
     assert place.run("git", "log", "--format=%an: %s", cwd=folder).stdout == "Ada: from the origin\n"
     assert place.policy.read_text() == before
 
