@@ -26,7 +26,7 @@ def test_a_mode_means_the_same_for_every_flag(place, mode, reached, applied):
 
     prepare(place, "mkdir work data out; echo old | tee work/file data/file out/file")
     flags = (f"--workspace=work:{mode}", f"--mount=data:/data:{mode}", f"--output=out:{mode}")
-    script = "cat file /data/file /output/file; echo new | tee file /data/file /output/file >/dev/null"
+    script = "cat file /data/file /output/file; for f in file /data/file /output/file; do echo new >$f; done"
     result = place.egressgate("run", *flags, "--", "sh", "-c", script)
     assert (result.stdout, result.returncode == 0, changed()) == ("old\n" * 3, mode != "ro", reached), result.stderr
     if mode in ("ro", "direct"):
