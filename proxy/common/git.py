@@ -1,53 +1,65 @@
-"""Asking git about a repository that may be a stranger's.
+"""Running git on a repository that may be a stranger's.
 
-An archive brings its own `.git`, whose configuration can name programs. The only commands given here are ones that
-read the index or the objects, and each way in which those start another program is turned off.
+An archive brings its own `.git`, whose configuration can name programs. Callers give only commands that use the index,
+the refs or the objects, and each way in which those start another program is turned off.
 """
 
 import os
 import re
 import subprocess
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
+from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.programs import find_program
 
-_TIMEOUT = 30
 _FLAGS = ("--no-pager", "-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
 # A partial clone fetches what it lacks, with a program of its own choice. Older versions know only the second variable.
 _NO_FETCHING = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""}
 
 
-class GitFailed(Exception):
-    """Git is not installed, or could not read the repository."""
+class GitFailed(SetupError):
+    """Git is not installed, or could not do what it was asked."""
 
 
-def read_repository(folder: Path, *arguments: str, input: bytes = b"") -> bytes:
+def run_git(
+    folder: Path,
+    *arguments: str,
+    input: bytes | IO[bytes] = b"",
+    output: IO[bytes] | None = None,
+    statuses: Collection[int] = (0,),
+    variables: Mapping[str, str] | None = None,
+    user: tuple[int, int] | None = None,
+    timeout: float = 30,
+) -> bytes:
     """Run git in the folder, and return its output. The variables that git sets for a hook do not redirect it."""
     if not (git := find_program("git")):
         raise GitFailed("git is not installed")
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("GIT_") or name.startswith("GIT_CONFIG_")
-    }
+    kept = {name: value for name, value in os.environ.items() if not re.match("GIT_(?!CONFIG_)", name)}
     try:
-        return subprocess.run(
+        done = subprocess.run(
             [git, *_FLAGS, *arguments],
             cwd=folder,
-            env=kept | _NO_FETCHING,
-            input=input,
-            capture_output=True,
-            check=True,
-            timeout=_TIMEOUT,
-        ).stdout
-    except subprocess.CalledProcessError as error:
-        raise GitFailed(os.fsdecode(error.stderr).strip()) from None
+            env={**kept, **_NO_FETCHING, **(variables or {})},
+            input=input if isinstance(input, bytes) else None,
+            stdin=None if isinstance(input, bytes) else input,
+            stdout=output or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            timeout=timeout,
+            process_group=0,  # Ctrl-C must not stop it between two steps of a change.
+            user=user[0] if user else None,
+            group=user[1] if user else None,
+            extra_groups=[] if user else None,
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise GitFailed(str(error)) from None
+    if done.returncode not in statuses:
+        raise GitFailed(os.fsdecode(done.stderr).strip() or f"git ended with status {done.returncode}")
+    return done.stdout or b""
 
 
 def find_tracked(folder: Path) -> list[Path]:
@@ -58,7 +70,7 @@ def find_tracked(folder: Path) -> list[Path]:
     """
     for path, tree in _places(folder):
         # With the git folder named, git does not refuse a repository of another user's, as it would under sudo.
-        listing = os.fsdecode(read_repository(tree, "--git-dir=.git", "--work-tree=.", "ls-files", "-z"))
+        listing = os.fsdecode(run_git(tree, "--git-dir=.git", "--work-tree=.", "ls-files", "-z"))
         start = "" if path == tree else _folded(f"{path.relative_to(tree)}/")
         if start.removesuffix("/") in (folded := _folded(listing)):  # This spares a large repository the loop.
             names = zip(listing.split("\0"), folded.split("\0"), strict=True)
@@ -76,7 +88,7 @@ def may_track(tree: Path, start: str) -> bool:
 def checkout_in_progress(file: Path) -> Path | None:
     """Return git's lock, if git may have just written this file. It writes a checkout's files before its index."""
     for _, tree in _places(file.parent):
-        name = read_repository(tree, "--git-dir=.git", "rev-parse", "--git-path", "index.lock").rstrip(b"\n")
+        name = run_git(tree, "--git-dir=.git", "rev-parse", "--git-path", "index.lock").rstrip(b"\n")
         lock = tree / os.fsdecode(name)
         with suppress(OSError):
             if lock.stat().st_mtime_ns <= file.lstat().st_ctime_ns:

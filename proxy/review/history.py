@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.git import GitFailed, read_repository
+from egressgate.proxy.common.git import GitFailed, run_git
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.load.files import Files
 
@@ -47,7 +47,7 @@ class CommittedFiles(Files):
 
     def _git(self, *arguments: str, input: bytes = b"") -> bytes:
         try:
-            return read_repository(self._folder, *arguments, input=input)
+            return run_git(self._folder, *arguments, input=input)
         except GitFailed as error:
             raise SetupError(
                 f"--base cannot be read ({escape_controls(str(error))}). "

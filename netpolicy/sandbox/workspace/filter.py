@@ -1,21 +1,21 @@
 """The one filter between a sandbox's copy and the user's folder. It judges files, and the commits that hold them."""
 
-import hashlib
 import os
 import re
 import stat
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
-from functools import cache
+from functools import cache, lru_cache
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from egressgate.netpolicy.docker.compose_files import FILES
-from egressgate.netpolicy.sandbox.workspace import git
+from egressgate.netpolicy.sandbox.workspace import git, git_contents
 from egressgate.netpolicy.sandbox.workspace.git import Checkout
+from egressgate.netpolicy.sandbox.workspace.git_contents import Blob, Edit, Snapshots
 from egressgate.netpolicy.sandbox.workspace.mounts import users_homes
 from egressgate.netpolicy.sandbox.workspace.storage import Origin, Supplied
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, is_within, join, lineage
@@ -38,8 +38,7 @@ GOVERNING = ("egress.yaml", STATE_FOLDER, ADMIN_TOKEN, *FILES)
 MAX_VOUCHED = 2**24
 """A larger file is never taken for the user's own."""
 
-_IGNORED_IN_NAMES = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]|[. ]+(?=/|$)")
-_LINK_MODE, _NO_FILE = "120000", "000000"
+_IGNORED_IN_NAMES = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 class Reason(StrEnum):
@@ -84,26 +83,22 @@ class Filter:
         self._held: dict[str, Reason] = dict.fromkeys(map(_fold, origin.left_out), Reason.LEFT_OUT)
         self._on_the_way: dict[str, Reason] = {}
         """The folders and links that lead to a held path. Only a real folder may be put there."""
-        self._names: dict[str, set[str]] = {}
-        self._is_git_folder, self._tips = cache(self._would_be_git_folder), cache(_tips)
+        self._expected: dict[str, set[str]] = {}
+        self._is_git_folder = cache(self._would_be_git_folder)
+        self._branches = cache(Snapshots.of_branches)
+        self._head = cache(lambda checkout: Snapshots(checkout, ["HEAD"]))
         for path in origin.governing:
             self._hold(host.root / path, Reason.GOVERNS)
         in_homes = (home / name for home in users_homes() for name in RUN_ON_HOST if os.path.lexists(home / name))
-        for each in (*in_homes, *(path for checkout in checkouts for path in checkout.paths_that_run())):
+        for each in {*in_homes, *(path for checkout in checkouts for path in checkout.paths_that_run())}:
             self._hold(each, Reason.RUNS)
-        unfollowed = set(links)
-        while held := {
-            link: hold for link in unfollowed if (hold := self._by_path(link)) and hold.reason is not Reason.LEFT_OUT
-        }:
-            unfollowed -= held.keys()
-            for link, hold in held.items():
-                self._hold(host.root / link, hold.reason)
+        self._hold_targets(set(links))
 
     def expect(self, paths: Iterable[str]) -> None:
         """Note paths that may be about to exist, since several together can make a git folder."""
         for step in {step for path in paths for step in lineage(path)}:
-            folder, _, name = step.rpartition("/")
-            self._names.setdefault(folder, set()).add(_fold(name))
+            folder, _, name = _fold(step).rpartition("/")
+            self._expected.setdefault(folder, set()).add(name)
         self._is_git_folder.cache_clear()
 
     def includes(self, path: str, hold: Hold) -> bool:
@@ -112,7 +107,7 @@ class Filter:
 
     def judge(self, path: str, *, is_folder: bool = False, link: str | None = None) -> Hold | None:
         """Return why nothing may be put at a path or taken from it, if there is a reason."""
-        hold = self._by_path(path)
+        hold = self._by_name(path) or self._in_a_git_folder(path)
         if not hold and not is_folder and (reason := self._on_the_way.get(_fold(path))):
             hold = Hold(path, reason)
         if not hold and link is not None and not self._may_link(path, link):
@@ -121,142 +116,156 @@ class Filter:
 
     def is_users_own(self, path: str, mode: int, content: bytes | None) -> bool:
         """Return whether a branch of the user's has this file at this path, as after a switch. None is a removal."""
-        if not (found := self._checkout_of(path)):
-            return False
-        checkout, inner = found
-        with suppress(git.GitFailed):
-            present = self._blob_at(checkout, path)
-            if content is None:
-                is_tracked = bool(checkout.commit() and checkout.git("ls-tree", "HEAD", "--", inner))
-                return not is_tracked and present in self._versions(checkout, inner)
-            return self._vouches(checkout, inner, _blob(checkout, mode, content), present)
+        around = (each for each in self._checkouts if each.tree in (self._host.root / path).parents)
+        if checkout := max(around, key=lambda each: each.tree, default=None):
+            with suppress(git.GitFailed):
+                if content is not None:
+                    return self._vouches(checkout, path, Blob.of(checkout, mode, content))
+                place = self._place_in(checkout, path)
+                is_tracked = any(self._head(checkout).at(*place))
+                return not is_tracked and self._blob_at(checkout, path) in self._branches(checkout).at(*place)
         return False
 
-    def judge_commits(self, checkout: Checkout, tips: Sequence[str], old_tip: str = "") -> Hold | None:
-        """Return the first thing that is held back in the commits that no branch of the user's has yet."""
-        top = "/".join(checkout.tree.relative_to(self._host.root).parts)
-        changed = set(self._changes_in(checkout, tips))
-        self.expect(join(top, inner) for inner, _, _ in changed)
-        holds = []
-        for inner, mode, blob in sorted(changed):
-            path = join(top, inner)
-            link = checkout.git("cat-file", "blob", blob) if mode == _LINK_MODE else None
-            if not (hold := self.judge(path, link=link)):
-                continue
-            present = self._blob_at(checkout, path)
-            old = checkout.git("ls-tree", old_tip, "--", inner).split()[:3:2] if old_tip else None
-            if mode == _NO_FILE:  # The user's own change may have been rebased, or committed for them.
-                is_own = present is None or old == []
-            else:
-                is_own = (mode, blob) in (present, tuple(old or ()))
-                is_own = is_own or (self._vouches(checkout, inner, (mode, blob), present) and hold.reason in EXCUSED)
-            holds += [] if is_own else [hold]
-        return next(iter(holds), None)
+    def judge_commits(self, checkout: Checkout, tips: Collection[str], replaced: Collection[str]) -> dict[str, Hold]:
+        """Return what is held back in each commit that no branch has yet, or in those that lead to it.
 
-    def _by_path(self, path: str) -> Hold | None:
-        for step, folded in zip(lineage(path), lineage(_fold(path)), strict=False):
-            if reason := self._held.get(folded) or _BY_NAME.get(folded.rpartition("/")[2]):
-                governing = (each for each in lineage(_fold(path)) if self._governs(each))
-                return Hold(step, Reason.GOVERNS if any(governing) else reason)
-            if self._names and self._is_git_folder(above := step.rpartition("/")[0]):
-                return Hold(above, Reason.GIT)
+        The tips may be a rebase of the `replaced` ones, and the edits that it repeats are the user's own.
+        """
+        commits = git_contents.new_commits(checkout, tips)
+        edits = git_contents.edits_in(checkout, commits)
+        held = self._judge_edits(checkout, {edit for _, edit in edits}, may_remove=False)
+        if held and replaced:
+            for _, edit in git_contents.edits_in(checkout, git_contents.left_behind(checkout, replaced, tips)):
+                held.pop(edit, None)
+        holds = {commit: held[edit] for commit, edit in reversed(edits) if edit in held}
+        for commit, parents in commits.items():
+            if inherited := next(filter(None, map(holds.get, parents)), None):
+                holds.setdefault(commit, inherited)
+        return holds
+
+    def judge_move(self, checkout: Checkout, old: str, new: str) -> Hold | None:
+        """Return what is held back between a ref's two tips. A reset or a merge needs no new file to change one."""
+        held = self._judge_edits(checkout, git_contents.edits_between(checkout, old, new), may_remove=True)
+        return min(held.values(), default=None)
+
+    def judge_new_repository(self, top: str, settings: git.Config) -> Hold | None:
+        """Return the files that have come out as plain ones, and that would be hooks once `top` was a work tree."""
+        for program in git.programs_in(settings):
+            path = os.path.normpath(join(top, program))
+            is_relative = not PurePosixPath(program).is_absolute()
+            if is_relative and os.path.lexists(self._host.root / path) and path not in self._included:
+                return Hold(path, Reason.RUNS)
         return None
 
-    def _governs(self, folded: str) -> bool:
-        return Reason.GOVERNS in (self._held.get(folded), _BY_NAME.get(folded.rpartition("/")[2]))
+    # Paths.
 
     def _hold(self, path: Path, reason: Reason) -> None:
         """Hold back what a path leads to, and keep each step of the way there from being replaced."""
-        end = Path(os.path.realpath(path))
+        end, root = Path(os.path.realpath(path)), self._host.root
+        if end == root:
+            self._held.setdefault("", reason)
         for step in (*(Path(step.path) for step in trace(path).steps), *end.parents, end):
-            if self._host.root in step.parents:
-                inner = _fold(str(step.relative_to(self._host.root)))
-                (self._held if step == end or step.is_symlink() else self._on_the_way).setdefault(inner, reason)
+            if root in step.parents:
+                held = self._held if step == end or step.is_symlink() else self._on_the_way
+                held.setdefault(_fold(str(step.relative_to(root))), reason)
+
+    def _hold_targets(self, links: set[str]) -> None:
+        """Hold back what each link that is held back leads to. That may have links of its own."""
+        while links:
+            holds = ((link, self._by_name(link)) for link in links)
+            found = {link: hold.reason for link, hold in holds if hold and hold.reason is not Reason.LEFT_OUT}
+            if not found:
+                return
+            for link, reason in found.items():
+                self._hold(self._host.root / link, reason)
+            links -= found.keys()
+
+    def _by_name(self, path: str) -> Hold | None:
+        holds = []
+        for step in lineage(path):
+            folded = _fold(step)
+            reasons = (self._held.get(folded), _BY_NAME.get(folded.rpartition("/")[2]), self._held.get(""))
+            holds += [Hold(step, reason) for reason in reasons if reason]
+        if not holds:
+            return None
+        every = {hold.reason for hold in holds}
+        strictest = next((each for each in (Reason.GOVERNS, Reason.LEFT_OUT) if each in every), holds[0].reason)
+        return Hold(holds[0].path, strictest)
+
+    def _in_a_git_folder(self, path: str) -> Hold | None:
+        for step in lineage(path):
+            if self._is_git_folder(above := step.rpartition("/")[0]):
+                return Hold(above or step, Reason.GIT)
+        return None
 
     def _would_be_git_folder(self, folder: str) -> bool:
+        expected = self._expected.get(_fold(folder), ())
+
         def has(name: str) -> bool:
-            return name.lower() in self._names.get(folder, ()) or self._host.status(join(folder, name)) is not None
+            return name.lower() in expected or os.path.lexists(self._host.root / folder / name)
 
         return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
 
     def _may_link(self, path: str, link: str) -> bool:
-        """A link may lead to an ordinary place in the folder, or to what the sandbox could read anyway."""
+        """A link may lead to an ordinary place in the folder, or to a file that the sandbox could read anyway."""
         if "\0" in link or ".." in dropwhile("..".__eq__, PurePosixPath(link).parts):
             return False  # After a name, `..` could go back through a link that is made later.
         root = self._host.root
         target = Path(os.path.realpath((root / path).parent / link))
         if target.is_relative_to(root):
-            return target == root or not self._by_path(str(target.relative_to(root)))
+            inner = "/".join(target.relative_to(root).parts)
+            return not (self._by_name(inner) or self._in_a_git_folder(join(inner, "HEAD")))
         if not any(target.is_relative_to(place) for place in self._origin.readable):
             return False
-        with suppress(FileNotFoundError):
-            return target.is_file() and all(each.stat().st_mode & stat.S_IROTH for each in (target, *target.parents))
-        return not os.path.lexists(target)
+        try:
+            modes = [each.stat().st_mode for each in (target, *target.parents)]
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)  # Only the sandbox's image has it.
+        return stat.S_ISREG(modes[0]) and all(mode & stat.S_IROTH for mode in modes)
 
-    def _checkout_of(self, path: str) -> tuple[Checkout, str] | None:
-        place = self._host.root / path
-        around = (each for each in self._checkouts if each.tree in place.parents)
-        checkout = max(around, key=lambda each: each.tree, default=None)
-        return (checkout, str(place.relative_to(checkout.tree))) if checkout else None
+    # Contents.
 
-    def _blob_at(self, checkout: Checkout, path: str) -> tuple[str, str] | None:
+    def _judge_edits(self, checkout: Checkout, edits: Collection[Edit], *, may_remove: bool) -> dict[Edit, Hold]:
+        """Return the edits that are held back, but for those that the user's folder or one of their branches has."""
+        top = "/".join(checkout.tree.relative_to(self._host.root).parts)
+        self.expect(join(top, inner) for inner, blob in edits if blob)
+        held = {}
+        for inner, blob in edits:
+            path = join(top, inner)
+            hold = self.judge(path, link=blob.link(checkout) if blob else None)
+            if hold and blob != self._blob_at(checkout, path):
+                is_vouched = (blob or may_remove) and self._vouches(checkout, path, blob)
+                if not (is_vouched and hold.reason in EXCUSED):
+                    held[inner, blob] = hold
+        return held
+
+    def _vouches(self, checkout: Checkout, path: str, blob: Blob | None) -> bool:
+        """Return whether a branch of the user's has a version. What a sandbox offered first counts once they use it."""
+        if present := self._blob_at(checkout, path):
+            self._supplied.discard(present.id)
+        if blob in self._branches(checkout).at(*self._place_in(checkout, path)):
+            return blob is None or blob.id not in self._supplied
+        if blob:
+            self._supplied.add(blob.id)
+        return False
+
+    def _place_in(self, checkout: Checkout, path: str) -> tuple[str, str]:
+        """Return a path as a repository names it, and the folder for all of which git may as well be asked."""
+        place, hold = self._host.root / path, self._by_name(path)
+        top = self._host.root / hold.path if hold else place
+        inner = str(place.relative_to(checkout.tree))
+        return inner, str(top.relative_to(checkout.tree)) if checkout.tree in top.parents else inner
+
+    def _blob_at(self, checkout: Checkout, path: str) -> Blob | None:
         if not (status := self._host.status(path)):
             return None
-        is_link = stat.S_ISLNK(status.st_mode)
-        content = os.fsencode(self._host.entry(path).link()) if is_link else self._host.read(path, MAX_VOUCHED)
-        return _blob(checkout, status.st_mode, content)
-
-    def _vouches(self, checkout: Checkout, inner: str, blob: tuple[str, str], present: tuple[str, str] | None) -> bool:
-        """Return whether a file is the user's. What a sandbox offered first is not, until the user takes it."""
-        if present:
-            self._supplied.discard(present[1])
-        if blob not in self._versions(checkout, inner):
-            self._supplied.add(blob[1])
-        return blob[1] not in self._supplied
-
-    def _versions(self, checkout: Checkout, inner: str) -> set[tuple[str, str]]:
-        """Return the mode and the id of what each of the user's branches has at a path."""
-        rows = checkout.git("diff-tree", "--stdin", "-r", "-z", "--", inner, stdin=git.lines(self._tips(checkout)))
-        return {(mode, blob) for path, mode, blob in _entries(rows) if path == inner}
-
-    def _changes_in(self, checkout: Checkout, tips: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-        if checkout.git("for-each-ref", "--count=1", git.BRANCHES) or checkout.commit():
-            commits = checkout.git("rev-list", "--stdin", "--not", "--branches", stdin=git.lines(tips))
-        else:  # All of a new repository is a stranger's, as any clone is. What counts is what it checks out.
-            commits = "".join(f"{each}\n" for each in _against_nothing(checkout, tips))
-        words = ("diff-tree", "--stdin", "-r", "-z", "-c", "--root", "--no-renames", "--ignore-submodules=none")
-        return _entries(checkout.git(*words, stdin=commits.encode()))
+        if stat.S_ISLNK(status.st_mode):
+            return Blob.of(checkout, status.st_mode, os.fsencode(self._host.entry(path).link()))
+        return Blob.of(checkout, status.st_mode, self._host.read(path, MAX_VOUCHED))
 
 
-def _tips(checkout: Checkout) -> list[str]:
-    """Return the user's branches, with the upstreams that they pull from, for `diff-tree` to list."""
-    refs = checkout.refs()
-    names = {each for name, ref in refs.items() if name.startswith(git.BRANCHES) for each in (name, ref.upstream)}
-    return _against_nothing(checkout, [refs[name].commit for name in names & refs.keys()])
-
-
-def _against_nothing(checkout: Checkout, commits: Iterable[str]) -> list[str]:
-    trees = checkout.git(
-        "cat-file", "--batch-check=%(objectname)", stdin=git.lines(f"{each}^{{tree}}" for each in commits)
-    )
-    return [f"{checkout.tree_of('')} {tree}" for tree in {line for line in trees.splitlines() if " " not in line}]
-
-
-def _entries(raw: str) -> Iterator[tuple[str, str, str]]:
-    """Yield the path, the new mode and the new id of each entry of `diff-tree -z`, also of a merge's."""
-    fields = iter(raw.split("\0"))
-    for field in fields:
-        if ":" in field:  # Any other field names a commit.
-            words = field[field.index(":") :].lstrip(":").split()
-            yield next(fields), words[len(words) // 2 - 1], words[-2]
-
-
-def _blob(checkout: Checkout, mode: int, content: bytes) -> tuple[str, str]:
-    """Return the mode and the id that git would give a file."""
-    git_mode = _LINK_MODE if stat.S_ISLNK(mode) else "100755" if mode & stat.S_IXUSR else "100644"
-    return git_mode, hashlib.new(checkout.object_format, b"blob %d\0%s" % (len(content), content)).hexdigest()
-
-
+@lru_cache(maxsize=1024)
 def _fold(path: str) -> str:
     """Return a path as a file system that ignores letter case, or the ends of names, may read it."""
-    return _IGNORED_IN_NAMES.sub("", unicodedata.normalize("NFD", path).casefold())
+    names = _IGNORED_IN_NAMES.sub("", unicodedata.normalize("NFD", path).casefold()).split("/")
+    return "/".join(name.rstrip(". ") or name for name in names)

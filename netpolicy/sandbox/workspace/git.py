@@ -5,18 +5,23 @@ archive, with a configuration of its own, runs nothing.
 """
 
 import os
+import pwd
 import re
 import shutil
-import subprocess
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from egressgate.netpolicy.sandbox.workspace.tree import owner_of, read_small
-from egressgate.proxy.common.errors import SetupError
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, owner_of, read_small
+from egressgate.proxy.common.git import GitFailed as GitFailed
+from egressgate.proxy.common.git import run_git
 
 type Config = list[tuple[str, str]]
 """Keys and values, in order. A key's section and name are in lower case."""
@@ -24,74 +29,78 @@ type Config = list[tuple[str, str]]
 BRANCHES, TAGS = "refs/heads/", "refs/tags/"
 OPERATIONS = ("rebase-merge", "rebase-apply", "sequencer", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 """A git folder has one of these while a command has stopped half way."""
+LOCKS = ("index.lock", "HEAD.lock")
+MAX_ALLOCATION = "16m"
+"""A few small trees can name billions of files. This stops a comparison at about two million."""
 
-_TIMEOUT = 600
-_SETTINGS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false", "core.quotePath=false")
+_TIMEOUT, _LOCK_TIMEOUT = 600, 2
 _VARIABLES = {
     "GIT_WORK_TREE": "/proc/self/fdinfo",  # It holds no file of any project's, so no filter is ever called.
-    "GIT_ALLOW_PROTOCOL": "none",
     "GIT_NO_REPLACE_OBJECTS": "1",
     "GIT_LITERAL_PATHSPECS": "1",
-    "LC_ALL": "C",
 }
+_WRITING = ("init", "config", "update-ref", "symbolic-ref", "unpack-objects", "index-pack")
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
-
-
-class GitFailed(SetupError):
-    """Git is not installed, or could not do what it was asked."""
 
 
 def run(
     folder: Path | None,
-    *words: str,
+    *arguments: str,
     stdin: bytes | IO[bytes] = b"",
     stdout: IO[bytes] | None = None,
-    statuses: Iterable[int] = (0,),
+    statuses: Collection[int] = (0,),
     cwd: Path = Path("/"),
     **variables: str,
 ) -> str:
-    """Run git in a git folder, or in none. Root runs it as the folder's owner, who then owns what it writes."""
-    inherited = {name: value for name, value in os.environ.items() if not re.match(r"GIT_(?!CONFIG_|COMMITTER_)", name)}
-    settings = [word for setting in _SETTINGS for word in ("-c", setting)] * (words[0] != "config")
-    try:
-        owner = owner_of(folder.stat()) if folder else None
-        if owner and owner.uid:  # Root's own settings are not theirs to read.
-            variables = {"HOME": os.devnull, "XDG_CONFIG_HOME": os.devnull} | variables
-        environment = inherited | _VARIABLES | {"GIT_DIR": str(folder or os.devnull)} | variables
-        done = subprocess.run(
-            ["git", *settings, *words],
-            env={name: value for name, value in environment.items() if value},
-            cwd=cwd,
-            stdout=stdout or subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            timeout=_TIMEOUT,
-            process_group=0,  # Ctrl-C is for the sandbox, and would leave a lock behind.
-            **({"input": stdin} if isinstance(stdin, bytes) else {"stdin": stdin}),  # type: ignore[call-overload]
-            **({"user": owner.uid, "group": owner.gid, "extra_groups": []} if owner and owner.uid else {}),
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise GitFailed(f"git could not be run: {error}") from None
-    if done.returncode not in statuses:
-        raise GitFailed(os.fsdecode(done.stderr).strip().partition("\n")[0][:300] or f"git {words[0]} failed")
-    return os.fsdecode(done.stdout or b"")
+    """Run git in a git folder, or in none. What it writes belongs to the folder's owner, even if root calls."""
+    variables = _VARIABLES | {"GIT_DIR": str(folder or os.devnull)} | variables
+    owner = owner_of(folder.stat()) if folder else None
+    user = owner if folder and owner and owner.uid and _can_reach(owner, folder) else None
+    if user:
+        variables |= {"HOME": _home_of(user.uid), "XDG_CONFIG_HOME": f"{_home_of(user.uid)}/.config"}
+    output = run_git(
+        cwd,
+        *("-c", "core.quotePath=false", *arguments),
+        input=stdin,
+        output=stdout,
+        statuses=statuses,
+        variables={name: value for name, value in variables.items() if value},
+        user=user,
+        timeout=_TIMEOUT,
+    )
+    if owner and owner.uid and not user and arguments[0] in _WRITING and "--list" not in arguments:
+        _hand_over(_follow(cwd / variables["GIT_DIR"], "commondir"), owner)
+    return os.fsdecode(output)
+
+
+def diff_tree(folder: Path, *arguments: str, stdin: bytes = b"") -> list[str]:
+    """Return the fields of a comparison."""
+    options = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
+    return run(folder, "diff-tree", *options, *arguments, stdin=stdin, GIT_ALLOC_LIMIT=MAX_ALLOCATION).split("\0")[:-1]
 
 
 def lines(items: Iterable[str], end: str = "\n") -> bytes:
     return os.fsencode("".join(item + end for item in items))
 
 
-def config(folder: Path | None, *words: str, stdin: bytes = b"") -> Config:
-    entries = run(folder, "config", "--list", "--null", *words, stdin=stdin).split("\0")[:-1]
-    return [(key, value if given else "true") for key, given, value in (entry.partition("\n") for entry in entries)]
+def config(folder: Path | None, *arguments: str, stdin: bytes = b"") -> Config:
+    entries = run(folder, "config", "--list", "--null", *arguments, stdin=stdin).split("\0")[:-1]
+    return [_key_and_value(entry) for entry in entries]
+
+
+def programs_in(settings: Config) -> list[str]:
+    """Return the paths of the hooks and the monitor that some settings name. They start from a work tree's top."""
+    named = (value for key, value in settings if key in ("core.hookspath", "core.fsmonitor"))
+    return [_expanded(value) for value in named if value not in ("", "true", "false", os.devnull)]
 
 
 class Ref(NamedTuple):
-    commit: str
+    commit: str = ""
     """The id that it holds, which for a tag may be the tag's own."""
-    target: str
+    target: str = ""
     """The ref that it stands for, if it is symbolic."""
-    upstream: str
-    checked_out_at: str
+    upstream: str = ""
+    checked_out_at: str = ""
 
 
 @dataclass(frozen=True)
@@ -110,61 +119,67 @@ class Checkout:
 
         A `.git` file alone must lead to nobody's history, since a stranger may have written it.
         """
-        named = tree / ".git" if (tree / ".git").is_dir() else tree / _pointer(tree / ".git").removeprefix("gitdir: ")
-        folder = Path(os.path.realpath(named))
-        found = cls(tree, folder, Path(os.path.realpath(folder / _pointer(folder / "commondir"))))
-        if not (
-            (folder / "HEAD").is_file() and (found.common / "objects").is_dir() and (found.common / "refs").is_dir()
-        ):
+        folder = _real(tree / ".git") if (tree / ".git").is_dir() else _follow(tree, ".git")
+        found = cls(tree, folder, _follow(folder, "commondir"))
+        if not ((folder / "HEAD").is_file() and all((found.common / name).is_dir() for name in ("objects", "refs"))):
             return None
         if folder.is_relative_to(within) and found.common.is_relative_to(within):
             return found
         if folder.parent == found.common / "worktrees":
-            back = Path(os.path.realpath(folder / _pointer(folder / "gitdir"))).parent
-        else:
-            back = Path(os.path.realpath(folder / dict(found.own_config).get("core.worktree", "")))
-        return found if back == tree and found.common in (folder, folder.parent.parent) else None
+            return found if _follow(folder, "gitdir").parent == tree else None
+        named = _real(folder / dict(found.own_config).get("core.worktree", ""))
+        return found if named == tree and not found.is_linked else None
 
-    def git(self, *words: str, stdin: bytes | IO[bytes] = b"", **variables: str) -> str:
-        return run(self.folder, *words, stdin=stdin, stdout=None, statuses=(0,), cwd=Path("/"), **variables)
+    @classmethod
+    def find(cls, host: Tree, path: str) -> "Checkout | None":
+        """Return the repository whose top is at a path of a shared folder, if one can be read there."""
+        with suppress(OSError, GitFailed):
+            if host.status(join(path, ".git")):
+                return cls.at(host.root / path, host.root)
+        return None
+
+    def git(self, *arguments: str, stdin: bytes | IO[bytes] = b"") -> str:
+        return run(self.folder, *arguments, stdin=stdin)
+
+    @property
+    def is_linked(self) -> bool:
+        return self.folder != self.common
 
     @cached_property
-    def _scoped_config(self) -> list[tuple[str, Path, str, str]]:
-        """Return the scope, the file, the key and the value of each setting."""
-        fields = iter(run(self.folder, "config", "--list", "--null", "--show-scope", "--show-origin").split("\0")[:-1])
-        entries = (
-            (scope, origin, *entry.partition("\n")) for scope, origin, entry in zip(fields, fields, fields, strict=True)
-        )
-        return [
-            (scope, Path(origin.removeprefix("file:")), key, value if given else "true")
-            for scope, origin, key, given, value in entries
-        ]
+    def _settings(self) -> list[tuple[Path, str, str]]:
+        """Return the file, the key and the value of each setting."""
+        fields = self.git("config", "--list", "--null", "--show-origin").split("\0")[:-1]
+        return [(Path(origin.removeprefix("file:")), *_key_and_value(entry)) for origin, entry in batched(fields, 2)]
+
+    @property
+    def config(self) -> Config:
+        """Return every setting that applies here, the user's and the system's too."""
+        return [(key, value) for _, key, value in self._settings]
 
     @property
     def own_config(self) -> Config:
         """Return what the repository's own files set, without the files that they include, which may be any."""
         own = (self.common / "config", self.folder / "config.worktree")
-        return [(key, value) for _, file, key, value in self._scoped_config if file in own]
-
-    @property
-    def users_config(self) -> Config:
-        """Return what the user's and the system's files set for this repository."""
-        return [(key, value) for scope, _, key, value in self._scoped_config if scope in ("system", "global")]
+        return [(key, value) for file, key, value in self._settings if file in own]
 
     @property
     def object_format(self) -> str:
         return dict(self.own_config).get("extensions.objectformat", "sha1")
 
     def paths_that_run(self) -> Iterator[Path]:
-        """Yield the hooks, the monitor and the further settings that git would use here, whether or not they exist."""
+        """Yield the hooks, the monitor and the files of settings that git would use here, even missing ones."""
         yield from _with_links(self.common / "hooks")
         with suppress(GitFailed):  # Then git cannot use the settings either.
-            for _, file, key, value in self._scoped_config:
-                path = os.path.expanduser(value)  # noqa: PTH111 - Path's own raises for an unknown user.
-                if value and (key == "core.hookspath" or (key == "core.fsmonitor" and value not in ("true", "false"))):
-                    yield from _with_links(self.tree / path)
-                elif value and _INCLUDE.fullmatch(key):
-                    yield file.parent / path
+            settings = list(self._settings)
+            files = {file for file, _, _ in settings}
+            for file, key, value in settings:
+                if _INCLUDE.fullmatch(key) and (included := file.parent / _expanded(value)) not in files:
+                    files.add(included)
+                    if key.startswith("includeif.onbranch:") and included.is_file():  # A switch would bring it in.
+                        settings += [(included, *each) for each in config(None, "--includes", f"--file={included}")]
+            yield from filter(Path.is_absolute, files)
+            for program in programs_in([(key, value) for _, key, value in settings]):
+                yield from _with_links(self.tree / program)
 
     def refs(self) -> dict[str, Ref]:
         fields = "%(refname)%00%(objectname)%00%(symref)%00%(upstream)%00%(worktreepath)%00"
@@ -173,11 +188,20 @@ class Checkout:
 
     def head(self) -> str:
         """Return the name of the branch that is checked out, or else the commit."""
-        return (run(self.folder, "symbolic-ref", "-q", "HEAD", statuses=(0, 1)) or self.commit()).strip()
+        named = _first_line(self.folder / "HEAD").removeprefix("ref: ")
+        if named and named != f"{BRANCHES}.invalid":  # That stands in for a HEAD which is kept in a reftable.
+            return named
+        return run(self.folder, "symbolic-ref", "-q", "HEAD", statuses=(0, 1)).rstrip("\n") or self.commit()
 
     def commit(self, name: str = "HEAD") -> str:
         """Return the commit that a name leads to, or "" if a branch has none yet."""
-        return run(self.folder, "rev-parse", "-q", "--verify", f"{name}^{{commit}}", statuses=(0, 1)).strip()
+        return self.peel([name], "commit").get(name, "")
+
+    def peel(self, names: Collection[str], kind: str) -> dict[str, str]:
+        """Return the commit or the tree that each name leads to, for those that lead to one."""
+        asked = lines(f"{name}^{{{kind}}}" for name in names)
+        answers = self.git("cat-file", "--batch-check=%(objectname)", stdin=asked).split("\n")
+        return {name: answer for name, answer in zip(names, answers, strict=False) if answer.isalnum()}
 
     def tree_of(self, commit: str) -> str:
         """Return the commit, or the empty tree in place of none."""
@@ -185,14 +209,29 @@ class Checkout:
 
     def staged(self, commit: str) -> str:
         """Return how the index differs from a commit."""
-        return self.git("diff-index", "--cached", "-z", "--ignore-submodules=none", self.tree_of(commit))
+        return self.git("diff-index", "--cached", "-z", "--ignore-submodules=none", self.tree_of(commit), "--")
+
+    def merge_base(self, one: str, other: str) -> str:
+        return run(self.folder, "merge-base", one, other, statuses=(0, 1)).strip()
 
     def reaches(self, commit: str, ancestor: str) -> bool:
-        return not self.git("rev-list", "-1", ancestor, f"^{commit}")
+        return bool(commit and ancestor) and not self.git("rev-list", "-1", ancestor, f"^{commit}", "--")
+
+    def locks(self) -> list[os.stat_result]:
+        found = []
+        for name in LOCKS:
+            with suppress(FileNotFoundError):
+                found.append((self.folder / name).lstat())
+        return found
 
     @property
     def is_busy(self) -> bool:
-        return any(os.path.lexists(self.folder / name) for name in (*OPERATIONS, "index.lock", "HEAD.lock"))
+        return any(os.path.lexists(self.folder / name) for name in (*OPERATIONS, *LOCKS))
+
+    def is_rebasing(self, branch: str) -> bool:
+        """Return whether any work tree of the repository is rebasing a branch. Its HEAD does not say so meanwhile."""
+        notes = (*self.common.glob("rebase-*/head-name"), *self.common.glob("worktrees/*/rebase-*/head-name"))
+        return branch in map(_first_line, notes)
 
 
 def checkouts_around(folder: Path) -> list[Checkout]:
@@ -206,9 +245,8 @@ def bare(folder: Path, object_format: str, lender: Checkout | None) -> Path:
     for name in ("objects/info", "objects/pack", "refs"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     (folder / "HEAD").write_text("ref: refs/heads/main\n")
-    (folder / "config").write_text(
-        f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {object_format}\n"
-    )
+    settings = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {object_format}\n"
+    (folder / "config").write_text(settings)
     if lender:
         (folder / "objects/info/alternates").write_bytes(lines([str(lender.common / "objects")]))
         with suppress(FileNotFoundError):
@@ -216,9 +254,82 @@ def bare(folder: Path, object_format: str, lender: Checkout | None) -> Path:
     return folder
 
 
-def _pointer(path: Path) -> str:
-    """Return the path that a one-line file such as `.git` or `commondir` gives, or "" if there is none."""
-    return os.fsdecode(read_small(path)[:4096].partition(b"\0")[0].rstrip(b"\r\n"))
+@contextmanager
+def replacing(tree: Tree, path: str, content: bytes | None) -> Iterator[None]:
+    """Hold a file's lock as git does, and replace the file when the block ends. With no content, remove it.
+
+    Raise `FileExistsError` if another has the lock.
+    """
+    lock = f"{path}.lock"
+    try:
+        tree.create(lock, content or b"")
+    except OSError as error:
+        if not isinstance(error, FileExistsError):
+            tree.remove(lock)
+        raise
+    try:
+        yield
+        if content is None:
+            tree.remove(path)
+            tree.remove(lock)
+        else:
+            tree.entry(lock).move_to(tree.entry(path))
+    except BaseException:
+        tree.remove(lock)
+        raise
+
+
+def wait_for(locks: Callable[[], Iterable[os.stat_result]]) -> None:
+    """Give the git commands that have just taken some locks a moment to finish."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT
+    while time.monotonic() < deadline and any(abs(time.time() - each.st_mtime) < _LOCK_TIMEOUT for each in locks()):
+        time.sleep(0.01)
+
+
+def _can_reach(user: User, folder: Path) -> bool:
+    def may_enter(status: os.stat_result) -> int:
+        if status.st_uid == user.uid:
+            return status.st_mode & stat.S_IXUSR
+        return status.st_mode & (stat.S_IXGRP if status.st_gid == user.gid else stat.S_IXOTH)
+
+    return all(may_enter(above.stat()) for above in folder.parents)
+
+
+def _hand_over(folder: Path, owner: User) -> None:
+    """Give the owner what root's git has written in a git folder that only root can reach."""
+    for _, _, names, descriptor in os.fwalk(folder):
+        for name in (".", *names):
+            with suppress(FileNotFoundError):
+                if os.lstat(name, dir_fd=descriptor).st_uid == 0:
+                    os.chown(name, *owner, dir_fd=descriptor, follow_symlinks=False)
+
+
+def _home_of(uid: int) -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(uid).pw_dir
+    return os.devnull
+
+
+def _key_and_value(entry: str) -> tuple[str, str]:
+    key, has_value, value = entry.partition("\n")
+    return key, value if has_value else "true"
+
+
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 - Path's own raises for an unknown user.
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _first_line(file: Path) -> str:
+    return os.fsdecode(read_small(file)[:4096].partition(b"\0")[0].rstrip(b"\r\n"))
+
+
+def _follow(folder: Path, pointer: str) -> Path:
+    """Return the place that a one-line file such as `.git` or `commondir` names, or else the folder itself."""
+    return _real(folder / _first_line(folder / pointer).removeprefix("gitdir: "))
 
 
 def _with_links(path: Path) -> Iterator[Path]:

@@ -1,60 +1,31 @@
-"""Applying a sandbox's commits, branches and switches to the user's repositories, and undoing them.
+"""Deciding which of a sandbox's commits, branches and switches the user's repositories follow, and undoing that.
 
-Git comes out as objects and refs. The objects wait, unchecked, in a bare repository of the record's, and reach the
-user's only through git's strict import. Nothing is judged before that.
+Nothing is judged until git has imported and checked it. Whatever does not follow waits under a ref of its own.
 """
 
 import json
 import os
-import re
-import shutil
-import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from enum import StrEnum
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 
-from egressgate.netpolicy.sandbox.workspace import git, storage
-from egressgate.netpolicy.sandbox.workspace.filter import Filter
-from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, GitFailed
+import msgspec
+
+from egressgate.netpolicy.sandbox.workspace import git, git_objects, git_writes, storage
+from egressgate.netpolicy.sandbox.workspace.filter import Filter, Hold
+from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, GitFailed, Ref
+from egressgate.netpolicy.sandbox.workspace.git_folder import Description
+from egressgate.netpolicy.sandbox.workspace.git_moves import REWRITTEN as REWRITTEN
+from egressgate.netpolicy.sandbox.workspace.git_moves import UNDO_REFS, WAITING_REFS, Moves, Obstacle
+from egressgate.netpolicy.sandbox.workspace.git_moves import Why as Why
 from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
-
-WAITING_REFS, UNDO_REFS = "refs/egressgate/", "refs/egressgate-undo/"
-REWRITTEN = "rewritten"
-
-_OLD_MISTAKES = "zeroPaddedFilemode badEmail badName badDate badTimezone missingSpaceBeforeDate missingTaggerEntry"
-_STRICT = "--strict=" + ",".join(f"{name}=ignore" for name in _OLD_MISTAKES.split())
-"""Real histories have these, and they harm nothing."""
-_FEW_OBJECTS = 100
-_REMOTE = re.compile(r"(?!-|.*::)(?:(?:https?|ssh|git|file)://.+|(?!.*://).+)")
-"""A URL that names no program to run."""
-
-
-class Why(StrEnum):
-    """Why a ref or a switch waits, if nothing in it is held back."""
-
-    MOVED = "you have moved it too"
-    BUSY = "you have staged changes, or a git command in progress"
-    UNFINISHED = "the sandbox has a git command in progress"
-    ELSEWHERE = "it is checked out outside the folder"
-    UNRELATED = "it has no commit in common with yours"
-    REMOVAL = "it would be deleted"
-    TAG = "the tag would change"
-    ITS_BRANCH = "its branch waits"
 
 
 def short(ref: str) -> str:
     return ref.removeprefix(BRANCHES).removeprefix("refs/")
-
-
-def store_of(record: Record, path: str, object_format: str, lender: Checkout | None) -> Path:
-    """Return the bare repository in which the objects for the repository at `path` wait."""
-    store = git.bare(record.place / "git" / storage.key_of(path), object_format, lender)
-    (store / "path").write_bytes(os.fsencode(path))
-    return store
 
 
 class History:
@@ -63,97 +34,81 @@ class History:
     def __init__(self, record: Record, host: Tree) -> None:
         self._record, self._host = record, host
         self._name = record.origin.name_for_refs
+        self._moves = Moves(record, host)
 
     def waits_at(self, change: Change) -> str:
-        is_linked = change.kind == Kind.HEAD and change.path != change.store
-        name = (
-            short(change.name)
-            if change.kind == Kind.REF
-            else f"HEAD-{storage.key_of(change.path)}"
-            if is_linked
-            else "HEAD"
-        )
-        return f"{WAITING_REFS}{self._name}/{name}"
+        if change.kind == Kind.REF:
+            return f"{WAITING_REFS}{self._name}/{short(change.name)}"
+        worktree = "" if change.path == change.store else f"-{storage.key_of(change.path)}"
+        return f"{WAITING_REFS}{self._name}/HEAD{worktree}"
 
     def apply(self, changes: Sequence[Change], check: Filter, *, asked: bool) -> None:
         """Apply what may be, and leave the rest under `WAITING_REFS`. A deletion waits until it is `asked` for."""
-        for change in (each for each in changes if each.kind == Kind.REPOSITORY):
-            self._attempt([change], lambda batch: self._make_repository(batch[0], check))
-        refs = sorted((each for each in changes if each.kind == Kind.REF), key=lambda change: change.path)
-        for path, group in groupby(refs, lambda change: change.path):
-            if checkout := self._checkout(path):
-                imported = self._attempt(list(group), partial(self._import, checkout))
-                self._attempt(imported, partial(self._follow, checkout, check, asked))
-        for change in (each for each in changes if each.kind == Kind.HEAD):
-            if checkout := self._checkout(change.path):
-                self._attempt([change], partial(self._switch, checkout, check))
+        for change in changes:
+            if change.kind == Kind.REPOSITORY:
+                self._attempt([change], lambda batch: self._rebuild(batch[0], check))
+        refs = [each for each in changes if each.kind == Kind.REF]
+        self._in_each_checkout(refs, partial(self._follow, check, asked))
+        self._in_each_checkout(
+            [each for each in changes if each.kind == Kind.HEAD], partial(self._switch, check, asked)
+        )
+        left_by_head = [each for each in refs if each.why == Why.CHECKED_OUT]
+        self._in_each_checkout(left_by_head, partial(self._follow, check, asked))
 
     def paused(self) -> set[str]:
         """Return the files that wait because the move of HEAD that they belong to does."""
         paths: set[str] = set()
         for change in self._record.find(State.WAITING, Kind.HEAD, Kind.REF):
-            is_a_move = change.kind == Kind.HEAD or change.why in (Why.BUSY, Why.UNFINISHED)
-            if not (is_a_move and change.after and (checkout := self._checkout(change.path))):
-                continue
-            with suppress(GitFailed):
-                if (mine := checkout.commit()) and (change.kind == Kind.HEAD or checkout.head() == change.name):
-                    theirs = self._commit_of(checkout, change)
-                    words = ("diff-tree", "-r", "-z", "--name-only", mine, theirs or mine)
-                    listed = git.run(self._store(checkout, change), *words).split("\0")[:-1]
-                    paths |= {join(change.path, name) for name in listed}
+            is_a_move = change.after and (change.kind == Kind.HEAD or change.why == Why.BUSY)
+            if is_a_move and (checkout := Checkout.find(self._host, change.path)):
+                with suppress(GitFailed):
+                    paths |= self._files_of(checkout, change)
         return paths
 
     def commits_of(self, change: Change) -> list[str]:
         """Return a line for each commit that a branch gains, newest first."""
-        store = self._record.place / "git" / storage.key_of(change.store)
-        with suppress(GitFailed):
-            words = ("rev-list", "--oneline", f"--max-count={change.commits}", change.after)
-            return git.run(store, *words).split("\n")[:-1] if change.commits else []
+        store = git_objects.place_of_store(self._record, change.store)
+        with suppress(GitFailed, OSError):
+            if change.commits:
+                return git.run(store, "rev-list", "--oneline", f"-{change.commits}", change.after).split("\n")[:-1]
         return []
 
+    def patch_of(self, change: Change) -> str:
+        """Return what the commits that a ref or a detached HEAD gains change, as git's patches."""
+        store, checkout = (
+            git_objects.place_of_store(self._record, change.store),
+            Checkout.find(self._host, change.store),
+        )
+        if not _tip(change):
+            return ""
+        with suppress(GitFailed, OSError):
+            refs = checkout.refs() if checkout else {}
+            known = {ref.commit for name, ref in refs.items() if not name.startswith((WAITING_REFS, UNDO_REFS))}
+            wanted = git.lines([change.after, *(f"^{commit}" for commit in known)])
+            commits = git.run(store, "rev-list", "--stdin", stdin=wanted).encode()
+            form = ("-p", "--root", "--no-commit-id", "--full-index", "--diff-merges=first-parent")
+            return git.run(store, "diff-tree", "--stdin", *form, stdin=commits, GIT_ALLOC_LIMIT=git.MAX_ALLOCATION)
+        return ""
+
     def require_idle(self) -> None:
-        for change in self._record.find(State.APPLIED, Kind.HEAD, Kind.REF):
-            if (checkout := self._checkout(change.path)) and checkout.is_busy:
+        for path in {change.path for change in self._record.find(State.APPLIED, Kind.HEAD, Kind.REF)}:
+            if (checkout := Checkout.find(self._host, path)) and not git_writes.is_idle(checkout):
                 raise GitFailed(f"A git command is in progress in {checkout.tree}. Finish or abort it first.")
 
     def undo(self) -> list[Change]:
         """Move back what the user has not moved since, and return the rest."""
-        applied = [
-            each
-            for kind in (Kind.HEAD, Kind.REF, Kind.REPOSITORY)
-            for each in self._record.find(State.APPLIED, kind)[::-1]
-        ]
-        made = {each.path for each in applied if each.kind == Kind.REPOSITORY and self._is_untouched(each.path)}
-        # A branch that was deleted must be back before HEAD can return to it.
-        for change in sorted(applied, key=lambda each: bool(each.kind != Kind.REF or each.after)):
-            try:
-                if change.path not in made or change.kind == Kind.REPOSITORY:
-                    self._undo(change, may_remove=change.path in made)
-                change.state = State.UNDONE
-                self._record.save(change)
-            except (GitFailed, OSError) as error:
-                change.why = str(error)
-        return [change for change in applied if change.state != State.UNDONE]
+        return self._moves.undo()
 
     def tidy(self, *, expired: bool = False) -> None:
         """Delete the refs of this sandbox that no change needs any more."""
-        needed = set(map(self.waits_at, self._record.find(State.WAITING, Kind.REF, Kind.HEAD)))
-        places = [f"{WAITING_REFS}{self._name}", *[f"{UNDO_REFS}{self._name}"] * expired]
+        waiting = self._record.find(State.WAITING, Kind.REF, Kind.HEAD)
+        needed = {self.waits_at(change) for change in waiting if _tip(change)}
+        places = [place + self._name for place in ((WAITING_REFS, UNDO_REFS) if expired else (WAITING_REFS,))]
         for marker in self._record.place.glob("git/*/path"):
             with suppress(GitFailed):
-                if checkout := self._checkout(os.fsdecode(marker.read_bytes())):
+                if checkout := Checkout.find(self._host, os.fsdecode(marker.read_bytes())):
                     found = set(checkout.git("for-each-ref", "--format=%(refname)", *places).split("\n")[:-1])
-                    _update(checkout, [f"delete {name}" for name in found - needed])
-
-    def _checkout(self, path: str) -> Checkout | None:
-        with suppress(OSError, GitFailed):
-            return (
-                Checkout.at(self._host.root / path, self._host.root) if self._host.status(join(path, ".git")) else None
-            )
-        return None
-
-    def _store(self, checkout: Checkout, change: Change) -> Path:
-        return store_of(self._record, change.store, checkout.object_format, checkout)
+                    git_writes.update_refs(checkout, [f"delete {name}" for name in found - needed])
 
     def _attempt(self, changes: list[Change], action: Callable[[list[Change]], None]) -> list[Change]:
         """Act on all of the changes at once, or else on as many as can be, and return those."""
@@ -161,283 +116,179 @@ class History:
             if changes:
                 action(changes)
             return changes
-        except (GitFailed, OSError) as error:
+        except (GitFailed, OSError, Obstacle) as error:
             changes = [each for each in changes if each.state == State.WAITING]
-            if (half := len(changes) // 2) > 0:
+            if half := len(changes) // 2:
                 return self._attempt(changes[:half], action) + self._attempt(changes[half:], action)
             for change in changes:
-                self._wait(change, f"git refused it: {error}")
+                obstacle = Obstacle.of(error)
+                change.why, change.held = obstacle.why, obstacle.held
+                self._record.save(change)
             return []
 
-    def _wait(self, change: Change, why: str, held: str = "") -> None:
-        change.why, change.held = why, held
-        self._record.save(change)
-
-    def _import(self, checkout: Checkout, changes: list[Change]) -> None:
-        tips = {change.after for change in changes if change.after}
-        known = {ref.commit for ref in checkout.refs().values()}
-        if not tips - known:
-            return
-        store = self._store(checkout, changes[0])
-        with tempfile.TemporaryFile(dir=store) as pack:
-            wanted = git.lines([*tips, *(f"^{commit}" for commit in known)])
-            git.run(store, "pack-objects", "--revs", "--stdout", "--quiet", stdin=wanted, stdout=pack)
-            is_small = int.from_bytes(os.pread(pack.fileno(), 4, 8)) < _FEW_OBJECTS
-            pack.seek(0)
-            checkout.git(*(("unpack-objects", "-q") if is_small else ("index-pack", "--stdin")), _STRICT, stdin=pack)
-        checkout.git("rev-list", "--objects", "--quiet", "--stdin", "--not", "--all", stdin=git.lines(tips))
-        with Tree(store) as source, Tree(checkout.common, self._host.owner) as target:
-            for name, _ in list(source.files("lfs")):  # A large file is named by its SHA-256.
-                large, place = source.entry(f"lfs/{name}"), target.entry(f"lfs/objects/{name}", make=True)
-                if not place.status() and large.version().endswith(f":{large.name}"):
-                    large.copy_to(place, target.owner, durable=True)
-
-    def _follow(self, checkout: Checkout, check: Filter, asked: bool, changes: list[Change]) -> None:
-        refs = checkout.refs()
-        changes = [each for each in changes if each.state == State.WAITING]
-        is_new = not any(name.startswith(BRANCHES) for name in refs)
-        judged = [each.after for each in changes if each.after and (each.name.startswith(BRANCHES) or not is_new)]
-        may_hold = bool(judged and check.judge_commits(checkout, judged))
-        moves, parked = [], []
+    def _in_each_checkout(self, changes: list[Change], action: Callable[[Checkout, list[Change]], None]) -> None:
+        """Import the commits of some changes, act on them, and give a ref to each that still waits."""
+        by_path = defaultdict(list)
         for change in changes:
-            ref = refs.get(change.name, git.Ref("", "", "", ""))
-            if ref.commit == change.after or (
-                ref.commit
-                and change.after
-                and ref.commit != change.before
-                and checkout.reaches(ref.commit, change.after)
-            ):
-                self._record.drop(change)
-                continue
-            hold = (
-                check.judge_commits(checkout, [change.after], ref.commit)
-                if may_hold and change.after in judged
-                else None
-            )
-            if why := hold.reason if hold else self._obstacle(checkout, change, ref, asked):
-                self._wait(change, why, hold.path if hold else "")
-                parked += [f"update {self.waits_at(change)} {change.after}"] * bool(change.after)
+            by_path[change.path].append(change)
+        for path, group in by_path.items():
+            imported = self._attempt(group, partial(self._import, path))
+            if imported and (checkout := Checkout.find(self._host, path)):
+                self._attempt(imported, partial(action, checkout))
+                waiting = {each.id for each in self._record.find(State.WAITING, path=path)}
+                self._attempt([each for each in imported if each.id in waiting], partial(self._park, checkout))
+
+    def _import(self, path: str, changes: list[Change]) -> None:
+        if not (checkout := Checkout.find(self._host, path)):
+            raise Obstacle(Why.ITS_REPOSITORY)
+        if tips := set(filter(None, map(_tip, changes))):
+            known = {ref.commit for ref in checkout.refs().values()}
+            if tips - known:
+                git_objects.import_from(self._store(checkout, changes[0]), checkout, tips - known, known)
+
+    def _park(self, checkout: Checkout, changes: list[Change]) -> None:
+        refs, wanted = checkout.refs(), {self.waits_at(change): _tip(change) for change in changes}
+        steps = [f"update {name} {tip}" for name, tip in wanted.items() if tip and refs.get(name, Ref()).commit != tip]
+        git_writes.update_refs(checkout, steps)
+
+    def _store(self, checkout: Checkout, change: Change) -> Path:
+        return git_objects.store_of(self._record, change.store, checkout.object_format, checkout)
+
+    # Branches and tags.
+
+    def _follow(self, check: Filter, asked: bool, checkout: Checkout, changes: list[Change]) -> None:
+        refs = defaultdict(Ref, checkout.refs())
+        commits = checkout.peel({each.after for each in changes if each.after}, "commit")
+        replaced = {each.before for each in changes if each.before and each.before == refs[each.name].commit}
+        holds = check.judge_commits(checkout, set(commits.values()), replaced)
+        plain: list[Change] = []
+
+        def follow_one(batch: list[Change]) -> None:
+            change, ref = batch[0], refs[batch[0].name]
+            if change.after and change.after not in commits:
+                raise Obstacle(Why.NO_COMMIT)
+            if self._is_settled(checkout, change, ref):
+                return
+            _require_none(holds.get(commits.get(change.after, "")))
+            self._require_users_consent(checkout, change, ref.commit, asked)
+            if ref.commit and change.after:
+                _require_none(check.judge_move(checkout, ref.commit, change.after))
+            if ref.commit or change.name == checkout.head():
+                self._moves.follow(checkout, change, ref)
             else:
-                moves.append((change, ref))
-        _update(checkout, parked)
-        plain = [(change, ref) for change, ref in moves if not (ref.commit or change.name == checkout.head())]
-        _update(checkout, [f"create {change.name} {change.after}" for change, _ in plain], self._reason)
-        for change, ref in moves:
-            change.why = "" if (change, ref) in plain else self._move(checkout, change, ref, change.after)
-            if change.why == Why.BUSY:
-                self._wait(change, Why.BUSY)
-                _update(checkout, [f"update {self.waits_at(change)} {change.after}"] * bool(change.after))
-            else:
-                change.before = ref.commit
-                self._record.note_applied(change)
+                plain.append(change)
 
-    @property
-    def _reason(self) -> str:
-        return f"egressgate: from the sandbox {self._record.origin.name}"
+        for change in sorted(changes, key=lambda each: bool(each.after)):  # A deletion may make room for a name.
+            self._attempt([change], follow_one)
+        self._attempt(plain, partial(self._moves.create, checkout))
 
-    def _obstacle(self, checkout: Checkout, change: Change, ref: git.Ref, asked: bool) -> Why | None:
-        old, new = ref.commit, change.after
-        earlier = self._record.latest(State.APPLIED, change)
-        is_own = bool(earlier and not earlier.before and earlier.after == old)
-        if ref.target or (ref.checked_out_at and not Path(ref.checked_out_at).is_relative_to(self._host.root)):
-            return Why.ELSEWHERE
-        if old != change.before:  # A sandbox that has taken in the user's commits loses none of them.
-            has_grown = old and new and not (change.before and checkout.reaches(change.before, old))
-            return None if has_grown and checkout.reaches(new, old) else Why.MOVED
-        if not new:
-            return Why.REMOVAL if ref.checked_out_at or not (asked or is_own) else None
-        if old and not (asked or is_own) and not change.name.startswith(BRANCHES):
-            return Why.TAG
-        is_related = not old or asked or is_own or git.run(checkout.folder, "merge-base", old, new, statuses=(0, 1))
-        return None if is_related else Why.UNRELATED
-
-    def _move(self, checkout: Checkout, change: Change, ref: git.Ref, new: str) -> str:
-        """Move a ref, with the index of the work tree that has it checked out. Return `Why.BUSY`, `REWRITTEN` or ""."""
-        old = ref.commit
-        is_rewrite = bool(old and not (new and checkout.reaches(new, old)))
-        user = checkout if checkout.head() == change.name else None
-        if ref.checked_out_at and not user:
-            user = Checkout.at(Path(ref.checked_out_at), self._host.root)
-        if checkout.is_busy or (
-            user and not _move_index(user, old, new, needs_clean=is_rewrite and change.state == State.WAITING)
-        ):
-            return Why.BUSY
-        steps = [
-            f"update {change.name} {new} {old}"
-            if old and new
-            else f"create {change.name} {new}"
-            if new
-            else f"delete {change.name} {old}"
-        ]
-        steps += [f"update {UNDO_REFS}{self._name}/{old} {old}"] * is_rewrite
-        try:
-            _update(user or checkout, steps, self._reason)
-        except GitFailed:
-            if user:
-                _move_index(user, new, user.commit(), needs_clean=False)
-            raise
-        return REWRITTEN if is_rewrite and new else ""
-
-    def _commit_of(self, checkout: Checkout, change: Change) -> str:
-        """Return the commit that the sandbox has checked out, or that it has moved a branch to."""
-        if not change.after.startswith("refs/"):
-            return change.after
-        waiting = (each for each in self._record.find(State.WAITING, Kind.REF) if each.name == change.after)
-        return next((each.after for each in waiting if each.path == change.store), None) or checkout.commit(
-            change.after
-        )
-
-    def _switch(self, checkout: Checkout, check: Filter, changes: list[Change]) -> None:
-        (change,), head = changes, checkout.head()
-        is_detached, hold = not change.after.startswith("refs/"), None
-        if head == change.after:
+    def _is_settled(self, checkout: Checkout, change: Change, ref: Ref) -> bool:
+        """Let go of a change that the user's ref has already, as when they have merged it."""
+        if ref.commit == change.after and change.why == Why.CUT_SHORT:
+            change.why = ""
+            self._record.note_applied(change)
+            return True
+        has_moved = change.name.startswith(BRANCHES) and ref.commit != change.before
+        if ref.commit == change.after or (has_moved and checkout.reaches(ref.commit, change.after)):
             self._record.drop(change)
+            return True
+        return False
+
+    def _require_users_consent(self, checkout: Checkout, change: Change, old: str, asked: bool) -> None:
+        """Raise if the move would undo one of the user's, or is one that they must ask for."""
+        new, is_branch = change.after, change.name.startswith(BRANCHES)
+        if old != change.before:  # A sandbox that has taken in the user's new commits loses none of them.
+            if not is_branch or checkout.reaches(change.before, old) or not checkout.reaches(new, old):
+                raise Obstacle(Why.MOVED)
+        elif old and not asked and not self._moves.has_made(change.path, change.name, old):
+            if not new:
+                raise Obstacle(Why.REMOVAL)
+            if not is_branch:
+                raise Obstacle(Why.TAG)
+            if not checkout.merge_base(old, new):
+                raise Obstacle(Why.UNRELATED)
+
+    # Switches.
+
+    def _switch(self, check: Filter, asked: bool, checkout: Checkout, changes: list[Change]) -> None:
+        (change,), head = changes, checkout.head()
+        if head == change.after:
+            self._is_settled(checkout, change, Ref(head))
             return
-        if is_detached:
-            self._import(checkout, changes)
-            _update(checkout, [f"update {self.waits_at(change)} {change.after}"])
-            hold = check.judge_commits(checkout, [change.after])
-        ref = checkout.refs().get(change.after)
         if change.why == Why.UNFINISHED:
             return
-        if hold:
-            self._wait(change, hold.reason, hold.path)
-        elif change.before not in (head, ""):
-            self._wait(change, Why.MOVED)
-        elif not (is_detached or ref) and self._commit_of(checkout, change):
-            self._wait(change, Why.ITS_BRANCH)
-        elif ref and ref.checked_out_at:
-            self._wait(change, Why.ELSEWHERE)
-        elif not self._set_head(checkout, head, change.after, needs_clean=True):
-            self._wait(change, Why.BUSY)
+        mine, theirs = checkout.commit(), checkout.commit(change.after)
+        if _tip(change):
+            if theirs != change.after:
+                raise Obstacle(Why.NO_COMMIT)
+            _require_none(check.judge_commits(checkout, [theirs], ()).get(theirs))
+        if change.before not in (head, ""):
+            raise Obstacle(Why.MOVED)
+        if self._target(checkout, change) != theirs and not checkout.refs().get(change.after):
+            raise Obstacle(Why.ITS_BRANCH)
+        if mine and not asked and not (theirs and checkout.merge_base(mine, theirs)):
+            is_users_branch = (
+                theirs and not _tip(change) and not self._moves.has_made(change.store, change.after, theirs)
+            )
+            if not is_users_branch:
+                raise Obstacle(Why.UNRELATED)
+        self._moves.switch(checkout, change)
+
+    def _target(self, checkout: Checkout, change: Change) -> str:
+        """Return the commit that the sandbox has checked out, or that it has moved a branch to."""
+        waiting = self._record.find(State.WAITING, Kind.REF, path=change.store)
+        moved = (each.after for each in waiting if each.name == change.after)
+        return _tip(change) or next(moved, "") or checkout.commit(change.after)
+
+    def _files_of(self, checkout: Checkout, change: Change) -> set[str]:
+        """Return the files that a switch, or a move of a branch that is checked out, would change."""
+        if change.kind == Kind.REF:
+            with suppress(Obstacle):
+                checkout = (
+                    self._moves.user_of(checkout, change.name, checkout.refs().get(change.name, Ref())) or checkout
+                )
+            if checkout.head() != change.name and not checkout.is_rebasing(change.name):
+                return set()
+        mine, theirs = change.before if change.kind == Kind.REF else checkout.commit(), self._target(checkout, change)
+        if not (mine and theirs):
+            return set()
+        top = "/".join(checkout.tree.relative_to(self._host.root).parts)
+        return {join(top, name) for name in git.diff_tree(self._store(checkout, change), "--name-only", mine, theirs)}
+
+    # Repositories that the sandbox made.
+
+    def _rebuild(self, change: Change, check: Filter) -> None:
+        host, path = self._host, change.path
+        if path:
+            _require_none(check.judge(path, is_folder=True))
+        checkout = Checkout.find(host, path)
+        if host.status(join(path, ".git")) and not (checkout and self._record.latest(State.APPLIED, change)):
+            self._record.drop(change)  # The user has made one there, so the refs are offered to that.
+        elif not change.after:
+            self._moves.remove_repository(change)
         else:
-            change.before, change.why = head, ""
+            self._make(change, check, is_new=checkout is None)
+            change.why = ""
             self._record.note_applied(change)
 
-    def _set_head(self, checkout: Checkout, old: str, new: str, *, needs_clean: bool) -> bool:
-        if not _move_index(checkout, checkout.commit(), checkout.commit(new), needs_clean=needs_clean):
-            return False
-        if not old.startswith("refs/") and not checkout.git("for-each-ref", "--count=1", "--contains", old, BRANCHES):
-            _update(checkout, [f"update {UNDO_REFS}{self._name}/{old} {old}"])
-        if new.startswith("refs/"):
-            checkout.git("symbolic-ref", "-m", self._reason, "HEAD", new)
-        else:
-            checkout.git("update-ref", "-m", self._reason, "--no-deref", "HEAD", new)
-        return True
-
-    def _undo(self, change: Change, *, may_remove: bool) -> None:
-        checkout, moved = self._checkout(change.path), GitFailed("you have moved it since")
-        if checkout is None:
-            return
-        if change.kind == Kind.REPOSITORY:
-            if not may_remove:
-                raise GitFailed("you have worked in it since")
-            self._set_aside(checkout, change)
-        elif change.kind == Kind.HEAD and (head := checkout.head()) != change.before:
-            branches = self._record.find(State.APPLIED, Kind.REF)
-            has_grown = any(each.name == head and each.after != checkout.commit() for each in branches[-1:])
-            if head != change.after or has_grown:
-                raise moved
-            if not self._set_head(checkout, head, change.before, needs_clean=False):
-                raise GitFailed(Why.BUSY)
-        elif (
-            change.kind == Kind.REF
-            and (ref := checkout.refs().get(change.name, git.Ref("", "", "", ""))).commit != change.before
-        ):
-            if ref.commit != change.after:
-                raise moved
-            if self._move(checkout, change, ref, change.before) == Why.BUSY:
-                raise GitFailed(Why.BUSY)
-
-    def _make_repository(self, change: Change, check: Filter) -> None:
-        """Build a repository from its description alone, or bring one that this sandbox made up to date."""
-        checkout, earlier = self._checkout(change.path), self._record.latest(State.APPLIED, change)
-        if hold := check.judge(change.path, is_folder=True) if change.path else None:
-            return self._wait(change, hold.reason, hold.path)
-        if self._host.status(join(change.path, ".git")) and not (checkout and earlier):
-            return self._record.drop(change)  # The user has made one there, so the refs are offered to that.
-        if not change.after:
-            if checkout and not self._is_untouched(change.path):
-                return self._wait(change, Why.MOVED)
-            if checkout:
-                self._set_aside(checkout, change)
-            for each in (
-                *self._record.find(State.APPLIED, path=change.path),
-                *self._record.find(State.WAITING, path=change.path),
-            ):
-                self._record.drop(each) if each.kind != Kind.FILE else None
-            return None
-        wanted, tree = json.loads(change.after), self._host.root / change.path
-        if "worktree_of" in wanted:
-            if not (main := self._checkout(wanted["worktree_of"])):
-                return self._wait(change, Why.ITS_BRANCH)
-            if not checkout:
-                self._link_worktree(main, change)
-        else:
-            if not checkout:
-                self._host.folder(change.path, make=True)
-                git.run(
-                    tree,
-                    "init",
-                    "--quiet",
-                    "--template=",
-                    f"--object-format={wanted['format']}",
-                    cwd=tree,
-                    GIT_DIR=".git",
-                    GIT_WORK_TREE="",
-                )
-            for name, url in wanted["remotes"].items():
-                if _REMOTE.fullmatch(url) and str(storage.home("copies")) not in os.path.realpath(
-                    tree / url.removeprefix("file://")
-                ):
-                    git.run(tree / ".git", "config", f"remote.{name}.url", url)
-                    git.run(tree / ".git", "config", f"remote.{name}.fetch", f"+refs/heads/*:refs/remotes/{name}/*")
-            self._host.remove(join(change.path, ".git/shallow"))
-            if wanted["shallow"]:
-                self._host.create(join(change.path, ".git/shallow"), git.lines(wanted["shallow"]))
-        change.why = ""
-        return self._record.note_applied(change)
-
-    def _link_worktree(self, main: Checkout, change: Change) -> None:
-        tree, folder = self._host.root / change.path, f"worktrees/{change.id}"
-        with Tree(main.common, self._host.owner) as common:
-            for name, text in {
-                "HEAD": f"ref: {BRANCHES}{change.id}",
-                "commondir": "../..",
-                "gitdir": f"{tree}/.git",
-            }.items():
-                common.create(f"{folder}/{name}", git.lines([text]))
-        self._host.create(join(change.path, ".git"), git.lines([f"gitdir: {main.common / folder}"]))
-
-    def _is_untouched(self, path: str) -> bool:
-        """Return whether a repository that the sandbox made holds only the sandbox's commits."""
-        if not (checkout := self._checkout(path)):
-            return True
-        own = {each.after for state in State for each in self._record.find(state, Kind.REF, Kind.HEAD, path=path)}
-        if checkout.folder != checkout.common:
-            return checkout.head() in own or not checkout.commit()
-        return all(
-            ref.commit in own or name.startswith((WAITING_REFS, UNDO_REFS)) for name, ref in checkout.refs().items()
-        )
-
-    def _set_aside(self, checkout: Checkout, change: Change) -> None:
-        shutil.move(checkout.folder, self._record.place / "git" / change.id)
-        self._host.forget()
-        self._host.remove(join(change.path, ".git"))
+    def _make(self, change: Change, check: Filter, *, is_new: bool) -> None:
+        wanted = msgspec.convert(json.loads(change.after), Description)
+        main = None if wanted.worktree_of is None else Checkout.find(self._host, wanted.worktree_of)
+        if wanted.worktree_of is not None and not main:
+            raise Obstacle(Why.ITS_REPOSITORY)
+        if is_new:
+            _require_none(check.judge_new_repository(change.path, main.config if main else git.config(None)))
+        if not main:
+            git_writes.make_repository(self._host, change.path, wanted)
+        elif is_new:
+            git_writes.link_worktree(self._host, change.path, main, change.id)
 
 
-def _update(checkout: Checkout, steps: Sequence[str], reason: str = "egressgate") -> None:
-    if steps:
-        checkout.git("update-ref", "-m", reason, "--stdin", stdin=git.lines(steps))
+def _tip(change: Change) -> str:
+    """Return the object that a change names, if it is neither a deletion nor a switch to a branch."""
+    return "" if change.after.startswith("refs/") else change.after
 
 
-def _move_index(checkout: Checkout, old: str, new: str, *, needs_clean: bool) -> bool:
-    """Take the index from one commit to another, keeping what is staged. Return False if that cannot be done."""
-    if checkout.is_busy or (needs_clean and checkout.staged(old) and (old == new or checkout.staged(new))):
-        return False
-    try:
-        if old != new:
-            checkout.git("read-tree", "-m", "-i", checkout.tree_of(old), checkout.tree_of(new))
-    except GitFailed:
-        return False
-    return True
+def _require_none(hold: Hold | None) -> None:
+    if hold:
+        raise Obstacle(hold.reason, hold.path)
