@@ -65,10 +65,6 @@ class Repositories:
             if found := Checkout.find(self._host, path):
                 self.checkouts[path] = found
 
-    def tracked_but_left_out(self, path: str) -> list[str]:
-        """Return the files that git tracks in a work tree and the copy lacks, by their paths in that tree."""
-        return self.pairs[path].left_out
-
     def is_busy(self, path: str) -> bool:
         inner = self._locate(path)
         return inner is not None and inner.is_busy
