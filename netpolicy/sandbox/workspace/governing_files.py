@@ -193,7 +193,6 @@ def _this_folder(deployment: Deployment) -> Iterator[Trace]:
     if trace(deployment.settings.policy).exists:
         with suppress(EgressError):
             deployment.settings.load_policy(files.append)
-        files.append(Path(COMPOSE_FILE))
     yield from map(trace, files)
     state = deployment.state
     if files or trace(state.admin_token).exists:
