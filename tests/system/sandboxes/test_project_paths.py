@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 from tests.lab.engine import USER
 from tests.lab.needs import unavailable
-from tests.system.sandboxes.conftest import users_folder
+from tests.system.sandboxes.conftest import BACKENDS, users_folder
 
 LONG = pytest.mark.long
 PARENTS = [
@@ -68,3 +69,15 @@ def test_what_is_hidden_in_a_mount_does_not_show_through_the_systems_folders(pla
     place.run("sh", "-c", "chmod 755 .; echo given >file; echo private >hidden; chmod 644 *", cwd=folder)
     script = f"cat /data/file /data/hidden {folder}/hidden; true"
     assert place.ok("run", "--mount", f"{folder}:/data", "--hide", "/data/hidden", "sh", "-c", script) == "given\n"
+
+
+@pytest.mark.parametrize("ground", BACKENDS[:1], indirect=True)
+def test_an_engine_that_cannot_see_the_copy_gets_a_message_that_names_the_fix(place):
+    place.run("mkdir", "project", "unshared")
+    inside, unshared = ["nsenter", "--target", str(place.engine.process.pid), "--mount"], place.folder / "unshared"
+    subprocess.run([*inside, "mount", "-t", "tmpfs", "none", unshared], check=True)
+    try:
+        result = place.egressgate("run", "--workspace", "project:rw", "true", XDG_STATE_HOME=unshared)
+    finally:
+        subprocess.run([*inside, "umount", unshared], check=True)
+    assert (result.returncode, "set XDG_STATE_HOME" in result.stderr) == (125, True), result.stderr
