@@ -142,13 +142,12 @@ def note_size(place: Path, size: int) -> None:
     write_whole(place / "size", b"%d" % size)
 
 
-def prune(has_waiting: Callable[[Path], bool], *, now: float | None = None) -> None:
+def prune(has_waiting: Callable[[Path], bool]) -> None:
     """Remove the copies and the records that are past their bounds, oldest first. What waits is never removed."""
-    marker = home("folders") / "pruned"
-    if now is None and marker.exists() and time.time() - marker.stat().st_mtime < _PRUNE_EVERY:
+    marker, now = home("folders") / "pruned", time.time()
+    if marker.exists() and 0 <= now - marker.stat().st_mtime < _PRUNE_EVERY:
         return
     marker.touch()
-    now = now or time.time()
     for kind, lasts, room, must_stay in (
         ("copies", COPIES_LAST, COPIES_TAKE, Origin.read),
         ("changes", RECORDS_LAST, RECORDS_TAKE, has_waiting),
