@@ -37,6 +37,7 @@ def diff(record: Record, host: Tree, *, only_counts: bool) -> Iterator[str]:
     history, sections = History(record, host), defaultdict(list)
     for change in without_plain_folders([*record.find(State.APPLIED), *record.find(State.WAITING)]):
         sections[_heading(host, change)].append(change)
+    shown = set()
     for (_, heading), changes in sorted(sections.items()):
         yield f"# {heading}"
         changes.sort(key=lambda each: each.path)
@@ -45,6 +46,18 @@ def diff(record: Record, host: Tree, *, only_counts: bool) -> Iterator[str]:
         files = [each for each in changes if each.kind == Kind.FILE]
         for change, patch in zip(files, _patches(record, host, files), strict=True):
             yield from [_counted(change, patch)] if only_counts else patch
+            shown.add("\n".join(patch))
+    # A commit may be on another branch, or the sandbox may have put its files back afterwards.
+    for change in record.find(State.WAITING, Kind.REF, Kind.HEAD):
+        if parts := [part for part in _by_file(history.patch_of(change)) if part not in shown]:
+            yield f"# Also in the commits that wait: {describe(public(record, history, change))}"
+            for part in parts:
+                yield from part.split("\n")[: 1 if only_counts else None]
+            shown.update(parts)
+
+
+def _by_file(patches: str) -> list[str]:
+    return [part.removesuffix("\n") for part in re.split(r"^(?=diff --git )", patches, flags=re.MULTILINE)[1:]]
 
 
 def _heading(host: Tree, change: Change) -> tuple[int, str]:
@@ -89,8 +102,8 @@ def _patches(record: Record, host: Tree, changes: Sequence[Change]) -> list[list
                 notes[number] = f"cannot be read: {error.strerror}"
         text = git.run(None, "diff", *_OPTIONS, "a", "b", statuses=(0, 1), cwd=Path(scratch), GIT_WORK_TREE="")
     patches: list[list[str]] = [[] for _ in changes]
-    for part in re.split(r"^(?=diff --git )", text, flags=re.MULTILINE)[1:]:
-        header, mark, lines = part.removesuffix("\n").partition("\n@@")
+    for part in _by_file(text):
+        header, mark, lines = part.partition("\n@@")
         number = int(_NUMBERED.findall(header)[0][1])
         patches[number] += f"{_named(header, changes[number].path)}{mark}{lines}".split("\n")
     for number, change in enumerate(changes):

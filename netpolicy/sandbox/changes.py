@@ -1,9 +1,10 @@
 """Seeing what a sandbox has changed, and applying, discarding or undoing that."""
 
+import logging
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -70,7 +71,7 @@ class Changes:
     def _recorded(cls, folder: StrPath) -> Iterator[Self]:
         """Yield a folder's sandboxes, the latest first. One whose name a later one has taken goes by its id."""
         here = Path(os.path.realpath(folder))
-        upkeep.recover(storage.home("copies").iterdir())
+        upkeep.recover(storage.home("copies").iterdir(), _warn)
         by_sandbox, taken = defaultdict(list), set()
         for origin in sorted(upkeep.origins(), key=lambda origin: origin.started):
             by_sandbox[origin.id].append(origin)
@@ -83,12 +84,7 @@ class Changes:
 
     def entries(self) -> Sequence[Change]:
         """Return each change, in the order of the paths."""
-        found = []
-        for record, host in self._records():
-            history = History(record, host)
-            every = change_diff.without_plain_folders([each for state in State for each in record.find(state)])
-            found += [public(record, history, each) for each in sorted(every, key=lambda each: each.path)]
-        return found
+        return [change for found in self._in_each_folder(_entries) for change in found]
 
     def summary(self) -> Sequence[str]:
         """Return a few lines on what was applied and what waits, escaped for a terminal."""
@@ -96,13 +92,12 @@ class Changes:
 
     def diff(self, *, stat: bool = False) -> str:
         """Return what was applied and what waits, as a diff that is escaped for a terminal."""
-        lines: list[str] = []
-        for record, host in self._records():
-            of_folder = [*change_diff.diff(record, host, only_counts=stat)]
-            if of_folder and len(self.folders) > 1:
-                lines.append(f"# In {quoted(record.origin.folder)}")
-            lines += of_folder
-        return "".join(f"{_escaped(line)}\n" for line in lines)
+
+        def of_folder(record: Record, host: Tree) -> list[str]:
+            lines = [*change_diff.diff(record, host, only_counts=stat)]
+            return [f"# In {quoted(record.origin.folder)}", *lines] if lines and len(self.folders) > 1 else lines
+
+        return "".join(f"{_escaped(line)}\n" for lines in self._in_each_folder(of_folder) for line in lines)
 
     def apply(
         self, *, only: StrPath | Sequence[StrPath] = (), include: StrPath | Sequence[StrPath] = ()
@@ -114,59 +109,76 @@ class Changes:
         waiting = in_state(State.WAITING, self.entries())
         chosen, included = _located(only, waiting), _located(include, waiting)
         is_partial = bool(chosen)
-        for record, host in self._records():
+
+        def in_folder(record: Record, host: Tree) -> None:
             folder = record.origin.folder
             with record.trading(host):
                 if not is_partial:
                     _apply_commits(record, host, included[folder])
                 _apply_files(record, host, chosen[folder] | included[folder] if is_partial else {""}, included[folder])
             record.finish()
+
+        self._in_each_folder(in_folder)
         return in_state(State.WAITING, self.entries())
 
     def discard(self) -> None:
         """Drop what waits."""
-        for record, host in self._records():
-            (record.place / _DISCARDED).touch()
-            with record.trading(host):
-                for change in record.find(State.WAITING):
-                    record.drop(change)
-            History(record, host).tidy()
-            _start_afresh(record)
+        self._in_each_folder(_discard)
 
     def undo(self) -> Sequence[Change]:
         """Take back what was applied, and return what stays because the user has changed it since."""
-        for record, host in self._records():
-            History(record, host).require_idle()
-        staying = []
-        for record, host in self._records():
-            history = History(record, host)
-            with record.trading(host):
-                staying += [public(record, history, each) for each in (*history.undo(), *files.undo(record, host))]
-            _start_afresh(record)
-        return staying
+        self._in_each_folder(lambda record, host: History(record, host).require_idle())
+        return [change for staying in self._in_each_folder(_undo) for change in staying]
 
     def _has_any(self) -> bool:
-        return any(record.find(state) for record, _ in self._records() for state in State)
+        return any(self._in_each_folder(lambda record, _: any(map(record.find, State))))
 
-    def _records(self) -> Iterator[tuple[Record, Tree]]:
+    def _in_each_folder[T](self, action: Callable[[Record, Tree], T]) -> Sequence[T]:
+        """Act on each record, with its folder. A folder that has been moved is left out until it is back."""
+        results = []
         for origin in self._origins:
             if (current := Origin.read(Record.place_of(origin))) and Path(origin.folder).is_dir():
-                with (
-                    _explained(origin.folder),
-                    Record.open(current) as record,
-                    Tree.of_user(Path(origin.folder)) as host,
-                ):
-                    with record.trading(host):
-                        pass  # This makes up for a trade that a crash cut short.
-                    yield record, host
+                with _opened(current) as (record, host):
+                    results.append(action(record, host))
+        return results
 
 
 @contextmanager
-def _explained(folder: str) -> Iterator[None]:
+def _opened(origin: Origin) -> Iterator[tuple[Record, Tree]]:
     try:
-        yield
+        with Record.open(origin) as record, Tree.of_user(Path(origin.folder)) as host:
+            with record.trading(host):
+                pass  # This makes up for a trade that a crash cut short.
+            yield record, host
     except (OSError, sqlite3.Error) as error:
-        raise refusal(f"Cannot use the record of changes to {folder}: {error}.") from None
+        raise refusal(f"Cannot use the record of changes to {origin.folder}: {error}.") from None
+
+
+def _entries(record: Record, host: Tree) -> list[Change]:
+    history = History(record, host)
+    every = change_diff.without_plain_folders([each for state in State for each in record.find(state)])
+    return [public(record, history, each) for each in sorted(every, key=lambda each: each.path)]
+
+
+def _discard(record: Record, host: Tree) -> None:
+    (record.place / _DISCARDED).touch()
+    with record.trading(host):
+        for change in record.find(State.WAITING):
+            record.drop(change)
+    History(record, host).tidy()
+    _start_afresh(record)
+
+
+def _undo(record: Record, host: Tree) -> list[Change]:
+    history = History(record, host)
+    with record.trading(host):
+        staying = [public(record, history, each) for each in (*history.undo(), *files.undo(record, host))]
+    _start_afresh(record)
+    return staying
+
+
+def _warn(text: str) -> None:
+    logging.getLogger("egressgate").warning(escape_controls(text))
 
 
 def _escaped(line: str) -> str:

@@ -48,7 +48,7 @@ class Probe:
     def answer(self) -> dict[str, Any] | None:
         """Return the probe's next line of JSON, or None if it has ended or is stuck."""
         for _ in range(_ANSWER_TIMEOUT * 10):
-            ended = self.running is None or self.running.output_ended
+            ended = self.running is None or self.running.output_ended.done()
             with suppress(queue.Empty):
                 return dict(json.loads(self._lines.get(timeout=0.1)))
             if ended:

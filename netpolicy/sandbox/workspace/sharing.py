@@ -152,7 +152,7 @@ def _copied(
 ) -> Iterator[list[Mount]]:
     """Yield the mounts of a private copy, and take the sandbox's last changes from it when the block ends."""
     writable = share.mode is not Mode.READ_ONLY
-    for name in upkeep.recover(storage.copies_of(share.folder)):
+    for name in upkeep.recover(storage.copies_of(share.folder), sharing.notes.append):
         sharing.notes.append(f"{name} ended before its last changes came out. See `egressgate changes show {name}`.")
     place, lock = storage.take_a_copy(share.folder)
     with ExitStack() as stack:

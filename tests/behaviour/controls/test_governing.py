@@ -194,8 +194,11 @@ def test_with_no_proxy_running_only_this_folders_files_are_protected(namespace, 
     assert verdict(Path.cwd(), of=own) == "held held held held"
     assert verdict(Path("teams"), of=["ml.yaml"]) == "held"
     assert verdict(Path("out")) == "free"
-    with socket.create_server(("127.0.0.1", 9128)):
-        assert UNKNOWN in verdict(Path("out"))
+    with socket.create_server(("127.0.0.1", 9128)) as another_projects:
+        assert verdict(Path("out")) == "free"
+        another_projects.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            another_projects.accept()
 
 
 def container(binds, *, labels=None, running=True, port=None, settings=()):

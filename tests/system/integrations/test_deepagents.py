@@ -127,7 +127,7 @@ async def test_dcodes_provider_starts_and_deletes_a_sandbox(dcode_settings):
     assert entry.value == dcode_settings["class_path"]
     provider = entry.load()()
     sandbox = provider.get_or_create(sandbox_id=None, **dcode_settings["params"])
-    assert sandbox.execute("pwd").output.strip() == dcode_settings["working_dir"]
+    assert sandbox.execute(f"test . -ef {dcode_settings['working_dir']}").exit_code == 0
     provider.delete(sandbox_id=sandbox.id)
     assert not sandbox.box.running
 

@@ -176,7 +176,7 @@ def test_several_reviews_of_one_repository_are_applied_one_after_another(project
         first("echo a > one; git commit -qam 'From a'")
         second("echo b > two; git commit -qam 'From b'")
         third("echo c | tee one src/code")
-    assert " From a\n" in said("show", "a")
+    assert (" From a\n" in said("show", "a"), said("show", "a").count("\n+a\n")) == (True, 1)
     assert said("apply", "a") == "Applied: 1 file changed, 1 commit on branch main.\n"
     assert "because you have moved it too. See refs/egressgate/b/main." in said("apply", "b")
     assert "Waiting: one (you changed it too)." in said("apply", "c")
@@ -236,6 +236,24 @@ def test_a_diff_cannot_be_hidden():
         "-old",
     ):
         assert part in diff
+
+
+def test_what_only_a_commit_has_is_shown_too(project):
+    git(project, "init", "-qb", "main")
+    git(project, "add", "-A")
+    git(project, "commit", "-qm", "First")
+    change("echo planted > one; git commit -qam Typo; echo old > one")
+    commits = said("show").partition("# Also in the commits that wait: 1 commit on branch main\n")[2]
+    assert commits.endswith("-old\n+planted\n")
+
+
+def test_a_record_that_cannot_be_written_is_an_error_that_says_so():
+    change("echo new > one")
+    changes = Changes.find()
+    (Path(changes.entries()[0].kept).parents[1] / "discarded").symlink_to("nowhere/at/all")
+    with pytest.raises(EgressError, match="Cannot use the record"):
+        changes.discard()
+    assert changes.apply() == []
 
 
 def test_thousands_of_changes_take_a_few_lines():
