@@ -35,6 +35,7 @@ PROGRAMS = [
     "redis-server",
 ]
 PROGRAMS += ["chmod", "ln", "mkdir", "mv", "nc", "tar", "true"]
+PROGRAMS += ["basename", "dirname", "git-lfs", "sed", "uname"]  # For Git LFS, and for git's and husky's scripts.
 PROGRAMS += [
     f"ip{six}tables{kind}{tool}"
     for six in ("", "6")
@@ -60,10 +61,11 @@ def import_base(client, scratch):
     python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     git = Path(subprocess.check_output(["git", "--exec-path"], text=True).strip())
     files = {Path("/bin") / name: Path(shutil.which(name)) for name in PROGRAMS} | {python: python}
-    files |= {Path("/bin/git-upload-pack"): files[Path("/bin/git")]}
+    files |= {Path(f"/bin/git-{name}-pack"): files[Path("/bin/git")] for name in ("upload", "receive")}
     own = [path for path in library.rglob("*") if path.is_file() and not _UNUSED.search(str(path))]
     extensions = [*Path("/usr/lib").glob("*/xtables/*"), git / "git-remote-http", git / "git-remote-https"]
-    files |= {path: path for path in [*own, *extensions, *Path("/etc").glob("protocols")]}
+    scripts = [git / name for name in ("git-submodule", "git-sh-setup", "git-sh-i18n")]
+    files |= {path: path for path in [*own, *extensions, *scripts, *Path("/etc").glob("protocols")]}
     linked = [path for path in files.values() if path.suffix == ".so" or not path.is_relative_to(library)]
     needed = re.findall(r"(/\S+) \(0x", subprocess.run(["ldd", *linked], capture_output=True, text=True).stdout)
     runtime = [

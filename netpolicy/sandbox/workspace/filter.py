@@ -232,7 +232,8 @@ class Filter:
         held = {}
         for inner, blob in edits:
             path = join(top, inner)
-            hold = self.judge(path, link=blob.link(checkout) if blob else None)
+            link = blob.link(checkout) if blob else None
+            hold = self.judge(path, is_folder=blob is None or blob.is_a_submodule, link=link)
             if hold and blob != self._blob_at(checkout, path):
                 is_vouched = (blob or may_remove) and self._vouches(checkout, path, blob)
                 if not (is_vouched and hold.reason in EXCUSED):

@@ -9,6 +9,7 @@ import pwd
 import re
 import shutil
 import stat
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, owner_of, read_small
 from egressgate.proxy.common.git import GitFailed as GitFailed
 from egressgate.proxy.common.git import run_git
@@ -30,8 +32,8 @@ BRANCHES, TAGS = "refs/heads/", "refs/tags/"
 OPERATIONS = ("rebase-merge", "rebase-apply", "sequencer", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 """A git folder has one of these while a command has stopped half way."""
 LOCKS = ("index.lock", "HEAD.lock")
-MAX_ALLOCATION = "16m"
-"""A few small trees can name billions of files. This stops a comparison at about two million."""
+MAX_ALLOCATION = "5m"
+"""A few small trees can name billions of files. This stops a comparison at about 500,000."""
 
 _TIMEOUT, _LOCK_TIMEOUT = 600, 2
 _VARIABLES = {
@@ -252,6 +254,13 @@ def bare(folder: Path, object_format: str, lender: Checkout | None) -> Path:
         with suppress(FileNotFoundError):
             shutil.copyfile(lender.common / "shallow", folder / "shallow")
     return folder
+
+
+@contextmanager
+def scratch(checkout: Checkout) -> Iterator[Path]:
+    """Yield a repository of our own that can read the user's objects, and that has none of their settings."""
+    with tempfile.TemporaryDirectory(dir=storage.home("scratch")) as folder:
+        yield bare(Path(folder), checkout.object_format, checkout)
 
 
 @contextmanager

@@ -5,12 +5,14 @@ import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import batched
 from typing import NamedTuple
 
 from egressgate.netpolicy.sandbox.workspace import git
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout
 
-_LINK_MODE, _NO_FILE = "120000", "000000"
+_LINK_MODE, _SUBMODULE_MODE, _NO_FILE = "120000", "160000", "000000"
+_COMMITS_AT_ONCE = 2000
 
 
 class Blob(NamedTuple):
@@ -23,6 +25,10 @@ class Blob(NamedTuple):
         plain = "100755" if mode & stat.S_IXUSR else "100644"
         digest = hashlib.new(checkout.object_format, b"blob %d\0%s" % (len(content), content))
         return cls(_LINK_MODE if stat.S_ISLNK(mode) else plain, digest.hexdigest())
+
+    @property
+    def is_a_submodule(self) -> bool:
+        return self.mode == _SUBMODULE_MODE
 
     def link(self, checkout: Checkout) -> str | None:
         return checkout.git("cat-file", "blob", self.id) if self.mode == _LINK_MODE else None
@@ -76,9 +82,9 @@ def left_behind(checkout: Checkout, old_tips: Collection[str], tips: Collection[
 
 def edits_in(checkout: Checkout, commits: Collection[str]) -> list[tuple[str, Edit]]:
     """Return each commit with each thing that it changes. A merge changes what none of its parents has."""
-    if not commits:
-        return []
-    return list(_edits(git.diff_tree(checkout.folder, "--stdin", "-c", "--root", stdin=git.lines(commits))))
+    batches = map(git.lines, batched(commits, _COMMITS_AT_ONCE))
+    outputs = (git.diff_tree(checkout.folder, "--stdin", "-c", "--root", stdin=batch) for batch in batches)
+    return [each for output in outputs for each in _edits(output)]
 
 
 def edits_between(checkout: Checkout, old: str, new: str) -> list[Edit]:

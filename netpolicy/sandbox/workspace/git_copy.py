@@ -7,13 +7,12 @@ elsewhere. Only worktrees whose repository is in the folder too are linked to it
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import batched
 
-from egressgate.netpolicy.sandbox.workspace import git, git_folder, git_objects
+from egressgate.netpolicy.sandbox.workspace import git, git_folder, git_index, git_objects
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, TAGS, Checkout
 from egressgate.netpolicy.sandbox.workspace.git_folder import GitFolder
 from egressgate.netpolicy.sandbox.workspace.tree import Stamp, Tree, join, stamp_of
@@ -212,11 +211,13 @@ class Mirror:
         with Tree(self._checkout.common) as common, Tree(self._checkout.folder) as folder:
             names = [f"{place}/{name}" for place in ("hooks", "info") for name, _ in common.files(place)]
             wanted = [(common, name) for name in (*names, "shallow") if not name.endswith(".sample")]
-            for source, name in (*wanted, (folder, "info/sparse-checkout")):
+            for source, name in (*wanted, (folder, git_index.PATTERNS)):
                 with suppress(FileNotFoundError):
                     if source.status(name):
                         git_objects.put(source, name, copy, f"{own}/{name}")
-            logs = {"logs/HEAD": folder, _STASH_LOG: common} if with_stash else {"logs/HEAD": folder}
+            logs = {_STASH_LOG: common} if with_stash else {}
+            if not git_objects.borrows(self._checkout):  # Otherwise the copy lacks the commits that only this names.
+                logs["logs/HEAD"] = folder
             for name, source in logs.items():
                 if log := os.fsdecode(source.read(name, _MAX_LOG)):  # It quotes the URLs that were pulled from.
                     copy.create(f"{own}/{name}", os.fsencode(git_folder.without_logins(log)))
@@ -244,19 +245,7 @@ class Mirror:
             pair.staged, pair.index_key = _digest(checkout.staged(self._commit), pair.left_out), key
 
     def _index(self) -> bytes | None:
-        """Return the user's index, in which what was left out is marked so that git does not take it for deleted."""
-        file = self._checkout.folder / "index"
-        shared = list(file.parent.glob("sharedindex.*"))
-        if not file.exists():
-            return None
-        if not (self._pair.left_out or shared):
-            return file.read_bytes()
-        with git_objects.scratch(self._checkout, self._copy) as scratch:
-            for each in (file, *shared):
-                shutil.copy(each, scratch)
-            marking = ("update-index", "--no-split-index", "--skip-worktree", "-z", "--stdin")
-            git.run(scratch, *marking, stdin=git.lines(self._pair.left_out, "\0"))
-            return (scratch / "index").read_bytes()
+        return git_index.for_the_copy(self._checkout, self._pair.left_out)
 
 
 def _is_shown(name: str) -> bool:

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
-from egressgate.netpolicy.sandbox.workspace import git, git_writes
+from egressgate.netpolicy.sandbox.workspace import git, git_index, git_writes
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, GitFailed, Ref
 from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
@@ -145,7 +145,7 @@ class Moves:
             git_writes.update_refs(user or checkout, steps, self._reason)
         except GitFailed:
             if user:
-                git_writes.move_index(user, new, user.commit())
+                git_index.move(user, new, user.commit())
             raise
 
     def _set_head(self, checkout: Checkout, new: str, *, needs_clean: bool) -> None:
@@ -162,7 +162,7 @@ class Moves:
             else:
                 checkout.git("symbolic-ref", "-m", self._reason, "HEAD", new)
         except GitFailed:
-            git_writes.move_index(checkout, theirs, checkout.commit())
+            git_index.move(checkout, theirs, checkout.commit())
             raise
 
     def _undo_switch(self, checkout: Checkout, change: Change) -> None:
@@ -208,5 +208,5 @@ def _stays_busy(checkout: Checkout) -> bool:
 def _move_index(checkout: Checkout, old: str, new: str, *, needs_clean: bool) -> None:
     """Raise if the user is at work. An index that is at the new commit already is one that we were moving."""
     has_staged = needs_clean and checkout.staged(old) and (old == new or checkout.staged(new))
-    if has_staged or not git_writes.is_idle(checkout) or not git_writes.move_index(checkout, old, new):
+    if has_staged or not git_writes.is_idle(checkout) or not git_index.move(checkout, old, new):
         raise Obstacle(Why.BUSY)

@@ -8,8 +8,8 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import git, storage
@@ -52,13 +52,6 @@ def put(source: Tree, name: str, target: Tree, path: str) -> Stamp:
     return stamp_of(entry.status()) or UNSURE
 
 
-@contextmanager
-def scratch(checkout: Checkout, copy: Tree) -> Iterator[Path]:
-    """Yield a repository of our own that can read the user's objects, and that has none of their settings."""
-    with tempfile.TemporaryDirectory(dir=copy.root.parent) as folder:
-        yield git.bare(Path(folder), checkout.object_format, checkout)
-
-
 def copy_in(checkout: Checkout, inner: GitFolder, copied: dict[str, Stamp]) -> None:
     """Give the copy the user's files of objects that it lacks, and add their stamps to `copied`."""
     present = files_in(inner.copy, inner.common)
@@ -84,7 +77,7 @@ def pack_in(
     """Give the copy what some tips need beyond those that it `had`, and no other object of a lender's."""
     wanted = git.lines([*tips, *(f"^{tip}" for tip in had)])
     objects = checkout.git("rev-list", "--objects", "--ignore-missing", "--stdin", stdin=wanted)
-    with scratch(checkout, inner.copy) as folder, Tree(folder) as source:
+    with git.scratch(checkout) as folder, Tree(folder) as source:
         git.run(folder, "pack-objects", "--quiet", "--non-empty", f"{folder}/{BORROWED}", stdin=os.fsencode(objects))
         for name in sorted(filter(holds_objects, files_in(source, "")), reverse=True):
             copied[name] = put(source, name, inner.copy, f"{inner.common}/{name}")

@@ -3,15 +3,14 @@
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import git, storage
-from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, GitFailed
+from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout
 from egressgate.netpolicy.sandbox.workspace.git_folder import Description
-from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, stamp_of
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
 
 _MOVING_HEAD = {b"commit", b"pull", b"merge", b"rebase", b"switch", b"checkout", b"reset", b"stash", b"am"}
 _REMOTE = re.compile(r"(?!-|.*(?:::|://-|@-))(?:(?:https?|ssh|git|file)://.+|(?!.*://).+)")
@@ -42,33 +41,6 @@ def is_idle(checkout: Checkout) -> bool:
                 program, *arguments = Path(f"/proc/{process}/cmdline").read_bytes().split(b"\0")
                 if program.rpartition(b"/")[2] == b"git" and _MOVING_HEAD.intersection(arguments):
                     return False
-    return True
-
-
-def move_index(checkout: Checkout, old: str, new: str) -> bool:
-    """Take the index from one commit to another, keeping what is staged. Return False if that cannot be done.
-
-    Git works on a draft, so that the user's index is locked only for as long as it takes to write it.
-    """
-    if old == new:
-        return True
-    with Tree.of_user(checkout.folder) as folder, tempfile.TemporaryDirectory() as scratch:
-        draft, seen = Path(scratch, "index"), folder.status("index")
-        if seen:
-            shutil.copyfile(checkout.folder / "index", draft)
-        if folder.owner:
-            os.chown(scratch, *folder.owner)
-        merging = ("-c", "core.splitIndex=false", "read-tree", "-m", "-i", "--no-recurse-submodules")
-        try:
-            trees = checkout.tree_of(old), checkout.tree_of(new)
-            git.run(checkout.folder, *merging, *trees, cwd=Path(scratch), GIT_INDEX_FILE=str(draft))
-            with git.replacing(folder, "index", draft.read_bytes()):
-                if stamp_of(folder.status("index")) != stamp_of(seen):
-                    raise FileExistsError
-                if seen:  # Git distrusts what it has noted of files as new as the index, and must go on doing so.
-                    os.utime(checkout.folder / "index.lock", ns=(seen.st_atime_ns, seen.st_mtime_ns))
-        except (GitFailed, FileExistsError):
-            return False
     return True
 
 

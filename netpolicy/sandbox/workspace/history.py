@@ -215,15 +215,15 @@ class History:
         if head == change.after:
             self._is_settled(checkout, change, Ref(head))
             return
+        mine, theirs = checkout.commit(), checkout.commit(change.after)
+        if _tip(change) not in ("", theirs):
+            raise Obstacle(Why.NO_COMMIT)
+        holds = check.judge_commits(checkout, [theirs], ()) if _tip(change) else {}  # This notes what it supplies.
         if change.why == Why.UNFINISHED:
             return
-        mine, theirs = checkout.commit(), checkout.commit(change.after)
-        if _tip(change):
-            if theirs != change.after:
-                raise Obstacle(Why.NO_COMMIT)
-            _require_none(check.judge_commits(checkout, [theirs], ()).get(theirs))
+        _require_none(holds.get(theirs))
         if change.before not in (head, ""):
-            raise Obstacle(Why.MOVED)
+            raise Obstacle(Why.BUSY if checkout.is_busy else Why.MOVED)
         if self._target(checkout, change) != theirs and not checkout.refs().get(change.after):
             raise Obstacle(Why.ITS_BRANCH)
         if mine and not asked and not (theirs and checkout.merge_base(mine, theirs)):

@@ -1,225 +1,233 @@
-"""A person's own repository as a writable workspace: git works, and the sandbox's writes to what matters fail."""
+"""A person's own repository as a `:rw` workspace: git just works on both sides, and every change can be undone."""
 
 import os
 import signal
+import stat
 import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from egressgate.netpolicy.sandbox.workspace.inotify import Inotify
 
+from egressgate.netpolicy.sandbox.workspace.filter import RUN_ON_HOST
 from tests.lab.needs import need_programs
-from tests.lab.process import policy_text
+from tests.lab.repository import FUNCTIONS, SETTINGS
 from tests.lab.waiting import eventually
 
-WIDER = "egress: {allow: [wider.test]}"
-PLACEHOLDERS = (".mcp.json", ".idea", ".git/commondir", ".git/config.lock", ".git/egressgate-exclude")
+HUSKY = r"""
+git config core.hooksPath .husky/_; mkdir -p .husky/_; echo '*' > .husky/_/.gitignore
+echo 'hook=$(dirname "$(dirname "$0")")/$(basename "$0"); [ ! -f "$hook" ] || sh -e "$hook" "$@"' > .husky/_/h
+for hook in pre-commit commit-msg; do
+    printf '#!/bin/sh\n. "$(dirname "$0")/h"\n' > .husky/_/$hook; chmod +x .husky/_/$hook
+done
+"""
+"""What `husky` does to install itself."""
+FLAGS = ("--network", "none", "--workspace", ".:rw")
+
+
+class Person:
+    """The user, in their repository `repo`. To call them is to run a script on the host."""
+
+    def __init__(self, place):
+        self.place, self.repo = place, place.folder / "repo"
+
+    def __call__(self, script, folder=None):
+        return self._said(self.place.run("sh", "-ec", FUNCTIONS + script, cwd=folder or self.repo))
+
+    def egressgate(self, *words, folder=None):
+        return self._said(self.place.egressgate(*words, cwd=folder or self.repo))
+
+    def run(self, script):
+        """Return the output of a script in a sandbox of its own, and then egressgate's."""
+        done = self.place.egressgate("run", *FLAGS, "--", "sh", "-ec", FUNCTIONS + script, cwd=self.repo)
+        return self._said(done), done.stderr
+
+    @contextmanager
+    def sandbox(self):
+        """Yield a function that runs a script in one lasting sandbox."""
+        name = self.egressgate("sandbox", "start", *FLAGS)
+        try:
+            yield lambda script: self.egressgate("sandbox", "exec", name, "--", "sh", "-ec", FUNCTIONS + script)
+        finally:
+            self.egressgate("sandbox", "stop", name)
+
+    def popen(self, script, *flags, folder=None):
+        command = self.place.command("run", *(flags or FLAGS), "--", "sh", "-ec", FUNCTIONS + script)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=folder or self.repo, env=self.place.environment, **pipes)
+
+    @staticmethod
+    def _said(done):
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.rstrip()
 
 
 @pytest.fixture
-def host(place):
-    """Run a script on the host, as the user, in a repository that holds its own policy."""
-    need_programs("git")
+def user(place):
+    need_programs("git", "git-lfs")
+    (place.folder / "gitconfig").write_text(f"{SETTINGS}[core]\nexcludesFile = {place.folder}/ignore\n")
+    (place.folder / "ignore").write_text("*.private\n")
     place.environment |= {"GIT_CONFIG_GLOBAL": str(place.folder / "gitconfig")}
-    del place.environment["EGRESSGATE_POLICY"], place.environment["EGRESSGATE_STATE_DIR"]
+    person = Person(place)
+    person("git init -q repo; cd repo; save first", place.folder)
+    return person
 
-    def run(script, folder="repo"):
-        done = place.run("sh", "-ec", script, cwd=place.folder / folder)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
 
-    run(
+def test_a_sandbox_that_deletes_the_objects_and_a_file_costs_neither(user):
+    user("put draft")
+    _, told = user.run("rm -rf .git/objects/* draft")
+    assert "1 file deleted" in told
+    assert user("git fsck; log; ls") == "first\nfirst"
+    user.egressgate("changes", "undo")
+    assert user("cat draft") == "draft"
+
+
+def test_git_is_whole_inside(user):
+    user(
         f"""
-        git config --global user.name Ada; git config --global user.email ada@people.example
-        git init -q -b main repo; cd repo; mkdir -p teams/ml src .vscode
-        echo '{policy_text(include=["teams/ml/rules.yaml", "later/rules.yaml"])}' > egress.yaml
-        echo 'egress: {{allow: [ml.test]}}' > teams/ml/rules.yaml
-        echo notes > teams/README; echo one > src/code; echo KEY=test > .env.test; echo '{{}}' > .vscode/tasks.json
-        git add -A; git commit -qm first
-        """,
-        ".",
-    )
-    return run
-
-
-def start(place, folder="repo", **settings):
-    repo = place.folder / "repo"
-    usual = {"policy": repo / "egress.yaml", "state_dir": repo / ".egressgate", "network": "none"}
-    usual |= {"workspace": place.folder / folder, "writable_workspace": True, "hide": [".env.test"]}
-    return place.sandbox(**usual | settings).start()
-
-
-def inside(box, script):
-    done = box.exec(["sh", "-ec", script], env={"GIT_AUTHOR_NAME": "a", "GIT_COMMITTER_NAME": "a", "EMAIL": "a@b.test"})
-    assert (done.exit_code, done.stderr) == (0, ""), done.stdout + done.stderr
-    return done.stdout
-
-
-def changeable(box, *paths):
-    """Try to write, replace, remove and rename each path, and return the attempts that succeeded."""
-    script = """
-        for path; do
-            if [ -d "$path" ]; then echo x > "$path/new"; else mkdir -p "${path%/*}/"; echo x >> "$path"; fi &&
-                echo "wrote $path"
-            mv "$path" "$path.moved" && echo "moved $path"
-            echo x > "$path.new" && mv -T "$path.new" "$path" && echo "replaced $path"
-            [ -e "$path" ] && rm -rf "$path" && echo "removed $path"
-            rm -f "$path.new"
-        done 2> /dev/null; true
-    """
-    return box.exec(["sh", "-c", script, "sh", *(path if "/" in path else f"./{path}" for path in paths)]).stdout
-
-
-def renamable(box, *folders):
-    code = "import os, sys\nfor each in sys.argv[1:]:\n try: os.rename(each, each + '2'); print(each)\n except OSError: pass"  # noqa: E501
-    done = box.exec(["python3", "-c", code, *folders])
-    assert done.exit_code == 0, done.stderr
-    return done.stdout.split()
-
-
-def contents(folder, paths):
-    def content(path):
-        return sorted(map(content, path.iterdir()), key=str) if path.is_dir() else path.exists() and path.read_bytes()
-
-    return {path: content(folder / path) for path in paths}
-
-
-def test_what_governs_and_what_the_host_runs_are_out_of_reach_and_git_works(place, host):
-    repo = place.folder / "repo"
-    host(
-        """
-        git init -q -b main ../library; git -C ../library commit -q --allow-empty -m first
-        git -c protocol.file.allow=always submodule -q add ../library vendor/library; git commit -qm library
-        git init -q nested; echo /nested >> .git/info/exclude; git worktree add -q ../other
-        git config core.hooksPath tools/hooks; git config include.path ../local.gitconfig
-        echo 'exit 0' > src/check; ln -s ../../src/check .git/hooks/pre-push; git add src; git commit -qm check
-        mkdir .egressgate; echo '*' > .egressgate/.gitignore; echo secret > .egressgate/ca.key
-        echo KEY=secret > .env.test; echo KEY=local > .env.local; echo '# mine' >> egress.yaml
+        put .git/info/exclude /remotes; git init -q remotes/library; (cd remotes/library; save code)
+        save .husky/pre-commit 'echo checked'; git init -q --bare remotes/origin; git remote add origin ./remotes/origin
+        git submodule -q add $PWD/remotes/library lib; save .vscode/settings.json one; git push -qu origin main
+        git submodule -q deinit lib; rm -rf .git/modules
+        git switch -qc feature; save .vscode/settings.json two; git switch -q main
+        {HUSKY}
         """
     )
-    of_git = ("config", "config.worktree", "commondir", "hooks", "hooks/pre-commit", "info/attributes")
-    protected = [
-        *("egress.yaml", "teams/ml/rules.yaml", "later/rules.yaml", "egressgate.compose.yaml", ".egressgate"),
-        *(f"{folder}/{name}" for folder in (".git", ".git/modules/vendor/library", "nested/.git") for name in of_git),
-        *(".git/worktrees/other/commondir", ".git/worktrees/other/config.worktree", "vendor/library/.git"),
-        *("tools/hooks/pre-commit", "local.gitconfig", "src/check", ".gitmodules", ".mcp.json", ".envrc", ".idea"),
-        *(".vscode/tasks.json", ".vscode/settings.json", ".claude/commands/run.md"),
-    ]
-    before = contents(repo, protected)
-
-    with start(place, hide=[".env.test", ".env.local"]) as box:
-        assert changeable(box, *protected) == ""
-        assert renamable(box, ".git", ".git/info", ".git/modules", "teams", "teams/ml", "nested", "vendor") == []
-        assert "wrote teams/README" in changeable(box, "teams/README")  # The attempts do succeed elsewhere.
-        assert inside(box, "rm -f teams/README.moved; git checkout -q teams/README; ls -A .egressgate") == ""
-        assert box.exec(["cat", ".env.test", ".env.local"]).stdout == ""
-        assert inside(box, "git status --short") == ""
-        assert host("git status --short") == "?? .env.local\n?? local.gitconfig\n"  # An include must be a file.
-        said = inside(
-            box,
-            """
-            git checkout -qb feature; echo two > src/code; echo new > new; git add -A; git commit -qm second
-            echo three > src/code; touch untracked; git stash -qu; git stash pop -q; git stash -q; git clean -fdq
-            git checkout -q main; git merge -q --no-ff -m merged feature; git reset -q --hard
-            git -C vendor/library commit -q --allow-empty -m inside
-            git clone -q --template= . clone; git -C clone fetch -q; git gc -q; git diff --name-only HEAD~ HEAD
-            """,
-        )
-        assert said == "new\nsrc/code\n"
-        inside(box, "git -C clone config core.fsmonitor 'touch ../ran'; git -C clone config user.name b")
-        assert "could not lock" in place.run("git", "config", "a.b", "c", cwd=repo).stderr
-        assert box.running
-
-    assert contents(repo, protected) == before
-    assert host("git -C clone status --short; git -C clone config --local user.name") == "b\n"
-    assert not (repo / "ran").exists()
-    assert [warning for warning in box.warnings if "core.fsmonitor" in warning] == box.warnings != []
-    assert host("git status --short --ignored") == (
-        " M .env.test\n M egress.yaml\n M vendor/library\n?? .env.local\n?? clone/\n!! .egressgate/\n!! nested/\n"
-    )
-    assert host("git log --all --format=%s -- .env.test .env.local egress.yaml") == "first\n"
-    assert [path for path in repo.rglob("*") if path.lstat().st_uid != repo.stat().st_uid] == []
+    with user.sandbox() as inside:
+        assert inside("git switch -q feature; cat .vscode/settings.json") == user("cat .vscode/settings.json") == "two"
+        inside("git checkout -qb fix origin/main; git branch -m mended; git push -qu origin mended")
+        assert user("git status -sb; cat .vscode/settings.json") == "## mended\none"
+        inside("git -c protocol.file.allow=always submodule -q update --init")
+        assert user("cd lib; git status -s; log; cat code") == "code\ncode"
+        assert inside(f"{HUSKY} put a.private; put a; git add -A; git commit -qm a 2>&1") == "checked"
+        assert user("git show --format= --name-only; cat a.private") == "a\na.private"
+        inside("git rebase -q feature; git switch -q main; git merge -q --no-edit feature")
+        assert user("git status -s; cat .vscode/settings.json; log -2 mended") == "two\na two"
+        inside("git lfs install --local; git lfs track '*.bin'; git add -A; save large.bin")
+    assert user("git lfs ls-files -n; cat $(find .git/lfs/objects -type f)") == "large.bin\nlarge.bin"
+    assert "lfs" not in user("git config --local --list | grep ^filter || true; ls .husky/_")
 
 
-def test_a_worktree_commits_to_its_main_repository_and_gets_no_more_of_it(place, host):
-    host("git worktree add -q ../tree; git worktree add -q ../other; git pack-refs --all; echo mine > private")
-    main = place.folder / "repo/.git"
-    protected = ["config", "hooks", "commondir", "HEAD", "index", "worktrees/other/HEAD"]
-    protected += [f"worktrees/tree/{name}" for name in ("commondir", "gitdir", "config.worktree")]
-    before = contents(main, protected)
-
-    with start(place, "tree") as box:
-        assert changeable(box, ".git", ".mcp.json", *(str(main / path) for path in protected)) == ""
-        said = inside(
-            box,
-            f"""
-            git status --short; echo two > src/code; git stash -q; git stash pop -q; git add -A; git commit -qm second
-            git worktree prune 2> /dev/null; ls -A {main.parent}
-            """,
-        )
-        assert said == ".git\n"
-    assert contents(main, protected) == before
-    assert host("git log --format=%s; git status --short --ignored", "tree") == "second\nfirst\n"
-    assert "locked" not in host("git worktree list")
+def test_what_would_run_on_the_host_stays_inside_and_nothing_else_appears(user):
+    before = user("find . | sort")
+    assert user.run("git status -s 2>&1")[0] == ""
+    assert user("find . | sort") == before
+    files = [f"{name}/pre-commit" if name == ".husky" else name for name in RUN_ON_HOST]
+    _, told = user.run(f"for each in {' '.join(files)}; do put $each; put a/$each; done; put tool; chmod 4755 tool")
+    assert "held back" in told
+    assert user("find . -name .git -prune -o -type f -print | sort") == "./first\n./tool"
+    assert stat.S_IMODE((user.repo / "tool").stat().st_mode) == 0o755
 
 
-def test_saving_the_policy_in_place_keeps_the_sandbox_and_replacing_it_stops_it(place, host):
-    policy = place.folder / "repo/egress.yaml"
-    with start(place) as box:
-        host("echo '# in place' >> egress.yaml; sed -i s/ml.test/ai.test/ teams/ml/rules.yaml")
-        assert "# in place" in inside(box, "cat egress.yaml")
-        assert "ai.test" in inside(box, "cat teams/ml/rules.yaml")  # A folder of policies alone is frozen whole.
-        assert changeable(box, "egress.yaml", "teams/ml/rules.yaml") == ""
-        working = box.spawn(["sleep", "60"])
-        host("sed -i 's/in place/replaced/' egress.yaml")
-        assert working.wait().exit_code != 0
-    assert "# replaced" in policy.read_text()
-    assert "egress.yaml was replaced" in box.warnings[0]
-    assert "[-# in place] [+# replaced]" in box.warnings[1]
+def test_a_virtual_environment_and_a_worktree_work_on_both_sides(user):
+    user("printf '/tree*\\n.venv*\\n' > .git/info/exclude; git worktree add -q tree")
+    user.run("(cd tree; save a); git worktree add -q tree2; cd tree2; save b")
+    assert user("for each in tree tree2; do (cd $each; git status -s; save c; log); done") == "c a first\nc b first"
+    if user.place.backend == "process":
+        need_programs("/usr/bin/python3")
+        make = "/usr/bin/python3 -m venv --without-pip {0}; printf '#!%s\\nimport sys; print(sys.prefix)' $PWD/{0}/bin/python"
+        make += " > {0}/bin/tool; chmod +x {0}/bin/tool"
+        user(make.format(".venv"))
+        assert user.run(f".venv/bin/tool; {make.format('.venv2')}")[0] == f"{user.repo}/.venv"
+        assert user(".venv2/bin/tool") == f"{user.repo}/.venv2"
 
 
-@pytest.mark.parametrize("has_inotify", [True, False], ids=["inotify", "polling"])
-def test_a_sandbox_that_waits_for_the_policy_to_be_replaced_does_not_get_its_rule_in(
-    place, host, monkeypatch, has_inotify
-):
-    if not has_inotify:
-        monkeypatch.setattr(Inotify, "of", lambda folders: None)
-    repo = place.folder / "repo"
-    with start(place) as box:
-        waiting = box.spawn(["sh", "-c", f"touch ready; while :; do echo '{WIDER}' >> egress.yaml; done 2> /dev/null"])
-        eventually((repo / "ready").exists)
-        host("sed -i '$a # mine' egress.yaml")
-        assert waiting.wait().exit_code != 0
-    assert (repo / "egress.yaml").read_text().count("wider") == 0, box.warnings
-    assert any("# mine" in path.read_text() for path in repo.glob("egress.yaml*"))
+def test_the_users_own_git_works_and_is_left_alone_meanwhile(user):
+    user("save .pre-commit-config.yaml old")
+    own = "cat .git/hooks/pre-push; git config user.signingKey"
+    with user.sandbox() as inside:
+        user("put .pre-commit-config.yaml new; git commit -qam edit; git config a.b c; git worktree add -q ../other")
+        assert user("git show HEAD:.pre-commit-config.yaml") == inside("cat .pre-commit-config.yaml") == "new"
+        user("git clone -q . clone; cd clone; put .git/hooks/pre-push hook; git config user.signingKey key")
+        assert inside("cd clone; log") == "edit old first"
+        user("mv clone renamed")
+        assert inside("ls; cd renamed; git status -s; log") == "first\nrenamed\nedit old first"
+    assert user(f"cd renamed; {own}") == "hook\nkey"
+
+    starting = [user.popen("git fsck --no-dangling --no-reflogs; git status > /dev/null") for _ in range(2)]
+    commits = 0
+    while any(each.poll() is None for each in starting) and commits < 1000:
+        user("for n in $(seq 20); do echo $n >> first; git commit -qam more; done")
+        commits += 20
+    assert [(each.communicate()[0], each.returncode) for each in starting] == [("", 0)] * 2
+    assert user("git rev-list --count HEAD; git status -s") == f"{commits + 3}\n?? renamed/"
 
 
-def test_a_cli_sandbox_is_cleaned_up_after_sigkill_and_spares_another_on_the_same_folder(place, host):
-    repo = place.folder / "repo"
-    script = "git commit -q --allow-empty -m inside; echo ready; cat; echo x > .mcp.json || echo refused"
-    flags = ("--network", "none", "--workspace", ".:rw", "--hide", ".env.test")
-    command = place.command("run", *flags, "--", "sh", "-c", script)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=repo, env=place.environment, **pipes) as owner:
-        assert owner.stdout.readline() == "ready\n"
-        with start(place) as other:
-            assert changeable(other, ".mcp.json", "later/rules.yaml") == ""
-        assert (other.warnings, owner.poll()) == ([], None)
-        assert all((repo / name).exists() for name in PLACEHOLDERS)
-        assert host("git ls-files -t .env.test") == "S .env.test\n"
-        os.kill(owner.pid, signal.SIGKILL)
-    eventually(lambda: host("git status --short --ignored") == "", 30)
-    eventually(lambda: not any((repo / name).exists() for name in PLACEHOLDERS))
-    assert host("git ls-files -t .env.test; git log -1 --format=%an") == "H .env.test\nAda\n"
-
-
-def test_a_running_proxys_own_folder_can_be_the_workspace(place):
-    folder, before = Path(place.policy).parent, place.policy.read_text()
+def test_the_policy_is_the_users_to_edit_while_the_sandbox_goes_on(user):
+    policy = Path(user.place.policy)
+    before, url = policy.read_text(), f"{user.place.origin}/index.html"
     script = f"""
-        echo '{WIDER}' >> egress.yaml || echo refused; ls -A .egressgate; echo x > new; rm new
-        curl -s {place.origin}/index.html
+        echo 'egress: {{allow: [wider.test]}}' > egress.yaml; test ! -e .egressgate; echo ready
+        while read line; do curl -so /dev/null -w '%{{http_code}}\\n' {url}; done
     """
-    listed = sorted(folder.iterdir())
-    said = place.ok("run", "--workspace", ".:rw", "--", "sh", "-c", script, cwd=folder)
-    assert said == "refused\nfrom the origin"
-    assert (place.policy.read_text(), sorted(folder.iterdir())) == (before, listed)
+    with user.popen(script, "--workspace", ".:rw", folder=policy.parent) as sandbox:
+
+        def status():
+            print(file=sandbox.stdin, flush=True)
+            return sandbox.stdout.readline().strip()
+
+        assert (sandbox.stdout.readline(), status()) == ("ready\n", "200")
+        try:
+            user("for n in $(seq 2000); do echo $n >> busy.log; done; rm busy.log", policy.parent)
+            user("sed -i s/origin/elsewhere/ egress.yaml", policy.parent)
+            eventually(lambda: status() == "403", 30)
+            assert policy.read_text() == before.replace("origin", "elsewhere")
+        finally:
+            policy.write_text(before)
+        eventually(lambda: status() == "200", 30)
+    assert (sandbox.returncode, policy.read_text()) == (0, before)
+
+
+@pytest.mark.parametrize("ending", ["renamed", "killed"])
+def test_a_planted_hook_never_reaches_the_folder(user, ending):
+    script = """
+        git init -q planted; cd planted; put .git/hooks/post-checkout; git config core.fsmonitor planted
+        put file; echo ready; cat
+    """
+    with user.popen(script) as sandbox:
+        assert sandbox.stdout.readline() == "ready\n"
+        eventually(lambda: (user.repo / "planted/file").exists() and (user.repo / "planted/.git/config").exists(), 30)
+        if ending == "killed":
+            os.kill(sandbox.pid, signal.SIGKILL)
+        else:
+            user.repo = user.repo.rename(user.repo.with_name("renamed"))
+    user.egressgate("changes", "list")
+    assert (
+        user("cd planted; git status -s; find .git -name post-checkout; git config core.fsmonitor || true") == "?? file"
+    )
+
+
+def test_three_hundred_nested_repositories(user):
+    user("git init -q --template= many/0; (cd many/0; save code); for n in $(seq 299); do cp -a many/0 many/$n; done")
+    assert user.run("cd many/299; save more; log")[0] == user("cd many/299; log") == "more code"
+
+
+def test_both_sides_work_at_once_and_one_command_brings_back_all_that_the_sandbox_deleted(user):
+    user("git init -q library; cd library; save code", user.place.folder)
+    user(
+        f"""
+        git submodule -q add ../library lib; save .gitignore '/tree\n/.venv'; save .husky/pre-commit true; {HUSKY}
+        {sys.executable} -m venv --without-pip .venv; git worktree add -q tree; (cd tree; save upstream)
+        save mine; put draft
+        """
+    )
+    state = """
+        for each in . lib tree; do (cd $each; git fsck --no-dangling; git status -sb; git log --oneline); done
+        find . -name .git -prune -o -printf '%p %m %l\\n' -type f -exec cksum {} + | sort
+    """
+    with user.sandbox() as inside:
+        user("put draft edited")
+        inside("git rebase -q tree; save theirs; (cd lib; save patch); git commit -qam newer")
+        user("save ours; put first edited")
+        inside("put last; git add last; git commit -qm last")
+        assert inside("log -6; cat draft first") == user("log -6; cat draft first")
+    assert user("log -6; git status -s") == "last ours newer theirs mine upstream\n M first\n?? draft"
+    before = user(state)
+
+    _, told = user.run("rm -rf ./* ./.[!.]*")
+    assert "files deleted" in told
+    assert not (user.repo / "draft").exists()
+    user.egressgate("changes", "undo")
+    assert user(state) == before
+    assert user.run("git status -s; cd lib; log")[0] == " M first\n?? draft\npatch code"
