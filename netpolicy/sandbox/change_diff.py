@@ -114,6 +114,7 @@ def _patches(record: Record, host: Tree, changes: Sequence[Change]) -> list[list
 
 
 def _named(header: str, path: str) -> str:
+    header = "diff --git a/0 b/0\n" + header.partition("\n")[2]  # For a file that one side lacks, git repeats a name.
     return _NUMBERED.sub(lambda found: quoted(f"{found[1]}/{path}"), header)
 
 

@@ -25,7 +25,7 @@ def read_only_mounts(share: SharedFolder, screen: Screen) -> list[Mount] | None:
         return None
     found = screen.scan()
     has_history_elsewhere = any(not each.is_relative_to(share.folder) for each in _git_folders(share.folder, found))
-    if has_history_elsewhere or set(screen.left_out.values()) - {Screen.MOUNTED}:
+    if has_history_elsewhere or _exposed_without_a_cover(share.folder, screen):
         return None
     return [mount for top in share.places for mount in (Mount(top, share.folder), *_covers(top, share, screen))]
 
@@ -61,6 +61,15 @@ def _git_folders(folder: Path, found: Findings) -> set[Path]:
     return {checkout.common for tree in found.trees if (checkout := Checkout.at(folder / tree, folder))}
 
 
+def _exposed_without_a_cover(folder: Path, screen: Screen) -> dict[str, str]:
+    """Return what is left out, less what stays out of reach anyway: other file systems, and the likes of lost+found."""
+    return {
+        path: what
+        for path, what in screen.left_out.items()
+        if not (what == Screen.MOUNTED or (what == Screen.UNREADABLE and path and (folder / path).is_dir()))
+    }
+
+
 def _covers(top: str, share: SharedFolder, screen: Screen) -> list[Mount]:
     return [
         Mount(f"{top}/{path}", None if (share.folder / path).is_dir() else _EMPTY_FILE)
@@ -81,7 +90,7 @@ def _require_nothing_governing(folder: Path, screen: Screen) -> None:
 
 
 def _require_no_danger(folder: Path, screen: Screen, read_only: Collection[str], outside: Collection[Path]) -> None:
-    dangers = {path: what for path, what in screen.left_out.items() if what not in (Screen.HIDDEN, Screen.MOUNTED)}
+    dangers = {path: what for path, what in _exposed_without_a_cover(folder, screen).items() if what != Screen.HIDDEN}
     dangers |= {f"{each}/config": Screen.CREDENTIAL for each in outside if holds_a_token(f"{each}/config")}
     dangers |= {path: "a link that no mount can protect" for path in read_only if (folder / path).is_symlink()}
     if dangers:

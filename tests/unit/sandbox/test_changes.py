@@ -73,6 +73,7 @@ def test_a_review_from_start_to_finish():
         "added    .vscode/tasks.json  +1 -0",
     ]
     assert "--- a/one\n+++ b/one\n@@ -1 +1 @@\n-old\n+new\n" in said("show")
+    assert "diff --git a/src/more b/src/more\nnew file mode" in said("show")
     assert said("apply", "--only", "src").startswith("Applied: 1 file added.\nWaiting for review: 1 file changed, 1 ")
     assert texts("one", "two", "src/more") == ["old", "old", "new"]
     assert said("apply", "job").splitlines() == [

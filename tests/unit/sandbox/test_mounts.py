@@ -148,6 +148,16 @@ def test_a_reader_never_gets_a_state_folder_that_is_made_later(tmp_path):
         assert access(given, tmp_path, "state/ca.key") == "hidden"
 
 
+@pytest.mark.parametrize("mode", ["ro", "direct"])
+def test_a_folder_that_cannot_be_read_does_not_keep_large_data_from_being_used_in_place(tmp_path, mode):
+    (locked := tmp_path / "lost+found").mkdir(mode=0)
+    if os.geteuid() == 0:
+        os.chown(locked, 1, 1)
+    with sharing(tmp_path, mode=mode) as given:
+        assert [each.source for each in given.mounts] == [tmp_path, None]
+    locked.rmdir()
+
+
 def test_the_copies_of_other_folders_are_left_out(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     put(tmp_path / "egressgate/workspaces/other")
