@@ -5,13 +5,14 @@ the last pass, and the user's own edits are not taken for the sandbox's.
 """
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from egressgate.netpolicy.sandbox.workspace import storage
-from egressgate.netpolicy.sandbox.workspace.entry import UNSURE, Stamp, size_in
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SIZE_MASK, UNSURE, Stamp
+from egressgate.netpolicy.sandbox.workspace.tree import join
 from egressgate.proxy.common.version import __version__
 
 type Listing = dict[str, Stamp]
@@ -20,6 +21,14 @@ HOST, COPY = 0, 1
 
 _MARSHAL_FORMAT = 2
 """It keeps no table of shared objects, which makes it the quickest."""
+
+
+def folders_in(*listings: Listing) -> set[str]:
+    found = set[str]()
+    for listing in listings:
+        if not all(listing.values()):  # Only a folder's stamp is zero, and most folders hold none.
+            found.update(name for name, stamp in listing.items() if stamp == FOLDER_STAMP)
+    return found
 
 
 class Base:
@@ -48,25 +57,21 @@ class Base:
     def count(self) -> int:
         return sum(len(host) for host, _ in self._folders.values())
 
+    def folders(self, side: int) -> Iterator[str]:
+        """Yield the folders of one side, other than git's."""
+        yield ""
+        for folder, listings in self._folders.items():
+            yield from (join(folder, name) for name in folders_in(listings[side]) - {".git"})
+
     def work_trees(self) -> list[str]:
         return [folder for folder, (host, _) in self._folders.items() if ".git" in host]
 
     def note(self, path: str, side: int, stamp: Stamp | None) -> None:
-        folder, _, name = path.rpartition("/")
-        listings = self._folders.get(folder) or self._folders.setdefault(folder, ({}, {}))
-        earlier = listings[side].pop(name, None)
-        if stamp is not None:
-            listings[side][name] = stamp
-        elif not any(listings):
-            del self._folders[folder]
-        if side == HOST:
-            self.size += size_in(stamp) - size_in(earlier)
-        self._unsaved.add(path)
+        self._put(path, ((side, stamp),))
 
     def agree(self, path: str, host: Stamp | None, copy: Stamp | None) -> None:
         """Note that the two sides have the same at a path."""
-        self.note(path, HOST, host)
-        self.note(path, COPY, copy)
+        self._put(path, ((HOST, host), (COPY, copy)))
         self.apart.discard(path)
 
     def set_apart(self, path: str) -> None:
@@ -110,6 +115,20 @@ class Base:
             room = self.count()
         self._room, self._unsaved = room, set()
         self.pairs = marshal.loads(marshal.dumps(pairs))  # The caller goes on changing its own.
+
+    def _put(self, path: str, stamps: Iterable[tuple[int, Stamp | None]]) -> None:
+        folder, _, name = path.rpartition("/")
+        listings = self._folders.get(folder) or self._folders.setdefault(folder, ({}, {}))
+        self.size -= listings[HOST].get(name, 0) & SIZE_MASK
+        for side, stamp in stamps:
+            if stamp is None:
+                listings[side].pop(name, None)
+            else:
+                listings[side][name] = stamp
+        self.size += listings[HOST].get(name, 0) & SIZE_MASK
+        if not any(listings):
+            del self._folders[folder]
+        self._unsaved.add(path)
 
     def _replay(self, rows: list[tuple[str, Stamp | None, Stamp | None, bool, bool]], pairs: list[Any] | None) -> int:
         for path, host, copy, is_apart, is_link in rows:

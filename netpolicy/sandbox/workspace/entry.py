@@ -31,6 +31,7 @@ CLOCK_TICK = 0.012
 """Seconds. Two writes within one tick of the kernel's clock may leave a file with the same times."""
 SIZE_BITS = 48
 """A stamp ends with the size, so that the size of a tree is known without another look at it."""
+SIZE_MASK = 2**SIZE_BITS - 1
 
 _FICLONE = 0x40049409
 _BLOCK = 2**16
@@ -44,10 +45,6 @@ def stamp_of(status: os.stat_result | None) -> Stamp | None:
             hash((status.st_ino, status.st_mode, status.st_mtime_ns, status.st_ctime_ns)) << SIZE_BITS | status.st_size
         )
     return FOLDER_STAMP if stat.S_ISDIR(status.st_mode) else SPECIAL_STAMP
-
-
-def size_in(stamp: Stamp | None) -> int:
-    return (stamp or 0) & (1 << SIZE_BITS) - 1
 
 
 def owner_of(status: os.stat_result) -> User | None:
@@ -129,7 +126,9 @@ class Entry(NamedTuple):
         return stamp if stamp is not None and stamp == stamp_of(self.status()) else UNSURE
 
     def copy_file_to(self, target: "Entry", owner: User | None, mask: int = 0o777, durable: bool = False) -> None:
+        """Copy a regular file, without asking whether it is being written."""
         source, status = self._open()
+        mode = status.st_mode & mask | 0o400
         try:
             unnamed = _create_unnamed(target.folder) if durable else None
             copy = unnamed or os.open(target.name, CREATE, 0o600, dir_fd=target.folder)
@@ -137,7 +136,7 @@ class Entry(NamedTuple):
                 _copy_bytes(source, copy, status.st_size)
                 if owner:
                     os.fchown(copy, *owner)
-                os.fchmod(copy, status.st_mode & mask | 0o400)
+                os.fchmod(copy, mode)
                 os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
                 if unnamed:
                     os.link(f"/proc/self/fd/{copy}", target.name, dst_dir_fd=target.folder)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST
-from egressgate.netpolicy.sandbox.workspace.entry import CLOCK_TICK, FOLDER_STAMP, Stamp, size_in, stamp_of
+from egressgate.netpolicy.sandbox.workspace.entry import ABSENT, CLOCK_TICK, FOLDER_STAMP, SIZE_MASK, Stamp, stamp_of
 from egressgate.netpolicy.sandbox.workspace.scanner import Difference, Scanner
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
@@ -36,8 +36,9 @@ def mirror(scanner: Scanner, progress: Callable[[str], None]) -> None:
             stamps = _replace(difference, scanner)
         except PermissionError:
             scanner.screen.left_out[difference.path] = Screen.UNREADABLE
-        except (FileNotFoundError, NotADirectoryError):  # The user has just taken it away.
-            pass
+        except OSError as error:
+            if error.errno not in ABSENT:  # Otherwise the user has just changed it, which the first pass will see.
+                raise
         base.agree(difference.path, *stamps)
         if not done % 64:
             show(f"copying {root}: {done:,} of {len(differences):,} files")
@@ -54,11 +55,12 @@ def _replace(difference: Difference, scanner: Scanner) -> tuple[Stamp | None, St
         scanner.copy.remove(path)
     if on_host is None:
         return None, None
-    target = scanner.copy.entry(path)
-    stamps = scanner.host.entry(path).copy_to(target, scanner.copy.owner), stamp_of(target.status())
-    if stamps[COPY] == FOLDER_STAMP:
-        scanner.watch_new_folder(path)
-    return stamps
+    source, target = scanner.host.entry(path), scanner.copy.entry(path)
+    if on_host == FOLDER_STAMP or path in scanner.base.links:
+        on_host = source.copy_to(target, scanner.copy.owner)
+    else:
+        source.copy_file_to(target, scanner.copy.owner)
+    return on_host, stamp_of(target.status())
 
 
 def _now_and_then(progress: Callable[[str], None]) -> Callable[[str], None]:
@@ -81,7 +83,7 @@ def _within_limits(scanner: Scanner, show: Callable[[str], None]) -> list[Differ
         before = base.stamp(difference.path, HOST)
         added += before is None and difference.host is not None
         removed += before is not None and difference.host is None
-        size += size_in(difference.host) - size_in(before)
+        size += ((difference.host or 0) & SIZE_MASK) - ((before or 0) & SIZE_MASK)
         if added > MAX_ENTRIES:
             break
         if not len(found) % 1024:

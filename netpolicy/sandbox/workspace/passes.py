@@ -5,6 +5,7 @@ has changed in the folder is brought in. Nothing in the copy is replaced until t
 """
 
 import errno
+import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -66,6 +67,8 @@ class Pass:
         self._is_last = scanner.phase is Phase.ENDED
         self._stack = ExitStack()
         self._has_record = False
+        self._unlike: set[str] = set()
+        """The files that have a mode in the copy which does not come out."""
 
     def run(self, differences: Sequence[Difference], spare: Entry) -> None:
         """Act on the differences, which are in the order of their paths. `spare` is a private name beside the copy."""
@@ -111,8 +114,8 @@ class Pass:
 
     def _agree(self, path: str, host: Stamp | None, copy: Stamp | None) -> None:
         self._base.agree(path, host, copy)
-        if copy == SPECIAL_STAMP or may_be_a_credential(path):  # The next sandbox must not simply inherit it.
-            self._base.set_apart(path)
+        if copy == SPECIAL_STAMP or path in self._unlike or may_be_a_credential(path):
+            self._base.set_apart(path)  # The next sandbox must not simply inherit it.
 
     def _report(self, error: OSError, what: str) -> None:
         if error.errno not in _RACES or self._is_last:
@@ -153,7 +156,10 @@ class Pass:
             entry = self._copy.entry(change.path)
             stamp = entry.copy_to(slot, self._host.owner, mask=_PASSING_MODES)
             status = entry.status()
-            self._backlog.has_hard_link |= bool(stamp != FOLDER_STAMP and status and status.st_nlink > 1)
+            if status and stat.S_ISREG(status.st_mode):
+                self._backlog.has_hard_link |= status.st_nlink > 1
+                if stat.S_IMODE(status.st_mode) & ~_PASSING_MODES:
+                    self._unlike.add(change.path)
             change.after = slot.version()
         change.before = self._before(change)
         return stamp

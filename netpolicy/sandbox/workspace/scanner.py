@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base, Listing
-from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SPECIAL_STAMP, Stamp, stamp_of
+from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base, Listing, folders_in
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SPECIAL_STAMP, UNSURE, Stamp, stamp_of
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, lineage
 from egressgate.netpolicy.sandbox.workspace.watcher import Watcher
@@ -46,10 +46,14 @@ class Scanner:
         self.watched: Collection[int] = ()
         """The sides whose folders are watched as they are listed."""
         self.phase = Phase.STARTING
+        self.sealed_at = 0
+        """When the copy was last known to match the base, in nanoseconds, if no sandbox has had it since."""
 
-    def watch_new_folder(self, path: str) -> None:
-        if COPY in self.watched:
-            self.watcher.watch(self.copy.folder(path), (False, path))
+    def watch_the_copy(self) -> None:
+        """Watch the folders of a copy that matches the base. To begin sooner would only report our own work."""
+        self.watched = (*self.watched, COPY)
+        for folder in self.base.folders(COPY):
+            self.watcher.watch(self.copy.folder(folder), (False, folder))
 
     def watch_git(self, descriptor: int, work_tree: str) -> None:
         self.watcher.watch(descriptor, (True, work_tree))
@@ -80,9 +84,11 @@ class Scanner:
                 host = self._on_host(folder, names, host) if on_host else {}
             if COPY in sides:
                 copy = self._in_copy(folder, names, copy) if in_copy else {}
-            if host != was[HOST] or copy != was[COPY]:
+            inner = folders_in(*was)
+            if (host, copy) != was:
                 yield from _differences(folder, host, copy, was)
-            for name in _folders_in(host, copy, *was) - {".git"}:
+                inner |= folders_in(host, copy)
+            for name in inner - {".git"}:
                 pending.append((join(folder, name), host.get(name) == FOLDER_STAMP, copy.get(name) == FOLDER_STAMP))
             names = None
 
@@ -93,8 +99,10 @@ class Scanner:
             listing = self._list(HOST, folder, names)
             if names is None and listing is not None and not self.screen.visit(folder, tree.folder(folder), listing):
                 return {}
-            if not listing or listing == was:
-                return listing or {}
+            if listing is None:
+                return {}
+            if listing == was:
+                return was
             return {
                 name: stamp
                 for name, stamp in listing.items()
@@ -116,13 +124,17 @@ class Scanner:
         return self.screen.admits(path, status)
 
     def _in_copy(self, folder: str, names: list[str] | None, was: Listing) -> Listing:
+        if self.sealed_at and was and UNSURE not in was.values():
+            status = self.copy.status(folder or ".")
+            if status and status.st_ctime_ns < self.sealed_at:  # Nothing has come or gone, as by a cleaner of disks.
+                return was
         try:
             listing = self._list(COPY, folder, names) or {}
         except PermissionError:  # What the sandbox has locked is looked at once it has ended.
             if self.phase is Phase.RUNNING:
                 return was
             raise
-        for name in _folders_in(listing):
+        for name in folders_in(listing):
             if _is_too_deep(join(folder, name)):
                 listing[name] = SPECIAL_STAMP
                 self.warn(f"What is more than {MAX_DEPTH} folders or {MAX_PATH:,} bytes deep does not come out.")
@@ -148,14 +160,6 @@ def _differences(folder: str, host: Listing, copy: Listing, was: tuple[Listing, 
     for name in host | copy | was[HOST] | was[COPY]:
         if host.get(name) != was[HOST].get(name) or copy.get(name) != was[COPY].get(name):
             yield Difference(join(folder, name), host.get(name), copy.get(name))
-
-
-def _folders_in(*listings: Listing) -> set[str]:
-    found = set[str]()
-    for listing in listings:
-        if not all(listing.values()):  # Only a folder's stamp is zero, and most folders hold none.
-            found.update(name for name, stamp in listing.items() if stamp == FOLDER_STAMP)
-    return found
 
 
 def _among(listing: Listing, names: list[str]) -> Listing:

@@ -24,6 +24,7 @@ DAY, GIB = 86400, 2**30
 COPIES_LAST, COPIES_TAKE = 7 * DAY, 40 * GIB
 RECORDS_LAST, RECORDS_TAKE = 30 * DAY, 10 * GIB
 _PRUNE_EVERY = 600
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Origin(Struct, kw_only=True):
@@ -135,6 +136,20 @@ def retire(place: Path) -> None:
     """Remove a copy or a record. If that is cut short, what is left is not taken for a sandbox's changes."""
     (place / "origin.json").unlink(missing_ok=True)
     remove(place)
+
+
+def seal(copy: Path) -> None:
+    """Note that a copy matches its base and that no sandbox has it, so the next start need not read all of it."""
+    (copy / "seal").write_bytes(_BOOT_ID.read_bytes())
+
+
+def unseal(copy: Path) -> int:
+    """Return when a copy was sealed, in nanoseconds, or else 0. A restart since then may have cost it some writes."""
+    with suppress(FileNotFoundError):
+        sealed_at, boot = (copy / "seal").stat().st_ctime_ns, (copy / "seal").read_bytes()
+        (copy / "seal").unlink()
+        return sealed_at if boot == _BOOT_ID.read_bytes() else 0
+    return 0
 
 
 def note_size(place: Path, size: int) -> None:

@@ -64,7 +64,8 @@ class Sync:
 
     def start(self, progress: Callable[[str], None]) -> None:
         """Make the copy what the folder is now."""
-        self._scanner.watched = self._sides
+        self._scanner.watched = {HOST}.intersection(self._sides)
+        self._scanner.sealed_at = storage.unseal(self._place)
         if self._private.status("start-afresh"):
             self._private.remove("start-afresh")
             self._forget_work_under_way()
@@ -82,8 +83,9 @@ class Sync:
         self._save()
         self._scanner.phase = Phase.RUNNING
         self.origin.governing, self.origin.left_out = sorted(self._screen.governing), sorted(self._screen.left_out)
-        if COPY in self._sides:  # Until `finish` removes this, the copy may hold changes that nothing else has.
-            self.origin.write(self._place)
+        if COPY in self._sides:
+            self._scanner.watch_the_copy()
+            self.origin.write(self._place)  # Until this is gone, the copy may hold changes that nothing else has.
 
     def keep_in_step(self) -> None:
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -114,6 +116,7 @@ class Sync:
                 self._save()
                 storage.note_size(self._place, self._scanner.base.size)
                 self._private.remove("origin.json")
+                storage.seal(self._place)
             except OSError as error:
                 self._warn(f"The copy of {self.origin.folder} cannot be kept for the next sandbox: {error.strerror}.")
 
@@ -137,7 +140,10 @@ class Sync:
         return self._place / "files"
 
     def _mirror(self, progress: Callable[[str], None]) -> None:
-        mirror(self._scanner, progress)
+        try:
+            mirror(self._scanner, progress)
+        finally:
+            self._scanner.sealed_at = 0
         earlier, self.repositories.pairs = self.repositories.pairs, {}
         self.repositories.build(self._scanner.base.work_trees(), earlier)
 
@@ -208,7 +214,6 @@ class Sync:
             self.repositories.wait_for_locks()
             changed.update(self._reported())
         self._backlog = Backlog(unapplied=self._backlog.unapplied)
-        self._was_written |= bool(changed)
         if changed and COPY in self._sides:
             self._needs_scan |= self._screen.learn_again(changed)
         if self._needs_scan:
@@ -228,6 +233,7 @@ class Sync:
     def _reported(self) -> Iterator[str]:
         """Yield the paths that inotify has reported, and note what else it has."""
         for event in self._scanner.watcher.changes():
+            self._was_written = True
             if event is None:
                 self._needs_scan = True
                 continue

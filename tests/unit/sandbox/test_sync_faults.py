@@ -14,7 +14,7 @@ from egressgate import Changes
 from egressgate.netpolicy.sandbox.workspace import passes, storage, sync, trade, watcher
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from tests.lab import needs, troubles
-from tests.lab.sharing import inside, put, sharing
+from tests.lab.sharing import attempt, inside, put, sharing
 from tests.lab.troubles import Killed, Worker, contents
 from tests.lab.waiting import eventually
 
@@ -280,6 +280,7 @@ def test_pipes_and_set_id_bits_stay_inside_and_do_not_reach_the_next_sandbox(fol
     assert stat.S_IMODE((folder / "program").stat().st_mode) == 0o775
     with sharing(folder, mode="rw") as given:
         assert not inside(given, "pipe").exists()
+        assert contents(inside(given)) == contents(folder)
 
 
 def test_a_pipe_of_the_users_is_not_replaced(folder):
@@ -391,3 +392,31 @@ def test_a_git_folder_that_was_not_reviewed_does_not_reach_the_next_sandbox(fold
         put(inside(given, ".git/hooks/pre-commit"))
     with sharing(folder, mode="rw") as given:
         assert not inside(given, ".git").exists()
+
+
+def test_what_has_gone_from_a_resting_copy_is_put_back_and_not_taken_for_deleted(folder):
+    put(folder / "d/e/cleaned")
+    with sharing(folder, mode="rw") as given:
+        pass
+    inside(given, "d/e/cleaned").unlink()
+    with sharing(folder, mode="rw") as given:
+        put(inside(given, "new"))
+        assert inside(given, "d/e/cleaned").exists()
+    assert (folder / "d/e/cleaned").exists()
+
+
+def test_a_copy_from_before_a_restart_is_read_whole(tmp_path, folder, monkeypatch):
+    with sharing(folder, mode="rw") as given:
+        pass
+    os.truncate(inside(given, "file"), 0)
+    put(tmp_path / "another boot")
+    monkeypatch.setattr(storage, "_BOOT_ID", tmp_path / "another boot")
+    with sharing(folder, mode="rw") as given:
+        assert inside(given, "file").read_text() == "first"
+
+
+def test_a_credential_that_a_sandbox_wrote_is_left_out_of_the_next(folder):
+    put(folder / ".env.test")
+    names = [".env.test", ".env"]
+    assert attempt(folder, mode="rw", harmless=[".env.test"], of=names) == "free free"
+    assert attempt(folder, mode="rw", of=names) == "hidden hidden"
