@@ -126,8 +126,10 @@ def test_a_virtual_environment_and_a_worktree_work_on_both_sides(user):
     assert user("for each in tree tree2; do (cd $each; git status -s; save c; log); done") == "c a first\nc b first"
     if user.place.backend == "process":
         need_programs("/usr/bin/python3")
-        make = "/usr/bin/python3 -m venv --without-pip {0}; printf '#!%s\\nimport sys; print(sys.prefix)' $PWD/{0}/bin/python"
-        make += " > {0}/bin/tool; chmod +x {0}/bin/tool"
+        make = r"""
+            /usr/bin/python3 -m venv --without-pip {0}
+            printf '#!%s\nimport sys; print(sys.prefix)' $PWD/{0}/bin/python > {0}/bin/tool; chmod +x {0}/bin/tool
+        """
         user(make.format(".venv"))
         assert user.run(f".venv/bin/tool; {make.format('.venv2')}")[0] == f"{user.repo}/.venv"
         assert user(".venv2/bin/tool") == f"{user.repo}/.venv2"
