@@ -94,12 +94,9 @@ class Scanner:
 
     def _on_host(self, folder: str, names: list[str] | None, was: Listing) -> Listing:
         """Return what the sandbox may have of a folder of the user's."""
-        tree = self.host
         try:
             listing = self._list(HOST, folder, names)
-            if names is None and listing is not None and not self.screen.visit(folder, tree.folder(folder), listing):
-                return {}
-            if listing is None:
+            if listing is None or (names is None and not self._may_show(folder, listing)):
                 return {}
             if listing == was:
                 return was
@@ -111,6 +108,10 @@ class Scanner:
         except PermissionError:
             self.screen.left_out[folder] = Screen.UNREADABLE
             return {}
+
+    def _may_show(self, folder: str, listing: Listing) -> bool:
+        self.screen.left_out.pop(folder, None)  # It may have been unreadable until now.
+        return self.screen.visit(folder, self.host.folder(folder), listing)
 
     def _admits(self, path: str) -> bool:
         status = self.host.status(path)

@@ -187,6 +187,7 @@ class Sync:
 
     def _try_a_pass(self, *, unlock: bool = False) -> bool:
         """Return whether the record has all that the sandbox has changed."""
+        began, scans = time.monotonic(), self._needs_scan
         try:
             if unlock:
                 self._copy.unlock()
@@ -202,6 +203,8 @@ class Sync:
             why = getattr(error, "strerror", None) or str(error) or type(error).__name__
             self._warn(f"{self.origin.folder} could not be kept in step: {why}.")
             return False
+        if scans and not differences:  # This is what a scan costs while nothing happens, with its look at git.
+            self._scan_took = time.monotonic() - began
         return not self._backlog.outgoing
 
     def _differences(self) -> list[Difference]:

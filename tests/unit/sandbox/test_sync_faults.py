@@ -271,6 +271,20 @@ def test_what_a_sandbox_has_locked_comes_out_at_its_end(own_folder, by_hand):
         assert contents(inside(given)) == contents(own_folder)
 
 
+def test_what_the_user_cannot_read_is_left_out_until_they_can(own_folder, by_hand):
+    put(own_folder / "d/inner")
+    with sharing(own_folder, mode="rw") as given:
+        for modes, expected in (((0, 0), {"d"}), ((0o644, 0o755), {"d", "d/inner", "file"})):
+            for name, mode in zip(("file", "d"), modes, strict=True):
+                (own_folder / name).chmod(mode)
+            given.step()
+            assert contents(inside(given)).keys() == expected
+        put(own_folder / "d/inner", "later")
+        given.step()
+        assert inside(given, "d/inner").read_text() == "later"
+    assert not Changes.list(own_folder)
+
+
 def test_pipes_and_set_id_bits_stay_inside_and_do_not_reach_the_next_sandbox(folder):
     with sharing(folder, mode="rw") as given:
         os.mkfifo(inside(given, "pipe"))
