@@ -28,7 +28,7 @@ directory = *
 FUNCTIONS = """
 put() { mkdir -p "$(dirname "$1")"; echo "${2:-$1}" > "$1"; }
 save() { put "$@"; git add -f "$1"; git commit -qm "${2:-$1}"; }
-log() { git log --format=%s "$@" -- | xargs; }
+log() { subjects=$(git log --format=%s "$@" --); echo $subjects; }
 """
 """`put FILE [TEXT]` writes a file, `save` commits it too, and `log` gives the subjects on one line."""
 

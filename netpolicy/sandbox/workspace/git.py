@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, owner_of, read_small
 from egressgate.proxy.common.git import GitFailed as GitFailed
 from egressgate.proxy.common.git import run_git
@@ -41,7 +40,7 @@ _VARIABLES = {
     "GIT_NO_REPLACE_OBJECTS": "1",
     "GIT_LITERAL_PATHSPECS": "1",
 }
-_WRITING = ("init", "config", "update-ref", "symbolic-ref", "unpack-objects", "index-pack")
+_WRITING = ("init", "config", "update-ref", "symbolic-ref")
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
 
 
@@ -257,9 +256,9 @@ def bare(folder: Path, object_format: str, lender: Checkout | None) -> Path:
 
 
 @contextmanager
-def scratch(checkout: Checkout) -> Iterator[Path]:
+def scratch(checkout: Checkout, within: Path | None = None) -> Iterator[Path]:
     """Yield a repository of our own that can read the user's objects, and that has none of their settings."""
-    with tempfile.TemporaryDirectory(dir=storage.home("scratch")) as folder:
+    with tempfile.TemporaryDirectory(dir=within) as folder:
         yield bare(Path(folder), checkout.object_format, checkout)
 
 

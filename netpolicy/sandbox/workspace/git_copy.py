@@ -210,6 +210,10 @@ class Mirror:
         copy.create(f"{own}/config", self._pair.config)
         with Tree(self._checkout.common) as common, Tree(self._checkout.folder) as folder:
             names = [f"{place}/{name}" for place in ("hooks", "info") for name, _ in common.files(place)]
+            if (self._checkout.common / "hooks").is_symlink():
+                names.append("hooks")
+            else:
+                copy.folder(f"{own}/hooks", make=True)
             wanted = [(common, name) for name in (*names, "shallow") if not name.endswith(".sample")]
             for source, name in (*wanted, (folder, git_index.PATTERNS)):
                 with suppress(FileNotFoundError):
@@ -221,7 +225,6 @@ class Mirror:
             for name, source in logs.items():
                 if log := os.fsdecode(source.read(name, _MAX_LOG)):  # It quotes the URLs that were pulled from.
                     copy.create(f"{own}/{name}", os.fsencode(git_folder.without_logins(log)))
-        copy.folder(f"{own}/hooks", make=True)
 
     def _config(self) -> bytes:
         own = git_folder.without_credentials(self._checkout.own_config)

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -60,7 +60,7 @@ def copy_in(checkout: Checkout, inner: GitFolder, copied: dict[str, Stamp]) -> N
         for _ in range(_ATTEMPTS):  # The user's `git gc` may be moving objects to a pack that was not listed.
             missing = filter(holds_objects, files_in(source, "").keys() - intact)
             with suppress(FileNotFoundError):
-                for name in sorted(missing, key=lambda name: (name.endswith(".idx"), name)):  # Git looks for that.
+                for name in _indexes_last(missing):
                     copied[name] = put(source, name, inner.copy, f"{inner.common}/{name}")
                     intact.add(name)
                 return
@@ -77,9 +77,9 @@ def pack_in(
     """Give the copy what some tips need beyond those that it `had`, and no other object of a lender's."""
     wanted = git.lines([*tips, *(f"^{tip}" for tip in had)])
     objects = checkout.git("rev-list", "--objects", "--ignore-missing", "--stdin", stdin=wanted)
-    with git.scratch(checkout) as folder, Tree(folder) as source:
+    with git.scratch(checkout, inner.copy.root.parent) as folder, Tree(folder) as source:
         git.run(folder, "pack-objects", "--quiet", "--non-empty", f"{folder}/{BORROWED}", stdin=os.fsencode(objects))
-        for name in sorted(filter(holds_objects, files_in(source, "")), reverse=True):
+        for name in _indexes_last(filter(holds_objects, files_in(source, ""))):
             copied[name] = put(source, name, inner.copy, f"{inner.common}/{name}")
 
 
@@ -110,29 +110,41 @@ def copy_out(inner: GitFolder, store: Path, users: Collection[str]) -> None:
 
 
 def import_from(store: Path, checkout: Checkout, tips: Collection[str], known: Collection[str]) -> None:
-    """Give the user's repository all that some tips need. Raise `GitFailed` if any of it is missing or malformed."""
-    is_partial = any(checkout.common.glob("objects/pack/*.promisor"))
-    with tempfile.TemporaryFile(dir=store) as pack:
-        wanted = git.lines([*tips, *(f"^{commit}" for commit in known)])
+    """Give the user's repository all that some tips need. If any of it is missing or malformed, give it nothing."""
+    wanted = git.lines([*tips, *(f"^{commit}" for commit in known)])
+    with git.scratch(checkout, store) as quarantine, tempfile.TemporaryFile(dir=quarantine) as pack:
         git.run(store, "pack-objects", "--revs", "--stdout", "--quiet", stdin=wanted, stdout=pack)
         count = int.from_bytes(os.pread(pack.fileno(), 4, 8))
         pack.seek(0)
-        if is_partial:  # These are the same checks, less the one that each object which is named is there.
-            checkout.git("index-pack", "--stdin", "--fsck-objects", stdin=pack)
-        elif count < _FEW_OBJECTS:
-            checkout.git("unpack-objects", "-q", _STRICT, stdin=pack)
+        walk = ("rev-list", "--objects", "--quiet", "--stdin")
+        if any(checkout.common.glob("objects/pack/*.promisor")):  # A partial clone may lack what it was promised.
+            git.run(quarantine, "index-pack", "--stdin", "--fsck-objects", stdin=pack)
+            git.run(quarantine, "-c", "remote.origin.promisor=true", *walk, "--missing=allow-promisor", stdin=wanted)
         else:
-            checkout.git("index-pack", "--stdin", _STRICT, stdin=pack)
-    missing = "--missing=allow-promisor" if is_partial else "--missing=error"
-    checkout.git("rev-list", "--objects", "--quiet", missing, "--stdin", stdin=wanted)
-    _import_large_files(store, checkout)
+            reading = ("unpack-objects", "-q") if count < _FEW_OBJECTS else ("index-pack", "--stdin")
+            git.run(quarantine, *reading, _STRICT, stdin=pack)
+            git.run(quarantine, *walk, stdin=wanted)
+        _deliver(quarantine, "objects", checkout, holds_objects)
+    _deliver(store, "lfs", checkout, lambda name: name.endswith(_sha256(store / name)))
 
 
-def _import_large_files(store: Path, checkout: Checkout) -> None:
-    with Tree(store) as source, Tree.of_user(checkout.common) as target:
-        for name in [f"lfs/{name}" for name, _ in source.files("lfs")]:
-            if not target.status(name) and name.endswith(_sha256(store / name)):
-                source.entry(name).copy_to(target.entry(name, make=True), target.owner, durable=True)
+def _deliver(repository: Path, folder: str, checkout: Checkout, is_sound: Callable[[str], bool]) -> None:
+    """Give the user's git folder the sound files that it lacks of one of our folders."""
+    with Tree(repository) as source, Tree.of_user(checkout.common) as common:
+        names = _indexes_last(name for name, _ in source.files(folder))
+        if not names:
+            return
+        if not common.status(folder):
+            common.folder(folder, make=True)
+        with Tree.of_user((checkout.common / folder).resolve()) as target:
+            for name in names:
+                if not target.status(name) and is_sound(f"{folder}/{name}"):
+                    source.entry(f"{folder}/{name}").copy_to(target.entry(name, make=True), target.owner, durable=True)
+
+
+def _indexes_last(names: Iterable[str]) -> list[str]:
+    """Git takes a pack into use as soon as it finds the index."""
+    return sorted(names, key=lambda name: (name.endswith(".idx"), name))
 
 
 def _sha256(path: Path) -> str:

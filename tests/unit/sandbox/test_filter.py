@@ -187,6 +187,7 @@ def commit_of(entries):
     [
         commit_of('b"100644 .git\\0" + id'),
         commit_of('b"100644 ..\\0" + id'),
+        "for n in $(seq 100); do git commit -q --allow-empty -m $n; done" + commit_of('b"100644 .GIT\\0" + id'),
         commit_of('b"100644 .vscode/tasks.json\\0" + id'),
         commit_of('(b"100644 twice\\0" + id) * 2'),
         commit_of('b"120000 .gitmodules\\0" + id'),
@@ -208,7 +209,7 @@ def test_malformed_objects_move_nothing(user, script):
         box(script)
     assert len(user.changes().apply()) == 1
     user("git branch -d sound")
-    assert user.state() == before
+    assert (user.state(), user("find .git -name 'tmp*'")) == (before, "")
 
 
 def test_an_object_under_anothers_name_is_not_believed(user):

@@ -80,6 +80,17 @@ def test_a_git_file_alone_leads_to_nobodys_history(user):
         assert "Git will not work" in box.given.warnings[0]
 
 
+@pytest.mark.parametrize("hooks", ["ln -s ../../hooks/pre-commit .git/hooks", "rm -r .git/hooks; ln -s ../hooks .git"])
+def test_the_users_hooks_run_inside(user, hooks):
+    user(f"put hooks/pre-commit 'echo checked'; chmod +x hooks/pre-commit; {hooks}")
+    assert user.run("save a 2>&1") == "checked"
+
+
+def test_a_long_history_comes_out_as_one_pack(user):
+    user.run("for n in $(seq 100); do git commit -q --allow-empty -m $n; done")
+    assert user("git fsck; git rev-list --count HEAD; ls .git/objects/pack/*.pack | wc -l") == "101\n1"
+
+
 def test_a_first_commit_on_an_unborn_branch_is_undone(empty):
     before = empty("git init -q; put a; git status -sb")
     empty.run("git add a; git commit -qm a")
