@@ -37,6 +37,8 @@ class Ending(Struct, frozen=True, kw_only=True):
         """Return what the sandbox changed. Whatever a killed keeper left in the copy is collected first."""
         from egressgate.netpolicy.sandbox.changes import Changes
 
+        if self.how:
+            return Changes.of(self.id) if self.writable else None
         for folder in self.writable:
             with suppress(SetupError):
                 return Changes.find(self.id, folder)

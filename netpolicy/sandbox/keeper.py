@@ -88,28 +88,26 @@ class _Keeper:
         self._is_signalled = False
         # A caller that waits here holds a descriptor, so those for whom there is no room are sent away to try again.
         self._turns = {"spawn": handle.turns, "synchronise": Turns(_WAITERS_PER_COMMAND * handle.turns.count)}
-        self._saved = self._ending(None)
-        self._saved.save()
         for number in _SIGNALS:
             signal.signal(number, self._note_signal)
 
     def keep(self) -> Ending:
         """Answer callers until the sandbox has been removed, and keep what there is to tell of it."""
-        handle, problems = self._handle, []
+        handle, saved = self._handle, self._ending(None)
+        saved.save()
         threading.Thread(target=self._accept, daemon=True).start()
         while not handle.stopped.wait(_SAVE_EVERY):
             if self._is_signalled:
                 handle.begin_to_stop()
-            if (ending := self._ending(None)) != self._saved:
-                self._saved = ending
-                ending.save()
-        if error := handle.begin_to_stop().exception():
-            problems.append(f"The sandbox could not be removed cleanly. {_in_words(error)}")
+            if (ending := self._ending(None)) != saved:
+                saved = ending
+                saved.save()
+        error = handle.begin_to_stop().exception()
+        problems = [f"The sandbox could not be removed cleanly. {_in_words(error)}"] if error else []
         ending = self._ending(handle.how_it_ended, *problems)
+        ending.save()
         if self._stoppers and ending.how == STOPPED and not (ending.warnings or ending.changes()):
-            ending.forget()
-        else:
-            ending.save()
+            ending.forget()  # Whoever stopped it knows all that there is to tell.
         return ending
 
     def say_stopped(self, ending: Ending) -> None:

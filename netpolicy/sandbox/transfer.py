@@ -14,7 +14,7 @@ import threading
 from collections.abc import Buffer, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Process
 from egressgate.netpolicy.sandbox.limits import TooLarge
@@ -37,12 +37,14 @@ _RECEIVE_FILE = f"""
 if [ -e "$1" ] || [ -h "$1" ]; then cat -- "$draft" >"$1" && rm -- "$draft"; else mv -- "$draft" "$1"; fi || exit
 [ -z "$3" ] || chmod +x -- "$1"
 """
+_DROP = 'drop() { rm -rf -- "$1" 2>/dev/null || { chmod -R u+w -- "$1" && rm -rf -- "$1"; }; }; '
 _RECEIVE_FOLDER = f"""
-if [ -d "$1" ]; then cd -- "$1" && mkdir "$2" && tar -x -o -f - -C "$2" && cp -RPlf "$2/." . && rm -rf "$2"; exit; fi
+{_DROP}
+if [ -d "$1" ]; then cd -- "$1" && mkdir "$2" && tar -x -o -f - -C "$2" && cp -RPlf "$2/." . && drop "$2"; exit; fi
 [ -e "$1" ] && echo Not a directory >&2 && exit 1
 {_MAKE_FOLDERS} && draft="${{1%/*}}/$2" && mkdir -- "$draft" && tar -x -o -f - -C "$draft" && mv -- "$draft" "$1"
 """
-_DROP_DRAFT = 'rm -rf -- "$1/$2"; rm -rf -- "${1%/*}/$2"'
+_DROP_DRAFT = _DROP + 'drop "$1/$2"; drop "${1%/*}/$2"'
 _PACK = (
     'if [ -d "$1" ] && [ ! -h "$1" ]; then exec tar -c -f - -C "$1" .; fi; exec tar -c -f - -C "${1%/*}/" "./${1##*/}"'
 )
@@ -80,7 +82,7 @@ class Transfer:
         if source.is_dir():
             from egressgate.netpolicy.sandbox.archives import pack  # tarfile is slow to import.
 
-            with self._receiver(_RECEIVE_FOLDER, path.rstrip("/") or "/") as helper:
+            with self._receiver(_RECEIVE_FOLDER, str(PurePosixPath(path))) as helper:
                 helper.give(partial(pack, source))
             return
         with source.open("rb", buffering=0) as original:

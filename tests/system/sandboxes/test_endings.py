@@ -119,7 +119,7 @@ def test_neither_signals_nor_the_grace_cut_the_last_pass_of_run_short(place, tra
         assert "process" not in traces()
         run.send_signal(signal.SIGINT)
         run.terminate()
-        assert b"Waiting for its last changes" in run.stderr.readline()
+        assert any(b"Waiting for its last changes" in line for line in run.stderr)
         with pytest.raises(subprocess.TimeoutExpired):
             run.wait(1)
         Path("go-on").touch()

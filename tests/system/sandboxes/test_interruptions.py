@@ -67,3 +67,18 @@ def test_there_is_room_to_recover_when_every_folder_in_memory_is_full(place):
         filled = box.exec(["sh", "-c", FILL])
         assert (filled.stderr.count("No space left"), filled.out_of_memory) == (4, False), filled.stderr
         assert box.exec(["sh", "-c", "rm /tmp/full /var/tmp/full ~/full /dev/shm/full"]).exit_code == 0
+
+
+def test_a_copy_that_goes_in_whole_leaves_no_draft_either(place):
+    place.run("sh", "-c", "mkdir -p project given/locked; echo a >given/locked/file; ln -s locked given/link")
+    Path("given/locked").chmod(0o555)
+    with place.sandbox(workspace="project", workspace_mode="rw").start() as box:
+        for target in (".", "new/."):
+            box.copy_in("given", target)
+        assert box.exec(["ls", "-A", ".", "new"]).stdout == ".:\nlink\nlocked\nnew\n\nnew:\nlink\nlocked\n"
+    assert sorted(each.path for each in box.changes().entries()) == [
+        "link",
+        "locked/file",
+        "new/link",
+        "new/locked/file",
+    ]

@@ -39,6 +39,7 @@ def control_command() -> list[str]:
 class LastingContainer:
     def __init__(self, container: Container) -> None:
         self.container = container
+        container.let_input_end_with_us()  # That ends the container sooner than any other process could.
         self.warnings: list[str] = []
         self.has_ended = threading.Event()
         self.being_killed: set[Exec] = set()

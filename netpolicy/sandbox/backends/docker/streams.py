@@ -42,7 +42,7 @@ class Attached:
     def close_input(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-        self._release()
+        self.let_input_end_with_us()
 
     def output(self) -> Iterator[tuple[int, bytes]]:
         # The engine resets the connection if it ends with input unread. The reader is closed if we have hung up.
@@ -57,9 +57,9 @@ class Attached:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Docker cannot end a command while it waits to write.
         self._response.close()
-        self._release()
+        self.let_input_end_with_us()
 
-    def _release(self) -> None:
+    def let_input_end_with_us(self) -> None:
         with self._releasing:
             self._holder.close()
 
