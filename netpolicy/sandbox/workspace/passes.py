@@ -195,7 +195,7 @@ class Pass:
         due = [
             each
             for each in self._record.find(State.WAITING, Kind.REPOSITORY, Kind.REF, Kind.HEAD)
-            if not each.held and (self._is_last or (each.path in trees and not self._repositories.is_busy(each.path)))
+            if self._is_last or (each.path in trees and not self._repositories.is_busy(each.path))
         ]
         if due and self._may_apply:
             history = History(self._record, self._host)

@@ -131,7 +131,7 @@ def test_a_change_that_met_a_full_disk_comes_out_by_itself_once_there_is_room(tm
     with sharing(disk / "project", mode="rw") as given:
         with troubles.filled(disk):
             put(inside(given, "file"), "second")
-            given.step()
+            eventually(lambda: Changes.list(disk / "project"))
             assert contents(disk / "project") == {"file": (b"first", 0o644)}
             assert waiting(disk / "project") == {"file": "could not be written: No space left on device"}
         eventually(lambda: (disk / "project/file").read_text() == "second")
@@ -239,6 +239,7 @@ def test_a_write_through_another_name_comes_out(folder, by_hand):
         put(inside(given, "twin"), "second")
         given.step()
         assert (folder / "file").read_text() == "second"
+        given.step()
         put(inside(given, "twin"), "third")
         inside(given, "twin").unlink()
     assert contents(folder) == {"file": (b"third", 0o644)}
@@ -287,13 +288,15 @@ def test_what_the_user_cannot_read_is_left_out_until_they_can(own_folder, by_han
 
 def test_pipes_and_set_id_bits_stay_inside_and_do_not_reach_the_next_sandbox(folder):
     with sharing(folder, mode="rw") as given:
-        os.mkfifo(inside(given, "pipe"))
+        inside(given, "file").unlink()
+        for name in ("pipe", "file"):
+            os.mkfifo(inside(given, name))
         put(inside(given, "program"))
         inside(given, "program").chmod(0o6777)
-    assert sorted(os.listdir(folder)) == ["file", "program"]  # noqa: PTH208
+    assert sorted(os.listdir(folder)) == ["program"]  # noqa: PTH208
     assert stat.S_IMODE((folder / "program").stat().st_mode) == 0o775
     with sharing(folder, mode="rw") as given:
-        assert not inside(given, "pipe").exists()
+        assert [each.name for each in inside(given).iterdir()] == ["program"]
         assert contents(inside(given)) == contents(folder)
 
 

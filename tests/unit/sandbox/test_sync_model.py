@@ -32,32 +32,44 @@ HELD = (".vscode", ".mcp.json", "egress.yaml")
 PATHS = ("a", "b", "d", "d/a", "d/e", "d/e/a", "g", "g/a", ".vscode/tasks.json", "d/.mcp.json", "egress.yaml")
 END = b" is whole\n"
 
-paths, numbers = st.sampled_from(PATHS), st.integers(0, 5)
-edits = st.lists(
-    st.one_of(
-        st.tuples(st.sampled_from(["write", "save", "delete", "make_folder"]), paths),
-        st.tuples(st.just("write"), paths),
-        st.tuples(st.just("rename"), paths, paths),
-        st.tuples(st.just("link"), paths, st.sampled_from(["a", "d", "../outside", "OUTSIDE", ".vscode"])),
-        st.tuples(st.just("chmod"), paths, st.sampled_from([0o644, 0o755, 0o600, 0o4755])),
-    ),
-    min_size=1,
-    max_size=4,
+GIT_SCRIPTS = (
+    "git add -A && git commit -qm work",
+    "git add -A && git commit -qm more",
+    "git add -A && git commit -q --amend -m again",
+    "git add -A",
+    "git switch -q main",
+    "git switch -q other",
+    "git switch -qc new",
+    "git reset -q --hard HEAD~",
 )
-git_scripts = st.sampled_from(
-    [
-        "git add -A && git commit -qm work",
-        "git add -A && git commit -q --amend -m again",
-        "git add -A",
-        "git switch -q main",
-        "git switch -q other",
-        "git switch -qc new",
-        "git reset -q --hard HEAD~",
-    ]
-)
-kills = st.tuples(st.sampled_from(["trade.py", "entry.py", "record.py"]), st.integers(0, 40))
-full_disks = st.tuples(st.sampled_from([0, -1]), st.sampled_from([0, 4096, 12288, 32768]))
-trouble = st.one_of(st.just({}), *(st.fixed_dictionaries(each) for each in ({"kill_at": kills}, {"full": full_disks})))
+
+
+def evenly(choose):
+    """Hypothesis prefers the simplest values and repeats them, and here those would seldom meet."""
+    return st.randoms(use_true_random=True).map(choose)
+
+
+def an_edit(chance):
+    verb = chance.choice(["write", "write", "write", "save", "delete", "make_folder", "rename", "link", "chmod"])
+    more = {
+        "rename": [chance.choice(PATHS)],
+        "link": [chance.choice(["a", "d", "../outside", "OUTSIDE", ".vscode"])],
+        "chmod": [chance.choice([0o644, 0o755, 0o600, 0o4755])],
+    }
+    return verb, chance.choice(PATHS), *more.get(verb, ())
+
+
+def a_trouble(chance):
+    kill = {
+        "kill_at": (chance.choice(["trade.py", "trade.py", "entry.py", "record.py"]), int(2 ** chance.uniform(0, 7)))
+    }
+    full = {"full": (chance.choice([0, -1]), chance.choice([0, 4096, 12288, 32768]))}
+    return chance.choice([{}, {}, {}, kill, full])
+
+
+numbers, git_scripts = evenly(lambda chance: chance.randrange(6)), evenly(lambda chance: chance.choice(GIT_SCRIPTS))
+edits = evenly(lambda chance: [an_edit(chance) for _ in range(chance.randrange(6))])
+trouble = evenly(a_trouble)
 
 
 def sh(script, folder):
@@ -140,6 +152,7 @@ class Box:
     mode: str
     worker: Worker
     copy: Path
+    seen: set
     discarded: set = field(default_factory=set)
 
 
@@ -169,8 +182,9 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         with self.stack:
-            for box in self.boxes:
-                box.worker.kill()
+            for box in list(self.boxes):
+                self.end(box, texts(box.copy))
+            self.recover()
 
     # What people and sandboxes do.
 
@@ -195,26 +209,39 @@ class Machine(RuleBasedStateMachine):
         self.commits = (self.commits & after) | (after - before)
 
     @precondition(lambda self: self.boxes)
-    @rule(number=numbers, edits=edits, users=st.just([]) | edits, trouble=st.none() | trouble)
-    def sandbox_edits(self, number, edits, users, trouble):
+    @rule(number=numbers, edits=edits)
+    def sandbox_edits(self, number, edits):
         Hands(self.box(number).copy, b"sandbox", self.outside).do(edits)
-        self.user_edits(users)
-        if trouble is not None:
-            self.sync(number, trouble)
 
     @precondition(lambda self: self.boxes)
     @rule(number=numbers, script=git_scripts)
     def sandbox_runs_git(self, number, script):
         sh(script, self.box(number).copy)
 
+    @rule(turns=st.lists(st.tuples(numbers, edits, edits, trouble), min_size=2, max_size=4))
+    def both_edit_and_sync(self, turns):
+        for number, its, yours, trouble in turns:
+            if not self.boxes:
+                self.start("rw", {})
+            self.sandbox_edits(number, its)
+            self.user_edits(yours)
+            self.sync(number, trouble)
+
+    @precondition(lambda self: self.boxes)
+    @rule(number=numbers, edits=edits, script=git_scripts, trouble=trouble)
+    def sandbox_works_and_syncs(self, number, edits, script, trouble):
+        self.sandbox_edits(number, edits)
+        self.sandbox_runs_git(number, script)
+        self.sync(number, trouble)
+
     # What egressgate does.
 
-    @initialize(mode=st.sampled_from(["rw", "review"]))
+    @initialize(mode=st.sampled_from(["rw", "rw", "review"]))
     def begin(self, mode):
         self.start(mode, {})
 
     @precondition(lambda self: len(self.boxes) < 2)
-    @rule(mode=st.sampled_from(["rw", "rw", "review"]), trouble=st.just({}) | trouble)
+    @rule(mode=st.sampled_from(["rw", "rw", "review"]), trouble=trouble)
     def start(self, mode, trouble):
         worker, name = Worker(), f"box{len(self.names)}"
         copy = self.attempt(worker, trouble, troubles.start, self.folder, mode, name)
@@ -222,15 +249,20 @@ class Machine(RuleBasedStateMachine):
             worker.kill()
             return
         self.names.append(name)
-        self.boxes.append(Box(name, mode, worker, copy))
+        self.boxes.append(Box(name, mode, worker, copy, texts(copy)))
         assert contents(copy) == contents(self.folder)
 
     @precondition(lambda self: self.boxes)
     @rule(number=numbers, trouble=trouble)
     def sync(self, number, trouble):
         box = self.box(number)
-        written = texts(box.copy)
-        if self.attempt(box.worker, trouble, troubles.step) is None:
+        written, before = texts(box.copy), texts(self.folder) & self.owed
+        is_alive = self.attempt(box.worker, trouble, troubles.step) is not None
+        self.nothing_is_lost()
+        if trouble.keys() != {"kill_at"}:  # The user wins, so a version that the sandbox never had is not replaced.
+            assert before - texts(self.folder) <= box.seen
+        box.seen |= texts(box.copy)
+        if not is_alive:
             self.end(box, written)
 
     @precondition(lambda self: self.boxes)
@@ -352,9 +384,9 @@ def test_the_user_never_loses_anything(disks, tmp_path, monkeypatch, request):
     run_state_machine_as_test(
         machine,
         settings=settings(
-            max_examples=int(os.environ.get("MODEL_RUNS", 6)),
+            max_examples=int(os.environ.get("MODEL_RUNS", 8)),
             derandomize=request.config.getoption("--hypothesis-seed") is None,
-            stateful_step_count=30,
+            stateful_step_count=25,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),
         ),
