@@ -38,6 +38,8 @@ GOVERNING = ("egress.yaml", STATE_FOLDER, ADMIN_TOKEN, *FILES)
 MAX_VOUCHED = 2**24
 """A larger file is never taken for the user's own."""
 
+_COMMITTED = "-committed"
+"""Marks the id of a file that the user wrote, but that only a sandbox has put on a branch."""
 _IGNORED_IN_NAMES = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
@@ -121,9 +123,7 @@ class Filter:
             with suppress(git.GitFailed):
                 if content is not None:
                     return self._vouches(checkout, path, Blob.of(checkout, mode, content))
-                place = self._place_in(checkout, path)
-                is_tracked = any(self._head(checkout).at(*place))
-                return not is_tracked and self._blob_at(checkout, path) in self._branches(checkout).at(*place)
+                return self._has_left_with_a_branch(checkout, path)
         return False
 
     def judge_commits(self, checkout: Checkout, tips: Collection[str], replaced: Collection[str]) -> dict[str, Hold]:
@@ -234,10 +234,13 @@ class Filter:
             path = join(top, inner)
             link = blob.link(checkout) if blob else None
             hold = self.judge(path, is_folder=blob is None or blob.is_a_submodule, link=link)
-            if hold and blob != self._blob_at(checkout, path):
-                is_vouched = (blob or may_remove) and self._vouches(checkout, path, blob)
-                if not (is_vouched and hold.reason in EXCUSED):
-                    held[inner, blob] = hold
+            if not hold:
+                continue
+            if blob == self._blob_at(checkout, path):
+                if blob and blob not in self._branches(checkout).at(*self._place_in(checkout, path)):
+                    self._supplied.add(blob.id + _COMMITTED)
+            elif not ((blob or may_remove) and self._vouches(checkout, path, blob) and hold.reason in EXCUSED):
+                held[inner, blob] = hold
         return held
 
     def _vouches(self, checkout: Checkout, path: str, blob: Blob | None) -> bool:
@@ -249,6 +252,13 @@ class Filter:
         if blob:
             self._supplied.add(blob.id)
         return False
+
+    def _has_left_with_a_branch(self, checkout: Checkout, path: str) -> bool:
+        """Return whether HEAD has no such file, and the user has put the one that is there on another branch."""
+        place, present = self._place_in(checkout, path), self._blob_at(checkout, path)
+        if present and present.id + _COMMITTED in self._supplied:
+            return False
+        return not any(self._head(checkout).at(*place)) and present in self._branches(checkout).at(*place)
 
     def _place_in(self, checkout: Checkout, path: str) -> tuple[str, str]:
         """Return a path as a repository names it, and the folder for all of which git may as well be asked."""

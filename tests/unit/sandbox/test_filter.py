@@ -165,6 +165,14 @@ def test_what_a_sandbox_supplied_is_not_excused_by_a_branch_that_the_user_made_t
     assert user("log main") == "first"
 
 
+def test_a_deletion_is_not_excused_by_a_branch_on_which_the_sandbox_put_the_users_file(user):
+    user("put .claude/settings.local.json")
+    with user.sandbox() as box:
+        box("git switch -qc side; git add -A; git commit -qm settings")
+        box("git switch -q main")
+    assert user("log side; ls .claude") == "settings first\nsettings.local.json"
+
+
 BILLIONS_OF_FILES = r"""
 tree=$(printf '100644 blob %s\ta' $(git rev-parse HEAD:first) | git mktree)
 for _ in $(seq 6); do tree=$(for n in $(seq 40); do printf '40000 tree %s\t%s\n' $tree $n; done | git mktree); done
