@@ -159,7 +159,7 @@ class Sync:
         watcher, scanned, took = self._scanner.watcher, time.monotonic(), 0.0
         while True:
             scan_at = scanned + (max(60, 200 * self._scan_took) if watcher.is_working else max(1, 30 * self._scan_took))
-            retry_at = time.monotonic() + max(2, 30 * took) if self._backlog.has_failed else scan_at
+            retry_at = time.monotonic() + max(2, 10 * took) if self._backlog.has_failed else scan_at
             watcher.wait(min(scan_at, retry_at) - time.monotonic())
             if self._stopping.wait(max(_QUIET, min(took, 2))):
                 return

@@ -137,6 +137,15 @@ def test_a_change_that_met_a_full_disk_comes_out_by_itself_once_there_is_room(tm
         eventually(lambda: (disk / "project/file").read_text() == "second")
 
 
+def test_a_pass_that_had_no_room_for_its_record_is_made_again_unasked(folder, small_state):
+    with sharing(folder, mode="rw") as given:
+        with troubles.filled(small_state):
+            inside(given, "file").unlink()
+            put(inside(given, "new"))
+            eventually(lambda: given.warnings)
+        eventually(lambda: contents(folder).keys() == {"new"})
+
+
 def test_a_last_pass_that_fails_says_so_and_is_made_up_for(folder, small_state, by_hand, cleanup):
     with sharing(folder, mode="rw") as given:
         for number in range(30):
