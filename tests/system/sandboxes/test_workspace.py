@@ -161,7 +161,7 @@ def test_the_policy_is_the_users_to_edit_while_the_sandbox_goes_on(user):
     before, url = policy.read_text(), f"{user.place.origin}/index.html"
     script = f"""
         echo 'egress: {{allow: [wider.test]}}' > egress.yaml; test ! -e .egressgate; echo ready
-        while read line; do curl -so /dev/null -w '%{{http_code}}\\n' {url}; done
+        while read line; do curl -so /dev/null -w '%{{http_code}}\\n' {url} || echo curl ended with $? >&2; done
     """
     with user.popen(script, "--workspace", ".:rw", folder=policy.parent) as sandbox:
 

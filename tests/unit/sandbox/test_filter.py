@@ -130,6 +130,14 @@ def test_a_branch_does_not_follow_commits_that_hold_such_a_change(user, script):
     assert user.waiting()["main"] in set(Reason)
 
 
+def test_a_held_commit_that_the_user_takes_by_hand_stops_waiting(user):
+    with user.sandbox() as box:
+        box(f"save {TASKS}")
+        user("git merge -q egressgate/job/main; save mine")
+        assert box("git status -s; log") == f"mine {TASKS} first"
+    assert "main" not in user.waiting()
+
+
 def test_tags_detached_heads_and_a_new_repositorys_past_are_judged_too(user):
     user.run(
         f"""
