@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -24,8 +24,10 @@ from hypothesis.stateful import (
 )
 
 from egressgate import Changes
+from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.proxy.common.errors import SetupError
 from tests.lab import needs, troubles
+from tests.lab.sharing import inside, sharing
 from tests.lab.troubles import Killed, Worker, contents
 
 HELD = (".vscode", ".mcp.json", "egress.yaml")
@@ -391,3 +393,23 @@ def test_the_user_never_loses_anything(disks, tmp_path, monkeypatch, request):
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+@settings(max_examples=int(os.environ.get("MODEL_RUNS", 60)), phases=[Phase.generate])
+@given(edits, st.lists(edits, min_size=1, max_size=4), st.sampled_from(["rw", "review"]))
+def test_undo_gives_back_exactly_what_was_there(tmp_path_factory, yours, batches, mode):
+    top = tmp_path_factory.mktemp("undo")
+    (folder := top / "project").mkdir()
+    Hands(folder, b"user", top).do([*(("write", path) for path in ("a", "d/a", "d/e/a")), *yours])
+    before = contents(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(top / "state"))
+        patch.setattr(Sync, "keep_in_step", lambda _: None)
+        with sharing(folder, mode=mode) as shared:
+            for batch in batches:
+                Hands(inside(shared), b"sandbox", top).do(batch)
+                shared.step()
+        for changes in Changes.list(folder):
+            changes.apply(include=[each.path for each in changes.entries() if each.state == "waiting"])
+            assert not changes.undo()
+    assert contents(folder) == before
