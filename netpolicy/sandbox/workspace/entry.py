@@ -125,21 +125,27 @@ class Entry(NamedTuple):
             target.give_to(owner)
         return stamp if stamp is not None and stamp == stamp_of(self.status()) else UNSURE
 
-    def copy_file_to(self, target: "Entry", owner: User | None, mask: int = 0o777, durable: bool = False) -> None:
-        """Copy a regular file, without asking whether it is being written."""
+    def copy_file_to(
+        self, target: "Entry", owner: User | None, mask: int = 0o777, durable: bool = False
+    ) -> os.stat_result:
+        """Copy a regular file, without asking whether it is being written, and return the copy's status."""
         source, status = self._open()
         mode = status.st_mode & mask | 0o400
         try:
             unnamed = _create_unnamed(target.folder) if durable else None
-            copy = unnamed or os.open(target.name, CREATE, 0o600, dir_fd=target.folder)
+            copy = unnamed or os.open(target.name, CREATE, mode & 0o777, dir_fd=target.folder)
             try:
                 _copy_bytes(source, copy, status.st_size)
                 if owner:
                     os.fchown(copy, *owner)
-                os.fchmod(copy, mode)
                 os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+                made = os.fstat(copy)
+                if stat.S_IMODE(made.st_mode) != mode:  # The umask seldom takes anything away.
+                    os.fchmod(copy, mode)
+                    made = os.fstat(copy)
                 if unnamed:
                     os.link(f"/proc/self/fd/{copy}", target.name, dst_dir_fd=target.folder)
+                return made
             except BaseException:
                 if not unnamed:
                     target.remove()
@@ -238,21 +244,19 @@ def _extents(file: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _copy_bytes(source: int, copy: int, size: int) -> None:
-    if size <= _BLOCK:
-        _send(source, copy, 0, size)
+    if size <= _BLOCK:  # For a small file, this is quicker than `sendfile`.
+        data = os.read(source, size)
+        while data:
+            data = data[os.write(copy, data) :]
         return
     with suppress(OSError):  # Where the file system can, the two files share their blocks.
         fcntl.ioctl(copy, _FICLONE, source)
         return
     for start, end in _extents(source, size):
         os.lseek(copy, start, os.SEEK_SET)
-        _send(source, copy, start, end)
+        while start < end and (sent := os.sendfile(copy, source, start, end - start)):
+            start += sent
     os.ftruncate(copy, size)
-
-
-def _send(source: int, copy: int, start: int, end: int) -> None:
-    while start < end and (sent := os.sendfile(copy, source, start, end - start)):
-        start += sent
 
 
 def _digest(file: int, size: int) -> str:

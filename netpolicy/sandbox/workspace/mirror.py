@@ -57,10 +57,8 @@ def _replace(difference: Difference, scanner: Scanner) -> tuple[Stamp | None, St
         return None, None
     source, target = scanner.host.entry(path), scanner.copy.entry(path)
     if on_host == FOLDER_STAMP or path in scanner.base.links:
-        on_host = source.copy_to(target, scanner.copy.owner)
-    else:
-        source.copy_file_to(target, scanner.copy.owner)
-    return on_host, stamp_of(target.status())
+        return source.copy_to(target, scanner.copy.owner), stamp_of(target.status())
+    return on_host, stamp_of(source.copy_file_to(target, scanner.copy.owner))
 
 
 def _now_and_then(progress: Callable[[str], None]) -> Callable[[str], None]:

@@ -237,7 +237,7 @@ class Pass:
             else:
                 due.append(difference)
         if has_news:
-            self._record.supersede(each.path for each in due if each.path in self._base.apart)
+            self._record.supersede((each.path for each in due if each.path in self._base.apart), self._host)
         for path, stamp, _ in _folders_last(due):
             try:
                 self._take_in(path, stamp, spare)

@@ -157,11 +157,14 @@ class Record:
         change.why, change.held = why, held
         self.save(change)
 
-    def supersede(self, paths: Iterable[str]) -> None:
+    def supersede(self, paths: Iterable[str], host: Tree) -> None:
         """Set the sandbox's versions of some files apart for good, before the copy is given the user's."""
         for change in self.current(paths):
             change.name = SUPERSEDED
             self.save(change)
+            with suppress(OSError):
+                if host.version(change.path) == change.after:  # The user has taken it by hand.
+                    self.drop(change)
         self.commit()
 
     def save(self, change: Change) -> None:

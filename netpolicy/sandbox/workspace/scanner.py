@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base, Listing, folders_in
-from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SPECIAL_STAMP, UNSURE, Stamp, stamp_of
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SPECIAL_STAMP, UNSURE, Entry, Stamp, stamp_of
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, lineage
 from egressgate.netpolicy.sandbox.workspace.watcher import Watcher
@@ -100,10 +100,11 @@ class Scanner:
                 return {}
             if listing == was:
                 return was
+            descriptor = self.host.folder(folder)
             return {
                 name: stamp
                 for name, stamp in listing.items()
-                if stamp == was.get(name) or name == ".git" or self._admits(join(folder, name))
+                if stamp == was.get(name) or name == ".git" or self._admits(join(folder, name), Entry(descriptor, name))
             }
         except PermissionError:
             self.screen.left_out[folder] = Screen.UNREADABLE
@@ -113,8 +114,8 @@ class Scanner:
         self.screen.left_out.pop(folder, None)  # It may have been unreadable until now.
         return self.screen.visit(folder, self.host.folder(folder), listing)
 
-    def _admits(self, path: str) -> bool:
-        status = self.host.status(path)
+    def _admits(self, path: str, entry: Entry) -> bool:
+        status = entry.status()
         if status is None:
             return False
         if stat.S_ISLNK(status.st_mode):

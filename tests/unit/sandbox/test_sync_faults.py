@@ -124,6 +124,14 @@ def test_every_version_that_lost_a_conflict_waits(folder, by_hand):
     assert kept(folder, "waiting") == ["its 1", "its 2"]
 
 
+def test_a_held_file_that_the_user_has_taken_by_hand_stops_waiting(folder, by_hand):
+    with sharing(folder, mode="rw") as given:
+        for top in (inside(given), folder):
+            put(top / ".mcp.json", "its")
+            given.step()
+    assert not Changes.list(folder)
+
+
 def test_a_change_that_met_a_full_disk_comes_out_by_itself_once_there_is_room(tmp_path, folder, cleanup):
     needs.need_root()
     disk = cleanup.enter_context(troubles.small_disk(tmp_path / "disk"))
