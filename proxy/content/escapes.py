@@ -7,7 +7,6 @@ import re
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
 from html.entities import html5
 from itertools import accumulate
@@ -55,9 +54,11 @@ class Patterns:
             ends.append(end)
             return True
 
-        with suppress(hyperscan.ScanTerminated):
+        try:
             self._database.scan(text, stop)  # type: ignore[type-var]
-        return ends[0] if ends else None
+        except hyperscan.ScanTerminated:
+            return ends[0]
+        return None
 
 
 class Unescaper:

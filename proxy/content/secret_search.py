@@ -70,8 +70,10 @@ class _EndFinder:
         self._blocks = _literals([(self._blind(memoryview(window)), False) for _, _, window in self._windows])
 
     def in_text(self, text: bytes) -> set[tuple[_Spelling, int]]:
-        ends = {(self._short[number], end) for number, end in _matches(self._plain, text)}
-        for offset in range(0, _BLOCK, self._step) if self._blocks else ():
+        ends = {(self._short[number], end) for number, end in _matches(self._plain, text)} if self._plain else set()
+        if not self._blocks:
+            return ends
+        for offset in range(0, _BLOCK, self._step):
             for number, end in _matches(self._blocks, self._blind(memoryview(text)[offset:])):
                 spelling, back, _ = self._windows[number]
                 ends.add((spelling, offset + end + back))
@@ -166,11 +168,10 @@ def _literals(patterns: Sequence[tuple[bytes, bool]]) -> hyperscan.Database | No
     return database
 
 
-def _matches(database: hyperscan.Database | None, text: bytes) -> list[tuple[int, int]]:
+def _matches(database: hyperscan.Database, text: bytes) -> list[tuple[int, int]]:
     """Return the number of the pattern and the end of each match."""
     hits: list[tuple[int, int]] = []
-    if database:
-        database.scan(text, lambda number, start, end, flags, context: hits.append((number, end)))
+    database.scan(text, lambda number, start, end, flags, context: hits.append((number, end)))
     return hits
 
 

@@ -77,6 +77,8 @@ class Judge:
         agent, halts = token.agent if token else None, self.store.halts
         if token and (not token.holds(now) or (token.issuer and self._is_withdrawn(token.issuer, token.agent))):
             return Decision.refusal(*denials.BAD_TOKEN, destination)
+        if not halts:
+            return None
         if halts.stops_agent(agent):
             return Decision.refusal(*denials.HALTED, destination)
         if halts.stops_host(agent, destination.host, destination.port, addresses):

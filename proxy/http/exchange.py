@@ -11,6 +11,8 @@ from egressgate.proxy.policy.decision import Reason
 
 type Step = Callable[[Any], Iterable[Part | Wait | Later]]
 
+_NOT_PARTS = frozenset((Wait, Later))
+
 
 class Pipeline:
     """One direction of an exchange. While it waits, parts queue up in order."""
@@ -54,7 +56,7 @@ class Pipeline:
     def _through(self, part: Part, at: int) -> Iterator[Part | Wait]:
         for after, step in enumerate(self.steps[at:], at + 1):
             results = step(part)
-            if type(results) is not tuple or len(results) != 1 or isinstance(only := results[0], (Wait, Later)):
+            if type(results) is not tuple or len(results) != 1 or type(only := results[0]) in _NOT_PARTS:
                 return self._each_through(results, after)
             part = only  # Most filters turn one part into one, which needs no generator.
         return iter((part,))

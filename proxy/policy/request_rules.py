@@ -7,8 +7,9 @@ any reading is refused outright.
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from fnmatch import fnmatchcase
+from functools import cached_property
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -37,14 +38,14 @@ class Ambiguous(ValueError):
 class Readings(Struct, frozen=True):
     """Every method and path that an origin might act on, for one request."""
 
-    methods: set[str]
+    methods: Set[str]
     paths: set[Segments]
     as_sent: Segments
     """The path split at its plain slashes and then decoded, so that a segment may hold a slash."""
     is_get_with_body: bool
 
 
-class HttpRequest(Struct, frozen=True):
+class HttpRequest(Struct, frozen=True, dict=True):
     """The parts of an HTTP request that rules look at."""
 
     method: str
@@ -65,7 +66,7 @@ class HttpRequest(Struct, frozen=True):
                 return True
         return False
 
-    @property
+    @cached_property
     def overrides(self) -> list[tuple[str, str]]:
         """Return the headers that override the method or the path. CGI and PHP treat `-`, `_` and `.` alike."""
         plain = [
@@ -75,8 +76,8 @@ class HttpRequest(Struct, frozen=True):
         ]
         return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES or name in _PATH_OVERRIDES]
 
-    @property
-    def methods(self) -> set[str]:
+    @cached_property
+    def methods(self) -> Set[str]:
         """Return its method, and each that a header or a query parameter asks the origin to use in its place."""
         methods = {self.method, *(value.strip().upper() for name, value in self.overrides if name in _METHOD_OVERRIDES)}
         query = self.target.partition("?")[2]

@@ -45,6 +45,7 @@ HARMLESS_ENDINGS = (
 _MAX_DECODINGS = 3
 _MOST_REMEMBERED = 256
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_SEPARATOR = re.compile(r"[&;]")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _IIS_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
 _BEFORE_SUBSCRIPT = re.compile(r"[\[\]]*([^\[\]\0]*)")
@@ -94,7 +95,7 @@ class Stripper:
     def target(self, target: str) -> str:
         """Return the path and query without credentials. Some origins split a query at `;` as well as at `&`."""
         path, _, query = target.partition("?")
-        removed = query and set(filter(self._credential_names, set(re.split("[&;]", query))))
+        removed = query and set(filter(self._credential_names, set(_SEPARATOR.split(query))))
         if not removed:
             return target
         groups = ([each for each in group.split(";") if each not in removed] for group in query.split("&"))
@@ -104,7 +105,7 @@ class Stripper:
     def foreign_parameter(self, target: str) -> str | None:
         """Return the name of a parameter that may be a credential, and is neither the rule's own nor a placeholder."""
         query = target.partition("?")[2]
-        for parameter in dict.fromkeys(re.split("[&;]", query)) if query else ():
+        for parameter in dict.fromkeys(_SEPARATOR.split(query)) if query else ():
             for name in self._credential_names(parameter):
                 if fold_name(name) not in self._own_queries and not _is_placeholder(parameter.partition("=")[2]):
                     return name
@@ -115,7 +116,7 @@ class Stripper:
         if not self._kept or (place := fold_name(credential.place)) not in self._kept:
             return True
         if credential.query:
-            staying = re.split("[&;]", self.target(target).partition("?")[2])
+            staying = _SEPARATOR.split(self.target(target).partition("?")[2])
             return not any(fold_name(_decode(each.partition("=")[0])) == place for each in staying if "=" in each)
         return not any(fold_name(name) == place and not self._removes_header(name, value) for name, value in headers)
 
