@@ -277,7 +277,9 @@ class Handler:
             hooks = OtherAddons(self._master, self._context.client, permit, request, partial(self._recheck, permit))
         is_for_upstream = permit.route.upstream and request.plain_http
         last_hop = ThroughUpstream(permit, self._upstream_login) if is_for_upstream else None
-        filters = filters_for(permit, secure=request.secure, first=hooks, last_hop=last_hop)
+        filters = filters_for(
+            permit, secure=request.secure, has_body=exchange.head.has_body, first=hooks, last_hop=last_hop
+        )
         return self._tell(events.Admitted(exchange, filters, (permit.route, request.secure)))
 
     def _describe(self, head: RequestHead, withdrawn: Callable[[], object] = bool) -> Request:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from mitmproxy import connection as mitm
 from mitmproxy.proxy import commands, layers
@@ -28,11 +27,6 @@ class TlsError(Exception):
     """The handshake failed. The text is mitmproxy's or OpenSSL's."""
 
 
-@dataclass
-class _Encrypt(mitm_events.Event):
-    data: bytes
-
-
 class _Decrypted(commands.Command):
     def __init__(self, data: bytes | None) -> None:
         self.data = data
@@ -40,14 +34,8 @@ class _Decrypted(commands.Command):
 
 
 class _PlainText(Layer):
-    def __init__(self, context: Context, conn: mitm.Connection) -> None:
-        super().__init__(context)
-        self._conn = conn
-
     def _handle_event(self, event: mitm_events.Event) -> CommandGenerator[None]:
-        if isinstance(event, _Encrypt):
-            yield commands.SendData(self._conn, event.data)
-        elif isinstance(event, mitm_events.DataReceived):
+        if isinstance(event, mitm_events.DataReceived):
             yield _Decrypted(event.data)
         elif isinstance(event, mitm_events.ConnectionClosed):
             yield _Decrypted(None)
@@ -61,7 +49,7 @@ class TlsLink(Link):
         self.error = ""
         """What OpenSSL said, if the connection failed after its handshake."""
         context = context.fork()
-        child = _PlainText(context, conn)
+        child = _PlainText(context)
         self._layer = layers.ClientTLSLayer(context) if conn is context.client else layers.ServerTLSLayer(context)
         self._layer.child_layer = child
         self._hooks: list[commands.StartHook] = []
@@ -97,7 +85,7 @@ class TlsLink(Link):
             self._report(news)
 
     def send(self, data: bytes) -> None:
-        self._drive(_Encrypt(data))
+        self._carry_out(self._layer.send_data(data))
 
     def say_goodbye(self) -> None:
         """mitmproxy never sends close_notify, but only that shows that a body which runs to the end is whole."""
@@ -110,7 +98,10 @@ class TlsLink(Link):
         self._layer.context.layers.clear()  # A cycle would keep OpenSSL's buffers until the next collection.
 
     def data_received(self, data: bytes) -> None:
-        self._drive(mitm_events.DataReceived(self.conn, data))
+        if self._tell:  # After the handshake no hook can pause the layer, so nothing needs to queue in it.
+            self._carry_out(self._layer.receive_data(data))
+        else:
+            self._drive(mitm_events.DataReceived(self.conn, data))
 
     def ended(self, *, reset: bool) -> None:
         if self.conn.tls_established:
@@ -120,11 +111,14 @@ class TlsLink(Link):
             self._drive(mitm_events.ConnectionClosed(self.conn))
 
     def _drive(self, event: mitm_events.Event) -> None:
+        self._carry_out(self._layer.handle_event(event))
+
+    def _carry_out(self, asked: CommandGenerator[None]) -> None:
         """Let the layer finish with an event before acting on any of it, since acting may give it the next."""
         output: list[bytes] = []
         news: list[bytes | Ending] = []
         failed = False
-        for command in self._layer.handle_event(event):
+        for command in asked:
             if isinstance(command, commands.SendData):
                 output.append(command.data)
             elif isinstance(command, _Decrypted):

@@ -54,11 +54,11 @@ class Pipeline:
             self._running = None
 
     def _through(self, part: Part, at: int) -> Iterator[Part | Wait]:
-        for after, step in enumerate(self.steps[at:], at + 1):
-            results = step(part)
+        for step in self.steps[at:]:
+            results, at = step(part), at + 1
             if type(results) is not tuple or len(results) != 1 or type(only := results[0]) in _NOT_PARTS:
-                return self._each_through(results, after)
-            part = only  # Most filters turn one part into one, which needs no generator.
+                return self._each_through(results, at)
+            part = only  # type: ignore[assignment]  # Most filters turn one part into one, which needs no generator.
         return iter((part,))
 
     def _each_through(self, results: Iterable[Part | Wait | Later], at: int) -> Iterator[Part | Wait]:

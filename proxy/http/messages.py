@@ -28,6 +28,9 @@ class Headers:
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
+    def has_any(self, names: Collection[str]) -> bool:
+        return not self._values.keys().isdisjoint(names)
+
     def get_all(self, name: str) -> list[str]:
         if name not in self._values:
             return []
@@ -42,7 +45,9 @@ class Headers:
 
     def words(self, name: str) -> list[str]:
         """Return the items of a header that is a list, in lower case. Only HTTP's own white space is trimmed."""
-        return [word.strip(" \t") for word in value.lower().split(",")] if (value := self.get(name)) else []
+        if name in self._values and (value := self.get(name)):
+            return [word.strip(" \t") for word in value.lower().split(",")]
+        return []
 
     def without(self, names: Collection[str]) -> "Headers":
         if self._values.keys().isdisjoint(names):
@@ -55,7 +60,7 @@ class Headers:
     @property
     def size(self) -> int:
         """How many bytes they take in HTTP/1."""
-        return sum([len(name) + len(value) for name, value in self.fields]) + 4 * len(self.fields) + 2
+        return len("".join(map("".join, self.fields))) + 4 * len(self.fields) + 2
 
 
 class RequestHead(Struct):

@@ -45,7 +45,7 @@ class Filtered:
             bodies=BodyAllowance(BodyPool(2**22, 2**26), "client"),
         )
         self._exchange = Exchange(1, None)
-        self._exchange.use(filters_for(permit, secure=True, first=None, last_hop=None))
+        self._exchange.use(filters_for(permit, secure=True, has_body=True, first=None, last_hop=None))
 
     def request(self, *parts):
         return _writes(self._exchange.upward, parts)

@@ -18,7 +18,9 @@ from egressgate.proxy.policy.content_rules import ContentRule, GitRule, GraphqlR
 from egressgate.proxy.policy.rules import Rule
 
 
-def filters_for(permit: RequestPermit, *, secure: bool, first: Filter | None, last_hop: Filter | None) -> list[Filter]:
+def filters_for(
+    permit: RequestPermit, *, secure: bool, has_body: bool, first: Filter | None, last_hop: Filter | None
+) -> list[Filter]:
     """`first` may change a request, so all that judges content comes after it. `last_hop` addresses an upstream."""
     filters: list[Filter] = [first] if first else []
     filters.append(HopByHop(permit, secure=secure))
@@ -26,7 +28,9 @@ def filters_for(permit: RequestPermit, *, secure: bool, first: Filter | None, la
         filters += _for_rule(permit, rule)
     if last_hop:
         filters.append(last_hop)
-    filters += (GuardBody(permit), Meter(permit))
+    if has_body or first:
+        filters.append(GuardBody(permit))
+    filters.append(Meter(permit))
     return filters
 
 

@@ -81,7 +81,6 @@ def is_encoded(part: ResponsePart) -> bool:
     """Return whether this is the head of a body that has to be decoded."""
     if not isinstance(part, ResponseHead) or not part.has_body or part.length == 0 or part.status == 101:
         return False
-    return hides_bytes(part.headers.words("content-encoding")) or part.headers.words("transfer-encoding") not in (
-        [],
-        ["chunked"],
-    )
+    if part.headers.words("transfer-encoding") not in ([], ["chunked"]):
+        return True
+    return "content-encoding" in part.headers and hides_bytes(part.headers.words("content-encoding"))

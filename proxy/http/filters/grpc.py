@@ -44,7 +44,7 @@ class DecompressMessages(Filter):
         self._decoder: Decoder | None = None
 
     def request(self, part: RequestPart) -> Iterable[RequestPart]:
-        if isinstance(part, RequestHead):
+        if isinstance(part, RequestHead) and part.headers.has_any(_OFFERS):
             for name in filter(part.headers.__contains__, _OFFERS):
                 known = [each for each in part.headers.words(name) if each in (*CODINGS, "identity")]
                 part = replace(part, headers=part.headers.replacing(name, ",".join(known) or "identity"))
@@ -52,7 +52,7 @@ class DecompressMessages(Filter):
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
         if isinstance(part, ResponseHead):
-            is_named = part.has_body and any(map(part.headers.__contains__, _ENCODINGS))
+            is_named = part.has_body and part.headers.has_any(_ENCODINGS)
             return (self._begin(part) if is_named else part,)
         return self._decode(self._reader, part) if self._reader else (part,)
 

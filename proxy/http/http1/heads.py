@@ -71,7 +71,7 @@ def parse_request_head(head: bytes) -> RequestHead:
         headers = Headers(parse_fields(block))
         if len(headers.get_all("host")) > 1:
             raise BadMessage("the request has more than one Host header")
-        if "content_length" in headers or "transfer_encoding" in headers:  # CGI and WSGI read _ as a hyphen.
+        if headers.has_any(("content_length", "transfer_encoding")):  # CGI and WSGI read _ as a hyphen.
             raise BadMessage(_NO_CLEAR_LENGTH)
         length: int | None = parse_length(headers.get("content-length") or "0")
         if "transfer-encoding" in headers:

@@ -51,4 +51,4 @@ def test_we_subclass_only_its_layer_interface_and_its_tls_addon():
     assert standalone.Standalone  # It imports all of the addon.
     ours = [each for each in subclasses(object) if str(each.__module__).startswith("egressgate")]
     bases = {base for each in ours for base in each.__bases__ if base.__module__.startswith("mitmproxy")}
-    assert {base.__name__ for base in bases} == {"Layer", "Event", "Command", "TlsConfig"}
+    assert {base.__name__ for base in bases} == {"Layer", "Command", "TlsConfig"}
