@@ -155,6 +155,12 @@ class Entry(NamedTuple):
         finally:
             os.close(source)
 
+    def sync(self) -> None:
+        """Return once a file's content would survive a loss of power."""
+        if (status := self.status()) and stat.S_ISREG(status.st_mode):
+            with self.open() as file:
+                os.fsync(file)
+
     def give_to(self, owner: User | None) -> None:
         if owner:
             os.chown(self.name, *owner, dir_fd=self.folder, follow_symlinks=False)

@@ -124,5 +124,5 @@ def _trade(
         return stamp_of(seen), found
     if entry is None or expected not in (None, found):
         raise FileExistsError(errno.EEXIST, "The user has changed it")
-    stamp = trade(entry, slot, seen)
+    stamp = trade(entry, slot, seen, syncs=True)
     return stamp, slot.version() if stamp == UNSURE else found

@@ -99,7 +99,6 @@ class Record:
         with storage.changing(origin.folder), ExitStack() as stack:
             (place / "slots").mkdir(parents=True, exist_ok=True)
             database = stack.enter_context(closing(sqlite3.connect(place / "changes.sqlite")))
-            database.execute("PRAGMA synchronous = OFF")
             if not (place / "origin.json").exists():
                 database.executescript(_SCHEMA)
             if origin != Origin.read(place):

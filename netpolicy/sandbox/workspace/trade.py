@@ -17,13 +17,16 @@ _NOREPLACE, _EXCHANGE = 1, 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def trade(entry: Entry, slot: Entry, seen: Status) -> Stamp | None:
+def trade(entry: Entry, slot: Entry, seen: Status, *, syncs: bool = False) -> Stamp | None:
     """Swap the two, of which either may be missing, and return the stamp of what is now at `entry`.
 
     Raise `FileExistsError` if the entry is no longer as it was `seen`, or is a folder that holds anything.
+    `syncs` keeps a loss of power from leaving an empty file in place of either version.
     """
     if seen and stat.S_ISDIR(seen.st_mode) and entry.is_full_folder():
         raise FileExistsError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), entry.name)
+    if syncs and seen:
+        slot.sync()
     try:
         return _swap(entry, slot, seen)
     except OSError as error:
@@ -34,6 +37,9 @@ def trade(entry: Entry, slot: Entry, seen: Status) -> Stamp | None:
     try:
         _copy(entry, kept)
         _copy(slot, beside)
+        if syncs and seen:
+            kept.sync()
+            beside.sync()
         stamp = _swap(entry, beside, seen)
     except OSError:
         kept.remove()

@@ -82,6 +82,16 @@ def test_a_save_just_before_a_trade_wins(folder, layout, by_hand, monkeypatch, s
     assert kept(folder, "waiting") == ["the sandbox's"]
 
 
+def test_a_file_is_on_disk_before_it_replaces_the_users(folder, layout, by_hand, monkeypatch):
+    synced = {}
+    monkeypatch.setattr(os, "fsync", lambda file: synced.update({os.fstat(file.fileno()).st_ino: contents(folder)}))
+    with sharing(folder, mode="rw") as given:
+        put(inside(given, "file"), "the sandbox's")
+        given.step()
+    assert (folder / "file").read_text() == "the sandbox's"
+    assert synced[(folder / "file").stat().st_ino]["file"] == (b"first", 0o644)
+
+
 def test_a_kill_at_any_point_of_a_trade_loses_neither_version(tmp_path, layout, folder):
     for calls in itertools.count():
         put((each := tmp_path / str(calls)) / "file", "yours")
