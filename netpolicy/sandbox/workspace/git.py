@@ -256,8 +256,11 @@ def bare(folder: Path, object_format: str, lender: Checkout | None) -> Path:
 
 
 @contextmanager
-def scratch(checkout: Checkout, within: Path | None = None) -> Iterator[Path]:
-    """Yield a repository of our own that can read the user's objects, and that has none of their settings."""
+def scratch(checkout: Checkout, within: Path) -> Iterator[Path]:
+    """Yield a repository of our own that can read the user's objects, and that has none of their settings.
+
+    It goes `within` a folder that is never shared. TMPDIR may be shared, and a sandbox could then add settings.
+    """
     with tempfile.TemporaryDirectory(dir=within) as folder:
         yield bare(Path(folder), checkout.object_format, checkout)
 

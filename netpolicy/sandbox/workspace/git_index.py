@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from egressgate.netpolicy.sandbox.workspace import git
+from egressgate.netpolicy.sandbox.workspace import git, storage
 from egressgate.netpolicy.sandbox.workspace.git import Checkout, GitFailed
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, stamp_of
 
@@ -55,7 +55,7 @@ def _moved(checkout: Checkout, old: str, new: str) -> bytes:
 
 @contextmanager
 def _draft(checkout: Checkout) -> Iterator[Path]:
-    with git.scratch(checkout) as draft:
+    with git.scratch(checkout, storage.home("drafts")) as draft:
         (draft / "tree").mkdir()
         for file in (*checkout.folder.glob("index"), *checkout.folder.glob("sharedindex.*")):
             shutil.copyfile(file, draft / file.name)

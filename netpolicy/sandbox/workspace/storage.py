@@ -73,7 +73,7 @@ class Supplied:
 
 
 def home(kind: str) -> Path:
-    """Return the folder of all `copies`, `changes` or `folders`."""
+    """Return the folder of all `copies`, `changes`, `folders` or `drafts`."""
     place = users_state_folder() / "workspaces"
     for each in (place, place / kind):
         each.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -163,6 +163,9 @@ def prune(has_waiting: Callable[[Path], bool]) -> None:
     if marker.exists() and 0 <= now - marker.stat().st_mtime < _PRUNE_EVERY:
         return
     marker.touch()
+    for draft in home("drafts").iterdir():  # Only a kill leaves one behind.
+        if 0 < _use_of(draft)[0] < now - DAY:
+            remove(draft)
     for kind, lasts, room, must_stay in (
         ("copies", COPIES_LAST, COPIES_TAKE, Origin.read),
         ("changes", RECORDS_LAST, RECORDS_TAKE, has_waiting),
