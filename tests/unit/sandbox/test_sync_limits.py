@@ -89,6 +89,14 @@ def test_copies_and_records_expire_but_what_waits_does_not(folder, monkeypatch):
     assert (folder / "waits").read_text() == "its"
 
 
+def test_a_draft_that_a_kill_left_behind_goes_after_a_day(folder, monkeypatch):
+    put(draft := storage.home("drafts") / "left/index")
+    names_after(folder, 0.5, monkeypatch)
+    assert draft.exists()
+    names_after(folder, 2, monkeypatch)
+    assert list(storage.home("drafts").iterdir()) == []
+
+
 def test_the_oldest_records_go_when_there_are_too_many_bytes(folder, monkeypatch):
     change(folder, "waits", "review")
     for name in ("old", "newer", "newest"):
