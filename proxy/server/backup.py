@@ -4,10 +4,10 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from egressgate.proxy.audit.disk import sync
 from egressgate.proxy.audit.files import open_all
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
@@ -72,10 +72,3 @@ def keep_owners_and_sync(original: Path, copy: Path) -> None:
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
         if not path.is_symlink():
             sync(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    with suppress(OSError):  # Not every file system can sync a folder.
-        os.fsync(descriptor)
-    os.close(descriptor)

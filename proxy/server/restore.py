@@ -16,11 +16,12 @@ from pathlib import Path
 
 from cryptography import x509
 
+from egressgate.proxy.audit.disk import sync
 from egressgate.proxy.audit.files import first_record, last_record, open_all, read_lines, rotated_files, size_of
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, read_token
 from egressgate.proxy.common.state_lock import FolderInUse, StateLock
-from egressgate.proxy.server.backup import DRAFT, LOG, REPLACED, copy_state, keep_owners_and_sync, sync
+from egressgate.proxy.server.backup import DRAFT, LOG, REPLACED, copy_state, keep_owners_and_sync
 from egressgate.proxy.server.carry_over import CarryOver, Closings
 from egressgate.proxy.server.history import INDEX_FOLDER
 from egressgate.proxy.store.sqlite import COMPANIONS, Contents, read_database, write_database
