@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from egressgate.proxy.content.secret_scan import Search, well_known
-from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.scanning import SecretKind
 
 _SUFFIXES = frozenset(
     [

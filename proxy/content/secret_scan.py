@@ -25,7 +25,7 @@ import hyperscan
 from egressgate.proxy.content.errors import TooLarge
 from egressgate.proxy.content.secret_search import SecretSearch
 from egressgate.proxy.content.secret_shapes import PLACEHOLDER, WELL_KNOWN, Shape
-from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.scanning import SecretKind
 
 MAX_EXPANSION = 200
 _SHORTEST = 8

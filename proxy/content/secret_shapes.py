@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.scanning import SecretKind
 
 
 class Shape(NamedTuple):

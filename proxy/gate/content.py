@@ -11,10 +11,10 @@ from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.permit import Permit
 from egressgate.proxy.gate.revalidation import Revalidator
 from egressgate.proxy.policy.agents import NOBODY
-from egressgate.proxy.policy.content_rules import SecretKind
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.scanning import SecretKind
 
 
 class ContentChecks:

@@ -17,13 +17,13 @@ from egressgate.proxy.content.secret_scan import Shapes
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.bodies import BodyAllowance
 from egressgate.proxy.gate.recorder import Recorder
-from egressgate.proxy.policy.content_rules import SecretKind
 from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Address, Destination, format_address
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.scanning import SecretKind
 from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.store.budgets import Budget, Reservation

@@ -8,12 +8,13 @@ from msgspec import Struct
 
 from egressgate.proxy.policy.addresses import Network, within
 from egressgate.proxy.policy.agents import Audience, includes
-from egressgate.proxy.policy.content_rules import ContentRule, Scan
+from egressgate.proxy.policy.content_rules import ContentRule
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.destination import Address, Destination, Host, join_authority
 from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, only_host
 from egressgate.proxy.policy.request_rules import RequestPattern
+from egressgate.proxy.policy.scanning import Scan
 
 
 class Protocol(StrEnum):

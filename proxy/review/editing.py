@@ -27,9 +27,17 @@ from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review.host_rules import without_prose
 from egressgate.proxy.review.obstacles import missing_grant, top_level_obstacle
 from egressgate.proxy.review.overlaps import Overlaps
-from egressgate.proxy.review.presets import Addition
 
 _TEST_AGENT = "any-agent"
+
+
+class Addition(NamedTuple):
+    rules: list[str]
+    """Entries for `allow`, each with the comments above it."""
+    tests: list[str]
+    """Entries for `tests`, each on one line."""
+    secrets: tuple[tuple[str, str], ...] = ()
+    """The secrets that the rules add, each with the variable that it usually comes from."""
 
 
 class Edit(NamedTuple):

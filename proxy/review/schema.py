@@ -6,10 +6,10 @@ from typing import Any
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.limits import Limits
-from egressgate.proxy.policy.load.content import EXEMPTABLE
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS, MAX_MESSAGE
 from egressgate.proxy.policy.load.expectations import TEST_KEYS, VERDICTS
 from egressgate.proxy.policy.load.loader import KEYS, SETTINGS
+from egressgate.proxy.policy.load.scanning import EXEMPTABLE
 from egressgate.proxy.policy.load.teams import TEAM_KEYS
 from egressgate.proxy.policy.load.values import MAX_OWNER
 from egressgate.proxy.policy.rules import Protocol

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from egressgate.proxy.policy.content_rules import SecretKind
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.limits import Limits, Rate
 from egressgate.proxy.policy.rules import Protocol, Rule
+from egressgate.proxy.policy.scanning import SecretKind
 from egressgate.proxy.policy.stripping import fold_name
 
 

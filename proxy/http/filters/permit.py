@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from egressgate.proxy.content.secret_scan import Shapes
-from egressgate.proxy.policy.content_rules import SecretKind
 from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.scanning import SecretKind
 
 
 class Bodies(Protocol):

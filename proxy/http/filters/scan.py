@@ -15,8 +15,8 @@ from egressgate.proxy.http.filters.grpc import coding_of_messages, is_rpc
 from egressgate.proxy.http.filters.holdback import ReleaseTimer
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.messages import Fields, RequestHead, RequestPart
-from egressgate.proxy.policy.content_rules import Scan, SecretKind
 from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.scanning import Scan, SecretKind
 from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.targets import encode
 

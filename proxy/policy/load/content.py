@@ -1,4 +1,4 @@
-"""Readers for the keys that judge a request's content: `git`, `graphql`, `mcp`, `model`, `scan` and `scan_except`."""
+"""Readers for the keys that judge a request's content: `git`, `graphql`, `mcp` and `model`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,8 +12,6 @@ from egressgate.proxy.policy.content_rules import (
     ModelApi,
     ModelRule,
     Names,
-    Scan,
-    SecretKind,
 )
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import read_parsed
@@ -21,7 +19,6 @@ from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_switch
 
 CONTENT_KEYS = (*(kind.key for kind in CONTENT_RULES), "scan", "scan_except")
-EXEMPTABLE = [kind for kind in SecretKind if kind is not SecretKind.PROXY_SECRET]
 
 _REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[\w.~+@*-]+", re.ASCII)
 _REF_SEGMENT = re.compile(r"\*\*|(?!\.|.*\*\*|.*\.\.)[^\s~^:?\[\\]+")
@@ -45,16 +42,6 @@ def read_content(fields: Mapping[str, Node]) -> ContentRule | None:
     if kind is GraphqlRule:
         return GraphqlRule(**{key: _names(own, key, _parse_field) for key in own})
     return McpRule(**{key: _names(own, key, _parse_name) for key in own})
-
-
-def read_scan(fields: Mapping[str, Node]) -> Scan | None:
-    if "scan" not in fields:
-        if "scan_except" in fields:
-            raise ParseError(fields["scan_except"].line, "`scan_except` needs `scan: secrets`. Add that, or remove it.")
-        return None
-    read_choice(fields["scan"], "scan", ["secrets"])
-    exempt = {read_choice(item, "scan_except", EXEMPTABLE) for item in read_list(fields.get("scan_except"))}
-    return Scan(tuple(sorted(map(SecretKind, exempt))))
 
 
 def _read_git(node: Node, fields: Mapping[str, Node]) -> GitRule:

@@ -6,7 +6,7 @@ from egressgate.proxy.policy.addresses import Network
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.destination import Malformed, parse_port, recordable_host, split_authority
-from egressgate.proxy.policy.load.content import CONTENT_KEYS, read_content, read_scan
+from egressgate.proxy.policy.load.content import CONTENT_KEYS, read_content
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import (
     read_audience,
@@ -16,6 +16,7 @@ from egressgate.proxy.policy.load.governance import (
     read_requests,
 )
 from egressgate.proxy.policy.load.problems import ParseError, quoted
+from egressgate.proxy.policy.load.scanning import read_scan
 from egressgate.proxy.policy.load.values import (
     read_choice,
     read_expiry,

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate.proxy.content.secret_scan import Search, compile_secrets, well_known
-from egressgate.proxy.policy.content_rules import SecretKind
+from egressgate.proxy.policy.scanning import SecretKind
 from tests.lab.keys import fake_key, fake_keys
 
 OWN = 'a pass/word+"with%41 all\\sorts'

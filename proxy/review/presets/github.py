@@ -1,23 +1,7 @@
-"""The rules that `egressgate allow` writes. They are plain text, for their owner to read and change afterwards."""
+"""The presets for one repository on GitHub, which `$repo` stands for."""
 
-import json
-import re
-from string import Template
-from typing import NamedTuple
+from egressgate.proxy.review.editing import Addition
 
-from egressgate.proxy.common.errors import SetupError
-
-
-class Addition(NamedTuple):
-    rules: list[str]
-    """Entries for `allow`, each with the comments above it."""
-    tests: list[str]
-    """Entries for `tests`, each on one line."""
-    secrets: tuple[tuple[str, str], ...] = ()
-    """The secrets that the rules add, each with the variable that it usually comes from."""
-
-
-_REPOSITORY = re.compile(r"(?:https://github\.com/)?([A-Za-z0-9][\w-]*/(?!\.\.?\Z)[\w.-]+?)(?:\.git)?/?", re.ASCII)
 _GITHUB = (("github", "GH_TOKEN"),)
 
 _GITHUB_READ = Addition(
@@ -89,46 +73,4 @@ _GITHUB_PR = Addition(
 )
 
 
-def _model_preset(api: str, header: str, route: str, hosted_tool: str) -> Addition:
-    host, variable = f"api.{api}.com", f"{api.upper()}_API_KEY"
-    rule = f"""\
-# Inference alone: no files, batches or hosted tools, and no URL that the agent may not reach itself.
-# List fewer `models` if you like, and add a budget with: limits: {{tokens: 2000000/day}}
-- id: {api}
-  host: {host}
-  purpose: model provider
-  model: {{api: {api}, models: ["*"], hosted_tools: []}}
-  credential: {{secret: {api}, header: {header}, placeholder: {variable}}}
-  scan: secrets
-"""
-    tests = [
-        f'{{deny: "https://{host}/v1/files", method: POST}}',
-        f'{{deny: {host}, operation: "hosted_tool:{hosted_tool}"}}',
-        f'{{allow: "https://{host}/v1/{route}", method: POST}}',
-    ]
-    return Addition([rule], tests, ((api, variable),))
-
-
-PRESETS = {
-    "github-read": _GITHUB_READ,
-    "github-pr": _GITHUB_PR,
-    "openai": _model_preset("openai", "Authorization", "responses", "web_search"),
-    "anthropic": _model_preset("anthropic", "X-Api-Key", "messages", "web_fetch"),
-}
-
-
-def preset(name: str, argument: str | None) -> Addition:
-    if (template := PRESETS.get(name.lower())) is None:
-        raise SetupError(f"There is no preset {name!r}. The presets are {', '.join(PRESETS)}.")
-    if "$repo" not in template.rules[0]:
-        if argument:
-            raise SetupError(f"The preset {name} takes no argument. Remove {argument!r}.")
-        return template
-    if not (match := _REPOSITORY.fullmatch(argument or "")):
-        raise SetupError(f"The preset {name} needs one repository, as in `--preset {name} acme/app`.")
-    rules, tests = ([Template(text).substitute(repo=match[1]) for text in texts] for texts in template[:2])
-    return Addition(rules, tests, template.secrets)
-
-
-def one_host(host: str, purpose: str) -> Addition:
-    return Addition([f"- host: {json.dumps(host)}\n  purpose: {json.dumps(purpose, ensure_ascii=False)}\n"], [])
+PRESETS = {"github-read": _GITHUB_READ, "github-pr": _GITHUB_PR}

@@ -1,0 +1,20 @@
+"""The reader of a rule's `scan` and `scan_except`."""
+
+from collections.abc import Mapping
+
+from egressgate.proxy.policy.load.document import Node
+from egressgate.proxy.policy.load.problems import ParseError
+from egressgate.proxy.policy.load.values import read_choice, read_list
+from egressgate.proxy.policy.scanning import Scan, SecretKind
+
+EXEMPTABLE = [kind for kind in SecretKind if kind is not SecretKind.PROXY_SECRET]
+
+
+def read_scan(fields: Mapping[str, Node]) -> Scan | None:
+    if "scan" not in fields:
+        if "scan_except" in fields:
+            raise ParseError(fields["scan_except"].line, "`scan_except` needs `scan: secrets`. Add that, or remove it.")
+        return None
+    read_choice(fields["scan"], "scan", ["secrets"])
+    exempt = {read_choice(item, "scan_except", EXEMPTABLE) for item in read_list(fields.get("scan_except"))}
+    return Scan(tuple(sorted(map(SecretKind, exempt))))
