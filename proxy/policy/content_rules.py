@@ -158,6 +158,8 @@ class ModelRule(ContentRule, frozen=True):
     api: ModelApi
     models: Names
     hosted_tools: Names = ()
+    shared_ids: bool = False
+    """Whether a request may name stored files and responses that this agent was not given."""
 
     @property
     def protocol(self) -> str:

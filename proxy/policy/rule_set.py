@@ -5,9 +5,10 @@ A reload keeps the lists of the teams that did not change, so its cost does not 
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.stripping import fold_name
@@ -50,14 +51,16 @@ class RuleSet(tuple[Rule, ...]):
 
 
 def _for_digest(rule: Rule) -> Rule:
-    """Return the rule as the digest sees it. An unused key is left out, so that older policies keep their digests."""
-    credential = rule.credential and asdict(rule.credential)
-    if credential and (keep := credential.pop("keep")):
-        credential["keep"] = sorted(set(map(fold_name, keep)))
-    for key in ("query", "sigv4"):
-        if credential and not credential[key]:
-            del credential[key]
-    limits = rule.limits and asdict(rule.limits)
-    if limits and not limits["tokens"]:
-        del limits["tokens"]
-    return replace(rule, source="", accept=(), credential=credential, limits=limits)
+    """Return the rule as the digest sees it."""
+    credential = _without_unused(rule.credential, "keep", "query", "sigv4")
+    if credential and "keep" in credential:
+        credential["keep"] = sorted(set(map(fold_name, credential.pop("keep"))))
+    limits, scan = _without_unused(rule.limits, "tokens"), _without_unused(rule.scan, "redacts")
+    content = _without_unused(rule.content, "shared_ids")
+    return replace(rule, source="", accept=(), credential=credential, limits=limits, scan=scan, content=content)
+
+
+def _without_unused(part: msgspec.Struct | None, *keys: str) -> dict[str, Any] | None:
+    """Leave out these keys where they are not used, so that a policy from before they existed keeps its digest."""
+    fields = msgspec.to_builtins(part, enc_hook=str) if part else {}
+    return {key: value for key, value in fields.items() if value or key not in keys} or None

@@ -57,6 +57,8 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Whom a developer should ask about a refusal under this rule."""
     message: str | None = None
     """What the rule's author wants such a refusal to say."""
+    quiet: bool = False
+    """Whether this deny's refusals are left out of the list that a sandbox's user sees. They are still recorded."""
     accept: tuple[str, ...] = ()
     """The codes of the warnings of `check` that the rule's author has accepted."""
     source: str = ""

@@ -33,6 +33,9 @@ class SecretKind(StrEnum):
 
 class Scan(Struct, frozen=True):
     exempt: tuple[SecretKind, ...] = ()
+    redacts: bool = False
+    """Whether a secret is overwritten and the request forwarded. Otherwise the request is refused."""
 
     def __str__(self) -> str:
-        return f"for secrets, except {', '.join(self.exempt)}" if self.exempt else "for secrets"
+        text = "for secrets to redact" if self.redacts else "for secrets"
+        return f"{text}, except {', '.join(self.exempt)}" if self.exempt else text

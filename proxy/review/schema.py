@@ -84,6 +84,7 @@ _MODEL = {
     "api": (_choice(ModelApi), "openai also serves for the servers that copy it."),
     "models": (_TEXTS, "The models that may be used."),
     "hosted_tools": (_TEXTS, "The tools that the provider may run, by type."),
+    "shared_ids": ({"type": "boolean"}, "Let requests name stored files and responses that this agent was not given."),
 }
 _RULE = {
     "host": (_TEXT, 'a.org, "*.a.org" (below it), .a.org (both), an address or a range.'),
@@ -94,6 +95,7 @@ _RULE = {
     "purpose": ({"type": ["string", "null"]}, "Why the rule exists."),
     "owner": (_OWNER, "Whom a developer should ask about a refusal under this rule."),
     "message": ({"type": ["string", "null"], "maxLength": MAX_MESSAGE}, "What such a refusal should say."),
+    "quiet": ({"type": "boolean"}, "Leave these refusals out of a sandbox's list. They are still recorded."),
     "agents": (_TEXTS, 'Whom it is for, such as "ci-*". Case counts.'),
     "resolves_to": (_TEXTS, "Non-public addresses that the name may resolve to, or host-gateway."),
     "expires": (_TEXT, "A date, which lasts through that UTC day, or a time."),
@@ -108,7 +110,7 @@ _RULE = {
     "graphql": (_mapping(GraphqlRule.__struct_fields__, _GRAPHQL), "GraphQL, by root field."),
     "mcp": (_mapping(McpRule.__struct_fields__, _MCP), "MCP, by tool, resource and prompt."),
     "model": (_mapping(ModelRule.__struct_fields__, _MODEL, "api", "models"), "A model's API, by model and tool."),
-    "scan": (_choice(["secrets"]), "Refuse a request that holds a key."),
+    "scan": (_choice(["secrets", "redact"]), "secrets refuses a request that holds a key; redact overwrites the key."),
     "scan_except": (_one_or_list("secret_kind"), "The kinds of secret that `scan` lets by."),
     "accept": (_one_or_list("warning"), "Warnings of `egressgate check` that do not apply to this rule."),
 }

@@ -64,7 +64,8 @@ def _read_model(node: Node, fields: Mapping[str, Node]) -> ModelRule:
     if not (models := _names(fields, "models", _parse_name)):
         raise ParseError(node.line, '`model` needs `models`, such as models: ["small-*"], or ["*"] for all.')
     api = ModelApi(read_choice(fields["api"], "api", list(ModelApi)))
-    return ModelRule(api, models, _names(fields, "hosted_tools", _parse_name))
+    shared_ids = "shared_ids" in fields and read_switch(fields["shared_ids"], "shared_ids")
+    return ModelRule(api, models, _names(fields, "hosted_tools", _parse_name), shared_ids)
 
 
 def _names(fields: Mapping[str, Node], key: str, parse: Callable[[str], str]) -> Names:

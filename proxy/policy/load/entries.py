@@ -40,9 +40,10 @@ from egressgate.proxy.policy.patterns import (
 from egressgate.proxy.policy.rules import Protocol, Rule, default_id
 
 MAX_MESSAGE = 500
-DENY_KEYS = ("host", "hosts", "port", "ports", "id", "purpose", "owner", "message", "agents", "accept")
+_COMMON_KEYS = ("host", "hosts", "port", "ports", "id", "purpose", "owner", "message", "agents", "accept")
+DENY_KEYS = (*_COMMON_KEYS, "quiet")
 ALLOW_KEYS = (
-    *DENY_KEYS,
+    *_COMMON_KEYS,
     "resolves_to",
     "expires",
     "protocol",
@@ -93,6 +94,7 @@ def _deny(fields: dict[str, Node], source: str) -> Rule:
         owner=read_owner(fields.get("owner")),
         message=read_prose(fields.get("message"), "message", MAX_MESSAGE),
         agents=read_audience(fields.get("agents")),
+        quiet="quiet" in fields and read_switch(fields["quiet"], "quiet"),
         accept=_accept(fields),
         source=source,
     )

@@ -15,6 +15,6 @@ def read_scan(fields: Mapping[str, Node]) -> Scan | None:
         if "scan_except" in fields:
             raise ParseError(fields["scan_except"].line, "`scan_except` needs `scan: secrets`. Add that, or remove it.")
         return None
-    read_choice(fields["scan"], "scan", ["secrets"])
+    action = read_choice(fields["scan"], "scan", ["secrets", "redact"])
     exempt = {read_choice(item, "scan_except", EXEMPTABLE) for item in read_list(fields.get("scan_except"))}
-    return Scan(tuple(sorted(map(SecretKind, exempt))))
+    return Scan(tuple(sorted(map(SecretKind, exempt))), redacts=action == "redact")
