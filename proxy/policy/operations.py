@@ -22,6 +22,10 @@ class OperationKind(StrEnum):
     QUERY = auto()
     MUTATION = auto()
     SUBSCRIPTION = auto()
+    OWN_MUTATION = auto()
+    """A mutation of something that this agent created. Its name is MUTATION.ARGUMENT, where the argument is the id."""
+    FIELD = auto()
+    """A field of GraphQL, at any depth."""
     TOOL = auto()
     RESOURCE = auto()
     PROMPT = auto()

@@ -73,7 +73,12 @@ _GIT = {
     "delete": ({"type": "boolean"}, "Whether those refs may be deleted too."),
     "push_options": (_TEXTS, "The push options that may be sent, by name."),
 }
-_GRAPHQL = {"query": (_TEXTS, "The root fields of queries."), "mutation": (_TEXTS, "The root fields of mutations.")}
+_GRAPHQL = {
+    "query": (_TEXTS, "The root fields of queries."),
+    "mutation": (_TEXTS, "The root fields of mutations."),
+    "own": (_TEXTS, "Mutations of what the agent created, each with its id's argument, such as addComment.subjectId."),
+    "deny": (_TEXTS, "The fields that may not be asked for, at any depth."),
+}
 _MCP = {
     "tools": (_TEXTS, "The tools that may be called."),
     "ask": (_TEXTS, "The tools whose every call waits for an approval."),
