@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum, auto
 from functools import lru_cache
 from typing import ClassVar
+from urllib.parse import quote
 
 from msgspec import Struct
 
@@ -90,7 +91,7 @@ class GitRule(ContentRule, frozen=True):
 
     @lru_cache(maxsize=1024)  # noqa: B019 - A rule is a small value.
     def own_requests(self) -> tuple[RequestPattern, ...]:
-        folders = ["/".join(path_pattern(repo).segments) for repo in self.repos]
+        folders = [quote("/".join(path_pattern(repo).segments), safe="/*+@") for repo in self.repos]
         folders += [f"{folder}.git" for folder in folders if not folder.endswith("*")]
         routes = (*_FETCH_ROUTES, *(_UPLOAD_ROUTES if self.push else ()))
         return _patterns(route.format(f"/{folder}") for folder in folders for route in routes)
@@ -117,12 +118,37 @@ class GitRule(ContentRule, frozen=True):
 
 class GraphqlRule(ContentRule, frozen=True):
     key = "graphql"
-    lists: ClassVar[dict[OperationKind, str]] = {OperationKind.QUERY: "query", OperationKind.MUTATION: "mutation"}
+    lists: ClassVar[dict[OperationKind, str]] = {
+        OperationKind.QUERY: "query",
+        OperationKind.MUTATION: "mutation",
+        OperationKind.OWN_MUTATION: "own",
+        OperationKind.FIELD: "deny",
+    }
     query: Names = ()
     mutation: Names = ()
+    own: Names = ()
+    """Mutations that may change only what the agent created, each as MUTATION.ARGUMENT."""
+    deny: Names = ()
 
     def own_requests(self) -> tuple[RequestPattern, ...]:
         return _patterns(["GET,POST /graphql"])
+
+    def id_arguments(self, mutation: str) -> list[str]:
+        """Return the arguments in which `own` expects a mutation to name what it changes."""
+        return [each.partition(".")[2] for each in self.own if each.startswith(f"{mutation}.")]
+
+    def allows(self, operation: Operation) -> bool:
+        if operation.kind is OperationKind.FIELD:
+            return not super().allows(operation)
+        is_own = operation.kind is OperationKind.OWN_MUTATION
+        return super().allows(operation) or (is_own and _fits_name(operation.name.partition(".")[0], self.mutation))
+
+    def advice(self, operation: Operation) -> str:
+        if operation.kind is OperationKind.FIELD:
+            return "It is listed in `deny` under `graphql`. Leave that field out of the query."
+        if operation.kind is OperationKind.MUTATION and self.id_arguments(operation.name):
+            return "It may change only what this agent created. To allow more, add it to `mutation` under `graphql`."
+        return super().advice(operation)
 
 
 class McpRule(ContentRule, frozen=True):

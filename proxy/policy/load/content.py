@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from urllib.parse import unquote
 
 from egressgate.proxy.policy.content_rules import (
     CONTENT_RULES,
@@ -20,9 +21,10 @@ from egressgate.proxy.policy.load.values import read_choice, read_list, read_map
 
 CONTENT_KEYS = (*(kind.key for kind in CONTENT_RULES), "scan", "scan_except")
 
-_REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[\w.~+@*-]+", re.ASCII)
+_REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[^\s%:;?#,\\]+(?: +[^\s%:;?#,\\]+)*")
 _REF_SEGMENT = re.compile(r"\*\*|(?!\.|.*\*\*|.*\.\.)[^\s~^:?\[\\]+")
 _FIELD = re.compile(r"[\w*]+", re.ASCII)
+_OWN_MUTATION = re.compile(r"\w+\.\w+", re.ASCII)
 _NAME = re.compile(r"[^,\u2018\u2019\u201c\u201d]{1,1024}")
 
 
@@ -40,7 +42,7 @@ def read_content(fields: Mapping[str, Node]) -> ContentRule | None:
     if kind is ModelRule:
         return _read_model(node, own)
     if kind is GraphqlRule:
-        return GraphqlRule(**{key: _names(own, key, _parse_field) for key in own})
+        return GraphqlRule(**{key: _names(own, key, _parse_own if key == "own" else _parse_field) for key in own})
     return McpRule(**{key: _names(own, key, _parse_name) for key in own})
 
 
@@ -73,8 +75,8 @@ def _names(fields: Mapping[str, Node], key: str, parse: Callable[[str], str]) ->
 
 
 def _parse_repository(text: str) -> str:
-    path = text.strip("/").removesuffix(".git")
-    if not all(map(_REPOSITORY_SEGMENT.fullmatch, path.split("/"))):
+    path = unquote(text).strip("/").removesuffix(".git")
+    if not (path.isprintable() and all(map(_REPOSITORY_SEGMENT.fullmatch, path.split("/")))):
         raise ValueError('write its path on the host, such as acme/app or "acme/*", and not a URL')
     return path
 
@@ -87,7 +89,13 @@ def _parse_ref(text: str) -> str:
 
 def _parse_field(text: str) -> str:
     if not _FIELD.fullmatch(text):
-        raise ValueError('write the name of one root field, such as createPullRequest, or "*" for all')
+        raise ValueError('write the name of one field, such as createPullRequest, or "*" for all')
+    return text
+
+
+def _parse_own(text: str) -> str:
+    if not _OWN_MUTATION.fullmatch(text):
+        raise ValueError("write a mutation and the argument that holds the id, such as addComment.subjectId")
     return text
 
 
