@@ -1,4 +1,4 @@
-"""The store: the tables of tokens, halts, grants, admins and budgets."""
+"""The store: the tables of tokens, halts, grants, admins, budgets and the ids that agents were given."""
 
 from contextlib import suppress
 
@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from egressgate.proxy.store.budgets import Budgets
 from egressgate.proxy.store.database import StoreError
+from egressgate.proxy.store.given_ids import GivenIds
 from egressgate.proxy.store.halts import Halts
 from egressgate.proxy.store.table import Table
 from egressgate.proxy.store.tokens import Tokens
@@ -43,6 +44,7 @@ class Store:
         self.tokens = Tokens(writer, instance)
         self.budgets = budgets or Budgets(writer)
         self.halts = Halts(writer)
+        self.given_ids = GivenIds(writer)
         self.bars = Table(writer, "bar", Bar)
         """The bars, by agent."""
         self.grants = Table(writer, "grant", Grant)
@@ -95,4 +97,5 @@ class Store:
         await self.tokens.sweep(now)
         await self.halts.sweep(now)
         await self.budgets.sweep(now)
+        await self.given_ids.sweep(now)
         await self.grants.sweep(lambda grant: now >= grant.expires)

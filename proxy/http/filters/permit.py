@@ -1,6 +1,6 @@
 """What a filter may ask of the gate, about the one request that it serves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from egressgate.proxy.content.secret_scan import Shapes
@@ -59,6 +59,12 @@ class RequestPermit(Protocol):
 
     def would_allow(self, operation: Operation) -> bool:
         """Return whether a like request could ask for this, if need be with an approval. Nothing is recorded."""
+
+    async def remember_ids(self, ids: Collection[str]) -> None:
+        """Save ids that the origin is giving this agent. Await it before the client gets them."""
+
+    async def foreign_ids(self, ids: Collection[str]) -> set[str]:
+        """Return those of the ids that this origin has not given this agent, in any run and at any replica."""
 
     def settle_tokens(self, used: int) -> None:
         """Replace the tokens that were reserved with those that were used."""
