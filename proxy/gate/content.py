@@ -1,6 +1,8 @@
 """What the gate decides about one request as its content passes. `http/filters/permit.py` describes each method."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -54,6 +56,18 @@ class ContentChecks:
         request = replace(permit.request, operations=(operation,))
         decision = self._services.judge.decide(self._connection, permit.route, request, None, vet=False)
         return decision.verdict is not Verdict.DENY
+
+    async def remember_ids(self, ids: Collection[str]) -> None:
+        store = self._services.judge.store
+        store.given_ids.add(self._connection.agent, str(self._permit.destination), ids)
+        await store.catch_up()  # The client's next request may go to another replica.
+
+    async def foreign_ids(self, ids: Collection[str]) -> set[str]:
+        store = self._services.judge.store
+        was_given = partial(store.given_ids.use, self._connection.agent, str(self._permit.destination))
+        if unknown := set(filterfalse(was_given, ids)):
+            await store.catch_up()
+        return set(filterfalse(was_given, unknown))
 
     def secret_rejected(self, name: str) -> None:
         self._services.secrets.rejected(name, self._permit.secrets[name])

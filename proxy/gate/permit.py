@@ -5,7 +5,7 @@ record while the permit lasts, or else by its closing record.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -56,6 +56,10 @@ class Admitter(Protocol):
     async def resume(self, operations: Sequence[Operation], tokens: int) -> None: ...
 
     def would_allow(self, operation: Operation) -> bool: ...
+
+    async def remember_ids(self, ids: Collection[str]) -> None: ...
+
+    async def foreign_ids(self, ids: Collection[str]) -> set[str]: ...
 
     def report_secret(self, kind: SecretKind) -> None: ...
 
@@ -123,6 +127,13 @@ class Permit(Struct, eq=False):
 
     def would_allow(self, operation: Operation) -> bool:
         return self._admission.would_allow(operation)
+
+    async def remember_ids(self, ids: Collection[str]) -> None:
+        if self.admitter:  # Otherwise the client has left, and will never get them.
+            await self.admitter.remember_ids(ids)
+
+    async def foreign_ids(self, ids: Collection[str]) -> set[str]:
+        return await self._admission.foreign_ids(ids)
 
     def report_secret(self, kind: SecretKind) -> None:
         self._admission.report_secret(kind)

@@ -64,6 +64,7 @@ class Reason(StrEnum):
     HEAD_TOO_LARGE = auto()
     HEAD_TIMEOUT = auto()
     CONTENT_UNREADABLE = auto()
+    WEBSOCKET_DECLINED = auto()
     BODY_TOO_LARGE = auto()
     TOO_MANY_CONNECTIONS = auto()
     # What went wrong in the proxy.
