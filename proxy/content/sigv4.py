@@ -21,6 +21,8 @@ from egressgate.proxy.policy.targets import encode
 REPLACED = ("authorization", "date", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
 _CHANGED_LATER = ("accept-encoding", "connection", "keep-alive", "te")
 """The proxy may yet change or drop these, so they are not signed. Nor is a header that Connection names."""
+_LIKE_S3 = ("s3", "s3-object-lambda", "s3-outposts")
+"""These sign a path as it is sent. Every other service normalises and encodes it again, s3tables and s3vectors too."""
 logging.getLogger("botocore").setLevel(logging.INFO)  # Its debug lines hold session tokens.
 
 
@@ -32,7 +34,7 @@ class _Signer(SigV4Auth):  # type: ignore[misc]
         super().__init__(keys, signing.service, signing.region)
         path, _, self._query = encode(target).partition(b"?")
         self._path = path.decode("latin-1")
-        if not signing.service.startswith("s3"):
+        if signing.service not in _LIKE_S3:
             self._path = quote(normalize_url_path(self._path), safe="/~", encoding="latin-1")
         self._digest = digest
 
@@ -68,7 +70,7 @@ def sign(
     for name, value in fields:
         if (lower := name.lower()) in signed or lower == "host" or lower.startswith("x-amz-"):
             request.headers[name] = value  # This adds to a header of the same name.
-    if signing.digest or signing.service.startswith("s3"):
+    if signing.digest or signing.service in _LIKE_S3:
         request.headers["X-Amz-Content-SHA256"] = digest
     _Signer(target, signing, digest, secret).add_auth(request)
     return [(name, value) for name, value in request.headers.items() if name.lower() in REPLACED]

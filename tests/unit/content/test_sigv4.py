@@ -7,6 +7,7 @@ import pytest
 from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from botocore.handlers import S3_SIGNING_NAMES
 
 from egressgate.proxy.content.sigv4 import sign
 from egressgate.proxy.policy.aws_requests import Signing
@@ -49,8 +50,11 @@ def test_no_decoded_or_trimmed_copy_is_signed(target, path, query, note):
     assert headers["Authorization"].endswith(signature_of(canonical, moment))
 
 
-@pytest.mark.parametrize(("service", "signer"), [("s3", S3SigV4Auth), ("execute-api", SigV4Auth)])
-def test_an_ordinary_request_is_signed_as_botocore_signs_it(service, signer):
+@pytest.mark.parametrize(
+    "service", ["s3", "s3-outposts", "s3-object-lambda", "s3tables", "s3vectors", "s3files", "execute-api"]
+)
+def test_an_ordinary_request_is_signed_as_botocore_signs_it(service):
+    signer = S3SigV4Auth if service in S3_SIGNING_NAMES else SigV4Auth
     target, note = "/a%20b//c/../d/?z=1&a-b=%2F&a=2&a=1", ("X-Amz-Meta-Note", "two  \t words")
     headers = signed(target.encode(), [note], service)
     authorization = headers.pop("Authorization")
