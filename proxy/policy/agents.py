@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 ANONYMOUS = "anonymous"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-_PATTERN = re.compile(r"[A-Za-z0-9._*-]{1,64}")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+"""There is room for a service account's name with a pod's, and it still fits a file's name and a SOCKS login."""
+_PATTERN = re.compile(r"[A-Za-z0-9._*-]{1,200}")
 
 type Audience = tuple[tuple[str, ...], ...]
 """Lists of patterns, from a rule and from each include above it. An agent must match each list, if there are any."""
@@ -29,7 +30,7 @@ NOBODY = Subject()
 def parse_agent(text: str) -> str:
     if not _NAME.fullmatch(text) or text.lower() == ANONYMOUS:
         raise ValueError(
-            f"an agent's name is up to 64 letters, digits, dots, hyphens and underscores, and not {ANONYMOUS}"
+            f"an agent's name is up to 200 letters, digits, dots, hyphens and underscores, and not {ANONYMOUS}"
         )
     return text
 

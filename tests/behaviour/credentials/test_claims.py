@@ -3,10 +3,12 @@
 from contextlib import closing
 
 import pytest
+import yaml
 
 from egressgate import PolicyError
 from egressgate.proxy.identity.issuers import load_issuers
 from tests.behaviour.credentials.test_exchange import trade
+from tests.lab import wire
 from tests.lab.issuers import Platform
 
 
@@ -40,6 +42,18 @@ def test_each_spelling_matches_its_value_and_no_other(tmp_path, spellings, met_b
 def test_a_claim_that_nothing_could_match_does_not_load(tmp_path, written):
     with pytest.raises(PolicyError, match=r"issuers\.yaml:2: the claim `it` has no value"):
         load_issuers(issuers(tmp_path, written))
+
+
+def test_a_pod_with_a_long_name_gets_a_token_under_all_of_it(start, tmp_path):
+    with closing(Platform()) as platform:
+        entry = platform.entry(agent="{kubernetes.io/serviceaccount/name}.{kubernetes.io/pod/name}")
+        (path := tmp_path / "issuers.yaml").write_text(yaml.safe_dump({"issuers": [entry]}))
+        proxy = start(issuers=path)
+        for account, pod in (("sandbox", "p" * 57), ("a" * 63, "p" * 63)):
+            token = platform.token(**{"kubernetes.io": {"serviceaccount": {"name": account}, "pod": {"name": pod}}})
+            given = trade(proxy, token).json()
+            proxy.connect("unlisted.test:443", wire.basic(given["agent"], given["token"]))
+            assert proxy.record(agent=f"{account}.{pod}")["reason"] == "default_deny"
 
 
 def test_a_token_with_a_boolean_claim_is_exchanged(start, tmp_path):
