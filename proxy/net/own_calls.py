@@ -2,12 +2,13 @@
 
 They go through --upstream, trust --origin-ca, and follow no redirect. Each has a deadline for the whole, and a bounded
 answer. They block, so they are made in threads. No error quotes a request or an answer, since either may hold a secret.
+The one exception is an error code that OAuth defines.
 """
 
 import base64
 import ssl
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, urlencode
@@ -24,6 +25,11 @@ from egressgate.proxy.policy.targets import parse_url
 
 _TIMEOUT = 10
 _MAX_ANSWER = 2**20
+_OAUTH_ERRORS = (
+    *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope", "invalid_target", "invalid_resource"),
+    *("unauthorized_client", "unsupported_grant_type", "access_denied", "consent_required", "interaction_required"),
+    *("invalid_dpop_proof", "server_error", "temporarily_unavailable"),
+)
 
 
 class CallFailed(EgressError):
@@ -57,8 +63,6 @@ class OwnCalls:
                 options: dict[str, Any] = {"redirect": False, "retries": False, "preload_content": False}
                 answer = pool.request("GET" if data is None else "POST", url, body=data, headers=fields, **options)
                 with closing(answer):
-                    if answer.status not in (200, 201):
-                        raise CallFailed(f"{where} answered {answer.status}")
                     text = answer.read(_MAX_ANSWER + 1)
         except TimeoutError:
             raise CallFailed(f"{where} did not answer within {_TIMEOUT} s") from None
@@ -66,6 +70,8 @@ class OwnCalls:
             raise CallFailed(f"the certificate of {where} is not trusted. See --origin-ca") from None
         except (urllib3.exceptions.HTTPError, OSError, ValueError):
             raise CallFailed(f"{where} cannot be reached") from None
+        if answer.status not in (200, 201):
+            raise CallFailed(f"{where} answered {answer.status}{_oauth_error(text)}")
         if len(text) > _MAX_ANSWER:
             raise CallFailed(f"{where} gave an answer of over {format_size(_MAX_ANSWER)}")
         try:
@@ -98,7 +104,19 @@ class OwnCalls:
         )
 
 
+def _oauth_error(answer: bytes) -> str:
+    """Return the words that name a refusal's `error`. Okta calls it `errorCode` if it does not know the client."""
+    with suppress(ValueError, RecursionError):
+        fields = msgspec.json.decode(answer, type=dict)
+        if (code := fields.get("error", fields.get("errorCode"))) in _OAUTH_ERRORS:
+            return f" with the error {code}"
+    return ""
+
+
 def client_login(client_id: str, secret: str) -> dict[str, str]:
-    """Return the header with which an OAuth client signs in at a token endpoint."""
+    """Return the header with which an OAuth client signs in at a token endpoint.
+
+    The form must then have no `client_id`, which Okta takes for a second way of signing in, and refuses.
+    """
     login = f"{quote_plus(client_id)}:{quote_plus(secret)}"
     return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}

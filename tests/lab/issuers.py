@@ -78,7 +78,8 @@ class _Minting(Handler):
             result = f"<AssumeRoleResult><Credentials>{keys}</Credentials></AssumeRoleResult>"
             self.answer(f"<AssumeRoleResponse>{result}</AssumeRoleResponse>".encode())
         else:
-            self.answer(b"", 401)
+            refusal = {"error": "invalid_client", "error_description": f"It is not {mint.client_secret}."}
+            self.answer(json.dumps(refusal).encode(), 401)
 
     def _client(self, form):
         if login := self.headers["Authorization"]:
@@ -131,4 +132,15 @@ class _Discovery(Handler):
             for name in platform.key_names
         ]
         discovery = {"issuer": platform.url, "jwks_uri": f"{platform.url}/keys"}
+        discovery |= {"authorization_endpoint": f"{platform.url}/authorize", "token_endpoint": f"{platform.url}/token"}
         self.answer(json.dumps({"keys": keys} if self.path == "/keys" else discovery).encode())
+
+    def do_POST(self):
+        """Trade a code, which here is the ID token itself. As Okta does, it wants the client named just once."""
+        form = dict(parse_qsl(b"".join(self.body()).decode()))
+        if ("client_id" in form) == ("Authorization" in self.headers):
+            self.answer(b'{"error": "invalid_request"}', 401)
+        elif form["code"] == "spent":
+            self.answer(b'{"error": "invalid_grant"}', 400)
+        else:
+            self.answer(json.dumps({"id_token": form["code"]}).encode())

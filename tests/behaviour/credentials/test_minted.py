@@ -78,6 +78,13 @@ def test_a_401_drops_the_token_but_cannot_make_the_issuer_run_hot(mint, begin):
     assert len(mint.asked) == 2
 
 
+def test_a_refusal_by_the_issuer_is_named_by_its_error_and_nothing_else_of_it(mint, begin):
+    proxy, client = begin(source=mint.oauth2(client_id="stranger"))
+    reply = client.get("/")
+    said = reply.text + proxy.stop_and_read()
+    assert ("answered 401 with the error invalid_client" in said, mint.client_secret in said) == (True, False)
+
+
 @pytest.mark.parametrize("status", [500, 307])
 def test_a_failing_issuer_refuses_only_its_own_requests_and_is_not_followed(mint, api, begin, web, sandbox, status):
     other = web(tls=server_context("other.test"))
