@@ -5,12 +5,14 @@ host. Names are compared in every spelling that an origin may accept. Whatever i
 
 A query parameter with a credential's name may be an ordinary argument, without which the origin would get another
 request. So it is removed only if it stands in for the rule's secret, and otherwise the request is refused.
+
+A placeholder is removed under every rule. An origin would answer it with 401, even where it serves anonymous clients.
 """
 
 import base64
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import unquote
@@ -18,6 +20,7 @@ from urllib.parse import unquote
 from egressgate.proxy.policy.credentials import PLACEHOLDER, Credential
 
 type Headers = list[tuple[str, str]]
+type Fields = Sequence[tuple[str, str]]
 
 NAMES = (
     *("auth", "bearer", "cookie", "cookie2", "jwt", "key", "passwd", "password", "secret", "token"),
@@ -45,6 +48,8 @@ HARMLESS_ENDINGS = (
 _MAX_DECODINGS = 3
 _MOST_REMEMBERED = 256
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_PLACEHOLDER_WORD = PLACEHOLDER.rpartition("-")[2]
+"""No URL encoder changes this part of the placeholder."""
 _SEPARATOR = re.compile(r"[&;]")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _IIS_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
@@ -93,14 +98,8 @@ class Stripper:
         return [*rest, ("sec-websocket-protocol", ", ".join(protocols))] if protocols else rest
 
     def target(self, target: str) -> str:
-        """Return the path and query without credentials. Some origins split a query at `;` as well as at `&`."""
-        path, _, query = target.partition("?")
-        removed = query and set(filter(self._credential_names, set(_SEPARATOR.split(query))))
-        if not removed:
-            return target
-        groups = ([each for each in group.split(";") if each not in removed] for group in query.split("&"))
-        query = "&".join(";".join(group) for group in groups if group)
-        return f"{path}?{query}" if query else path
+        """Return the path and query without credentials."""
+        return _without_parameters(target, self._credential_names)
 
     def foreign_parameter(self, target: str) -> str | None:
         """Return the name of a parameter that may be a credential, and is neither the rule's own nor a placeholder."""
@@ -173,6 +172,35 @@ class Stripper:
 
 
 stripper_for = lru_cache(maxsize=256)(Stripper)
+
+
+def target_without_placeholders(target: str) -> str:
+    return _without_parameters(target, _is_placeholder) if _PLACEHOLDER_WORD in target else target
+
+
+def headers_without_placeholders(headers: Fields, spared: Sequence[str]) -> Fields:
+    """Return the same object if no header holds the placeholder, apart from those that `spared` names in lower case."""
+    if not any(_PLACEHOLDER_WORD in value or value[:6].lower() == "basic " for _, value in headers):
+        return headers
+    rest = []
+    for name, value in headers:
+        if name.lower() in spared or not _is_placeholder(value):
+            rest.append((name, value))
+        elif fold_name(name) == _SUBPROTOCOLS:
+            others = [each.strip() for each in value.split(",") if not _is_placeholder(each)]
+            rest += [(name, ", ".join(others))] if others else []
+    return rest
+
+
+def _without_parameters(target: str, is_removed: Callable[[str], object]) -> str:
+    """Some origins split a query at `;` as well as at `&`."""
+    path, _, query = target.partition("?")
+    removed = query and set(filter(is_removed, set(_SEPARATOR.split(query))))
+    if not removed:
+        return target
+    groups = ([each for each in group.split(";") if each not in removed] for group in query.split("&"))
+    query = "&".join(";".join(group) for group in groups if group)
+    return f"{path}?{query}" if query else path
 
 
 def _decode(text: str) -> str:

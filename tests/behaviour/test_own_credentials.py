@@ -1,5 +1,6 @@
 """Where a rule adds a credential, the sandbox's own do not reach the origin."""
 
+import base64
 from contextlib import closing, suppress
 from urllib.parse import quote
 
@@ -33,6 +34,26 @@ def test_over_http1_they_leave_in_no_header_query_or_trailer(prepare, tcp):
         assert wire.ask(sock, INSPECTED.request(origin, SENT, "POST", *OWN_LINES, *framing) + body).status == 204
     head = INSPECTED.request(origin, LEFT, "POST", *framing, f"X-Api-Key: {SECRET}")
     assert heard == [head, b"2\r\nhi\r\n0\r\nX-Sum: 7\r\n\r\n"]
+
+
+def test_a_placeholder_does_not_leave_under_a_rule_that_adds_nothing(start, tcp):
+    heard = []
+
+    def talk(sock):
+        heard.extend([wire.read_head(sock), wire.read_head(sock)])
+        sock.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+    origin = tcp(talk, tls=INSPECTED.tls)
+    proxy = start([INSPECTED.rule(origin)])
+    basic = base64.b64encode(f"git:{PLACEHOLDER}".encode()).decode()
+    dummies = [f"Authorization: token {PLACEHOLDER}", f"Authorization: Basic {basic}", f"X-Pin: {PLACEHOLDER}"]
+    kept = ["Cookie: session=own", "User-Agent: egressgate", "Transfer-Encoding: chunked"]
+    offer = f"Sec-WebSocket-Protocol: chat, key.{PLACEHOLDER}"
+    body = "\r\n".join(["0", *dummies, "X-Sum: 7", "", ""]).encode()
+    with INSPECTED.open(proxy, origin) as sock:
+        assert wire.ask(sock, INSPECTED.request(origin, SENT, "POST", *dummies, offer, *kept) + body).status == 204
+    head = INSPECTED.request(origin, LEFT, "POST", "Sec-WebSocket-Protocol: chat", *kept)
+    assert heard == [head, b"0\r\nX-Sum: 7\r\n\r\n"]
 
 
 def test_over_http2_neither(prepare):
@@ -176,6 +197,6 @@ def test_connections_that_were_used_with_other_secrets_make_way(prepare, tcp):
 
 def test_a_rule_that_adds_no_credential_removes_none(start, web):
     origin = web(tls=INSPECTED.tls)
-    fetch(start([INSPECTED.rule(origin)]), origin, SENT, "GET", *OWN_LINES)
+    fetch(start([INSPECTED.rule(origin)]), origin, "/?key=own", "GET", *OWN_LINES)
     (seen,) = origin.requests
-    assert (seen.path, {name: seen.headers[name] for name in OWN}) == (SENT, OWN)
+    assert (seen.path, {name: seen.headers[name] for name in OWN}) == ("/?key=own", OWN)

@@ -10,6 +10,7 @@ from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.messages import End, Headers, RequestHead, RequestPart, ResponseHead, ResponsePart
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.stripping import headers_without_placeholders, target_without_placeholders
 
 _FOR_THE_PROXY = ("proxy-authorization", "proxy-connection")
 _ONLY_IN_A_HEAD = ("host", "content-length", "transfer-encoding", "connection", "upgrade", *_FOR_THE_PROXY)
@@ -25,9 +26,10 @@ class HopByHop(Filter):
 
     def request(self, part: RequestPart) -> Iterable[RequestPart]:
         if isinstance(part, RequestHead):
-            return (self._clean_head(part),)
+            return (self._without_placeholders(self._clean_head(part)),)
         if isinstance(part, End) and part.trailers:
-            return (End([field for field in part.trailers if not _replaces_the_head(field[0])]),)
+            trailers = [field for field in part.trailers if not _replaces_the_head(field[0])]
+            return (End(headers_without_placeholders(trailers, ())),)
         return (part,)
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
@@ -48,6 +50,16 @@ class HopByHop(Filter):
                 self._permit.note("upgrade_removed", printable(upgrade, 100))
                 headers = headers.without(("upgrade",))
         return head if headers is head.headers else replace(head, headers=headers)
+
+    def _without_placeholders(self, head: RequestHead) -> RequestHead:
+        rule = self._permit.decision.matched
+        # A dummy signature says what to sign, and is replaced later.
+        spared = (*_ONLY_IN_A_HEAD, "authorization") if rule and rule.signs_for else _ONLY_IN_A_HEAD
+        fields = headers_without_placeholders(head.headers.fields, spared)
+        target = target_without_placeholders(head.target)
+        if fields is head.headers.fields and target is head.target:
+            return head
+        return replace(head, target=target, headers=Headers(fields))
 
 
 def _replaces_the_head(name: str) -> bool:
