@@ -1,9 +1,11 @@
 """Git over HTTP: which repository a request is for, what a push would change, and how to refuse one."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import TooLarge, Unreadable
@@ -31,8 +33,10 @@ class Route(NamedTuple):
 
 
 _OBJECT = r"(?:info/lfs|gitlab-lfs)/objects/(?:[0-9a-f]{64}(?:/[\w=-]+){0,2})(?:\?.*)?"
+_CHARACTER = r"(?:[\w.~+@!$&'()=-]|%(?:2[01246-9Bb]|3[Dd]|40|[89A-Fa-f][0-9A-Fa-f]))"
+"""One of a repository's path. A space, a sign or a letter beyond ASCII may be escaped, but nothing that parts a URL."""
 _ROUTES = [
-    (method, re.compile(rf"/((?:[\w.~+@-]+/)*[\w.~+@-]+?)(?:\.git)?/{ending}", re.ASCII), service)
+    (method, re.compile(rf"/((?:{_CHARACTER}+/)*{_CHARACTER}+?)(?:\.git)?/{ending}", re.ASCII), service)
     for method, ending, service in (
         ("GET", r"info/refs\?service=git-(?:upload|receive)-pack", Service.READ),
         ("POST", "git-upload-pack", Service.READ),
@@ -58,11 +62,17 @@ def route_of(request: HttpRequest) -> Route | None:
     for method, pattern, service in _ROUTES:
         match = pattern.fullmatch(request.target) if method == request.method else None
         # An origin may look for its routes anywhere in a path, and so find another repository or service.
-        if match and not _LOOKS_LIKE_GIT.search(f"/{match[1].lower()}/"):
-            return Route(match[1], service)
+        if match and not _LOOKS_LIKE_GIT.search(f"/{match[1].lower()}/") and _has_one_reading(unquote(match[1])):
+            return Route(unquote(match[1]), service)
     if any(map(_LOOKS_LIKE_GIT.search, paths)):
         raise Unreadable("it is not a request of git's smart protocol or of LFS, spelled as git spells it")
     return None
+
+
+def _has_one_reading(repository: str) -> bool:
+    """An origin may trim a name or normalise its letters, and so arrive at another repository."""
+    is_trimmed = all(name == name.strip() for name in repository.split("/"))
+    return is_trimmed and repository.isprintable() and unicodedata.is_normalized("NFKC", repository)
 
 
 def read_lfs_batch(repository: str, body: bytes) -> Operation:

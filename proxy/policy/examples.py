@@ -1,6 +1,7 @@
 """Making up the requests that would carry an operation, for `explain` and `tests`, which are given only its name."""
 
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 
@@ -50,7 +51,7 @@ def may_carry(request: HttpRequest, operation: Operation) -> bool:
 
 
 def _repository_of(path: str) -> str:
-    return path.rpartition("/")[0].removesuffix(".git").strip("/")
+    return unquote(path).rpartition("/")[0].removesuffix(".git").strip("/")
 
 
 def _places(rule: Rule) -> list[str]:

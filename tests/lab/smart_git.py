@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
+from urllib.parse import unquote
 
 from tests.lab.origins import Handler, Web
 
@@ -27,7 +28,7 @@ class GitHandler(Handler):
             "GIT_HTTP_EXPORT_ALL": "1",
             "REMOTE_USER": "anyone",
             "REQUEST_METHOD": self.command,
-            "PATH_INFO": path,
+            "PATH_INFO": unquote(path),
             "QUERY_STRING": query,
         }
         with TemporaryFile() as output:

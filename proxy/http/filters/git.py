@@ -4,12 +4,11 @@ from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 
 from egressgate.proxy.content import git
-from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.git import PushReader, Service
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
 from egressgate.proxy.http.filters.base import Wait
-from egressgate.proxy.http.filters.bodies import check_size, reserve
+from egressgate.proxy.http.filters.bodies import HeldBody, check_size, reserve
 from egressgate.proxy.http.filters.content import ContentFilter
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.messages import End, RequestHead, RequestPart
@@ -32,16 +31,21 @@ class GitFilter(ContentFilter):
         if route.service is Service.LFS_BATCH:
             return self.hold()
         if route.service is Service.PUSH:
-            if "content-encoding" in head.headers:
-                raise Unreadable("it is compressed, which git never does to a push")
             self._push = PushReader(route.repository)
+            if "content-encoding" in head.headers:  # JGit compresses a push that fits its buffer.
+                self._body = HeldBody(self.permit, head)
             return ()
         is_upload = route.service is Service.LFS_UPLOAD
         operation = git.lfs_upload(route.repository) if is_upload else Operation(OperationKind.FETCH, route.repository)
         return self.admitted([operation]), head
 
     def judge(self, body: bytes) -> Generator[Wait, None, bytes]:
-        yield self.admitted([(yield from self.read(body, partial(git.read_lfs_batch, self._repository)))])
+        if push := self._push:
+            yield from self.read(body, push.feed)
+            push.finish()
+            yield self.admitted(self._operations(push))
+        else:
+            yield self.admitted([(yield from self.read(body, partial(git.read_lfs_batch, self._repository)))])
         return body
 
     def stream(self, part: RequestPart) -> Iterator[RequestPart | Wait]:
@@ -78,8 +82,11 @@ class GitFilter(ContentFilter):
         report = git.rejection(push, reason, dialects.message(decision))
         return Wording("application/x-git-receive-pack-result", report, 200)
 
+    def _operations(self, push: PushReader) -> tuple[Operation, ...]:
+        return tuple(push.operations) or (Operation(OperationKind.FETCH, self._repository),)
+
     async def _admit(self, push: PushReader) -> None:
         try:
-            await self.permit.admit(tuple(push.operations) or (Operation(OperationKind.FETCH, self._repository),))
+            await self.permit.admit(self._operations(push))
         except Refused as refused:
             self._refused = refused

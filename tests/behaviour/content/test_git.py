@@ -1,5 +1,6 @@
 """The `git` rule, with real git and git-lfs against `git http-backend`."""
 
+import gzip
 import subprocess
 
 import pytest
@@ -114,6 +115,15 @@ def test_tags_deletes_options_shallow_and_signed_pushes(repo):
     assert "private" not in repo.proxy.log.read_text()
 
 
+@pytest.mark.parametrize("written", ["Acme Corp/café (old)", "Acme%20Corp/caf%C3%A9%20(old)", "Acme Corp/*"])
+def test_a_repositorys_path_may_have_spaces_and_accents(repo, written):
+    proxy = repo.allow(AGENTS | {"repos": [written]})
+    repo.ok("git clone -q --bare seed 'served/Acme Corp/café (old).git'")
+    repo.ok("git clone -q $URL/Acme%20Corp/caf%C3%A9%20%28old%29.git app; git -C app push -q origin HEAD:agent/a")
+    assert "! [remote rejected] HEAD -> other" in repo.refused("origin HEAD:other")
+    assert proxy.record(verdict="allow", operation="push:refs/heads/agent/a")["repository"].startswith("Acme Corp/caf")
+
+
 def test_lfs_downloads_and_uploads_only_where_it_may_push(repo):
     need_programs("git-lfs")
     proxy = repo.allow(AGENTS)
@@ -161,6 +171,7 @@ def test_no_other_spelling_gets_a_push_past_the_rule(site):
         *(
             "/acme/app.git/git%2Dreceive-pack",
             f"{route};a",
+            *(f"/acme/app{odd}/git-receive-pack" for odd in ("%20", "%2Fx", "%2541", "%3Bx", "%EF%BC%8Fx")),
             "/acme/other.git/git-receive-pack/acme/app/git-upload-pack",
         ),
     ):
@@ -176,3 +187,19 @@ def test_no_other_spelling_gets_a_push_past_the_rule(site):
     assert site.send(route, "POST", body=good).reason is None
     assert site.send("/acme/app/archive/main.zip").reason is None
     assert [bytes(seen.body) for seen in site.seen] == [good, b""]
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_a_push_that_is_compressed_as_jgit_does_is_judged_and_sent_on_decoded(site):
+    site.start(git=AGENTS, settings={"max_body": "1MiB"})
+
+    def send(body):
+        return site.send("/acme/app.git/git-receive-pack", "POST", ("content-encoding", "gzip"), body=body)
+
+    good = push("refs/heads/agent/a") + bytes(100_000)
+    assert b"ng refs/heads/main" in send(gzip.compress(push("refs/heads/main"))).body
+    assert send(gzip.compress(good)[:-9]).reason == "content_unreadable"
+    assert send(gzip.compress(good * 20)).reason == "body_too_large"
+    assert site.seen == []
+    assert send(gzip.compress(good)).reason is None
+    assert [(bytes(seen.body), "content-encoding" in seen.headers) for seen in site.seen] == [(good, False)]
