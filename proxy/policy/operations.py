@@ -37,6 +37,8 @@ class OperationKind(StrEnum):
     """A URL that a model's provider would fetch. Its name is only the host and the port."""
     DOMAIN = auto()
     """A domain in which, and below which, a model's provider may fetch any URL."""
+    STORED_ID = auto()
+    """The id of a file, a response or the like at a model's provider, which this agent was not given."""
 
 
 class Operation(Struct, frozen=True):

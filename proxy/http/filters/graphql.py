@@ -1,7 +1,9 @@
 """The `graphql` rule. Every request that the rule lets in is read as GraphQL."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+
+from msgspec.structs import replace
 
 from egressgate.proxy.content import graphql
 from egressgate.proxy.content.errors import Unreadable
@@ -10,9 +12,12 @@ from egressgate.proxy.content.routes import loose_paths
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
 from egressgate.proxy.http.filters.base import Wait
+from egressgate.proxy.http.filters.bodies import HeldBody, refusing_unreadable
 from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.messages import RequestHead, RequestPart
+from egressgate.proxy.http.messages import RequestHead, RequestPart, ResponseHead, ResponsePart
+from egressgate.proxy.policy.content_rules import GraphqlRule
 from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.targets import encode
 
 _SEND_THE_TEXT = {
@@ -24,6 +29,9 @@ class GraphqlFilter(ContentFilter):
     quick_size = 2**10
     _batch: int | None = None
     _lacks_text = False
+    _creating: GraphqlRequest | None = None
+    """The request, if its answer gives ids that are to count as the agent's own."""
+    _answer: tuple[ResponseHead, HeldBody] | None = None
 
     def begin(self, head: RequestHead) -> Iterator[RequestPart | Wait]:
         loose_paths(self.http)
@@ -39,6 +47,10 @@ class GraphqlFilter(ContentFilter):
         yield from self._judge(body, partial(graphql.read_post, self._query_string))
         return body
 
+    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
+        super().response(part)
+        return self._note_ids(self._creating, part) if self._creating else (part,)
+
     def wording(self, decision: Decision) -> Wording | None:
         if self._lacks_text:
             return Wording.as_json(_SEND_THE_TEXT, 200)
@@ -52,9 +64,42 @@ class GraphqlFilter(ContentFilter):
         return self.head.target.partition("?")[2]
 
     def _judge(self, data: bytes, reader: Callable[[bytes], GraphqlRequest]) -> Iterator[Wait]:
+        matched = self.permit.decision.matched
+        rule = matched and matched.content
+        assert isinstance(rule, GraphqlRule)
+
+        def read(data: bytes) -> tuple[GraphqlRequest, list[Operation], dict[Operation, set[str]]]:
+            request = reader(data)
+            return request, request.denied_fields(rule), request.subjects(rule)
+
         try:
-            operations, self._batch = yield from self.read(data, reader)
+            request, denied, subjects = yield from self.read(data, read)
         except NoText:
             self._lacks_text = True
             raise
-        yield self.admitted(operations)
+        self._batch = request.batch
+        if rule.own and request.creations:
+            self._creating = request
+            self.head = replace(self.head, headers=self.head.headers.replacing("Accept-Encoding", "identity"))
+        yield Wait(partial(self._admit, request, denied, subjects))
+
+    async def _admit(
+        self, request: GraphqlRequest, denied: list[Operation], subjects: dict[Operation, set[str]]
+    ) -> None:
+        own = [operation for operation, ids in subjects.items() if not await self.permit.foreign_ids(ids)]
+        await self.permit.admit((*denied, *request.operations_with(own)))
+
+    def _note_ids(self, request: GraphqlRequest, part: ResponsePart) -> Iterator[ResponsePart | Wait]:
+        """Hold the answer until its ids are saved, since the client's next request may name them."""
+        with refusing_unreadable(self.permit, "response"):
+            if isinstance(part, ResponseHead) and part.status == 200:
+                self._answer = part, HeldBody(self.permit, part, decodes=False)
+            elif not self._answer:
+                yield part
+            elif isinstance(part, bytes):
+                yield from self._answer[1].add(part)
+            else:
+                head, body = self._answer[0], self._answer[1].take()
+                ids = yield from self.read(body, request.created_ids)
+                yield Wait(partial(self.permit.remember_ids, ids))
+                yield from (head, body, part) if body else (head, part)
