@@ -61,7 +61,7 @@ def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | N
 
 
 def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | None:
-    if rule.requests and not request_rules.allows(rule.requests, request.readings()):
+    if not rule.lists(request):
         if rule.content and not rule.written_requests:
             return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
         listed = printable(", ".join(map(str, rule.requests)))

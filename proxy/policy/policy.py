@@ -168,7 +168,8 @@ class Policy:
             decision = team.overrule(decision, destination)
         if call and call.operations and decision.verdict is not Verdict.DENY:
             reaches = partial(self._provider_may_fetch, now=now, subject=asker)
-            decision = judge_operations(decision, call.operations, reaches, reports=self.reports(decision, asker))
+            operations = [*map(decision.matched.as_judged, call.operations)] if decision.matched else []
+            decision = judge_operations(decision, operations, reaches, reports=self.reports(decision, asker))
         return self.check_addresses(decision, destination, addresses if isinstance(host, str) else (host,), site, asker)
 
     def reports(self, decision: Decision, subject: Subject) -> bool:

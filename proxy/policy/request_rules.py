@@ -6,6 +6,7 @@ any reading is refused outright.
 """
 
 import re
+import string
 import unicodedata
 from collections.abc import Sequence, Set
 from fnmatch import fnmatchcase
@@ -13,6 +14,7 @@ from functools import cached_property
 from urllib.parse import unquote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.proxy.policy.operations import Operation
 
@@ -25,6 +27,7 @@ _SCOPED_PACKAGE = re.compile(r"/((?:@|%40)[\w.-]+)%2[fF](?=[\w.*-]+(?:/|\Z))", r
 _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~@:+,=-]+)*/?")
 """A path that can be read in only one way, as most can."""
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ufffd\ud800-\udfff]")
+_TO_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _METHOD_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
 _METHOD_PARAMETER = re.compile(r"\s*[_.]method|\$httpmethod|\$?x-http-method(-override)?")
 _ECHOING_METHOD = re.compile(r"\bTRAC[EK]\b", re.IGNORECASE)
@@ -43,6 +46,10 @@ class Readings(Struct, frozen=True):
     as_sent: Segments
     """The path split at its plain slashes and then decoded, so that a segment may hold a slash."""
     is_get_with_body: bool
+
+    def in_lower_case(self) -> "Readings":
+        paths = {tuple(map(lower_case, path)) for path in self.paths}
+        return replace(self, paths=paths, as_sent=tuple(map(lower_case, self.as_sent)))
 
 
 class HttpRequest(Struct, frozen=True, dict=True):
@@ -118,6 +125,9 @@ class RequestPattern(Struct, frozen=True):
     def path(self) -> str:
         return "/" + "/".join(segment.replace("/", "%2F") for segment in self.segments)
 
+    def in_lower_case(self) -> "RequestPattern":
+        return replace(self, segments=tuple(map(lower_case, self.segments)))
+
     def decoded(self) -> list["RequestPattern"]:
         """Return what this pattern becomes at origins that read its %2F as a slash, if it has one."""
         split = split_again(self.segments)
@@ -178,6 +188,11 @@ def fits_segment(segment: str, wanted: str) -> bool:
         parts, wanted_parts = segment.split("/"), wanted.split("/")
         return len(parts) == len(wanted_parts) and all(map(fits_segment, parts, wanted_parts))
     return segment != "" and fnmatchcase(segment, wanted.replace("[", "[[]").replace("?", "[?]"))
+
+
+def lower_case(text: str) -> str:
+    """Change only ASCII letters, since origins disagree on the rest."""
+    return text.translate(_TO_LOWER)
 
 
 def split_again(segments: Segments) -> Segments:

@@ -5,15 +5,17 @@ from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.proxy.policy.addresses import Network, within
 from egressgate.proxy.policy.agents import Audience, includes
-from egressgate.proxy.policy.content_rules import ContentRule
+from egressgate.proxy.policy.content_rules import ContentRule, GraphqlRule
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.destination import Address, Destination, Host, join_authority
 from egressgate.proxy.policy.limits import Limits
+from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, only_host
-from egressgate.proxy.policy.request_rules import RequestPattern
+from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, allows, lower_case
 from egressgate.proxy.policy.scanning import Scan
 
 
@@ -42,6 +44,8 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     agents: Audience = ()
     requests: tuple[RequestPattern, ...] = ()
     """An empty tuple allows every request. Under `content`, these are the protocol's own unless others were written."""
+    ignore_case: bool = False
+    """Whether a path or a repository matches in any case. If so, `requests` and `repos` are held in lower case."""
     content: ContentRule | None = None
     scan: Scan | None = None
     credential: Credential | None = None
@@ -91,7 +95,8 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     def handling(self) -> object:
         """Return what decides the filters that a request gets. Those cannot change once it is under way."""
         counts_tokens = self.limits is not None and self.limits.tokens is not None
-        return self.content and self.content.protocol, counts_tokens, self.scan, self.credentials
+        denied_fields = self.content.deny if isinstance(self.content, GraphqlRule) else ()
+        return self.content and self.content.protocol, denied_fields, counts_tokens, self.scan, self.credentials
 
     @property
     def only_destination(self) -> Destination | None:
@@ -102,6 +107,20 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     def fits(self, port: int) -> bool:
         return self.ports is None or port in self.ports
+
+    def lists(self, request: HttpRequest) -> bool:
+        """Return whether `requests` lets this one in. Raise `Ambiguous` if that is not safe to tell."""
+        if not self.requests:
+            return True
+        readings = request.readings()
+        return allows(self.requests, readings.in_lower_case() if self.ignore_case else readings)
+
+    def as_judged(self, operation: Operation) -> Operation:
+        """Return the operation with its repository in lower case, if the rule ignores case. A ref's case counts."""
+        if not self.ignore_case:
+            return operation
+        name = lower_case(operation.name) if operation.kind is OperationKind.FETCH else operation.name
+        return replace(operation, name=name, repository=operation.repository and lower_case(operation.repository))
 
     def is_for(self, agent: str | None) -> bool:
         return includes(self.agents, agent)

@@ -149,7 +149,7 @@ def _covering(others: list[Rule], rule: Rule) -> list[Rule]:
 def _fits(rule: Rule, port: int, agent: str | None, request: request_rules.HttpRequest) -> bool:
     with suppress(request_rules.Ambiguous):
         is_for_it = rule.fits(port) and rule.is_for(agent)
-        return is_for_it and (not rule.requests or request_rules.allows(rule.requests, request.readings()))
+        return is_for_it and rule.lists(request)
     return False
 
 

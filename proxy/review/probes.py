@@ -154,6 +154,8 @@ class Probes:
         times: list[float | None] = [None, *sorted(ends)]
         calls: list[HttpRequest | None] = [*samples.calls_for(patterns)] if patterns else [None]
         calls += _with_operations(calls, rules) if patterns else ()
+        if any(rule.ignore_case for rule in rules):
+            calls += [_in_other_case(call) for call in calls if call]
         if len(times) * len(calls) > _MOST_FOR_A_HOST:
             raise samples.TooIntricate
         return [Probe(destination, agent, call, later) for later, call in itertools.product(times, calls)]
@@ -249,6 +251,10 @@ def _with_operations(calls: list[HttpRequest | None], rules: list[Rule]) -> list
     if len(carriers) * len(operations) > _MOST_FOR_A_HOST:
         raise samples.TooIntricate
     return [carrying(call, each) for call in carriers for each in operations if may_carry(call, each)]
+
+
+def _in_other_case(call: HttpRequest) -> HttpRequest:
+    return replace(call, target=call.target.swapcase())
 
 
 def _settings(policy: Policy) -> object:

@@ -107,6 +107,7 @@ _RULE = {
     "protocol": (_choice(Protocol), "web carries TLS and HTTP; tcp carries anything."),
     "inspect": ({"type": "boolean"}, "Read the requests inside TLS."),
     "requests": (_TEXTS, 'Methods and paths, such as "GET /repos/acme/**".'),
+    "ignore_case": ({"type": "boolean"}, "Match paths and repositories in any letter case."),
     "credential": (_one_or_list("credential"), "Secrets that the proxy adds."),
     "approval": (_choice(["required"]), "Hold each use until a person approves it."),
     "limits": (_mapping(Limits.__struct_fields__, _LIMITS), "Budgets for each agent."),

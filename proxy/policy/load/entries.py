@@ -2,9 +2,11 @@
 
 import re
 
+from msgspec.structs import replace
+
 from egressgate.proxy.policy.addresses import Network
 from egressgate.proxy.policy.agents import Audience
-from egressgate.proxy.policy.content_rules import ModelRule
+from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.destination import Malformed, parse_port, recordable_host, split_authority
 from egressgate.proxy.policy.load.content import CONTENT_KEYS, read_content
 from egressgate.proxy.policy.load.document import Node
@@ -37,6 +39,7 @@ from egressgate.proxy.policy.patterns import (
     parse_network,
     parse_pattern,
 )
+from egressgate.proxy.policy.request_rules import lower_case
 from egressgate.proxy.policy.rules import Protocol, Rule, default_id
 
 MAX_MESSAGE = 500
@@ -49,6 +52,7 @@ ALLOW_KEYS = (
     "protocol",
     "inspect",
     "requests",
+    "ignore_case",
     "credential",
     "approval",
     "limits",
@@ -114,6 +118,15 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
     content, scan, limits = read_content(fields), read_scan(fields), read_limits(fields.get("limits"))
     if limits and limits.tokens and not isinstance(content, ModelRule):
         raise ParseError(fields["limits"].line, "`tokens` are counted by a `model` rule. Add one, or remove the limit.")
+    ignore_case = "ignore_case" in fields and read_switch(fields["ignore_case"], "ignore_case")
+    if ignore_case:
+        if not (requests or isinstance(content, GitRule)):
+            raise ParseError(
+                fields["ignore_case"].line, "`ignore_case` is about `requests` or `git`. Add one, or remove it."
+            )
+        requests = tuple(each.in_lower_case() for each in requests)
+        if isinstance(content, GitRule):
+            content = replace(content, repos=tuple(sorted(set(map(lower_case, content.repos)))))
     reading = [key for key in ("requests", "credential", *CONTENT_KEYS) if key in fields]
     inspect = read_switch(fields["inspect"], "inspect") if "inspect" in fields else bool(reading)
     if reading and not inspect:
@@ -137,6 +150,7 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
         inspect=inspect,
         agents=(*audience, *read_audience(fields.get("agents"))),
         requests=requests or (content.own_requests() if content else ()),
+        ignore_case=ignore_case,
         content=content,
         scan=scan,
         credential=credentials[0] if credentials else None,
