@@ -40,6 +40,10 @@ def sandbox(
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="DIR[:MODE]", help="At /output, as :rw by default.")] = None,
     mount: Annotated[list[str] | None, typer.Option(metavar="DIR:TARGET[:MODE]", help="A further folder.")] = None,
+    home: Annotated[str | None, typer.Option(metavar="NAME", help="A home folder that lasts.")] = None,
+    host_tools: Annotated[
+        bool, typer.Option("--host-tools", help="Your pyenv, uv, nvm, cargo and Go, read-only.")
+    ] = False,
     publish: Annotated[
         list[str] | None, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Show a port on 127.0.0.1.")
     ] = None,
@@ -74,6 +78,8 @@ def sandbox(
         harmless=harmless or (),
         output=output,
         mounts=mount or (),
+        home=home,
+        host_tools=host_tools,
         publish=publish or (),
         timeout=timeout,
         network=network,

@@ -17,6 +17,7 @@ from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, HOME, Box,
 from egressgate.netpolicy.sandbox.backends.commands import Command
 from egressgate.netpolicy.sandbox.command import Aftermath, Input, RunningCommand, SandboxResult, Streams, checked_words
 from egressgate.netpolicy.sandbox.handle import Handle, SandboxInfo
+from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.identity import default_principal
 from egressgate.netpolicy.sandbox.ports import Ports
 from egressgate.netpolicy.sandbox.running import RunningSandbox
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _DEFAULTS = ResourceLimits()
 
 
-class _Default(int):
+class DefaultLimit(int):
     """A limit that the user did not ask for. A back end that cannot enforce it says so, and still starts."""
 
 
@@ -61,13 +62,19 @@ class Sandbox:
     """A folder for results, perhaps followed by :review or :direct. With neither it is :rw."""
     mounts: str | Sequence[str] = ()
     """Further folders, each as DIR:TARGET, perhaps followed by :rw, :review or :direct."""
+    home: str | None = None
+    """The name of a home folder that lasts. By default the home is in memory, and ends with the sandbox."""
+    host_tools: bool = False
+    """Whether it has the user's own toolchains, read-only at their own paths. This needs the process back end."""
+    programs: StrPath | Sequence[StrPath] = ()
+    """Further installed files and folders of the host's, which it has as it does the toolchains."""
     publish: int | str | Sequence[int | str] = ()
     """Ports to show on the host's loopback, each as PORT or HOSTPORT:PORT. A HOSTPORT of 0 is any free one."""
     timeout: float | str = _DEFAULTS.seconds
     """How long the sandbox may last, in seconds or as in "2m"."""
-    cpus: float = _Default(_DEFAULTS.cpus)
-    memory: int | str = _Default(_DEFAULTS.memory)
-    pids: int = _Default(_DEFAULTS.pids)
+    cpus: float = DefaultLimit(_DEFAULTS.cpus)
+    memory: int | str = DefaultLimit(_DEFAULTS.memory)
+    pids: int = DefaultLimit(_DEFAULTS.pids)
     network: str | None = None
     """The Docker network, or "none" for no network. By default it is the stack's."""
     runtime: str | None = None
@@ -160,6 +167,8 @@ def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle
     wanted_ports, started = settings.parse_ports(listed(sandbox.publish)), time.time()
     with ExitStack() as stack:
         ports = stack.enter_context(closing(Ports(wanted_ports)))
+        if plan.home:
+            stack.enter_context(plan.home.used_by(plan.user))
         box = stack.enter_context(starter.start(plan, main))
         ports.lead_to(box)
         info = SandboxInfo(
@@ -204,8 +213,13 @@ def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -
         deployment=deployment,
         networked=sandbox.network != "none",
         folders=folders,
+        home=None if sandbox.home is None else Home(sandbox.home),
+        host_tools=sandbox.host_tools,
+        programs=[Path(program).expanduser().absolute() for program in listed(sandbox.programs)],
         limits=ResourceLimits(float(sandbox.cpus), memory, int(sandbox.pids), seconds),
-        asked=frozenset(each for each in ("cpus", "memory", "pids") if type(getattr(sandbox, each)) is not _Default),
+        asked=frozenset(
+            each for each in ("cpus", "memory", "pids") if type(getattr(sandbox, each)) is not DefaultLimit
+        ),
         image=None if sandbox.image == DEFAULT_IMAGE else sandbox.image,
         runtime=sandbox.runtime,
     )
@@ -221,6 +235,9 @@ def _folders(sandbox: Sandbox) -> list[mounts.SharedFolder]:
         folders.append(mounts.SharedFolder(Path(output).resolve(), mounts.OUTPUT, mode))
     folders += map(settings.parse_mount, listed(sandbox.mounts))
     settings.require_apart(folders)
+    if sandbox.home is not None:
+        settings.require_outside_home(folders)
     if sandbox.workspace is not None and settings.may_be_at_own_path(folders[0].folder, folders):
-        folders[0] = structs.replace(folders[0], at_own_path=True)
+        is_in_lasting_home = sandbox.home is not None and folders[0].folder.is_relative_to(HOME)
+        folders[0] = structs.replace(folders[0], at_own_path=not is_in_lasting_home)
     return settings.with_named_paths(folders, listed(sandbox.hide), listed(sandbox.harmless))

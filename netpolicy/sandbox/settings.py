@@ -61,7 +61,7 @@ def parse_mount(text: str) -> SharedFolder:
             f"Bad mount {text!r}: write DIR:TARGET, such as data:/data, and perhaps :rw, :review or :direct."
         )
     target = PurePosixPath("/", posixpath.normpath(match["target"]).lstrip("/"))
-    if not _is_free(target):
+    if not is_free(target):
         raise SetupError(f"The sandbox needs its own {target}. Mount {match['folder']} elsewhere, such as at /data.")
     return SharedFolder(Path(match["folder"]).expanduser().resolve(), str(target), mode)
 
@@ -77,7 +77,7 @@ def checked_mode(given: str | None, is_writable: bool) -> Mode:
 def may_be_at_own_path(folder: Path, others: Sequence[SharedFolder]) -> bool:
     """Return whether a sandbox has room for a folder at the path that the host has it at."""
     targets = [PurePosixPath(each.target) for each in others]
-    return _is_free(PurePosixPath(folder)) and not any(
+    return is_free(PurePosixPath(folder)) and not any(
         folder.is_relative_to(each) or each.is_relative_to(folder) for each in targets
     )
 
@@ -115,7 +115,8 @@ def _inside(share: SharedFolder, places: Iterable[Path]) -> list[str]:
     return sorted({str(place.relative_to(share.folder)) for place in places if share.folder in place.parents})
 
 
-def _is_free(target: PurePosixPath) -> bool:
+def is_free(target: PurePosixPath) -> bool:
+    """Return whether a sandbox can do without its own files at this place."""
     covers = any(PurePosixPath(place).is_relative_to(target) for place in (*_SEALED, *_NEEDED))
     return not (covers or any(target.is_relative_to(place) for place in _SEALED))
 
@@ -126,6 +127,13 @@ def require_apart(folders: Sequence[SharedFolder]) -> None:
         for outer in folders:
             if inner is not outer and PurePosixPath(inner.target).is_relative_to(outer.target):
                 raise SetupError(f"{inner.target} and {outer.target} overlap. Give each folder a target of its own.")
+
+
+def require_outside_home(folders: Sequence[SharedFolder]) -> None:
+    """Refuse a mount inside a lasting home, where the way to it could follow a link that a sandbox left."""
+    for share in folders:
+        if PurePosixPath(share.target).is_relative_to(HOME):
+            raise SetupError(f"Nothing can be mounted inside a lasting home. Choose another place for {share.target}.")
 
 
 def parse_ports(given: Sequence[str]) -> dict[int, int]:

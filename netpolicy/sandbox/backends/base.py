@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
 from msgspec import Struct
@@ -12,8 +13,9 @@ from msgspec import Struct
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.identity import Identity
-from egressgate.netpolicy.sandbox.workspace.mounts import Guest, SharedFolder
+from egressgate.netpolicy.sandbox.workspace.mounts import Guest, Mount, SharedFolder
 from egressgate.proxy.common.errors import SetupError
 
 BACKENDS = ("docker", "process")
@@ -34,9 +36,11 @@ class ResourceLimits(Struct, frozen=True):
     pids: int = 512
     seconds: float = 1800
 
-    def folder_sizes(self, *others: str) -> dict[str, int]:
+    def folder_sizes(self, *others: str, has_lasting_home: bool = False) -> dict[str, int]:
         """Share the memory among the folders that are in it, so that `rm` can still run when all of them are full."""
         shares = dict.fromkeys(others, _SHARE_OF_ANOTHER) | _SHARES
+        if has_lasting_home:
+            del shares[HOME]
         room = min(max(self.memory // 8, _MIN_ROOM), self.memory * 3 // 4)
         unit = max((self.memory - room) // sum(shares.values()), 1)  # A size of 0 would mean no limit.
         return {place: unit * share for place, share in shares.items()}
@@ -60,6 +64,10 @@ class Plan:
     image: str | None
     """The image, if the user named one."""
     runtime: str | None
+    home: Home | None = None
+    """The lasting home, which is ready for `user`. With none, the home is in memory."""
+    host_tools: bool = False
+    programs: Sequence[Path] = ()
     given_name: str | None = None
     progress: Callable[[str], None] = lambda _: None
     """This is told how a long start is getting on."""
@@ -67,6 +75,10 @@ class Plan:
     @property
     def id(self) -> str:
         return self.name.removeprefix("egressgate-")
+
+    @property
+    def home_mounts(self) -> list[Mount]:
+        return [Mount(HOME, self.home.folder, writable=True)] if self.home else []
 
     def guest(self, *readable: str) -> Guest:
         """Describe the sandbox to the folders that it is given. It can read these places, beside the programs."""

@@ -37,7 +37,8 @@ _AGENTS_VARIABLES = {
     "OPENCODE_CONFIG_DIR": "",
 }
 """The variables that move an agent's files, each with what the agent adds to its value."""
-_OUR_SETTINGS = (".config/egressgate", ".local/state/egressgate")
+_OUR_STATE = ".local/state/egressgate"
+_OUR_SETTINGS = (".config/egressgate", _OUR_STATE)
 _XDG = {".config": "XDG_CONFIG_HOME", ".local/share": "XDG_DATA_HOME", ".local/state": "XDG_STATE_HOME"}
 _ONLY_WHAT_IT_NEEDS = "give it a folder with only what it needs"
 
@@ -47,6 +48,7 @@ class Kind(Enum):
 
     CREDENTIALS = "have credentials", _ONLY_WHAT_IT_NEEDS
     AGENT = "have a coding agent's credentials or settings", _ONLY_WHAT_IT_NEEDS
+    HOMES = "have what other sandboxes keep in their homes", "name a home with --home"
     AGENTS_CODE = "change what a coding agent runs on the host", "mount it read-only"
     OUR_SETTINGS = "change egressgate's settings or its record of trusted projects", "mount it read-only"
     PROGRAM = "change egressgate's own program", "install egressgate outside it, as `pipx install` does, and run that"
@@ -54,7 +56,7 @@ class Kind(Enum):
 
     @property
     def is_secret(self) -> bool:
-        return self in (Kind.CREDENTIALS, Kind.AGENT)
+        return self in (Kind.CREDENTIALS, Kind.AGENT, Kind.HOMES)
 
 
 class Place:
@@ -159,6 +161,7 @@ def _logins_and_settings() -> Iterator[Place]:
                 yield Place(Kind.AGENTS_CODE if os.path.isdir(entry) else Kind.AGENT, entry.path)  # noqa: PTH112
     yield from (Place(Kind.CREDENTIALS, path) for path in in_homes(_CREDENTIALS.split()))
     yield from (Place(Kind.OUR_SETTINGS, path) for path in in_homes(_OUR_SETTINGS))
+    yield from (Place(Kind.HOMES, path / "homes") for path in in_homes([_OUR_STATE]))
 
 
 def _program() -> Iterator[Place]:

@@ -36,6 +36,10 @@ _REQUIRED_CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", 
 
 @contextmanager
 def start(plan: Plan, main: Main | None = None) -> Iterator["DockerBox"]:
+    if plan.host_tools or plan.programs:
+        raise SetupError(
+            "A container runs its image's programs, and not the host's. --host-tools needs --backend process."
+        )
     with engine.engine() as client, ExitStack() as stack:
         yield DockerBox(client, plan, main, stack)
 
@@ -53,7 +57,8 @@ class DockerBox:
         self._image_config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
         learn = partial(learn_protection, client, plan.deployment, plan.agent) if plan.folders else Protection
         self._sharing = stack.enter_context(shared(plan.folders, plan.guest(), learn))
-        with explaining_unshared(self._sharing.mounts):
+        self._mounts = [*plan.home_mounts, *self._sharing.mounts]
+        with explaining_unshared(self._mounts):
             if network:
                 container = at_a_free_address(client, network, lambda at: self._start_as_agent(stack, network, at))
             else:
@@ -85,9 +90,10 @@ class DockerBox:
             )
             kit = self.identity.kit
             # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
-            options = self._options(*(str(Path(HOME, place).parent) for place in kit.mounts.values()))
+            in_memory = () if plan.home else kit.mounts.values()
+            options = self._options(*(str(Path(HOME, place).parent) for place in in_memory))
             options["environment"] |= kit.variables
-            mounts = kit_mounts(kit, plan.user, stack.enter_context(kit_folder()))
+            mounts = kit_mounts(kit, plan, stack.enter_context(kit_folder()))
             container = self._start(inner, address, options, mounts)
             lasting.push(stack.pop_all())
             lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.
@@ -96,7 +102,7 @@ class DockerBox:
     def _start(
         self, stack: ExitStack, address: IPv4Address | None, options: dict[str, Any], mounts: list[Any]
     ) -> Container:
-        options["mounts"] = [*map(for_docker, self._sharing.mounts), *mounts]
+        options["mounts"] = [*map(for_docker, self._mounts), *mounts]
         options["environment"] |= self._sharing.variables
         if main := self._main:
             # Docker's init then passes a signal on to the whole process group, as a terminal would.
@@ -109,8 +115,12 @@ class DockerBox:
     def _options(self, *folders: str) -> dict[str, Any]:
         """Return the container's options. An image's volumes are in memory too, or they would be on the host's disk."""
         plan, config = self._plan, self._image_config
-        volumes = (config.get("Volumes") or {}).keys() - {mount.target for mount in self._sharing.mounts}
-        options = hardened(plan.user, self._limits, self._network, [*folders, *volumes])
+        volumes = (config.get("Volumes") or {}).keys() - {mount.target for mount in self._mounts}
+        if plan.home:
+            volumes = {volume for volume in volumes if not Path(volume).is_relative_to(HOME)}
+        options = hardened(
+            plan.user, self._limits, self._network, [*folders, *volumes], has_lasting_home=bool(plan.home)
+        )
         options["name"] = plan.name
         path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
         options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"

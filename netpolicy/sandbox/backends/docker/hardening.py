@@ -14,10 +14,15 @@ from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, SCR
 
 
 def hardened(
-    user: User, limits: ResourceLimits, network: Network | None, folders: Sequence[str] = ()
+    user: User,
+    limits: ResourceLimits,
+    network: Network | None,
+    folders: Sequence[str] = (),
+    *,
+    has_lasting_home: bool = False,
 ) -> dict[str, Any]:
     """Return a container's options. `folders` are further places that are to be writable, and in memory."""
-    sizes = limits.folder_sizes(*folders)
+    sizes = limits.folder_sizes(*folders, has_lasting_home=has_lasting_home)
     shared_memory = sizes.pop("/dev/shm")
     environment = BASE_VARIABLES | (proxy_variables(f"http://{network.proxy}") if network else {})
     return {

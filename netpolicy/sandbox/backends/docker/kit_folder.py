@@ -12,8 +12,7 @@ import docker.errors
 from docker.types import Mount
 
 from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit
-from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.backends.base import HOME
+from egressgate.netpolicy.sandbox.backends.base import HOME, Plan
 from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.sandbox.workspace.credentials import KIT_PREFIX
 from egressgate.proxy.common.errors import SetupError
@@ -37,11 +36,15 @@ def kit_folder() -> Iterator[Path]:
             ) from None
 
 
-def kit_mounts(kit: Kit, user: User, private: Path) -> list[Mount]:
+def kit_mounts(kit: Kit, plan: Plan, private: Path) -> list[Mount]:
     """Write the kit into a private folder, and return the mounts that give it to a sandbox."""
     kit.write(folder := private / "client")
     passwd = private / "passwd"  # ssh will not run for a user who has no name.
-    write_public(passwd, _PASSWD.format(user=user, home=HOME).encode())
+    write_public(passwd, _PASSWD.format(user=plan.user, home=HOME).encode())
     places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE, PurePath("/etc/passwd"): passwd}
-    places |= {PurePath(HOME, place): folder / name for name, place in kit.mounts.items()}
+    for name, place in kit.mounts.items():
+        if plan.home:
+            plan.home.link(place, MOUNT_POINT / name)
+        else:
+            places[PurePath(HOME, place)] = folder / name
     return [Mount(str(target), str(source), "bind", read_only=True) for target, source in places.items()]

@@ -32,7 +32,7 @@ def explaining_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
             raise
         if Path(missing).is_relative_to(state := users_state_folder().resolve()):
             raise SetupError(
-                f"The Docker engine cannot see {state}, where a sandbox's copy of your folder is kept. Share that "
+                f"The Docker engine cannot see {state}, where sandboxes' copies and homes are kept. Share that "
                 "folder with the engine, or set XDG_STATE_HOME to a folder of yours that it shares."
             ) from None
         raise SetupError(

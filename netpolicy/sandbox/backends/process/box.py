@@ -19,6 +19,7 @@ from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Mai
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.backends.process import bubblewrap, filesystem
 from egressgate.netpolicy.sandbox.backends.process.handover import handed_over
+from egressgate.netpolicy.sandbox.backends.process.host_tools import host_tools
 from egressgate.netpolicy.sandbox.backends.process.inside import kernel
 from egressgate.netpolicy.sandbox.backends.process.inside.init import Orders
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS, interpreter
@@ -35,7 +36,7 @@ from egressgate.proxy.net.endpoints import Endpoint
 
 PROXY = Endpoint("127.0.0.1", 3128)
 KIT = PurePath(OURS, "client")
-_PATH = f"{HOME}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PATH = (f"{HOME}/.local/bin", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _TIME_TO_START = 60
 _TIME_TO_END = 5
 _LOST = "The sandbox was killed, because something in it stopped or killed the process that watches over a command."
@@ -49,13 +50,14 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
     bubblewrap.find()
     filesystem.require_free_targets(plan.folders)
     with ExitStack() as stack:
-        python = interpreter()
+        python, tools = interpreter(), host_tools(plan)
         enforcement = stack.enter_context(enforced(plan.name, plan.limits, plan.asked))
         deployment = stack.enter_context(a_proxy(plan.deployment)) if plan.networked else plan.deployment
         learn = partial(learn_protection, None, deployment, plan.agent)
         sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
         box = ProcessBox(python.words, capacity_for(plan.limits.pids), enforcement, sharing)
-        files: dict[str, bytes] = {}
+        box.variables |= {"PATH": ":".join(dict.fromkeys([*tools.path, *_PATH])), **tools.variables}
+        files = dict(tools.files)
         if plan.networked:
             address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
             who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
@@ -63,13 +65,18 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             kit = replace(known.kit, folder=KIT)
             box.identity, contents = replace(known, kit=kit), kit.contents
             box.variables |= kit.variables
-            files = {str(KIT / name): data for name, data in contents.items()}
-            files |= {f"{HOME}/{place}": contents[name] for name, place in kit.mounts.items()}
+            files |= {str(KIT / name): data for name, data in contents.items()}
+            for name, place in kit.mounts.items():
+                if plan.home:
+                    plan.home.link(place, KIT / name)
+                else:
+                    files[f"{HOME}/{place}"] = contents[name]
         box.variables |= sharing.variables
-        mounts = [*python.mounts, *sharing.mounts]
+        mounts = [*python.mounts, *plan.home_mounts, *sharing.mounts]
         private = sharing.protection.private_paths | filesystem.private_in_system(plan.user, sharing.notes)
         private |= {share.folder / path for share in plan.folders for path in share.hidden}  # It may be in /opt.
-        layout = filesystem.arguments(plan.user, plan.limits.folder_sizes(), files, mounts, private)
+        sizes = plan.limits.folder_sizes(has_lasting_home=bool(plan.home))
+        layout = filesystem.arguments(plan.user, sizes, files, mounts, private, tools)
         listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
         if box.identity and listener:
             stack.enter_context(handed_over(listener, box.identity, deployment.state.path))
@@ -84,7 +91,7 @@ class ProcessBox:
         self.python, self.capacity = python, capacity
         self.identity: Identity | None = None
         self.main: Process | None = None
-        self.variables = BASE_VARIABLES | {"PATH": _PATH}
+        self.variables = dict(BASE_VARIABLES)
         self._enforcement, self._sharing = enforcement, sharing
         self._reasons: list[str] = []
         self._lock = threading.Lock()
@@ -142,7 +149,8 @@ class ProcessBox:
                 process = bubblewrap.launch([*arguments, str(far.fileno())], [far.fileno(), owner, *cgroups])
             stack.callback(self._end, process)
             listen = PROXY if plan.networked else None
-            descriptors = self._greet(Orders(owner, plan.user, HOME, listen, cgroups, self._enforcement.max_tasks))
+            home = None if plan.home else HOME
+            descriptors = self._greet(Orders(owner, plan.user, home, listen, cgroups, self._enforcement.max_tasks))
             if not descriptors:
                 raise bubblewrap.diagnose(self._end(process))
             with self._lock:

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.base import HOME
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
+from egressgate.netpolicy.sandbox.backends.process.host_tools import HostTools
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
 from egressgate.netpolicy.sandbox.backends.process.private_files import private_files
 from egressgate.netpolicy.sandbox.mount_table import mount_table
@@ -20,13 +21,21 @@ from egressgate.proxy.common.errors import SetupError
 # /run and /var are left out, because a socket works even on a read-only mount, and some there run commands.
 _SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/sys/devices/system/cpu")
 _OPTIONAL = Path("/opt")
+_UNUSABLE = (Path("/etc/ssh/ssh_config.d"),)
+"""In a user namespace root's files seem to be nobody's, and ssh will not start if its settings include such a file."""
+_PROFILE = Path("/etc/profile")
 _NOTHING = Path(os.devnull)
 
 
 def arguments(
-    user: User, sizes: Mapping[str, int], files: Mapping[str, bytes], mounts: Sequence[Mount], private: Collection[Path]
+    user: User,
+    sizes: Mapping[str, int],
+    files: Mapping[str, bytes],
+    mounts: Sequence[Mount],
+    private: Collection[Path],
+    tools: HostTools,
 ) -> list[Argument]:
-    """Lay out the system, temporary folders of these `sizes`, the read-only `files`, and then `mounts` in order."""
+    """Lay out temporary folders of these `sizes`, the system and `tools`, the read-only `files`, and then `mounts`."""
     places = [*map(Path, _SYSTEM), *_optional_places()]
     links = [place for place in places if place.is_symlink()]
     system = [place for place in places if place.exists() and place not in links]
@@ -36,11 +45,15 @@ def arguments(
     for place, size in sizes.items():
         words += ["--perms", "0755", "--dir", str(PurePath(place).parent)]
         words += ["--perms", "0700" if place == HOME else "1777", "--size", str(size), "--tmpfs", place]
-    shown = [*(Mount(str(place), place) for place in system), *_masks({*private, *_homes(), *_sockets()}, system)]
+    installed = _beyond(places, tools.places)
+    for link in _beyond([*places, *installed], tools.links):
+        words += [*_parents(str(link)), "--symlink", os.path.relpath(tools.links[link], link.parent), str(link)]
+    shown = [Mount(str(place), place) for place in (*system, *installed)]
+    shown += _masks({*private, *tools.private, *_UNUSABLE, *_homes(), *_sockets()}, [*system, *installed])
     if Path("/proc/keys").exists():  # It would name the user's keys.
         shown.append(Mount("/proc/keys", _NOTHING))
     words += _mounted(shown)
-    for target, data in _accounts(user).items():
+    for target, data in (_accounts(user) | ({} if _PROFILE in private else _profile())).items():
         if Path(target).is_file() and not Path(target).is_symlink():
             words += ["--perms", "0644", "--ro-bind-data", data, target]
     for target, data in files.items():
@@ -122,6 +135,11 @@ def _outermost(paths: Collection[Path]) -> list[Path]:
     return sorted(path for path in every if every.isdisjoint(path.parents))
 
 
+def _beyond(places: Collection[Path], paths: Collection[Path]) -> list[Path]:
+    """Return the outermost of the paths, less those that the sandbox has with one of these places."""
+    return [path for path in _outermost(paths) if {path, *path.parents}.isdisjoint(places)]
+
+
 def _homes() -> set[Path]:
     """Return this user's home, which on some machines is in /usr or /opt. Services have homes such as /usr/sbin."""
     homes = {Path(os.environ.get("HOME") or "/")}
@@ -147,6 +165,14 @@ def _accounts(user: User) -> dict[str, bytes]:
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
     }
     return {name: text.encode() for name, text in files.items()}
+
+
+def _profile() -> dict[str, bytes]:
+    """Return the script that login shells run, made to keep their PATH. Debian's sets a new one."""
+    with suppress(OSError):
+        script = b"kept_path=$PATH\n%s\nPATH=$kept_path:$PATH\nunset kept_path\n" % _PROFILE.read_bytes()
+        return {str(_PROFILE): script}
+    return {}
 
 
 def require_free_targets(folders: Sequence[SharedFolder]) -> None:

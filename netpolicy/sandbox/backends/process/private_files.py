@@ -24,7 +24,7 @@ MAX_HIDDEN = 200
 _KEYS = r"ssh_host_\w+_key|.+\.keytab|auth\.conf(\.d)?|boto\.cfg|passwd-s3fs|(k3s|rke2)\.yaml|(super-)?admin\.conf"
 _SETTINGS = (
     r".+[._]key|.*key\.pem|key\.json|npmrc|pip\.conf|uv\.toml|\.?condarc|gitconfig|environment|wgetrc|settings\.xml"
-    r"|apt\.conf|\d+-?proxy|.*proxy\.(conf|sh)|.+\.(list|sources|repo)"
+    r"|uv-receipt\.toml|go\.env|apt\.conf|\d+-?proxy|.*proxy\.(conf|sh)|.+\.(list|sources|repo)"
 )
 _NAMES = re.compile(f"(?P<key>{_KEYS})|{_SETTINGS}")
 """The system's own credential files, and the files that are hidden only if `_SECRET` is found in them."""
@@ -66,7 +66,7 @@ def _must_hide(path: Path, uid: int, groups: Collection[int]) -> bool:
         if not mode & stat.S_IROTH or (is_folder and not mode & stat.S_IXOTH):
             can_enter = is_folder and bool(mode & stat.S_IXOTH)  # It cannot be listed, so what is in it is unknown.
             return can_enter or status.st_uid == uid or status.st_gid in groups or _has_access_list(path)
-        return _is_secret_folder(path) if is_folder else stat.S_ISREG(mode) and _is_secret_file(path)
+        return _is_secret_folder(path) if is_folder else stat.S_ISREG(mode) and is_secret_file(path)
     except FileNotFoundError:
         return False
     except OSError:
@@ -84,7 +84,7 @@ def _is_secret_folder(path: Path) -> bool:
     return path.name == "auth.conf.d" or (is_credential(str(path)) and not path.name.startswith(".env"))
 
 
-def _is_secret_file(path: Path) -> bool:
+def is_secret_file(path: Path) -> bool:
     if is_credential(str(path)) or holds_a_token(str(path)):
         return True
     if (name := _NAMES.fullmatch(path.name)) is None:

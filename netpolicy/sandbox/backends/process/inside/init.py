@@ -25,7 +25,8 @@ class Orders(NamedTuple):
     owner: int
     """A pidfd. The door alone would be kept open by a child that the owner has forked."""
     user: tuple[int, int]
-    home: str
+    home: str | None
+    """The home, if it is new and in memory."""
     listen: tuple[str, int] | None
     """Where the proxy is to be found in the sandbox."""
     cgroups: list[int]
@@ -38,7 +39,9 @@ def main() -> None:
     for descriptor in orders.cgroups:
         os.set_inheritable(descriptor, False)
     if os.getuid() == 0:
-        _give_up_root(*orders.user, Path(orders.home))
+        if orders.home:
+            _hand_over(Path(orders.home), *orders.user)
+        _give_up_root(*orders.user)
     kernel.prctl(kernel.SET_DUMPABLE, 0)
     kernel.prctl(kernel.SET_NAME, b"egressgate")  # So that a command which ends every `python` spares the shepherds.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -62,9 +65,8 @@ def main() -> None:
     os._exit(0)
 
 
-def _give_up_root(uid: int, gid: int, home: Path) -> None:
+def _give_up_root(uid: int, gid: int) -> None:
     """Become the sandbox's user for good. Root starts a sandbox with no user namespace, so the ids are the host's."""
-    _hand_over(home, uid, gid)
     for capability in range(int(Path("/proc/sys/kernel/cap_last_cap").read_text()) + 1):
         kernel.prctl(kernel.DROP_FROM_BOUNDING_SET, capability)
     os.setgroups([])
