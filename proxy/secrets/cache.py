@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _SCAN_PATIENCE = 2.0
 _MOST_WARNINGS = 20
+_NOT_LISTED = "it is not in the --secrets file"
 
 
 class SecretCache:
@@ -44,7 +45,7 @@ class SecretCache:
 
     def why_not(self, credential: Credential, host: Host) -> str | None:
         if (secret := self._secrets.get(credential.secret)) is None:
-            return "it is not in the --secrets file"
+            return _NOT_LISTED
         if bool(credential.sigv4) != isinstance(secret.source.mint, Aws):
             return "`sigv4` needs an `aws` secret, and nothing else can use one"
         hosts = secret.source.hosts
@@ -63,11 +64,17 @@ class SecretCache:
         for rule, why in islice(self.gaps(policy).items(), _MOST_WARNINGS):
             logger.warning("Rule %s will refuse, for want of a secret: %s.", rule, why)
 
+    async def problem(self, name: str) -> str | None:
+        """Fetch a secret, and return what is wrong with it, if anything."""
+        if (secret := self._secrets.get(name)) is None:
+            return _NOT_LISTED
+        value = await secret.get()
+        return str(value) if isinstance(value, SecretUnavailable) else None
+
     async def problems(self) -> dict[str, str | None]:
         """Fetch every secret, and map each to what is wrong with it, if anything."""
-        values = await asyncio.gather(*(secret.get() for secret in self._secrets.values()))
-        pairs = zip(self._secrets, values, strict=True)
-        return {name: str(value) if isinstance(value, SecretUnavailable) else None for name, value in pairs}
+        names = list(self._secrets)
+        return dict(zip(names, await asyncio.gather(*map(self.problem, names)), strict=True))
 
     async def values(self) -> frozenset[str]:
         """Return every secret that can be had in a moment, and what each was before it last changed.
