@@ -2,18 +2,18 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from egressgate.proxy.common.units import format_size, parse_count, parse_duration
+from egressgate.proxy.common.units import parse_count, parse_duration
 from egressgate.proxy.policy.destination import Host, parse_host
-from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
-from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.document import Node, load_document
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import SECRET_NAME, read_parsed
-from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
+from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_text
 from egressgate.proxy.policy.targets import parse_issuer_url
 
@@ -62,25 +62,18 @@ class Source(Struct, frozen=True):
 
 def load_sources(path: Path, files: Files = ON_DISK, *, optional: bool = False) -> dict[str, Source]:
     """Read the secrets file. If it is `optional` and missing, there are no secrets."""
-    try:
-        if len(data := files.read(path, MAX_SIZE + 1)) > MAX_SIZE:
-            raise ParseError(None, f"the secrets file is larger than {format_size(MAX_SIZE)}. Is this the right file?")
-        document = parse_document(decode_text(data), ValueCounter(100_000))
-        section = read_mapping(document, "the secrets file", ["secrets"]).get("secrets", document)
-        if not isinstance(section.value, dict):
-            raise ParseError(section.line, "under `secrets:` go names, each with `env`, `file` or `command`.")
-        for name, entry in section.value.items():
-            if not SECRET_NAME.fullmatch(name):
-                raise ParseError(
-                    entry.line, "a secret's name is up to 64 letters, digits, dots, hyphens and underscores."
-                )
-        return {name: _read_source(entry.node, path.absolute().parent) for name, entry in section.value.items()}
-    except ParseError as mistake:
-        raise PolicyError([Problem(str(path), mistake.line, str(mistake))]) from None
-    except OSError as error:
-        if optional and isinstance(error, FileNotFoundError | NotADirectoryError):
-            return {}
-        raise PolicyError([Problem(str(path), None, f"cannot read the secrets file: {error.strerror}.")]) from None
+    read = partial(_read_sources, folder=path.absolute().parent)
+    return load_document(path, "the secrets file", read, MAX_SIZE, files, if_missing={} if optional else None)
+
+
+def _read_sources(document: Node, folder: Path) -> dict[str, Source]:
+    section = read_mapping(document, "the secrets file", ["secrets"]).get("secrets", document)
+    if not isinstance(section.value, dict):
+        raise ParseError(section.line, "under `secrets:` go names, each with `env`, `file` or `command`.")
+    for name, entry in section.value.items():
+        if not SECRET_NAME.fullmatch(name):
+            raise ParseError(entry.line, "a secret's name is up to 64 letters, digits, dots, hyphens and underscores.")
+    return {name: _read_source(entry.node, folder) for name, entry in section.value.items()}
 
 
 def _read_source(node: Node, folder: Path) -> Source:

@@ -6,15 +6,20 @@ expansion are bounded before they cost anything.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import yaml
 from msgspec import Struct
 
-from egressgate.proxy.policy.load.problems import ParseError, quoted
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.files import ON_DISK, Files
+from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted
 
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 16
+_MAX_SETTINGS = 100_000
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _TYPING_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float"))
 _PLAIN_TAGS = _TYPING_TAGS | {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "seq", "map")}
@@ -67,6 +72,22 @@ class ValueCounter:
                 f"with its aliases and `hosts` expanded, the policy has more than {self.limit:,} values. "
                 "Shorten it, or raise --max-policy-values.",
             )
+
+
+def load_document[T](
+    path: Path, what: str, read: Callable[[Node], T], max_size: int, files: Files = ON_DISK, if_missing: T | None = None
+) -> T:
+    """Return what `read` makes of a file of settings, or raise `PolicyError`. `what` names the file in messages."""
+    try:
+        if len(data := files.read(path, max_size + 1)) > max_size:
+            raise ParseError(None, f"{what} is larger than {format_size(max_size)}. Is this the right file?")
+        return read(parse_document(decode_text(data), ValueCounter(_MAX_SETTINGS)))
+    except ParseError as mistake:
+        raise PolicyError([Problem(str(path), mistake.line, str(mistake))]) from None
+    except OSError as error:
+        if if_missing is not None and isinstance(error, FileNotFoundError | NotADirectoryError):
+            return if_missing
+        raise PolicyError([Problem(str(path), None, f"cannot read {what}: {error.strerror}.")]) from None
 
 
 def parse_document(text: str, counter: ValueCounter) -> Node:
