@@ -1,0 +1,89 @@
+"""The keys that an agent's presets use: which of them the user has, and their entries in the secrets file.
+
+No key is ever written anywhere. An entry names its variable, and is pinned to the hosts of the shipped preset, so a
+policy that came with a repository cannot send the key elsewhere.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.state import StateDir, write_public
+from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.files import Files
+from egressgate.proxy.review.presets.models import PRESETS
+from egressgate.proxy.secrets.sources import Source, load_sources
+from egressgate.proxy.server.settings import variable
+
+_NEW_FILE = "# Where the proxy gets each secret, and the only hosts that it may go to.\nsecrets:\n"
+_SECTION = re.compile(r"^secrets:[ \t]*(?:#.*)?\n(?=(?:\s*(?:#.*)?\n)*( +)|\Z)", re.MULTILINE)
+
+
+class Key(NamedTuple):
+    preset: str
+    secret: str
+    variable: str
+    """The variable that usually holds the key. In a sandbox it holds the placeholder."""
+
+    @property
+    def entry(self) -> str:
+        rules = (yaml.safe_load(text)[0] for text in PRESETS[self.preset].rules)
+        hosts = {rule["host"] for rule in rules if rule.get("credential", {}).get("secret") == self.secret}
+        return f"{self.secret}: {{env: {self.variable}, hosts: [{', '.join(sorted(hosts))}]}}"
+
+
+def keys_of(presets: Sequence[str]) -> list[Key]:
+    return [Key(name, *secret) for name in presets for secret in PRESETS[name].secrets]
+
+
+class SecretsFile:
+    """The file that this project's proxy reads. It need not exist."""
+
+    def __init__(self, state: StateDir) -> None:
+        self._state = state
+        self.path = Path(os.environ.get(variable("secrets")) or state.secrets)
+        self._sources: Mapping[str, Source] = load_sources(self.path, optional=True)
+
+    def lists(self, key: Key) -> bool:
+        return key.secret in self._sources
+
+    def variable_of(self, key: Key) -> str | None:
+        """Return the variable that the key comes from, or None if the user keeps it elsewhere, as in a vault."""
+        return self._sources[key.secret].env if self.lists(key) else key.variable
+
+    def can_supply(self, key: Key) -> bool:
+        name = self.variable_of(key)
+        return name is None or bool(os.environ.get(name, "").strip())
+
+    def add(self, key: Key) -> None:
+        """Add the key's entry, and leave all else as it is. A file that other projects may share is not written."""
+        by_hand = SetupError(f"{self.path} is left as it is. Add this under its `secrets`:  {key.entry}")
+        if self.path != self._state.secrets or self.path.is_symlink():
+            raise by_hand
+        self._state.create()
+        before = self.path.read_bytes() if self.path.exists() else _NEW_FILE.encode()
+        newline = "\r\n" if "\r\n" in before.decode(encoding := json.detect_encoding(before)) else "\n"
+        text = _SECTION.sub(lambda found: f"{found[0]}{found[1] or '  '}{key.entry}\n", decode_text(before), 1)
+        after = text.replace("\n", newline).encode(encoding)
+        try:
+            sources = load_sources(self.path, _Draft(after))
+        except EgressError:
+            raise by_hand from None
+        if key.secret not in sources or not self._sources.items() <= sources.items():
+            raise by_hand
+        write_public(self.path, after, mode=self.path.stat().st_mode & 0o777 if self.path.exists() else 0o600)
+        self._sources = sources
+
+
+class _Draft(Files):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def read(self, path: Path, max_bytes: int) -> bytes:
+        return self._data[:max_bytes]
