@@ -55,6 +55,7 @@ GROUPS = {
     "Investigate": {"console": "console:console", "audit": "audit:app"},
 }
 _CONTEXT_SETTINGS = {"run": {"allow_interspersed_args": False}}
+_START_SANDBOXES = (["agent"], ["run"], ["sandbox", "start"])
 
 
 class _Root(TyperGroup):
@@ -62,6 +63,14 @@ class _Root(TyperGroup):
         super().__init__(**settings)
         # A ChainMap writes only to its first mapping, which holds what `app.command` adds.
         self.commands = ChainMap(self.commands, LazyCommands(GROUPS, _CONTEXT_SETTINGS))  # type: ignore[arg-type]
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        for command in _START_SANDBOXES:
+            if args[: len(command)] == command and not ctx.resilient_parsing:
+                from egressgate.cli.config import standing_flags
+
+                args = [*command, *standing_flags(command[0]), *args[len(command) :]]
+        return super().resolve_command(ctx, args)
 
 
 app = typer.Typer(cls=_Root, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -109,7 +118,7 @@ def _complain(error: EgressError) -> None:
 
 def _bad_input_status(cause: BaseException) -> int:
     """Return the exit status for bad input. Those that run a command have their own, since 2 could be its status."""
-    if sys.argv[1:2] != ["run"] and sys.argv[1:3] != ["sandbox", "exec"]:
+    if sys.argv[1:2] not in (["agent"], ["run"]) and sys.argv[1:3] != ["sandbox", "exec"]:
         return 2
     from egressgate.cli import foreground
 
