@@ -31,6 +31,7 @@ GROUPS = {
         "trust": "trust:trust",
         "sandbox": "sandbox:app",
         "changes": "changes:app",
+        "homes": "homes:app",
         "up": "stack:up",
         "down": "stack:down",
         "doctor": "doctor:doctor",
