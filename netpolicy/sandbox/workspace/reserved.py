@@ -37,8 +37,7 @@ _AGENTS_VARIABLES = {
     "OPENCODE_CONFIG_DIR": "",
 }
 """The variables that move an agent's files, each with what the agent adds to its value."""
-_OUR_STATE = ".local/state/egressgate"
-_OUR_SETTINGS = (".config/egressgate", _OUR_STATE)
+_OUR_CONFIG, _OUR_STATE = ".config/egressgate", ".local/state/egressgate"
 _XDG = {".config": "XDG_CONFIG_HOME", ".local/share": "XDG_DATA_HOME", ".local/state": "XDG_STATE_HOME"}
 _ONLY_WHAT_IT_NEEDS = "give it a folder with only what it needs"
 
@@ -160,7 +159,9 @@ def _logins_and_settings() -> Iterator[Place]:
             if not entry.name.endswith(".md") and (entry.is_symlink() or entry.is_file()):
                 yield Place(Kind.AGENTS_CODE if os.path.isdir(entry) else Kind.AGENT, entry.path)  # noqa: PTH112
     yield from (Place(Kind.CREDENTIALS, path) for path in in_homes(_CREDENTIALS.split()))
-    yield from (Place(Kind.OUR_SETTINGS, path) for path in in_homes(_OUR_SETTINGS))
+    yield from (Place(Kind.OUR_SETTINGS, path) for path in in_homes([_OUR_CONFIG, _OUR_STATE]))
+    # This file alone may be a link into a repository of the user's settings.
+    yield from (Place(Kind.OUR_SETTINGS, path / "config.yaml") for path in in_homes([_OUR_CONFIG]))
     yield from (Place(Kind.HOMES, path / "homes") for path in in_homes([_OUR_STATE]))
 
 
