@@ -32,6 +32,12 @@ _QUOTED = {b"\\%c" % byte: bytes([byte]) for byte in b"\\/\"'"}
 _CODED_LINE_BREAKS = {b"%0d": b"", b"%0a": b""}
 _LINE_BREAKS = dict.fromkeys((b"\r", b"\n", b"\\r", b"\\n"), b"")
 _WRAPPED_LINE = rb"[\w+/-]{32}(?:[\r\n]|\\[rn])"
+_SHOWN_OTHERWISE = re.compile(
+    rb"((?:\x1b|\\++u001[bB])\[[\d;]{0,20}[mK]"  # A terminal's colour.
+    rb"|\\++(?:u[0-9a-fA-F]{4}|[nrtbf/\"'])?"
+    rb"|%(?:25){0,2}[0-9a-fA-F]{2})"
+)
+_CONTROLS = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"b": b"\b", b"f": b"\f", b"": b"\\"}
 
 
 class Reading(NamedTuple):
@@ -129,6 +135,21 @@ class Unescaper:
 
 
 unescaper = cache(Unescaper)
+
+
+def as_shown(text: bytes) -> Reading:
+    """Return a text as a person would be shown it, with the escapes of JSON and URLs undone at any depth."""
+    parts = _SHOWN_OTHERWISE.split(text)
+    return _read(parts, {escape: _shown(escape) for escape in set(parts[1::2])}, int)
+
+
+def _shown(escape: bytes) -> bytes:
+    if b"[" in escape:
+        return b" "
+    if escape.startswith(b"%"):
+        return bytes([int(escape[-2:], 16)])
+    code = escape.lstrip(b"\\")
+    return chr(int(code[1:], 16)).encode(errors="replace") if code.startswith(b"u") else _CONTROLS.get(code, code)
 
 
 def _signs_of(escapes: dict[bytes, bytes], is_plain: bool) -> list[bytes]:

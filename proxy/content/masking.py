@@ -18,17 +18,21 @@ _BLOCK = 2**16
 _MOST_FRAMES = 2**14
 
 
-def masked(text: bytes, spans: Iterable[Span], *, keeps_length: bool = True) -> bytes:
+def merged(spans: Iterable[Span]) -> list[Span]:
     """Spans that overlap become one, or a guess that overlapped a secret would leave the secret's end showing."""
-    merged: list[list[int]] = []
+    result: list[Span] = []
     for start, end in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1][1] = max(end, merged[-1][1])
+        if result and start < result[-1][1]:
+            result[-1] = result[-1][0], max(end, result[-1][1])
         else:
-            merged.append([start, end])
+            result.append((start, end))
+    return result
+
+
+def masked(text: bytes, spans: Iterable[Span], *, keeps_length: bool = True) -> bytes:
     parts: list[bytes] = []
     at = 0
-    for start, end in merged:
+    for start, end in merged(spans):
         mask = REDACTED.ljust(end - start, b"*")[: end - start] if keeps_length else REDACTED
         parts += (text[at : max(start, 0)], mask[max(-start, 0) :])
         at = max(end, 0)

@@ -18,13 +18,13 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
-from urllib.parse import unquote_to_bytes
 
 import hyperscan
 
 from egressgate.proxy.content.errors import TooLarge
+from egressgate.proxy.content.escapes import as_shown
 from egressgate.proxy.content.secret_search import SecretSearch
-from egressgate.proxy.content.secret_shapes import PLACEHOLDER, WELL_KNOWN, Shape
+from egressgate.proxy.content.secret_shapes import LONGEST_BOUNDARY, PLACEHOLDER, WELL_KNOWN, Shape
 from egressgate.proxy.policy.scanning import SecretKind
 
 MAX_EXPANSION = 200
@@ -36,11 +36,10 @@ _BEFORE, _AFTER = 256, 1024
 _ANCHOR = 6
 _LINE_BREAKS = (b"\n", b"\r\n", b"\\n")
 _GZIP = b"\x1f\x8b\x08"
-_CUT = b"0"
+_CUT = b"0" * LONGEST_BOUNDARY
 """This goes where a text was cut, which is not the start of a word."""
 _COULD_GO_ON = re.compile(rb"[!#-~\r\n]*")
 _OTHER_ESCAPES = {byte: (b"\\%c" % byte,) for byte in b'/"\\'} | {ord(" "): (b"+",)}
-_ESCAPES = ((b"\\n", b"\n"), (b"\\r", b"\r"), (b"\\t", b"\t"), (b"\\/", b"/"), (b'\\"', b'"'), (b"\\\\", b"\\"))
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _NOT_BASE64 = re.compile(rb"[^\w+/-]+")
 _NOT_HEX = re.compile(rb"[^0-9a-fA-F]+")
@@ -83,6 +82,61 @@ def well_known() -> Shapes:
 def compile_secrets(secrets: Iterable[str]) -> Shapes:
     sought = [secret for secret in secrets if len(secret) >= _SHORTEST]
     return Shapes((), SecretSearch(sought, joins_lines=True) if sought else None)
+
+
+class Place(NamedTuple):
+    """A stretch of a text that has anchors in one spelling, and the shapes whose anchors they are."""
+
+    start: int
+    end: int
+    spelling: Spelling
+    suspects: Collection[Shape]
+
+    @property
+    def cost(self) -> int:
+        return _BLOCK * len(self.suspects)
+
+    def shapes_in(self, text: bytes) -> list[Shape]:
+        """Return the suspects of which there is a key here."""
+        window = cut_before(self.start) + text[self.start : self.end]
+        plain = as_shown(window).text
+        views = {window, plain} if self.spelling is Spelling.TEXT else decoded(plain, self.spelling)
+        return [shape for shape in self.suspects if any(any(keys_in(view, shape)) for view in views)]
+
+
+class Anchors(NamedTuple):
+    places: list[Place]
+    gzip_files: list[int]
+    """Where such files may start."""
+    last: int
+    """Where the last anchor ends, or 0."""
+
+
+def anchors_in(text: bytes, compiled: Sequence[Shapes], exempt: Collection[SecretKind]) -> Anchors:
+    cells: dict[tuple[int, Spelling], dict[Shape, None]] = {}
+    files, last = [], 0
+    for shapes in compiled:
+        for id, end in shapes.hits(text):
+            if (meaning := shapes.meanings[id]) is None:
+                files.append(end - len(_GZIP))
+            elif meaning[0].kind not in exempt:
+                cells.setdefault((end // _AFTER, meaning[1]), {})[meaning[0]] = None
+                last = max(last, end)
+    places = [
+        Place(max(cell * _AFTER - _BEFORE, 0), (cell + 2) * _AFTER, spelling, suspects)
+        for (cell, spelling), suspects in cells.items()
+    ]
+    return Anchors(places, files, last)
+
+
+def cut_before(start: int) -> bytes:
+    """Return what stands for the part of a text before an offset."""
+    return _CUT if start else b""
+
+
+def keys_in(view: bytes, shape: Shape) -> Iterator[re.Match[bytes]]:
+    matches = shape.pattern.finditer(view)
+    return (match for match in matches if shape.kind is SecretKind.PRIVATE_KEY or not PLACEHOLDER.search(match[0]))
 
 
 class _GzipFile(NamedTuple):
@@ -154,24 +208,13 @@ class Search:
 
     def _look(self, text: bytes) -> Generator[int, None, list[int]]:
         """Return where gzip files may start."""
-        places: dict[tuple[int, Spelling], set[Shape]] = {}
-        files, last = [], 0
-        for shapes in self._shapes:
-            for id, end in shapes.hits(text):
-                if (meaning := shapes.meanings[id]) is None:
-                    files.append(end - len(_GZIP))
-                elif meaning[0].kind not in self._exempt:
-                    places.setdefault((end // _AFTER, meaning[1]), set()).add(meaning[0])
-                    last = max(last, end)
+        places, files, last = anchors_in(text, self._shapes, self._exempt)
         yield len(text)
-        for (cell, spelling), suspects in places.items():
-            start = cell * _AFTER - _BEFORE
-            views = _decoded(_CUT * (start > 0) + text[max(start, 0) : (cell + 2) * _AFTER], spelling)
-            for shape, view in itertools.product(suspects, views):
-                matches = shape.pattern.finditer(view)
-                if shape.kind not in self._exempt and any(_is_real(shape, match[0]) for match in matches):
+        for place in places:
+            for shape in place.shapes_in(text):
+                if shape.kind not in self._exempt:
                     self._on_find(shape.kind)
-            yield _BLOCK * len(suspects)
+            yield place.cost
         self._is_unsettled = bool(last and last + _AFTER > len(text) and _COULD_GO_ON.fullmatch(text, last))
         return files
 
@@ -220,10 +263,6 @@ def _run(steps: Iterable[int]) -> None:
         pass
 
 
-def _is_real(shape: Shape, match: bytes) -> bool:
-    return shape.kind is SecretKind.PRIVATE_KEY or not PLACEHOLDER.search(match)
-
-
 def _spellings(anchor: bytes) -> Iterator[tuple[bytes, Spelling, bool]]:
     """Yield each literal that an anchor may become, with its spelling and whether its case may differ."""
     anchor = anchor[:_ANCHOR]
@@ -247,14 +286,8 @@ def _wrapped(literal: bytes, step: int) -> Iterator[bytes]:
         yield literal[:at] + line_break + literal[at:]
 
 
-def _decoded(text: bytes, spelling: Spelling) -> Collection[bytes]:
-    """Return each way to decode a text. Where an encoded run starts is not known, so every alignment is tried."""
-    unescaped = text
-    for escape, meaning in _ESCAPES if b"\\" in text else ():
-        unescaped = unescaped.replace(escape, meaning)
-    plain = unquote_to_bytes(unescaped)
-    if spelling is Spelling.TEXT:
-        return {text, unescaped, plain, unquote_to_bytes(unescaped.replace(b"+", b" "))}
+def decoded(plain: bytes, spelling: Spelling) -> list[bytes]:
+    """Return each way to decode base64 or hex. Where a run starts is not known, so every alignment is tried."""
     joined = plain.translate(None, b"\r\n") + b" "  # What parts two runs becomes zeros, which part two words.
     if spelling is Spelling.HEX:
         digits = _NOT_HEX.sub(b"00", joined)

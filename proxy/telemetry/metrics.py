@@ -47,6 +47,9 @@ class Metrics:
         ).counts
         self.model_tokens = own(Tally("model_tokens_total", "Tokens charged to a `tokens` limit.", "rule")).counts
         self.secrets_detected = own(Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")).counts
+        self.secrets_redacted = own(
+            Tally("secrets_redacted_total", "Requests in which a scan overwrote a secret.", "kind", "rule")
+        ).counts
         self.held_bytes = gauge("held_bytes", "Memory set aside for the bodies that are being read.")
         self.open_connections = gauge("open_connections", "Client connections that are open.")
         self.decision_seconds = own(Timing("decision_seconds", "Time to judge, resolve and vet a destination."))

@@ -1,5 +1,7 @@
 """Running a rule's real filters in memory, and keeping each write apart as a peer would see it."""
 
+from contextlib import suppress
+from functools import cache
 from types import SimpleNamespace
 
 from egressgate.proxy.content.secret_scan import compile_secrets, well_known
@@ -10,7 +12,9 @@ from egressgate.proxy.http.filters.chain import filters_for
 from egressgate.proxy.http.messages import END, Headers, RequestHead, ResponseHead
 from egressgate.proxy.policy.credentials import Credential, Secret
 from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.scanning import Scan
 
 TICK = object()
 """Among the parts, this stands for the end of the timers that are set."""
@@ -19,7 +23,7 @@ LONG_PAUSE = [TICK] * 27
 
 
 class Permit(SimpleNamespace):
-    must_wait, bytes_up, bytes_down, destination = False, 0, 0, "allowed.test:443"
+    must_wait, bytes_up, bytes_down = False, 0, 0
 
     def charge(self, count):
         pass
@@ -30,19 +34,41 @@ class Permit(SimpleNamespace):
     def report_secret(self, kind):
         raise self.refuse(Reason.SECRET_DETECTED, kind)
 
+    def report_redaction(self, kinds):
+        pass
+
+    async def refresh_secret_shapes(self):
+        pass
+
+
+class _Bodies(BodyAllowance):
+    """It reads at once what a proxy would read in a thread."""
+
+    async def run(self, function):
+        return function()
+
+    async def pause(self):
+        pass
+
+
+@cache
+def _compiled(secret):
+    return compile_secrets([secret])
+
 
 class Filtered:
     """One exchange under a rule with a credential, or with a scan that knows the secret."""
 
-    def __init__(self, secret, *, scans=False):
+    def __init__(self, secret, *, scans=False, redacts=False, host="allowed.test"):
         credentials = () if scans else (Credential("key"),)
-        scan = SimpleNamespace(exempt=()) if scans else None
+        scan = Scan(redacts=redacts) if scans else None
         rule = SimpleNamespace(limits=None, content=None, scan=scan, credentials=credentials, signs_for=())
         permit = Permit(
             decision=SimpleNamespace(matched=rule, rule="the-rule"),
+            destination=Destination(host, 443),
             secrets={"key": Secret(secret)},
-            secret_shapes=(compile_secrets([secret]), well_known()) if scans else (),
-            bodies=BodyAllowance(BodyPool(2**22, 2**26), "client"),
+            secret_shapes=(_compiled(secret), well_known()) if scans else (),
+            bodies=_Bodies(BodyPool(2**22, 2**26), "client"),
         )
         self._exchange = Exchange(1, None)
         self._exchange.use(filters_for(permit, secure=True, has_body=True, first=None, last_hop=None))
@@ -66,13 +92,19 @@ def _writes(pipeline, parts):
         try:
             while not results or results[-1] == "wait":
                 pipeline.waiting, count = False, len(results)
-                results += ["wait" if isinstance(each, Wait) else each for each in pipeline.run()]
+                results += [_waited(each) if isinstance(each, Wait) else each for each in pipeline.run()]
                 if len(results) == count:
                     break
         except Refused as refused:
             results.append(refused.decision.reason)
             break
     return writes
+
+
+def _waited(wait):
+    with suppress(StopIteration):
+        wait.until().send(None)
+    return "wait"
 
 
 def body_of(writes):

@@ -13,7 +13,8 @@ EXEMPTABLE = [kind for kind in SecretKind if kind is not SecretKind.PROXY_SECRET
 def read_scan(fields: Mapping[str, Node]) -> Scan | None:
     if "scan" not in fields:
         if "scan_except" in fields:
-            raise ParseError(fields["scan_except"].line, "`scan_except` needs `scan: secrets`. Add that, or remove it.")
+            message = "`scan_except` needs `scan: secrets` or `scan: redact`. Add one, or remove it."
+            raise ParseError(fields["scan_except"].line, message)
         return None
     action = read_choice(fields["scan"], "scan", ["secrets", "redact"])
     exempt = {read_choice(item, "scan_except", EXEMPTABLE) for item in read_list(fields.get("scan_except"))}

@@ -13,6 +13,7 @@ import brotli
 import pytest
 from backports import zstd
 
+from egressgate.proxy.policy.scanning import MARKER
 from tests.lab.endpoints import HOST, Server, inspected, open_streams, request_head, say_hello
 from tests.lab.keys import fake_key
 from tests.lab.origins import pattern
@@ -127,3 +128,53 @@ def test_a_response_that_expands_a_thousandfold_waits_for_its_reader(site):
     assert proxy.admin("/healthz").status_code == 200
     assert len(client.until().body) == 60 * 2**20
     assert proxy.peak_memory() - before < 30 * 2**20
+
+
+@BOTH
+def test_redact_overwrites_secrets_and_the_conversation_goes_on(site):
+    own = secrets.token_urlsafe(20)
+    model = {"api": "anthropic", "models": ["*"]}
+    proxy = site.start(scan="redact", model=model, credential={"secret": "key"}, secret=own)
+
+    def conversation(*texts):
+        return json.dumps({"model": "m", "messages": [{"role": "user", "content": text} for text in texts]}).encode()
+
+    marker, filler = MARKER.decode(), "word " * 2**15
+    body = conversation(own, f"{filler}\n{KEY}", fake_key("private_key"))
+    assert site.post("/v1/messages", body).status == 200
+    for name, pack in CODINGS.items():
+        assert site.post("/v1/messages", pack(body), ("content-encoding", name)).status == 200
+    expected = conversation(marker, f"{filler}\n{marker}", f"{marker}\n")
+    assert [(got.body, got.headers.get("content-encoding")) for got in site.seen] == [(expected, None)] * 5
+    assert site.post("/v1/messages", conversation(filler)).status == 200
+    assert site.seen[-1].body == conversation(filler)
+
+    assert proxy.metric("egress_secrets_redacted_total", kind="github_token", rule="the-rule") == 5
+    written = proxy.stop_and_read()
+    records = [json.loads(line) for line in written.splitlines() if line.startswith("{")]
+    kinds = [record.get("redacted") for record in records if record["event"] == "request"]
+    assert kinds == ["github_token, private_key, proxy_secret"] * 5 + [None]
+    assert {record["verdict"] for record in records if "verdict" in record} == {"allow"}
+    assert (KEY in written, own in written) == (False, False)
+
+
+def test_redact_refuses_what_it_cannot_overwrite(site):
+    site.start(scan="redact")
+    signed = {"type": "thinking", "thinking": KEY, "signature": "c2ln"}
+    for reply in (site.post("/", [signed]), site.send(f"/?q={KEY}"), site.send("/", "PUT", body=KEY.encode())):
+        assert (reply.reason, b"cannot be overwritten" in reply.body) == ("secret_detected", True)
+    assert site.seen == []
+
+
+def test_in_report_mode_redact_still_overwrites_and_reports_the_rest(site):
+    site.start(scan="redact", scan_except=["npm_token"], policy={"mode": "report"})
+    exempt, signed = fake_key("npm_token"), {"thinking": KEY + "1", "signature": "c2ln"}
+    assert site.post("/", [KEY, exempt, signed]).status == 200
+    assert json.loads(site.seen[0].body) == [MARKER.decode(), exempt, signed]
+    assert '"would_deny"' in site.proxy.stop_and_read()
+
+
+def test_a_content_rule_judges_the_body_as_it_is_after_redaction(site):
+    site.start(scan="redact", mcp={"tools": ["ghp_*"]})
+    site.post("/mcp", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": KEY}})
+    assert site.seen == []

@@ -67,7 +67,7 @@ def test_it_makes_no_difference_where_the_stream_is_cut(pair, spelling, before, 
 
 
 def test_a_key_that_straddles_two_blocks_is_found():
-    assert all(scan(b"x" * (2**16 - at) + fake_key("github_token").encode()) for at in range(45))
+    assert all(scan(b" " * (2**16 - at) + fake_key("github_token").encode()) for at in range(45))
 
 
 def test_what_only_looks_like_a_key_passes():
