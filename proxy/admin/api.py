@@ -81,6 +81,7 @@ class Api:
             Route("/policy", self.policy),
             Route("/sandbox", self.sandbox),
             Route("/governing", self.governing),
+            Route("/secrets/{name}", self.secret),
             Route("/decisions", self.decisions),
             Route("/decisions/live", self.live_decisions),
             UrgentRoute("/firewall", self.firewall, methods=["GET", "POST"]),
@@ -153,6 +154,10 @@ class Api:
     async def governing(self, request: Request) -> Response:
         auth.require(request, auth.READ, auth.ISSUE, agent=request.query_params.get("agent"))
         return JSONResponse(msgspec.to_builtins(await self._file_readers.run(self._files.describe)))
+
+    async def secret(self, request: Request) -> Response:
+        auth.require(request)
+        return JSONResponse({"problem": await self._gate.services.secrets.problem(request.path_params["name"])})
 
     async def policy(self, request: Request) -> Response:
         policy, reach = self._gate.policy, auth.reach_if_any(request, auth.READ, auth.APPROVE, auth.HALT, auth.ISSUE)

@@ -95,9 +95,11 @@ class People:
 
     def _trade(self, given: _Code, entry: Issuer, discovery: Discovery) -> str:
         form = {"grant_type": "authorization_code", "code": given.code, "code_verifier": given.verifier}
-        form |= {"redirect_uri": given.redirect_uri, "client_id": entry.audience}
+        form["redirect_uri"] = given.redirect_uri
         file = entry.sign_in and entry.sign_in.client_secret_file
         headers = client_login(entry.audience, file.read_text("utf-8-sig").strip()) if file else {}
+        if not headers:  # Okta refuses a client that names itself in both places.
+            form["client_id"] = entry.audience
         url = parse_issuer_url(discovery.token_endpoint)
         return self._federation.calls.json(url, _Tokens, form=form, headers=headers, ca=entry.keys.ca).id_token
 

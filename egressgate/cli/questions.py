@@ -1,0 +1,172 @@
+"""Asking a person what to allow: when an interactive run has ended, and in `approvals watch`.
+
+A question is never put on a terminal that a live sandbox can write to, since the sandbox could draw another over it.
+"""
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from egressgate.cli import options, terminal
+from egressgate.cli.allow import allow_host
+from egressgate.cli.output import say
+from egressgate.netpolicy.admin_client import AdminClient, NoAnswer
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.sandbox.refusals import Refusal
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.suggestion import allow_command
+from egressgate.proxy.server.settings import Settings
+
+type Entry = dict[str, Any]
+
+ONCE, HOUR, READ_ONLY, ALWAYS, NO = "once", "hour", "read-only", "always", "no"
+_MOST_OFFERS = 5
+_TIME_TO_ANSWER = 60
+"""After this many seconds an offer lapses, so that a run that nobody watches still ends."""
+_TIME_TO_RELOAD = 5
+_POLL_SECONDS = 0.5
+
+
+def offer(refusals: Iterable[Refusal], settings: Settings) -> None:
+    """Offer the first few hosts that only lacked a rule. Call this only once the sandbox has been removed."""
+    teams = {
+        join_authority(each.host, each.port or 443): each.team
+        for each in refusals
+        if each.command and not each.requests and each.reason != Reason.PRIVATE_ADDRESS
+    }
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(KeyboardInterrupt, terminal.Unanswered):
+        for target, team in list(teams.items())[:_MOST_OFFERS]:
+            answer = terminal.ask(f"Allow {target} from now on?", (READ_ONLY, ALWAYS, NO), NO, _TIME_TO_ANSWER)
+            if answer != NO:
+                try:
+                    _add_rule(settings, target, answer, team)
+                except EgressError as error:
+                    _say_error(error)
+
+
+def _add_rule(settings: Settings, target: str, answer: str, team: str | None) -> None:
+    edit = allow_host(settings, target, read_only=answer == READ_ONLY, team=team)
+    where = f"The file of team {team}" if team else str(settings.policy)
+    what = f"GET and HEAD at {target}" if answer == READ_ONLY else target
+    say(f"{where} {'now' if edit.rules else 'already'} allows {what}.")
+
+
+def _say_error(error: EgressError) -> None:
+    for line in str(error).splitlines():
+        say((line, "yellow"))
+
+
+def watch(
+    policy: options.PolicyFile = None,
+    state_dir: options.StateFolder = None,
+    admin: options.Admin = None,
+    admin_token_file: options.AdminTokenFile = None,
+) -> None:
+    """Answer requests as they come: once, for an hour, read-only, always, or no. Run it in a terminal of its own."""
+    if not terminal.has_person():
+        raise SetupError("`approvals watch` asks at a terminal. In a script, use `approvals list` and `approve`.")
+    deployment = Deployment.find(policy=policy, state_dir=state_dir, admin=admin, admin_token_file=admin_token_file)
+    with suppress(KeyboardInterrupt, terminal.Unanswered):
+        _Watcher(deployment).run()
+
+
+class _Watcher:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._settled: set[str] = set()
+        """Entries that a new rule has answered. The proxy lists them until they expire."""
+
+    def run(self) -> None:
+        said = None
+        while True:
+            if terminal.is_occupied():
+                raise SetupError("A sandbox is using this terminal, and could fake a question. Use another terminal.")
+            try:
+                entries, state = self._entries(), "Watching for requests. Ctrl-C ends this."
+            except NoAnswer:
+                entries, state = [], "No proxy is running for this folder. Waiting for one. Ctrl-C ends this."
+            if state != said:
+                say((said := state, "dim"))
+            if entry := next((each for each in entries if each["id"] not in self._settled), None):
+                self._ask(entry)
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    @property
+    def _api(self) -> AdminClient:
+        """Find the proxy afresh, because one that a run starts has another port each time."""
+        if (api := self._deployment.own_admin()) is None:
+            raise NoAnswer("The proxy has ended.")
+        return api
+
+    def _entries(self) -> list[Entry]:
+        entries: list[Entry] = self._api.get("approvals")["approvals"]
+        self._settled &= {each["id"] for each in entries}
+        return entries
+
+    def _ask(self, entry: Entry) -> None:
+        # A rule that wants approvals is its author's choice. Only a host that has no rule can be given one here.
+        takes_a_rule = not entry["rule"] and allow_command(entry["host"], entry["port"])
+        scope = entry["default_scope"] if entry["rule"] else "destination"
+        say()
+        say((entry["agent"], "bold"), " asks for ", (describe(entry), "bold"))
+        if entry["purpose"]:
+            say(f"  The rule's purpose: {entry['purpose']}")
+        say((f"  An hour covers {entry['scopes'][scope]}.", "dim"))
+        answer = terminal.ask("\aAllow it?", (ONCE, HOUR, READ_ONLY, ALWAYS, NO) if takes_a_rule else (ONCE, HOUR, NO))
+        try:
+            if answer in (READ_ONLY, ALWAYS):
+                self._settle(entry, answer)
+            elif answer == NO:
+                say_denied(self._api.call("POST", route(entry["id"], "deny")))
+            else:
+                asked = {"seconds": 3600, "scope": scope} if answer == HOUR else {}
+                say_approved(self._api.call("POST", route(entry["id"], "approve"), asked), "1h" if asked else None)
+        except EgressError as error:
+            _say_error(error)
+
+    def _settle(self, entry: Entry, answer: str) -> None:
+        """Add a rule. When the proxy loads it, it judges the waiting requests again."""
+        self._await_same_policy()
+        _add_rule(self._deployment.settings, join_authority(entry["host"], entry["port"]), answer, entry["team"])
+        self._await_same_policy()
+        same = ("host", "port", "rule", "team")
+        self._settled |= {each["id"] for each in self._entries() if all(each[key] == entry[key] for key in same)}
+
+    def _await_same_policy(self) -> None:
+        settings, deadline = self._deployment.settings, time.monotonic() + _TIME_TO_RELOAD
+        digest = settings.load_policy().digest
+        while self._api.get("policy")["digest"] != digest:
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"The proxy is not enforcing {settings.policy} as it is now. If it has another policy, name that "
+                    "with --policy. If a change waits to be accepted, run `egressgate trust`."
+                )
+            time.sleep(0.1)
+
+
+def route(id: str, action: str) -> str:
+    return f"approvals/{quote(id, safe='')}/{action}"
+
+
+def describe(entry: Entry) -> str:
+    where = join_authority(entry["host"], entry["port"]) + entry.get("path", "")
+    warnings = (f"[overridden by {header}]" for header in entry.get("overrides", ()))
+    calls = [f"{call['tool']}({call['json']})" for call in entry.get("arguments", ())]
+    return " ".join(filter(None, (entry.get("method"), where, *warnings, entry.get("operation"), *calls)))
+
+
+def say_approved(entry: Entry, duration: str | None) -> None:
+    what = f"{entry['scopes'][entry['scope']]}, for {duration}" if duration else f"{describe(entry)} once"
+    say(("Approved ", "green"), f"{entry['agent']}: {what}.")
+
+
+def say_denied(entry: Entry) -> None:
+    say(("Denied ", "red"), f"{entry['agent']}: {describe(entry)}.")

@@ -1,0 +1,121 @@
+"""What each running sandbox has done, for the summary that its own user gets.
+
+This is in memory only, since it has the paths of refused requests, which the log must not hold. Its size is fixed
+however much a sandbox sends.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.suggestion import MAX_ROUTE, may_allow_route
+
+MOST_HOSTS = 1000
+MOST_ROUTES = 5
+"""This many routes are kept for one destination and reason."""
+_MOST_REFUSALS = 40
+_MOST_SANDBOXES = 4096
+_END_OF_PATH = re.compile(r"[?#]|(?<=;)")
+
+
+class RefusedRoute(Struct, kw_only=True):
+    host: str
+    port: int | None
+    reason: str
+    route: str
+    """The method and the path, as in `POST /v1/files`."""
+    may_be_allowed: bool
+    """Whether a rule for this route alone would let it through."""
+    team: str | None
+    """The team whose rule refused it."""
+    label: str | None
+    last: float
+
+
+class Traffic(Struct, kw_only=True):
+    hosts: list[str] = []
+    """The hosts with which bytes were exchanged, up to `MOST_HOSTS`."""
+    tokens: int = 0
+    redacted: int = 0
+    """How many requests had a secret overwritten."""
+    refused_routes: list[RefusedRoute] = []
+    approvals: dict[str, str] = {}
+    """The destination of each entry that waits for a person, by its id."""
+
+
+class _Tally(Struct):
+    hosts: dict[str, None] = {}
+    tokens: int = 0
+    redacted: int = 0
+    routes: dict[tuple[object, ...], dict[str, RefusedRoute]] = {}
+
+
+class Tallies:
+    """One tally for each token that names a container, until the token is revoked."""
+
+    def __init__(self) -> None:
+        self._by_token: dict[str, _Tally] = {}
+
+    def note(self, record: Record, line: bytes) -> None:
+        """Count a record that was written."""
+        if "container" not in record:
+            return
+        if record["event"] == "token" and record["action"] == "revoked":
+            self._by_token.pop(record["token"], None)
+        elif "bytes_up" in record:
+            tally = self._tally_of(record)
+            tally.tokens += record.get("tokens", 0)
+            tally.redacted += "redacted" in record
+            if (record["bytes_up"] or record["bytes_down"]) and len(tally.hosts) < MOST_HOSTS:
+                tally.hosts[record["host"]] = None
+
+    def note_refusal(self, client: Record, decision: Decision, request: HttpRequest) -> None:
+        """Keep the route of a request that a rule refused. With no rule, it was the host that was refused."""
+        if "container" not in client or not (rule := decision.matched) or rule.quiet:
+            return
+        refusals, label = self._tally_of(client).routes, client.get("label")
+        routes = _made_room(refusals, _MOST_REFUSALS).setdefault(
+            (decision.host, decision.port, decision.reason, label), {}
+        )
+        route = f"{request.method} {_END_OF_PATH.split(request.target, maxsplit=1)[0]}"[: 2 * MAX_ROUTE]
+        if route in routes:
+            routes[route].last = time.time()
+        elif len(routes) < MOST_ROUTES:
+            routes[route] = RefusedRoute(
+                host=decision.host,
+                port=decision.port,
+                reason=decision.reason,
+                route=route,
+                may_be_allowed=may_allow_route(decision, route),
+                team=rule.team,
+                label=label,
+                last=time.time(),
+            )
+
+    def traffic(self, token_id: str, open_hosts: Iterable[str], conceal: Callable[[str], str]) -> Traffic:
+        """Sum up a token's traffic. `open_hosts` are those of its connections that have no closing record yet."""
+        tally, shown = self._by_token.get(token_id, _Tally()), []
+        for each in (each for routes in tally.routes.values() for each in routes.values()):
+            route = printable(conceal(each.route), MAX_ROUTE)
+            shown.append(replace(each, route=route, may_be_allowed=each.may_be_allowed and route == each.route))
+        hosts = list(tally.hosts | dict.fromkeys(open_hosts))[:MOST_HOSTS]
+        return Traffic(hosts=hosts, tokens=tally.tokens, redacted=tally.redacted, refused_routes=shown)
+
+    def _tally_of(self, record: Record) -> _Tally:
+        if (tally := self._by_token.get(record["token"])) is None:
+            tally = _made_room(self._by_token, _MOST_SANDBOXES)[record["token"]] = _Tally()
+        return tally
+
+
+def _made_room[K, V](entries: dict[K, V], most: int) -> dict[K, V]:
+    """Drop the oldest entry if there are too many."""
+    if len(entries) > most:
+        del entries[next(iter(entries))]
+    return entries
