@@ -1,12 +1,12 @@
 """`token`, `approvals`, `halt` and `admin`: governing a running proxy, through its API."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
-from egressgate.cli import options
+from egressgate.cli import options, questions
 from egressgate.cli.exchange import exchange
 from egressgate.cli.options import Json, parsed, takes
 from egressgate.cli.output import say, say_json, say_table
@@ -15,7 +15,6 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.identity.scopes import SYNTAX
-from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.halted import Halted
 
 token_app = typer.Typer(help="Agents' identities.", no_args_is_help=True)
@@ -82,7 +81,7 @@ token_app.command()(exchange)
 def list_approvals(api: AdminClient, as_json: Json = False) -> None:
     """Show the requests that wait."""
     found = api.get("approvals")
-    rows = [entry | {"request": _request(entry)} for entry in found["approvals"]]
+    rows = [entry | {"request": questions.describe(entry)} for entry in found["approvals"]]
     columns = ("id", "agent", "principal", "client", "request", "purpose", "attempts", "expires")
     say_json(found) if as_json else say_table(columns, rows, "Nothing waits for approval.")
 
@@ -111,17 +110,17 @@ def approve(
         flag = "--same-request" if same_request else "--whole-host"
         raise SetupError(f"{flag} needs --for. Give that too, or neither to approve one request.")
     asked = {"seconds": parsed("--for", parse_duration, duration), "scope": scope}
-    entry = api.call("POST", f"approvals/{quote(id, safe='')}/approve", asked)
-    what = f"{entry['scopes'][entry['scope']]}, for {duration}" if duration else f"{_request(entry)} once"
-    say(("Approved ", "green"), f"{entry['agent']}: {what}.")
+    questions.say_approved(api.call("POST", questions.route(id, "approve"), asked), duration)
 
 
 @approvals_app.command()
 @takes(_api)
 def deny(api: AdminClient, id: Id) -> None:
     """Refuse a request that waits."""
-    entry = api.call("POST", f"approvals/{quote(id, safe='')}/deny")
-    say(("Denied ", "red"), f"{entry['agent']}: {_request(entry)}.")
+    questions.say_denied(api.call("POST", questions.route(id, "deny")))
+
+
+approvals_app.command()(questions.watch)
 
 
 @takes(_api)
@@ -180,10 +179,3 @@ def remove(api: AdminClient, name: Name) -> None:
     """Revoke a named admin token."""
     api.call("DELETE", f"admins/{quote(name, safe='')}")
     say(f"Removed {name}.")
-
-
-def _request(entry: dict[str, Any]) -> str:
-    where = join_authority(entry["host"], entry["port"]) + entry.get("path", "")
-    warnings = (f"[overridden by {header}]" for header in entry.get("overrides", ()))
-    calls = [f"{call['tool']}({call['json']})" for call in entry.get("arguments", ())]
-    return " ".join(filter(None, (entry.get("method"), where, *warnings, entry.get("operation"), *calls)))

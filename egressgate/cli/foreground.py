@@ -3,11 +3,13 @@
 import io
 import locale
 import os
+import select
+import shlex
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,17 +20,25 @@ import typer
 
 from egressgate.cli import terminal
 from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult, Streams
+from egressgate.netpolicy.sandbox.handle import Handle
 from egressgate.netpolicy.sandbox.output import Output
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import KILLED
+from egressgate.netpolicy.sandbox.workspace.mounts import some_of
 from egressgate.proxy.common.errors import EgressError, SetupError
-from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.common.traffic import MOST_HOSTS, Traffic
+from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.server.settings import Settings, variable
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
 
 OWN_FAILURE = 125
 GRACE_SECONDS = 5
+_MOST_ON_A_SCREEN = 20
+_SECONDS_BETWEEN_LOOKS = 1
+_EXPLAINED_BY_COMMAND = (Reason.DEFAULT_DENY, Reason.REQUEST_NOT_ALLOWED, Reason.DIRECT_DNS)
 
 Words = Annotated[list[str], typer.Argument(metavar="CMD", help="The command, after --.")]
 Terminal = Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")]
@@ -61,27 +71,61 @@ class Foreground:
         """Exit as the command does, with 124 on timeout, and with 125 for a failure of our own."""
         signals = _Signals()
         stdout, stderr = _binary(sys.stdout), _binary(sys.stderr)
-        streams = Streams(_standard_input(), stdout, stderr, terminal.size() if self.has_terminal else None)
-        deadline = time.monotonic()
+        stdin = _Input()
+        streams = Streams(stdin, stdout, stderr, terminal.size() if self.has_terminal else None)
+        deadline, policy, offered = time.monotonic(), None, []
         try:
-            with self._open_refusals_file() as file:
+            with self._open_refusals_file() as file, terminal.occupied():
                 with start(streams, signals.hold) as command, terminal.raw() if self.has_terminal else nullcontext():
                     signals.pass_to(command)
+                    policy = command.sandbox.info.policy if command.sandbox else None
+                    result = self._see_through(command)
                     if self.has_terminal:
-                        terminal.on_resize(command.resize)
-                    result = command.wait()
+                        stdin.stop()
                 if file:
                     _write_refusals(file, result)
-            status, lines, deadline = self._status(result, signals), list(self._summary(result)), command.deadline
-            if self.has_terminal and os.isatty(1) and (result.timed_out or result.exit_code == KILLED):
+            status, deadline = self._status(result, signals), command.deadline
+            lines = list(self._summary(result, policy))
+            if policy and not signals.received and self._may_ask(command):
+                offered = [refusal for refusal in result.refused if refusal.lacked_only_a_rule]
+            if self.has_terminal and os.isatty(1) and (offered or result.timed_out or result.exit_code == KILLED):
                 _write(terminal.RESET, stdout, 0)
         except OutputLost as lost:
-            status, lines = OWN_FAILURE, list(self._summary(lost.result))
+            status, lines = OWN_FAILURE, list(self._summary(lost.result, policy))
             if not isinstance(lost.loss.cause, BrokenPipeError):  # A closed pipe, as with `| head`, is expected.
                 lines.append(f"egressgate: {lost}")
         except EgressError as error:
             status, lines = OWN_FAILURE, str(error).splitlines()
-        raise ChildStatus(status if say(lines, deadline - time.monotonic()) else OWN_FAILURE)
+        if not say(lines, deadline - time.monotonic()):
+            raise ChildStatus(OWN_FAILURE)
+        if offered and policy:
+            from egressgate.cli.questions import offer  # Most runs ask nothing, and need not wait for this.
+
+            offer(offered, _usual_settings(policy) or Settings.read({"policy": policy}))
+        raise ChildStatus(status)
+
+    def _see_through(self, command: RunningCommand) -> SandboxResult:
+        if self.has_terminal:
+            terminal.on_resize(command.resize)
+        if command.sandbox and os.isatty(2):
+            threading.Thread(target=self._ring_for_approvals, args=(command, command.sandbox), daemon=True).start()
+        return command.wait()
+
+    def _ring_for_approvals(self, command: RunningCommand, sandbox: Handle) -> None:
+        """Ring the bell when something new waits. Words would garble the screen of a command that has a terminal."""
+        known: Mapping[str, str] = {}
+        while not command.has_exited.wait(_SECONDS_BETWEEN_LOOKS):
+            waiting = sandbox.traffic().approvals
+            if new := dict.fromkeys(target for id, target in waiting.items() if id not in known):
+                _write("\a", _binary(sys.stderr), 0)
+                if not self.has_terminal:
+                    note(f"waiting for approval: {some_of(new)}. Run `egressgate approvals watch` in another terminal.")
+            known = waiting
+
+    def _may_ask(self, command: RunningCommand) -> bool:
+        """Return whether a person has the terminal back, with no sandbox left that could write to it."""
+        is_removed = command.sandbox is not None and command.sandbox.is_removed
+        return self.has_terminal and is_removed and terminal.has_person() and not terminal.is_occupied()
 
     def _open_refusals_file(self) -> AbstractContextManager[BinaryIO | None]:
         """Open it before the sandbox starts, which might put a link in its place."""
@@ -100,14 +144,30 @@ class Foreground:
             return 1 if result.refused else 0 if result.refusals_known else OWN_FAILURE
         return result.exit_code
 
-    def _summary(self, result: SandboxResult) -> Iterator[str]:
+    def _summary(self, result: SandboxResult, policy: str | None) -> Iterator[str]:
         if result.timed_out:
             yield f"egressgate: the command was killed after {self.timeout}. See --timeout."
         if result.out_of_memory:
             yield f"egressgate: a process was killed for using more than {self.memory}. See --memory."
         yield from (f"egressgate: {line}" for line in (result.warning or "").splitlines())
         yield from change_lines(result.changes)
-        yield from refusal_lines(result.refused)
+        yield from refusal_lines(result.refused, policy)
+        yield from traffic_lines(result.traffic)
+
+
+class _Input:
+    """Standard input, read for the command until `stop`. What is typed after that answers our own questions."""
+
+    def __init__(self) -> None:
+        self._stopped, self._stop = os.pipe()
+
+    def __iter__(self) -> Iterator[bytes]:
+        with suppress(OSError):
+            while sys.stdin and select.select([0, self._stopped], [], [])[0] == [0] and (data := os.read(0, 2**16)):
+                yield data
+
+    def stop(self) -> None:
+        os.close(self._stop)
 
 
 class _Signals:
@@ -187,14 +247,38 @@ def announce_ports(ports: Mapping[int, int]) -> None:
     say(f"egressgate: port {inside} is at 127.0.0.1:{host}" for inside, host in ports.items())
 
 
-def refusal_lines(refusals: Iterable[Refusal]) -> Iterator[str]:
-    for refusal in refusals:
+def refusal_lines(refusals: Sequence[Refusal], policy: str | None = None) -> Iterator[str]:
+    """Yield each refusal and its remedy. A terminal gets only the first few, so that a flood pushes nothing off it."""
+    shown = refusals[:_MOST_ON_A_SCREEN] if os.isatty(2) else refusals
+    flag = f" --policy {shlex.quote(policy)}" if shown and policy and not _usual_settings(policy) else ""
+    for refusal in shown:
         times = f", {refusal.count} times" * (refusal.count > 1)
-        yield f"egressgate: refused {refusal.target or 'a request'} ({refusal.reason}){times}"
-        if refusal.suggestion:
-            yield f"  To allow it, add under `allow` in {refusal.where_to_allow}:  - {refusal.suggestion}"
-        elif refusal.detail:
+        requests = f": {', '.join(refusal.requests)}" * bool(refusal.requests)
+        yield f"egressgate: refused {refusal.target or 'a request'} ({refusal.reason}){times}{requests}"
+        if refusal.detail and not (refusal.command and refusal.reason in _EXPLAINED_BY_COMMAND):
             yield f"  {refusal.detail}"
+        if refusal.command:
+            whom = f" (ask {refusal.owner})" if refusal.owner else ""
+            yield f"  To allow it{whom}: {refusal.command}{flag}"
+    if rest := len(refusals) - len(shown):
+        yield f"egressgate: and {plural(rest, 'more refusal')}. See `egressgate audit tail --verdict deny`."
+
+
+def traffic_lines(traffic: Traffic | None) -> Iterator[str]:
+    if traffic is None or not traffic.hosts:
+        return
+    parts = [f"reached {some_of(traffic.hosts)}" + " at least" * (len(traffic.hosts) == MOST_HOSTS)]
+    if traffic.tokens:
+        parts.append(f"used {'about ' * traffic.tokens_estimated}{plural(traffic.tokens, 'model token')}")
+    if traffic.redacted:
+        parts.append(f"secrets were redacted from {plural(traffic.redacted, 'request')}")
+    yield f"egressgate: {'; '.join(parts)}."
+
+
+def _usual_settings(policy: str) -> Settings | None:
+    """Return the settings that `egressgate allow` has with no flags, if those lead to this policy."""
+    settings = Settings.read({"policy": os.environ.get(variable("policy"))})
+    return settings if settings.policy.absolute() == Path(policy) else None
 
 
 def say(lines: Iterable[str], seconds: float = 0) -> bool:
@@ -223,9 +307,3 @@ def _binary(stream: TextIO | None) -> BinaryIO:
     If it was closed at the start, return one that fails, as its descriptor may be reused.
     """
     return stream.buffer if stream else io.FileIO(os.open(os.devnull, os.O_RDONLY), "w")
-
-
-def _standard_input() -> Iterator[bytes]:
-    with suppress(OSError):
-        while sys.stdin and (data := os.read(0, 2**16)):
-            yield data

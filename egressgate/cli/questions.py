@@ -3,7 +3,6 @@
 A question is never put on a terminal that a live sandbox can write to, since the sandbox could draw another over it.
 """
 
-import os
 import signal
 import time
 from collections.abc import Iterable
@@ -12,13 +11,11 @@ from typing import Any
 from urllib.parse import quote
 
 from egressgate.cli import options, terminal
-from egressgate.cli.allow import allow_host
 from egressgate.cli.output import say
 from egressgate.netpolicy.admin_client import AdminClient, NoAnswer
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.proxy.common.errors import EgressError, SetupError
-from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.suggestion import allow_command
 from egressgate.proxy.server.settings import Settings
@@ -34,12 +31,8 @@ _POLL_SECONDS = 0.5
 
 
 def offer(refusals: Iterable[Refusal], settings: Settings) -> None:
-    """Offer the first few hosts that only lacked a rule. Call this only once the sandbox has been removed."""
-    teams = {
-        join_authority(each.host, each.port or 443): each.team
-        for each in refusals
-        if each.command and not each.requests and each.reason != Reason.PRIVATE_ADDRESS
-    }
+    """Offer to allow the first few of these hosts. Call this only once the sandbox has been removed."""
+    teams = {join_authority(each.host, each.port or 443): each.team for each in refusals}
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(KeyboardInterrupt, terminal.Unanswered):
         for target, team in list(teams.items())[:_MOST_OFFERS]:
@@ -52,6 +45,8 @@ def offer(refusals: Iterable[Refusal], settings: Settings) -> None:
 
 
 def _add_rule(settings: Settings, target: str, answer: str, team: str | None) -> None:
+    from egressgate.cli.allow import allow_host  # The policy's loader would slow `halt` and `token`.
+
     edit = allow_host(settings, target, read_only=answer == READ_ONLY, team=team)
     where = f"The file of team {team}" if team else str(settings.policy)
     what = f"GET and HEAD at {target}" if answer == READ_ONLY else target
@@ -91,7 +86,7 @@ class _Watcher:
             try:
                 entries, state = self._entries(), "Watching for requests. Ctrl-C ends this."
             except NoAnswer:
-                entries, state = [], "No proxy is running for this folder. Waiting for one. Ctrl-C ends this."
+                entries, state = [], "No proxy answers. Waiting for one. Ctrl-C ends this."
             if state != said:
                 say((said := state, "dim"))
             if entry := next((each for each in entries if each["id"] not in self._settled), None):
@@ -102,7 +97,10 @@ class _Watcher:
     @property
     def _api(self) -> AdminClient:
         """Find the proxy afresh, because one that a run starts has another port each time."""
-        if (api := self._deployment.own_admin()) is None:
+        deployment = self._deployment
+        # To look at the state folder's lock before a proxy has announced itself could keep that from taking it.
+        api = deployment.own_admin() if deployment.given_admin or deployment.state.runtime_info() else None
+        if api is None:
             raise NoAnswer("The proxy has ended.")
         return api
 
@@ -115,12 +113,12 @@ class _Watcher:
         # A rule that wants approvals is its author's choice. Only a host that has no rule can be given one here.
         takes_a_rule = not entry["rule"] and allow_command(entry["host"], entry["port"])
         scope = entry["default_scope"] if entry["rule"] else "destination"
-        say()
+        print("\a")
         say((entry["agent"], "bold"), " asks for ", (describe(entry), "bold"))
         if entry["purpose"]:
             say(f"  The rule's purpose: {entry['purpose']}")
         say((f"  An hour covers {entry['scopes'][scope]}.", "dim"))
-        answer = terminal.ask("\aAllow it?", (ONCE, HOUR, READ_ONLY, ALWAYS, NO) if takes_a_rule else (ONCE, HOUR, NO))
+        answer = terminal.ask("Allow it?", (ONCE, HOUR, READ_ONLY, ALWAYS, NO) if takes_a_rule else (ONCE, HOUR, NO))
         try:
             if answer in (READ_ONLY, ALWAYS):
                 self._settle(entry, answer)

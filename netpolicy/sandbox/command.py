@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 from egressgate.netpolicy.sandbox.backends.commands import Process
+from egressgate.netpolicy.sandbox.handle import Handle
 from egressgate.netpolicy.sandbox.output import Loss, Output, Stream
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import Supervised
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.traffic import Traffic
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
@@ -25,6 +27,7 @@ class Aftermath(NamedTuple):
     """What a command was refused, or None if that is not known."""
     warnings: list[str]
     changes: "Changes | None" = None
+    traffic: Traffic | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,8 @@ class SandboxResult:
     """This is false if the proxy could not be asked, and then `refused` is empty."""
     changes: "Changes | None" = None
     """From `Sandbox.run`, what the command changed in the host's folders, if anything."""
+    traffic: Traffic | None = None
+    """From `Sandbox.run`, the hosts that the command reached, and the tokens of models that it used."""
 
 
 class OutputLost(SetupError):
@@ -73,6 +78,7 @@ class RunningCommand:
         streams: Streams,
         deadline: float,
         afterwards: Callable[[], Aftermath],
+        sandbox: Handle | None = None,
     ) -> None:
         """`deadline` is on the monotonic clock. `afterwards` is called once the command has ended."""
         self._process, self._afterwards = process, afterwards
@@ -80,7 +86,7 @@ class RunningCommand:
         self._stdout = Stream("standard output", streams.stdout, self._output)
         self._stderr = Stream("standard error", streams.stderr, self._output)
         self._supervised = Supervised(process, deadline, self._stdout, self._stderr)
-        self.deadline = deadline
+        self.deadline, self.sandbox = deadline, sandbox
         self._output.loss.add_done_callback(lambda _: self.kill())
         self._supervised.feed(chunks_of(streams.stdin), terminal=streams.terminal is not None)
         self._waiting = threading.Lock()
@@ -128,7 +134,7 @@ class RunningCommand:
             ending = self._supervised.wait()
             self.has_exited.set()
             try:
-                refused, warnings, changes = self._afterwards()
+                refused, warnings, changes, traffic = self._afterwards()
             finally:
                 self.is_settled.set()
             loss = self._output.finish(self.deadline - time.monotonic())
@@ -143,6 +149,7 @@ class RunningCommand:
             refusals_known=refused is not None,
             warning="\n".join(warnings) or None,
             changes=changes,
+            traffic=traffic,
         )
         return result, loss
 

@@ -13,6 +13,7 @@ from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.refusals import Refusal, RefusalLog
 from egressgate.netpolicy.sandbox.turns import SharedCalls, Turns, in_a_thread, seconds_until
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.traffic import Traffic
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
@@ -37,6 +38,8 @@ class SandboxInfo(Struct, kw_only=True):
     started: float
     expires: float
     log: RefusalLog | None
+    policy: str | None = None
+    """The absolute path of the policy that governs it, if that is known."""
 
 
 class Spawner(Protocol):
@@ -80,6 +83,11 @@ class Handle:
         return None if self._spawner.is_alive else self._stopped_because or DIED
 
     @property
+    def is_removed(self) -> bool:
+        """Whether this process has removed it, so that nothing in it runs any more."""
+        return self._removal is not None and self._removal.done() and not self._removal.exception()
+
+    @property
     def warnings(self) -> list[str]:
         return list(self._spawner.warnings)
 
@@ -116,6 +124,9 @@ class Handle:
             return self.refusals(since, label), []
         except SetupError as error:
             return None, [f"What was refused is not known. {error}"]
+
+    def traffic(self) -> Traffic:
+        return self.info.log.traffic() if self.info.log else Traffic()
 
     def stop_when_time_is_up(self) -> None:
         """Remove the sandbox at its timeout, or sooner if it dies."""

@@ -67,7 +67,8 @@ def identity(
             theirs = issued["now"]  # A proxy in a virtual machine has a clock of its own.
             ahead = 0 if before <= theirs <= after else theirs - after
             urls = {name: url for name, url in kit.variables.items() if url == kit.url}
-            yield Identity(admin, agent, address, issued["id"], kit, RefusalLog(*where, agent, address, ahead, urls))
+            log = RefusalLog(*where, agent, address, ahead, urls, issued["id"])
+            yield Identity(admin, agent, address, issued["id"], kit, log)
     finally:
         with suppress(SetupError):  # With the proxy down, the token ends by its own time limit.
             release(*where, issued["id"])

@@ -143,7 +143,7 @@ class RunningSandbox:
         with ExitStack() as turn:
             turn.enter_context(handle.turns.taken(deadline))
             process, streams = handle.spawn(wanted, deadline), Streams(stdin, stdout, stderr, terminal)
-            running = RunningCommand(process, streams, min(handle.deadline, deadline), afterwards)
+            running = RunningCommand(process, streams, min(handle.deadline, deadline), afterwards, handle)
             running.when_ended(turn.pop_all().close)
         return running
 

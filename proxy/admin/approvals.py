@@ -73,4 +73,5 @@ class ApprovalRoutes:
         return entry, auth.require(request, auth.APPROVE, agent=entry.about["agent"])
 
     def _describe(self, entry: Pending) -> Record:
-        return entry.to_dict() | {"team": self._gate.recorder.team_of(entry.about), "scopes": entry.scopes}
+        scopes = {"scopes": entry.scopes, "default_scope": entry.default_scope}
+        return entry.to_dict() | {"team": self._gate.recorder.team_of(entry.about), **scopes}

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import batched
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -20,7 +20,7 @@ from egressgate.proxy.common.units import format_time
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.identity.scopes import parse_scope, team_in
 from egressgate.proxy.policy.agents import parse_agent
-from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.policy.destination import join_authority, parse_address
 from egressgate.proxy.store import tokens
 from egressgate.proxy.store.database import StoreError
 from egressgate.proxy.store.store import BARRED_FOR, Admin, Bar
@@ -65,6 +65,7 @@ class TokenRoutes:
             Route("/tokens", self.list_tokens),
             Route("/tokens", self.issue, methods=["POST"]),
             UrgentRoute("/tokens/revoke", self.revoke, methods=["POST"]),
+            Route("/tokens/{id}/traffic", self.traffic),
             Route("/admins", self.list_admins),
             Route("/admins", self.add_admin, methods=["POST"]),
             UrgentRoute("/admins/{name}", self.remove_admin, methods=["DELETE"]),
@@ -105,6 +106,23 @@ class TokenRoutes:
         record = {"action": "issued", **_record(token), "actor": actor}
         await self._actions.open("token", record, ("address", address or key), partial(self._tokens.issue, key, token))
         return JSONResponse({**_describe(token), "token": secret, "now": time.time()}, 201)
+
+    async def traffic(self, request: Request) -> Response:
+        """Sum up a sandbox's traffic. It has paths, so it is only for those who may start that agent's sandboxes."""
+        auth.reach(request, auth.ISSUE)
+        token = next(iter(self._tokens.select(request.path_params["id"], None, time.time()).values()), None)
+        if token is None:
+            raise HTTPException(404, "There is no such token, or it has expired.")
+        auth.require(request, auth.ISSUE, agent=token.agent)
+        gate, recorder = self._gate, self._gate.recorder
+        recorder.flush()
+        permits = (permit for connection in gate.connections.with_token(token) for permit in connection.permits)
+        open_hosts = (permit.decision.host for permit in permits if permit.bytes_up or permit.bytes_down)
+        traffic = recorder.tallies.traffic(token.id, open_hosts, recorder.conceal)
+        for entry in gate.services.approvals.pending():
+            if entry.about.get("token") == token.id:
+                traffic.approvals[entry.id] = join_authority(entry.about["host"], entry.about["port"])
+        return JSONResponse(to_builtins(traffic))
 
     async def revoke(self, request: Request) -> Response:
         asked = await read_body(request, Revoke)

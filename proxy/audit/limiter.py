@@ -39,7 +39,7 @@ class LogLimiter:
             return False
         counts = self._counts.setdefault(allowance, {})
         summary: Record = {"event": event} | {field: record.get(field) for field in _FIELDS}
-        summary |= {field: record[field] for field in ("cause", "label", "team") if field in record}
+        summary |= {field: record[field] for field in ("cause", "label", "team", "quiet") if field in record}
         if tuple(summary.values()) not in counts and len(counts) >= _MAX_DESTINATIONS:
             summary |= {"rule": None, "host": "", "port": None}
             summary.pop("label", None)

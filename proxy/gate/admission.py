@@ -116,7 +116,10 @@ class Admission:
         self._check_budgets(spend=True, tokens=tokens)
 
     def refuse(self, decision: Decision) -> Refused:
-        self._services.recorder.refused(self._connection.describe(), decision, self._describe({}))
+        recorder, client = self._services.recorder, self._connection.describe()
+        recorder.refused(client, decision, self._describe({}))
+        if self._request.http:
+            recorder.tallies.note_refusal(client, decision, self._request.http)
         return Refused(decision)
 
     async def record(self) -> None:

@@ -67,7 +67,7 @@ NOT_APPROVED = {
     reason: Denial(reason, detail)
     for reason, detail in (
         (Reason.APPROVAL_DENIED, "An approver said no."),
-        (Reason.APPROVAL_TIMEOUT, "Nobody approved it in time. A retry asks again."),
+        (Reason.APPROVAL_TIMEOUT, "Nobody approved it in time. A retry asks again: see `egressgate approvals watch`."),
     )
 }
 LIMIT_REASONS: dict[LimitKind, Reason] = {

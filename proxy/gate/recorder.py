@@ -11,8 +11,9 @@ from egressgate.proxy.audit.journal import Journal
 from egressgate.proxy.audit.limiter import LogLimiter
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.audit.shares import Shares
+from egressgate.proxy.audit.tallies import Tallies
 from egressgate.proxy.common.text import plural, printable
-from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.suggestion import MOST_ADDRESSES, rule_change
 from egressgate.proxy.policy.teams import Team
@@ -32,7 +33,8 @@ class Recorder(Journal):
         self._policy: Policy | None = None
         self.shares = shares = Shares(log.capacity)
         shares.recall(log.path)
-        log.listeners.append(shares.note)
+        self.tallies = Tallies()
+        log.listeners += [shares.note, self.tallies.note]
         metrics.slowed_clients.set_function(lambda: len(shares.exceeded))
         self._limiter = LogLimiter(refusal_burst, lambda client: client in shares.exceeded)
         self.refusal_listeners: list[Callable[[Record], None]] = []
@@ -59,12 +61,12 @@ class Recorder(Journal):
         """Record a refusal or a wait for approval. A sandbox can repeat either cheaply, so a flood becomes counts."""
         self.metrics.count(decision, self.team_of(client))
         record = self._describe(client, decision, more or {})
-        self._write_or_count("decision", record)
+        self._write_or_count("decision", decision, record)
 
     def queried(self, client: Record, decision: Decision, kind: str | None) -> None:
         self.metrics.count_query(decision)
         record = {**decision.to_dict(), "type": kind, **client}
-        self._write_or_count("dns", record)
+        self._write_or_count("dns", decision, record)
 
     def wants_progress(self, client: Record, moved: int) -> bool:
         """Return whether to report these bytes now. Past its share, a client's trickles wait for a later record."""
@@ -133,7 +135,10 @@ class Recorder(Journal):
             logger.info("The file of team %s is in force again.", team.name)
             self.write("team", {"action": "loaded", "team": team.name})
 
-    def _write_or_count(self, event: str, record: Record) -> None:
+    def _write_or_count(self, event: str, decision: Decision, record: Record) -> None:
+        # A client whose WebSocket is declined goes on over plain HTTP, so its user has nothing to do either.
+        if (decision.matched and decision.matched.quiet) or decision.reason is Reason.WEBSOCKET_DECLINED:
+            record["quiet"] = True
         for listener in self.refusal_listeners:
             listener(self._with_team(record))
         if not self._limiter.absorbs(event, record):

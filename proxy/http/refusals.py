@@ -3,12 +3,15 @@
 import re
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.http.dialects import Wording, wording_for
 from egressgate.proxy.http.filters.base import Reply
 from egressgate.proxy.http.http1.writing import response_head
 from egressgate.proxy.http.messages import HTTP_2, Headers, RequestHead, ResponseHead
 from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.suggestion import how_to_allow, may_allow_route
 
 # The HTTP status, and the error type of RFC 9209, for the reasons that are not a plain 403.
 _PROHIBITED = (403, "destination_ip_prohibited")
@@ -29,6 +32,7 @@ _ANSWERS = {
     Reason.UPLOAD_LIMIT: _LIMITED,
     Reason.TOKEN_LIMIT: _LIMITED,
     Reason.CONTENT_UNREADABLE: _BAD_REQUEST,
+    Reason.WEBSOCKET_DECLINED: (426, "http_request_denied"),
     Reason.BODY_TOO_LARGE: (413, "http_request_error"),
     Reason.IDENTITY_REQUIRED: _CHALLENGE,
     Reason.BAD_TOKEN: _CHALLENGE,
@@ -55,6 +59,7 @@ def is_challenge(decision: Decision) -> bool:
 
 
 def reply_to(request: RequestHead | None, decision: Decision, *, close: bool, wording: Wording | None = None) -> Reply:
+    decision = _with_command(request, decision) if request else decision
     status, error = _LIMITED if decision.retry_after else _ANSWERS.get(decision.reason, _DENIED)
     # Most clients show only the status line of a refused CONNECT, so the phrase carries the essentials.
     target = re.sub(r"[^\w.:\[\]-]", "?", decision.target, flags=re.ASCII) or "the request"
@@ -84,6 +89,15 @@ def http_response(decision: Decision, *, close: bool = True) -> bytes:
     """Return a whole HTTP/1 response, for a client that has no session."""
     reply = reply_to(None, decision, close=close)
     return response_head(reply.head) + reply.body
+
+
+def _with_command(request: RequestHead, decision: Decision) -> Decision:
+    """Add the command that allows a refused route. Only the answer has it, because the log must not hold a path."""
+    route = f"{request.method} {request.target.partition('?')[0]}"
+    if not (decision.matched and may_allow_route(decision, route)):
+        return decision
+    advice = how_to_allow(decision.host, decision.port, decision.matched.team, [route])
+    return replace(decision, detail=f"{decision.detail} {advice}")
 
 
 def _is_grpc(request: RequestHead) -> bool:

@@ -12,11 +12,12 @@ class ClientNeeds(Struct, frozen=True):
     placeholders: dict[str, str] = field(default_factory=dict)
     """Variables with dummy values, because an SDK will not start without its key's variable."""
     ca_bundle: str | None = None
-    """The roots to trust, if the public ones are not enough. The proxy's CA is among them only if a rule inspects."""
+    """The roots to trust, if the public ones are not enough. The proxy's CA is among them only if a rule inspects, or
+    under `default: ask`, where the answer "read-only" adds such a rule while the sandbox runs."""
 
 
 def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
     """Return what an agent needs. `ca_bundle` has the proxy's CA; `origin_roots` has only what origins need."""
     rules = [rule for rule in policy.allows if rule.inspect and rule.is_for(agent)]
     variables = (pair for rule in rules for credential in rule.credentials for pair in credential.variables.items())
-    return ClientNeeds(dict(sorted(variables)), ca_bundle if rules else origin_roots)
+    return ClientNeeds(dict(sorted(variables)), ca_bundle if rules or policy.asks_by_default else origin_roots)

@@ -67,7 +67,7 @@ def test_on_exit_it_lists_what_was_refused_and_the_rule_for_it(stack):
     assert result.stdout == "from the origin"
     assert result.stderr.splitlines()[:2] == [
         "egressgate: refused cdn.test:443 (default_deny), 2 times",
-        '  To allow it, add under `allow` in the policy:  - "cdn.test:443"',
+        "  To allow it: egressgate allow cdn.test:443",
     ]
     assert "refused direct.test (direct_dns)" in result.stderr
     assert stack.egressgate("run", "--", "id").stderr == ""

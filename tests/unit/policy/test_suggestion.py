@@ -1,7 +1,7 @@
 import pytest
 
 from egressgate.proxy.policy.load.loader import load_policy
-from egressgate.proxy.policy.suggestion import explanation, suggestion
+from egressgate.proxy.policy.suggestion import USE_HTTPS, command_for, explanation, may_allow_route, suggestion
 
 
 def refusal(host, port=443, reason="default_deny", **more):
@@ -65,3 +65,51 @@ def test_no_change_is_advised_for_a_name_that_also_has_an_address_that_none_can_
     policy = load("egress: {allow: [a.example]}")
     decision = policy.explain("a.example", 0, ["10.0.0.7", "169.254.169.254"])
     assert (decision.reason, decision.unlisted) == ("metadata_address", ())
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        (refusal("cdn.example"), "cdn.example:443"),
+        (refusal("2001:db8::1", 80), "'[2001:db8::1]:80'"),
+        (refusal("cdn.example", None, "direct_dns", cause="default_deny"), "cdn.example"),
+        (refusal("cdn.example", reason="approval_timeout", team="ml"), "cdn.example:443 --team ml"),
+        (refusal("10.0.0.7", 22, "private_address", unlisted=["10.0.0.7"]), "10.0.0.7:22"),
+        (
+            refusal("db.example", 80, "private_address", unlisted=["10.0.0.7"], rule="db", team="ml"),
+            "db.example:80 --resolves-to 10.0.0.7",
+        ),
+        (refusal("--help"), None),
+        (refusal("$(id).example"), None),
+        (refusal("*.example", None, "direct_dns", cause="default_deny"), None),
+        (refusal("169.254.169.254"), None),
+        (refusal("a.example", reason="private_address", unlisted=["169.254.169.254"]), None),
+        (refusal("a.example", reason="approval_denied"), None),
+        (refusal("a.example", reason="approval_timeout", rule="deploy"), None),
+        (refusal("a.example", reason="explicit_deny", rule="a"), None),
+        (refusal("git.example", 22, detail=USE_HTTPS), None),
+    ],
+)
+def test_the_command_names_one_destination_or_there_is_none(record, words):
+    assert command_for(record) == (words and f"egressgate allow {words}")
+
+
+READS = "{host: a.example, requests: ['GET /open']}"
+
+
+@pytest.mark.parametrize(
+    ("rule", "path", "expected"),
+    [
+        (READS, "/v1/a%20b/@me", True),
+        (READS, "/", True),
+        *((READS, path, False) for path in ("/**", "/%2A", "/%2a%2a", "/a'b", "/$(id)", "/`id`", "/a;b", "/a//b")),
+        (READS, "/a/../b", False),
+        (READS, "/" + "a" * 300, False),
+        ("{host: '*.example.org', requests: ['GET /open']}", "/x", False),
+        ("{host: a.example, git: {repos: [acme/app]}}", "/other/app/git-receive-pack", False),
+    ],
+)
+def test_a_route_is_offered_only_if_a_rule_for_it_allows_just_that(load, rule, path, expected):
+    host = "a.example.org" if "*" in rule else "a.example"
+    decision = load(f"egress: {{allow: [{rule}]}}").explain(f"https://{host}{path}", 0, method="POST")
+    assert (decision.passes, may_allow_route(decision, f"POST {path}")) == (False, expected)

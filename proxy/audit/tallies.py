@@ -13,46 +13,20 @@ from msgspec.structs import replace
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.traffic import MOST_HOSTS, MOST_ROUTES, RefusedRoute, Traffic
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.suggestion import MAX_ROUTE, may_allow_route
 
-MOST_HOSTS = 1000
-MOST_ROUTES = 5
-"""This many routes are kept for one destination and reason."""
 _MOST_REFUSALS = 40
 _MOST_SANDBOXES = 4096
 _END_OF_PATH = re.compile(r"[?#]|(?<=;)")
 
 
-class RefusedRoute(Struct, kw_only=True):
-    host: str
-    port: int | None
-    reason: str
-    route: str
-    """The method and the path, as in `POST /v1/files`."""
-    may_be_allowed: bool
-    """Whether a rule for this route alone would let it through."""
-    team: str | None
-    """The team whose rule refused it."""
-    label: str | None
-    last: float
-
-
-class Traffic(Struct, kw_only=True):
-    hosts: list[str] = []
-    """The hosts with which bytes were exchanged, up to `MOST_HOSTS`."""
-    tokens: int = 0
-    redacted: int = 0
-    """How many requests had a secret overwritten."""
-    refused_routes: list[RefusedRoute] = []
-    approvals: dict[str, str] = {}
-    """The destination of each entry that waits for a person, by its id."""
-
-
 class _Tally(Struct):
     hosts: dict[str, None] = {}
     tokens: int = 0
+    tokens_estimated: bool = False
     redacted: int = 0
     routes: dict[tuple[object, ...], dict[str, RefusedRoute]] = {}
 
@@ -72,13 +46,14 @@ class Tallies:
         elif "bytes_up" in record:
             tally = self._tally_of(record)
             tally.tokens += record.get("tokens", 0)
+            tally.tokens_estimated |= "tokens_estimated" in record
             tally.redacted += "redacted" in record
             if (record["bytes_up"] or record["bytes_down"]) and len(tally.hosts) < MOST_HOSTS:
                 tally.hosts[record["host"]] = None
 
     def note_refusal(self, client: Record, decision: Decision, request: HttpRequest) -> None:
         """Keep the route of a request that a rule refused. With no rule, it was the host that was refused."""
-        if "container" not in client or not (rule := decision.matched) or rule.quiet:
+        if "container" not in client or not decision.matched or decision.matched.quiet:
             return
         refusals, label = self._tally_of(client).routes, client.get("label")
         routes = _made_room(refusals, _MOST_REFUSALS).setdefault(
@@ -94,7 +69,6 @@ class Tallies:
                 reason=decision.reason,
                 route=route,
                 may_be_allowed=may_allow_route(decision, route),
-                team=rule.team,
                 label=label,
                 last=time.time(),
             )
@@ -103,10 +77,16 @@ class Tallies:
         """Sum up a token's traffic. `open_hosts` are those of its connections that have no closing record yet."""
         tally, shown = self._by_token.get(token_id, _Tally()), []
         for each in (each for routes in tally.routes.values() for each in routes.values()):
-            route = printable(conceal(each.route), MAX_ROUTE)
+            route = printable(" ".join(map(conceal, each.route.split(" ", 1))), MAX_ROUTE)
             shown.append(replace(each, route=route, may_be_allowed=each.may_be_allowed and route == each.route))
         hosts = list(tally.hosts | dict.fromkeys(open_hosts))[:MOST_HOSTS]
-        return Traffic(hosts=hosts, tokens=tally.tokens, redacted=tally.redacted, refused_routes=shown)
+        return Traffic(
+            hosts=hosts,
+            tokens=tally.tokens,
+            tokens_estimated=tally.tokens_estimated,
+            redacted=tally.redacted,
+            refused_routes=shown,
+        )
 
     def _tally_of(self, record: Record) -> _Tally:
         if (tally := self._by_token.get(record["token"])) is None:

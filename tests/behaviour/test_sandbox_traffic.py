@@ -1,0 +1,85 @@
+"""What the proxy tells a sandbox's own user: its refusals with their routes, and the sum of its traffic."""
+
+import re
+import shlex
+import time
+
+import pytest
+
+from egressgate.netpolicy.sandbox.refusals import RefusalLog
+from tests.lab import wire
+from tests.lab.process import egressgate, policy_text, rule
+
+
+def sandbox_of(proxy, agent="job"):
+    """Return the login of a new sandbox's token, and the reader of its refusals."""
+    issued = proxy.call("tokens", agent=agent, principal="someone", container="box").json()
+    where = f"127.0.0.1:{proxy.admin_port}", str(proxy.state / "admin-token")
+    return wire.basic(agent, issued["token"]), RefusalLog(*where, agent, "127.0.0.1", 0, {}, issued["id"])
+
+
+@pytest.fixture
+def began():
+    return time.time() - 1
+
+
+def test_the_command_of_a_refused_route_allows_it_and_no_other(start, web, began):
+    origin = web()
+    proxy = start([rule("api.test", origin.port, requests=["GET /open"])])
+    login, log = sandbox_of(proxy)
+    reply = proxy.get("api.test", origin.port, "/closed?key=hunter2", login)
+    for path in ("/**", "/a';id;hunter2"):
+        assert "egressgate allow" not in proxy.get("api.test", origin.port, path, login).json["detail"]
+
+    (refusal,) = log.since(began)
+    assert (refusal.count, refusal.requests) == (3, ("GET /closed", "GET /**", "GET /a';"))
+    assert refusal.command == f"egressgate allow api.test:{origin.port} --request 'GET /closed'"
+    assert f"`{refusal.command}`" in reply.json["detail"]
+    assert (origin.connections, log.traffic().hosts, re.search("closed|hunter2", proxy.log.read_text())) == (
+        0,
+        [],
+        None,
+    )
+
+    pasted = egressgate(*shlex.split(refusal.command)[1:], cwd=proxy.folder)
+    assert pasted.returncode == 0, pasted.stderr
+    proxy.reload(proxy.policy.read_text() + "\n")
+    statuses = [proxy.get("api.test", origin.port, path, login).status for path in ("/closed", "/open", "/other")]
+    assert (statuses, log.traffic().hosts) == ([200, 200, 403], ["api.test"])
+
+
+def test_paths_are_only_for_those_who_start_that_agents_sandboxes(start):
+    proxy = start()
+    _, log = sandbox_of(proxy)
+    for number, (scope, status) in enumerate([("read", 403), ("issue:other", 403), ("issue:job", 200)]):
+        bearer = proxy.call("admins", name=f"admin-{number}", scopes=[scope]).json()["token"]
+        assert proxy.admin(f"/api/v1/tokens/{log.token_id}/traffic", bearer).status_code == status
+
+
+def test_an_open_tunnel_counts_as_reached_and_another_sandboxs_does_not(start, web):
+    origin = web()
+    proxy = start([rule("api.test", origin.port)])
+    (login, log), (_, other) = sandbox_of(proxy), sandbox_of(proxy)
+    with proxy.tunnel("api.test", origin.port, login) as sock:
+        assert wire.ask(sock, wire.request("/", f"api.test:{origin.port}")).status == 200
+        assert (log.traffic().hosts, other.traffic().hosts) == (["api.test"], [])
+
+
+def test_a_quiet_deny_is_recorded_but_not_listed_even_in_a_flood(start, dns, began):
+    proxy = start(text=policy_text([], [{"host": "stats.test", "quiet": True}, "loud.test"]), audit_refusal_burst=3)
+    login, log = sandbox_of(proxy)
+    for host in ["stats.test"] * 50 + ["loud.test"]:
+        assert proxy.connect(f"{host}:443", login).outcome == (403, "explicit_deny")
+    assert [(each.host, each.count, each.command) for each in log.since(began)] == [("loud.test", 1, None)]
+    records = proxy.records(host="stats.test", quiet=True)
+    assert (sum(each.get("count", 1) for each in records), len(records) < 50, dns.questions) == (50, True, [])
+
+
+def test_a_flood_of_paths_is_kept_short(start, began):
+    proxy = start([rule("api.test", 80, requests=["GET /open"])])
+    login, log = sandbox_of(proxy)
+    for number in range(20):
+        proxy.get("api.test", 80, f"/{number}/{'a' * 3000}", login)
+    (refusal,) = log.since(began)
+    assert (refusal.count, len(refusal.requests), refusal.command) == (20, 5, None)
+    assert max(map(len, refusal.requests)) < 300
