@@ -271,7 +271,7 @@ def traffic_lines(traffic: Traffic | None) -> Iterator[str]:
     if traffic.tokens:
         parts.append(f"used {'about ' * traffic.tokens_estimated}{plural(traffic.tokens, 'model token')}")
     if traffic.redacted:
-        parts.append(f"secrets were redacted from {plural(traffic.redacted, 'request')}")
+        parts.append(f"had secrets redacted ({', '.join(traffic.redacted)})")
     yield f"egressgate: {'; '.join(parts)}."
 
 

@@ -27,7 +27,7 @@ class _Tally(Struct):
     hosts: dict[str, None] = {}
     tokens: int = 0
     tokens_estimated: bool = False
-    redacted: int = 0
+    redacted: set[str] = set()
     routes: dict[tuple[object, ...], dict[str, RefusedRoute]] = {}
 
 
@@ -47,7 +47,8 @@ class Tallies:
             tally = self._tally_of(record)
             tally.tokens += record.get("tokens", 0)
             tally.tokens_estimated |= "tokens_estimated" in record
-            tally.redacted += "redacted" in record
+            if kinds := record.get("redacted"):
+                tally.redacted.update(kinds.split(", "))
             if (record["bytes_up"] or record["bytes_down"]) and len(tally.hosts) < MOST_HOSTS:
                 tally.hosts[record["host"]] = None
 
@@ -84,7 +85,7 @@ class Tallies:
             hosts=hosts,
             tokens=tally.tokens,
             tokens_estimated=tally.tokens_estimated,
-            redacted=tally.redacted,
+            redacted=sorted(tally.redacted),
             refused_routes=shown,
         )
 

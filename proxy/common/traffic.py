@@ -25,8 +25,8 @@ class Traffic(Struct, kw_only=True):
     tokens: int = 0
     tokens_estimated: bool = False
     """Whether some response did not say how many tokens it used."""
-    redacted: int = 0
-    """How many requests had a secret overwritten."""
+    redacted: list[str] = []
+    """The kinds of secret that were overwritten."""
     refused_routes: list[RefusedRoute] = []
     approvals: dict[str, str] = {}
     """The destination of each entry that waits for a person, by its id."""

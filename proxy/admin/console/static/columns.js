@@ -24,10 +24,10 @@ function moved({ bytes_up, bytes_down, reported_up, reported_down }) {
 }
 
 function outcome(record) {
-  const { action, actor, status, credential } = record;
+  const { action, actor, status, credential, redacted } = record;
   return [
     element("span", { title: record.detail }, joined(action, actor && `by ${actor}`, reason(record), status)),
-    below(moved(record), credential && `credential ${credential}`),
+    below(moved(record), credential && `credential ${credential}`, redacted && `redacted ${redacted}`),
   ];
 }
 
