@@ -98,10 +98,10 @@ class Foreground:
             status, lines = OWN_FAILURE, str(error).splitlines()
         if not say(lines, deadline - time.monotonic()):
             raise ChildStatus(OWN_FAILURE)
-        if offered and policy:
+        if offered and policy and command.sandbox:
             from egressgate.cli.questions import offer  # Most runs ask nothing, and need not wait for this.
 
-            offer(offered, _usual_settings(policy) or Settings.read({"policy": policy}))
+            offer(offered, _usual_settings(policy) or Settings.read({"policy": policy}), command.sandbox.info.agent)
         raise ChildStatus(status)
 
     def _see_through(self, command: RunningCommand) -> SandboxResult:

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
@@ -30,16 +31,18 @@ _TIME_TO_RELOAD = 5
 _POLL_SECONDS = 0.5
 
 
-def offer(refusals: Iterable[Refusal], settings: Settings) -> None:
+def offer(refusals: Iterable[Refusal], settings: Settings, agent: str) -> None:
     """Offer to allow the first few of these hosts. Call this only once the sandbox has been removed."""
     teams = {join_authority(each.host, each.port or 443): each.team for each in refusals}
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with suppress(KeyboardInterrupt, terminal.Unanswered):
-        for target, team in list(teams.items())[:_MOST_OFFERS]:
+    with suppress(KeyboardInterrupt, terminal.Unanswered, EgressError):
+        policy = settings.load_policy()  # The user may have given some of them a rule during the run.
+        unlisted = (target for target in teams if not policy.explain(target, time.time(), agent=agent).rule)
+        for target in islice(unlisted, _MOST_OFFERS):
             answer = terminal.ask(f"Allow {target} from now on?", (READ_ONLY, ALWAYS, NO), NO, _TIME_TO_ANSWER)
             if answer != NO:
                 try:
-                    _add_rule(settings, target, answer, team)
+                    _add_rule(settings, target, answer, teams[target])
                 except EgressError as error:
                     _say_error(error)
 
@@ -81,8 +84,7 @@ class _Watcher:
     def run(self) -> None:
         said = None
         while True:
-            if terminal.is_occupied():
-                raise SetupError("A sandbox is using this terminal, and could fake a question. Use another terminal.")
+            _require_own_terminal()
             try:
                 entries, state = self._entries(), "Watching for requests. Ctrl-C ends this."
             except NoAnswer:
@@ -119,6 +121,7 @@ class _Watcher:
             say(f"  The rule's purpose: {entry['purpose']}")
         say((f"  An hour covers {entry['scopes'][scope]}.", "dim"))
         answer = terminal.ask("Allow it?", (ONCE, HOUR, READ_ONLY, ALWAYS, NO) if takes_a_rule else (ONCE, HOUR, NO))
+        _require_own_terminal()
         try:
             if answer in (READ_ONLY, ALWAYS):
                 self._settle(entry, answer)
@@ -148,6 +151,11 @@ class _Watcher:
                     "with --policy. If a change waits to be accepted, run `egressgate trust`."
                 )
             time.sleep(0.1)
+
+
+def _require_own_terminal() -> None:
+    if terminal.is_occupied():
+        raise SetupError("A sandbox is using this terminal, and could fake a question. Use another terminal.")
 
 
 def route(id: str, action: str) -> str:

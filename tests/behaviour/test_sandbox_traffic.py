@@ -1,13 +1,22 @@
 """What the proxy tells a sandbox's own user: its refusals with their routes, and the sum of its traffic."""
 
+import random
 import re
 import shlex
+import ssl
+import string
 import time
 
+import anthropic
+import httpx2
 import pytest
 
+from egressgate.cli.foreground import traffic_lines
 from egressgate.netpolicy.sandbox.refusals import RefusalLog
+from tests.behaviour.content.test_token_budget import MODEL, Metered
 from tests.lab import wire
+from tests.lab.endpoints import HOST
+from tests.lab.origins import server_context
 from tests.lab.process import egressgate, policy_text, rule
 
 
@@ -83,3 +92,18 @@ def test_a_flood_of_paths_is_kept_short(start, began):
     (refusal,) = log.since(began)
     assert (refusal.count, len(refusal.requests), refusal.command) == (20, 5, None)
     assert max(map(len, refusal.requests)) < 300
+
+
+def test_the_summary_has_tokens_without_a_budget_and_what_was_redacted(start, web):
+    origin = web(handler=Metered, tls=server_context(HOST))
+    proxy = start([rule(HOST, origin.port, model=MODEL, scan="redact")])
+    login, log = sandbox_of(proxy)
+    through = httpx2.Proxy(proxy.url, headers=[login.split(": ")])
+    http = anthropic.DefaultHttpxClient(proxy=through, verify=ssl.create_default_context(cafile=proxy.ca))
+    key = "ghp_" + "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))
+    with anthropic.Anthropic(http_client=http, base_url=f"https://{HOST}:{origin.port}", api_key="none") as client:
+        for most, text in [(1000, "hello"), (234, f"my key is {key}")]:
+            client.messages.create(model="m", max_tokens=most, messages=[{"role": "user", "content": text}])
+    assert list(traffic_lines(log.traffic())) == [
+        f"egressgate: reached {HOST}; used 1,234 model tokens; had secrets redacted (github_token)."
+    ]

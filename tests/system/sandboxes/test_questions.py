@@ -75,6 +75,14 @@ def test_what_is_typed_before_the_offer_is_no_answer(user, terminal):
     assert (run.ended(), (user.folder / "egress.yaml").read_text()) == (7, before)
 
 
+def test_a_host_that_was_allowed_meanwhile_is_not_offered(user, terminal):
+    run = terminal(*RUN, "-t", "--", "sh", "-c", "curl -s https://cdn.test; echo done; read line")
+    run.expect("done")
+    user.ok("allow", "cdn.test")
+    run.type("\r", r"refused cdn\.test")
+    assert run.process.wait(10) == 0
+
+
 def test_nothing_is_offered_while_the_sandbox_lives(user, terminal, cleanup):
     name = user.ok("sandbox", "start", "--backend", "process").strip()
     cleanup.callback(user.ok, "sandbox", "stop", name)
