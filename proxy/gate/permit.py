@@ -148,12 +148,14 @@ class Permit(Struct, eq=False):
 
     # Its budget.
 
-    def settle_tokens(self, used: int) -> None:
+    def settle_tokens(self, used: int, *, is_estimate: bool = False) -> None:
         if self.tokens:
             reservation, self.tokens = self.tokens, None
             reservation.settle(used)
-            self.note("tokens", used)
-            self.recorder.metrics.model_tokens[(self.decision.rule or "",)] += used
+        self.note("tokens", used)
+        if is_estimate:
+            self.note("tokens_estimated", True)
+        self.recorder.metrics.model_tokens[(self.decision.rule or "",)] += used
 
     @property
     def must_wait(self) -> bool:

@@ -32,6 +32,41 @@ class ModelApi(StrEnum):
     OPENAI = auto()
 
 
+_FIRST_MODEL_ROUTES = {
+    ModelApi.ANTHROPIC: ("POST /v1/messages", "POST /v1/messages/count_tokens"),
+    ModelApi.OPENAI: (
+        *("POST /v1/chat/completions", "POST /v1/responses"),
+        *("POST /v1/responses/compact", "POST /v1/responses/input_tokens"),
+    ),
+}
+"""A policy's digest has these for the standard routes, so new ones go in the next table."""
+_VERTEX_MODEL = "/v1/projects/*/locations/*/publishers/anthropic/models/*"
+_MORE_MODEL_ROUTES = {
+    ModelApi.ANTHROPIC: (
+        "GET /v1/models/**",
+        *(f"POST /model/**/{route}" for route in ("invoke", "invoke-with-response-stream", "count-tokens")),
+        *(f"POST {_VERTEX_MODEL}:rawPredict", f"POST {_VERTEX_MODEL}:streamRawPredict"),
+    ),
+    ModelApi.OPENAI: (
+        "GET /v1/models/**",
+        *("POST /openai/deployments/*/chat/completions", "POST /openai/v1/chat/completions"),
+        *("POST /v1/alpha/search", "POST /backend-api/codex/alpha/search"),
+        *(
+            f"POST {prefix}/responses{route}"
+            for prefix in ("/openai", "/openai/v1", "/backend-api/codex")
+            for route in ("", "/compact")
+        ),
+    ),
+}
+_TOOLS_IN_A_NAME = {
+    OPEN_WEB: re.compile(
+        r"[:-]online\b|-search-(?:preview|api)|deep-?research|(?:\A|/)(?:sonar|perplexity/|compound)", re.IGNORECASE
+    ),
+    "preset": re.compile("@preset/", re.IGNORECASE),
+}
+"""Some models always search the web, and some names bring in a gateway's stored settings."""
+
+
 class ContentRule(Struct, frozen=True, tag_field="content"):
     key: ClassVar[str]
     """Its key in a rule."""
@@ -41,6 +76,10 @@ class ContentRule(Struct, frozen=True, tag_field="content"):
     def own_requests(self) -> tuple[RequestPattern, ...]:
         """Return the protocol's own requests, which are all that a rule with no `requests` allows."""
         raise NotImplementedError
+
+    def requests_in_digest(self) -> tuple[RequestPattern, ...]:
+        """Return what stands for `own_requests` in a policy's digest, which must not change when those grow."""
+        return self.own_requests()
 
     @property
     def protocol(self) -> str:
@@ -180,6 +219,7 @@ class ModelRule(ContentRule, frozen=True):
     lists: ClassVar[dict[OperationKind, str]] = {
         OperationKind.MODEL: "models",
         OperationKind.HOSTED_TOOL: "hosted_tools",
+        OperationKind.STORED_ID: "shared_ids",
     }
     api: ModelApi
     models: Names
@@ -191,17 +231,39 @@ class ModelRule(ContentRule, frozen=True):
     def protocol(self) -> str:
         return f"{self.api}'s API"
 
+    @lru_cache(maxsize=1024)  # noqa: B019 - A rule is a small value.
     def own_requests(self) -> tuple[RequestPattern, ...]:
-        if self.api is ModelApi.ANTHROPIC:
-            return _patterns(["POST /v1/messages", "POST /v1/messages/count_tokens"])
-        routes = ("chat/completions", "responses", "responses/compact", "responses/input_tokens")
-        return _patterns(f"POST /v1/{route}" for route in routes)
+        return _patterns((*_FIRST_MODEL_ROUTES[self.api], *_MORE_MODEL_ROUTES[self.api]))
+
+    def requests_in_digest(self) -> tuple[RequestPattern, ...]:
+        return self.own_requests()[: len(_FIRST_MODEL_ROUTES[self.api])]
+
+    @property
+    def scope(self) -> str:
+        routes = ", ".join(_FIRST_MODEL_ROUTES[self.api])
+        return f"{routes}, their cloud forms, and GET /v1/models. For other routes, give it `requests`"
+
+    def listed(self, kind: OperationKind) -> Names:
+        return ("*",) * self.shared_ids if kind is OperationKind.STORED_ID else super().listed(kind)
 
     def allows(self, operation: Operation) -> bool:
         is_tool = operation.kind is OperationKind.HOSTED_TOOL
-        return super().allows(operation) or (is_tool and _fits_name(undated(operation.name), self.hosted_tools))
+        is_listed = super().allows(operation) or (is_tool and _fits_name(undated(operation.name), self.hosted_tools))
+        return is_listed and not self._unlisted_tool_of(operation)
+
+    def _unlisted_tool_of(self, operation: Operation) -> str | None:
+        """Return a hosted tool that comes with a model, and that the rule does not allow."""
+        if operation.kind is not OperationKind.MODEL:
+            return None
+        tools = (tool for tool, sign in _TOOLS_IN_A_NAME.items() if sign.search(operation.name))
+        return next((tool for tool in tools if not _fits_name(tool, self.hosted_tools)), None)
 
     def advice(self, operation: Operation) -> str:
+        if super().allows(operation) and (tool := self._unlisted_tool_of(operation)):
+            return f"That model comes with the hosted tool {tool}. Choose another, or add {tool} to `hosted_tools`."
+        if operation.kind is OperationKind.STORED_ID:
+            fix = "If agents are to share what is stored there, set `shared_ids: true` under `model`."
+            return f"An agent may name only the ids that the provider gave it. {fix}"
         if operation.kind is OperationKind.URL:
             return "The provider would fetch that URL, and this agent may not. Send the content itself, or allow it."
         if operation.kind is OperationKind.DOMAIN:

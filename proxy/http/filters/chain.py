@@ -8,7 +8,7 @@ from egressgate.proxy.http.filters.git import GitFilter
 from egressgate.proxy.http.filters.grpc import DecompressMessages
 from egressgate.proxy.http.filters.hop_by_hop import HopByHop
 from egressgate.proxy.http.filters.mcp import McpFilter
-from egressgate.proxy.http.filters.model import CountingModelFilter, ModelFilter
+from egressgate.proxy.http.filters.model import ModelFilter
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.filters.ranges import WidenRanges
 from egressgate.proxy.http.filters.redaction import DecompressToRedact, Redact
@@ -52,7 +52,7 @@ def _for_rule(permit: RequestPermit, rule: Rule) -> list[Filter]:
 
 def _for_content(permit: RequestPermit, content: ContentRule, counts_tokens: bool) -> Filter:
     if isinstance(content, ModelRule):
-        return (CountingModelFilter if counts_tokens else ModelFilter)(permit, content.api)
+        return ModelFilter(permit, content.api, has_budget=counts_tokens)
     if isinstance(content, GraphqlRule):
         from egressgate.proxy.http.filters.graphql import GraphqlFilter  # Its library would slow every proxy's start.
 

@@ -66,8 +66,8 @@ class RequestPermit(Protocol):
     async def foreign_ids(self, ids: Collection[str]) -> set[str]:
         """Return those of the ids that this origin has not given this agent, in any run and at any replica."""
 
-    def settle_tokens(self, used: int) -> None:
-        """Replace the tokens that were reserved with those that were used."""
+    def settle_tokens(self, used: int, *, is_estimate: bool = False) -> None:
+        """Record the tokens that were used, and put them in place of any that were reserved."""
 
     def report_secret(self, kind: SecretKind) -> None:
         """Record that a scan found a secret. Raise `Refused`, unless that is only to be reported."""

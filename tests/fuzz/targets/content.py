@@ -8,16 +8,18 @@ from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
 from egressgate.proxy.content.masking import Masker, RpcMasker, WebSocketMasker
-from egressgate.proxy.content.model import ModelRequest, Route
+from egressgate.proxy.content.model import ModelRequest
 from egressgate.proxy.content.secret_scan import Search, well_known
 from egressgate.proxy.content.secret_search import SecretSearch
 from egressgate.proxy.content.usage import Usage
 from egressgate.proxy.policy.content_rules import ModelApi
+from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
 from egressgate.proxy.policy.operations import summarise
 from tests.fuzz.target import taken, target
 from tests.lab.keys import fake_key
 
 _COMMAND = f"{'0' * 40} {'1' * 40} refs/heads/a"
+_ENDPOINTS = [ModelEndpoint(action, is_wrapped=wrapped) for action in Action for wrapped in (False, True)]
 
 
 def _packets(*lines):
@@ -84,7 +86,7 @@ def mcp_message(data):
     words="requests params definition network_policy environment shell stream_options image_url file_data data: null",
 )
 def model_request(data):
-    requests = [taken(ModelRequest, api, route, data, refusal=Unreadable) for api in ModelApi for route in Route]
+    requests = [taken(ModelRequest, api, route, data, refusal=Unreadable) for api in ModelApi for route in _ENDPOINTS]
     for request in filter(None, requests):
         assert request.most_tokens > 0
         taken(request.ask_for_usage, refusal=Unreadable)

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from egressgate.proxy.content import git, graphql, mcp, strict_json
 from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
-from egressgate.proxy.content.model import ModelRequest, Route
+from egressgate.proxy.content.model import ModelRequest
 from egressgate.proxy.content.usage import Usage
 from egressgate.proxy.policy.content_rules import ModelApi
+from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
 
 NAMES = st.text("abcXYZ_", min_size=1, max_size=6)
 SIZES = st.integers(1, 50)
@@ -129,7 +130,7 @@ def test_a_url_is_found_at_any_depth(api, key, path):
     value = {key: "https://far.test/a?b"}
     for step in path:
         value = {step: value} if step else [{"type": "text"}, value]
-    request = ModelRequest(api, Route.INFERENCE, json.dumps({"model": "m", "messages": value}).encode())
+    request = ModelRequest(api, ModelEndpoint(Action.INFERENCE), json.dumps({"model": "m", "messages": value}).encode())
     assert named(request.operations) == ["model:m", "url:far.test:443"]
 
 
@@ -158,7 +159,9 @@ def test_a_url_is_found_at_any_depth(api, key, path):
     ],
 )
 def test_what_openai_would_do(more, wanted):
-    request = ModelRequest(ModelApi.OPENAI, Route.INFERENCE, json.dumps({"model": "m", **more}).encode())
+    request = ModelRequest(
+        ModelApi.OPENAI, ModelEndpoint(Action.INFERENCE), json.dumps({"model": "m", **more}).encode()
+    )
     assert named(request.operations) == ["model:m", *wanted]
 
 
@@ -175,7 +178,7 @@ def test_what_openai_would_do(more, wanted):
 )
 def test_a_model_request_that_could_be_read_another_way_is_refused(more):
     with pytest.raises(Unreadable):
-        ModelRequest(ModelApi.OPENAI, Route.INFERENCE, json.dumps({"model": "m", **more}).encode())
+        ModelRequest(ModelApi.OPENAI, ModelEndpoint(Action.INFERENCE), json.dumps({"model": "m", **more}).encode())
 
 
 def test_text_does_not_count_as_structure():

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.model import ModelRequest, Route
+from egressgate.proxy.content.model import ModelRequest
 from egressgate.proxy.content.usage import MAX_TOKENS, Usage
 from egressgate.proxy.policy.content_rules import ModelApi
+from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
 
 TEXT = "word" * 100_000
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": TEXT}}
@@ -16,7 +17,7 @@ IMAGE_URL = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{
 
 def request(api=ModelApi.OPENAI, raw="", **more):
     body = json.dumps({"model": "m", **more})
-    return ModelRequest(api, Route.CHAT, (body[:-1] + raw + "}").encode())
+    return ModelRequest(api, ModelEndpoint(Action.CHAT), (body[:-1] + raw + "}").encode())
 
 
 def saying(*blocks):
@@ -33,7 +34,7 @@ def saying(*blocks):
         saying({"type": "input_file", "file_data": TEXT}),
         saying({"type": "input_audio", "input_audio": {"data": TEXT}}),
         saying({"type": "input_image", "image_url": f"data:text/plain,{TEXT}"}),
-        saying({"type": "text", "text": "a", "file_id": TEXT}),
+        saying({"type": "text", "text": "a", "file_id": f"data:,{TEXT}"}),
         saying({"type": "tool_use", "input": {"content": [IMAGE, IMAGE_URL]}}),
         {"tools": [{"type": "custom", "content": [IMAGE, IMAGE_URL]}]},
     ],

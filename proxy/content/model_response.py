@@ -1,0 +1,172 @@
+"""Reading a copy of a model's response as it passes, for the tokens that it used and the ids that it gives.
+
+The response may be JSON, server-sent events or Bedrock's binary events. Its text is dropped as it arrives, so what is
+kept does not grow with the length of an answer.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from egressgate.proxy.content.encodings import Decoder, decoder_for
+from egressgate.proxy.content.errors import Unreadable
+from egressgate.proxy.content.event_stream import EventSplitter, data_of
+from egressgate.proxy.content.model import LOADED_BY_ID
+from egressgate.proxy.content.usage import MAX_TOKENS, Usage
+
+_LONGEST_STRING = 1024
+_STRING = re.compile(rb'"(?:([^"\r\n]{0,%d}+)|[^"\r\n]*+)"' % _LONGEST_STRING)
+_NUMBERS = re.compile(rb",[-+.,\deE \n]{64,}+")
+_AWS_EVENTS = "application/vnd.amazon.eventstream"
+_AWS_PRELUDE, _AWS_CHECKSUM = 12, 4
+
+
+class Outline:
+    """Turns JSON, or lines that hold it, into the same without its long strings and its long lists of numbers."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        """The start of a string whose end has not come."""
+
+    def feed(self, data: bytes) -> bytes:
+        data = (self._rest + data).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        # No string has a line break, so a stray quote in one line of an event stream cannot shift those in the next.
+        line = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        end = data.rfind(b'"') if data.count(b'"', line) % 2 else len(data)
+        data, rest = data[:end], data[end:]
+        self._rest = rest if len(rest) <= _LONGEST_STRING + 3 else b'"' + b"_" * (_LONGEST_STRING + 1) + rest[-1:]
+        return _NUMBERS.sub(_last_number, _STRING.sub(rb'"\1"', data))
+
+
+def _last_number(numbers: re.Match[bytes]) -> bytes:
+    return b"," + numbers[0].rpartition(b",")[2]
+
+
+class _AwsChunk(Struct):
+    data: bytes = msgspec.field(name="bytes")
+
+
+class AwsEventSplitter:
+    """Cuts apart AWS's binary event stream. The client checks its checksums, and TLS has protected them so far."""
+
+    def __init__(self) -> None:
+        self.rest = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yield the data of each event that is now whole. An error's message has none."""
+        self.rest += data
+        while len(self.rest) >= _AWS_PRELUDE and len(self.rest) >= (size := int.from_bytes(self.rest[:4])):
+            start = _AWS_PRELUDE + int.from_bytes(self.rest[4:8])
+            if size < start + _AWS_CHECKSUM:
+                raise Unreadable("one of its events is shorter than its own headers")
+            payload = self.rest[start : size - _AWS_CHECKSUM]
+            del self.rest[:size]
+            with suppress(ValueError, RecursionError):
+                yield msgspec.json.decode(payload, type=_AwsChunk).data
+
+
+class _Part(Struct):
+    """The places where a provider puts ids. A tool's input and metadata are not among them: a client chooses those."""
+
+    type: str | None = None
+    id: str | None = None
+    file_id: str | None = None
+    container_id: str | None = None
+    message: "_Parts" = None
+    response: "_Parts" = None
+    item: "_Parts" = None
+    output: "_Parts" = None
+    container: "_Parts" = None
+    file: "_Parts" = None
+    audio: "_Parts" = None
+    environment: "_Parts" = None
+    choices: "_Parts" = None
+    delta: "_Parts" = None
+    content: "_Parts" = None
+    content_block: "_Parts" = None
+    annotations: "_Parts" = None
+
+
+type _Parts = _Part | list[_Part | str] | str | None
+
+_INNER = _Part.__struct_fields__[4:]
+_ALWAYS_STORED = ("container", "file", "audio")
+_STORED_IF_ASKED = (None, "message", "response", "item", "output")
+_decode_part = msgspec.json.Decoder(_Part).decode
+_MAY_GIVE_IDS = re.compile(rb'"(?:file_|container_)?id"').search
+
+
+class ModelResponse:
+    def __init__(self, media_type: str, codings: Sequence[str], *, gives_ids: bool, is_stored: bool) -> None:
+        """`is_stored` says whether the provider keeps the response, so that a later request can name it."""
+        self.usage = Usage()
+        self._events = 0
+        self._gives_ids, self._is_stored = gives_ids, is_stored
+        self._codings, self._decoded = codings, 0
+        self._decoder: Decoder | None = None
+        self._aws = AwsEventSplitter() if media_type == _AWS_EVENTS else None
+        self._outline, self._splitter, self._json = Outline(), EventSplitter(), bytearray()
+        self._is_json: bool | None = None
+        """The first byte tells, since not every server gives its event stream a type."""
+        self._last_ids: set[str] = set()
+
+    @property
+    def held(self) -> int:
+        """Return how many bytes it keeps. A decoder fills its window only as far as it has decoded."""
+        window = min(self._decoded, self._decoder.memory) if self._decoder else 0
+        return window + len(self._json) + len((self._aws or self._splitter).rest)
+
+    def estimate(self, input_tokens: int) -> int:
+        """Return about what was used so far, for a response with no final count. Most events hold one token."""
+        return min((self.usage.reported or input_tokens) + self._events, MAX_TOKENS)
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        """Yield the pieces for `feed`, which are of bounded size however far the bytes expand."""
+        self._decoder = self._decoder or decoder_for(self._codings)
+        return self._decoder.feed(data) if self._decoder else iter((data,))
+
+    def feed(self, piece: bytes) -> set[str]:
+        """Take in decoded bytes, and return the ids that they give."""
+        self._decoded += len(piece)
+        if self._aws:
+            return self._read(list(self._aws.feed(piece)))
+        if self._is_json is None and (start := piece.lstrip()):
+            self._is_json = start.startswith(b"{")
+        outline = self._outline.feed(piece)
+        if self._is_json:
+            self._json += outline
+            return set()
+        return self._read([data for data in map(data_of, self._splitter.feed(outline)) if data])
+
+    def finish(self) -> set[str]:
+        """Read what is left at the end of the body, which is all of it if it is JSON."""
+        rest, self._json = bytes(self._json) or data_of(bytes(self._splitter.rest)), bytearray()
+        self._splitter.rest.clear()
+        ids = self._read([rest] if rest else [])
+        self.usage.is_final |= bool(self._is_json)
+        return ids
+
+    def _read(self, messages: list[bytes]) -> set[str]:
+        ids: set[str] = set()
+        self._events += len(messages)
+        for data in messages:
+            self.usage.read(data)
+            if self._gives_ids and _MAY_GIVE_IDS(data):
+                with suppress(ValueError, RecursionError):
+                    ids.update(filter(None, self._ids_in(_decode_part(data), None)))
+        new = ids - self._last_ids  # Each chunk of a chat repeats its id.
+        self._last_ids = ids or self._last_ids
+        return new
+
+    def _ids_in(self, part: _Part, key: str | None) -> Iterator[str | None]:
+        yield from (part.file_id, part.container_id)
+        if key in _ALWAYS_STORED or part.type in LOADED_BY_ID or (self._is_stored and key in _STORED_IF_ASKED):
+            yield part.id
+        for name in _INNER:
+            if inner := getattr(part, name):
+                for each in inner if isinstance(inner, list) else (inner,):
+                    if isinstance(each, _Part):
+                        yield from self._ids_in(each, name)

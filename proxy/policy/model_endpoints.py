@@ -1,0 +1,137 @@
+"""The endpoints of the models' APIs that a `model` rule can read, and what a request's head alone asks of one.
+
+The decision and the filter both use this table, so `explain` agrees with the proxy. What it lacks is refused. An
+endpoint is known by the end of its path, since clouds and the servers that copy an API put it below any prefix.
+"""
+
+import re
+from enum import Enum, auto
+from urllib.parse import parse_qsl
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from egressgate.proxy.policy.content_rules import ModelApi
+from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest
+
+EVERY_ID = "*"
+"""A request for a list of what is stored stands for this id, which no agent is given."""
+
+
+class Action(Enum):
+    CHAT = auto()
+    """OpenAI's chat and completions, whose streams give their usage only if asked to."""
+    INFERENCE = auto()
+    COUNTING = auto()
+    """It is judged as inference is, and uses no tokens."""
+    BATCH = auto()
+    SEARCH = auto()
+    """Codex's web search, which is the hosted tool at an endpoint of its own."""
+    STORAGE = auto()
+    """It makes or changes something stored, such as a conversation. Its JSON is judged, and needs no model."""
+    TRANSFER = auto()
+    """It reads, deletes or uploads. It can neither run a model nor have a URL fetched, so only its head is judged."""
+
+
+class ModelEndpoint(Struct, frozen=True):
+    action: Action
+    models: tuple[str, ...] = ()
+    """Those that the head names."""
+    stored_id: str | None = None
+    """The id in the path."""
+    gives_ids: bool = True
+    """False if the client could choose the ids in the response, as it can those in a file that it downloads."""
+    is_wrapped: bool = False
+    """Whether this is Bedrock's or Vertex's endpoint, which hands the body to any vendor's model."""
+
+    @property
+    def uses_tokens(self) -> bool:
+        return self.action in (Action.CHAT, Action.INFERENCE, Action.BATCH)
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        ids = [Operation(OperationKind.STORED_ID, self.stored_id)] if self.stored_id else []
+        return (*(Operation(OperationKind.MODEL, name) for name in self.models), *ids)
+
+
+def _table(endings: dict[str, ModelEndpoint]) -> list[tuple[re.Pattern[str], ModelEndpoint]]:
+    return [(re.compile(rf"/(?:{ending})\Z", re.IGNORECASE), endpoint) for ending, endpoint in endings.items()]
+
+
+_ID = "(?P<id>[^/]+)"
+_COMMON = {
+    "(?:chat/)?completions": ModelEndpoint(Action.CHAT),
+    "messages|responses|embeddings|moderations|images/generations|audio/speech": ModelEndpoint(Action.INFERENCE),
+    "responses/compact": ModelEndpoint(Action.INFERENCE, gives_ids=False),  # Its response repeats its input.
+    "messages/count_tokens|responses/input_tokens": ModelEndpoint(Action.COUNTING, gives_ids=False),
+    f"(?:responses|batches|uploads)/{_ID}/(?:cancel|complete)": ModelEndpoint(Action.STORAGE),
+    f"(?:conversations|vector_stores|containers)(?:/{_ID}(?:/[^/]+){{0,3}})?": ModelEndpoint(Action.STORAGE),
+    "alpha/search": ModelEndpoint(Action.SEARCH, gives_ids=False),
+    "uploads": ModelEndpoint(Action.STORAGE),
+    f"(?:uploads|skills)/{_ID}/(?:parts|versions)|files|skills": ModelEndpoint(Action.TRANSFER),
+}
+_VERTEX = "publishers/anthropic/models"
+_ANTHROPIC = {
+    "messages/batches": ModelEndpoint(Action.BATCH),
+    "invoke|invoke-with-response-stream": ModelEndpoint(Action.INFERENCE, is_wrapped=True),
+    f"count-tokens|{_VERTEX}/count-tokens:rawPredict": ModelEndpoint(Action.COUNTING, gives_ids=False, is_wrapped=True),
+    f"{_VERTEX}/(?P<model>[^/]+):(?:stream)?rawPredict": ModelEndpoint(Action.INFERENCE, is_wrapped=True),
+}
+_POSTED = {ModelApi.ANTHROPIC: _table(_ANTHROPIC | _COMMON), ModelApi.OPENAI: _table(_COMMON)}
+_MODEL_IN_PREFIX = re.compile(r"/(?:deployments|engines|model)/(.+)", re.IGNORECASE)
+_STORED = re.compile(
+    "/(?:files|uploads|responses|completions|conversations|vector_stores|containers|batches|skills|videos"
+    rf"|threads|assistants|agents|sessions|memory_stores|vaults)(?:\.\w+)?(?:/{_ID}|\Z)",
+    re.IGNORECASE,
+)
+_MODEL_HEADERS = ("azureml-model-deployment", "x-ms-model-mesh-model-name", "x-ms-oai-image-generation-deployment")
+
+
+def endpoint_of(api: ModelApi, request: HttpRequest) -> ModelEndpoint | None:
+    """Return None if the rule cannot read the request. Raise `Ambiguous` if origins could differ on its endpoint."""
+    readings = request.readings()
+    if len(readings.methods) > 1:
+        raise Ambiguous("it overrides its method")
+    paths = {"/" + "/".join(filter(None, map(str.strip, path))) for path in readings.paths}
+    if request.method == "POST":
+        endpoint, *others = {_posted_to(api, path) for path in paths}
+    else:
+        endpoint, *others = {None if request.has_body else _without_body(request.method, path) for path in paths}
+    if others:
+        raise Ambiguous("its path could lead to more than one endpoint")
+    if endpoint and endpoint.action is not Action.TRANSFER and (more := _models_beside_path(request)):
+        return replace(endpoint, models=(*endpoint.models, *more))
+    return endpoint
+
+
+def is_websocket(request: HttpRequest) -> bool:
+    return any(name.lower() == "upgrade" and value.lower() == "websocket" for name, value in request.headers)
+
+
+def _posted_to(api: ModelApi, path: str) -> ModelEndpoint | None:
+    if "/threads/" in path.casefold():  # An assistant's thread has `messages` too.
+        return None
+    for ending, endpoint in _POSTED[api]:
+        if match := ending.search(path):
+            if endpoint.action in (Action.STORAGE, Action.TRANSFER) and _STORED.search(path, 0, match.start()):
+                return None  # These files belong to something else, such as a hosted agent.
+            named, in_prefix = match.groupdict(), _MODEL_IN_PREFIX.search(path, 0, match.start())
+            models = filter(None, (named.get("model"), in_prefix and in_prefix[1]))
+            return replace(endpoint, models=tuple(models), stored_id=named.get("id"))
+    return None
+
+
+def _without_body(method: str, path: str) -> ModelEndpoint | None:
+    stored = _STORED.search(path)
+    if method not in ("GET", "HEAD") and not (stored and method == "DELETE"):
+        return None
+    is_response = bool(stored and stored["id"] and path.endswith(f"/responses/{stored['id']}") and method == "GET")
+    return ModelEndpoint(Action.TRANSFER, stored_id=stored and (stored["id"] or EVERY_ID), gives_ids=is_response)
+
+
+def _models_beside_path(request: HttpRequest) -> list[str]:
+    """Return the models in the query, where LiteLLM reads one, and in Azure's headers."""
+    query = parse_qsl(request.target.partition("?")[2].replace(";", "&"))
+    in_headers = [value for name, value in request.headers if name.lower() in _MODEL_HEADERS]
+    return [*(value for name, value in query if name.lower() == "model"), *in_headers]
