@@ -18,6 +18,8 @@ from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.scanning import SecretKind
 
+_NOT_REDACTED = " where it cannot be overwritten, as in the URL, a header, an attachment or a model's signed reasoning"
+
 
 class ContentChecks:
     __slots__ = ("_admission", "_connection", "_permit", "_revalidator", "_services")
@@ -31,6 +33,9 @@ class ContentChecks:
     @property
     def secret_shapes(self) -> Sequence[Shapes]:
         return self._services.known_secrets.shapes
+
+    async def refresh_secret_shapes(self) -> None:
+        await self._services.known_secrets.refresh()
 
     def allowance(self) -> BodyAllowance:
         return BodyAllowance(self._services.bodies, (self._connection.client, self._connection.agent))
@@ -79,7 +84,9 @@ class ContentChecks:
         permit, token = self._permit, self._connection.token
         is_ours = kind is SecretKind.PROXY_SECRET
         fix = "Take it out." if is_ours else f"Take it out, or add {kind} to the rule's `scan_except`."
-        detail = f"Rule {permit.decision.rule} scans for secrets, and this request holds a {kind}. {fix}"
+        rule = permit.decision.matched
+        where = _NOT_REDACTED if rule and rule.scan and rule.scan.redacts else ""
+        detail = f"Rule {permit.decision.rule} scans for secrets, and this request holds a {kind}{where}. {fix}"
         decision = replace(permit.decision.overruled(Reason.SECRET_DETECTED, detail), secret_kind=kind)
         reports = not is_ours and self._services.judge.policy.reports(decision, token.subject if token else NOBODY)
         self._services.recorder.metrics.secrets_detected[kind, decision.rule or ""] += 1

@@ -63,6 +63,8 @@ class Admitter(Protocol):
 
     def report_secret(self, kind: SecretKind) -> None: ...
 
+    async def refresh_secret_shapes(self) -> None: ...
+
     def refuse_content(self, decision: Decision) -> Refused: ...
 
     def secret_rejected(self, name: str) -> None: ...
@@ -137,6 +139,14 @@ class Permit(Struct, eq=False):
 
     def report_secret(self, kind: SecretKind) -> None:
         self._admission.report_secret(kind)
+
+    async def refresh_secret_shapes(self) -> None:
+        await self._admission.refresh_secret_shapes()
+
+    def report_redaction(self, kinds: Collection[SecretKind]) -> None:
+        self.note("redacted", ", ".join(sorted(kinds)))
+        for kind in kinds:
+            self.recorder.metrics.secrets_redacted[kind, self.decision.rule or ""] += 1
 
     def secret_rejected(self, name: str) -> None:
         self._admission.secret_rejected(name)

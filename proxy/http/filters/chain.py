@@ -12,7 +12,7 @@ from egressgate.proxy.http.filters.model import ModelFilter
 from egressgate.proxy.http.filters.permit import RequestPermit
 from egressgate.proxy.http.filters.ranges import WidenRanges
 from egressgate.proxy.http.filters.redaction import DecompressToRedact, Redact
-from egressgate.proxy.http.filters.scan import ScanFilter
+from egressgate.proxy.http.filters.scan import with_scan
 from egressgate.proxy.http.filters.smuggling import GuardBody
 from egressgate.proxy.policy.content_rules import ContentRule, GitRule, GraphqlRule, McpRule, ModelRule
 from egressgate.proxy.policy.rules import Rule
@@ -37,8 +37,7 @@ def filters_for(
 def _for_rule(permit: RequestPermit, rule: Rule) -> list[Filter]:
     counts_tokens = rule.limits is not None and rule.limits.tokens is not None
     filters = [_for_content(permit, rule.content, counts_tokens)] if rule.content else []
-    if rule.scan:
-        filters.append(ScanFilter(permit, rule.scan, rule.credentials))
+    filters = with_scan(permit, rule, filters)
     reads_response = counts_tokens or isinstance(rule.content, McpRule)
     if credentials := rule.credentials:
         add = SignAgain if rule.signs_for else AddCredentials

@@ -54,6 +54,12 @@ class RequestPermit(Protocol):
     def secret_shapes(self) -> Sequence[Shapes]:
         """What a scan looks for."""
 
+    async def refresh_secret_shapes(self) -> None:
+        """Bring those up to date, for a filter that needs them before a content rule's decision."""
+
+    def report_redaction(self, kinds: Collection[SecretKind]) -> None:
+        """Record that secrets of these kinds were overwritten. That is no refusal."""
+
     async def admit(self, operations: Sequence[Operation], tokens: int = 0) -> None:
         """Under a content rule, take the decision that has waited for the content, and reserve a model's tokens."""
 
