@@ -1,0 +1,21 @@
+program: codex
+install: Install it with `npm install --global @openai/codex`.
+note: Its own sandbox is off, since it cannot start inside this one. So are its telemetry, updates, plugins and apps.
+presets: [codex]
+instructions: .codex/AGENTS.md
+arguments:
+  - --config=sandbox_mode="danger-full-access"
+  # With its sandbox off it would search the live web, which has the provider open any address.
+  - --config=web_search="cached"
+  - --config=analytics.enabled=false
+  - --config=feedback.enabled=false
+  - --config=check_for_update_on_startup=false
+  - --config=features.plugins=false
+  - --config=features.apps=false
+with_key:
+  # It would ask chatgpt.com for its models, with the key. It has a list of its own.
+  arguments: [--config=features.api_key_model_discovery=false]
+  files:
+    # It does not sign in with OPENAI_API_KEY.
+    .codex/auth.json: '{"auth_mode": "apikey", "OPENAI_API_KEY": "${placeholder}"}'
+with_subscription: {}
