@@ -5,8 +5,10 @@ from msgspec.structs import replace
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.policy import aws_requests, request_rules
 from egressgate.proxy.policy.agents import Subject
+from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.decision import MUST_ASK, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.model_endpoints import endpoint_of, is_websocket
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.stripping import stripper_for
@@ -27,6 +29,9 @@ def choose(
     """Decide by the first of `rules` that fits. If none does, refuse: a wider rule is never tried."""
     mismatches = []
     for rule in rules:
+        if request and isinstance(rule.content, ModelRule) and _declines_websocket(rule, now, subject, request):
+            detail = f"Rule {rule.id} cannot read a WebSocket. Send the same requests over plain HTTP."
+            return replace(Decision.refusal(Reason.WEBSOCKET_DECLINED, detail, destination), matched=rule)
         if (mismatch := _mismatch(rule, now, subject, request)) is None:
             if request and rule.credential and (danger := _danger_to_credential(rule, request)):
                 return replace(Decision.refusal(Reason.UNSAFE_FOR_CREDENTIAL, danger, destination), matched=rule)
@@ -44,6 +49,12 @@ def choose(
         mismatches.append((mismatch, rule))
     (reason, detail), rule = max(mismatches, key=lambda pair: _MISMATCH_ORDER.index(pair[0][0]))
     return replace(Decision.refusal(reason, detail, destination), matched=rule)
+
+
+def _declines_websocket(rule: Rule, now: float, subject: Subject, request: HttpRequest) -> bool:
+    """A WebSocket to a model's API stands in for the POSTs to its path, so it is for the rule that allows those."""
+    forms = (request, replace(request, method="POST")) if is_websocket(request) else ()
+    return any(_mismatch(rule, now, subject, each) is None for each in forms)
 
 
 def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | None) -> tuple[Reason, str] | None:
@@ -66,6 +77,9 @@ def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | 
             return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
         listed = printable(", ".join(map(str, rule.requests)))
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
+    if isinstance(rule.content, ModelRule) and endpoint_of(rule.content.api, request) is None:
+        fix = "To let it pass unread, allow it in another rule, with no `model`."
+        return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} cannot read this route as {rule.content.protocol}. {fix}"
     if rule.signs_for and not aws_requests.stays_within(request, str(rule.host), rule.requests):
         detail = "does not allow what else this request needs: a copy's source, or PUT on the bucket to grant access"
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} {detail}."

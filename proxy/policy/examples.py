@@ -1,13 +1,15 @@
 """Making up the requests that would carry an operation, for `explain` and `tests`, which are given only its name."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from urllib.parse import unquote
 
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
+from egressgate.proxy.policy.model_endpoints import endpoint_of
 from egressgate.proxy.policy.operations import Operation, OperationKind
-from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest
 from egressgate.proxy.policy.rules import Rule
 
 _USUAL_PATHS = {GitRule: "/any/repository", GraphqlRule: "/graphql", McpRule: "/mcp", ModelRule: "/v1/messages"}
@@ -41,6 +43,14 @@ def carrying(request: HttpRequest, operation: Operation) -> HttpRequest:
     if operation.kind in GitRule.lists:
         operation = replace(operation, repository=_repository_of(request.path))
     return replace(request, operations=(operation,))
+
+
+def with_operations_of_head(request: HttpRequest, rule: Rule | None) -> HttpRequest:
+    """Add what a `model` rule finds in the path, such as the model on Bedrock."""
+    with suppress(Ambiguous):
+        if rule and isinstance(rule.content, ModelRule) and (endpoint := endpoint_of(rule.content.api, request)):
+            return replace(request, operations=(*endpoint.operations, *request.operations))
+    return request
 
 
 def may_carry(request: HttpRequest, operation: Operation) -> bool:

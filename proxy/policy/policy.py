@@ -20,7 +20,7 @@ from egressgate.proxy.policy.choice import choose
 from egressgate.proxy.policy.content_decision import judge_operations
 from egressgate.proxy.policy.decision import MUST_ASK, SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
-from egressgate.proxy.policy.examples import requests_for
+from egressgate.proxy.policy.examples import requests_for, with_operations_of_head
 from egressgate.proxy.policy.expectations import Expectation, Failure
 from egressgate.proxy.policy.mode import Mode as Mode
 from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
@@ -221,6 +221,9 @@ class Policy:
         if operation:
             rules = self.governing(destination, subject.agent)
             calls = [*requests_for(parse_operation(operation), call.target if call else "/", rules)]
+        if call and call.path != "/":
+            chosen = self.decide(destination, now, asker=subject, call=calls[0]).matched
+            calls = [each and with_operations_of_head(each, chosen) for each in calls]
         decisions = (self.decide(destination, now, resolved, site, asker=subject, call=each) for each in calls)
         return max(decisions, key=lambda each: (each.verdict.openness, each.operation is not None))
 

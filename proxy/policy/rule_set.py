@@ -56,6 +56,8 @@ def _for_digest(rule: Rule) -> Rule:
     if credential and "keep" in credential:
         credential["keep"] = sorted(set(map(fold_name, credential.pop("keep"))))
     limits, scan = _without_unused(rule.limits, "tokens"), _without_unused(rule.scan, "redacts")
+    if rule.content and not rule.written_requests:
+        rule = replace(rule, requests=rule.content.requests_in_digest())
     content = _without_unused(rule.content, "shared_ids", "own", "deny")
     return replace(rule, source="", accept=(), credential=credential, limits=limits, scan=scan, content=content)
 
