@@ -18,6 +18,7 @@ from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
 from egressgate.proxy.policy.choice import choose
 from egressgate.proxy.policy.content_decision import judge_operations
+from egressgate.proxy.policy.content_rules import GitRule
 from egressgate.proxy.policy.decision import MUST_ASK, SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
 from egressgate.proxy.policy.examples import requests_for, with_operations_of_head
@@ -29,6 +30,7 @@ from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
+from egressgate.proxy.policy.suggestion import USE_HTTPS, how_to_allow
 from egressgate.proxy.policy.targets import parse_target, parse_url
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
@@ -356,8 +358,10 @@ def _is_mentioned(layers: Sequence[_Layer], host: Host) -> bool:
 
 
 def _why_no_rule(layers: Sequence[_Layer], destination: Destination) -> str:
-    where = f"the file of team {team.name}" if (team := layers[-1].team) else "the egress policy"
-    fix = f'If it is needed, add "{destination}" under `allow` in {where}.'
+    rules = (rule for layer in layers for tier in layer.allows.tiers(destination.host) for rule in tier)
+    if destination.port == 22 and any(isinstance(rule.content, GitRule) for rule in rules):
+        return USE_HTTPS
+    fix = how_to_allow(str(destination.host), destination.port, team.name if (team := layers[-1].team) else None)
     for layer in layers:
         if rule := layer.allows.closest(destination.host):
             return f"Rule {rule.id} allows this host, but not on port {destination.port}. {fix}"
