@@ -95,7 +95,8 @@ def _transfer(record: Record) -> list[Part]:
     if record["event"] == "close":
         return parts
     removed = f"without its upgrade to {record['upgrade_removed']}" if record.get("upgrade_removed") else ""
-    return [(str(record.get("status") or "no response"), ""), (removed, "yellow"), *parts, rule]
+    redacted = f"redacted {record['redacted']}" if record.get("redacted") else ""
+    return [(str(record.get("status") or "no response"), ""), (removed, "yellow"), (redacted, "yellow"), *parts, rule]
 
 
 def _policy(record: Record) -> list[Part]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -11,12 +12,16 @@ from egressgate.netpolicy.sandbox.workspace.filter import Reason
 from egressgate.netpolicy.sandbox.workspace.history import REWRITTEN, History, short
 from egressgate.netpolicy.sandbox.workspace.mounts import some_of
 from egressgate.netpolicy.sandbox.workspace.record import Kind, Record, State
+from egressgate.netpolicy.sandbox.workspace.tree import Entry, Tree
 from egressgate.proxy.common.text import plural
+from egressgate.proxy.policy.scanning import MARKER
 
 GIT_KINDS = (Kind.REPOSITORY, Kind.REF, Kind.HEAD)
 
 _PLAIN_NAME = re.compile(r"[\w@%+=./-]+")
-_LONGEST_NAME, _MOST_REFS = 100, 3
+_LONGEST_NAME, _MOST_REFS, _MOST_MARKED = 100, 3, 10
+_LARGEST_SEARCHED = 2**22
+"""A model writes no more than this into one file."""
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -72,6 +77,22 @@ def _kept(record: Record, history: History, change: records.Change) -> str | Non
     return history.waits_at(change) if has_commits and was_offered else None
 
 
+def gained_a_marker(record: Record, host: Tree) -> list[str]:
+    """Return the files in which the sandbox's version has more markers of redacted secrets than the user's."""
+    paths = set()
+    for change in (*record.find(State.APPLIED, Kind.FILE), *record.find(State.WAITING, Kind.FILE)):
+        with suppress(OSError):
+            versions = record.slot(change), host.find(change.path)
+            new, old = versions if change.state == State.WAITING else reversed(versions)
+            if (count := _markers_in(new)) and count > _markers_in(old):
+                paths.add(change.path)
+    return sorted(paths)
+
+
+def _markers_in(entry: Entry | None) -> int:
+    return entry.read(_LARGEST_SEARCHED).count(MARKER) if entry else 0
+
+
 def quoted(name: str) -> str:
     """Return a name as it is if it is plain, and otherwise in quotes, so that it cannot pass for our own words."""
     return name if _PLAIN_NAME.fullmatch(name) else repr(name)
@@ -114,12 +135,19 @@ def in_state(state: str, changes: Iterable[Change]) -> list[Change]:
     return [each for each in changes if each.state == state]
 
 
-def summary(name: str, changes: Sequence[Change]) -> Iterator[str]:
-    """Yield a few lines on what was applied and what waits, and then the commands that act on that."""
+def summary(name: str, changes: Sequence[Change], marked: Sequence[str]) -> Iterator[str]:
+    """Yield a few lines on what was applied and what waits, and then the commands that act on that.
+
+    `marked` has the files that gained the marker of `scan: redact`.
+    """
     applied, waiting = in_state(State.APPLIED, changes), in_state(State.WAITING, changes)
     if applied:
         yield f"applied: {counts(applied)}."
     yield from what_waits(waiting)
+    for path in marked[:_MOST_MARKED]:
+        yield f"check {_brief(path)}: it gained the marker of a redacted secret, which may have replaced the real one."
+    if rest := len(marked[_MOST_MARKED:]):
+        yield f"check {plural(rest, 'more file')} for {MARKER.decode()}."
     if applied or waiting:
         yield f"  egressgate changes show {name}"
     if waiting:

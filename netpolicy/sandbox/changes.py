@@ -11,7 +11,15 @@ from typing import Self
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox import change_diff
-from egressgate.netpolicy.sandbox.change_summary import GIT_KINDS, Change, in_state, public, quoted, summary
+from egressgate.netpolicy.sandbox.change_summary import (
+    GIT_KINDS,
+    Change,
+    gained_a_marker,
+    in_state,
+    public,
+    quoted,
+    summary,
+)
 from egressgate.netpolicy.sandbox.settings import StrPath, listed
 from egressgate.netpolicy.sandbox.workspace import files, git, storage, upkeep
 from egressgate.netpolicy.sandbox.workspace.filter import Filter
@@ -88,7 +96,8 @@ class Changes:
 
     def summary(self) -> Sequence[str]:
         """Return a few lines on what was applied and what waits, escaped for a terminal."""
-        return [escape_controls(line) for line in summary(self.name, self.entries())]
+        marked = [path for paths in self._in_each_folder(gained_a_marker) for path in paths]
+        return [escape_controls(line) for line in summary(self.name, self.entries(), marked)]
 
     def diff(self, *, stat: bool = False) -> str:
         """Return what was applied and what waits, as a diff that is escaped for a terminal."""

@@ -32,10 +32,9 @@ _QUOTED = {b"\\%c" % byte: bytes([byte]) for byte in b"\\/\"'"}
 _CODED_LINE_BREAKS = {b"%0d": b"", b"%0a": b""}
 _LINE_BREAKS = dict.fromkeys((b"\r", b"\n", b"\\r", b"\\n"), b"")
 _WRAPPED_LINE = rb"[\w+/-]{32}(?:[\r\n]|\\[rn])"
+_COLOUR = rb"\[[\d;]{0,20}[mK]"
 _SHOWN_OTHERWISE = re.compile(
-    rb"((?:\x1b|\\++u001[bB])\[[\d;]{0,20}[mK]"  # A terminal's colour.
-    rb"|\\++(?:u[0-9a-fA-F]{4}|[nrtbf/\"'])?"
-    rb"|%(?:25){0,2}[0-9a-fA-F]{2})"
+    rb"(\x1b%s|\\\\*+(?:u001[bB]%s|u[0-9a-fA-F]{4}|[nrtbf/\"'])?|%%(?:25){0,2}[0-9a-fA-F]{2})" % (_COLOUR, _COLOUR)
 )
 _CONTROLS = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"b": b"\b", b"f": b"\f", b"": b"\\"}
 
@@ -138,7 +137,7 @@ unescaper = cache(Unescaper)
 
 
 def as_shown(text: bytes) -> Reading:
-    """Return a text as a person would be shown it, with the escapes of JSON and URLs undone at any depth."""
+    """Return a text as a person would be shown it, without colours, and with JSON's and URLs' escapes undone."""
     parts = _SHOWN_OTHERWISE.split(text)
     return _read(parts, {escape: _shown(escape) for escape in set(parts[1::2])}, int)
 

@@ -9,14 +9,15 @@ The generators yield the cost of each step, as `Search.feed` does.
 
 import json
 import re
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from itertools import takewhile
 from urllib.parse import parse_qs
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import TooLarge, Unreadable
-from egressgate.proxy.content.escapes import Reading, as_shown
+from egressgate.proxy.content.escapes import as_shown
 from egressgate.proxy.content.masking import merged
 from egressgate.proxy.content.secret_scan import (
     Place,
@@ -27,7 +28,6 @@ from egressgate.proxy.content.secret_scan import (
     check_expansion,
     cut_before,
     decoded,
-    keys_in,
 )
 from egressgate.proxy.content.secret_search import SecretSearch, Span
 from egressgate.proxy.content.secret_shapes import BESIDE_AN_AWS_KEY, NEXT_LINE, Shape
@@ -181,12 +181,8 @@ def _whole_keys(text: bytes, place: Place, shape: Shape) -> Iterator[Finding | i
     cut, size = cut_before(start), _READ
     while True:
         window, shift = cut + text[start : start + size], start - len(cut)
-        readings = [as_shown(window), *[Reading(window, int)] * (place.spelling is Spelling.TEXT)]
-        spans = [
-            (max(shift + reading.position(left), start), shift + reading.position(right))
-            for reading in readings
-            for left, right in _spans_in(reading, shape, place.spelling, place.end - shift)
-        ]
+        found = _spans_in(window, shape, place.spelling, until=place.end - shift)
+        spans = [(max(shift + left, start), shift + right) for left, right in found]
         yield _COST_OF_READING * len(window)
         if start + size >= len(text) or all(end + _NEAR < start + size for _, end in spans):
             yield from ((left, min(right, len(text) - 1), shape.kind) for left, right in spans)
@@ -195,19 +191,33 @@ def _whole_keys(text: bytes, place: Place, shape: Shape) -> Iterator[Finding | i
             raise TooLarge("it holds a secret in more than 1 MiB of encoded data")
 
 
-def _spans_in(reading: Reading, shape: Shape, spelling: Spelling, until: int) -> Iterator[Span]:
-    """Yield each key that begins before an offset of the unread text. For an encoded key, yield the whole run."""
-    text = reading.text
-    for match in keys_in(text, shape) if spelling is Spelling.TEXT else _RUN.finditer(text):
-        if reading.position(match.start()) >= until:
-            return
-        if spelling is not Spelling.TEXT:
-            views = decoded(re.sub(NEXT_LINE, b"", match[0]), spelling)
-            yield from [match.span()] * any(any(keys_in(view + b"\n", shape)) for view in views)
-            continue
-        rest = shape.rest.match(text, match.end())
-        assert rest
-        yield match.end("label") if match.lastgroup else match.start(), rest.end()
-        if shape.kind is SecretKind.AWS_ACCESS_KEY and reading.position is not int:  # With its escapes undone.
-            others = BESIDE_AN_AWS_KEY.finditer(text, max(match.start() - _NEAR, 0))
-            yield from (other.span() for other in others if other.start() < match.end() + _NEAR)
+def _spans_in(window: bytes, shape: Shape, spelling: Spelling, until: int) -> Iterator[Span]:
+    """Yield each key that begins before an offset. For an encoded key, yield the whole run that holds it."""
+    text, position = as_shown(window)
+
+    def early(spans: Iterable[Span]) -> list[Span]:
+        return list(takewhile(lambda span: position(span[0]) < until, spans))
+
+    if spelling is Spelling.TEXT:
+        # An escape may be a false one, as in a path on Windows.
+        yield from (span for span in _keys(window, shape) if span[0] < until)
+        spans = early(_keys(text, shape))
+    else:
+        runs = early(match.span() for match in _RUN.finditer(text))
+        spans = [(left, right) for left, right in runs if _encodes(text[left:right], shape, spelling)]
+    if spans and shape.kind is SecretKind.AWS_ACCESS_KEY:
+        others = [match.span() for match in BESIDE_AN_AWS_KEY.finditer(text)]
+        spans += [other for other in others if spans[0][0] - _NEAR < other[0] < spans[-1][1] + _NEAR]
+    yield from ((position(left), position(right)) for left, right in spans)
+
+
+def _keys(text: bytes, shape: Shape) -> Iterator[Span]:
+    covered = 0
+    for start, known in shape.keys_in(text):
+        if known > covered and (rest := shape.rest.match(text, known)):
+            covered = rest.end()
+            yield start, covered
+
+
+def _encodes(run: bytes, shape: Shape, spelling: Spelling) -> bool:
+    return any(any(shape.keys_in(view + b"\n")) for view in decoded(re.sub(NEXT_LINE, b"", run), spelling))

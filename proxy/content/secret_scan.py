@@ -24,7 +24,7 @@ import hyperscan
 from egressgate.proxy.content.errors import TooLarge
 from egressgate.proxy.content.escapes import as_shown
 from egressgate.proxy.content.secret_search import SecretSearch
-from egressgate.proxy.content.secret_shapes import LONGEST_BOUNDARY, PLACEHOLDER, WELL_KNOWN, Shape
+from egressgate.proxy.content.secret_shapes import LONGEST_BOUNDARY, WELL_KNOWN, Shape
 from egressgate.proxy.policy.scanning import SecretKind
 
 MAX_EXPANSION = 200
@@ -101,7 +101,7 @@ class Place(NamedTuple):
         window = cut_before(self.start) + text[self.start : self.end]
         plain = as_shown(window).text
         views = {window, plain} if self.spelling is Spelling.TEXT else decoded(plain, self.spelling)
-        return [shape for shape in self.suspects if any(any(keys_in(view, shape)) for view in views)]
+        return [shape for shape in self.suspects if any(any(shape.keys_in(view)) for view in views)]
 
 
 class Anchors(NamedTuple):
@@ -132,11 +132,6 @@ def anchors_in(text: bytes, compiled: Sequence[Shapes], exempt: Collection[Secre
 def cut_before(start: int) -> bytes:
     """Return what stands for the part of a text before an offset."""
     return _CUT if start else b""
-
-
-def keys_in(view: bytes, shape: Shape) -> Iterator[re.Match[bytes]]:
-    matches = shape.pattern.finditer(view)
-    return (match for match in matches if shape.kind is SecretKind.PRIVATE_KEY or not PLACEHOLDER.search(match[0]))
 
 
 class _GzipFile(NamedTuple):

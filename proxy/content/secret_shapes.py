@@ -5,18 +5,33 @@ takes the remainder, so that all of it can be overwritten.
 """
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from egressgate.proxy.policy.scanning import SecretKind as Kind
+
+_LONGEST_LEAD = 64
 
 
 class Shape(NamedTuple):
     kind: Kind
     anchors: tuple[bytes, ...]
-    """Every match holds one of these, at or near its start."""
+    """Every key has one of these, at or near its start."""
+    lead: re.Pattern[bytes]
+    """What must come before the anchor."""
     pattern: re.Pattern[bytes]
-    """What its group named `label` takes, if it has one, comes before the key and is no part of it."""
+    """It takes an anchor, and its one group has what follows."""
     rest: re.Pattern[bytes]
+    is_labelled: bool
+    """Whether the anchor is the name of a setting, and so no part of the key."""
+
+    def keys_in(self, text: bytes) -> Iterator[tuple[int, int]]:
+        """Yield where each key begins, and how far it takes to know it."""
+        for match in self.pattern.finditer(text):
+            if lead := self.lead.search(text, max(match.start() - _LONGEST_LEAD, 0), match.start()):
+                start, end = match.start(1) if self.is_labelled else lead.start(), match.end(1)
+                if self.kind is Kind.PRIVATE_KEY or not _PLACEHOLDER.search(text, start, end):
+                    yield start, end
 
 
 _ALNUM, _URL_SAFE, _BASE64 = "[A-Za-z0-9]", r"[\w-]", "[A-Za-z0-9+/]"
@@ -40,18 +55,12 @@ NEXT_LINE = rf"\r?\n[ \t]*+(?:{_LINE_NUMBER})?".encode()
 
 
 def _shape(
-    kind: Kind,
-    prefixes: str,
-    after: str,
-    rest: str = f"{_URL_SAFE}*+",
-    *,
-    before: str = _BOUNDARY,
-    is_label: bool = False,
+    kind: Kind, anchors: str, after: str, rest: str = f"{_URL_SAFE}*+", *, before: str = _BOUNDARY, sign: str = ""
 ) -> Shape:
-    anchors = prefixes.split()
-    start = f"{before}(?:{'|'.join(map(re.escape, anchors))})"
-    pattern = f"(?P<label>{start}{_ASSIGNMENT}){after}" if is_label else start + after
-    return Shape(kind, tuple(map(str.encode, anchors)), re.compile(pattern.encode()), re.compile(rest.encode()))
+    """`sign` stands between a setting's name and its value."""
+    pattern = f"(?:{'|'.join(map(re.escape, anchors.split()))})(?={sign}({after}))"
+    lead, whole, more = (re.compile(each.encode()) for each in (rf"{before}\Z", pattern, rest))
+    return Shape(kind, tuple(anchors.encode().split()), lead, whole, more, is_labelled=bool(sign))
 
 
 _ASSIGNMENT = r"[\"']?[ \t+]{0,20}[=:](?:[ \t]{1,20}|\+??)[\"']?"
@@ -78,9 +87,9 @@ WELL_KNOWN = (
         f"{_AWS_SECRET}(?=[^A-Za-z0-9+/])",
         "",
         before="",
-        is_label=True,
+        sign=_ASSIGNMENT,
     ),
-    _shape(Kind.AZURE_STORAGE_KEY, "AccountKey", f"{_BASE64}{{86}}", _MORE_BASE64, before="", is_label=True),
+    _shape(Kind.AZURE_STORAGE_KEY, "AccountKey", f"{_BASE64}{{86}}", _MORE_BASE64, before="", sign=_ASSIGNMENT),
     # A long-term key is base64 of USER-at-ACCOUNT:SECRET, and a short-term one is base64 of a presigned link.
     _shape(Kind.BEDROCK_KEY, "ABSK", f"{_BASE64}{{0,90}}?(?:LWF0L|1hdC|tYXQt){_BASE64}{{60}}", _MORE_BASE64),
     _shape(Kind.BEDROCK_KEY, "key-YmVkcm9jay5", f"{_BASE64}{{100}}", _MORE_BASE64, before="bedrock-api-"),
@@ -116,7 +125,7 @@ WELL_KNOWN = (
     _shape(Kind.VAULT_TOKEN, "hvs. hvb. hvr.", f"(?=[a-z_-]{{0,23}}[A-Z0-9]){_URL_SAFE}{{24}}", _MORE_DOTTED),
     _shape(Kind.XAI_KEY, "xai-", f"{_ALNUM}{{80}}", _MORE_ALNUM),
 )
-PLACEHOLDER = re.compile(rb"EXAMPLE|x{8}|X{8}|0{12}|(?i:abcdefgh)|(?:AKIA|ASIA).{0,12}AAAA")
+_PLACEHOLDER = re.compile(rb"EXAMPLE|x{8}|X{8}|0{12}|(?i:abcdefgh)|(?:AKIA|ASIA).{0,12}AAAA")
 """A match with this in it is a manual's example, a made-up key, or a chance run in encoded data."""
 BESIDE_AN_AWS_KEY = re.compile(
     rf"(?<!{_BASE64})(?:{_AWS_SECRET}(?![A-Za-z0-9+/=])|(?![0-9a-f]{{100}}){_BASE64}{{100}}{_MORE_BASE64})".encode()

@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import random
+import string
 import textwrap
 from urllib.parse import quote, quote_plus
 
@@ -82,3 +83,25 @@ def test_what_only_looks_like_a_key_passes():
     assert [text for text in texts for spell in SPELLINGS.values() if scan(spell(text))] == []
     noise = random.Random(1).randbytes(2**21)
     assert scan(noise + base64.b64encode(noise)) == set()
+
+
+def test_a_prefix_inside_a_word_a_link_or_encoded_data_begins_no_key():
+    chance, key_id = random.Random(2), fake_key("aws_access_key")
+    letters = "".join(chance.choices(string.ascii_letters, k=40))
+    texts = [
+        f"git push origin task-admin-{letters}",
+        f"git push origin fix/sk-admin-{letters.lower()}",
+        f"https://bucket.example/a?X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential={key_id}%2F20260101%2Fs3",
+        f"https://bucket.example/a?AWSAccessKeyId={key_id}&Expires=1",
+        *(f"{letters}{joint}{fake_key('npm_token')}" for joint in ("", "-", "_")),
+    ]
+    assert [text for text in texts for spell in SPELLINGS.values() if scan(spell(text))] == []
+    assert [seed for seed in range(40) if scan(base64.urlsafe_b64encode(chance.randbytes(750_000)))] == []
+
+
+@pytest.mark.parametrize(
+    "before", ["a\\n", "a\\\\n", "a%20", "a%2520", "a\\u003d", "a\\u001b[1m", "${A:-", "acme-", "\x12l"]
+)
+def test_a_key_is_found_after_an_escape_a_sign_or_a_length(before):
+    keys = [pair for pair in fake_keys() if not (pair[0] == "huggingface_token" and before == "\x12l")]
+    assert [kind for kind, key in keys if scan(f"{before}{key}".encode()) != {kind}] == []

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from egressgate import Changes, EgressError
 from egressgate.cli.changes import app
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder
+from egressgate.proxy.policy.scanning import MARKER
 from tests.lab.process import egressgate
 from tests.lab.sharing import inside, put, sharing
 from tests.unit.sandbox.test_mounts import git
@@ -267,3 +268,12 @@ def test_thousands_of_changes_take_a_few_lines():
     for path in Path("made").glob("*/code"):
         path.write_text("mine")
     assert len(said("undo").splitlines()) == 22
+
+
+@pytest.mark.parametrize("mode", ["review", "rw"])
+def test_the_summary_names_each_file_that_gained_the_marker_of_a_redacted_secret(mode):
+    marker = MARKER.decode()
+    put(Path("two"), f"{marker}\n")
+    change(f"echo KEY={marker} > one; echo more >> two; echo {marker} > src/new; echo x > src/code", mode)
+    named = [line.partition(":")[0] for line in Changes.find().summary() if "marker" in line]
+    assert named == ["check one", "check src/new"]
