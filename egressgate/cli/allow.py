@@ -1,23 +1,30 @@
 """`allow`: writing rules into the policy."""
 
 import errno
+import fcntl
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from egressgate.cli import options
+from egressgate.cli.acceptance import trust_command
 from egressgate.cli.options import takes
 from egressgate.cli.output import say
+from egressgate.cli.policy import start_policy
 from egressgate.cli.teams import Selection, team_option
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import editing, presets
+from egressgate.proxy.review.editing import Addition, Edit
+from egressgate.proxy.review.host_addition import READ_ONLY, Wish, addition_for
 from egressgate.proxy.review.lint import Finding, lint
+from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
 
 
@@ -25,50 +32,129 @@ from egressgate.proxy.server.settings import Settings
 def allow(
     settings: Settings,
     target: Annotated[str | None, typer.Argument(metavar="HOST", help="HOST[:PORT], or a preset's OWNER/REPO.")] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Only GET and HEAD.")] = False,
+    request: Annotated[
+        list[str] | None, typer.Option(metavar="'METHOD /PATH'", help="Only this request. It may be repeated.")
+    ] = None,
+    with_credential: Annotated[
+        bool, typer.Option("--with-credential", help="Send those requests with the secret of the host's rule.")
+    ] = False,
+    resolves_to: Annotated[
+        list[str] | None, typer.Option(metavar="ADDR", help="A private address or range that the name may lead to.")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only for this agent.")] = None,
     purpose: Annotated[str | None, typer.Option(metavar="TEXT", help="Why the host is needed.")] = None,
     preset: Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(presets.PRESETS)}.")] = None,
     team_name: Annotated[str | None, team_option("Write into this team's file, within its grants.")] = None,
 ) -> None:
     """Add a rule, or a preset's rules and tests, to the policy. Its comments and layout stay."""
-    if preset and not purpose:
+    if preset and not (read_only or request or with_credential or resolves_to or agent or purpose):
         addition = presets.preset(preset, target)
-    elif target and purpose and not preset:
-        addition = presets.one_host(target, purpose)
+        if _edit_and_report(Selection.of(settings, team_name), addition).rules:
+            for name, variable in addition.secrets:
+                say(f"The proxy adds the secret `{name}`, so sandboxes need no key. If the secrets file lacks it, add:")
+                say("  secrets:")
+                say(f"    {name}: {{env: {variable}}}")
     elif target and not preset:
-        raise SetupError("Say why the host is needed: add --purpose TEXT.")
+        allow_host(
+            settings,
+            target,
+            read_only=read_only,
+            requests=request or (),
+            with_credential=with_credential,
+            resolves_to=resolves_to or (),
+            agent=agent,
+            purpose=purpose,
+            team=team_name,
+        )
     else:
-        raise SetupError("Write `allow HOST --purpose TEXT`, or `allow --preset NAME`.")
-    selection, now = Selection.of(settings, team_name), time.time()
-    team = selection.team_in(old := selection.load())
-    path = Path(team.file) if team else selection.settings.policy
-    if settings.policy is Settings.policy:
-        _require_own_file(path)
+        raise SetupError("Write `allow HOST`, or `allow --preset NAME`. A preset takes none of a host's flags.")
+
+
+def allow_host(
+    settings: Settings,
+    target: str,
+    *,
+    read_only: bool = False,
+    requests: Sequence[str] = (),
+    with_credential: bool = False,
+    resolves_to: Sequence[str] = (),
+    agent: str | None = None,
+    purpose: str | None = None,
+    team: str | None = None,
+) -> Edit:
+    """Do what `allow HOST` does, and print what it prints."""
+    wish = Wish(target, [*[READ_ONLY] * read_only, *requests], resolves_to, purpose, agent, with_credential)
+    edit = _edit_and_report(Selection.of(settings, team), wish)
+    secrets = [each.secret for rule in edit.existing for each in rule.credentials]
+    if edit.rules and secrets and not with_credential:
+        say(f"It goes without the secret {secrets[0]}. To send that too, remove the rule and add --with-credential.")
+    return edit
+
+
+def extend_policy(settings: Settings, addition: Addition, *, create: bool = False, team: str | None = None) -> Edit:
+    """Add to the policy, and print nothing. An accepted policy stays accepted, and no other becomes so.
+
+    With `create`, a missing policy is first written as `init` does.
+    """
+    if create and not os.path.lexists(settings.policy):
+        start_policy(settings)
+    return _edit(Selection.of(settings, team), addition).edit
+
+
+class _Outcome(NamedTuple):
+    path: Path
+    edit: Edit
+    before: Review
+
+
+def _edit_and_report(selection: Selection, wanted: Addition | Wish) -> Edit:
+    path, edit, before = _edit(selection, wanted)
+    if edit.rules:
+        old_keys = {rule.key for rule in before.policy.allows}
+        verb = "Changed in" if all(rule.key in old_keys for rule in edit.rules) else "Added to"
+        say(f"{verb} {path}: {', '.join(dict.fromkeys(rule.id for rule in edit.rules))}.")
+        earlier = _warnings(before.policy, selection, now := time.time())
+        for key, finding in _warnings(selection.load(), selection, now).items():
+            if key not in earlier:
+                say(("warning ", "yellow"), str(finding.problem))
+    else:
+        rule = edit.existing[0]
+        holder = "The top-level policy" if selection.name and not rule.team else path
+        say(f"{holder} already has that, in rule {rule.id} at {rule.source}. Nothing is changed.")
+    if before.widenings:
+        say(f"The policy has other changes that you have not accepted. See `{trust_command(selection.settings)}`.")
+    return edit
+
+
+def _edit(selection: Selection, wanted: Addition | Wish) -> _Outcome:
+    settings, now = selection.settings, time.time()
+    team, acceptance = selection.team_in(selection.load()), Acceptance(settings)
+    path = Path(team.file) if team else settings.policy
+    if not settings.is_named("policy"):
+        _require_own_file(path, Project(settings.project))
     try:
         # It is saved in place, since replacing it would end its protection in a running sandbox.
         with path.open("r+b", buffering=0) as file:
-            edit = editing.add(addition, path, before := file.read(), selection.load, now, team)
-            _overwrite(file.fileno(), before, edit.data)
+            fcntl.flock(file, fcntl.LOCK_EX)  # Two at once must not lose a rule.
+            review = acceptance.review()
+            before = review.files.read(path, settings.max_policy_size)
+            if isinstance(wanted, Wish):
+                wanted = addition_for(wanted, review.policy, review.files, now, team)
+            edit = editing.add(wanted, path, before, selection.load, now, team)
+            if file.read() != before:
+                raise SetupError(f"{path} changed meanwhile, and is left as it is. Try again.")
+            with acceptance.locked():
+                _overwrite(file.fileno(), before, edit.data)
+                if edit.rules and review.is_accepted:
+                    acceptance.accept(review.files.with_file(path, edit.data))
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
-    if not edit.rules:
-        rule = edit.existing[0]
-        holder = "The top-level policy" if team and not rule.team else path
-        say(f"{holder} already has that, in rule {rule.id} at {rule.source}. Nothing is changed.")
-        return
-    say(f"Added to {path}: {', '.join(rule.id for rule in edit.rules)}.")
-    earlier = _warnings(old, selection, now)
-    for key, finding in _warnings(selection.load(), selection, now).items():
-        if key not in earlier:
-            say(("warning ", "yellow"), str(finding.problem))
-    for name, variable in addition.secrets:
-        say(f"The proxy adds the secret `{name}`, so sandboxes need no key. If the secrets file lacks it, add:")
-        say("  secrets:")
-        say(f"    {name}: {{env: {variable}}}")
+    return _Outcome(path, edit, review)
 
 
-def _require_own_file(path: Path) -> None:
+def _require_own_file(path: Path, project: Project) -> None:
     """Keep a stranger's link, or the path of a team's file, from putting the rule into another project's policy."""
-    project = Project(Path())
     if project.leads_out(path) and not project.is_reviewed:
         raise SetupError(
             f"The rule would go into {escape_controls(str(path.resolve()))}, which is outside this folder. "

@@ -1,6 +1,8 @@
 """`init` and `explain`: working on a policy with no proxy and no network."""
 
 import time
+from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +29,7 @@ from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.targets import parse_target
+from egressgate.proxy.server.acceptance import Acceptance, Snapshot
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.team_secrets import with_secrets
 
@@ -40,10 +43,10 @@ def init(
     subnet: Subnet = None,
 ) -> None:
     """Start a policy that allows nothing yet."""
+    deployment = replace(deployment, settings=deployment.settings.for_project(Path()))
     path = deployment.settings.policy
     if not (compose and path.exists()):
-        _write_starter(path)
-        Project(Path()).record_if_own()
+        start_policy(deployment.settings)
         say(f"Wrote {path}. It allows nothing yet. Add hosts with `egressgate allow`, then use `run`, `up` or `serve`.")
     if compose:
         from egressgate.netpolicy.stack import (
@@ -56,14 +59,19 @@ def init(
         say(f"  egressgate up && docker compose -f compose.yaml -f {COMPOSE_FILE} up")
 
 
-def _write_starter(path: Path) -> None:
+def start_policy(settings: Settings) -> None:
+    """Write a policy that allows nothing, as the user's own and accepted."""
+    path, starter = settings.policy, files("egressgate").joinpath("starter.yaml").read_bytes()
     try:
         with path.open("xb") as file:
-            file.write(files("egressgate").joinpath("starter.yaml").read_bytes())
+            file.write(starter)
     except FileExistsError:
         raise SetupError(f"{path} is already there, and is left as it is. Edit it, or give another --policy.") from None
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+    Project(settings.project).record_if_own()
+    with suppress(SetupError):  # A proxy needs no home folder.
+        Acceptance(settings).accept(Snapshot(path).with_file(path, starter))
 
 
 @takes(options.policy_settings)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from egressgate.cli import foreground, options, sandbox_options, terminal
+from egressgate.cli import acceptance, foreground, options, sandbox_options, terminal
 from egressgate.cli.options import parsed, takes
 from egressgate.netpolicy.sandbox import attachment
 from egressgate.netpolicy.sandbox.command import RunningCommand, Streams
@@ -36,8 +36,10 @@ _MAX_LISTED = 5
 def start(
     sandbox: Sandbox,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: a new name.")] = None,
+    yes: acceptance.Yes = False,
 ) -> None:
     """Start a sandbox that lasts until it is stopped or reaches its --timeout, and print its name."""
+    acceptance.ask_if_at_terminal(sandbox, yes=yes, watch=False)
     box = RunningSandbox.attach(keep(sandbox, name, foreground.note))
     foreground.announce_ports(box.ports)
     print(box.name)

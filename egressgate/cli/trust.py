@@ -1,4 +1,4 @@
-"""`trust`: putting a project on record as the user's own, after showing what is there."""
+"""`trust`: putting a project on record as the user's own and accepting its policy, after showing what is there."""
 
 import shlex
 import sys
@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from egressgate.cli import options
+from egressgate.cli.acceptance import summary
 from egressgate.cli.output import say
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, SETTINGS_FILE
 from egressgate.netpolicy.docker.project_files import PROJECT_FILES, VARIABLES_FILE
@@ -19,11 +20,9 @@ from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 from egressgate.proxy.policy.load.files import MAX_SIZE, ON_DISK
 from egressgate.proxy.secrets.sources import Aws, GithubApp, OAuth2, Source, load_sources
-from egressgate.proxy.server.lenient import load_leniently
+from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import require_untracked
-
-_MOST_HOSTS = 20
 
 
 @options.takes(options.policy_settings)
@@ -32,20 +31,22 @@ def trust(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask, even on a terminal.")] = False,
     revoke: Annotated[bool, typer.Option("--revoke", help="Take this folder off the record.")] = False,
 ) -> None:
-    """Show what this folder would have a proxy do, and record the folder as your own."""
-    project, state = Project(Path()), StateDir(Path(STATE_FOLDER))
+    """Show what this folder would have a proxy do, record the folder as your own, and accept its policy."""
+    project, state = Project(settings.project), StateDir(settings.project / STATE_FOLDER)
+    acceptance, shown = Acceptance(settings), list[Review]()
     if revoke:
         project.revoke()
+        acceptance.revoke()
         say(f"{project.folder} is not on record as yours.")
         return
     with suppress(GitFailed):
         require_untracked(state.path)
     sections = {
-        f"The policy, {settings.policy}": _policy(settings),
+        f"The policy, {settings.policy}": _policy(acceptance, shown),
         f"The state folder, {state.path}": _entries(state),
         "Secrets, which the proxy fetches on this machine": _secrets(state),
         f"Variables that {SETTINGS_FILE} gives the proxy's container": _variables(state.path / SETTINGS_FILE),
-        "Files that `egressgate up` gives to Compose, and that you should read": _compose_files(),
+        "Files that `egressgate up` gives to Compose, and that you should read": _compose_files(settings.project),
     }
     for title, found in sections.items():
         if lines := _lines(found):
@@ -56,6 +57,8 @@ def trust(
         say("Nothing is recorded.")
         raise typer.Exit(1)
     project.record(reviewed=True)
+    for review in shown:
+        acceptance.accept(review.files)
     if project.has_state:
         state.create()
     say(f"{project.folder} is on record as yours.")
@@ -73,18 +76,10 @@ def _lines(found: Iterator[str]) -> list[str]:
     return lines
 
 
-def _policy(settings: Settings) -> Iterator[str]:
-    """Sum the policy up. Every rule that carries a secret is listed, however many others there are."""
-    files: list[Path] = []
-    policy = load_leniently(settings, files.append)
-    yield str(policy)
-    yield from (f"reads {_with_target(file)}" for file in dict.fromkeys(files) if file != files[0] or file.is_symlink())
-    for rule in policy.allows:
-        yield from (f"sends the secret {each.secret} to {rule.host}" for each in rule.credentials)
-    hosts = list(dict.fromkeys(str(rule.host) for rule in policy.allows))
-    yield from (f"allows {host}" for host in hosts[:_MOST_HOSTS])
-    if unlisted := len(hosts[_MOST_HOSTS:]):
-        yield f"allows {unlisted:,} more"
+def _policy(acceptance: Acceptance, shown: list[Review]) -> Iterator[str]:
+    """Sum the policy up, and add it to `shown` if it loads."""
+    shown.append(acceptance.review())
+    yield from summary(shown[0])
 
 
 def _entries(state: StateDir) -> Iterator[str]:
@@ -135,6 +130,7 @@ def _variables(file: Path) -> Iterator[str]:
             yield name
 
 
-def _compose_files() -> Iterator[str]:
-    if Path(COMPOSE_FILE).exists():
-        yield from map(_with_target, filter(Path.exists, map(Path, (COMPOSE_FILE, *PROJECT_FILES, VARIABLES_FILE))))
+def _compose_files(folder: Path) -> Iterator[str]:
+    if (folder / COMPOSE_FILE).exists():
+        files = (folder / name for name in (COMPOSE_FILE, *PROJECT_FILES, VARIABLES_FILE))
+        yield from map(_with_target, filter(Path.exists, files))

@@ -45,9 +45,9 @@ class Stack(Struct, frozen=True):
         parse_endpoint(self.admin)
 
 
-def find_compose_file(state_dir: Path) -> Path | None:
+def find_compose_file(project: Path, state_dir: Path) -> Path | None:
     """Return the project's own file from `init --compose`, or else the one that `up` keeps in the state folder."""
-    return next((path for path in (Path(COMPOSE_FILE), state_dir / COMPOSE_FILE) if path.is_file()), None)
+    return next((path for path in (project / COMPOSE_FILE, state_dir / COMPOSE_FILE) if path.is_file()), None)
 
 
 def read_stack(path: Path) -> Stack:

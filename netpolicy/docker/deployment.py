@@ -48,12 +48,17 @@ class Deployment:
 
     @cached_property
     def compose_file(self) -> Path | None:
-        return find_compose_file(self.state.path)
+        return find_compose_file(self.settings.project, self.state.path)
 
     @property
     def has_own_compose_file(self) -> bool:
-        """Whether the compose file is the project's, from `init --compose`, and not one that `up` writes afresh."""
-        return self.compose_file == Path(COMPOSE_FILE)
+        """Whether the compose file is the project's, from `init --compose`, and not one that `up` writes afresh.
+
+        Compose reads that with the other files of the current folder, so this raises in a subfolder.
+        """
+        if self._has_projects_file and self.settings.project != Path():
+            raise SetupError(f"This project's stack is in {self.compose_file}. Run the command in that file's folder.")
+        return self._has_projects_file
 
     @cached_property
     def stack(self) -> Stack | None:
@@ -89,8 +94,12 @@ class Deployment:
         return AdminClient(self.admin.endpoint, self.state.guard_token)
 
     @property
+    def _has_projects_file(self) -> bool:
+        return self.compose_file == self.settings.project / COMPOSE_FILE
+
+    @property
     def _trusts_compose_file(self) -> bool:
-        return Project(Path()).is_reviewed if self.has_own_compose_file else is_trusted(self.settings)
+        return Project(self.settings.project).is_reviewed if self._has_projects_file else is_trusted(self.settings)
 
     def _has_proxy(self) -> bool:
         folder, deadline = self.state.path, time.monotonic() + _TIME_TO_ANNOUNCE

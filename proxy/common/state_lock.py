@@ -55,14 +55,14 @@ class StateLock:
         self._descriptor = descriptor
 
 
-def is_locked(folder: Path) -> bool:
-    """Return whether a proxy is using the folder."""
+def is_locked(folder: Path, against: int = fcntl.LOCK_SH) -> bool:
+    """Return whether a proxy is using the folder. With `against=LOCK_EX`, a shared lock counts too."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
         return False
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, against | fcntl.LOCK_NB)
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
     except OSError as error:
         return isinstance(error, BlockingIOError)

@@ -6,6 +6,7 @@ A record names folders by their identity as well as their path, so it does not p
 import ctypes
 import hashlib
 import os
+import stat
 import struct
 import sys
 from collections.abc import Iterator
@@ -75,10 +76,7 @@ class Project:
             return
         file = self._file
         try:
-            if next(filter(Path.exists, file.parents)).stat().st_uid != os.geteuid() == 0:
-                # Under `sudo -E`, root would leave folders in the user's home that the user cannot write.
-                raise PermissionError(0, "it is another user's", str(file.parent))
-            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_record_folder(file.parent)
             draft = file.with_suffix(f".{os.urandom(8).hex()}")
             draft.write_bytes(msgspec.json.encode(record))
             draft.replace(file)
@@ -117,6 +115,27 @@ class Project:
         return record if record and record.folder == _identity(self.folder) else None
 
 
+def find_project(policy_name: str) -> Path:
+    """Return the path from here to the nearest folder that has a policy, or the current folder if none counts.
+
+    The search stays within a repository and below the home folder. It ends at a folder that another user could have
+    put a policy in, such as /tmp.
+    """
+    with suppress(OSError):
+        here, home = Path.cwd(), os.path.realpath(os.path.expanduser("~"))  # noqa: PTH111 - There may be no home.
+        owners = {os.geteuid(), here.stat().st_uid}
+        for depth, folder in enumerate(here.parents, 1):
+            below = here.parents[depth - 2] if depth > 1 else here
+            if any(os.path.lexists(below / name) for name in (policy_name, STATE_FOLDER, ".git")):
+                break
+            status = folder.stat()
+            if home in (str(folder), str(below)) or status.st_uid not in owners or status.st_mode & stat.S_IWOTH:
+                break
+            if os.path.lexists(policy := folder / policy_name) and policy.lstat().st_uid in owners:
+                return Path(*[".."] * depth)
+    return Path()
+
+
 def recorded_projects() -> Iterator[Project]:
     """Yield each project that is on record, and is still the same folder."""
     for _, record in _all_records():
@@ -129,6 +148,13 @@ def users_state_folder() -> Path:
     chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
     usual = Path("/", os.path.expanduser("~/.local/state"))  # noqa: PTH111 - A container's user may have no home.
     return (chosen if chosen.is_absolute() else usual) / "egressgate"
+
+
+def make_record_folder(folder: Path) -> None:
+    if next(filter(Path.exists, (folder, *folder.parents))).stat().st_uid != os.geteuid() == 0:
+        # Under `sudo -E`, root would leave folders in the user's home that the user cannot write.
+        raise PermissionError(0, "it is another user's", str(folder))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _all_records() -> Iterator[tuple[Path, _Record]]:

@@ -49,6 +49,12 @@ class Change(Struct, kw_only=True):
     teams: list[str] = []
     """The teams that those labels lie within."""
 
+    @property
+    def opens(self) -> bool:
+        """Return whether it widens access, or has the proxy listen on a new port."""
+        rule = self.example and self.example.after.matched
+        return self.shift.direction is Direction.WIDER or bool(self.shift.kind == "listen" and rule and rule.listen)
+
     def to_dict(self) -> dict[str, object]:
         example = self.example
         return {

@@ -15,15 +15,17 @@ from msgspec.structs import replace
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy import agents
 from egressgate.proxy.policy.decision import Verdict
-from egressgate.proxy.policy.load.document import ValueCounter, parse_document
+from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
-from egressgate.proxy.policy.load.entries import read_allow
+from egressgate.proxy.policy.load.entries import read_allows, read_denies
 from egressgate.proxy.policy.load.files import MAX_VALUES, Files
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError
 from egressgate.proxy.policy.load.values import read_list
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.request_rules import RequestPattern
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
+from egressgate.proxy.review.diff import diff
 from egressgate.proxy.review.host_rules import without_prose
 from egressgate.proxy.review.obstacles import missing_grant, top_level_obstacle
 from egressgate.proxy.review.overlaps import Overlaps
@@ -38,12 +40,18 @@ class Addition(NamedTuple):
     """Entries for `tests`, each on one line."""
     secrets: tuple[tuple[str, str], ...] = ()
     """The secrets that the rules add, each with the variable that it usually comes from."""
+    denies: Sequence[str] = ()
+    """Entries for `deny_explicit`. One that names a host which the user has allowed is left out."""
+    existing: tuple[Rule, ...] = ()
+    """The rules that the host already has. Whatever they allow, they must go on deciding."""
+    addresses: tuple[str, ...] = ()
+    """What to add to `resolves_to` in those rules."""
 
 
 class Edit(NamedTuple):
     data: bytes
     rules: list[Rule]
-    """The rules that are new. With none, `data` is the file as it was."""
+    """The allows and denies that are new or changed. With none, `data` is the file as it was."""
     existing: list[Rule]
     """The rules that already did what was asked."""
 
@@ -56,6 +64,29 @@ class _Edited(Files):
         return self._data[:max_bytes] if self.identity(path) == self._path else super().read(path, max_bytes)
 
 
+class _Text:
+    """A policy's file as lines, which keep their encoding and their ends, and as YAML's nodes, which say where."""
+
+    def __init__(self, data: bytes) -> None:
+        self._encoding = json.detect_encoding(data)
+        original = data.decode(self._encoding)
+        self.lines, self._newline = original.splitlines(keepends=True), "\r\n" if "\r\n" in original else "\n"
+        self.document: Any = yaml.compose(decode_text(data))
+        self.section = _pair(self.document, "egress")[1] or self.document  # A team's file may leave that line out.
+
+    @property
+    def data(self) -> bytes:
+        return "".join(self.lines).encode(self._encoding)
+
+    def splice(self, start: yaml.Mark, end: yaml.Mark, text: str, skip: int = 0) -> None:
+        before, after = self.lines[start.line][: start.column + skip], self.lines[end.line][end.column + skip :]
+        self.lines[start.line : end.line + 1] = [before + text + after, *[""] * (end.line - start.line)]
+
+    def add_lines(self, at: int, text: str) -> None:
+        start = "" if self.lines[at - 1].endswith(("\n", "\r")) or not self.lines[at - 1] else "\n"
+        self.lines.insert(at, (start + text).replace("\n", self._newline))
+
+
 def add(
     addition: Addition, path: Path, data: bytes, load: Callable[[Files], Policy], now: float, team: Team | None = None
 ) -> Edit:
@@ -64,20 +95,35 @@ def add(
     Raise `EgressError` if it would not load, would newly fail a test, or is beyond what the team may decide.
     """
     old = load(_Edited(path, data))
-    wanted = {text: _rule_in(text, team) for text in addition.rules}
-    had = {text: found for text, rule in wanted.items() if (found := _same_as(rule, old, team))}
-    if not (new := {text: rule for text, rule in wanted.items() if text not in had}):
-        return Edit(data, [], list(had.values()))
-    for rule in new.values():
+    if addition.addresses:
+        return _add_addresses(addition, path, data, old, load)
+    wanted = {text: rules_in(text, team) for text in addition.rules}
+
+    def done_by(rule: Rule) -> Rule | None:
+        return None if addition.existing else _same_as(rule, old, team) or _already_allowing(rule, old, now)
+
+    same = {text: [*map(done_by, rules)] for text, rules in wanted.items()}
+    had = [*addition.existing, *(rule for rules in same.values() for rule in rules if rule)]
+    new = {text: rules for text, rules in wanted.items() if not all(same[text])}
+    denies = {text: rules for text in addition.denies if _is_wanted(rules := rules_in(text, team, read_denies), old)}
+    if not (new or denies):
+        return Edit(data, [], had)
+    allows = [rule for rules in new.values() for rule in rules]
+    for rule in allows:
         if team and (why := top_level_obstacle(Overlaps(old), rule) or missing_grant(team, rule)):
             raise SetupError(f"{path} is left as it is, because {why}")
-    needs_agent = old.requires_identity and not team  # A team's tests ask as one of its agents by default.
-    tests = [f"{test[:-1]}, agent: {_TEST_AGENT}}}" if needs_agent else test for test in addition.tests]
+    tests = [test for test in addition.tests if not (team and "agent" in yaml.safe_load(test))]
+    if old.requires_identity and not team:  # A team's tests ask as one of its agents by default.
+        tests = [test if "agent" in yaml.safe_load(test) else f"{test[:-1]}, agent: {_TEST_AGENT}}}" for test in tests]
     failing = {str(failure) for failure in old.failures(now)}
     problems = []
     # Among rules for one host the first that fits decides, so the new ones may have to come before the others.
-    for at_start in (False, True):
-        with_rules = _insert(data, "allow", list(new), at_start=at_start)
+    # One that is for only some agents always does, unless it is meant to follow the host's rules.
+    for_some = [text for text, rules in new.items() if rules[0].agents[bool(team) :] and not addition.existing]
+    with_denies = _insert(data, "deny_explicit", list(denies), at_start=False)
+    for first in (for_some, [*for_some, *(text for text in new if text not in for_some)]):
+        with_rules = _insert(with_denies, "allow", [text for text in new if text not in first], at_start=False)
+        with_rules = _insert(with_rules, "allow", first, at_start=True)
         try:
             policy = load(_Edited(path, with_rules))
             kept = [test for test in tests if not _is_only_reported(test, policy, now, team)]
@@ -85,12 +131,115 @@ def add(
             policy = load(_Edited(path, edited))
         except PolicyError as error:
             raise SetupError(f"{path} is left as it is, because it would no longer load:\n{error}") from None
-        if {rule.key for rule in policy.allows} != {rule.key for rule in (*old.allows, *new.values())}:
+        if {rule.key for rule in policy.allows} != {rule.key for rule in (*old.allows, *allows)}:
             raise _by_hand("allow", list(new))
+        if addition.existing:
+            _require_same_for_the_rest(old, policy, now, list(new))
         problems.append([text for failure in policy.failures(now) if (text := str(failure)) not in failing])
         if not problems[-1]:
-            return Edit(edited, list(new.values()), list(had.values()))
+            return Edit(edited, [*allows, *(rule for rules in denies.values() for rule in rules)], had)
+        if addition.existing:
+            break
     raise SetupError(f"{path} is left as it is, because its rules and the new ones disagree: {problems[0][0]}")
+
+
+def rules_in(text: str, team: Team | None, read: Callable[[Node, str], list[Rule]] = read_allows) -> list[Rule]:
+    """Return the rules of one entry, as they would be in the team's file or else in the top-level one."""
+    try:
+        rules = read(read_list(parse_document(text, ValueCounter(MAX_VALUES)))[0], "")
+    except ParseError as error:
+        raise SetupError(f"That cannot be a rule: {error}") from None
+    if not team:
+        return rules
+    return [replace(r, id=f"{team.name}/{r.id}", team=team.name, agents=(team.agents, *r.agents)) for r in rules]
+
+
+def is_allowed(wanted: RequestPattern, rules: Sequence[Rule]) -> bool:
+    """Return whether these rules plainly allow every request that fits the pattern."""
+
+    def covers(pattern: RequestPattern, method: str) -> bool:
+        if "*" not in wanted.path:
+            return pattern.covers(method, wanted.segments)
+        return pattern.segments in (wanted.segments, ("**",)) and (not pattern.methods or method in pattern.methods)
+
+    patterns = [pattern for rule in rules for pattern in rule.requests or [RequestPattern((), ("**",))]]
+    return all(any(covers(pattern, method) for pattern in patterns) for method in wanted.methods or ("*",))
+
+
+def _already_allowing(rule: Rule, policy: Policy, now: float) -> Rule | None:
+    """For a rule that has nothing but `requests`, return one that allows them today. It would hide or cancel that."""
+    bare = Rule(id=rule.id, host=rule.host, ports=rule.ports, inspect=True, requests=rule.requests)
+    if without_prose(rule) != bare or not (destination := rule.only_destination):
+        return None
+    rules = [each for each in policy.governing(destination) if not (each.agents or each.expired(now))]
+    return rules[0] if rules and all(is_allowed(pattern, rules) for pattern in rule.requests) else None
+
+
+def _is_wanted(denies: Sequence[Rule], policy: Policy) -> bool:
+    """Return whether these denies add something, and take away no host that the user has allowed by name."""
+    had = {(rule.host, rule.ports, rule.agents) for rule in policy.denies}
+    hosts = {deny.host for deny in denies}
+    is_new = any((deny.host, deny.ports, deny.agents) not in had for deny in denies)
+    return is_new and not any(rule.host in hosts for rule in policy.allows)
+
+
+def _require_same_for_the_rest(old: Policy, new: Policy, now: float, entries: Sequence[str]) -> None:
+    """Raise if a request that a rule already allowed would be treated otherwise, as when that rule is in an include."""
+    for change in diff(old, new, now):
+        before = change.example and change.example.before
+        if before and before.matched and before.verdict.openness and "narrowed" not in change.shift.summary:
+            rule = before.matched
+            raise SetupError(
+                f"Nothing is changed, because a new rule would take requests from rule {rule.id} at {rule.source}, "
+                f"and then the host {change.shift.summary}. Edit that rule, or add after it:\n{''.join(entries)}"
+            )
+
+
+def _add_addresses(addition: Addition, path: Path, data: bytes, old: Policy, load: Callable[[Files], Policy]) -> Edit:
+    """Add to `resolves_to` in the host's rules. A second rule would not help, since the first that fits decides."""
+    edited, rules = data, addition.existing
+    for line in sorted({int(rule.source.rpartition(":")[2]) for rule in rules}, reverse=True):
+        edited = _with_addresses(edited, line, addition.addresses)
+    try:
+        policy = load(_Edited(path, edited))
+    except PolicyError as error:
+        raise SetupError(f"{path} is left as it is, because it would no longer load:\n{error}") from None
+    before = {replace(rule, source="") for rule in old.allows}
+    changed = [rule for rule in policy.allows if replace(rule, source="") not in before]
+    if {rule.key for rule in changed} != {rule.key for rule in rules}:
+        raise SetupError(
+            f"Rule {rules[0].id} at {rules[0].source} is in another file, or shares its entry with other hosts, so "
+            f"{path} is left as it is. Add {', '.join(addition.addresses)} to that rule's `resolves_to`."
+        )
+    return Edit(edited, changed, [])
+
+
+def _with_addresses(data: bytes, line: int, addresses: Sequence[str]) -> bytes:
+    """Return the file with these addresses in the allow that starts on this line, if there is just one."""
+    text = _Text(data)
+    _, allows = _pair(text.section, "allow")
+    entries = allows.value if isinstance(allows, yaml.SequenceNode) else []
+    if len(found := [entry for entry in entries if entry.start_mark.line + 1 == line]) != 1:
+        return data
+    entry, items = found[0], ", ".join(map(json.dumps, addresses))
+    if isinstance(entry, yaml.ScalarNode):
+        text.splice(entry.start_mark, entry.end_mark, f"{{host: {json.dumps(entry.value)}, resolves_to: [{items}]}}")
+        return text.data
+    _, listed = _pair(entry, "resolves_to")
+    key, host = _pair(entry, "host")
+    if isinstance(listed, yaml.SequenceNode) and listed.value and not listed.flow_style:
+        dash = " " * listed.start_mark.column + "- "
+        text.add_lines(listed.value[-1].end_mark.line + 1, "".join(f"{dash}{json.dumps(a)}\n" for a in addresses))
+    elif isinstance(listed, yaml.SequenceNode) and listed.value:
+        text.splice(listed.value[-1].end_mark, listed.value[-1].end_mark, f", {items}")
+    elif listed:
+        kept = f"{json.dumps(listed.value)}, " if listed.value and not listed.tag.endswith(":null") else ""
+        text.splice(listed.start_mark, listed.end_mark, f"{' ' * (listed.value == '')}[{kept}{items}]")
+    elif host and entry.flow_style:
+        text.splice(host.end_mark, host.end_mark, f', "resolves_to": [{items}]')
+    elif host:
+        text.add_lines(host.end_mark.line + 1, f"{' ' * key.start_mark.column}resolves_to: [{items}]\n")
+    return text.data
 
 
 def _same_as(rule: Rule, policy: Policy, team: Team | None) -> Rule | None:
@@ -103,7 +252,8 @@ def _same_as(rule: Rule, policy: Policy, team: Team | None) -> Rule | None:
         return replace(without_prose(each), id="", host=rule.host, ports=None, agents=(), team=None)
 
     def is_for_all(each: Rule) -> bool:
-        return all(team and all(agents.covers(listed, own) for own in team.agents) for listed in each.agents)
+        for_team = (team and all(agents.covers(listed, own) for own in team.agents) for listed in each.agents)
+        return each.agents == rule.agents or (all(for_team) and not rule.agents[bool(team) :])
 
     overlaps = Overlaps(policy)
     if team and any(not deny.team for deny in overlaps.denies_of(rule, rule.host)):
@@ -112,14 +262,6 @@ def _same_as(rule: Rule, policy: Policy, team: Team | None) -> Rule | None:
     written = (each for each in policy.allows if each.team == rule.team and each.host == rule.host)
     rivals = (each for each in governing or written if all(map(each.fits, rule.ports or ())))
     return next((each for each in rivals if is_for_all(each) and meaning(each) == meaning(rule)), None)
-
-
-def _rule_in(text: str, team: Team | None) -> Rule:
-    try:
-        rule = read_allow(read_list(parse_document(text, ValueCounter(MAX_VALUES)))[0], "")
-    except ParseError as error:
-        raise SetupError(f"That cannot be a rule: {error}") from None
-    return replace(rule, id=f"{team.name}/{rule.id}", team=team.name, agents=(team.agents,)) if team else rule
 
 
 def _is_only_reported(test: str, policy: Policy, now: float, team: Team | None) -> bool:
@@ -134,23 +276,15 @@ def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) ->
     """Add entries to one of the file's lists, in the file's own encoding, line ends and indentation."""
     if not entries:
         return data
-    encoding = json.detect_encoding(data)
-    original = data.decode(encoding)
-    lines, newline = original.splitlines(keepends=True), "\r\n" if "\r\n" in original else "\n"
-    document: Any = yaml.compose(decode_text(data))
-    is_bare = document.value[0][0].value.strip().lower() != "egress"  # A team's file may leave that line out.
-    section = document if is_bare else document.value[0][1]
+    file = _Text(data)
+    lines, section, splice = file.lines, file.section, file.splice
     keys = [name for name, _ in section.value]
     name: Any
     value: Any
-    name, value = next((pair for pair in section.value if pair[0].value.strip().lower() == key), (None, None))
+    name, value = _pair(section, key)
     is_empty = value is None or value.tag.endswith(":null") or value.value == []
     if not is_empty and not isinstance(value, yaml.SequenceNode):
         raise _by_hand(key, entries)
-
-    def splice(start: yaml.Mark, end: yaml.Mark, text: str, skip: int = 0) -> None:
-        before, after = lines[start.line][: start.column + skip], lines[end.line][end.column + skip :]
-        lines[start.line : end.line + 1] = [before + text + after, *[""] * (end.line - start.line)]
 
     if section.flow_style or (not is_empty and value.flow_style):
         flow = ", ".join(json.dumps(yaml.safe_load(entry)[0]) for entry in entries)
@@ -161,10 +295,10 @@ def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) ->
         else:
             place = value.value[0].start_mark if at_start else value.value[-1].end_mark
             splice(place, place, f"{flow}, " if at_start else f", {flow}")
-        return "".join(lines).encode(encoding)
+        return file.data
 
     column, last = keys[0].start_mark.column, section.end_mark.line + bool(section.end_mark.column)
-    step = 2 if is_bare else column - document.start_mark.column
+    step = 2 if section is file.document else column - file.document.start_mark.column
     indent = column + step if is_empty else value.start_mark.column
     text = textwrap.indent("".join(entries), " " * indent)
     if name is None:
@@ -176,9 +310,13 @@ def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) ->
         at = _end_of_entry(lines, following[0].start_mark.line if following else last, column)
         if is_empty and value.end_mark.index > value.start_mark.index:
             splice(name.end_mark, value.end_mark, ":")
-    start = "" if lines[at - 1].endswith(("\n", "\r")) or not lines[at - 1] else "\n"
-    lines.insert(at, (start + text).replace("\n", newline))
-    return "".join(lines).encode(encoding)
+    file.add_lines(at, text)
+    return file.data
+
+
+def _pair(mapping: Any, key: str) -> tuple[Any, Any]:
+    """Return the nodes of a key and of its value, or None for each."""
+    return next((pair for pair in mapping.value if pair[0].value.strip().lower() == key), (None, None))
 
 
 def _end_of_entry(lines: Sequence[str], following: int, column: int) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.limits import Limits, Rate
@@ -65,6 +66,13 @@ def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange
         yield from _credential_changes((), after.matched.credentials)
     elif was == now and (before.reason is Reason.EXPLICIT_DENY) != (after.reason is Reason.EXPLICIT_DENY):
         yield from _deny_changes(before, after)
+    elif before.reason is after.reason is Reason.EXPLICIT_DENY and _is_quiet(before) != _is_quiet(after):
+        summary = f"its refusals are {'no longer' if _is_quiet(after) else 'now'} listed for a sandbox's user"
+        yield VerdictChange(Direction.NEITHER, "quiet", summary)
+
+
+def _is_quiet(decision: Decision) -> bool:
+    return bool(decision.matched and decision.matched.quiet)
 
 
 def _deny_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
@@ -117,6 +125,13 @@ def _content_changes(old: Rule | None, new: Rule | None) -> Iterator[VerdictChan
         if kinds:
             what = "secrets" if SecretKind.PROXY_SECRET in kinds else ", ".join(sorted(kinds))
             yield _wider_or_narrower(is_wider, "scan", f"is no longer scanned for {what}", f"is now scanned for {what}")
+    if old and old.scan and new and new.scan and old.scan.redacts != new.scan.redacts:
+        words = "forwards a request that holds a secret, with that overwritten", "refuses a request that holds a secret"
+        yield _wider_or_narrower(new.scan.redacts, "scan", *words)
+    earlier, later = (rule and rule.content for rule in (old, new))
+    if isinstance(earlier, ModelRule) and isinstance(later, ModelRule) and earlier.shared_ids != later.shared_ids:
+        what = "name stored files and responses that the agent was not given"
+        yield _wider_or_narrower(later.shared_ids, "content", f"requests may {what}", f"requests may no longer {what}")
 
 
 def _credential_changes(old: Sequence[Credential], new: Sequence[Credential]) -> Iterator[VerdictChange]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from egressgate.proxy.common.crashes import report_crash
+from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.policy.load.fallback import TeamFallback, TeamVersion, meanwhile
 from egressgate.proxy.policy.load.loader import PolicyLoader
@@ -21,6 +22,7 @@ from egressgate.proxy.policy.load.problems import Problem, summarise
 from egressgate.proxy.policy.load.teams import read_team_file
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.teams import Team
+from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.watched_files import WatchedFiles
 
@@ -49,6 +51,7 @@ class _Job(NamedTuple):
 
 class PolicyReader:
     def __init__(self, settings: Settings) -> None:
+        self._acceptance = Acceptance(settings)
         self._limits = settings.max_policy_size, settings.max_policy_values
         self._loader = PolicyLoader(settings.policy, *self._limits)
         self._fallback = TeamFallback()
@@ -62,6 +65,7 @@ class PolicyReader:
         """Load the policy, and refuse it if one of its top-level tests shows that it is too open. This blocks."""
         policy, contents = self._loader.load_top_level(files, files.watch)
         files.require_settled()
+        self._require_accepted(files)
         top_level = policy.with_teams(()).digest, policy.top_level_tests
         inputs = {name: _Inputs(top_level, entry, contents.get(name)) for name, entry in policy.teams.items()}
         readers = {name: self._teams.get(name) or _TeamReader(self._fallback, self._limits) for name in inputs}
@@ -74,6 +78,14 @@ class PolicyReader:
         for line in summarise(failures, lambda each: Problem.at(each.test.source, str(each))):
             logger.warning("%s", line)  # These only warn, so that nothing blocks an emergency deny.
         return policy.prepared()
+
+    def _require_accepted(self, files: WatchedFiles) -> None:
+        """Raise if a sandbox needs the policy to be accepted, and the very bytes that this load reads are not."""
+        acceptance = self._acceptance
+        seen = acceptance.stamp()
+        if acceptance.is_required and not acceptance.review(files).is_accepted:
+            files.load_again_when(lambda: acceptance.stamp() != seen)
+            raise SetupError("The policy has changed, and waits for you to accept it with `egressgate trust`.")
 
 
 class _TeamReader:

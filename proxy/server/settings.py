@@ -9,7 +9,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -17,6 +17,7 @@ from urllib.parse import unquote_to_bytes
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.limits import ConnectionLimits
+from egressgate.proxy.common.trust import find_project
 from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size
 from egressgate.proxy.export.otel_variables import PUBLIC_FILES, SECRET_FILES, OtelVariables
 from egressgate.proxy.export.topics import Topic, parse_topic
@@ -265,17 +266,35 @@ class Settings:
         str(MAX_VALUES), parse_count, "N", "The most values in a policy, with its aliases expanded."
     )
 
+    project: Path = Path()
+    """The project's folder. It is the current one, or one above it."""
+    in_project: tuple[Path, ...] = ()
+    """The paths that nobody named, and that were put in a project above the current folder."""
+
     @classmethod
     def read(cls, given: Mapping[str, str | None]) -> Self:
-        """Settings from their text. What is missing, None or empty keeps its default."""
-        values = {}
+        """Settings from their text. What is missing, None or empty keeps its default, in the project's folder."""
+        values: dict[str, Any] = {}
         for name, text in given.items():
             try:
                 if text:
                     values[name] = SPECS[name].read(text.strip())
             except ValueError as error:
                 raise SetupError(f"Bad value for {flag(name)}: {error}.") from None
-        return cls(**values)
+        settings = cls(**values)
+        return settings if "policy" in values else settings.for_project(find_project(cls.policy.name))
+
+    def for_project(self, folder: Path) -> Self:
+        """Return the settings with the policy and the state folder in this folder, unless they were named."""
+        if folder == self.project:
+            return self
+        unnamed = (name for name in ("policy", "state_dir") if not self.is_named(name))
+        paths: dict[str, Any] = {name: folder / getattr(Settings, name) for name in unnamed}
+        return replace(self, project=folder, in_project=tuple(paths.values()), **paths)
+
+    def is_named(self, setting: str) -> bool:
+        """Return whether the user gave this path, if only by the default's own name."""
+        return all(getattr(self, setting) is not each for each in (getattr(Settings, setting), *self.in_project))
 
     def load_policy(self, before_read: Callable[[Path], object] = lambda path: None) -> "Policy":
         from egressgate.proxy.policy.load.loader import load_policy  # Starting a sandbox does not wait for this.
@@ -310,7 +329,7 @@ class Settings:
         return self.instance or socket.gethostname()
 
 
-SPECS: dict[str, Spec] = {setting.name: setting.metadata["spec"] for setting in fields(Settings)}
+SPECS: dict[str, Spec] = {setting.name: setting.metadata["spec"] for setting in fields(Settings) if setting.metadata}
 
 
 def flag(name: str) -> str:

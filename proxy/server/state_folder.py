@@ -86,9 +86,9 @@ def require_not_pulled(file: Path, project: Path) -> None:
 
 
 def _is_own(settings: Settings) -> bool:
-    if settings.state_dir is not Settings.state_dir:  # It was named, if only by the default's own name.
+    if settings.is_named("state_dir"):
         return True
-    project = Project(Path())
+    project = Project(settings.project)
     return not project.has_state or project.is_recorded
 
 

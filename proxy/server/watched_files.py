@@ -65,6 +65,8 @@ class WatchedFiles(Files):
         self._loaded: dict[Path, _Version | None] = {}
         self._due_since: float | None = None
         self._at_once = self._must_load = False
+        self._identities: dict[Path, str] = {}
+        self._condition: Callable[[], bool] | None = None
         self.paths: tuple[Path, ...] = ()
         """Those of the last load, whether or not it succeeded."""
 
@@ -72,6 +74,8 @@ class WatchedFiles(Files):
         """Look at every file, and return whether it is time to load them again."""
         for file in self._files.values():
             file.poll()
+        if self._condition and self._condition():
+            self.load_again()
         is_loaded = all(file.settled is self._loaded.get(path) for path, file in self._files.items())
         if is_loaded and not self._must_load:
             self._due_since = None
@@ -84,6 +88,10 @@ class WatchedFiles(Files):
         """Make a load due, although no file has changed. Any thread may call this."""
         self._must_load = True
 
+    def load_again_when(self, condition: Callable[[], bool]) -> None:
+        """Make a load due once the condition holds. The next load forgets the condition."""
+        self._condition = condition
+
     def restless(self) -> list[Path]:
         """Return the files that have been changing for a while with no pause."""
         since = time.monotonic() - _RESTLESS
@@ -93,6 +101,7 @@ class WatchedFiles(Files):
     def load[T](self, loader: Callable[["WatchedFiles"], T], *, at_once: bool) -> T:
         """Call the loader. With `at_once`, every file counts as settled as it is."""
         self._loaded, self._due_since, self._at_once, self._must_load = {}, None, at_once, False
+        self._identities, self._condition = {}, None
         try:
             return loader(self)
         finally:
@@ -111,6 +120,12 @@ class WatchedFiles(Files):
             if self._at_once:
                 file.settled = file.latest
             self._loaded[path] = file.settled
+
+    def identity(self, path: Path) -> str:
+        """Give one answer throughout a load, as `read` does."""
+        if path not in self._identities:
+            self._identities[path] = super().identity(path)
+        return self._identities[path]
 
     def read(self, path: Path, most: int) -> bytes:
         self.watch(path)

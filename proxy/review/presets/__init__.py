@@ -1,6 +1,5 @@
 """The rules that `egressgate allow` writes. They are plain text, for their owner to read and change afterwards."""
 
-import json
 import re
 from string import Template
 
@@ -22,8 +21,4 @@ def preset(name: str, argument: str | None) -> Addition:
     if not (match := _REPOSITORY.fullmatch(argument or "")):
         raise SetupError(f"The preset {name} needs one repository, as in `--preset {name} acme/app`.")
     rules, tests = ([Template(text).substitute(repo=match[1]) for text in texts] for texts in template[:2])
-    return Addition(rules, tests, template.secrets)
-
-
-def one_host(host: str, purpose: str) -> Addition:
-    return Addition([f"- host: {json.dumps(host)}\n  purpose: {json.dumps(purpose, ensure_ascii=False)}\n"], [])
+    return template._replace(rules=rules, tests=tests)

@@ -178,7 +178,7 @@ def test_allow_only_inserts_and_every_preset_passes_its_own_tests(tmp_path, layo
         ("egress: {allow: a.test}", "b.test --purpose p", "plain list"),
         ("egress: {allow: []}", "https://a.test/path --purpose p", "not a URL"),
         ("egress: {allow: []}", "--preset github-pr acme/app]", "one repository"),
-        ("egress: {allow: []}", "a.test", "--purpose"),
+        ("egress: {allow: []}", "a.test --request /x", "a method and a path"),
         ("egress: {alow: []}", "a.test --purpose p", "Did you mean"),
     ],
 )

@@ -20,9 +20,11 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends.process import lent_proxy
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.state_folder import open_trusted_state
 
+_FOLDER = "own-proxy"
 _TIME_TO_START = 60
 _TIME_TO_STOP = 10
 _POLL = 0.005
@@ -35,7 +37,7 @@ def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None
     A new one needs a trusted state folder. It has this `environment`, or else ours, and reads its other settings and
     its secrets from that.
     """
-    folder = deployment.state.path.absolute() / "own-proxy"
+    folder = deployment.state.path.absolute() / _FOLDER
     # Once the folder exists, the proxy that is found may be one that ends with its sandboxes.
     if deployment.given_admin or (not folder.exists() and _is_running(deployment) and not folder.exists()):
         yield deployment
@@ -45,6 +47,8 @@ def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None
         load_leniently(deployment.settings)  # With no policy, no state folder is made.
     state.create()
     with ExitStack() as stack:
+        if (acceptance := Acceptance(deployment.settings)).is_required:
+            stack.callback(os.close, acceptance.require())  # The sandbox may outlast the command that asked.
         try:
             folder.mkdir(exist_ok=True)
             for name in ("users", "policy"):
@@ -61,6 +65,12 @@ def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None
         except OSError as error:
             raise SetupError(f"Cannot use {folder}: {error.strerror}. Fix that, or give another --state-dir.") from None
         yield replace(deployment)  # A copy looks for the proxy afresh.
+
+
+def would_start_proxy(deployment: Deployment) -> bool:
+    """Return whether `a_proxy` would start a proxy, or share one that another sandbox has started."""
+    is_shared = _is_locked(deployment.state.path / _FOLDER / "policy")
+    return not deployment.given_admin and (is_shared or not _is_running(deployment))
 
 
 def _is_running(deployment: Deployment) -> bool:

@@ -1,0 +1,199 @@
+"""Having the user accept a policy before it governs a sandbox of theirs, and telling them of a change that waits."""
+
+import atexit
+import os
+import shlex
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.sandbox.backends.process.own_proxy import would_start_proxy
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.policy.addresses import is_public
+from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.patterns import RangePattern
+from egressgate.proxy.server.acceptance import Acceptance, Review
+from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.state_folder import open_trusted_state
+from egressgate.proxy.server.watched_files import Unsettled, WatchedFiles
+
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.sandbox import Sandbox
+    from egressgate.proxy.policy.policy import Policy
+    from egressgate.proxy.policy.rules import Rule
+
+Yes = Annotated[bool, typer.Option("--yes", help="Accept the policy as it is, without asking.")]
+
+_POLL = 0.2
+_TIME_TO_RELOAD = 5
+
+
+def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> None:
+    """Return once the user has accepted the policy, asking them if need be, or raise `SetupError`.
+
+    Until this process ends, the folder's proxy then loads nothing wider unless they accept that too. With `watch`, a
+    thread tells them when such a change waits.
+    """
+    acceptance = Acceptance(settings)
+    review = acceptance.review()
+    if not review.is_accepted:
+        open_trusted_state(settings)  # Nobody is asked about a policy that could not be used anyway.
+        _ask(settings, review, yes)
+        acceptance.accept(review.files)
+    acceptance.require()
+    if is_locked(settings.state_dir):
+        _await_in_force(settings, review.policy)
+    if watch:
+        threading.Thread(target=_tell_of_changes, args=(settings,), daemon=True).start()
+        atexit.register(_tell_at_exit, settings, review)
+
+
+def ask_if_at_terminal(sandbox: "Sandbox", *, yes: bool, watch: bool = True) -> None:
+    """Have the policy accepted if a person is there to answer, and this sandbox would start its own proxy."""
+    if (yes or _is_at_terminal()) and sandbox.backend == "process" and sandbox.network != "none":
+        given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
+        deployment = Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
+        if would_start_proxy(deployment):
+            require_accepted(deployment.settings, yes=yes, watch=watch)
+
+
+def summary(review: Review) -> Iterator[str]:
+    """Say all that a policy opens. Nothing is left out for length, since that is where a stranger would put it."""
+    policy, (main, *others) = review.policy, review.files.paths
+    yield str(policy)
+    for file in (main, *others) if main.is_symlink() else others:
+        yield f"reads {file}, a link to {file.readlink()}" if file.is_symlink() else f"reads {file}"
+    by_host = defaultdict[str, list[str]](list)
+    for rule in policy.allows:
+        by_host[_destination(rule)].append(_scope(rule))
+    for host, scopes in by_host.items():
+        yield f"allows {host}" + (f" ({'; '.join(dict.fromkeys(scopes))})" if all(scopes) else "")
+    # What matters most comes last, next to the question.
+    yield from dict.fromkeys(line for rule in policy.allows for line in _powers(rule))
+    yield from _settings(policy)
+    for change in review.widenings or ():
+        subject = f"rule {change.rule.id}: " if change.rule else ""
+        example = f", as in {change.example.probe.destination}" if change.example and change.rule else ""
+        yield f"NEW since you accepted it: {subject}{change.shift.summary}{example}"
+
+
+def trust_command(settings: Settings) -> str:
+    return "egressgate trust" + f" --policy {shlex.quote(str(settings.policy))}" * settings.is_named("policy")
+
+
+def _ask(settings: Settings, review: Review, yes: bool) -> None:
+    why = "You have not accepted" if review.widenings is None else "Access has widened since you accepted"
+    for line in (f"{why} the policy {settings.policy}:", *(f"  {line}" for line in summary(review))):
+        print(escape_controls(line), file=sys.stderr)
+    if yes:
+        return
+    if not _is_at_terminal():
+        raise SetupError(f"There is no terminal to ask on. To accept it, run `{trust_command(settings)}` or add --yes.")
+    with suppress(typer.Abort):
+        if typer.confirm("Accept this policy?", err=True):
+            return
+    raise SetupError("The policy is not accepted, so nothing was started. Edit it, or give your own with --policy.")
+
+
+def _is_at_terminal() -> bool:
+    return os.isatty(0) and os.isatty(2)
+
+
+def _destination(rule: "Rule") -> str:
+    ports = rule.ports or ()
+    return str(rule.host) if ports == (443,) else f"{rule.host} on port {', '.join(map(str, ports))}"
+
+
+def _scope(rule: "Rule") -> str:
+    """Say which requests the rule allows, or nothing if it allows them all."""
+    parts = (rule.content or "", ", ".join(map(str, rule.written_requests)), "after approval" * rule.approval)
+    return ", ".join(filter(None, map(str, parts)))
+
+
+def _powers(rule: "Rule") -> Iterator[str]:
+    yield from (f"sends the secret {each.secret} to {_destination(rule)}" for each in rule.credentials)
+    if isinstance(rule.host, RangePattern) and not is_public(rule.host.network):
+        yield f"reaches the private address {_destination(rule)}"
+    for network in (each for each in rule.resolves_to if not is_public(each)):
+        yield f"reaches the private address {RangePattern(network)}, as {_destination(rule)}"
+    if rule.host_gateway:
+        yield f"reaches this machine, as {_destination(rule)}"
+    if rule.listen:
+        yield f"listens on port {rule.listen}, for {_destination(rule)}"
+
+
+def _settings(policy: "Policy") -> Iterator[str]:
+    if policy.mode is Mode.REPORT:
+        yield "lets EVERY unlisted name through (mode: report)"
+    if policy.asks_by_default:
+        yield "lets any unlisted host be approved (default: ask)"
+    for team in policy.teams.values():
+        if team.mode is Mode.REPORT:
+            yield f"lets EVERY unlisted name through for {', '.join(team.agents)} (team {team.name}, mode: report)"
+        grants = [f"the secret {name}" for name in team.secrets]
+        grants += [*(str(RangePattern(each)) for each in team.resolves_to), *["this machine"] * team.host_gateway]
+        if grants:
+            yield f"lets team {team.name} use {', '.join(grants)}"
+        if team.problems:
+            yield f"has no rules for team {team.name}, whose file does not load"
+    if quiet := [str(rule.host) for rule in policy.denies if rule.quiet]:
+        yield f"refuses without telling you: {', '.join(dict.fromkeys(quiet))}"
+
+
+def _await_in_force(settings: Settings, policy: "Policy") -> None:
+    """Wait until the proxy that is already running has this policy. It may have started with one that nobody saw."""
+    admin, deadline = Deployment(settings).own_admin(), time.monotonic() + _TIME_TO_RELOAD
+    if not admin or any(team.problems for team in policy.teams.values()):  # The proxy's digest then differs.
+        return
+    while True:
+        try:
+            theirs = admin.get("policy")
+        except SetupError:
+            if is_locked(settings.state_dir) and time.monotonic() < deadline:
+                theirs = {}
+            else:  # It has ended with its last sandbox, or the sandbox's start will say what is wrong.
+                return
+        if theirs.get("digest") == policy.digest:
+            return
+        if theirs and time.monotonic() > deadline:
+            raise SetupError(
+                f"The proxy that already uses {settings.state_dir} does not enforce {settings.policy}. "
+                f"{theirs.get('reload_error') or 'Give the same --policy as it has, or another --state-dir.'}"
+            )
+        time.sleep(_POLL / 4)
+
+
+def _tell_of_changes(settings: Settings) -> None:
+    """Say so each time that the files come to hold a policy that has to wait."""
+    acceptance, files = Acceptance(settings), WatchedFiles(settings.max_policy_size)
+    files.load_again()
+    while True:
+        time.sleep(_POLL)
+        with suppress(EgressError, Unsettled):
+            if files.poll() and not files.load(acceptance.review, at_once=False).is_accepted:
+                _tell_of_waiting(settings)
+
+
+def _tell_at_exit(settings: Settings, at_start: Review) -> None:
+    """Say it once more, since a program that draws the whole screen will have drawn over it."""
+    with suppress(EgressError):
+        if not at_start.files.is_on_disk() and not Acceptance(settings).review().is_accepted:
+            _tell_of_waiting(settings)
+
+
+def _tell_of_waiting(settings: Settings) -> None:
+    text = escape_controls(
+        f"egressgate: a change to {settings.policy} widens access, so none of it is in force. "
+        f"To see and accept it, run `{trust_command(settings)}`."
+    )
+    with suppress(OSError):  # The terminal may be raw.
+        os.write(2, os.fsencode(f"\a\r\n{text}\r\n" if os.isatty(2) else f"{text}\n"))
