@@ -13,8 +13,6 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.programs import find_program
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/etc")
-"""Every sandbox has these already."""
 _LIBRARIES = ("lib", "lib64")
 
 
@@ -25,17 +23,25 @@ class Install(NamedTuple):
     """The files and folders that it needs, each at its own path."""
 
 
-def find_install(profile: Profile) -> Install:
+def find_install(profile: Profile, project: Path) -> Install:
     if not (found := find_program(profile.program)):
         raise SetupError(f"There is no {profile.program} on your PATH. {profile.install or 'Install it first.'}")
+    if _leads_through(project, Path(found)):
+        return Install([found], [])
     program = Path(found).resolve()
     try:
         interpreter = _interpreter(program)
     except OSError as error:
         raise SetupError(f"Cannot read {program}: {error.strerror}.") from None
-    paths = {*_package(program), *(_runtime(Path(interpreter[0])) if interpreter else ())}
-    needed = {path for path in paths if path.exists() and not any(map(path.is_relative_to, _SYSTEM))}
-    return Install([*interpreter, str(program)], sorted(path for path in needed if needed.isdisjoint(path.parents)))
+    paths = [Path(found), *_package(program)]
+    if interpreter and not _leads_through(project, Path(interpreter[0])):
+        paths += _runtime(Path(interpreter[0]))
+    return Install([*interpreter, str(program)] if interpreter else [found], list(filter(Path.exists, paths)))
+
+
+def _leads_through(project: Path, path: Path) -> bool:
+    """A sandbox can change a link or a script's first line there, so those must not choose what it is shown."""
+    return any(step.path == str(project) for step in trace(path).steps)
 
 
 def _interpreter(program: Path) -> list[str]:
@@ -43,19 +49,18 @@ def _interpreter(program: Path) -> list[str]:
     with program.open("rb") as file:
         line = file.readline(1024)
     words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
-    if words and (program.parents[1] / "pyvenv.cfg").exists() and words[0] == "/bin/sh":
+    if words and (program.parent.parent / "pyvenv.cfg").exists() and words[0] == "/bin/sh":
         words = [str(program.with_name("python"))]  # Installers write this where the path is too long for that line.
     if len(words) > 1 and Path(words[0]).name == "env":
         name, *flags = words[2:] if words[1] == "-S" and words[2:] else words[1:]
-        words = [os.path.realpath(found) if (found := find_program(name)) else name, *flags]
+        words = [find_program(name) or name, *flags]
     if words and not (Path(words[0]).is_absolute() and Path(words[0]).exists()):
         raise SetupError(f"{program} needs {words[0]}, which is not there. Install that, or {program.name} again.")
     return words
 
 
 def _package(program: Path) -> Iterator[Path]:
-    """Yield the program, and the files that came with it."""
-    yield program
+    """Yield the folder that the program came in, if it came in one."""
     # A package's dependencies may be beside it, as pnpm and bun put them.
     yield from (folder for folder in program.parents if folder.name == "node_modules")
     if (program.parent.parent / f"{program.name}-package.json").exists():  # Codex keeps its helpers so.
@@ -63,13 +68,10 @@ def _package(program: Path) -> Iterator[Path]:
 
 
 def _runtime(interpreter: Path) -> Iterator[Path]:
-    """Yield an interpreter and its libraries, under each name on the way to it, as from a virtual environment."""
-    steps = [Path(step.path) for step in trace(interpreter).steps]
-    targets = [Path(os.path.normpath(step.parent / step.readlink())) for step in steps if step.is_symlink()]
-    for name in (interpreter, interpreter.resolve(), *filter(Path.is_file, targets)):
-        prefix = name.parent.parent
-        if (prefix / "pyvenv.cfg").exists():
-            yield from (name.parent, prefix / "pyvenv.cfg")
-        yield name
-        if name.parent.name == "bin" and prefix != prefix.parent:
-            yield from (prefix / library for library in _LIBRARIES)
+    """Yield an interpreter, its virtual environment if it is in one, and the libraries that were installed with it."""
+    yield interpreter
+    if (interpreter.parent.parent / "pyvenv.cfg").exists():
+        yield interpreter.parent.parent
+    folder = interpreter.resolve().parent
+    if folder.name == "bin":
+        yield from (folder.with_name(name) for name in _LIBRARIES)

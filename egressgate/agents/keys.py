@@ -15,14 +15,13 @@ import yaml
 
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state import StateDir, write_public
-from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import Files
 from egressgate.proxy.review.presets.models import PRESETS
 from egressgate.proxy.secrets.sources import Source, load_sources
 from egressgate.proxy.server.settings import variable
 
 _NEW_FILE = "# Where the proxy gets each secret, and the only hosts that it may go to.\nsecrets:\n"
-_SECTION = re.compile(r"^secrets:[ \t]*(?:#.*)?\n(?=(?:\s*(?:#.*)?\n)*( +)|\Z)", re.MULTILINE)
+_SECTION = re.compile(r"^secrets:[^\n{]*?(?P<newline>\r?\n)(?=(?:[ \t\r]*(?:#.*)?\n)*(?P<indent> *))", re.MULTILINE)
 
 
 class Key(NamedTuple):
@@ -68,9 +67,9 @@ class SecretsFile:
             raise by_hand
         self._state.create()
         before = self.path.read_bytes() if self.path.exists() else _NEW_FILE.encode()
-        newline = "\r\n" if "\r\n" in before.decode(encoding := json.detect_encoding(before)) else "\n"
-        text = _SECTION.sub(lambda found: f"{found[0]}{found[1] or '  '}{key.entry}\n", decode_text(before), 1)
-        after = text.replace("\n", newline).encode(encoding)
+        text = before.decode(encoding := json.detect_encoding(before))
+        text = _SECTION.sub(lambda at: f"{at[0]}{at['indent'] or '  '}{key.entry}{at['newline']}", text, count=1)
+        after = text.encode(encoding)
         try:
             sources = load_sources(self.path, _Draft(after))
         except EgressError:

@@ -73,9 +73,7 @@ def load_profile(path: Path) -> Profile:
 
 def _read_profile(name: str, document: Node) -> Profile:
     if not _NAME.fullmatch(name):
-        raise ParseError(
-            None, "the file's name is the agent's. Rename it, with up to 20 letters, digits or hyphens."
-        )
+        raise ParseError(None, "the file's name is the agent's. Rename it, with up to 20 letters, digits or hyphens.")
     own_keys = ("program", "install", "note", "presets", "instructions", "with_key", "with_subscription")
     fields = read_mapping(document, "a profile", (*own_keys, *Launch.__struct_fields__))
     if "program" not in fields:

@@ -27,6 +27,7 @@ GROUPS = {
     },
     "Review a policy": {"check": "check:check", "explain": "policy:explain", "diff": "diff:diff"},
     "Run sandboxes": {
+        "agent": "agent:agent",
         "run": "run:run",
         "trust": "trust:trust",
         "sandbox": "sandbox:app",

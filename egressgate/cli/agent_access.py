@@ -1,0 +1,149 @@
+"""Giving an agent its way to its model: a key or a subscription, the rules in the policy, and the secrets entry.
+
+Nothing is written until the user has accepted the policy that is there, and is known to have a way to sign in.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import typer
+import yaml
+
+from egressgate.agents import home
+from egressgate.agents.keys import Key, SecretsFile, keys_of
+from egressgate.agents.profile import Launch, Profile
+from egressgate.cli import acceptance, foreground
+from egressgate.cli.allow import extend_policy
+from egressgate.cli.policy import start_policy
+from egressgate.netpolicy.admin_client import AdminClient, NoAnswer
+from egressgate.netpolicy.clients.kit import ask_needs
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review.presets.models import PRESETS
+from egressgate.proxy.server.lenient import load_leniently
+from egressgate.proxy.server.state_folder import open_trusted_state
+
+_TIME_TO_RELOAD = 3
+
+
+class Access(NamedTuple):
+    name: str
+    """The name of the agent's home, and of its identity unless the user gave one."""
+    launch: Launch
+    keys: Sequence[Key]
+    """The keys that the proxy adds for it."""
+    is_subscription: bool
+    policy: Policy | None = None
+    """None for a proxy that was named, whose policy is its operator's."""
+
+
+@dataclass(frozen=True)
+class AccessSetup:
+    profile: Profile
+    project: Path
+    deployment: Deployment
+    given_agent: str | None
+    is_shipped: bool
+    yes: bool
+
+    def ask_named_proxy(self) -> Access:
+        """Use the keys that the proxy's policy adds, and write nothing."""
+        agent = self.given_agent or home.name_for(self.profile.name, self.project, subscription=False)
+        placeholders, wanted = ask_needs(self.deployment.admin, agent).placeholders, keys_of(self.profile.presets)
+        fix = f"Ask the proxy's operator for the preset {' or '.join(key.preset for key in wanted)}."
+        return self._choose([key for key in wanted if key.variable in placeholders], fix)
+
+    def prepare_project(self) -> Access:
+        """Write what this project lacks, and return once any proxy that it has running has loaded that."""
+        settings, wanted = self.deployment.settings, keys_of(self.profile.presets)
+        secrets = SecretsFile(open_trusted_state(settings))
+        fix = f"Set {' or '.join(str(secrets.variable_of(key)) for key in wanted)}, and run this again."
+        access = self._choose([key for key in wanted if secrets.can_supply(key)], fix)
+        policy = None
+        if os.path.lexists(settings.policy):
+            acceptance.require_accepted(settings, yes=self.yes)
+            policy = load_leniently(settings)
+        ids = {rule.id for rule in policy.allows} if policy else set()
+        useless = {key.preset for key in wanted if key not in access.keys and not access.is_subscription}
+        presets = [name for name in self.profile.presets if name not in ids | useless]
+        unlisted = [key for key in access.keys if not secrets.lists(key)]
+        if not self.is_shipped and (presets or unlisted):
+            self._confirm(presets, unlisted)
+        if policy is None:
+            start_policy(settings)
+        added = self._add_rules(presets, ids)
+        if policy is None or added:
+            verb = "added to" if policy else "wrote"
+            foreground.note(f"{verb} {settings.policy}: {', '.join(added) or 'it allows nothing yet'}.")
+            acceptance.require_accepted(settings, yes=self.yes, watch=policy is None)
+            policy = load_leniently(settings)
+        for key in unlisted:
+            secrets.add(key)
+            foreground.note(f"added to {secrets.path}: {key.entry}")
+        self._require_rules_for_given_agent(policy, access.name)
+        with suppress(NoAnswer):  # It has just ended, and the sandbox will start another.
+            if admin := self.deployment.own_admin():
+                admin.require_current_version()
+                for key in access.keys:
+                    _require_key_at(
+                        admin,
+                        key,
+                    )
+        return access._replace(policy=policy)
+
+    def _choose(self, keys: Sequence[Key], fix: str) -> Access:
+        """A key wins over a subscription, as it does in the agents themselves."""
+        profile = self.profile
+        is_subscription = bool(keys_of(profile.presets) and not keys)
+        launch = profile.with_subscription if is_subscription else profile.with_key
+        if launch is None:
+            raise SetupError(f"{profile.name} needs a key for its model. {fix}")
+        name = home.name_for(profile.name, self.project, subscription=is_subscription)
+        return Access(name, launch, keys, is_subscription)
+
+    def _confirm(self, presets: Sequence[str], keys: Sequence[Key]) -> None:
+        """Ask first, since a repository or an earlier sandbox may have written the profile."""
+        wishes = [f"add the preset {name} to the policy" for name in presets]
+        wishes += (f"let sandboxes use your {key.variable}" for key in keys)
+        question = f"The profile {self.profile.name} would {', and '.join(wishes)}."
+        if not self.yes and not os.isatty(0):
+            raise SetupError(f"{question} To agree, add --yes.")
+        if not self.yes and not typer.confirm(f"{question} Go on?", err=True):
+            raise SetupError("Nothing is changed.")
+
+    def _add_rules(self, presets: Sequence[str], ids: set[str]) -> list[str]:
+        """Add the presets' rules, and return their ids. A rule whose id is taken stays as the user has it."""
+        added: list[str] = []
+        for preset in (PRESETS[name] for name in presets):
+            rules = [text for text in preset.rules if yaml.safe_load(text)[0].get("id") not in {*ids, *added}]
+            tests = preset.tests if rules == preset.rules else []  # They may not hold for the user's own version.
+            edit = extend_policy(self.deployment.settings, preset._replace(rules=rules, tests=tests))
+            added += dict.fromkeys(rule.id for rule in edit.rules)
+        return added
+
+    def _require_rules_for_given_agent(self, policy: Policy, own_name: str) -> None:
+        for rule in policy.allows if self.given_agent else ():
+            if rule.is_for(own_name) and not rule.is_for(self.given_agent):
+                raise SetupError(
+                    f"{self.profile.name} needs the rule {rule.id} at {rule.source}, which is not for the agent "
+                    f"{self.given_agent}. Add that name to the rule's `agents`, or remove --agent."
+                )
+
+
+def _require_key_at(admin: AdminClient, key: Key) -> None:
+    """Wait until a running proxy can add the key. It has the variables of whoever started it, which may lack that."""
+    deadline = time.monotonic() + _TIME_TO_RELOAD
+    while problem := admin.get(f"secrets/{key.secret}")["problem"]:
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"This project's proxy is already running, and cannot add the secret {key.secret}: {problem}. If it "
+                f"was started without {key.variable}, end what uses it and start that again with the variable set. "
+                "Or give this agent a proxy of its own, with --state-dir DIR."
+            )
+        time.sleep(0.05)
