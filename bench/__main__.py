@@ -6,12 +6,12 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from bench import content, history, network, reloads, results, sandboxes, scale, teams, workspace
+from bench import agents, content, history, network, reloads, results, sandboxes, scale, teams, workspace
 from bench.fairness import check_same_work
 from bench.loads import Loads
 from bench.programs import unpack_packages
@@ -28,7 +28,8 @@ _RACES = [
 ]
 _PARTS = [
     *(race.work for race in _RACES),
-    *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "workspace", "teams", "reloads"),
+    *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "agent", "workspace"),
+    *("teams", "reloads"),
 ]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
@@ -39,13 +40,19 @@ def main() -> int:
     if "sandboxes" in given.only:  # These come first, since the rest leaves this process on one core.
         met.append(sandboxes.measure(given.rounds, _print))
     in_a_copy = partial(workspace.measure, baseline=given.baseline)
-    for part, measure in (("workspace", in_a_copy), ("teams", teams.measure), ("reloads", reloads.measure)):
+    apart: dict[str, Callable[[Path, int], tuple[list[str], bool]]] = {
+        "agent": agents.measure,
+        "workspace": in_a_copy,
+        "teams": teams.measure,
+        "reloads": reloads.measure,
+    }
+    for part, measure in apart.items():
         if part in given.only:
             with tempfile.TemporaryDirectory() as folder:
                 table, is_met = measure(Path(folder), given.rounds)
             _print(table)
             met.append(is_met)
-    if set(given.only) - {"sandboxes", "workspace", "teams", "reloads"}:
+    if set(given.only) - {"sandboxes", *apart}:
         met.append(_measure_proxies(given))
     return 0 if all(met) else 1
 
