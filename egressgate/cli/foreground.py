@@ -278,7 +278,7 @@ def traffic_lines(traffic: Traffic | None) -> Iterator[str]:
 def _usual_settings(policy: str) -> Settings | None:
     """Return the settings that `egressgate allow` has with no flags, if those lead to this policy."""
     settings = Settings.read({"policy": os.environ.get(variable("policy"))})
-    return settings if settings.policy.absolute() == Path(policy) else None
+    return settings if settings.policy.resolve() == Path(policy).resolve() else None
 
 
 def say(lines: Iterable[str], seconds: float = 0) -> bool:

@@ -50,10 +50,7 @@ def offer(refusals: Iterable[Refusal], settings: Settings, agent: str) -> None:
 def _add_rule(settings: Settings, target: str, answer: str, team: str | None) -> None:
     from egressgate.cli.allow import allow_host  # The policy's loader would slow `halt` and `token`.
 
-    edit = allow_host(settings, target, read_only=answer == READ_ONLY, team=team)
-    where = f"The file of team {team}" if team else str(settings.policy)
-    what = f"GET and HEAD at {target}" if answer == READ_ONLY else target
-    say(f"{where} {'now' if edit.rules else 'already'} allows {what}.")
+    allow_host(settings, target, read_only=answer == READ_ONLY, team=team)
 
 
 def _say_error(error: EgressError) -> None:

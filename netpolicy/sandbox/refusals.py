@@ -14,7 +14,7 @@ from egressgate.proxy.common.traffic import MOST_ROUTES, RefusedRoute, Traffic
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import join_authority
-from egressgate.proxy.policy.suggestion import command_for, explanation, suggestion
+from egressgate.proxy.policy.suggestion import command_for, explanation, route_flags, suggestion
 
 _PAGE = 1000
 
@@ -128,6 +128,8 @@ def summarise(records: Iterable[Mapping[str, Any]], routes: Callable[[], list[Re
 
 def _refusal(record: Mapping[str, Any], count: int, routes: Sequence[RefusedRoute]) -> Refusal:
     shown = dict(list({each.route: each for each in routes}.items())[:MOST_ROUTES])
+    allowed = [route for route, each in shown.items() if each.may_be_allowed]
+    flags = route_flags(allowed, with_credential=any(shown[route].has_credential for route in allowed))
     return Refusal(
         host=record["host"],
         port=record["port"],
@@ -138,5 +140,5 @@ def _refusal(record: Mapping[str, Any], count: int, routes: Sequence[RefusedRout
         team=record.get("team"),
         owner=record.get("owner"),
         requests=tuple(shown),
-        command=command_for(record, [route for route, each in shown.items() if each.may_be_allowed]),
+        command=command_for(record, flags),
     )

@@ -70,6 +70,7 @@ class Tallies:
                 reason=decision.reason,
                 route=route,
                 may_be_allowed=may_allow_route(decision, route),
+                has_credential=bool(decision.matched.credential),
                 label=label,
                 last=time.time(),
             )

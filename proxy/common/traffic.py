@@ -15,6 +15,8 @@ class RefusedRoute(Struct, kw_only=True):
     """The method and the path, as in `POST /v1/files`."""
     may_be_allowed: bool
     """Whether a rule for this route alone would let it through."""
+    has_credential: bool
+    """Whether the rule that refused it adds a secret."""
     label: str | None
     last: float
 

@@ -11,7 +11,7 @@ from egressgate.proxy.http.filters.base import Reply
 from egressgate.proxy.http.http1.writing import response_head
 from egressgate.proxy.http.messages import HTTP_2, Headers, RequestHead, ResponseHead
 from egressgate.proxy.policy.decision import Decision, Reason
-from egressgate.proxy.policy.suggestion import how_to_allow, may_allow_route
+from egressgate.proxy.policy.suggestion import how_to_allow, may_allow_route, route_flags
 
 # The HTTP status, and the error type of RFC 9209, for the reasons that are not a plain 403.
 _PROHIBITED = (403, "destination_ip_prohibited")
@@ -96,7 +96,8 @@ def _with_command(request: RequestHead, decision: Decision) -> Decision:
     route = f"{request.method} {request.target.partition('?')[0]}"
     if not (decision.matched and may_allow_route(decision, route)):
         return decision
-    advice = how_to_allow(decision.host, decision.port, decision.matched.team, [route])
+    flags = route_flags([route], with_credential=bool(decision.matched.credential))
+    advice = how_to_allow(decision.host, decision.port, decision.matched.team, flags)
     return replace(decision, detail=f"{decision.detail} {advice}")
 
 

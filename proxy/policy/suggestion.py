@@ -33,37 +33,38 @@ _OWN_LOOKUP = "The program looked this name up itself. It has to use the proxy t
 _OTHER_PORTS = "The program looked this name up itself, so for a port other than 443 or 80 its rule needs `listen`."
 
 
-def allow_command(
-    host: str, port: int | None, team: str | None = None, routes: Iterable[str] = (), addresses: Iterable[str] = ()
-) -> str | None:
-    """Return the command that allows this destination, or only these routes or addresses. Some hosts get none."""
+def allow_command(host: str, port: int | None, team: str | None = None, flags: Iterable[str] = ()) -> str | None:
+    """Return the command that allows this destination, with these flags. Some hosts get none."""
     if host.startswith("-") or not _may_be_allowed(host):  # The first would be read as a flag.
         return None
-    flags = [word for route in routes for word in ("--request", route)]
-    flags += [word for address in addresses for word in ("--resolves-to", address)]
-    flags += ["--team", team] if team else []
-    return shlex.join(["egressgate", "allow", join_authority(host, port), *flags])
+    return shlex.join(["egressgate", "allow", join_authority(host, port), *flags, *(["--team", team] if team else [])])
 
 
-def how_to_allow(host: str, port: int | None, team: str | None, routes: Iterable[str] = ()) -> str:
+def route_flags(routes: Iterable[str], *, with_credential: bool) -> list[str]:
+    """Return the flags for routes that `may_allow_route` has passed. Without its rule's secret, a route would fail."""
+    return [word for route in routes for word in ("--request", route)] + ["--with-credential"] * with_credential
+
+
+def how_to_allow(host: str, port: int | None, team: str | None, flags: Iterable[str] = ()) -> str:
     """Return a sentence for the client. It may be a model, which can only pass the command on to a person."""
-    command = allow_command(host, port, team, routes)
+    command = allow_command(host, port, team, flags)
     if command is None:
         return "No command allows this host."
     where = f"in the file of team {team}" if team else "in the policy"
     return f"If it is needed, a person outside the sandbox can allow it {where} with `{command}`."
 
 
-def command_for(record: Mapping[str, Any], routes: Sequence[str] = ()) -> str | None:
-    """Return the command that allows a recorded refusal. `routes` are those that `may_allow_route` has passed."""
+def command_for(record: Mapping[str, Any], flags: Sequence[str] = ()) -> str | None:
+    """Return the command that allows a recorded refusal. `flags` name its routes, which a record lacks."""
     host, port, rule, team = record["host"], record["port"], record.get("rule"), record.get("team")
     if rule and not rule.startswith(f"{team}/"):  # No team's file can overrule a top-level rule.
         team = None
-    if routes:
-        return allow_command(host, port, team, routes)
+    if flags:
+        return allow_command(host, port, team, flags)
     reason, addresses = record.get("cause", record["reason"]), record.get("unlisted", ())
     if reason == Reason.PRIVATE_ADDRESS and addresses and all(map(_may_be_allowed, addresses)):
-        return allow_command(host, port, team, addresses=[each for each in addresses if each != host])
+        flags = [word for address in addresses if address != host for word in ("--resolves-to", address)]
+        return allow_command(host, port, team, flags)
     lacks_a_rule = reason in (Reason.DEFAULT_DENY, *_UNANSWERED) and _takes_a_rule(record)
     return allow_command(host, port, team) if lacks_a_rule else None
 

@@ -39,7 +39,7 @@ def test_a_refusal_explains_itself_and_nothing_leaves(start, tcp, dns):
     target = f"marker.denied.test:{origin.port}"
     assert (reply.status, reply.phrase) == (403, f"egressgate refused {target} (default_deny)")
     assert reply.headers["proxy-status"] == f'egressgate; error=http_request_denied; details="{target}: default_deny"'
-    assert f'add "{target}" under `allow`' in reply.json["detail"]
+    assert f"`egressgate allow {target}`" in reply.json["detail"]
     assert len(proxy.records(**reply.json)) == 2
     assert (dns.questions, origin.connections) == ([], 0)
 

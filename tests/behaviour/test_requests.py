@@ -180,5 +180,5 @@ def test_one_bundle_verifies_an_inspected_host_and_a_tunnelled_one(start, web):
             issuers.add(sock.getpeercert()["issuer"])
     assert len(issuers) == 2
     others = proxy.admin("/api/v1/sandbox", proxy.token, agent="dev").json()
-    assert others == {"placeholders": {}, "ca_bundle": (proxy.state / "origin-roots.pem").read_text()}
+    assert (others["placeholders"], others["ca_bundle"]) == ({}, (proxy.state / "origin-roots.pem").read_text())
     assert proxy.ca.read_text() not in others["ca_bundle"]

@@ -18,6 +18,7 @@ from tests.lab import wire
 from tests.lab.endpoints import HOST
 from tests.lab.origins import server_context
 from tests.lab.process import egressgate, policy_text, rule
+from tests.lab.waiting import eventually
 
 
 def sandbox_of(proxy, agent="job"):
@@ -25,6 +26,12 @@ def sandbox_of(proxy, agent="job"):
     issued = proxy.call("tokens", agent=agent, principal="someone", container="box").json()
     where = f"127.0.0.1:{proxy.admin_port}", str(proxy.state / "admin-token")
     return wire.basic(agent, issued["token"]), RefusalLog(*where, agent, "127.0.0.1", 0, {}, issued["id"])
+
+
+def paste(command, proxy):
+    pasted = egressgate(*shlex.split(command)[1:], cwd=proxy.folder)
+    assert pasted.returncode == 0, pasted.stderr
+    eventually(lambda: proxy.records("policy", action="loaded")[1:])
 
 
 @pytest.fixture
@@ -50,11 +57,28 @@ def test_the_command_of_a_refused_route_allows_it_and_no_other(start, web, began
         None,
     )
 
-    pasted = egressgate(*shlex.split(refusal.command)[1:], cwd=proxy.folder)
-    assert pasted.returncode == 0, pasted.stderr
-    proxy.reload(proxy.policy.read_text() + "\n")
+    paste(refusal.command, proxy)
     statuses = [proxy.get("api.test", origin.port, path, login).status for path in ("/closed", "/open", "/other")]
     assert (statuses, log.traffic().hosts) == ([200, 200, 403], ["api.test"])
+
+
+def test_a_route_beside_a_model_rule_gets_the_key_that_it_needs(prepare, web, began):
+    origin = web(tls=server_context(HOST))
+    credential = {"secret": "key", "header": "X-Key", "value": "{secret}"}
+    proxy = prepare([rule(HOST, origin.port, model=MODEL, credential=credential)], secrets="secrets.yaml")
+    (proxy.folder / "secrets.yaml").write_text("secrets: {key: {env: KEY}}")
+    proxy.environment["KEY"] = "the-real-key"
+    login, log = sandbox_of(proxy.start())
+
+    def status():
+        with proxy.tls(HOST, origin.port, inspected=True, headers=[login]) as sock:
+            return wire.ask(sock, wire.request("/api/usage", f"{HOST}:{origin.port}")).status
+
+    assert (status(), origin.connections) == (403, 0)
+    (refusal,) = log.since(began)
+    assert refusal.command.endswith("--request 'GET /api/usage' --with-credential")
+    paste(refusal.command, proxy)
+    assert (status(), origin.requests[0].headers["X-Key"]) == (200, "the-real-key")
 
 
 def test_paths_are_only_for_those_who_start_that_agents_sandboxes(start):

@@ -113,3 +113,10 @@ def test_a_route_is_offered_only_if_a_rule_for_it_allows_just_that(load, rule, p
     host = "a.example.org" if "*" in rule else "a.example"
     decision = load(f"egress: {{allow: [{rule}]}}").explain(f"https://{host}{path}", 0, method="POST")
     assert (decision.passes, may_allow_route(decision, f"POST {path}")) == (False, expected)
+
+
+def test_ssh_to_a_host_with_a_git_rule_is_not_advised(load):
+    policy = load("egress: {allow: [{host: git.example, git: {repos: [acme/app]}}, plain.example]}")
+    git, plain = (policy.explain(f"{host}:22", 0).to_dict() for host in ("git.example", "plain.example"))
+    assert (git["detail"], command_for(git), suggestion(git)) == (USE_HTTPS, None, None)
+    assert f"`{command_for(plain)}`" in plain["detail"]
