@@ -259,7 +259,8 @@ def refusal_lines(refusals: Sequence[Refusal], policy: str | None = None) -> Ite
             yield f"  {refusal.detail}"
         if refusal.command:
             whom = f" (ask {refusal.owner})" if refusal.owner else ""
-            yield f"  To allow it{whom}: {refusal.command}{flag}"
+            secret = ", and lend it the rule's secret" * refusal.command.count(" --with-credential")
+            yield f"  To allow it{secret}{whom}: {refusal.command}{flag}"
     if rest := len(refusals) - len(shown):
         yield f"egressgate: and {plural(rest, 'more refusal')}. See `egressgate audit tail --verdict deny`."
 

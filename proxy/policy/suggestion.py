@@ -74,8 +74,8 @@ def may_allow_route(decision: Decision, route: str) -> bool:
     rule = decision.matched
     if decision.reason is not Reason.REQUEST_NOT_ALLOWED or rule is None:
         return False
-    # A rule for one host would take it out of a wildcard's rule, and one for a route would go round git's refs.
-    if only_host(rule.host) is None or isinstance(rule.content, GitRule) or rule.signs_for:
+    # A rule for a route would go round the checks of git's refs, and of what else a signed request touches.
+    if isinstance(rule.content, GitRule) or rule.signs_for:
         return False
     if len(route) > MAX_ROUTE or not _PLAIN_ROUTE.fullmatch(route):
         return False

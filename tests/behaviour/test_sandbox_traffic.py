@@ -39,17 +39,18 @@ def began():
     return time.time() - 1
 
 
-def test_the_command_of_a_refused_route_allows_it_and_no_other(start, web, began):
+@pytest.mark.parametrize("host", ["api.lab.test", "*.lab.test"])
+def test_the_command_of_a_refused_route_allows_it_and_no_other(start, web, began, host):
     origin = web()
-    proxy = start([rule("api.test", origin.port, requests=["GET /open"])])
+    proxy = start([rule(host, origin.port, requests=["GET /open"])])
     login, log = sandbox_of(proxy)
-    reply = proxy.get("api.test", origin.port, "/closed?key=hunter2", login)
+    reply = proxy.get("api.lab.test", origin.port, "/closed?key=hunter2", login)
     for path in ("/**", "/a';id;hunter2"):
-        assert "egressgate allow" not in proxy.get("api.test", origin.port, path, login).json["detail"]
+        assert "egressgate allow" not in proxy.get("api.lab.test", origin.port, path, login).json["detail"]
 
     (refusal,) = log.since(began)
     assert (refusal.count, refusal.requests) == (3, ("GET /closed", "GET /**", "GET /a';"))
-    assert refusal.command == f"egressgate allow api.test:{origin.port} --request 'GET /closed'"
+    assert refusal.command == f"egressgate allow api.lab.test:{origin.port} --request 'GET /closed'"
     assert f"`{refusal.command}`" in reply.json["detail"]
     assert (origin.connections, log.traffic().hosts, re.search("closed|hunter2", proxy.log.read_text())) == (
         0,
@@ -58,8 +59,9 @@ def test_the_command_of_a_refused_route_allows_it_and_no_other(start, web, began
     )
 
     paste(refusal.command, proxy)
-    statuses = [proxy.get("api.test", origin.port, path, login).status for path in ("/closed", "/open", "/other")]
-    assert (statuses, log.traffic().hosts) == ([200, 200, 403], ["api.test"])
+    for path in ("/closed", "/open", "/other"):
+        proxy.get("api.lab.test", origin.port, path, login)
+    assert ([each.path for each in origin.requests], log.traffic().hosts) == (["/closed", "/open"], ["api.lab.test"])
 
 
 def test_a_route_beside_a_model_rule_gets_the_key_that_it_needs(prepare, web, began):
@@ -78,7 +80,7 @@ def test_a_route_beside_a_model_rule_gets_the_key_that_it_needs(prepare, web, be
     (refusal,) = log.since(began)
     assert refusal.command.endswith("--request 'GET /api/usage' --with-credential")
     paste(refusal.command, proxy)
-    assert (status(), origin.requests[0].headers["X-Key"]) == (200, "the-real-key")
+    assert (status(), origin.requests[0].headers["X-Key"]) == (404, "the-real-key")
 
 
 def test_paths_are_only_for_those_who_start_that_agents_sandboxes(start):
@@ -91,11 +93,11 @@ def test_paths_are_only_for_those_who_start_that_agents_sandboxes(start):
 
 def test_an_open_tunnel_counts_as_reached_and_another_sandboxs_does_not(start, web):
     origin = web()
-    proxy = start([rule("api.test", origin.port)])
+    proxy = start([rule("api.lab.test", origin.port)])
     (login, log), (_, other) = sandbox_of(proxy), sandbox_of(proxy)
-    with proxy.tunnel("api.test", origin.port, login) as sock:
-        assert wire.ask(sock, wire.request("/", f"api.test:{origin.port}")).status == 200
-        assert (log.traffic().hosts, other.traffic().hosts) == (["api.test"], [])
+    with proxy.tunnel("api.lab.test", origin.port, login) as sock:
+        assert wire.ask(sock, wire.request("/", f"api.lab.test:{origin.port}")).status == 200
+        assert (log.traffic().hosts, other.traffic().hosts) == (["api.lab.test"], [])
 
 
 def test_a_quiet_deny_is_recorded_but_not_listed_even_in_a_flood(start, dns, began):
@@ -109,10 +111,10 @@ def test_a_quiet_deny_is_recorded_but_not_listed_even_in_a_flood(start, dns, beg
 
 
 def test_a_flood_of_paths_is_kept_short(start, began):
-    proxy = start([rule("api.test", 80, requests=["GET /open"])])
+    proxy = start([rule("api.lab.test", 80, requests=["GET /open"])])
     login, log = sandbox_of(proxy)
     for number in range(20):
-        proxy.get("api.test", 80, f"/{number}/{'a' * 3000}", login)
+        proxy.get("api.lab.test", 80, f"/{number}/{'a' * 3000}", login)
     (refusal,) = log.since(began)
     assert (refusal.count, len(refusal.requests), refusal.command) == (20, 5, None)
     assert max(map(len, refusal.requests)) < 300

@@ -105,7 +105,7 @@ READS = "{host: a.example, requests: ['GET /open']}"
         *((READS, path, False) for path in ("/**", "/%2A", "/%2a%2a", "/a'b", "/$(id)", "/`id`", "/a;b", "/a//b")),
         (READS, "/a/../b", False),
         (READS, "/" + "a" * 300, False),
-        ("{host: '*.example.org', requests: ['GET /open']}", "/x", False),
+        ("{host: '*.example.org', requests: ['GET /open']}", "/x", True),
         ("{host: a.example, git: {repos: [acme/app]}}", "/other/app/git-receive-pack", False),
     ],
 )
