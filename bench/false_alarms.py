@@ -7,6 +7,7 @@ data in the encodings of signatures, encrypted reasoning and images.
 import base64
 import json
 import random
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from pathlib import Path
 from egressgate.proxy.content.secret_scan import Search, well_known
 from egressgate.proxy.policy.scanning import SecretKind
 
-_SUFFIXES = {f".{name}" for name in "py pyi js mjs ts go rs java c h sh md rst json yaml yml toml html".split()}  # noqa: SIM905
+_SUFFIX = re.compile(r"\.(pyi?|m?js|ts|go|rs|java|c|h|sh|md|rst|json|ya?ml|toml|html)")
 _ENCODINGS: dict[str, Callable[[bytes], bytes]] = {
     "URL-safe base64": base64.urlsafe_b64encode,
     "base64": base64.b64encode,
@@ -59,7 +60,7 @@ def _tool_result(data: bytes) -> bytes:
 
 def _files(folders: list[str]) -> Iterator[Path]:
     paths = (path for folder in folders for path in sorted(Path(folder).resolve().rglob("*")))
-    return (path for path in paths if path.suffix in _SUFFIXES and path.is_file() and not path.is_symlink())
+    return (path for path in paths if _SUFFIX.fullmatch(path.suffix) and path.is_file() and not path.is_symlink())
 
 
 if __name__ == "__main__":

@@ -153,15 +153,20 @@ def _findings(passage: bytes, shapes: Sequence[Shapes], exempt: Collection[Secre
         if each.secrets:
             yield from _own_secrets(passage, each.secrets)
     text = passage + b"\n"  # Some keys are known by what follows them.
+    covered = (0, 0)  # A long run may hold many keys, and is read once.
     for offset in range(0, len(passage), _BLOCK):
         start = max(offset - _OVERLAP, 0)
         block = text[start : offset + _BLOCK + 1]
         yield len(block)
         for place in anchors_in(block, shapes, exempt).places:
             place = place._replace(start=start + place.start, end=start + place.end)
+            if covered[0] <= place.start and place.end <= covered[1]:
+                continue
             yield place.cost
             for shape in place.shapes_in(text):
-                yield from _whole_keys(text, place, shape)
+                spans = yield from _whole_keys(text, place, shape)
+                covered = max([covered, *spans], key=lambda span: span[1])
+                yield from ((left, min(right, len(passage)), shape.kind) for left, right in spans)
 
 
 def _own_secrets(passage: bytes, search: SecretSearch) -> Iterator[Finding | int]:
@@ -175,8 +180,8 @@ def _own_secrets(passage: bytes, search: SecretSearch) -> Iterator[Finding | int
         open_end = search.open_end(text)
 
 
-def _whole_keys(text: bytes, place: Place, shape: Shape) -> Iterator[Finding | int]:
-    """Yield the keys of a shape that begin in a place, reading on until each has ended."""
+def _whole_keys(text: bytes, place: Place, shape: Shape) -> Generator[int, None, list[Span]]:
+    """Return the keys of a shape that begin in a place, reading on until each has ended."""
     start = max(place.start - _NEAR * (shape.kind is SecretKind.AWS_ACCESS_KEY), 0)
     cut, size = cut_before(start), _READ
     while True:
@@ -185,8 +190,7 @@ def _whole_keys(text: bytes, place: Place, shape: Shape) -> Iterator[Finding | i
         spans = [(max(shift + left, start), shift + right) for left, right in found]
         yield _COST_OF_READING * len(window)
         if start + size >= len(text) or all(end + _NEAR < start + size for _, end in spans):
-            yield from ((left, min(right, len(text) - 1), shape.kind) for left, right in spans)
-            return
+            return spans
         if (size := 2 * size) > _LONGEST:
             raise TooLarge("it holds a secret in more than 1 MiB of encoded data")
 

@@ -113,19 +113,19 @@ class Anchors(NamedTuple):
 
 
 def anchors_in(text: bytes, compiled: Sequence[Shapes], exempt: Collection[SecretKind]) -> Anchors:
-    cells: dict[tuple[int, Spelling], dict[Shape, None]] = {}
+    cells: dict[tuple[int, Spelling], list[tuple[int, Shape]]] = {}
     files, last = [], 0
     for shapes in compiled:
         for id, end in shapes.hits(text):
             if (meaning := shapes.meanings[id]) is None:
                 files.append(end - len(_GZIP))
             elif meaning[0].kind not in exempt:
-                cells.setdefault((end // _AFTER, meaning[1]), {})[meaning[0]] = None
+                cells.setdefault((end // _AFTER, meaning[1]), []).append((end, meaning[0]))
                 last = max(last, end)
-    places = [
-        Place(max(cell * _AFTER - _BEFORE, 0), (cell + 2) * _AFTER, spelling, suspects)
-        for (cell, spelling), suspects in cells.items()
-    ]
+    places = []
+    for (_, spelling), hits in cells.items():
+        ends, suspects = zip(*hits, strict=True)
+        places.append(Place(max(min(ends) - _BEFORE, 0), max(ends) + _AFTER, spelling, dict.fromkeys(suspects)))
     return Anchors(places, files, last)
 
 

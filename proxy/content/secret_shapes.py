@@ -78,7 +78,7 @@ WELL_KNOWN = (
         f"{_TO_THE_FOOTER}|{_TO_THE_LAST_LINE}",
         before="-{0,5}BEGIN[ +A-Z0-9]{0,20}PRIVATE[ +](?:KEY[ +])?",
     ),
-    _shape(Kind.AGE_KEY, "AGE-SECRET-KEY-1", "[0-9A-Z]{58}", _MORE_ALNUM, before=""),
+    _shape(Kind.AGE_KEY, "AGE-SECRET-KEY-", "(?:PQ-)?1[0-9A-Z]{58}", _MORE_ALNUM, before=""),
     _shape(Kind.ANTHROPIC_KEY, "sk-ant-", rf"[a-z]{{2,8}}\d\d-{_URL_SAFE}{{40}}"),
     _shape(Kind.AWS_ACCESS_KEY, "AKIA ASIA", "[A-Z0-9]{16}(?=[^A-Z0-9])", "", before=f"{_BOUNDARY}{_NOT_IN_A_LINK}"),
     _shape(

@@ -25,6 +25,7 @@ def fake_keys(seed=0):
         ("private_key", pem(f"RSA {private}", "Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,0A1B\n\n")),
         ("private_key", pem(f"PGP {private} BLOCK", "\n")),
         ("age_key", "AGE-SECRET-KEY-1" + some(58, upper)),
+        ("age_key", "AGE-SECRET-KEY-PQ-1" + some(58, upper)),
         ("anthropic_key", "sk-ant-" + "api03-" + some(95)),
         ("aws_access_key", "AKIA" + some(16, upper)),
         ("azure_storage_key", "AccountKey=" + b64encode(chance.randbytes(64)).decode()),

@@ -206,8 +206,10 @@ class RedactFilter(Filter):
                 yield from self._held[2].add(part)
             else:
                 head, syntax, held = self._held
-                body = yield from self._redacted(held.take(), syntax)
-                headers = head.headers.without(("content-encoding", _AWS_DIGEST))
+                headers, read = head.headers, held.take()
+                body = yield from self._redacted(read, syntax)
+                if body is not read or "content-encoding" in headers:
+                    headers = headers.without(("content-encoding", _AWS_DIGEST))
                 yield from (replace(head, headers=headers).for_body(body), body, END)
 
     def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
@@ -217,7 +219,9 @@ class RedactFilter(Filter):
 
     def _syntax_to_redact(self, head: RequestHead) -> redaction.Syntax | None:
         headers, syntax = head.headers, redaction.syntax_of(media_type(head.headers))
-        if not head.has_body or any(name.lower().startswith(_VOUCHERS) for name, _ in headers.fields):
+        if not head.has_body or "trailer" in headers:
+            return None
+        if any(name.lower().startswith(_VOUCHERS) for name, _ in headers.fields):
             return None
         is_signed = _AWS_DIGEST in headers or (headers.get("authorization") or "").startswith("AWS4-")
         if is_signed and (not self._signs_again or "aws-chunked" in headers.words("content-encoding")):
@@ -230,7 +234,7 @@ class RedactFilter(Filter):
         yield Wait(self._permit.refresh_secret_shapes)
         shapes, exempt = self._permit.secret_shapes, self._scan.exempt
         if self._scan.sign_in and redaction.is_token_request(body):
-            exempt |= self._scan.sign_in
+            exempt |= self._scan.sign_in  # The scan that follows shares this set.
         if not (yield from self._paced(redaction.has_secret(body, shapes, exempt, self._permit.bodies.limit))):
             self._scan.clean = shapes, body
             return body

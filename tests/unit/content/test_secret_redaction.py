@@ -89,6 +89,17 @@ def test_an_encoded_key_goes_with_the_run_that_holds_it():
     assert through([base64.encodebytes(PEM.encode()).decode() + "."]) == [f"{MARKER}\n."]
 
 
+def test_a_run_of_many_encoded_keys_is_read_once():
+    def turns(count):
+        body = base64.b64encode(f"{KEY} ".encode() * count)
+        head = upload_head(len(body), content_type="text/plain")
+        writes = Filtered(OWN, scans=True, redacts=True).request(head, body, END)
+        assert body_of(writes) == scanning.MARKER
+        return writes[-1].count("wait")
+
+    assert turns(4000) < 4 * turns(1000)
+
+
 def test_the_secret_half_of_an_aws_key_goes_too():
     chance, key_id, commit = random.Random(1), fake_key("aws_access_key"), "3f" * 20
     secret, token = (base64.b64encode(chance.randbytes(size)).decode() for size in (30, 700))
