@@ -26,11 +26,10 @@ from egressgate.proxy.content.secret_scan import (
     Spelling,
     anchors_in,
     check_expansion,
-    cut_before,
     decoded,
 )
 from egressgate.proxy.content.secret_search import SecretSearch, Span
-from egressgate.proxy.content.secret_shapes import BESIDE_AN_AWS_KEY, NEXT_LINE, Shape
+from egressgate.proxy.content.secret_shapes import BESIDE_AN_AWS_KEY, CUT, NEXT_LINE, Shape
 from egressgate.proxy.policy.scanning import MARKER, SecretKind
 
 type Finding = tuple[int, int, SecretKind]
@@ -183,7 +182,7 @@ def _own_secrets(passage: bytes, search: SecretSearch) -> Iterator[Finding | int
 def _whole_keys(text: bytes, place: Place, shape: Shape) -> Generator[int, None, list[Span]]:
     """Return the keys of a shape that begin in a place, reading on until each has ended."""
     start = max(place.start - _NEAR * (shape.kind is SecretKind.AWS_ACCESS_KEY), 0)
-    cut, size = cut_before(start), _READ
+    cut, size = CUT * (start > 0), _READ
     while True:
         window, shift = cut + text[start : start + size], start - len(cut)
         found = _spans_in(window, shape, place.spelling, until=place.end - shift)

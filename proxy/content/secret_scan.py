@@ -24,7 +24,7 @@ import hyperscan
 from egressgate.proxy.content.errors import TooLarge
 from egressgate.proxy.content.escapes import as_shown
 from egressgate.proxy.content.secret_search import SecretSearch
-from egressgate.proxy.content.secret_shapes import LONGEST_BOUNDARY, WELL_KNOWN, Shape
+from egressgate.proxy.content.secret_shapes import CUT, WELL_KNOWN, Shape
 from egressgate.proxy.policy.scanning import SecretKind
 
 MAX_EXPANSION = 200
@@ -36,8 +36,6 @@ _BEFORE, _AFTER = 256, 1024
 _ANCHOR = 6
 _LINE_BREAKS = (b"\n", b"\r\n", b"\\n")
 _GZIP = b"\x1f\x8b\x08"
-_CUT = b"0" * LONGEST_BOUNDARY
-"""This goes where a text was cut, which is not the start of a word."""
 _COULD_GO_ON = re.compile(rb"[!#-~\r\n]*")
 _OTHER_ESCAPES = {byte: (b"\\%c" % byte,) for byte in b'/"\\'} | {ord(" "): (b"+",)}
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -98,7 +96,7 @@ class Place(NamedTuple):
 
     def shapes_in(self, text: bytes) -> list[Shape]:
         """Return the suspects of which there is a key here."""
-        window = cut_before(self.start) + text[self.start : self.end]
+        window = CUT * (self.start > 0) + text[self.start : self.end]
         plain = as_shown(window).text
         views = {window, plain} if self.spelling is Spelling.TEXT else decoded(plain, self.spelling)
         return [shape for shape in self.suspects if any(any(shape.keys_in(view)) for view in views)]
@@ -127,11 +125,6 @@ def anchors_in(text: bytes, compiled: Sequence[Shapes], exempt: Collection[Secre
         ends, suspects = zip(*hits, strict=True)
         places.append(Place(max(min(ends) - _BEFORE, 0), max(ends) + _AFTER, spelling, dict.fromkeys(suspects)))
     return Anchors(places, files, last)
-
-
-def cut_before(start: int) -> bytes:
-    """Return what stands for the part of a text before an offset."""
-    return _CUT if start else b""
 
 
 class _GzipFile(NamedTuple):
@@ -172,7 +165,7 @@ class Search:
         """Scan the data. After each step, yield its cost as the number of plain bytes that would take as long."""
         for start in range(0, len(data), _BLOCK):
             text, known = self._tail + data[start : start + _BLOCK], len(self._tail)
-            self._tail = text if len(text) <= _BEFORE + _AFTER else _CUT + text[-_BEFORE - _AFTER :]
+            self._tail = text if len(text) <= _BEFORE + _AFTER else CUT + text[-_BEFORE - _AFTER :]
             self.size += len(text) - known
             yield self._look_for_secrets(text[known:])
             files = yield from self._look(text)

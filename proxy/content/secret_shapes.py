@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from egressgate.proxy.policy.scanning import SecretKind as Kind
 
-_LONGEST_LEAD = 64
+CUT = b"\0cut\0"
+"""This goes where a text was cut. A key just after it cannot be judged, so the cutter must have seen that one whole."""
+_AFTER_A_CUT, _LONGEST_LEAD = len(CUT) + 32, 64
 
 
 class Shape(NamedTuple):
@@ -27,7 +29,7 @@ class Shape(NamedTuple):
 
     def keys_in(self, text: bytes) -> Iterator[tuple[int, int]]:
         """Yield where each key begins, and how far it takes to know it."""
-        for match in self.pattern.finditer(text):
+        for match in self.pattern.finditer(text, _AFTER_A_CUT if text.startswith(CUT) else 0):
             if lead := self.lead.search(text, max(match.start() - _LONGEST_LEAD, 0), match.start()):
                 start, end = match.start(1) if self.is_labelled else lead.start(), match.end(1)
                 if self.kind is Kind.PRIVATE_KEY or not _PLACEHOLDER.search(text, start, end):
@@ -38,8 +40,7 @@ _ALNUM, _URL_SAFE, _BASE64 = "[A-Za-z0-9]", r"[\w-]", "[A-Za-z0-9+/]"
 _MORE_ALNUM, _MORE_BASE64, _MORE_DOTTED = f"{_ALNUM}*+", f"{_BASE64}*+={{0,2}}", rf"(?:\.?{_URL_SAFE}++)*+"
 _NOT_WORDS = "(?=[a-z_-]{0,39}[A-Z0-9])"
 
-LONGEST_BOUNDARY = 24
-_BOUNDARY = rf"(?<!{_ALNUM}{{2}})(?<!{_URL_SAFE}{{{LONGEST_BOUNDARY}}})"
+_BOUNDARY = rf"(?<!{_ALNUM}{{2}})(?<!{_URL_SAFE}{{24}})"
 """A key begins neither inside a word nor deep in encoded data. One letter may be a length, as in protobuf."""
 
 _LINE_NUMBER = r"\d{1,6}(?:[\t:|-]|\xe2\x86\x92)"

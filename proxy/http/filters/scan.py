@@ -189,7 +189,7 @@ class ScanFilter(Filter):
 
 
 class RedactFilter(Filter):
-    """Holds a body of text, and sends it on decoded, with its secrets overwritten. Any other request passes as it is."""
+    """Holds a body of text, and sends it on decoded, with its secrets overwritten. Any other passes as it is."""
 
     def __init__(self, permit: RequestPermit, scan: ScanFilter, *, signs_again: bool) -> None:
         self._permit, self._scan, self._signs_again = permit, scan, signs_again

@@ -1,4 +1,4 @@
-"""`scan: redact` overwrites the whole of each secret, changes nothing else, and leaves the rest for the scan to refuse."""
+"""`scan: redact` overwrites the whole of each secret and nothing else. The scan refuses what it cannot overwrite."""
 
 import base64
 import gzip

@@ -96,6 +96,8 @@ def test_a_prefix_inside_a_word_a_link_or_encoded_data_begins_no_key():
         *(f"{letters}{joint}{fake_key('npm_token')}" for joint in ("", "-", "_")),
     ]
     assert [text for text in texts for spell in SPELLINGS.values() if scan(spell(text))] == []
+    links = "".join(f"{texts[2]}{' ' * gap}" for gap in range(300)).encode()
+    assert scan(links) == scan(links, 997) == set()  # Some are cut in the middle of the parameter's name.
     assert [seed for seed in range(40) if scan(base64.urlsafe_b64encode(chance.randbytes(750_000)))] == []
 
 
