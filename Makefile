@@ -1,7 +1,8 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run up down test test-all test-fast test-oldest-mitmproxy test-current-engine test-old-iptables lint format lock bench soak fuzz
+.PHONY: setup run up down test test-all test-fast test-oldest-mitmproxy test-current-engine test-old-iptables
+.PHONY: test-agents test-latest-agents lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -34,6 +35,16 @@ test-oldest-mitmproxy: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST) --require-hashes --requirement requirements/oldest.lock
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -n 3 tests/unit/addon tests/behaviour/addon tests/behaviour/test_one_name.py \
 		tests/behaviour/test_streaming.py -k "addon or inspected"
+
+# Claude Code, Codex and Aider against mocks. Once they are installed, `make test` runs these tests too.
+# Both targets need root and micromamba.
+test-agents: $(READY)
+	scripts/install-agents .venv/agents
+	$(BIN)/pytest -n 3 tests/system/agents $(ARGS)
+
+test-latest-agents: $(READY)
+	scripts/install-agents .venv/latest-agents --latest
+	AGENT_PROGRAMS=$(CURDIR)/.venv/latest-agents $(BIN)/pytest -n 3 tests/system/agents $(ARGS)
 
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)
@@ -73,3 +84,5 @@ lock:
 	echo python-iptables | $(COMPILE) - -o requirements/legacy.lock
 	echo mitmproxy==12.2.1 | $(COMPILE) - -o requirements/oldest.lock
 	echo atheris | $(COMPILE) - -o requirements/fuzz.lock
+	printf '%s\n' claude-agent-sdk openai-codex-cli-bin | $(COMPILE) - --no-deps -o requirements/agents.lock
+	echo aider-chat | $(COMPILE) - --no-universal --python-platform linux --only-binary :all: -o requirements/aider.lock
