@@ -109,18 +109,28 @@ _CLAUDE_CODE = Addition(
     [
         *_ANTHROPIC.tests,
         '{deny: "https://platform.claude.com/v1/oauth/token", method: POST}',
+        '{allow: "https://platform.claude.com/v1/oauth/token", method: POST, agent: claude.subscription-app}',
+        '{deny: "https://api.anthropic.com/api/oauth/claude_cli/create_api_key", method: POST,'
+        " agent: claude.subscription-app}",
     ],
     _ANTHROPIC.secrets,
+    [
+        """\
+- hosts: [http-intake.logs.us5.datadoghq.com, browser-intake-us5-datadoghq.com]
+  purpose: Claude Code's telemetry
+  quiet: true
+"""
+    ],
 )
 _CODEX = Addition(
     [
         """\
 # With a subscription, Codex signs in by itself, and its sandbox holds the token.
-- id: codex-subscription
+- id: codex
   host: chatgpt.com
   purpose: model provider, with a subscription
   agents: ["codex.subscription-*"]
-  requests: ["GET,POST /backend-api/codex/responses", "POST /backend-api/codex/alpha/search"]
+  requests: ["POST /backend-api/codex/responses", "POST /backend-api/codex/alpha/search"]
   model: {api: openai, models: ["*"], hosted_tools: [web_search]}
   scan: redact
 """,
@@ -153,15 +163,6 @@ _CODEX = Addition(
   scan: redact
 """,
         """\
-- id: codex
-  host: api.openai.com
-  purpose: Codex's searches of the provider's own index
-  requests: ["POST /v1/alpha/search"]
-  model: {api: openai, models: ["*"], hosted_tools: [web_search]}
-  credential: {secret: openai, header: Authorization, placeholder: OPENAI_API_KEY}
-  scan: redact
-""",
-        """\
 - id: codex-announcements
   host: raw.githubusercontent.com
   purpose: the one file that Codex reads at each start
@@ -172,8 +173,11 @@ _CODEX = Addition(
     [
         *_OPENAI.tests,
         '{deny: "https://chatgpt.com/backend-api/codex/responses", method: POST}',
+        '{allow: "https://chatgpt.com/backend-api/codex/responses", method: POST, agent: codex.subscription-app}',
+        '{deny: "https://chatgpt.com/backend-api/wham/tasks", method: POST, agent: codex.subscription-app}',
     ],
     _OPENAI.secrets,
+    ["- host: ab.chatgpt.com\n  purpose: Codex's telemetry\n  quiet: true\n"],
 )
 _AIDER = Addition(
     [
