@@ -31,10 +31,23 @@ class Key(NamedTuple):
     """The variable that usually holds the key. In a sandbox it holds the placeholder."""
 
     @property
-    def entry(self) -> str:
+    def hosts(self) -> list[str]:
         rules = (yaml.safe_load(text)[0] for text in PRESETS[self.preset].rules)
-        hosts = {rule["host"] for rule in rules if rule.get("credential", {}).get("secret") == self.secret}
-        return f"{self.secret}: {{env: {self.variable}, hosts: [{', '.join(sorted(hosts))}]}}"
+        return sorted({rule["host"] for rule in rules if rule.get("credential", {}).get("secret") == self.secret})
+
+    @property
+    def entry(self) -> str:
+        return f"{self.secret}: {{env: {self.variable}, hosts: [{', '.join(self.hosts)}]}}"
+
+    def require_for_its_provider(self) -> None:
+        """People keep a gateway's key, or another provider's, in the same variable. That must not go to this one."""
+        for name in (self.variable.replace("API_KEY", ending) for ending in ("BASE_URL", "API_BASE")):
+            url = os.environ.get(name, "").strip()
+            if url and not any(f"{url}/".startswith(f"https://{host}/") for host in self.hosts):
+                raise SetupError(
+                    f"{name} names another server, so {self.variable} may not be meant for {', '.join(self.hosts)}. "
+                    "Unset one of the two. To use that server, give it a rule with a `credential`, and a --profile."
+                )
 
 
 def keys_of(presets: Sequence[str]) -> list[Key]:

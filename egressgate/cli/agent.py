@@ -19,6 +19,7 @@ from egressgate.cli.options import takes
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox
+from egressgate.netpolicy.sandbox.settings import parse_ports
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, require_safe_location, some_of
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import find_project
@@ -48,6 +49,10 @@ def _sandbox(
     if backend != options.BackendName.PROCESS:
         raise SetupError("`agent` runs this machine's own install, so its back end is `process`. Remove --backend.")
     options.parsed("--agent", parse_agent, agent)
+    try:
+        parse_ports(shared["publish"] or ())
+    except SetupError as error:  # Claude Code's -p is its prompt.
+        raise SetupError(f"{error} The agent's own flags go after --.") from None
     machines_mebibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
     usual = {"cpus": os.cpu_count() or 1, "memory": machines_mebibytes * 3 // 4 * 2**20, "pids": _MAX_TASKS}
     given = {"cpus": cpus, "memory": memory, "pids": pids}
@@ -73,7 +78,7 @@ def agent(
     profile_file: Annotated[
         Path | None, typer.Option("--profile", metavar="FILE", help="In place of NAME, for any other program.")
     ] = None,
-    review: Annotated[bool, typer.Option("--review", help="Hold its changes until you apply them.")] = False,
+    review: Annotated[bool, typer.Option(help="Hold its changes until you apply them.")] = False,
     yes: acceptance.Yes = False,
     tty: Annotated[
         bool | None, typer.Option("--tty/--no-tty", "-t", help="Give it a terminal. Default: if you are at one.")

@@ -65,6 +65,9 @@ class AccessSetup:
         secrets = SecretsFile(open_trusted_state(settings))
         fix = f"Set {' or '.join(str(secrets.variable_of(key)) for key in wanted)}, and run this again."
         access = self._choose([key for key in wanted if secrets.can_supply(key)], fix)
+        for key in access.keys:
+            if secrets.variable_of(key) == key.variable:
+                key.require_for_its_provider()
         policy = None
         if os.path.lexists(settings.policy):
             acceptance.require_accepted(settings, yes=self.yes)

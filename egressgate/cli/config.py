@@ -5,7 +5,7 @@ mounts and variables, so nothing about them depends on the current folder, and n
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from egressgate.proxy.common.units import parse_count, parse_duration, parse_size
@@ -15,7 +15,7 @@ from egressgate.proxy.policy.load.values import read_choice, read_list, read_map
 
 MAX_SIZE = 2**16
 _SHARED = ("env", "mount", "publish", "principal", "timeout", "cpus", "memory", "pids")
-_NOT_FOR_AGENT = ("backend", "image", "runtime", "home", "host-tools")
+_NOT_FOR_AGENT = ("backend", "runtime", "home", "host-tools")
 _FLAGS = {
     "agent": (*_SHARED, "review", "fail-on-refusal"),
     "run": (*_SHARED, *_NOT_FOR_AGENT, "fail-on-refusal"),
@@ -23,8 +23,6 @@ _FLAGS = {
 }
 """The flags that may stand for each command. `sandbox` means `sandbox start`."""
 _SWITCHES = ("review", "fail-on-refusal", "host-tools")
-_VARIABLES = {"backend": "EGRESSGATE_BACKEND", "image": "EGRESSGATE_IMAGE"}
-"""A variable is nearer to the command than the file is, so it wins."""
 _CHECKS: Mapping[str, Callable[[str], object]] = {
     "timeout": parse_duration,
     "memory": parse_size,
@@ -59,11 +57,10 @@ def _read_flags(document: Node) -> dict[str, list[str]]:
     return words
 
 
-def _words(flag: str, node: Node) -> Iterator[str]:
+def _words(flag: str, node: Node) -> list[str]:
     if flag in _SWITCHES:
-        yield from [f"--{flag}"] * read_switch(node, flag)
-    elif not os.environ.get(_VARIABLES.get(flag, "")):
-        yield from (f"--{flag}={value}" for value in _values(flag, node))
+        return [f"--{flag}"] if read_switch(node, flag) else []
+    return [f"--{flag}={value}" for value in _values(flag, node)]
 
 
 def _values(flag: str, node: Node) -> list[str]:
@@ -78,7 +75,8 @@ def _values(flag: str, node: Node) -> list[str]:
         case "publish":
             return [read_text(item, flag) for item in read_list(node)]
         case "backend":
-            return [read_choice(node, flag, ("docker", "process"))]
+            chosen = read_choice(node, flag, ("docker", "process"))
+            return [] if os.environ.get("EGRESSGATE_BACKEND") else [chosen]  # A variable wins over the file.
     read_parsed(node, flag, _CHECKS.get(flag, str))
     return [read_text(node, flag)]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from egressgate.proxy.common.state import StateDir
 from tests.lab.apis import Models
 from tests.lab.needs import need_programs, need_root
 from tests.lab.origins import CA, server_context
@@ -134,7 +135,12 @@ def test_a_subscription_and_then_a_key_work_beside_the_users_own_rule(me, provid
 def test_a_second_agent_joins_the_proxy_of_the_first_or_is_told_why_not(me, provider):
     with me.agent_at_work("claude", ANTHROPIC_API_KEY=KEY, OPENAI_API_KEY=KEY):
         assert me.agent("codex", ASK_OPENAI, OPENAI_API_KEY=KEY) == "200\n"
-    assert logins(provider) == [(None, f"Bearer {KEY}")]
+        (other := me.home / "other").mkdir()
+        state = StateDir(me.project / ".egressgate")
+        named = ("--admin", state.runtime_info().admin, "--admin-token-file", state.admin_token)
+        assert me.agent("codex", ASK_OPENAI, *named, cwd=other) == "200\n"
+        assert not list(other.iterdir())
+    assert logins(provider) == [(None, f"Bearer {KEY}")] * 2
     with me.agent_at_work("claude", ANTHROPIC_API_KEY=KEY):
         me.agent("codex", ASK_OPENAI, status=125, OPENAI_API_KEY=KEY)
         assert "If it was started without OPENAI_API_KEY" in me.said
@@ -184,13 +190,16 @@ def test_root_runs_it_as_the_projects_owner(me, tmp_path):
         ("gemini", "app", "give --profile FILE"),
         ("codex", "app", "There is no codex on your PATH."),
         ("aider", "app", "Set ANTHROPIC_API_KEY or OPENAI_API_KEY"),
+        ("claude -p hello", "app", "The agent's own flags go after --."),
+        ("claude", "app", "ANTHROPIC_BASE_URL names another server"),
         ("claude", ".", "would give the sandbox a home folder"),
     ],
 )
 def test_a_start_that_cannot_work_writes_nothing(me, name, folder, fix):
     (me.home / ".local/bin/codex").unlink()
     before = set(me.home.rglob("*"))
-    me.agent(name, "true", cwd=me.home / folder, status=125)
+    elsewhere = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": "https://api.anthropic.com.gateway.example"}
+    me.agent(name, "true", cwd=me.home / folder, status=125, **(elsewhere if "BASE_URL" in fix else {}))
     assert fix in me.said
     assert set(me.home.rglob("*")) == before
 
