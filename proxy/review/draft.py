@@ -1,12 +1,11 @@
 """Rules for a person to read, as YAML that loads. Whatever a sandbox or a foreign file chose is quoted or escaped."""
 
 import json
-import re
 from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.text import escape_controls
 
 _MAX_COMMENT = 400
 
@@ -57,10 +56,9 @@ def _flow(rule: dict[str, object]) -> str:
 
 
 def _value(value: object) -> str:
-    """Return a value as ASCII. JSON would write an emoji as two surrogates, which YAML does not accept."""
-    text = json.dumps(value, ensure_ascii=False)
-    return re.sub(r"[^ -~]", lambda found: ascii(found[0])[1:-1], text)
+    """Escape only what cannot be seen. JSON's own escapes have surrogates, which YAML does not accept."""
+    return escape_controls(json.dumps(value, ensure_ascii=False))
 
 
 def _comment(text: str) -> str:
-    return f"# {printable(text, _MAX_COMMENT)}"
+    return f"# {escape_controls(text[:_MAX_COMMENT])}{'...' * (len(text) > _MAX_COMMENT)}"

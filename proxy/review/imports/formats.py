@@ -8,13 +8,22 @@ from pathlib import Path
 import yaml
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.text import escape_controls, printable
+from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import ON_DISK
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.review.draft import Draft
-from egressgate.proxy.review.imports import lists, locks, settings, smokescreen, workflow
+from egressgate.proxy.review.imports import (
+    agent_tools,
+    firewall_script,
+    lists,
+    locks,
+    settings,
+    smokescreen,
+    squid,
+    workflow,
+)
 from egressgate.proxy.review.imports.translate import ImportedEntry, translate
 
 _MAX_SIZE = 2**26
@@ -28,19 +37,33 @@ class Format(StrEnum):
     HARDEN_RUNNER = "harden-runner"
     UV = auto()
     NPM = auto()
+    SCRIPT = auto()
+    SQUID = auto()
+    GH_AW = "gh-aw"
+    CODEX = auto()
+    HOSTS = auto()
 
 
 _READERS: dict[Format, tuple[str, Callable[[str], Iterator[ImportedEntry]]]] = {
+    Format.GH_AW: (rf"(?={agent_tools.FRONT_MATTER}).*?^(on|network|engine):", agent_tools.read_agentic_workflow),
+    Format.SCRIPT: (r"\A#!/|\A(?!.*^jobs:).*^[ \t]*(sudo )?(ipset|iptables) ", firewall_script.read_script),
+    Format.SQUID: (r"^[ \t]*(acl|http_access)[ \t]", squid.read_squid),
     Format.NPM: (r'"lockfileVersion"\s*:', locks.read_npm),
-    Format.SETTINGS: (r'"(allowed|denied)Domains"\s*:|\A\s*\{.*"WebFetch', settings.read_settings),
+    Format.SETTINGS: (r'"(allowed|denied)Domains"\s*:|\A\s*[{/#].*"WebFetch', settings.read_settings),
     Format.UV: (r"\A(?=.*^version = \d).*^\[\[package\]\]", locks.read_uv),
     Format.HARDEN_RUNNER: (r"""^[^#\n]*\b(allowed|denied)-endpoints["']?:""", workflow.read_workflow),
     Format.SMOKESCREEN: (r"""^version:\s*["']?v1\b""", smokescreen.read_acl),
+    Format.CODEX: (
+        r"^[ \t]*(\[[\w.\"-]*network[\w.]*\]|(default_permissions|sandbox_mode|approval_policy|model|network_access) *=)",
+        agent_tools.read_codex,
+    ),
+    Format.HOSTS: (r"(?!)", lists.read_hosts_file),
     Format.LIST: (r"(?!)", lists.read_list),
 }
 _KNOWN = (
     "The formats are: list (plain, CSV, or Squid's dstdomain), smokescreen, settings (JSON with allowedDomains or "
-    "WebFetch rules), harden-runner, uv (uv.lock) and npm (package-lock.json). Name one with --format."
+    "WebFetch rules), harden-runner, uv (uv.lock), npm (package-lock.json), script (init-firewall.sh), squid "
+    "(squid.conf), gh-aw (a workflow's .md), codex (config.toml) and hosts. Name one with --format."
 )
 
 
@@ -51,9 +74,9 @@ def import_file(path: Path, kind: Format | None = None, *, deny: bool = False) -
             raise ParseError(None, f"it is larger than {format_size(_MAX_SIZE)}. Split it.")
         text = decode_text(data)
         kind = kind or _recognise(text)
-        if deny and kind is not Format.LIST:
+        if deny and kind not in (Format.LIST, Format.HOSTS):
             raise SetupError(f"--deny is for a plain list of hosts, and {path} is read as {kind}.")
-        found = list(lists.read_list(text, deny=True) if deny else _READERS[kind][1](text))
+        found = list(lists.read_list(text, deny=deny) if kind is Format.LIST else _READERS[kind][1](text))
         if not found:
             raise ParseError(None, f"read as {kind}, it names no host. {_KNOWN}")
     except OSError as error:
@@ -69,7 +92,7 @@ def import_file(path: Path, kind: Format | None = None, *, deny: bool = False) -
     title = f"Imported from {path.name}. Read each rule, give it a `purpose`, and `include` this file."
     draft = translate(found, title)
     if not (draft.allow or draft.deny_explicit):
-        notes = (printable(f"{note.what}: {note.why}", 400) for note in draft.asides[:_MAX_NOTES])
+        notes = (escape_controls(f"{note.what}: {note.why}"[:400]) for note in draft.asides[:_MAX_NOTES])
         raise SetupError("\n  ".join([f"{path}, read as {kind}, gives no rule:", *notes]))
     return draft
 
@@ -80,6 +103,13 @@ def _recognise(text: str) -> Format:
             return kind
     if not re.search(r"^\s*[^\s#]", text, re.MULTILINE):
         raise ParseError(None, f"there is nothing in it. {_KNOWN}")
-    if not lists.looks_like_a_list(text) or text.lstrip()[:1] in "{<":
+    if lists.looks_like_a_hosts_file(text):
+        return Format.HOSTS
+    if re.search(r"--allow-domains|allowDomains", text):
+        raise ParseError(None, "this seems to be what gh-aw compiled. Import the workflow's .md file.")
+    if settings.plain_json(text).lstrip().startswith("{"):
+        where = "A dev container's hosts are in its firewall script"
+        raise ParseError(None, f"this is JSON with no allowedDomains and no WebFetch rule. {where}. {_KNOWN}")
+    if not lists.looks_like_a_list(text) or text.lstrip().startswith("<"):
         raise ParseError(None, f"this is in no format that is known. {_KNOWN}")
     return Format.LIST

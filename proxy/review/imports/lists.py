@@ -1,4 +1,4 @@
-"""Reading a list of hosts: one a line, as Squid keeps them, or a table, as a spreadsheet saves it.
+"""Reading a list of hosts: one a line, as Squid keeps them, a table, as a spreadsheet saves it, or a hosts file.
 
 Every line becomes a rule or a note. A cell that says to forbid a host is obeyed in whichever column it stands.
 """
@@ -26,6 +26,11 @@ _DENIES = re.compile(
     r"(deny|denied|block(ed)?|black|disallow(ed)?|not allowed|forbid(den)?|reject(ed)?|banned|drop)(list(ed)?)?",
     re.IGNORECASE,
 )
+_HOSTS_LINE = re.compile(
+    r"\s*((?:\d+\.){3}\d+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*(?:%\w+)?)((?:\s+[^\s,;|]+)+)\s*", re.IGNORECASE
+)
+_NOWHERE = re.compile(r"0\.0\.0\.0|127\.0\.0\.1|::1?")
+_OWN_NAMES = re.compile(r"localhost(\.localdomain)?|[^.]*|0\.0\.0\.0")
 _HEADINGS = {
     "host": r"(\w+ )?(host|domain|fqdn|url|endpoint|destination|site|website)( ?name)?s?|(ip )?address(es)?",
     "port": r"(\w+ )?ports?",
@@ -43,14 +48,38 @@ class _Row(NamedTuple):
 def looks_like_a_list(text: str) -> bool:
     """Return whether at least half of the lines name a host, apart from any titles above the first that does."""
     lines = (re.split(r"[,;\t|]", line[:1000]) for line in _without_comments(text) if line.strip(" ,;\t|"))
-    have_hosts = [cells[0].startswith("acl ") or any(_is_host(_bare(cell)) for cell in cells) for cells in lines]
+    have_hosts = [any(_is_host(_bare(cell)) for cell in cells) for cells in lines]
     return any(have_hosts) and 2 * sum(have_hosts) >= len(have_hosts) - have_hosts.index(True)
+
+
+def looks_like_a_hosts_file(text: str) -> bool:
+    """Return whether each line has an address and then names, of which one at least is plainly a host's."""
+    lines = [_HOSTS_LINE.fullmatch(line) for line in _without_comments(text) if line.strip()]
+    names = (name for line in lines if line for name in line[2].split())
+    return all(lines) and any(name == "localhost" or _is_host(name) for name in names)
+
+
+def read_hosts_file(text: str) -> Iterator[ImportedEntry]:
+    """A name that leads nowhere is blocked. Any other line only gives an address, and allows nothing."""
+    for number, line in enumerate(_without_comments(text), 1):
+        if not line.strip():
+            continue
+        if not (entry := _HOSTS_LINE.fullmatch(line)):
+            raise ParseError(number, "a line of a hosts file has an address, and then names. Mend this one.")
+        for name in entry[2].split():
+            if _OWN_NAMES.fullmatch(name.lower()) and (_NOWHERE.fullmatch(entry[1]) or name.startswith("ip6-")):
+                continue
+            if _NOWHERE.fullmatch(entry[1]):
+                yield ImportedRule(name, f"line {number}", deny=True)
+            else:
+                why = "dropped: a hosts file gives its address, and does not allow it. If it is needed, add this rule"
+                yield Note(f"line {number}, {name}", why, {"host": name, "port": 443, "resolves_to": [entry[1]]})
 
 
 def read_list(text: str, *, deny: bool = False) -> Iterator[ImportedEntry]:
     """With `deny`, the list is of hosts to forbid."""
     if squid := re.search(r"^[ \t]*(acl|http_access)\s", text, re.MULTILINE):
-        why = "this is Squid's configuration, whose lists may allow or deny. Import one list."
+        why = "this is Squid's configuration, and not one of its lists. Give --format squid."
         raise ParseError(text.count("\n", 0, squid.start()) + 1, why)
     lines = _without_comments(text)
     delimiter = max(",;\t|", key=lambda each: sum(each in line.strip() for line in lines))

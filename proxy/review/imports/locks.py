@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.review.draft import Note
+from egressgate.proxy.review.imports.settings import plain_json
 from egressgate.proxy.review.imports.translate import ImportedEntry, ImportedRule
 
 _PORTS = {"https": 443, "http": 80, "ssh": 22, "git": 9418}
@@ -19,7 +20,7 @@ def read_uv(text: str) -> Iterator[ImportedEntry]:
 
 
 def read_npm(text: str) -> Iterator[ImportedEntry]:
-    return _hosts(_values(json.loads(text), ("resolved",)))
+    return _hosts(_values(json.loads(plain_json(text)), ("resolved",)))
 
 
 def _values(data: object, keys: tuple[str, ...]) -> Iterator[str]:

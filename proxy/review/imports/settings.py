@@ -15,16 +15,24 @@ _DENIED = re.compile(r"(denied|deny|blocked|disallowed)[_-]?(domains|hosts)", re
 _PERMISSIONS = re.compile(r"(.+\.)?permissions\.(?P<list>allow|ask|deny)", re.IGNORECASE)
 _ABOUT_THE_NETWORK = re.compile(r"(sandbox\.)?network\..*|.*(domains|hosts)", re.IGNORECASE)
 _WEB_FETCH = re.compile(r"WebFetch\s*(?:\(\s*(?P<kind>domain\s*:)?(?P<host>.*?)\)?)?", re.IGNORECASE | re.DOTALL)
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
+
+
+def plain_json(text: str) -> str:
+    """Return JSON without the comments and final commas that editors allow. Every line keeps its number."""
+    return _LAST_COMMA.sub(r"\1", _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text))
 
 
 def read_settings(text: str) -> Iterator[ImportedEntry]:
     """Read a deny wherever it stands, and an allow only where those tools would read it."""
-    for where, value in _leaves(json.loads(text, object_pairs_hook=_without_repeats), ""):
+    for where, value in _leaves(json.loads(plain_json(text), object_pairs_hook=_without_repeats), ""):
         key = where.rpartition(".")[2]
         if _ALLOWED.fullmatch(where) or _DENIED.fullmatch(key):
-            yield from (ImportedRule(host, where, deny=key != "allowedDomains") for host in _texts(value, where))
+            yield from (ImportedRule(host, where, deny=key != "allowedDomains") for host in texts_in(value, where))
         elif permissions := _PERMISSIONS.fullmatch(where):
-            yield from _permissions(_texts(value, where), where, permissions["list"].lower())
+            yield from _permissions(texts_in(value, where), where, permissions["list"].lower())
         elif value and (_ABOUT_THE_NETWORK.fullmatch(where) or "WebFetch(" in str(value)):
             yield Note(where, "dropped: this setting has no equivalent")
 
@@ -58,7 +66,7 @@ def _leaves(value: object, where: str) -> Iterator[tuple[str, object]]:
         yield where, value
 
 
-def _texts(value: object, where: str) -> list[str]:
+def texts_in(value: object, where: str) -> list[str]:
     entries = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(entry, str) for entry in entries):
         raise ParseError(None, f"{quoted(where)} has an entry that is not text. Write each as a string in quotes.")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.destination import recordable_host, split_authority
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.entries import read_allow, read_deny
@@ -30,6 +30,8 @@ class ImportedRule(Struct, frozen=True):
     asks: bool = False
     """Whether a person must approve each use."""
     purpose: str = ""
+    reads_only: bool = False
+    """Whether only the methods that read are allowed."""
 
     def __str__(self) -> str:
         """Describe the entry, leaving out anything that may be a password."""
@@ -102,7 +104,7 @@ def _as_deny(imported: ImportedRule, notes: list[Note]) -> Rule:
             notes.append(Note(str(imported), f"this deny cannot be written as it is, so it covers all of {rule.host}"))
         return rule
     raise SetupError(
-        f"{printable(str(imported))} is a deny that cannot be read, and may not be dropped. Mend it there."
+        f"{escape_controls(str(imported)[:255])} is a deny that cannot be read, and may not be dropped. Mend it there."
     )
 
 
@@ -114,6 +116,7 @@ def _merged(entries: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[
     otherwise lift it.
     """
     asked = [rule.host for imported, rule in entries if imported.asks]
+    read = [rule.host for imported, rule in entries if imported.reads_only]
     purposes = {rule.host: imported.purpose for imported, rule in reversed(entries) if imported.purpose}
     agents: defaultdict[tuple[Pattern, int | None], set[str | None]] = defaultdict(set)
     for imported, rule in entries:
@@ -130,7 +133,10 @@ def _merged(entries: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[
     for (host, names), listed in ports.items():
         approval = {"approval": "required"} if any(covers(each, host) for each in asked) else {}
         purpose = {"purpose": purposes[host]} if host in purposes else {}
-        drafts.append(DraftRule(_rule(host, listed, names) | approval | purpose))
+        requests = (
+            {"requests": ["GET,HEAD,OPTIONS /**"]} if inherit and any(covers(each, host) for each in read) else {}
+        )
+        drafts.append(DraftRule(_rule(host, listed, names) | requests | approval | purpose))
     return drafts
 
 

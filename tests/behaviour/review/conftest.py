@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 from subprocess import CompletedProcess
 
 import pytest
@@ -7,6 +8,7 @@ import yaml
 
 from egressgate import EgressError, load_policy
 from egressgate.cli import app
+from egressgate.proxy.review.imports.formats import import_file
 from tests.lab.process import policy_text
 
 NOW = 1_900_000_000  # 2030-03-17
@@ -67,3 +69,21 @@ def run(tmp_path, monkeypatch, capsys):
         return CompletedProcess(words, int(status), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def imported(tmp_path):
+    """Returns what the draft allows of some targets, by agent; and the draft's text."""
+
+    def imported(text, **options):
+        (tmp_path / "foreign").write_text(text if isinstance(text, str) else json.dumps(text))
+        (tmp_path / "draft.yaml").write_text(draft := str(import_file(tmp_path / "foreign", **options)))
+        policy = load_policy(tmp_path / "draft.yaml")
+        assert "hunter2" not in draft
+
+        def allowed(targets, agent=None):
+            return " ".join(each for each in targets.split() if policy.explain(each, time.time(), agent=agent).passes)
+
+        return allowed, draft
+
+    return imported

@@ -1,11 +1,7 @@
-import json
-import time
-
 import pytest
 import yaml
 
 from egressgate import EgressError, load_policy
-from egressgate.proxy.review.imports.formats import import_file
 from tests.lab.process import egressgate
 
 ACL = """
@@ -73,24 +69,6 @@ NPM = {
         "node_modules/d": {"resolved": "https://user:hunter2/x@torn.example/d.tgz"},
     },
 }
-
-
-@pytest.fixture
-def imported(tmp_path):
-    """Returns what the draft allows of some targets, by agent; and the draft's text."""
-
-    def imported(text, **options):
-        (tmp_path / "foreign").write_text(text if isinstance(text, str) else json.dumps(text))
-        (tmp_path / "draft.yaml").write_text(draft := str(import_file(tmp_path / "foreign", **options)))
-        policy = load_policy(tmp_path / "draft.yaml")
-        assert "hunter2" not in draft
-
-        def allowed(targets, agent=None):
-            return " ".join(each for each in targets.split() if policy.explain(each, time.time(), agent=agent).passes)
-
-        return allowed, draft
-
-    return imported
 
 
 def test_a_list(imported):
