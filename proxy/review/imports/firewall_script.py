@@ -22,7 +22,7 @@ _QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|\\."""
 _SUBSTITUTION = rf"\$\((?:{_QUOTED}|[^()]|\([^()]*+\))*+\)?"
 _TOKEN = re.compile(
     r"(?P<blank>[ \t]+|\\\n|#[^\n]*)|(?P<end>[\n;&|]+)"
-    r"|(?P<document><<-?[ ]*['\"]?(?P<mark>\w+)['\"]?(?P<text>.*?)(?:^\s*(?P=mark)$|\Z))"
+    r"|(?P<document><<-?[ ]*['\"]?(?P<mark>\w+)['\"]?(?P<text>.*?)(?:^[ \t]*(?P=mark)$|\Z))"
     r"|\w+\+?=\((?:#[^\n]*+|[^)])*+\)?"
     rf"|(?:{_SUBSTITUTION}|(?!\\\n)(?:{_QUOTED})|[^\s;&|\\])++",
     re.DOTALL | re.MULTILINE,

@@ -54,7 +54,8 @@ _READERS: dict[Format, tuple[str, Callable[[str], Iterator[ImportedEntry]]]] = {
     Format.HARDEN_RUNNER: (r"""^[^#\n]*\b(allowed|denied)-endpoints["']?:""", workflow.read_workflow),
     Format.SMOKESCREEN: (r"""^version:\s*["']?v1\b""", smokescreen.read_acl),
     Format.CODEX: (
-        r"^[ \t]*(\[[\w.\"-]*network[\w.]*\]|(default_permissions|sandbox_mode|approval_policy|model|network_access) *=)",
+        r"^[ \t]*(\[[\w.\"-]*network[\w.]*\]|"
+        r"(default_permissions|sandbox_mode|approval_policy|model|network_access) *=)",
         agent_tools.read_codex,
     ),
     Format.HOSTS: (r"(?!)", lists.read_hosts_file),

@@ -1,4 +1,4 @@
-"""Reading squid.conf: its `acl` lines, and the `http_access` lines that use them, of which the first that fits decides."""
+"""Reading squid.conf: its `acl` lines, and the `http_access` lines that use them. The first that fits decides."""
 
 import re
 from collections.abc import Iterator

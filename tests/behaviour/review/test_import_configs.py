@@ -45,6 +45,10 @@ LIST
 for each in "${BAD[@]}"; do iptables -I OUTPUT -d "$each" -j REJECT; done
 iptables -A OUTPUT -p tcp -d direct.test --dport 22 -j ACCEPT
 iptables -A INPUT -d inbound.test -j ACCEPT
+OWN=$(ip route | grep default | cut -d" " -f3)
+NEAR=$(echo "$OWN" | sed "s/\.[0-9]*$/.0\/24/")
+iptables -A OUTPUT -d "$NEAR" -j ACCEPT
+iptables -A OUTPUT -m set --match-set allowed-domains dst -j ACCEPT
 iptables -A OUTPUT -j REJECT
 for probe in probe.test; do curl "https://$probe" && exit 1; done
 if curl --connect-timeout 5 https://check.test >/dev/null 2>&1; then exit 1; fi

@@ -153,11 +153,11 @@ def test_gh_changes_no_pull_request_but_this_agents_own(gh):
 
 def test_no_other_way_to_write_it_makes_a_pull_request_an_agents_own(agent):
     create = 'createPullRequest(input: {title: "PR_1", headRefName: "agent/a"})'
-    agent.ok(agent.graphql(f"mutation {{ {create} {{ pullRequest {{ id: title }} }} }}"))
-    both = f"mutation A {{ {create} {{ pullRequest {{ id }} }} }} mutation B {{ {create} {{ pullRequest {{ id: title }} }} }}"
-    agent.ok(agent.graphql(both, operationName="B"))
+    plain, aliased = (f"{{ {create} {{ pullRequest {{ {field} }} }} }}" for field in ("id", "id: title"))
+    agent.ok(agent.graphql(f"mutation {aliased}"))
+    agent.ok(agent.graphql(f"mutation A {plain} mutation B {aliased}", operationName="B"))
     agent.ok("gh pr view 1 -R acme/app --json id")
-    made = agent.ok(agent.graphql(f"mutation {{ {create} {{ pullRequest {{ id }} }} }}"))
+    made = agent.ok(agent.graphql(f"mutation {plain}"))
     own = json.loads(made)["data"]["createPullRequest"]["pullRequest"]["id"]
 
     def close(arguments):
