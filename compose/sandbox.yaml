@@ -21,6 +21,7 @@ services:
       HOME: /home/sandbox
       USER: sandbox
       TMPDIR: /var/tmp
+      LSAN_OPTIONS: detect_leaks=0     # the search for leaks needs ptrace
     user: "65532:65532"
     read_only: true
     cap_drop: [ALL]

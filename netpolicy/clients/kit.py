@@ -19,6 +19,7 @@ from egressgate.proxy.policy.needs import ClientNeeds
 MOUNT_POINT = PurePath("/etc/egressgate")
 APT_FILE, APT_MOUNT_POINT = "apt.conf", PurePath("/etc/apt/apt.conf.d/90egressgate")
 _BUNDLE, _TRUST_STORE, _WGETRC, _CONNECT = "ca-bundle.pem", "truststore.p12", "wgetrc", "connect.sh"
+_GIT_CONFIG = "gitconfig"
 _NSS_DATABASE, _NSS_MODULES = "cert9.db", "pkcs11.txt"
 # This has no ranges, wildcards or suffixes, because clients disagree on those. Traffic that skips the proxy is dropped
 # with no explanation.
@@ -54,6 +55,8 @@ class Kit:
     """An agent and its token."""
     folder: PurePath = MOUNT_POINT
     """Where the client finds the files."""
+    git_config: bytes = b""
+    """Settings that take the place of git's system-wide ones."""
 
     def __post_init__(self) -> None:
         if not str(self.folder).isprintable() or set(str(self.folder)) & set("\"'$#%\\`"):
@@ -76,6 +79,8 @@ class Kit:
         if self.needs.ca_bundle:
             variables |= dict.fromkeys(_BUNDLE_VARIABLES, str(self.folder / _BUNDLE))
             variables["WGETRC"] = str(self.folder / _WGETRC)
+        if self.git_config:
+            variables["GIT_CONFIG_SYSTEM"] = str(self.folder / _GIT_CONFIG)
         return variables
 
     @property
@@ -116,6 +121,8 @@ class Kit:
             "ssh_config": self.ssh_config.encode(),
             _CONNECT: files(__package__).joinpath(_CONNECT).read_bytes(),
         }
+        if self.git_config:
+            contents[_GIT_CONFIG] = self.git_config
         if bundle := self.needs.ca_bundle:
             from egressgate.netpolicy.clients.nss import certificate_database  # SQLite would slow every start.
 

@@ -137,9 +137,10 @@ def one_command(
 
     def afterwards() -> Aftermath:
         refused, problems = handle.refusals_or_warning(handle.info.started)
+        traffic = handle.traffic()
         handle.stop()
         untold = [warning for warning in handle.warnings if warning not in told]
-        return Aftermath(refused, [*untold, *problems], handle.changes())
+        return Aftermath(refused, [*untold, *problems], handle.changes(), traffic)
 
     try:
         if tell:
@@ -149,7 +150,8 @@ def one_command(
         announce(handle.info.ports)
         if not box.main:
             starting()
-        with RunningCommand(box.main or handle.spawn(command), streams, handle.deadline, afterwards) as running:
+        process = box.main or handle.spawn(command)
+        with RunningCommand(process, streams, handle.deadline, afterwards, handle) as running:
             yield running
     finally:
         handle.stop()
@@ -183,6 +185,7 @@ def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle
             ports=ports.numbers,
             started=started,
             expires=time.time() + plan.limits.seconds,
+            policy=None if sandbox.admin and not sandbox.policy else str(plan.deployment.settings.policy.absolute()),
             log=box.identity.log if box.identity else None,
         )
         return box, Handle(info, box, stack.pop_all().close)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import structs
 
-from egressgate.netpolicy.sandbox.backends.base import HOME, SCRATCH
+from egressgate.netpolicy.sandbox.backends.base import HOME, is_free
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder, split_mode
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_duration, parse_size
@@ -18,10 +18,6 @@ type StrPath = str | os.PathLike[str]
 _MAX_SECONDS = 10**7
 _MOUNT = re.compile(r"(?P<folder>.+):(?P<target>/[^:\0]*)", re.DOTALL)
 _PORTS = re.compile(r"(?:([0-9]{1,5}):)?([0-9]{1,5})")
-_SEALED = ("/proc", "/sys", "/dev", "/run", "/var/run", "/etc", "/bin", "/sbin", "/usr/bin", "/usr/sbin")
-"""No folder may be mounted at, above or below these."""
-_NEEDED = (HOME, SCRATCH, "/tmp", "/lib", "/lib64", "/usr/lib")
-"""No folder may be mounted at or above these."""
 
 
 def listed(given: StrPath | int | Iterable[StrPath | int]) -> list[str]:
@@ -113,12 +109,6 @@ def _meanings(flag: str, name: str, folders: Sequence[SharedFolder]) -> list[Pat
 
 def _inside(share: SharedFolder, places: Iterable[Path]) -> list[str]:
     return sorted({str(place.relative_to(share.folder)) for place in places if share.folder in place.parents})
-
-
-def is_free(target: PurePosixPath) -> bool:
-    """Return whether a sandbox can do without its own files at this place."""
-    covers = any(PurePosixPath(place).is_relative_to(target) for place in (*_SEALED, *_NEEDED))
-    return not (covers or any(target.is_relative_to(place) for place in _SEALED))
 
 
 def require_apart(folders: Sequence[SharedFolder]) -> None:

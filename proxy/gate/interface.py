@@ -9,6 +9,7 @@ from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.permit import Permit
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.refused import Refused
 
 
@@ -16,6 +17,9 @@ class Gatekeeper(Protocol):
     """The methods that return `Refused` have recorded it, and leave it to their caller to raise."""
 
     limits: ConnectionLimits
+
+    @property
+    def policy(self) -> Policy: ...
 
     @property
     def is_draining(self) -> bool: ...

@@ -7,11 +7,13 @@ from egressgate.proxy.gate.connection import Connection, Request, Via
 from egressgate.proxy.gate.interface import Gatekeeper
 from egressgate.proxy.http.refusals import http_response, is_challenge
 from egressgate.proxy.listeners import client_hello, exchange, socks
+from egressgate.proxy.listeners.acceptor import Conversation
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
+from egressgate.proxy.listeners.transparent import TransparentListener
 from egressgate.proxy.listeners.tunnel import HttpServer, carry
 from egressgate.proxy.policy.decision import Decision
-from egressgate.proxy.policy.destination import Malformed, parse_destination
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.targets import first_line, parse_request_line
 
@@ -50,6 +52,10 @@ class ProxyListener:
         except Malformed as error:
             raise self._gate.refuse(connection, Decision.malformed(error)) from None
         return None
+
+    def leading_to(self, destination: Destination) -> Conversation:
+        """Return how to serve a port whose clients all want one destination, and do not say so."""
+        return TransparentListener(self._gate, self._serve_http, lambda _: destination).forwarded
 
     async def _serve_request(self, preface: PrefaceReader, connection: Connection, client: Client) -> None:
         if first_line(client.received) != exchange.REQUEST_LINE:

@@ -3,6 +3,7 @@
 None of this allows anything. Each connection is still judged by the policy that is in force when it is made.
 """
 
+import zlib
 from collections.abc import Iterator
 from ipaddress import IPv4Address
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from egressgate.proxy.policy.policy import Policy
 
 _LOOPBACK = IPv4Address("127.0.0.1")
+_NAMED, _ROOM_FOR_NAMES = IPv4Address("127.128.0.0"), 2**22
 _SSH_PORT = 22
 
 
@@ -33,11 +35,11 @@ class Service(Struct, frozen=True):
 
 def services_of(policy: "Policy", agent: str | None) -> list[Service]:
     """Return a service for each allowed port of the host's loopback, and for each `listen` port."""
+    services = [service for rule in policy.allows if rule.is_for(agent) for service in _services(rule)]
     found: dict[tuple[str, int], Service] = {}
-    for rule in policy.allows:
-        if rule.is_for(agent):
-            for service in _services(rule):
-                found.setdefault((service.address, service.port), service)
+    # A rule for the address comes first, since one for the name allows nothing without `resolves_to`.
+    for service in sorted(services, key=lambda each: each.destination.startswith("localhost:")):
+        found.setdefault((service.address, service.port), service)
     return list(found.values())
 
 
@@ -58,9 +60,12 @@ def _services(rule: Rule) -> Iterator[Service]:
     address = _loopback_address(host)
     if host and address:
         yield from (Service(address, port, str(Destination(host, port))) for port in rule.ports or ())
-    if rule.listen and rule.only_destination:
-        name = host if isinstance(host, str) and not address else None
-        yield Service(str(_LOOPBACK), rule.listen, str(rule.only_destination), name)
+    if rule.listen and (destination := rule.only_destination):
+        yield Service(str(_LOOPBACK), rule.listen, str(destination))
+        if isinstance(host, str) and not address:
+            # Each name has an address of its own, the same under any policy, so two databases can both be at 5432.
+            own = str(_NAMED + zlib.crc32(host.encode()) % _ROOM_FOR_NAMES)
+            yield from (Service(own, port, str(destination), host) for port in (destination.port, rule.listen))
 
 
 def _loopback_address(host: Host | None) -> str | None:

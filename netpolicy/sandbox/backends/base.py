@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol, cast
 
 from msgspec import Struct
@@ -23,7 +23,18 @@ DEFAULT_IMAGE = "python:3.13-slim"
 HOME = "/home/sandbox"
 SCRATCH = "/var/tmp"
 """The sandbox's TMPDIR. Unlike /tmp it may hold programs, which compilers and installers put there."""
-BASE_VARIABLES = {"HOME": HOME, "USER": "sandbox", "LOGNAME": "sandbox", "TMPDIR": SCRATCH}
+BASE_VARIABLES = {
+    "HOME": HOME,
+    "USER": "sandbox",
+    "LOGNAME": "sandbox",
+    "TMPDIR": SCRATCH,
+    # The search for leaks needs ptrace, so it would fail every program that is built with -fsanitize=address.
+    "LSAN_OPTIONS": "detect_leaks=0",
+}
+_SEALED = ("/proc", "/sys", "/dev", "/run", "/var/run", "/etc", "/bin", "/sbin", "/usr/bin", "/usr/sbin")
+"""No folder may be mounted at, above or below these."""
+_NEEDED = (HOME, SCRATCH, "/tmp", "/lib", "/lib64", "/usr/lib")
+"""No folder may be mounted at or above these."""
 _SHARES = {HOME: 6, SCRATCH: 5, "/tmp": 4, "/dev/shm": 1}
 _SHARE_OF_ANOTHER = 1
 _MIN_ROOM = 40 * 2**20
@@ -137,6 +148,12 @@ class Backend(Protocol):
         A back end may be able to start a sandbox faster if it is given `main`.
         Every command has `BASE_VARIABLES`, a PATH that starts in the home, and the kit's and the sharing's variables.
         """
+
+
+def is_free(target: PurePosixPath) -> bool:
+    """Return whether a sandbox can do without its own files at this place."""
+    covers = any(PurePosixPath(place).is_relative_to(target) for place in (*_SEALED, *_NEEDED))
+    return not (covers or any(target.is_relative_to(place) for place in _SEALED))
 
 
 def backend(name: str) -> Backend:

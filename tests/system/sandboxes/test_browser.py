@@ -39,6 +39,19 @@ def test_it_opens_an_inspected_host_as_its_agent(start, web, tmp_path):
     assert {record["agent"] for record in proxy.records(host="site.test", method="GET")} == {"browser"}
 
 
+def test_chromium_works_in_a_lasting_home_with_the_proxys_ca_and_then_without(start, web):
+    need_programs("chromium", "bwrap")
+    inspected, plain = web(tls=server_context("site.test")), web()
+    for url, allow in (
+        (f"https://site.test:{inspected.port}/", rule("site.test", inspected.port, inspect=True)),
+        (f"http://site.test:{plain.port}/", rule("site.test", plain.port)),
+    ):
+        proxy = start([allow])
+        sandbox = Sandbox(backend="process", home="browser", policy=proxy.policy, state_dir=proxy.state)
+        result = sandbox.run(["chromium", *FLAGS, url])
+        assert "hello" in result.stdout, result.stderr
+
+
 def portable_chromium(folder):
     """Copy this machine's Chromium and its libraries, since the tests' image has neither."""
     if not DEBIANS.is_dir():

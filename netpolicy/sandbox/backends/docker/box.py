@@ -24,6 +24,7 @@ from egressgate.netpolicy.sandbox.backends.docker.kit_folder import kit_folder, 
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
 from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
 from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.ssh_remotes import with_https_remotes
 from egressgate.netpolicy.sandbox.turns import capacity_for
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
@@ -88,12 +89,12 @@ class DockerBox:
             self.identity = stack.enter_context(
                 identity(plan.deployment.admin, network.proxy, str(address), seconds=plan.limits.seconds, **who)
             )
-            kit = self.identity.kit
+            kit = with_https_remotes(self.identity.kit, plan.folders, self._sharing.variables)
             # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
             in_memory = () if plan.home else kit.mounts.values()
             options = self._options(*(str(Path(HOME, place).parent) for place in in_memory))
             options["environment"] |= kit.variables
-            mounts = kit_mounts(kit, plan, stack.enter_context(kit_folder()))
+            mounts = kit_mounts(kit, plan, options["environment"]["PATH"], stack.enter_context(kit_folder()))
             container = self._start(inner, address, options, mounts)
             lasting.push(stack.pop_all())
             lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.
@@ -103,7 +104,6 @@ class DockerBox:
         self, stack: ExitStack, address: IPv4Address | None, options: dict[str, Any], mounts: list[Any]
     ) -> Container:
         options["mounts"] = [*map(for_docker, self._mounts), *mounts]
-        options["environment"] |= self._sharing.variables
         if main := self._main:
             # Docker's init then passes a signal on to the whole process group, as a terminal would.
             options["environment"] |= {"TINI_KILL_PROCESS_GROUP": "1", **main.command.variables}
@@ -124,6 +124,7 @@ class DockerBox:
         options["name"] = plan.name
         path = next((entry[5:] for entry in config.get("Env") or () if entry.startswith("PATH=")), _DEFAULT_PATH)
         options["environment"]["PATH"] = f"{HOME}/.local/bin:{path}"
+        options["environment"] |= self._sharing.variables
         if plan.runtime:
             options["runtime"] = plan.runtime
         return options

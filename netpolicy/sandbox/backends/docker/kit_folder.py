@@ -4,6 +4,7 @@ The kit holds the sandbox's token. So the folder is where no other sandbox can m
 owner ends.
 """
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
@@ -36,12 +37,15 @@ def kit_folder() -> Iterator[Path]:
             ) from None
 
 
-def kit_mounts(kit: Kit, plan: Plan, private: Path) -> list[Mount]:
-    """Write the kit into a private folder, and return the mounts that give it to a sandbox."""
+def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path) -> list[Mount]:
+    """Write the kit into a private folder, and return the mounts that give it to a sandbox with this PATH."""
     kit.write(folder := private / "client")
     passwd = private / "passwd"  # ssh will not run for a user who has no name.
     write_public(passwd, _PASSWD.format(user=plan.user, home=HOME).encode())
     places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE, PurePath("/etc/passwd"): passwd}
+    profile = private / "profile"  # Debian's login shells set a PATH of their own.
+    write_public(profile, f"PATH={shlex.quote(path)}:$PATH\n".encode())
+    places[PurePath("/etc/profile.d/egressgate.sh")] = profile
     for name, place in kit.mounts.items():
         if plan.home:
             plan.home.link(place, MOUNT_POINT / name)

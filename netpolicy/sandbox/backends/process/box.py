@@ -25,8 +25,10 @@ from egressgate.netpolicy.sandbox.backends.process.inside.init import Orders
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS, interpreter
 from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement, enforced
 from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
+from egressgate.netpolicy.sandbox.backends.process.services import Services
 from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
 from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.ssh_remotes import with_https_remotes
 from egressgate.netpolicy.sandbox.turns import capacity_for
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.sharing import Sharing, shared
@@ -57,12 +59,14 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
         sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
         box = ProcessBox(python.words, capacity_for(plan.limits.pids), enforcement, sharing)
         box.variables |= {"PATH": ":".join(dict.fromkeys([*tools.path, *_PATH])), **tools.variables}
-        files = dict(tools.files)
+        box.variables |= sharing.variables
+        files, names = dict(tools.files), {}
         if plan.networked:
             address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
             who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
             known = stack.enter_context(identity(deployment.admin, PROXY, address, seconds=plan.limits.seconds, **who))
-            kit = replace(known.kit, folder=KIT)
+            kit = with_https_remotes(replace(known.kit, folder=KIT), plan.folders, sharing.variables)
+            names = {service.name: service.address for service in kit.needs.services if service.name}
             box.identity, contents = replace(known, kit=kit), kit.contents
             box.variables |= kit.variables
             files |= {str(KIT / name): data for name, data in contents.items()}
@@ -71,15 +75,14 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
                     plan.home.link(place, KIT / name)
                 else:
                     files[f"{HOME}/{place}"] = contents[name]
-        box.variables |= sharing.variables
         mounts = [*python.mounts, *plan.home_mounts, *sharing.mounts]
         private = sharing.protection.private_paths | filesystem.private_in_system(plan.user, sharing.notes)
         private |= {share.folder / path for share in plan.folders for path in share.hidden}  # It may be in /opt.
         sizes = plan.limits.folder_sizes(has_lasting_home=bool(plan.home))
-        layout = filesystem.arguments(plan.user, sizes, files, mounts, private, tools)
+        layout = filesystem.arguments(plan.user, sizes, files, mounts, private, tools, names)
         listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
         if box.identity and listener:
-            stack.enter_context(handed_over(listener, box.identity, deployment.state.path))
+            stack.enter_context(handed_over(listener, box.services, box.identity, deployment.state.path))
         if main:
             main.starting()
             box.main = box.spawn(main.command)
@@ -145,12 +148,19 @@ class ProcessBox:
             stack.enter_context(self._door)
             cgroups, owner = self._enforcement.cgroups, kernel.own_pidfd()
             stack.callback(os.close, owner)
-            with far:
-                process = bubblewrap.launch([*arguments, str(far.fileno())], [far.fileno(), owner, *cgroups])
+            maker, far_maker = socket.socketpair()
+            self.services, makers_number = (
+                Services(stack.enter_context(maker), self._reasons.append),
+                far_maker.fileno(),
+            )
+            with far, far_maker:
+                passed = [far.fileno(), makers_number, owner, *cgroups]
+                process = bubblewrap.launch([*arguments, str(far.fileno())], passed)
             stack.callback(self._end, process)
             listen = PROXY if plan.networked else None
             home = None if plan.home else HOME
-            descriptors = self._greet(Orders(owner, plan.user, home, listen, cgroups, self._enforcement.max_tasks))
+            orders = Orders(owner, makers_number, plan.user, home, listen, cgroups, self._enforcement.max_tasks)
+            descriptors = self._greet(orders)
             if not descriptors:
                 raise bubblewrap.diagnose(self._end(process))
             with self._lock:

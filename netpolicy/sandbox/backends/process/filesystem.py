@@ -34,8 +34,12 @@ def arguments(
     mounts: Sequence[Mount],
     private: Collection[Path],
     tools: HostTools,
+    names: Mapping[str, str],
 ) -> list[Argument]:
-    """Lay out temporary folders of these `sizes`, the system and `tools`, the read-only `files`, and then `mounts`."""
+    """Lay out temporary folders of these `sizes`, the system and `tools`, the read-only `files`, and then `mounts`.
+
+    `names` maps host names to their addresses in the sandbox.
+    """
     places = [*map(Path, _SYSTEM), *_optional_places()]
     links = [place for place in places if place.is_symlink()]
     system = [place for place in places if place.exists() and place not in links]
@@ -53,7 +57,7 @@ def arguments(
     if Path("/proc/keys").exists():  # It would name the user's keys.
         shown.append(Mount("/proc/keys", _NOTHING))
     words += _mounted(shown)
-    for target, data in (_accounts(user) | ({} if _PROFILE in private else _profile())).items():
+    for target, data in (_accounts(user, names) | ({} if _PROFILE in private else _profile())).items():
         if Path(target).is_file() and not Path(target).is_symlink():
             words += ["--perms", "0644", "--ro-bind-data", data, target]
     for target, data in files.items():
@@ -157,12 +161,13 @@ def _sockets() -> Iterator[Path]:
                 yield path
 
 
-def _accounts(user: User) -> dict[str, bytes]:
+def _accounts(user: User, names: Mapping[str, str]) -> dict[str, bytes]:
     """Return the files that name the sandbox's user and host. ssh does not run for a user who has no name."""
+    hosts = "".join(f"{address} {name}\n" for name, address in names.items())
     files = {
         "/etc/passwd": f"root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{HOME}:/bin/sh\n",
         "/etc/group": f"root:x:0:\nsandbox:x:{user.gid}:\n",
-        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n{hosts}",
     }
     return {name: text.encode() for name, text in files.items()}
 

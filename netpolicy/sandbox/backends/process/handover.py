@@ -1,30 +1,41 @@
-"""Giving the proxy the socket that listens inside a sandbox, and giving it again whenever the proxy restarts."""
+"""Giving the proxy the sockets that listen inside a sandbox, and again whenever it restarts or they change."""
 
 import select
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from egressgate.netpolicy.clients.kit import ask_needs
+from egressgate.netpolicy.sandbox.backends.process.services import Services
 from egressgate.netpolicy.sandbox.identity import Identity
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.unix import short_path
 
 _PATIENCE = 10
 _RETRY = 0.2
+_FIRST_LOOK = 1.0
+"""The proxy tells only of changes after a handover, so the services are asked for once more, this long after it."""
 _TIME_TO_RESTART = 5
 """While the proxy is away, clients wait for this long. After that they are hung up on."""
 
 
 @contextmanager
-def handed_over(listener: socket.socket, identity: Identity, state: Path) -> Iterator[None]:
-    """Have the proxy accept the listener's clients until the block ends. `state` is its state folder on this host."""
+def handed_over(listener: socket.socket, services: Services, identity: Identity, state: Path) -> Iterator[None]:
+    """Have the proxy accept the clients of the listener and of the services, until the block ends.
+
+    `state` is its state folder on this host.
+    """
     listener.setblocking(False)  # Its copies share this setting, so a blocking one here would stall the proxy.
-    link = _hand_over(listener, identity, state)
+    with ExitStack() as on_failure:
+        on_failure.callback(services.close)
+        services.follow(identity.kit.needs.services)
+        link = _hand_over(listener, services, identity, state)
+        on_failure.pop_all()
     ending, ended = socket.socketpair()
-    threading.Thread(target=_keep, args=(link, listener.dup(), identity, state, ended), daemon=True).start()
+    threading.Thread(target=_keep, args=(link, listener.dup(), services, identity, state, ended), daemon=True).start()
     with ending:
         try:
             yield
@@ -32,23 +43,45 @@ def handed_over(listener: socket.socket, identity: Identity, state: Path) -> Ite
             ending.shutdown(socket.SHUT_RDWR)
 
 
-def _keep(link: socket.socket, listener: socket.socket, identity: Identity, state: Path, ended: socket.socket) -> None:
-    with listener, ended:
+def _keep(
+    link: socket.socket,
+    listener: socket.socket,
+    services: Services,
+    identity: Identity,
+    state: Path,
+    ended: socket.socket,
+) -> None:
+    with listener, ended, closing(services):
         while True:
-            with link:
-                _readable([link, ended])
-            lost = time.monotonic()
-            while not _readable([ended], _RETRY):
+            with link, suppress(OSError):
+                _await_change(link, services, identity, ended)
+            lost, pause = time.monotonic(), 0.0
+            while not _readable([ended], pause):
                 with suppress(SetupError):
-                    link = _hand_over(listener, identity, state)
+                    link = _hand_over(listener, services, identity, state)
                     break
+                pause = _RETRY
                 if time.monotonic() - lost > _TIME_TO_RESTART:
-                    _turn_away(listener)
+                    for each in (listener, *(each for each, _ in services.listening)):
+                        _turn_away(each)
             else:
                 return
 
 
-def _hand_over(listener: socket.socket, identity: Identity, state: Path) -> socket.socket:
+def _await_change(link: socket.socket, services: Services, identity: Identity, ended: socket.socket) -> None:
+    """Return once the proxy has gone, the sandbox has ended, or the services are not those that the proxy was given."""
+    patience: float | None = _FIRST_LOOK
+    while True:
+        if _readable([link, ended], patience) and (_readable([ended], 0) or not link.recv(64)):
+            return
+        patience = _FIRST_LOOK
+        with suppress(SetupError):
+            if services.follow(ask_needs(identity.admin, identity.agent).services):
+                return
+            patience = None
+
+
+def _hand_over(listener: socket.socket, services: Services, identity: Identity, state: Path) -> socket.socket:
     """Return a connection to the proxy, which serves the listener for as long as that stays open."""
     asked = {"token": identity.token_id, "client": identity.client}
     theirs = Path(identity.admin.call("POST", "handovers", asked)["socket"])
@@ -61,6 +94,8 @@ def _hand_over(listener: socket.socket, identity: Identity, state: Path) -> sock
             socket.send_fds(link, [b"\n"], [listener.fileno()])
             if not link.recv(1):
                 raise ConnectionResetError("it hung up")
+            for each, destination in services.listening:
+                socket.send_fds(link, [f"{destination}\n".encode()], [each.fileno()])
             on_failure.pop_all()
     except OSError as error:
         raise SetupError(

@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from egressgate.netpolicy.sandbox.backends.base import HOME, Plan
+from egressgate.netpolicy.sandbox.backends.base import HOME, Plan, is_free
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
 from egressgate.netpolicy.sandbox.backends.process.private_files import is_secret_file
 from egressgate.netpolicy.sandbox.private import home
-from egressgate.netpolicy.sandbox.settings import is_free
 from egressgate.netpolicy.sandbox.workspace.mounts import refusal, unsafe_location, users_homes
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.trust import users_state_folder
@@ -22,7 +21,8 @@ from egressgate.proxy.common.trust import users_state_folder
 _OWN_PROGRAMS = (f"{HOME}/.local/bin", f"{HOME}/.cargo/bin", f"{HOME}/go/bin")
 """Where pip, uv, cargo and Go put what the sandbox installs."""
 _TERMINFO = f"{OURS}/terminfo"
-_SETTINGS = ("pip.conf", "etc/npmrc", "lib/node_modules/npm/npmrc", "uv-receipt.toml", "go.env", ".npmrc")
+_NPM_SETTINGS = (".npmrc", "etc/npmrc", "lib/node_modules/npm/npmrc", "node_modules/npm/npmrc", "npm/npmrc")
+_SETTINGS = ("pip.conf", "uv-receipt.toml", "go.env", *_NPM_SETTINGS)
 """The files inside an installed version that may hold a registry's password."""
 
 

@@ -24,6 +24,8 @@ class Orders(NamedTuple):
 
     owner: int
     """A pidfd. The door alone would be kept open by a child that the owner has forked."""
+    maker: int
+    """A socket on which the owner asks for new sockets in the sandbox's network."""
     user: tuple[int, int]
     home: str | None
     """The home, if it is new and in memory."""
@@ -50,19 +52,37 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the orphans.
     _report(door, orders.listen)
 
-    waiting = select.poll()
-    for descriptor in (door.fileno(), orders.owner):
+    maker, waiting = socket.socket(fileno=orders.maker), select.poll()
+    for descriptor in (door.fileno(), orders.owner, orders.maker):
         waiting.register(descriptor, select.POLLIN)
-    while orders.owner not in dict(waiting.poll()) and (sockets := channel.accept(door)):
+    while orders.owner not in (ready := dict(waiting.poll())):
+        if orders.maker in ready:
+            if not _make_socket(maker):
+                break
+            continue
+        if not (sockets := channel.accept(door)):
+            break
         with sockets[0], sockets[1], suppress(OSError):
             if os.fork() == 0:
                 try:
                     door.close()
+                    maker.close()
                     os.close(orders.owner)
                     shepherd(*sockets, Confinement(orders.cgroups, orders.max_tasks))
                 finally:
                     os._exit(0)
     os._exit(0)
+
+
+def _make_socket(maker: socket.socket) -> bool:
+    """Answer an address family with a new socket, if one can be made. Return False once the owner has hung up."""
+    if family := maker.recv(1):
+        try:
+            with socket.socket(family[0]) as made:
+                socket.send_fds(maker, [b"\n"], [made.fileno()])
+        except OSError:
+            maker.send(b"\n")
+    return bool(family)
 
 
 def _give_up_root(uid: int, gid: int) -> None:
