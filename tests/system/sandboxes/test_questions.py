@@ -1,6 +1,7 @@
 """A person allows what a sandbox needs: when its run ends, or from a second terminal while it waits."""
 
 import shlex
+import shutil
 import subprocess
 import time
 
@@ -13,6 +14,11 @@ from tests.system.sandboxes.test_terminal import Terminal
 
 RUN = ("run", "--backend", "process")
 QUESTION = r"\[r\]ead-only, \[a\]lways, \[N\]o: "
+
+
+@pytest.fixture(autouse=True)
+def _own_policy(user):
+    shutil.chown(user.folder / "egress.yaml", user.folder.stat().st_uid)
 
 
 @pytest.fixture
@@ -131,7 +137,7 @@ def test_watch_answers_for_a_run_that_starts_its_own_proxy(origin, terminal):
     fetch("once.test", "n", "403 000")
     for name, answer in [("hour", "h"), ("reads", "r"), ("always", "a")]:
         fetch(f"{name}.test", answer, "200 200")
-        fetch(f"{name}.test/again", None, "200 200")
+        fetch(f"{name}.test", None, "200 200")
     fetch("reads.test -d x", None, "200 403")
     assert [each.method for each in origin.requests] == ["GET"] * 7
     shell.type("exit 0\r", r"refused reads\.test:443 \(request_not_allowed\): POST /\r", "reached once.test, hour.test")
