@@ -64,7 +64,7 @@ def test_a_run_offers_the_first_hosts_of_a_flood(user, terminal):
     for number, answer in enumerate(["r", "always", "", "n", "n"], 1):
         run.expect(rf"Allow host{number}\.test:443 from now on\? {QUESTION}")
         run.type(f"{answer}\r")
-    assert run.ended() == 7
+    assert run.process.wait(10) == 7  # There is no sixth question.
     asked = [("host1", "GET"), ("host1", "POST"), ("host2", "POST"), ("host3", "GET")]
     assert [verdict(user, f"https://{host}.test/x", method) for host, method in asked] == [True, False, True, False]
 
