@@ -157,3 +157,11 @@ def test_watch_asks_nothing_without_a_terminal_of_its_own(user, terminal):
     with subprocess.Popen(job, env=user.environment, stdin=subprocess.PIPE, stdout=watch.slave):
         watch.expect("A sandbox is using this terminal")
     assert watch.ended() == 2
+
+
+def test_a_run_without_a_terminal_of_its_own_says_what_waits(user, terminal):
+    (user.folder / "egress.yaml").write_text(policy_text(default="ask"))
+    run = terminal(*RUN, "--yes", "--", "curl", "-s", "--max-time", "2", "https://cdn.test")
+    run.expect(r"\aegressgate: waiting for approval: cdn\.test:443\. Run `egressgate approvals watch`")
+    run.expect("To allow it: egressgate allow cdn.test:443")
+    assert run.ended() == 28
