@@ -54,31 +54,16 @@ _DATA = frozenset(
     (
         *("input_schema", "output_schema", "parameters", "schema", "json_schema", "input_examples", "metadata"),
         *("arguments", "citations", "annotations", "action", "actions", "results", "outputs", "tabs", "state_changes"),
-        *(
-            "tool_choice",
-            "logit_bias",
-            "headers",
-            "current_url",
-            "format",
-            "url_sources",
-            "configs",
-            "trigger",
-            "error",
-        ),
-        *(
-            "svg_usage",
-            "diagnostics",
-            "classifier_context",
-            "client_metadata",
-            "internal_chat_message_metadata_passthrough",
-        ),
+        *("tool_choice", "logit_bias", "headers", "current_url", "format", "url_sources", "configs", "trigger"),
+        *("error", "filters", "attributes", "svg_usage", "diagnostics", "classifier_context", "client_metadata"),
+        "internal_chat_message_metadata_passthrough",
     )
 )
 """What is below these keys is for the model to read, or is a record of what was done."""
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _RESULTS = ("web_search_result", "web_fetch_result")
 _MAY_BE_URLS = ("file_data", "file_id", "api_base")
-_OTHER_MODEL_KEYS = ("engine", "deployment_id", "deployment_name", "azure_deployment", "model_id", "modelId")
+_OTHER_MODEL_KEYS = ("engine", "deployment_id", "deployment_name", "azure_deployment", "model_id")
 _FALLBACKS = ("fallbacks", "context_window_fallbacks", "content_policy_fallbacks", "context_window_fallback_dict")
 _IDS = (
     *("file_id", "file_ids", "previous_response_id", "previous_message_id", "container_id", "vector_store_ids"),
@@ -213,14 +198,14 @@ class ModelRequest:
         elif isinstance(value, dict):
             self._read_options(checked_object(value, "a fallback", _JUDGED))
             if "model" not in value:
-                self._read_fallbacks([each for key, each in value.items() if key not in (*_FALLBACKS, "extra_body")])
+                self._read_fallbacks([name for each in value.values() for name in _list(each) if isinstance(name, str)])
         elif isinstance(value, str):
             self._add_model(value)
 
     def _read_item(self, item: JsonObject) -> None:
         """Clients make up ids for the items that they send whole. Only an id in place of the content is stored."""
         kind = item.get("type")
-        is_reference = kind == "item_reference" or (kind is None and not item.get("content"))
+        is_reference = kind == "item_reference" or (kind is None and not (item.get("role") and item.get("content")))
         if is_reference or (isinstance(kind, str) and kind in LOADED_BY_ID and not item.get(LOADED_BY_ID[kind])):
             self._add_id(item.get("id"))
 

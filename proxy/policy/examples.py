@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from urllib.parse import unquote
 
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
-from egressgate.proxy.policy.model_endpoints import endpoint_of
+from egressgate.proxy.policy.model_endpoints import ENDINGS, endpoint_of
 from egressgate.proxy.policy.operations import Operation, OperationKind
-from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, allows
 from egressgate.proxy.policy.rules import Rule
 
 _USUAL_PATHS = {GitRule: "/any/repository", GraphqlRule: "/graphql", McpRule: "/mcp", ModelRule: "/v1/messages"}
@@ -67,4 +68,19 @@ def _repository_of(path: str) -> str:
 def _places(rule: Rule) -> list[str]:
     if isinstance(rule.content, GitRule):
         return [f"/{repository}" for repository in rule.content.repos]
-    return [pattern.path for pattern in rule.requests if not pattern.methods or "POST" in pattern.methods]
+    posted = [pattern for pattern in rule.requests if not pattern.methods or "POST" in pattern.methods]
+    if isinstance(rule.content, ModelRule):
+        return [path for pattern in posted if (path := _readable_place(rule.content, pattern))]
+    return [pattern.path for pattern in posted]
+
+
+def _readable_place(content: ModelRule, pattern: RequestPattern) -> str | None:
+    """Return a path that the pattern allows and the rule can read, such as /v1/messages for /v1/**."""
+    whole = example_of(pattern.path)
+    starts = (whole.rsplit("/", cut)[0] for cut in range(1, len(pattern.segments) + 1))
+    for path in chain([whole], (f"{start}/{ending}" for start in starts for ending in ENDINGS)):
+        with suppress(Ambiguous):
+            request = HttpRequest("POST", path)
+            if allows([pattern], request.readings()) and endpoint_of(content.api, request):
+                return path
+    return None

@@ -5,6 +5,7 @@ endpoint is known by the end of its path, since clouds and the servers that copy
 """
 
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 from urllib.parse import parse_qsl
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.operations import Operation, OperationKind
-from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, parse_request_pattern
 
 EVERY_ID = "*"
 """A request for a list of what is stored stands for this id, which no agent is given."""
@@ -79,6 +80,13 @@ _ANTHROPIC = {
     f"{_VERTEX}/(?P<model>[^/]+):(?:stream)?rawPredict": ModelEndpoint(Action.INFERENCE, is_wrapped=True),
 }
 _POSTED = {ModelApi.ANTHROPIC: _table(_ANTHROPIC | _COMMON), ModelApi.OPENAI: _table(_COMMON)}
+ENDINGS = (
+    *("messages", "completions", "responses", "embeddings", "moderations", "images/generations", "audio/speech"),
+    *("responses/compact", "messages/count_tokens", "responses/input_tokens", "messages/batches", "alpha/search"),
+    *("invoke", "invoke-with-response-stream", "count-tokens", f"{_VERTEX}/any:rawPredict"),
+    *("files", "uploads", "uploads/any/parts", "responses/any/cancel", "conversations", "conversations/any/items"),
+)
+"""Examples of those endings, for `explain` and `diff`, which must make up requests that a rule can read."""
 _MODEL_IN_PREFIX = re.compile(r"/(?:deployments|engines|model)/(.+)", re.IGNORECASE)
 _STORED = re.compile(
     "/(?:files|uploads|responses|completions|conversations|vector_stores|containers|batches|skills|videos"
@@ -103,6 +111,13 @@ def endpoint_of(api: ModelApi, request: HttpRequest) -> ModelEndpoint | None:
     if endpoint and endpoint.action is not Action.TRANSFER and (more := _models_beside_path(request)):
         return replace(endpoint, models=(*endpoint.models, *more))
     return endpoint
+
+
+def readable_requests(patterns: Iterable[RequestPattern]) -> list[RequestPattern]:
+    """Return patterns that tell what a rule can read from what it cannot, where these leave the endpoint open."""
+    if not any("*" in each.path for each in patterns if each.methods != ("GET",)):
+        return []
+    return [*map(parse_request_pattern, (*(f"POST /**/{ending}" for ending in ENDINGS), "DELETE /**/files/any"))]
 
 
 def is_websocket(request: HttpRequest) -> bool:

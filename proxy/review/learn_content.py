@@ -22,6 +22,8 @@ class RefusedContent:
 
     def passes_over(self, entry: Entry) -> bool:
         """Count the attempt if it is about content, and return whether it is not."""
+        if entry.reason == Reason.WEBSOCKET_DECLINED:  # Its client went on over plain HTTP, and needs no rule.
+            return False
         if entry.reason not in (Reason.CONTENT_NOT_ALLOWED, Reason.SECRET_DETECTED):
             return True
         for key in self._still_refused(entry):

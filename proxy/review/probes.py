@@ -13,10 +13,12 @@ from msgspec.structs import replace
 
 from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import Subject, may_overlap
-from egressgate.proxy.policy.content_rules import GitRule
+from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Address, Destination, Host
 from egressgate.proxy.policy.examples import carrying, may_carry
+from egressgate.proxy.policy.model_endpoints import readable_requests
+from egressgate.proxy.policy.operations import OperationKind
 from egressgate.proxy.policy.patterns import NamePattern, RangePattern
 from egressgate.proxy.policy.policy import Mode, Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -150,6 +152,9 @@ class Probes:
         patterns += [
             each for rule in rules if isinstance(rule.content, GitRule) for each in rule.content.own_requests()
         ]
+        patterns += readable_requests(
+            each for rule in rules if isinstance(rule.content, ModelRule) for each in rule.written_requests
+        )
         ends = {rule.expires.timestamp() for rule in rules if rule.expires and not rule.expired(self._now)}
         times: list[float | None] = [None, *sorted(ends)]
         calls: list[HttpRequest | None] = [*samples.calls_for(patterns)] if patterns else [None]
@@ -250,7 +255,9 @@ def _with_operations(calls: list[HttpRequest | None], rules: list[Rule]) -> list
     carriers = [call for call in calls if call and call.method == "POST"] if operations else []
     if len(carriers) * len(operations) > _MOST_FOR_A_HOST:
         raise samples.TooIntricate
-    return [carrying(call, each) for call in carriers for each in operations if may_carry(call, each)]
+    ids = [each for each in operations if each.kind is OperationKind.STORED_ID]  # A path can name one too.
+    reads = [carrying(call, each) for call in calls if call and call.method != "POST" for each in ids]
+    return [carrying(call, each) for call in carriers for each in operations if may_carry(call, each)] + reads
 
 
 def _in_other_case(call: HttpRequest) -> HttpRequest:

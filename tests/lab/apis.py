@@ -1,8 +1,11 @@
 """Mocks of a forge's API and of two model providers, and a real MCP server."""
 
+import base64
 import json
 import socket
+import struct
 import threading
+import zlib
 from contextlib import contextmanager
 
 import uvicorn
@@ -54,21 +57,40 @@ class Forge(JsonHandler):
         self.send_json({"data": data})
 
 
+def aws_event(value):
+    """Return one message of AWS's binary event stream, as Bedrock sends it."""
+    named = {b":event-type": b"chunk", b":content-type": b"application/json", b":message-type": b"event"}
+    headers = b"".join(b"%c%s\x07%s%s" % (len(k), k, len(text).to_bytes(2), text) for k, text in named.items())
+    payload = json.dumps({"bytes": base64.b64encode(json.dumps(value).encode()).decode(), "p": "abc"}).encode()
+    prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    message = prelude + zlib.crc32(prelude).to_bytes(4) + headers + payload
+    return message + zlib.crc32(message).to_bytes(4)
+
+
 class Models(JsonHandler):
-    """Both APIs. A stream whose prompt is "wait" stops after its first text, until the server's `release` is set."""
+    """Both APIs, in their cloud forms too.
+
+    A stream whose prompt is "wait" stops after its first text, until the server's `release` is set.
+    """
 
     def respond(self, asked):
         route = self.path.partition("?")[0].rpartition("/")[2]
+        is_binary = route == "invoke-with-response-stream"
+        if route.startswith("count"):
+            return self.send_json({"input_tokens": INPUT, "inputTokens": INPUT})
+        if "anthropic_version" in asked:
+            route, asked = "messages", asked | {"model": "the-path's"}
         whole, events = getattr(self, f"_{route}", lambda asked: ({}, []))(asked)
-        if not asked.get("stream"):
+        if not (asked.get("stream") or is_binary):
             return self.send_json(whole)
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Content-Type", "application/vnd.amazon.eventstream" if is_binary else "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         for event in events:
             name = f"event: {event['type']}\n" if "type" in event else ""
             data = f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+            data = aws_event(event) if is_binary else data
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
             if '"hel"' in json.dumps(event) and '"wait"' in json.dumps(asked):
                 self.server.release.wait(60)

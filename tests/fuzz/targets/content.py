@@ -9,13 +9,16 @@ from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
 from egressgate.proxy.content.masking import Masker, RpcMasker, WebSocketMasker
 from egressgate.proxy.content.model import ModelRequest
+from egressgate.proxy.content.model_response import ModelResponse
 from egressgate.proxy.content.secret_scan import Search, well_known
 from egressgate.proxy.content.secret_search import SecretSearch
 from egressgate.proxy.content.usage import Usage
 from egressgate.proxy.policy.content_rules import ModelApi
-from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
+from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint, endpoint_of
 from egressgate.proxy.policy.operations import summarise
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest
 from tests.fuzz.target import taken, target
+from tests.lab.apis import aws_event
 from tests.lab.keys import fake_key
 
 _COMMAND = f"{'0' * 40} {'1' * 40} refs/heads/a"
@@ -83,7 +86,8 @@ def mcp_message(data):
 @target(
     '{"model": "a", "max_tokens": 5, "messages": [{"content": [{"type": "image", "source": {"url": "https://a.test"}}]}]}',
     '{"model": "a", "stream": true, "tools": [{"type": "web_search", "filters": {"allowed_domains": ["a.test"]}}]}',
-    words="requests params definition network_policy environment shell stream_options image_url file_data data: null",
+    words="requests params definition network_policy environment shell stream_options image_url file_data data: null "
+    "fallbacks extra_body input invokeModel anthropic_version file_id conversation item_reference variables add",
 )
 def model_request(data):
     requests = [taken(ModelRequest, api, route, data, refusal=Unreadable) for api in ModelApi for route in _ENDPOINTS]
@@ -106,6 +110,32 @@ def model_response(data):
         usage.read(data_of(event))
     assert (usage.tokens or 0) >= 0
     return usage.tokens
+
+
+@target(
+    '{"id": "a", "output": [{"id": "b", "text": "c\\"d"}], "usage": {"input_tokens": 3}}',
+    'data: {"type": "message_start", "message": {"id": "a", "usage": {"input_tokens": 3}}}\n\ndata: [DONE]\n\n',
+    aws_event({"type": "message_delta", "usage": {"output_tokens": 3}}),
+    words='data: usage response item container file_id content reasoning \\ " \r ,1,2,3,4,5,6,7,8,9',
+)
+def model_response_in_any_form(data):
+    def read(media_type, size):
+        response = ModelResponse(media_type, [], gives_ids=True, is_stored=True)
+        ids = set().union(*map(response.feed, _cut(data, size)), response.finish())
+        assert response.held <= len(data)
+        return ids, response.usage.tokens
+
+    results = [taken(read, each, 2**20, refusal=Unreadable) for each in ("", "application/vnd.amazon.eventstream")]
+    assert results[1] == taken(read, "application/vnd.amazon.eventstream", 3, refusal=Unreadable)
+    read("", 3)
+    return any(each and each[1] for each in results)
+
+
+@target("/model/a%2Fb/invoke?model=c", "/v1/files/a/content", words="deployments messages responses ; %2F :rawPredict")
+def model_endpoint(data):
+    requests = [HttpRequest(method, data.decode("latin-1")) for method in ("GET", "POST")]
+    found = [taken(endpoint_of, api, each, refusal=Ambiguous) for api in ModelApi for each in requests]
+    return any([each and _recordable(each.operations) for each in found])  # noqa: C419
 
 
 @target(gzip.compress(b"a" * 100, mtime=0) * 2)
