@@ -45,7 +45,7 @@ class Metrics:
         self._operations = own(
             Tally("operations_total", "Operations that content rules let by.", "kind", "rule")
         ).counts
-        self.model_tokens = own(Tally("model_tokens_total", "Tokens charged to a `tokens` limit.", "rule")).counts
+        self.model_tokens = own(Tally("model_tokens_total", "Tokens that calls of models used.", "rule")).counts
         self.secrets_detected = own(Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")).counts
         self.secrets_redacted = own(
             Tally("secrets_redacted_total", "Requests in which a scan overwrote a secret.", "kind", "rule")
