@@ -61,7 +61,7 @@ def ask_if_at_terminal(sandbox: "Sandbox", *, yes: bool, watch: bool = True) -> 
     """Have the policy accepted if a person is there to answer, and this sandbox would start its own proxy."""
     if (yes or _is_at_terminal()) and sandbox.backend == "process" and sandbox.network != "none":
         given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
-        deployment = Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
+        deployment = Deployment.find(sandbox.network, **given)
         if would_start_proxy(deployment):
             require_accepted(deployment.settings, yes=yes, watch=watch)
 
@@ -154,21 +154,15 @@ def _await_in_force(settings: Settings, policy: "Policy") -> None:
     admin, deadline = Deployment(settings).own_admin(), time.monotonic() + _TIME_TO_RELOAD
     if not admin or any(team.problems for team in policy.teams.values()):  # The proxy's digest then differs.
         return
-    while True:
+    while is_locked(settings.state_dir):  # It may end with its last sandbox.
         try:
-            theirs = admin.get("policy")
-        except SetupError:
-            if is_locked(settings.state_dir) and time.monotonic() < deadline:
-                theirs = {}
-            else:  # It has ended with its last sandbox, or the sandbox's start will say what is wrong.
+            if (theirs := admin.get("policy"))["digest"] == policy.digest:
                 return
-        if theirs.get("digest") == policy.digest:
-            return
-        if theirs and time.monotonic() > deadline:
-            raise SetupError(
-                f"The proxy that already uses {settings.state_dir} does not enforce {settings.policy}. "
-                f"{theirs.get('reload_error') or 'Give the same --policy as it has, or another --state-dir.'}"
-            )
+            why = theirs.get("reload_error") or "Give the same --policy as it has, or another --state-dir."
+        except SetupError as error:
+            why = str(error)
+        if time.monotonic() > deadline:
+            raise SetupError(f"The proxy that uses {settings.state_dir} does not enforce {settings.policy}. {why}")
         time.sleep(_POLL / 4)
 
 

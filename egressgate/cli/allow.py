@@ -23,7 +23,7 @@ from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import editing, presets
 from egressgate.proxy.review.editing import Addition, Edit
 from egressgate.proxy.review.host_addition import READ_ONLY, Wish, addition_for
-from egressgate.proxy.review.lint import Finding, lint
+from egressgate.proxy.review.lint import Code, Finding, lint
 from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
 
@@ -116,7 +116,7 @@ def _edit_and_report(selection: Selection, wanted: Addition | Wish) -> Edit:
         say(f"{verb} {path}: {', '.join(dict.fromkeys(rule.id for rule in edit.rules))}.")
         earlier = _warnings(before.policy, selection, now := time.time())
         for key, finding in _warnings(selection.load(), selection, now).items():
-            if key not in earlier:
+            if key not in earlier and finding.code is not Code.MISSING_PURPOSE:
                 say(("warning ", "yellow"), str(finding.problem))
     else:
         rule = edit.existing[0]

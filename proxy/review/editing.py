@@ -186,9 +186,10 @@ def _is_wanted(denies: Sequence[Rule], policy: Policy) -> bool:
 def _require_same_for_the_rest(old: Policy, new: Policy, now: float, entries: Sequence[str]) -> None:
     """Raise if a request that a rule already allowed would be treated otherwise, as when that rule is in an include."""
     for change in diff(old, new, now):
-        before = change.example and change.example.before
-        if before and before.matched and before.verdict.openness and "narrowed" not in change.shift.summary:
-            rule = before.matched
+        if not (example := change.example) or change.shift.kind == "addresses":
+            continue
+        is_for_any_token = example.probe.put_to(new, now, None).matched is example.after.matched
+        if (rule := example.before.matched) and example.before.verdict.openness and is_for_any_token:
             raise SetupError(
                 f"Nothing is changed, because a new rule would take requests from rule {rule.id} at {rule.source}, "
                 f"and then the host {change.shift.summary}. Edit that rule, or add after it:\n{''.join(entries)}"

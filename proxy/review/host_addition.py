@@ -62,6 +62,7 @@ def addition_for(wish: Wish, policy: Policy, files: Files, now: float, team: Tea
     if not (wish.requests or wish.resolves_to):
         _require_no_restriction(rules, wanted)
     if has_requests and not lacking:
+        _require_granted(wish, wanted, rules)
         return Addition([], [], existing=tuple(rules))
     is_own = rules[0].host == wanted.host
     if has_requests and is_own:
@@ -101,8 +102,9 @@ def _rules_now(wanted: Rule, agent: str | None, policy: Policy, now: float, team
     if agent:
         return [rule for rule in rules if rule.is_for(agent)]
     for_all = [rule for rule in rules if rule.agents == wanted.agents]
-    # Asking for the whole host is asking for every agent, which a rule for only some does not give.
-    return for_all or (rules if wanted.requests or wanted.resolves_to else [])
+    # Asking for the whole host is asking for every agent. A rule for only some matters if that would undo it.
+    asks_for_part = wanted.requests or wanted.resolves_to
+    return for_all or (rules if asks_for_part or all(rule.requests for rule in rules) else [])
 
 
 def _require_no_restriction(rules: Sequence[Rule], wanted: Rule) -> None:
@@ -112,6 +114,18 @@ def _require_no_restriction(rules: Sequence[Rule], wanted: Rule) -> None:
             f"Rule {rule.id} at {rule.source} allows only some requests to {wanted.host}, and a rule for the whole "
             'host would undo that. Add --read-only or --request "METHOD /path", or edit that rule.'
         )
+
+
+def _require_granted(wish: Wish, wanted: Rule, rules: Sequence[Rule]) -> None:
+    """Raise if the rules allow what is asked for only on other terms, which a rule after them could not change."""
+    if all(rule.approval for rule in rules):
+        raise SetupError(
+            f"Rule {rules[0].id} at {rules[0].source} asks each time. To stop it, remove its `approval`."
+        )
+    for pattern in wanted.requests if wish.with_credential else ():
+        rule = next((rule for rule in rules if is_allowed(pattern, [rule])), None)
+        if rule and not rule.credential:
+            raise SetupError(f"Rule {rule.id} at {rule.source} sends {pattern} with no secret. Remove it first.")
 
 
 def _lacks_addresses(rule: Rule, wanted: Rule) -> bool:
