@@ -20,7 +20,6 @@ import typer
 
 from egressgate.cli import terminal
 from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult, Streams
-from egressgate.netpolicy.sandbox.handle import Handle
 from egressgate.netpolicy.sandbox.output import Output
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import KILLED
@@ -78,7 +77,7 @@ class Foreground:
             with self._open_refusals_file() as file, terminal.occupied():
                 with start(streams, signals.hold) as command, terminal.raw() if self.has_terminal else nullcontext():
                     signals.pass_to(command)
-                    policy = command.sandbox.info.policy if command.sandbox else None
+                    policy = command.sandbox.info.policy
                     result = self._see_through(command)
                     if self.has_terminal:
                         stdin.stop()
@@ -98,7 +97,7 @@ class Foreground:
             status, lines = OWN_FAILURE, str(error).splitlines()
         if not say(lines, deadline - time.monotonic()):
             raise ChildStatus(OWN_FAILURE)
-        if offered and policy and command.sandbox:
+        if offered and policy:
             from egressgate.cli.questions import offer  # Most runs ask nothing, and need not wait for this.
 
             offer(offered, _usual_settings(policy) or Settings.read({"policy": policy}), command.sandbox.info.agent)
@@ -107,15 +106,15 @@ class Foreground:
     def _see_through(self, command: RunningCommand) -> SandboxResult:
         if self.has_terminal:
             terminal.on_resize(command.resize)
-        if command.sandbox and os.isatty(2):
-            threading.Thread(target=self._ring_for_approvals, args=(command, command.sandbox), daemon=True).start()
+        if os.isatty(2):
+            threading.Thread(target=self._ring_for_approvals, args=(command,), daemon=True).start()
         return command.wait()
 
-    def _ring_for_approvals(self, command: RunningCommand, sandbox: Handle) -> None:
+    def _ring_for_approvals(self, command: RunningCommand) -> None:
         """Ring the bell when something new waits. Words would garble the screen of a command that has a terminal."""
         known: Mapping[str, str] = {}
         while not command.has_exited.wait(_SECONDS_BETWEEN_LOOKS):
-            waiting = sandbox.traffic().approvals
+            waiting = command.sandbox.traffic().approvals
             if new := dict.fromkeys(target for id, target in waiting.items() if id not in known):
                 _write("\a", _binary(sys.stderr), 0)
                 if not self.has_terminal:
@@ -124,8 +123,7 @@ class Foreground:
 
     def _may_ask(self, command: RunningCommand) -> bool:
         """Return whether a person has the terminal back, with no sandbox left that could write to it."""
-        is_removed = command.sandbox is not None and command.sandbox.is_removed
-        return self.has_terminal and is_removed and terminal.has_person() and not terminal.is_occupied()
+        return self.has_terminal and command.sandbox.is_removed and terminal.has_person() and not terminal.is_occupied()
 
     def _open_refusals_file(self) -> AbstractContextManager[BinaryIO | None]:
         """Open it before the sandbox starts, which might put a link in its place."""

@@ -78,7 +78,7 @@ class RunningCommand:
         streams: Streams,
         deadline: float,
         afterwards: Callable[[], Aftermath],
-        sandbox: Handle | None = None,
+        sandbox: Handle,
     ) -> None:
         """`deadline` is on the monotonic clock. `afterwards` is called once the command has ended."""
         self._process, self._afterwards = process, afterwards
