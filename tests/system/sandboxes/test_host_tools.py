@@ -105,6 +105,7 @@ def test_no_credential_comes_with_a_toolchain(user):
         put(user.home / name, content)
     found = sh(user, f"grep -rl -e {secret} -e timeout {user.home}", path=[user.home / ".local/bin"])
     assert sorted(found.split()) == [str(user.home / name) for name in harmless]
+    assert sh(user, f"grep -rl {secret} {user.home} || true", GOBIN=user.home / ".local/bin") == ""
 
 
 def test_a_project_cannot_choose_what_is_shown(user):

@@ -5,12 +5,15 @@ import subprocess
 import pytest
 
 from egressgate import Sandbox
+from egressgate.netpolicy.docker.deployment import Deployment
 from tests.lab.endpoints import HOST
+from tests.lab.image import BASE
 from tests.lab.needs import need_programs
 from tests.lab.origins import CA, echo, server_context
 from tests.lab.ports import free_port
 from tests.lab.process import policy_text, raw, rule
 from tests.lab.smart_git import GitHandler
+from tests.lab.stack import ORIGIN
 from tests.lab.waiting import eventually
 
 TALK = 'exec 3<>"/dev/tcp/$0/$1"; echo hello >&3; head -1 <&3'
@@ -125,3 +128,17 @@ def test_a_host_that_may_be_reached_by_ssh_keeps_its_ssh_remotes(start):
     script = "for host in both https; do git ls-remote --get-url git@$host.test:acme/app; done"
     said = sandbox(proxy).run(["sh", "-ec", script]).stdout
     assert said.split() == ["git@both.test:acme/app", "https://https.test/acme/app"]
+
+
+@pytest.mark.xdist_group("docker")
+@pytest.mark.timeout(400)
+def test_ssh_remotes_are_rewritten_on_docker_too(stack, cleanup):
+    def enforce(*rules):
+        (stack.folder / "egress.yaml").write_text(policy_text(rules))
+        eventually(lambda: Deployment.find().admin.get("policy")["allows"] == len(rules), 30)
+
+    cleanup.callback(enforce, ORIGIN)
+    enforce(ORIGIN, {"host": "code.test", "git": {"repos": ["acme/app"]}})
+    script = "git ls-remote --get-url git@code.test:acme/app; cat .pki/nssdb/pkcs11.txt"
+    said = Sandbox(BASE, home="docker").run(["sh", "-ec", script]).stdout
+    assert (said.splitlines()[0], "/etc/egressgate" in said) == ("https://code.test/acme/app", True)

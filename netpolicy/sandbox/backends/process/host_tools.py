@@ -73,7 +73,7 @@ def host_tools(plan: Plan) -> HostTools:
 
 class _Finder:
     def __init__(self, plan: Plan) -> None:
-        self.tools = HostTools()
+        self.tools = HostTools(private={users_state_folder()})
         self._homes = {each.resolve() for each in users_homes()}
         self._untrusted = {str(users_state_folder().resolve()), *(str(share.folder) for share in plan.folders)}
         self._taken = [HOME, *(share.target for share in plan.folders)]
@@ -141,7 +141,7 @@ def _toolchains() -> list[_Toolchain]:
     uv = _named_by("XDG_DATA_HOME", top / ".local/share") / "uv"
     go = Path(os.environ.get("GOPATH", "").partition(":")[0] or top / "go")
     pyenv = ("bin", "libexec", "shims", "versions", "version", "plugins", "pyenv.d", "completions")
-    return [
+    toolchains = [
         _Toolchain("PYENV_ROOT", top / ".pyenv", pyenv, ["versions/*"]),
         _Toolchain("UV_PYTHON_INSTALL_DIR", uv / "python", installs=["*-*"]),
         _Toolchain("UV_TOOL_DIR", uv / "tools", installs=["*/"], is_pointed_to=False),
@@ -150,6 +150,8 @@ def _toolchains() -> list[_Toolchain]:
         _Toolchain("CARGO_HOME", top / ".cargo", ["bin"], is_pointed_to=False),
         _Toolchain("GOBIN", go / "bin", is_pointed_to=False),
     ]
+    # Some people have Go install among their own scripts, which may hold anything.
+    return [each for each in toolchains if each.folder not in (top / "bin", top / ".local/bin")]
 
 
 def _terminal_entries() -> Iterator[Path]:
