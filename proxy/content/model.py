@@ -87,17 +87,8 @@ _JUDGED = frozenset(
         *("type", "model", "models", "tools", "definition", "allowed_domains", "filters", "external_web_access"),
         *("environment", "execution", "network_policy", "stream", "stream_options", "include_usage", "background"),
         *("requests", "params", *_SWITCHES, *_MAY_BE_URLS, *_OUTPUT_LIMITS, *_CHOICES),
-        *(
-            "input",
-            "items",
-            "extra_body",
-            "settings",
-            "skill_id",
-            *_OTHER_MODEL_KEYS,
-            *_FALLBACKS,
-            *_IDS,
-            *_OBJECTS_WITH_AN_ID,
-        ),
+        *("input", "items", "extra_body", "settings", "skill_id"),
+        *(*_OTHER_MODEL_KEYS, *_FALLBACKS, *_IDS, *_OBJECTS_WITH_AN_ID),
     )
 )
 _MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+~\[\]-]+", re.ASCII)
@@ -135,7 +126,13 @@ class ModelRequest:
             return True
         if self._endpoint.action is Action.CHAT or "messages" in self.value:
             return bool(self.value.get("store") or self.value.get("thread"))
-        return self.value.get("store") is not False or bool(self.value.get("background"))
+        return self.value.get("store") is not False or self.runs_in_background
+
+    @property
+    def runs_in_background(self) -> bool:
+        """Return whether its usage comes later than its response. An image's `background` is only its colour."""
+        is_asked = self.value.get("background") not in (None, False, "transparent", "opaque", "auto")
+        return is_asked or self._endpoint.action is Action.BATCH
 
     @property
     def input_tokens(self) -> int:

@@ -7,6 +7,7 @@ endpoint is known by the end of its path, since clouds and the servers that copy
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
+from functools import lru_cache
 from urllib.parse import parse_qsl
 
 from msgspec import Struct
@@ -124,6 +125,7 @@ def is_websocket(request: HttpRequest) -> bool:
     return any(name.lower() == "upgrade" and value.lower() == "websocket" for name, value in request.headers)
 
 
+@lru_cache(maxsize=256)
 def _posted_to(api: ModelApi, path: str) -> ModelEndpoint | None:
     if "/threads/" in path.casefold():  # An assistant's thread has `messages` too.
         return None
@@ -147,6 +149,6 @@ def _without_body(method: str, path: str) -> ModelEndpoint | None:
 
 def _models_beside_path(request: HttpRequest) -> list[str]:
     """Return the models in the query, where LiteLLM reads one, and in Azure's headers."""
-    query = parse_qsl(request.target.partition("?")[2].replace(";", "&"))
+    query = parse_qsl(request.target.partition("?")[2].replace(";", "&")) if "?" in request.target else []
     in_headers = [value for name, value in request.headers if name.lower() in _MODEL_HEADERS]
     return [*(value for name, value in query if name.lower() == "model"), *in_headers]

@@ -59,7 +59,7 @@ class ModelFilter(ContentFilter):
         endpoint = self._endpoint
         request = yield from self.read(body, partial(ModelRequest, self._api, endpoint))
         if self._has_budget and endpoint.uses_tokens:
-            if endpoint.action is Action.BATCH or request.value.get("background"):
+            if request.runs_in_background:
                 raise Unreadable(
                     "it runs in the background, where its tokens cannot be counted. Send it in the usual way"
                 )

@@ -87,3 +87,11 @@ def test_a_digest_of_other_bytes_than_those_sent_is_not_passed_on(site):
         assert site.post("/v1/messages", body, digest, *coding).status == 200
     digests = [seen.headers.get("x-amz-content-sha256") for seen in site.seen]
     assert digests == [hashlib.sha256(plain).hexdigest(), None]
+
+
+def test_what_runs_in_the_background_is_refused_but_an_images_background_is_not(site):
+    site.start(model=MODEL, requests=["POST /v1/**"], limits={"tokens": "100000/day"})
+    for path, more in (("responses", {"background": True}), ("messages/batches", {"requests": []})):
+        assert b"background" in site.post(f"/v1/{path}", {"model": "m", **more}).body
+    assert site.seen == []
+    assert site.post("/v1/images/generations", {"model": "m", "background": "transparent"}).status == 200
