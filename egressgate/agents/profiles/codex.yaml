@@ -4,9 +4,10 @@ note: Its own sandbox is off, since it cannot start inside this one. So are its 
 presets: [codex]
 instructions: .codex/AGENTS.md
 arguments:
-  - --config=sandbox_mode="danger-full-access"
-  # With its sandbox off it would search the live web, which has the provider open any address.
-  - --config=web_search="cached"
+  # Permissions that restrict nothing need no sandbox. Its own mode for that, danger-full-access, would also turn its
+  # searches to the live web, where the provider opens any address.
+  - --config=default_permissions="egressgate"
+  - --config=permissions.egressgate={filesystem={":root"="write"},network={enabled=true}}
   - --config=analytics.enabled=false
   - --config=feedback.enabled=false
   - --config=check_for_update_on_startup=false
