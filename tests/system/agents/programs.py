@@ -1,0 +1,108 @@
+"""How the model and the user speak to each of the three programs.
+
+`edit` and `shell` return steps for the model's script. `turn` makes of them what the model says in one turn.
+"""
+
+import json
+
+from tests.system.agents.providers import ASIDE, Call
+
+
+class Claude:
+    name, provider, variable = "claude", "anthropic", "ANTHROPIC_API_KEY"
+    unattended = ("--permission-mode=acceptEdits", "--allowedTools=Bash,WebFetch,WebSearch")
+    resume = ("--continue",)
+
+    def edit(self, path, old, new):
+        change = {"file_path": str(path), "old_string": old, "new_string": new}
+        return [Call("Read", {"file_path": str(path)}), Call("Edit", change)]
+
+    def shell(self, command):
+        return [Call("Bash", {"command": command})]
+
+    def turn(self, steps, last_words):
+        return [*steps, last_words]
+
+    def headless(self, prompt, resume=False):
+        return [*self.unattended, *self.resume * resume, "--print", prompt]
+
+    def start(self, screen, is_first=True):
+        if is_first:
+            screen.choose("Yes, I trust this folder")
+        screen.expect(r"shift\+tab to cycle")
+
+    def converse(self, screen, prompt, last_words):
+        screen.enter(prompt)
+        screen.expect(last_words)
+
+    def compact(self, screen, model):
+        model.script.append(ASIDE)  # It asks for its summary with all of its tools, as in a turn.
+        screen.enter("/compact")
+        screen.expect("Compacted")
+
+    def quit(self, screen):
+        screen.enter("/exit")
+
+
+class Codex(Claude):
+    name, provider, variable = "codex", "openai", "OPENAI_API_KEY"
+    unattended, resume = (), ("resume", "--last")
+
+    def tool(self, name, arguments):
+        """Its default model calls every tool from JavaScript."""
+        return [Call("exec", f"text(await tools.{name}({json.dumps(arguments)}))")]
+
+    def edit(self, path, old, new):
+        patch = f"*** Begin Patch\n*** Update File: {path.name}\n@@\n-{old}\n+{new}\n*** End Patch"
+        return self.tool("apply_patch", patch)
+
+    def shell(self, command):
+        return self.tool("exec_command", {"cmd": command, "yield_time_ms": 30000})
+
+    def headless(self, prompt, resume=False):
+        return ["exec", *self.resume * resume, prompt]
+
+    def start(self, screen, is_first=True):
+        if is_first:
+            screen.answer("Trust this folder")
+        screen.expect(r"GPT-\S+ \w+ · ")
+
+    def compact(self, screen, model):
+        screen.enter("/compact")
+        screen.expect("Context compacted")
+
+    def quit(self, screen):
+        screen.enter("/quit")
+
+
+class Aider(Claude):
+    """It has no tools. It finds edits and commands in the model's text, and asks before it runs a command."""
+
+    name, provider, variable = "aider", "openai", "OPENAI_API_KEY"
+    unattended, resume = ("app.py",), ("--restore-chat-history",)
+
+    def edit(self, path, old, new):
+        return [f"{path.name}\n```\n{'<' * 7} SEARCH\n{old}\n{'=' * 7}\n{new}\n{'>' * 7} REPLACE\n```"]
+
+    def shell(self, command):
+        return [command]
+
+    def turn(self, steps, last_words):
+        edits = [step for step in steps if "SEARCH" in step]
+        commands = "".join(f"{step}\n" for step in steps if step not in edits)
+        return ["\n\n".join([*edits, f"```bash\n{commands}```" if commands else "", last_words])]
+
+    def headless(self, prompt, resume=False):
+        return [*self.unattended, *self.resume * resume, "--message", prompt]
+
+    def start(self, screen, is_first=True):
+        screen.expect(r"^\w*>\Z")
+
+    def converse(self, screen, prompt, last_words):
+        super().converse(screen, prompt, last_words)
+        screen.answer(r"Run shell commands?\?.*:\Z", "y\r")
+        screen.answer(r"Add command output to the chat\?.*:\Z", "y\r")
+        self.start(screen)
+
+
+CLAUDE, CODEX, AIDER = PROGRAMS = Claude(), Codex(), Aider()
