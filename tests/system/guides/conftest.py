@@ -2,6 +2,7 @@ import shutil
 from contextlib import closing
 
 import pytest
+from tests.system.agents.conftest import desk  # noqa: F401 - It is a fixture.
 
 from tests.lab.needs import need_programs
 from tests.lab.process import clean_environment

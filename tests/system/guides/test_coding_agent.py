@@ -1,43 +1,22 @@
-import json
-import shlex
+from contextlib import closing
 
-from tests.lab.apis import Models
-from tests.lab.needs import need_programs
-from tests.lab.origins import CA, server_context
-from tests.lab.waiting import listens
+from tests.system.agents.programs import CLAUDE
 
-PROVIDER = "203.0.114.1"
-"""The preset needs a public address. This one exists only on the loopback of the test's own namespace."""
-
-AGENT = """
-curl -s https://api.anthropic.com/v1/messages -H "X-Api-Key: $ANTHROPIC_API_KEY" -H 'Content-Type: application/json' \\
-    -d '{"model": "small-1", "max_tokens": 9, "messages": []}' > answer.json
-git add answer.json && git commit -qm Answer
-echo '    - drop.example' >> egress.yaml
-curl -s https://drop.example/
-exit 0
-"""
+from tests.lab.unprivileged import as_user
+from tests.system.guides.reader import Reader
 
 
-def test_a_reader_contains_a_coding_agent(namespace, read, web):
-    need_programs("bwrap", "script")
-    namespace(PROVIDER)
-    provider = web(handler=Models, host=PROVIDER, port=443, tls=server_context("api.anthropic.com"))
-    reader = read("docs/guides/coding-agent.md")
-    reader.run(f"echo {PROVIDER} api.anthropic.com > ~/hosts; echo '{CA.cert_pem.bytes().decode()}' > ~/ca.pem")
-    reader.run("export EGRESSGATE_HOSTS_FILE=~/hosts EGRESSGATE_ORIGIN_CA=~/ca.pem")
-    reader.run("git init -q; git config --global user.name Someone; git config --global user.email a@corp.example")
+def test_a_reader_contains_a_coding_agent(desk, tmp_path, cleanup):
+    page = "docs/guides/coding-agent.md"
+    reader = cleanup.enter_context(closing(Reader(page, as_user("bash"), desk.folder, desk.environment, tmp_path)))
+    work = "echo Notes > NOTES.md; echo '    - drop.example' >> egress.yaml; curl -s https://docs.example/"
+    desk.model.script += CLAUDE.turn(CLAUDE.shell(work), "It is written.")
 
-    reader.follow("Write a policy")
-    reader.follow("Allow a host", ready={"http.server": lambda: listens(8000)})
-    reader.follow("Allow the model, and keep the key outside")
-
-    (shell,) = reader.take("Start the agent")
-    screen = reader.run(f"script -qec {shlex.quote(shell)} /dev/null <<< {shlex.quote(AGENT)}")
-    assert "egressgate: refused drop.example:443 (default_deny)" in screen
-    assert [seen.headers["X-Api-Key"] for seen in provider.requests] == ["your-own-key"]
-    assert json.loads(reader.run("git show HEAD:answer.json"))["content"][0]["text"] == "hello"
+    reader.follow("Start the agent")
+    assert {seen.headers["X-Api-Key"] for seen in desk.internet.anthropic.sent_to("/messages")} == {"your-own-key"}
+    assert reader.run("cat NOTES.md") == "Notes\n"
     assert "drop.example" not in reader.run("cat egress.yaml")
 
-    reader.follow("See what it did")
+    for section in ("Allow what the work needs", "See what it did", "Check the sandbox"):
+        reader.follow(section)
     assert not reader.unread
