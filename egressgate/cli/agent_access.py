@@ -27,6 +27,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review.presets.models import PRESETS
 from egressgate.proxy.server.lenient import load_leniently
+from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
 
 _TIME_TO_RELOAD = 3
@@ -80,10 +81,11 @@ class AccessSetup:
             self._confirm(presets, unlisted)
         if policy is None:
             start_policy(settings)
-        added = self._add_rules(presets, ids)
+            foreground.note(f"wrote {settings.policy}, which lists what sandboxes may reach.")
+        added = [name for name in presets if _add_preset(settings, name)]
+        if added:
+            foreground.note(f"added to {settings.policy}: the preset{'s' * (len(added) > 1)} {', '.join(added)}.")
         if policy is None or added:
-            verb = "added to" if policy else "wrote"
-            foreground.note(f"{verb} {settings.policy}: {', '.join(added) or 'it allows nothing yet'}.")
             acceptance.require_accepted(settings, yes=self.yes, watch=policy is None)
             policy = load_leniently(settings)
         for key in unlisted:
@@ -120,16 +122,6 @@ class AccessSetup:
         if not self.yes and not typer.confirm(f"{question} Go on?", err=True):
             raise SetupError("Nothing is changed.")
 
-    def _add_rules(self, presets: Sequence[str], ids: set[str]) -> list[str]:
-        """Add the presets' rules, and return their ids. A rule whose id is taken stays as the user has it."""
-        added: list[str] = []
-        for preset in (PRESETS[name] for name in presets):
-            rules = [text for text in preset.rules if yaml.safe_load(text)[0].get("id") not in {*ids, *added}]
-            tests = preset.tests if rules == preset.rules else []  # They may not hold for the user's own version.
-            edit = extend_policy(self.deployment.settings, preset._replace(rules=rules, tests=tests))
-            added += dict.fromkeys(rule.id for rule in edit.rules)
-        return added
-
     def _require_rules_for_given_agent(self, policy: Policy, own_name: str) -> None:
         for rule in policy.allows if self.given_agent else ():
             if rule.is_for(own_name) and not rule.is_for(self.given_agent):
@@ -137,6 +129,14 @@ class AccessSetup:
                     f"{self.profile.name} needs the rule {rule.id} at {rule.source}, which is not for the agent "
                     f"{self.given_agent}. Add that name to the rule's `agents`, or remove --agent."
                 )
+
+
+def _add_preset(settings: Settings, name: str) -> bool:
+    """Add a preset, and return whether anything was new. A rule whose id is taken stays as the user has it."""
+    preset, taken = PRESETS[name], {rule.id for rule in load_leniently(settings).allows}
+    rules = [text for text in preset.rules if yaml.safe_load(text)[0].get("id") not in taken]
+    tests = preset.tests if rules == preset.rules else []  # They may not hold for the user's own version.
+    return bool(extend_policy(settings, preset._replace(rules=rules, tests=tests)).rules)
 
 
 def _require_key_at(admin: AdminClient, key: Key) -> None:

@@ -2,11 +2,11 @@ import shutil
 from contextlib import closing
 
 import pytest
-from tests.system.agents.conftest import desk  # noqa: F401 - It is a fixture.
 
 from tests.lab.needs import need_programs
 from tests.lab.process import clean_environment
 from tests.lab.unprivileged import as_user
+from tests.system.agents.conftest import desk  # noqa: F401 - It is a fixture.
 from tests.system.guides.reader import Reader
 from tests.system.sandboxes.conftest import users_folder
 

@@ -1,8 +1,7 @@
 from contextlib import closing
 
-from tests.system.agents.programs import CLAUDE
-
 from tests.lab.unprivileged import as_user
+from tests.system.agents.programs import CLAUDE
 from tests.system.guides.reader import Reader
 
 

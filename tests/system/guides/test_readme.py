@@ -4,14 +4,14 @@ import sysconfig
 from contextlib import closing
 
 import pytest
-from tests.system.agents.programs import CLAUDE
-from tests.system.agents.screen import Screen
 
 from tests.lab import image
 from tests.lab.needs import need_programs
 from tests.lab.process import ROOT
 from tests.lab.unprivileged import as_user
 from tests.lab.waiting import eventually, listens
+from tests.system.agents.programs import CLAUDE
+from tests.system.agents.screen import Screen
 from tests.system.guides.reader import code_blocks
 from tests.system.package.installing import commit_tracked_files, succeed
 
