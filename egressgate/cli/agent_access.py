@@ -96,10 +96,7 @@ class AccessSetup:
             if admin := self.deployment.own_admin():
                 admin.require_current_version()
                 for key in access.keys:
-                    _require_key_at(
-                        admin,
-                        key,
-                    )
+                    _require_key_at(admin, key)
         return access._replace(policy=policy)
 
     def _choose(self, keys: Sequence[Key], fix: str) -> Access:
@@ -133,8 +130,16 @@ class AccessSetup:
 
 def _add_preset(settings: Settings, name: str) -> bool:
     """Add a preset, and return whether anything was new. A rule whose id is taken stays as the user has it."""
-    preset, taken = PRESETS[name], {rule.id for rule in load_leniently(settings).allows}
-    rules = [text for text in preset.rules if yaml.safe_load(text)[0].get("id") not in taken]
+    preset, existing = PRESETS[name], load_leniently(settings).allows
+    taken, entries = {rule.id for rule in existing}, {text: yaml.safe_load(text)[0] for text in preset.rules}
+    rules = [text for text, entry in entries.items() if entry.get("id") not in taken]
+    read_hosts = {entries[text]["host"] for text in rules if "scan" in entries[text]}
+    for rule in existing:
+        if str(rule.host) in read_hosts and rule.fits(443) and not (rule.inspect or rule.restricted or rule.agents):
+            raise SetupError(
+                f"The rule at {rule.source} allows all of {rule.host}, unread, which would cancel the rules of the "
+                f"preset {name} and keep the proxy from adding a key. Delete it, and run this again."
+            )
     tests = preset.tests if rules == preset.rules else []  # They may not hold for the user's own version.
     return bool(extend_policy(settings, preset._replace(rules=rules, tests=tests)).rules)
 

@@ -132,6 +132,13 @@ def test_a_subscription_and_then_a_key_work_beside_the_users_own_rule(me, provid
     assert "Add that name to the rule's `agents`, or remove --agent." in me.said
 
 
+def test_a_rule_that_would_cancel_the_preset_is_named_at_its_own_line(me):
+    me.write("app/egress.yaml", mine := "egress:\n  allow:\n    - api.anthropic.com\n")
+    me.agent("claude", "true", "--yes", status=125, ANTHROPIC_API_KEY=KEY)
+    assert "The rule at egress.yaml:3 allows all of api.anthropic.com" in me.said
+    assert (me.project / "egress.yaml").read_text() == mine
+
+
 def test_a_second_agent_joins_the_proxy_of_the_first_or_is_told_why_not(me, provider):
     with me.agent_at_work("claude", ANTHROPIC_API_KEY=KEY, OPENAI_API_KEY=KEY):
         assert me.agent("codex", ASK_OPENAI, OPENAI_API_KEY=KEY) == "200\n"
