@@ -20,14 +20,16 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox
 from egressgate.netpolicy.sandbox.settings import parse_ports
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, require_safe_location, some_of
+from egressgate.netpolicy.sandbox.workspace.mounts import Mode, require_safe_location
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import find_project
 from egressgate.proxy.policy.agents import parse_agent
+from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.mode import Mode as PolicyMode
 from egressgate.proxy.policy.policy import Policy
 
 _MAX_TASKS = 8192
+_MAX_HOSTS = 12
 _IN_FOLDER = ("/bin/sh", "-c", 'cd "./$0" && exec "$@"')
 
 
@@ -157,6 +159,10 @@ def _reach(policy: Policy, agent: str | None) -> str:
     team = policy.team_of(agent)
     if (team or policy).mode is PolicyMode.REPORT:
         return "ANY public host that is not denied, because the policy is in report mode."
-    hosts = some_of(dict.fromkeys(str(rule.host) for rule in policy.allows if rule.is_for(agent))) or "no host"
+    models_first = sorted(policy.allows, key=lambda rule: not isinstance(rule.content, ModelRule))
+    every = list(dict.fromkeys(str(rule.host) for rule in models_first if rule.is_for(agent)))
+    hosts = ", ".join(every[:_MAX_HOSTS]) or "no host"
+    if rest := every[_MAX_HOSTS:]:
+        hosts += f", and {len(rest):,} more that the policy lists"
     otherwise = "waits for your answer in `egressgate approvals watch`" if policy.asks_by_default else "is refused"
     return f"{hosts}. Anything else {otherwise}."

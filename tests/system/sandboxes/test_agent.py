@@ -170,14 +170,15 @@ def test_a_clones_policy_is_not_used_or_edited_until_accepted_and_cannot_take_th
 def test_from_a_subfolder_it_gets_the_whole_repository_and_a_terminal_if_there_is_one(me):
     need_programs("script")
     (inner := me.project / "src/-deep").mkdir(parents=True)
-    script = "pwd; test -t 0 && test -t 1 && echo terminal; echo new > ../../new"
+    script = "pwd; pwd > ../../new; test -t 0 && test -t 1 && echo terminal >> ../../new; :"
     assert me.agent("claude", script, "--review", cwd=inner, ANTHROPIC_API_KEY=KEY) == f"{inner}\n"
     assert me.written == [".egressgate", "egress.yaml", "src"]
 
     def at_terminal(*words):
         return as_user("script", "-qec", shlex.join(map(str, words)), "/dev/null")
 
-    assert f"{inner}\nterminal\n" in me.agent("claude", script, cwd=inner, wrap=at_terminal, ANTHROPIC_API_KEY=KEY)
+    me.agent("claude", script, cwd=inner, wrap=at_terminal, ANTHROPIC_API_KEY=KEY)
+    assert (me.project / "new").read_text() == f"{inner}\nterminal\n"
     assert me.written == [".egressgate", "egress.yaml", "new", "src"]
     assert not list(inner.iterdir())
 
