@@ -19,6 +19,7 @@ from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state_lock import is_locked
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.addresses import is_public
+from egressgate.proxy.policy.content_rules import GitRule
 from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.patterns import RangePattern
 from egressgate.proxy.server.acceptance import Acceptance, Review
@@ -72,11 +73,12 @@ def summary(review: Review) -> Iterator[str]:
     yield str(policy)
     for file in (main, *others) if main.is_symlink() else others:
         yield f"reads {file}, a link to {file.readlink()}" if file.is_symlink() else f"reads {file}"
-    by_host = defaultdict[str, list[str]](list)
+    by_host = defaultdict[str, list["Rule"]](list)
     for rule in policy.allows:
-        by_host[_destination(rule)].append(_scope(rule))
-    for host, scopes in by_host.items():
-        yield f"allows {host}" + (f" ({'; '.join(dict.fromkeys(scopes))})" if all(scopes) else "")
+        by_host[_destination(rule)].append(rule)
+    for host, rules in by_host.items():
+        scope = "; ".join(dict.fromkeys(_scope(rules)))
+        yield f"allows {host}" + (f" ({scope})" if all(rule.requests for rule in rules) else "")
     # What matters most comes last, next to the question.
     yield from dict.fromkeys(line for rule in policy.allows for line in _powers(rule))
     yield from _settings(policy)
@@ -113,10 +115,14 @@ def _destination(rule: "Rule") -> str:
     return str(rule.host) if ports == (443,) else f"{rule.host} on port {', '.join(map(str, ports))}"
 
 
-def _scope(rule: "Rule") -> str:
-    """Say which requests the rule allows, or nothing if it allows them all."""
-    parts = (rule.content or "", ", ".join(map(str, rule.written_requests)), "after approval" * rule.approval)
-    return ", ".join(filter(None, map(str, parts)))
+def _scope(rules: "list[Rule]") -> Iterator[str]:
+    """Say in a few words which requests a host's rules allow."""
+    for content in (rule.content for rule in rules if rule.content):
+        pushes = isinstance(content, GitRule) and content.push
+        yield f"git, pushing to {', '.join(pushes)}" if pushes else content.protocol
+    if patterns := [pattern for rule in rules if not rule.content for pattern in rule.requests]:
+        methods = {method for pattern in patterns for method in pattern.methods or ("any method",)}
+        yield "read-only" if methods <= {"GET", "HEAD"} else ", ".join(sorted(methods))
 
 
 def _powers(rule: "Rule") -> Iterator[str]:

@@ -139,7 +139,12 @@ def stop(name: Name) -> None:
     else:
         _tell(attachment.ended(name))
     refused, unknown = asked.result()
-    foreground.say([*(f"egressgate: {warning}" for warning in unknown), *foreground.refusal_lines(refused or ())])
+    foreground.say(
+        [
+            *(f"egressgate: {warning}" for warning in unknown),
+            *foreground.refusal_lines(refused or (), handle.info.policy),
+        ]
+    )
 
 
 def _tell(endings: Sequence[Ending], *, is_expected: bool = False) -> None:

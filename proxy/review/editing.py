@@ -72,7 +72,7 @@ class _Text:
         original = data.decode(self._encoding)
         self.lines, self._newline = original.splitlines(keepends=True), "\r\n" if "\r\n" in original else "\n"
         self.document: Any = yaml.compose(decode_text(data))
-        self.section = _pair(self.document, "egress")[1] or self.document  # A team's file may leave that line out.
+        self.section: Any = _pair(self.document, "egress")[1] or self.document  # A team's file may be bare.
 
     @property
     def data(self) -> bytes:
@@ -280,16 +280,14 @@ def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) ->
     file = _Text(data)
     lines, section, splice = file.lines, file.section, file.splice
     keys = [name for name, _ in section.value]
-    name: Any
-    value: Any
     name, value = _pair(section, key)
     is_empty = value is None or value.tag.endswith(":null") or value.value == []
-    if not is_empty and not isinstance(value, yaml.SequenceNode):
+    if not is_empty and value.id != "sequence":
         raise _by_hand(key, entries)
 
     if section.flow_style or (not is_empty and value.flow_style):
         flow = ", ".join(json.dumps(yaml.safe_load(entry)[0]) for entry in entries)
-        if value is None:
+        if name is None:
             splice(section.start_mark, section.start_mark, f'"{key}": [{flow}]' + ", " * bool(keys), skip=1)
         elif is_empty:
             splice(value.start_mark, value.end_mark, f" [{flow}]")

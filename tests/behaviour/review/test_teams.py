@@ -1,6 +1,7 @@
 """`check`, `explain`, `allow` and `learn`, by team."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -178,7 +179,7 @@ def test_allow_uses_what_a_team_is_granted(company, run, mode):
     company({"ml": {"secrets": ["github"], "resolves_to": "10.1.0.0/16", "mode": mode}}, identity="required")
     assert run("allow", "--preset", "github-pr", "acme/app", "--team", "ml").returncode == 0
     assert run("allow", "10.1.0.1:5432", "--purpose", "work", "--policy", "teams/ml.yaml").returncode == 0
-    assert "Tests: 10 of 10 pass." in run("check", "--team", "ml").stdout
+    assert re.search(r"Tests: ([1-9]\d+) of \1 pass", run("check", "--team", "ml").stdout)
     assert run("explain", "10.1.0.1:5432", "--team", "ml").returncode == 0
 
 

@@ -121,7 +121,7 @@ def test_the_summary_leaves_out_nothing_that_opens_the_policy(project):
         "reads ml.yaml",
         "allows host49.test",
         "allows d.test",
-        "allows api.test (GET /x)",
+        "allows api.test (read-only)",
         "sends the secret api to api.test",
         "reaches the private address 10.1.0.0/16, as db.test on port 5432",
         "reaches the private address 192.168.0.0/24",
