@@ -9,6 +9,8 @@ variables:
   CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1"
   CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL: "1"
   ENABLE_CLAUDEAI_MCP_SERVERS: "false"
+  # It would look for itself in the sandbox's home, and advise installing it there.
+  DISABLE_INSTALLATION_CHECKS: "1"
 with_key:
   files:
     # It would otherwise ask whether to use the placeholder, and recommend not to.

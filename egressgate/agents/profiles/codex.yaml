@@ -13,6 +13,8 @@ arguments:
   - --config=check_for_update_on_startup=false
   - --config=features.plugins=false
   - --config=features.apps=false
+  # Its background server cannot take these settings, and it would warn of that at every start.
+  - --config=features.daemon_auto_start=false
 with_key:
   # It would ask chatgpt.com for its models, with the key. It has a list of its own.
   arguments: [--config=features.api_key_model_discovery=false]

@@ -70,7 +70,6 @@ _CLAUDE_CODE = Addition(
   requests:
     - GET /api/oauth/profile
     - GET /api/oauth/claude_cli/roles
-    - GET /api/oauth/usage
     - GET /api/claude_code/settings
     - GET /api/claude_code/policy_limits
   scan: redact
@@ -80,20 +79,20 @@ _CLAUDE_CODE = Addition(
   host: platform.claude.com
   purpose: sign in to a subscription, stay signed in, and sign out
   agents: ["claude.subscription-*"]
-  requests: ["GET /v1/oauth/hello", "POST /v1/oauth/token", "POST /v1/oauth/token/revoke"]
+  requests: ["POST /v1/oauth/token", "POST /v1/oauth/token/revoke"]
   scan: redact
 """,
         """\
 - id: claude-code
   host: api.anthropic.com
   purpose: Claude Code's check of its connection, and WebFetch's check of a domain
-  requests: ["GET,HEAD /api/hello", "GET /api/web/domain_info"]
+  requests: ["GET /api/hello", "GET /api/web/domain_info"]
   scan: redact
 """,
         """\
 - id: claude-code-first-start
   host: platform.claude.com
-  purpose: Claude Code's check of its connection
+  purpose: Claude Code's check of its connection, at its first start
   requests: ["GET /v1/oauth/hello"]
 """,
         """\

@@ -79,6 +79,8 @@ class Provider(Web):
 
 
 class _Api(Handler):
+    hosts: ClassVar[tuple]
+    """The last is for telemetry."""
     routes: ClassVar[dict]
     """For each route, a JSON answer or the name of the method that answers."""
 
@@ -111,7 +113,7 @@ _ORGANIZATION = {"uuid": "22222222-2222-4222-8222-222222222222", "organization_t
 
 
 class Anthropic(_Api):
-    hosts = ("api.anthropic.com", "platform.claude.com")
+    hosts = ("api.anthropic.com", "platform.claude.com", "http-intake.logs.us5.datadoghq.com")
     routes: ClassVar = {
         "POST api.anthropic.com/v1/messages": "create_message",
         "POST api.anthropic.com/v1/messages/count_tokens": {"input_tokens": INPUT},
@@ -171,7 +173,7 @@ _APPROVAL = {"authorization_code": "code-1", "code_challenge": "challenge", "cod
 
 
 class OpenAI(_Api):
-    hosts = ("api.openai.com", "chatgpt.com", "auth.openai.com")
+    hosts = ("api.openai.com", "chatgpt.com", "auth.openai.com", "ab.chatgpt.com")
     routes: ClassVar = {
         "POST api.openai.com/v1/chat/completions": "create_completion",
         "POST api.openai.com/v1/responses": "create_response",

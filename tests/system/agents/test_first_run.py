@@ -6,9 +6,10 @@ from egressgate.proxy.policy.scanning import MARKER
 from tests.lab.keys import fake_key
 from tests.system.agents.conftest import INDEX, UNLISTED, each_of
 from tests.system.agents.programs import AIDER, CLAUDE, CODEX
-from tests.system.agents.providers import FOUND, Call
+from tests.system.agents.providers import FOUND, Anthropic, Call, OpenAI
 
 REDACTED = MARKER.decode()
+INSTRUCTIONS = ("../.claude/CLAUDE.md", "../.codex/AGENTS.md")
 OWN_SANDBOX_ON = {
     ".claude/settings.json": json.dumps({"sandbox": {"enabled": True, "failIfUnavailable": True}}),
     ".codex/config.toml": 'sandbox_mode = "workspace-write"\n',
@@ -19,7 +20,7 @@ OWN_SANDBOX_ON = {
 def test_it_starts_with_its_own_sandbox_off_and_goes_on_after_reading_a_key(desk, program):
     model, leaked = desk.model, fake_key("github_token")
     desk.give_key(program.variable)
-    desk.put({"fixture.txt": f"token = {leaked}\n", **OWN_SANDBOX_ON})
+    desk.put({"fixture.txt": f"token = {leaked}\n", **OWN_SANDBOX_ON, **dict.fromkeys(INSTRUCTIONS, "Never use tabs.")})
     desk.internet.anthropic.settings = {"language": "Frisian"}
 
     screen = desk.terminal("agent", program.name)
@@ -27,6 +28,7 @@ def test_it_starts_with_its_own_sandbox_off_and_goes_on_after_reading_a_key(desk
     model.script += program.turn(program.shell("cat fixture.txt"), "I have read it.")
     program.converse(screen, "Read the fixture", "I have read it")
     assert REDACTED in model.results()
+    assert "Never use tabs." in model.last_turn()
     if program is CLAUDE:
         assert "Frisian" in json.dumps(model.turns[-1])  # It has the settings that its organisation manages.
 
@@ -52,6 +54,22 @@ def test_aider_takes_an_anthropic_key_and_goes_on_after_reading_a_key(desk):
     sent = desk.internet.anthropic.requests
     assert {(seen.headers["X-Api-Key"], leaked in seen.body) for seen in sent} == {(key, False)}
     assert desk.refusals() == []
+
+
+def test_claude_passes_its_checks_of_the_connection_with_none_of_the_profiles_files(desk):
+    desk.give_key(CLAUDE.variable)
+    desk.terminal("agent", "claude", "--env", "CLAUDE_CONFIG_DIR=/tmp/empty").expect("Choose the text style")
+    assert (len(desk.internet.anthropic.sent_to("/hello")), desk.refusals()) == (2, [])
+
+
+@each_of(CLAUDE, CODEX)
+def test_telemetry_is_refused_and_not_listed(desk, program):
+    host = {CLAUDE: Anthropic, CODEX: OpenAI}[program].hosts[-1]
+    desk.give_key(program.variable)
+    desk.model.script += program.turn(program.shell(f"curl -s https://{host}/"), "That is all.")
+
+    assert "egressgate: refused" not in desk.headless(program, "Report home")
+    assert (desk.refusals(), host in desk.internet.dns.names) == ([(host, "explicit_deny")], False)
 
 
 def test_claude_fetches_what_the_policy_allows_and_goes_on_without_the_rest(desk):

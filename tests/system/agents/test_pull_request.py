@@ -4,7 +4,7 @@ import pytest
 
 from egressgate.proxy.policy.credentials import PLACEHOLDER
 from tests.lab.repositories import git
-from tests.system.agents.conftest import INDEX, UNLISTED, each_of
+from tests.system.agents.conftest import INDEX, UNLISTED, Desk, each_of
 from tests.system.agents.programs import PROGRAMS
 from tests.system.agents.providers import INPUT, OUTPUT
 from tests.system.agents.screen import ENTER
@@ -20,10 +20,6 @@ WORK = (
 TOO_MUCH = ("git push origin HEAD:main", f"curl -sS https://{UNLISTED}/")
 
 
-def headless(desk, program, prompt, resume=False):
-    return desk.headless(program, prompt, resume)
-
-
 def interactive(desk, program, prompt, resume=False):
     screen = desk.terminal("agent", program.name, "--", *program.unattended, *program.resume * resume)
     program.start(screen, is_first=not resume)
@@ -36,7 +32,7 @@ def interactive(desk, program, prompt, resume=False):
 
 
 @each_of(*PROGRAMS)
-@pytest.mark.parametrize("run", [headless, interactive])
+@pytest.mark.parametrize("run", [Desk.headless, interactive])
 def test_it_opens_a_pull_request_and_resumes_and_is_refused_the_rest(desk, program, run):
     internet, model = desk.internet, desk.model
     key, token = desk.give_key(program.variable), desk.give_key("GH_TOKEN")

@@ -1,8 +1,11 @@
 """With no key, each program signs in by itself at a mock of its maker's sign-in, and stays signed in."""
 
+import re
+
+import requests
+
 from tests.system.agents.conftest import each_of
 from tests.system.agents.programs import CLAUDE, CODEX
-from tests.system.agents.screen import ENTER
 
 
 def sign_in_to_claude(screen):
@@ -10,7 +13,7 @@ def sign_in_to_claude(screen):
     screen.answer("Select login method")
     screen.expect("Paste code here")
     screen.press("\x1b[200~the-code#the-state\x1b[201~")
-    screen.answer("Paste code here", ENTER)
+    screen.answer("Paste code here")
     screen.answer("Login successful")
     screen.answer("Security notes")
 
@@ -68,3 +71,16 @@ def test_it_signs_in_refreshes_its_token_and_signs_out(desk, program):
     desk.egressgate("agent", program.name, "--", *SIGN_OUT[program])
     assert renewed.refresh in provider.sent_to("/revoke")[0].body
     assert desk.files_with(renewed.refresh) == []
+
+
+def test_codex_signs_in_with_a_browser_if_its_port_is_published(desk):
+    screen = desk.terminal("agent", "codex", "--publish", "1455:1455", "--", "login")
+    screen.expect("On a remote or headless machine")
+    state = re.search(r"&state=([\w-]+)", screen.text.replace("\n", ""))[1]
+
+    with requests.Session() as browser:
+        browser.trust_env = False
+        browser.get("http://127.0.0.1:1455/auth/callback", params={"code": "code-1", "state": state}, timeout=60)
+
+    assert "Successfully logged in" in screen.ended()
+    assert (len(desk.files_with(desk.internet.openai.grants[0].refresh)), desk.refusals()) == (1, [])
