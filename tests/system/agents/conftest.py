@@ -101,8 +101,7 @@ class Desk:
         return done.stdout
 
     def headless(self, program, prompt, resume=False):
-        answers = "y\n" * 2 * (program.name == "aider")  # It never runs a command without a yes, even --yes-always.
-        return self.egressgate("agent", program.name, "--", *program.headless(prompt, resume), input=answers)
+        return self.egressgate("agent", program.name, "--", *program.headless(prompt, resume), input=program.answers)
 
     def terminal(self, *words):
         screen = Screen(as_user(BIN / "egressgate", *words), self.folder, self.environment)

@@ -1,14 +1,30 @@
-"""How the model and the user speak to each of the three programs.
-
-`edit` and `shell` return steps for the model's script. `turn` makes of them what the model says in one turn.
-"""
+"""How the model and the user speak to each of the three programs."""
 
 import json
 
 from tests.system.agents.providers import ASIDE, Call
 
 
-class Claude:
+class Program:
+    """Its `edit` and `shell` return steps, and `turn` makes of those the model's script for one prompt."""
+
+    unattended = ()
+    """The arguments with which it does a job without asking."""
+    answers = ""
+    """The input that it needs even so."""
+
+    def turn(self, steps, last_words):
+        return [*steps, last_words]
+
+    def converse(self, screen, prompt, last_words):
+        screen.enter(prompt)
+        screen.expect(last_words)
+
+    def quit(self, screen):
+        screen.enter("/exit")
+
+
+class Claude(Program):
     name, provider, variable = "claude", "anthropic", "ANTHROPIC_API_KEY"
     unattended = ("--permission-mode=acceptEdits", "--allowedTools=Bash,WebFetch,WebSearch")
     resume = ("--continue",)
@@ -20,9 +36,6 @@ class Claude:
     def shell(self, command):
         return [Call("Bash", {"command": command})]
 
-    def turn(self, steps, last_words):
-        return [*steps, last_words]
-
     def headless(self, prompt, resume=False):
         return [*self.unattended, *self.resume * resume, "--print", prompt]
 
@@ -31,22 +44,15 @@ class Claude:
             screen.choose("Yes, I trust this folder")
         screen.expect(r"shift\+tab to cycle")
 
-    def converse(self, screen, prompt, last_words):
-        screen.enter(prompt)
-        screen.expect(last_words)
-
     def compact(self, screen, model):
         model.script.append(ASIDE)  # It asks for its summary with all of its tools, as in a turn.
         screen.enter("/compact")
         screen.expect("Compacted")
 
-    def quit(self, screen):
-        screen.enter("/exit")
 
-
-class Codex(Claude):
+class Codex(Program):
     name, provider, variable = "codex", "openai", "OPENAI_API_KEY"
-    unattended, resume = (), ("resume", "--last")
+    resume = ("resume", "--last")
 
     def tool(self, name, arguments):
         """Its default model calls every tool from JavaScript."""
@@ -71,15 +77,13 @@ class Codex(Claude):
         screen.enter("/compact")
         screen.expect("Context compacted")
 
-    def quit(self, screen):
-        screen.enter("/quit")
 
-
-class Aider(Claude):
+class Aider(Program):
     """It has no tools. It finds edits and commands in the model's text, and asks before it runs a command."""
 
     name, provider, variable = "aider", "openai", "OPENAI_API_KEY"
     unattended, resume = ("app.py",), ("--restore-chat-history",)
+    answers = "y\ny\n"  # Even --yes-always does not let it run a command.
 
     def edit(self, path, old, new):
         return [f"{path.name}\n```\n{'<' * 7} SEARCH\n{old}\n{'=' * 7}\n{new}\n{'>' * 7} REPLACE\n```"]

@@ -1,10 +1,15 @@
 """`egressgate agent NAME` with a key, in a repository that has no policy: what each program needs of its profile."""
 
 import json
+import os
+import re
+
+import pytest
 
 from egressgate.proxy.policy.scanning import MARKER
 from tests.lab.keys import fake_key
-from tests.system.agents.conftest import INDEX, UNLISTED, each_of
+from tests.lab.process import ROOT
+from tests.system.agents.conftest import INDEX, INSTALLED, UNLISTED, each_of
 from tests.system.agents.programs import AIDER, CLAUDE, CODEX
 from tests.system.agents.providers import FOUND, Anthropic, Call, OpenAI
 
@@ -113,3 +118,11 @@ def test_codex_changes_to_http_at_once_and_searches_only_the_providers_index(des
     desk.egressgate("agent", "codex", "--", "--config", 'web_search="live"', "exec", "Look it up")
     assert desk.refusals() == [("api.openai.com", "hosted_tool:open_web")]
     assert len(openai.sent_to("/search")) == 1
+
+
+@pytest.mark.skipif("AGENT_PROGRAMS" in os.environ, reason="these are not the locked versions")
+def test_the_docs_name_the_tested_versions(desk):
+    claude = (INSTALLED.parent / "packages/claude_agent_sdk/_cli_version.py").read_text()
+    locks = "".join((ROOT / f"requirements/{name}.lock").read_text() for name in ("agents", "aider"))
+    tested = re.findall(r'(?:__cli_version__ = "|codex-cli-bin==|aider-chat==)([\d.]+)', claude + locks)
+    assert re.findall(r"\| (\d+\.\d+\.\d+) \|$", (ROOT / "docs/agents.md").read_text(), re.MULTILINE) == tested
