@@ -99,10 +99,16 @@ def add(
         return _add_addresses(addition, path, data, old, load)
     wanted = {text: rules_in(text, team) for text in addition.rules}
 
-    def done_by(rule: Rule) -> Rule | None:
-        return None if addition.existing else _same_as(rule, old, team) or _already_allowing(rule, old, now)
+    by_id = {(rule.id, rule.host): rule for rule in old.allows}
 
-    same = {text: [*map(done_by, rules)] for text, rules in wanted.items()}
+    def done_by(rule: Rule, text: str) -> Rule | None:
+        if addition.existing:
+            return None
+        # A preset's rule stays as the user has it, narrowed or from an earlier release. The preset's tests still apply.
+        own_version = by_id.get((rule.id, rule.host)) if "id" in yaml.safe_load(text)[0] else None
+        return own_version or _same_as(rule, old, team) or _already_allowing(rule, old, now)
+
+    same = {text: [done_by(rule, text) for rule in rules] for text, rules in wanted.items()}
     had = [*addition.existing, *(rule for rules in same.values() for rule in rules if rule)]
     new = {text: rules for text, rules in wanted.items() if not all(same[text])}
     denies = {text: rules for text in addition.denies if _is_wanted(rules := rules_in(text, team, read_denies), old)}

@@ -186,3 +186,12 @@ def test_a_file_that_would_not_be_right_is_never_written(tmp_path, text, words, 
     (path := tmp_path / "egress.yaml").write_text(text)
     assert why in str(run(path, "allow", *words.split()).exception)
     assert path.read_text() == text
+
+
+def test_a_presets_rule_stays_as_the_user_has_it(tmp_path):
+    own = '{id: openai, host: api.openai.com, model: {api: openai, models: ["small-*"]}, scan: secrets}'
+    (path := tmp_path / "egress.yaml").write_text(f"egress:\n  allow:\n    - {own}\n")
+    assert "already has that, in rule openai" in run(path, "allow", "--preset", "openai").output
+    assert run(path, "allow", "--preset", "codex").exit_code == 0
+    ids = [rule.id for rule in load_policy(path).allows]
+    assert (ids.count("openai"), "codex" in ids, own in path.read_text()) == (1, True, True)
