@@ -15,12 +15,12 @@ def serve(**given: str | bool | list[str] | None) -> None:
     settings = Settings.read({name: _as_text(value) for name, value in given.items()})
     log_to_stderr()
 
-    # These are imported late, so that the other commands start without mitmproxy.
-    import asyncio
+    # These are imported late, so that the other commands start without the proxy.
+    import uvloop
 
     from egressgate.proxy.server import server
 
-    asyncio.run(server.serve(settings))
+    uvloop.run(server.serve(settings))
 
 
 def addon_path() -> None:

@@ -5,11 +5,10 @@ Every deployment makes its own CA. No other key ever signs.
 
 import secrets
 import ssl
-import warnings
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import certifi
 from cryptography import x509
@@ -20,17 +19,38 @@ from cryptography.x509.oid import NameOID
 from egressgate.proxy.common.certificates import OPERATORS_ROOTS, split_bundle
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, ensure_secret, write_public
+from egressgate.proxy.http.tls import Leaf
+from egressgate.proxy.policy.destination import parse_host
+
+if TYPE_CHECKING:
+    from mitmproxy.certs import CertStore
 
 _LIFETIME = timedelta(days=3650)
 _PEM = serialization.Encoding.PEM
-
-# mitmproxy parses the chain that an origin sends, which may end in such a root. It skips what it cannot parse.
-warnings.filterwarnings("ignore", "Parsed a (negative )?serial number", module=r"(mitmproxy|OpenSSL)\.")
 
 
 class Authority(NamedTuple):
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
+
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(_PEM)
+
+    def leaf_for(self, host: str) -> Leaf:
+        """Each has a new store, since a store never notices that a certificate has expired."""
+        from mitmproxy import certs  # A proxy that inspects nothing starts without it.
+
+        return leaf_from(certs.CertStore(self.key, certs.Cert(self.certificate), None, b"", certs.DHParams(b"")), host)
+
+
+def leaf_from(store: "CertStore", host: str) -> Leaf:
+    address = parse_host(host)
+    entry = store.get_cert(host, [x509.DNSName(host) if isinstance(address, str) else x509.IPAddress(address)])
+    # A root is no part of a chain. Several certificates are a chain from a CA that is not a root, or a user's own.
+    chain = [entry.cert, *(each for each in entry.chain_certs if len(entry.chain_certs) > 1 and each != entry.cert)]
+    key = entry.privatekey.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return Leaf(b"".join(each.to_pem() for each in chain), key)
 
 
 def ensure_authority(state: StateDir, given: Path | None = None) -> Authority:

@@ -19,6 +19,8 @@ from egressgate.proxy.addon.hooks import scripts_of
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.output import flush_output
 
+__all__ = ["Master", "Script"]
+
 logger = logging.getLogger(__name__)
 
 # Each of these either undoes a protection, or is a control of the user's that would silently not apply.
@@ -37,7 +39,10 @@ _UNHONOURED = {
     "map_remote": "a request goes where it was judged to go",
     "client_replay": "replayed requests would not pass the gate",
 }
-_UNCALLED_HOOKS = ("http_connect", "next_layer", "server_connect", "tcp_message", "websocket_message")
+_UNCALLED_HOOKS = (
+    *("http_connect", "next_layer", "server_connect", "tcp_message", "websocket_message"),
+    *("tls_start_client", "tls_start_server"),
+)
 
 
 class Script(ABC):
@@ -56,11 +61,9 @@ class Script(ABC):
     def abandon(self) -> None:
         """Complete the record at once, since the process is about to end."""
 
-    def adapt(self, origin_roots: str | None, output: TextIO) -> None:
+    def adapt(self, output: TextIO) -> None:
         """Set mitmproxy up to work beside us."""
         stock.print_to(output)
-        if origin_roots:
-            ctx.options.ssl_verify_upstream_trusted_ca = origin_roots
         if "flow_detail" in ctx.options and not stock.was_set("flow_detail"):
             ctx.options.flow_detail = 0  # mitmdump would print every URL, with its query.
         for script in scripts_of(ctx.master):

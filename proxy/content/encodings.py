@@ -15,7 +15,7 @@ else:
     from backports import zstd
 
 PIECE = 2**18
-_INPUT = 2**14
+_INPUT = _TABLES = 2**14
 _WINDOWS = {"gzip": 2**16, "x-gzip": 2**16, "deflate": 2**16, "zstd": 2**23, "br": 2**24}
 """The most memory that each decoder may use. HTTP limits zstd's window to this."""
 CODINGS = frozenset(_WINDOWS)
@@ -25,8 +25,7 @@ _NOT_CODINGS = frozenset(("", "identity", "none", "binary", "utf-8", "utf8", "aw
 
 class Decoder:
     def __init__(self, coding: str) -> None:
-        self.memory = _WINDOWS[coding]
-        self._coding = coding
+        self._coding, self._given = coding, 0
         self._library: Any = None
         """The decompressor, while it is inside a compressed stream. A body may be several streams in a row."""
 
@@ -34,13 +33,18 @@ class Decoder:
     def has_ended(self) -> bool:
         return self._library is None
 
+    @property
+    def memory(self) -> int:
+        """What it holds: its tables, and as much of its window as it has filled."""
+        return _TABLES + min(self._given, _WINDOWS[self._coding])
+
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Yield what the data adds. A piece may be empty, and then stands only for some work that was done."""
         try:
             for start in range(0, len(data), _INPUT):
                 rest = data[start : start + _INPUT]
                 while rest:
-                    self._library = self._library or self._begin()
+                    self._library = self._library or self._begin(rest[0])
                     rest = yield from (self._feed_brotli if self._coding == "br" else self._feed_stream)(rest)
         except (zlib.error, zstd.ZstdError, brotli.error):
             raise Unreadable(f"it is not valid {self._coding}") from None
@@ -49,18 +53,22 @@ class Decoder:
         if not self.has_ended:
             raise Unreadable(f"it ends in the middle of its {self._coding} stream")
 
-    def _begin(self) -> Any:
+    def _begin(self, first_byte: int) -> Any:
         if self._coding == "br":
             return brotli.Decompressor()
         if self._coding == "zstd":
             return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 23})
-        return zlib.decompressobj(zlib.MAX_WBITS + 16 * (self._coding != "deflate"))
+        if self._coding == "deflate":  # Some servers leave out zlib's header, and clients have learnt to accept that.
+            return zlib.decompressobj(zlib.MAX_WBITS if first_byte & 0x0F == zlib.DEFLATED else -zlib.MAX_WBITS)
+        return zlib.decompressobj(zlib.MAX_WBITS + 16)
 
     def _feed_stream(self, data: bytes) -> Generator[bytes, None, bytes]:
         """Return what follows the stream's end, if that comes."""
         library = self._library
         while True:
-            yield (piece := library.decompress(data, PIECE))
+            piece = library.decompress(data, PIECE)
+            self._given += len(piece)
+            yield piece
             if library.eof:
                 self._library = None
                 return bytes(library.unused_data)
@@ -71,6 +79,7 @@ class Decoder:
     def _feed_brotli(self, data: bytes) -> Generator[bytes, None, bytes]:
         library = self._library
         while piece := library.process(data, output_buffer_limit=PIECE):
+            self._given += len(piece)
             yield piece
             data = b""
             if library.is_finished():

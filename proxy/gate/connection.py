@@ -4,18 +4,16 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from enum import StrEnum, auto
 from typing import Protocol
 
 from msgspec import Struct, field
 
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.gate.permit import Permit
+from egressgate.proxy.gate.permit import Permit, TunnelPermit
 from egressgate.proxy.policy.agents import ANONYMOUS, matches
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.policy.destination import Destination
-from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.store.tokens import Token
 
 _ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
@@ -42,28 +40,6 @@ class Via(StrEnum):
     LISTEN = auto()
 
 
-class Request(Struct, frozen=True):
-    """What a client asks for."""
-
-    destination: Destination
-    method: str | None = None
-    http: HttpRequest | None = None
-    """None for a tunnel."""
-    authorities: Sequence[str] = ()
-    """Every other place where the request names its host."""
-    authorization: str | None = None
-    in_tunnel: bool = False
-    """Then the client is whoever opened the tunnel."""
-    secure: bool = False
-    """Whether it will travel over TLS that is verified for its host."""
-    withdrawn: Callable[[], object] = bool
-    """Whether the client has given up this request, though perhaps not its connection."""
-
-    @property
-    def plain_http(self) -> bool:
-        return self.http is not None and not (self.in_tunnel or self.secure)
-
-
 class Peer(Protocol):
     """The client's socket, as far as the gate needs it."""
 
@@ -82,8 +58,7 @@ class Connection(Struct, eq=False):
     via: Via | None = None
     token: Token | None = None
     label: str | None = None
-    tunnel: Permit | None = None
-    """A plain HTTP client has one too, for the host of its latest request."""
+    tunnel: TunnelPermit | None = None
     requests: set[Permit] = field(default_factory=set)
     waiters: set[asyncio.Event] = field(default_factory=set)
     """One for each of its requests that waits for approval."""
@@ -107,15 +82,10 @@ class Connection(Struct, eq=False):
             record["label"] = self.label
         return record
 
-    def close_request(self, permit: Permit, reason: Reason, status: int | None) -> None:
-        if permit in self.requests:
-            self.requests.remove(permit)
-            permit.close(reason, status)
-
     def close_tunnel(self, reason: Reason) -> None:
         if self.tunnel:
-            while self.requests:
-                self.requests.pop().close(reason)
+            for request in list(self.requests):
+                request.close(reason)
             tunnel, self.tunnel = self.tunnel, None
             tunnel.close(reason)
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from egressgate.proxy.common.crashes import report_crash
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.decision import Decision, Reason, sentence
@@ -30,7 +31,6 @@ NOT_TLS = Denial(Reason.PROTOCOL_MISMATCH, "This port takes TLS, and the client 
 TRACE_UPSTREAM = Denial(
     Reason.UNSAFE_FOR_CREDENTIAL, "The upstream proxy could answer TRACE with its own password. Use another method."
 )
-CRASHED = Denial(Reason.INTERNAL_ERROR, "The proxy failed, and so it refuses. Tell its operator.")
 WITHDRAWN = Denial(Reason.RESET, "The client gave up before the decision was complete.")
 LEFT_UNANSWERED = Denial(Reason.RESET, "The client left before an answer came.")
 RULE_CHANGED = Denial(Reason.REVOKED, "The policy changed how this request is read while it was. Send it again.")
@@ -82,6 +82,12 @@ def over_budget(decision: Decision, kind: LimitKind, budget: Budget) -> Decision
     limit = f"{'uploads' if is_upload else kind} to {budget.rate.describe(as_size=is_upload)}"
     detail = f"Rule {decision.rule} limits this agent's {limit}. Wait {wait} s, or raise its `limits`."
     return replace(decision.overruled(LIMIT_REASONS[kind], detail), retry_after=wait)
+
+
+def crashed(error: BaseException) -> Denial:
+    """Report a bug of ours, and return what the client is told."""
+    report_crash(error)
+    return Denial(Reason.INTERNAL_ERROR, "The proxy failed, and so it refuses. Tell its operator.")
 
 
 def malformed(error: Malformed) -> Denial:

@@ -1,23 +1,24 @@
-"""The gate. Traffic leaves only on a socket from `dial`, which needs a permit from `admit`.
+"""The gate. Traffic leaves only on a socket from `dial`, which needs a permit that the gate has made.
 
-Whatever fails on the way raises `Refused`, with the refusal already recorded. `interface.py` describes each method.
+Whatever fails on the way raises `Refused`, with the refusal already recorded.
 """
 
 import socket
 import time
+from typing import Any
 
-from egressgate.proxy.common.crashes import report_crash
+from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.limits import ConnectionLimits
-from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.admission import Admission, Services
-from egressgate.proxy.gate.connection import Connection, Connections, Request
-from egressgate.proxy.gate.content import ContentChecks
+from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.denials import Denial
-from egressgate.proxy.gate.permit import Permit
-from egressgate.proxy.gate.revalidation import Revalidator
+from egressgate.proxy.gate.permit import Attempt, Permit, Route, State, TunnelPermit
+from egressgate.proxy.gate.request_permit import RequestPermit
+from egressgate.proxy.identity.authentication import BadToken, identify
 from egressgate.proxy.net import dialer
 from egressgate.proxy.net.endpoints import UpstreamError
-from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.refused import Refused
@@ -29,12 +30,11 @@ class Gate:
         self.services = services
         self.limits = limits
         self.store, self.recorder, self.metrics = services.judge.store, services.recorder, services.recorder.metrics
-        self.connections = Connections(limits.max_client_connections, limits.max_connections)
-        self.revalidator = Revalidator(services.judge, self.connections)
+        self.revalidator, self.connections = services.revalidator, services.revalidator.connections
         self.metrics.open_connections.set_function(lambda: len(self.connections))
         self.metrics.pending_approvals.set_function(lambda: len(services.approvals))
         self.metrics.halts.set_function(lambda: len(self.store.halts))
-        self.metrics.held_bytes.set_function(lambda: services.bodies.held)
+        self.metrics.held_bytes.set_function(lambda: services.ledger.held)
         self.metrics.store_ok.set_function(lambda: not self.store.failing)
         self.enforce(self.policy)
         services.secrets.warn_of_gaps(self.policy)
@@ -50,56 +50,72 @@ class Gate:
     # A connection's life, in order.
 
     def enter(self, connection: Connection) -> None:
+        """Count a new connection, or raise `Refused` if there is no room for it."""
         self.connections.identify(connection, self.store.tokens.bound_to(connection.client, time.time()))
         if why := self.connections.add(connection):
             raise self.refuse(connection, Decision.refusal(Reason.TOO_MANY_CONNECTIONS, why))
 
-    async def admit(self, connection: Connection, request: Request) -> Permit:
-        started, admission = time.perf_counter(), Admission(self.services, connection, request)
+    async def admit_tunnel(self, connection: Connection, attempt: Attempt) -> TunnelPermit:
+        """Decide on a tunnel, and put the decision on record. Raise `Refused` unless it may open."""
+        return await self._admit(TunnelPermit, connection, attempt)
+
+    async def admit_request(self, connection: Connection, attempt: Attempt) -> RequestPermit:
+        """Do the same for a request. Under a content rule, the permit then awaits the content."""
+        return await self._admit(RequestPermit, connection, attempt, services=self.services, connection=connection)
+
+    async def _admit[P: Permit](self, kind: type[P], connection: Connection, attempt: Attempt, /, **more: Any) -> P:
+        services, started, waited = self.services, time.perf_counter(), 0.0
         try:
+            if not attempt.in_tunnel:
+                await self._identify(connection, attempt)
+            tunnel = connection.tunnel
+            route, approval = (tunnel.route, tunnel.approval) if tunnel else (self._new_route(attempt), None)
+            decision = services.judge.decide(connection, route, attempt.http, approval, vet=True)
+            permit = kind(
+                self.recorder, connection.describe(), attempt, route, decision, approval, connection.via, **more
+            )
+            admission = Admission(services, connection, permit)
             try:
-                permit = await admission.decide(self.connections)
+                await admission.begin()
             finally:
-                self.metrics.decision_seconds.observe(time.perf_counter() - started - admission.waited)
-            tunnel_before = connection.tunnel
-            self._hold(connection, permit)  # Before the wait for the record, so that a revocation meanwhile finds it.
-            if request.http:
-                permit.admitter = ContentChecks(self.services, self.revalidator, admission, connection, permit)
-                if permit.deferred:
-                    return permit
-            try:
-                await admission.record()
-            except Exception:  # What is not on record has no closing record either.
-                connection.requests.discard(permit)
-                connection.tunnel = tunnel_before
-                raise
+                waited = admission.waited
         except Refused:
             raise
         except Exception as error:
-            raise self.crashed(connection, error, request.destination) from None
+            raise self.refuse(connection, denials.crashed(error), attempt.destination) from None
+        finally:
+            self.metrics.decision_seconds.observe(time.perf_counter() - started - waited)
         return permit
 
-    def reconsider(self, connection: Connection, permit: Permit, request: Request) -> None:
-        decision = self.services.judge.decide(connection, permit.route, request.http, permit.approval, vet=True)
-        is_same_place = request.destination == permit.destination and not any(
-            names.check_authority(decision, permit.destination, authority) for authority in request.authorities
-        )
-        was, now = permit.request, request.http
-        assert was
-        assert now
-        needs_same_request = permit.approval or permit.deferred or now.asks_for_echo
-        is_same_request = (was.method, was.target, was.overrides) == (now.method, now.target, now.overrides)
-        may_pass = decision.verdict is not Verdict.DENY if permit.deferred else decision.passes
-        holds = may_pass and decision.matched == permit.decision.matched
-        if not (is_same_place and holds and (is_same_request or not needs_same_request)):
-            raise permit.refuse(*denials.WIDENED)
+    async def _identify(self, connection: Connection, attempt: Attempt) -> None:
+        store, tunnel = self.store, connection.tunnel
+        try:
+            token, label = await identify(store, connection.client, attempt.authorization)
+        except BadToken:
+            connection.close_tunnel(Reason.DONE)
+            self.connections.identify(connection, store.tokens.bound_to(connection.client, time.time()))
+            denial = denials.STORE_UNREACHABLE if store.stale else denials.BAD_TOKEN
+            raise self.refuse(connection, denial, attempt.destination, attempt) from None
+        if tunnel and (tunnel.destination != attempt.destination or token is not connection.token):
+            connection.close_tunnel(Reason.DONE)
+        self.connections.identify(connection, token)
+        connection.label = label
+        if token:
+            store.halts.note_address(token.agent, connection.client)
 
-    async def dial(self, permit: Permit, *, plain_http: bool = False) -> socket.socket:
+    def _new_route(self, attempt: Attempt) -> Route:
+        destination, upstream = attempt.destination, self.services.upstream
+        through = str(upstream.destination) if upstream and upstream.carries(destination.host) else None
+        return Route(destination, self.services.local_addresses.context, through)
+
+    async def dial(self, permit: Permit) -> socket.socket:
+        """Connect along a permit's route. For plain HTTP through an upstream proxy, the socket is to that proxy."""
+        assert permit.state is State.ALLOWED
         route, upstream, started = permit.route, self.services.upstream, time.perf_counter()
         try:
             if upstream and route.upstream:
-                return await upstream.connect(None if plain_http else route.destination)
-            is_web = permit.request is not None or permit.decision.protocol is Protocol.WEB
+                return await upstream.connect(None if permit.attempt.plain_http else route.destination)
+            is_web = permit.attempt.http is not None or permit.decision.protocol is Protocol.WEB
             timeout = self.limits.connect_timeout
             origin = await dialer.connect(route.addresses, route.destination.port, timeout, we_speak_first=is_web)
         except UpstreamError as error:
@@ -117,38 +133,31 @@ class Gate:
         return origin
 
     def leave(self, connection: Connection) -> None:
+        """Close the connection's permits."""
         self.connections.discard(connection)
         connection.close_tunnel(connection.cut_for or Reason.DONE)
 
-    def _hold(self, connection: Connection, permit: Permit) -> None:
-        if permit.request is None:
-            connection.tunnel = permit
-        else:
-            if connection.tunnel is None:  # Plain HTTP has no CONNECT, but its connection gets a `close` record too.
-                own = Permit(self.recorder, permit.client, permit.route, permit.decision, opened_at=permit.opened_at)
-                own.deferred, connection.tunnel = True, own
-            permit.tunnel = connection.tunnel
-            connection.requests.add(permit)
-        self.revalidator.watch(connection, permit, permit.decision)
+    def refuse(
+        self,
+        connection: Connection,
+        why: Denial | Decision,
+        destination: Destination | None = None,
+        attempt: Attempt | None = None,
+    ) -> Refused:
+        """Record a refusal of what has no permit of its own, and return the exception to raise.
 
-    # Refusing a whole connection.
+        It is in the name of `destination`, or else of the connection's tunnel if it has one.
+        """
+        if isinstance(why, Denial):
+            tunnel = None if destination else connection.tunnel
+            why = tunnel.decision.overruled(*why) if tunnel else Decision.refusal(*why, destination)
+        more: Record = {"via": connection.via} if connection.via else {}
+        if attempt:
+            self.recorder.add_request(more, attempt.method, attempt.http.target if attempt.http else None)
+        self.recorder.refused(connection.describe(), why, more)
+        return Refused(why)
 
-    def refuse(self, connection: Connection, decision: Decision) -> Refused:
-        if connection.tunnel:
-            connection.tunnel.failure = decision.reason
-        self.recorder.refused(connection.describe(), decision, {"via": connection.via} if connection.via else None)
-        return Refused(decision)
-
-    def reject(self, connection: Connection, denial: Denial, destination: Destination | None = None) -> Refused:
-        if connection.tunnel and destination is None:
-            return self.refuse(connection, connection.tunnel.decision.overruled(*denial))
-        return self.refuse(connection, Decision.refusal(*denial, destination))
-
-    def crashed(self, connection: Connection, error: BaseException, destination: Destination | None = None) -> Refused:
-        report_crash(error)
-        return self.reject(connection, denials.CRASHED, destination)
-
-    # What the server does to it.
+    # The policy, and the clock.
 
     def enforce(self, policy: Policy) -> None:
         """Put a policy in force, for the connections that are open too."""

@@ -52,24 +52,6 @@ class Judge:
             return replace(decision, verdict=Verdict.ALLOW, reason=Reason.APPROVED, detail="")
         return decision
 
-    def confirm(
-        self, connection: Connection, route: Route, earlier: Decision, policy: Policy, *, vet: bool
-    ) -> Decision | None:
-        """Bring a plain allow by `policy` up to date with less work than `decide`. Return None if only that will do."""
-        now, rule, token = time.time(), earlier.matched, connection.token
-        if (
-            policy is not self.policy
-            or earlier.reason is not Reason.ALLOWED
-            or (rule and rule.expired(now))
-            or self.store.stale
-        ):
-            return None
-        refusal = self.check_controls(connection.client, token, route.destination, now, route.addresses)
-        if refusal or not vet:
-            return refusal or earlier
-        subject = token.subject if token else NOBODY
-        return policy.check_addresses(earlier, route.destination, route.addresses, route.context, subject)
-
     def check_controls(
         self, client: str, token: Token | None, destination: Destination, now: float, addresses: Sequence[Address] = ()
     ) -> Decision | None:

@@ -29,13 +29,16 @@ class LocalAddresses:
     def no_longer_on(self, endpoint: Endpoint) -> None:
         self._listening.get(endpoint.port, set()).discard(parse_address(endpoint.host))
 
+    def bears_on(self, decision: Decision) -> bool:
+        """Return whether a destination needs more than what holds for every one."""
+        return decision.port in self._listening or (decision.matched is not None and decision.matched.host_gateway)
+
     async def context_for(self, decision: Decision, addresses: Sequence[Address]) -> NetworkContext:
         """Return what the policy must know to vet these addresses."""
-        port = decision.port or 0
-        wants_gateway = decision.matched is not None and decision.matched.host_gateway
-        if port not in self._listening and not wants_gateway:
+        if not self.bears_on(decision):
             return self.context
-        gateway = await self._gateway() if wants_gateway else ()
+        port = decision.port or 0
+        gateway = await self._gateway() if decision.matched and decision.matched.host_gateway else ()
         bound = self._listening.get(port, set())
         everywhere = any(address.is_unspecified for address in bound)
         # A port that a container publishes is also reached at the host's address.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from egressgate.proxy.gate.connection import Connection, Connections
 from egressgate.proxy.gate.judge import Judge
-from egressgate.proxy.gate.permit import Permit
+from egressgate.proxy.gate.permit import Permit, State
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.halted import EVERYONE, Halted
 from egressgate.proxy.policy.rules import Protocol
@@ -19,7 +19,7 @@ _OWN_REASONS = (Reason.HALTED, Reason.STORE_FAILED, Reason.IDENTITY_REQUIRED, Re
 class Revalidator:
     def __init__(self, judge: Judge, connections: Connections) -> None:
         self._judge = judge
-        self._connections = connections
+        self.connections = connections
         self._next_expiry = math.inf
         judge.store.tokens.on_end = lambda token: self._revalidate(connections.with_token(token))
         judge.store.tokens.on_renewal = self._renewed
@@ -42,21 +42,21 @@ class Revalidator:
 
     def revalidate_all(self) -> None:
         self._next_expiry = self._judge.policy.next_expiry(time.time())
-        self._revalidate(self._connections)
+        self._revalidate(self.connections)
 
     def _renewed(self, token: Token) -> None:
-        for connection in self._connections.with_token(token):
-            self._connections.identify(connection, token)
+        for connection in self.connections.with_token(token):
+            self.connections.identify(connection, token)
         self._next_expiry = min(self._next_expiry, token.expires)
 
     def _halted(self, halted: Halted) -> None:
         if halted.agent == EVERYONE:
-            self._revalidate(self._connections)
+            self._revalidate(self.connections)
             return
-        halts, own = self._judge.store.halts, self._connections.of_agents(halted.agent)
+        halts, own = self._judge.store.halts, self.connections.of_agents(halted.agent)
         for connection in own:  # It may have been open for longer than a sighting lasts.
             halts.note_address(connection.agent, connection.client)
-        self._revalidate([*own, *(each for each in self._connections.anonymous() if halts.halted_at(each.client))])
+        self._revalidate([*own, *(each for each in self.connections.anonymous() if halts.halted_at(each.client))])
 
     def _revalidate(self, connections: Iterable[Connection]) -> None:
         """Cut each connection that would not be let in now. One that is being admitted is judged by its admission."""
@@ -64,7 +64,7 @@ class Revalidator:
             connection.wake()
             for permit in connection.permits:
                 now = self._judge.decide(
-                    connection, permit.route, permit.request, permit.approval, vet=not permit.deferred
+                    connection, permit.route, permit.attempt.http, permit.approval, vet=permit.state is State.ALLOWED
                 )
                 if _still_holds(permit, now):
                     self.watch(connection, permit, now)
@@ -73,10 +73,10 @@ class Revalidator:
 
 
 def _still_holds(permit: Permit, now: Decision) -> bool:
-    if permit.deferred:
+    if permit.state is not State.ALLOWED:
         return now.verdict is not Verdict.DENY
     before = permit.decision
-    if permit.request and (rule := now.matched) and (rule.content or rule.scan):
+    if permit.attempt.http and (rule := now.matched) and (rule.content or rule.scan):
         return now.passes and before.matched is not None and before.matched.handling == rule.handling
     # A tunnel that is already open cannot start to be read.
     if (now.inspect and not before.inspect) or (now.protocol is Protocol.WEB and before.protocol is Protocol.TCP):

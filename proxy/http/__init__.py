@@ -1,5 +1,1 @@
-"""HTTP/1 and HTTP/2 between one client and its origins, with no I/O.
-
-A `Session` takes events and gives commands. Its sides turn bytes into the parts of messages and back, so that the
-filters between them see the same parts whichever versions are spoken.
-"""
+"""Inspected and plain HTTP. `exchange.py` has the path of a request, and is the place to start."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.content import mcp
-from egressgate.proxy.http.messages import RequestHead
+from egressgate.proxy.http.messages import Request
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
 from egressgate.proxy.policy.decision import Decision
 
@@ -38,7 +38,7 @@ def graphql_errors(decision: Decision) -> dict[str, object]:
     return {"errors": [{"message": message(decision), "extensions": {"code": "FORBIDDEN", **decision.to_dict()}}]}
 
 
-def _aws_error(request: RequestHead, decision: Decision, status: int) -> Wording:
+def _aws_error(request: Request, decision: Decision, status: int) -> Wording:
     """S3 has errors in XML, the services that take forms wrap the same in another element, and the rest have JSON."""
     code, text = "AccessDenied" if status == 403 else "InvalidRequest", message(decision)
     error = f"<Error><Code>{code}</Code><Message>{escape(text)}</Message></Error>"
@@ -49,7 +49,7 @@ def _aws_error(request: RequestHead, decision: Decision, status: int) -> Wording
     return Wording.as_json({"__type": code, "message": text, **decision.to_dict()})
 
 
-def wording_for(request: RequestHead | None, decision: Decision, status: int) -> Wording:
+def wording_for(request: Request | None, decision: Decision, status: int) -> Wording:
     """Word a refusal from the request's head alone. A JSON object keeps the decision's own fields beside the rest."""
     fields, text = decision.to_dict(), message(decision)
     if request and decision.matched and decision.matched.signs_for:

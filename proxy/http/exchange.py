@@ -1,100 +1,290 @@
-"""One request and its response, and the filters that each passes through."""
+"""One request and its response. `Exchange._forward` is the whole path, from top to bottom.
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+No byte of a request reaches an origin before the request is admitted and that byte has passed its filters. A peer is
+read only as fast as what it sends goes on, so memory does not grow with a transfer.
+"""
 
-from egressgate.proxy.http.filters.base import Filter, Later, Wait
-from egressgate.proxy.http.messages import Part, RequestHead
-from egressgate.proxy.http.side import OriginSide
-from egressgate.proxy.policy.decision import Reason
+import asyncio
+from collections.abc import Sequence
 
-type Step = Callable[[Any], Iterable[Part | Wait | Later]]
+from h2.errors import ErrorCodes
+from msgspec.structs import replace
 
-_NOT_PARTS = frozenset((Wait, Later))
+from egressgate.proxy.common.limits import ConnectionLimits
+from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.gate import denials
+from egressgate.proxy.gate.connection import Connection, Via
+from egressgate.proxy.gate.denials import Denial
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.permit import Attempt
+from egressgate.proxy.gate.request_permit import RequestPermit
+from egressgate.proxy.http.addons import Addons
+from egressgate.proxy.http.filters.base import Filter
+from egressgate.proxy.http.filters.chain import filters_for
+from egressgate.proxy.http.http1.heads import BadMessage
+from egressgate.proxy.http.http2.streams import STREAM_WINDOW
+from egressgate.proxy.http.messages import (
+    Body,
+    ClientReset,
+    Headers,
+    HeadTooLarge,
+    Message,
+    OriginReset,
+    Reply,
+    Request,
+    Reset,
+    Response,
+)
+from egressgate.proxy.http.origins import Origins
+from egressgate.proxy.http.peers import Client, Origin, Recipient
+from egressgate.proxy.http.refusals import is_challenge, reply_to
+from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination
+from egressgate.proxy.policy.refused import Refused
+
+_PIECE = 2**18
+_COPIES = 2
+"""While a piece waits for its peer, it is in memory both plain and encrypted."""
+_SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS")
+_CONTINUE = Response(100, Headers(), has_body=False, reason="Continue")
 
 
-class Pipeline:
-    """One direction of an exchange. While it waits, parts queue up in order."""
+class Session:
+    """What the exchanges of one client's connection have in common."""
 
-    __slots__ = ("_queue", "_running", "steps", "timers", "waiting")
+    def __init__(self, gate: Gate, connection: Connection, origins: Origins, addons: Addons, *, tls: bool) -> None:
+        self.gate, self.connection, self.origins, self.addons = gate, connection, origins, addons
+        self._tunnel, self._tls = connection.tunnel.destination if connection.tunnel else None, tls
 
-    def __init__(self, *, waiting: bool) -> None:
-        self.steps: Sequence[Step] = ()
-        self.waiting = waiting
-        self.timers: list[tuple[Later, int]] = []
-        """Those that have yet to be started, each with the step that comes after its filter."""
-        self._queue: deque[Part | bytearray] = deque()
-        self._running: Iterator[Part | Wait] | None = None
-
-    def add(self, part: Part) -> None:
-        if not (self.waiting and isinstance(part, bytes)):
-            self._queue.append(part)
-        elif self._queue and isinstance(last := self._queue[-1], bytearray):
-            last += part  # Flow control limits how many bytes wait, but not in how many pieces.
+    def describe(self, request: Request) -> Attempt:
+        """Return where a request wants to go, and everywhere that it names a host. Raise `Malformed`."""
+        authorities, tunnel = request.headers.get_all("host"), self._tunnel
+        if tunnel:
+            destination, secure = tunnel, self._tls
+            if other := str(request.url.destination) if request.url else request.authority:
+                authorities.append(other)
+        elif request.url:
+            destination, secure = request.url.destination, request.url.scheme == "https"
+        elif self.connection.via is not Via.DIRECT:  # Only such a client takes the proxy for its origin.
+            raise Malformed("this is a proxy: send CONNECT host:port, or a request with a whole URL")
+        elif authorities:
+            destination, secure = Destination(parse_destination(authorities[0], 80).host, 80), False
         else:
-            self._queue.append(bytearray(part))
-
-    def call_back(self, later: Later, at: int) -> None:
-        """Have `run` go on with what a timer's filter now gives. The pipeline must not be waiting."""
-        self._running = self._each_through(_called(later), at)
-
-    def run(self) -> Iterator[Part | Wait]:
-        """Yield what comes out of the last filter, until the queue is empty or a filter has to wait."""
-        while not self.waiting and (self._running or self._queue):
-            if self._running is None:
-                part = self._queue.popleft()
-                self._running = self._through(bytes(part) if isinstance(part, bytearray) else part, 0)
-            for result in self._running:
-                if isinstance(result, Wait):
-                    self.waiting = True
-                    yield result
-                    return
-                yield result
-            self._running = None
-
-    def _through(self, part: Part, at: int) -> Iterator[Part | Wait]:
-        for step in self.steps[at:]:
-            results, at = step(part), at + 1
-            if type(results) is not tuple or len(results) != 1 or type(only := results[0]) in _NOT_PARTS:
-                return self._each_through(results, at)
-            part = only  # type: ignore[assignment]  # Most filters turn one part into one, which needs no generator.
-        return iter((part,))
-
-    def _each_through(self, results: Iterable[Part | Wait | Later], at: int) -> Iterator[Part | Wait]:
-        for result in results:
-            if isinstance(result, Later):
-                self.timers.append((result, at))
-            else:
-                yield from (result,) if isinstance(result, Wait) else self._through(result, at)
-
-
-def _called(later: Later) -> Iterator[Part | Wait | Later]:
-    """Put off the call until the pipeline runs, where a refusal is caught."""
-    yield from later.then()
+            raise Malformed("the request has no Host header, and so names no destination")
+        login = None if tunnel else request.headers.get("proxy-authorization")
+        return Attempt(destination, request.method, request.for_rules(), authorities, login, bool(tunnel), secure)
 
 
 class Exchange:
-    def __init__(self, number: int, head: RequestHead) -> None:
-        self.number = number
-        self.head = head
-        """As the client sent it."""
-        self.filters: Sequence[Filter] = ()
-        self.upward = Pipeline(waiting=True)
-        self.downward = Pipeline(waiting=False)
-        self.is_judged = False
-        self.place: Hashable = None
-        self.origin: OriginSide | None = None
-        self.outbox: list[Part] = []
-        """What has passed the filters, while there is no connection to send it on."""
-        self.request_ended = self.origin_ended = self.response_ended = False
-        self.status: int | None = None
-        """That of the final response, once its head has gone to the client."""
-        self.outcome: Reason | None = None
-        """Set when it is over."""
+    def __init__(self, session: Session, client: Client, request: Request) -> None:
+        self._session, self._client, self._request = session, client, request
+        self._as_sent = replace(request)
+        self._permit: RequestPermit | None = None
+        self._filters: Sequence[Filter] = ()
+        self._origin: Origin | None = None
+        self._upload: asyncio.Task[None] | None = None
+        self._task = asyncio.current_task()
+        self._interruption: BaseException | None = None
+        self._status: int | None = None
+        self._is_answered = False
 
-    def use(self, filters: Sequence[Filter]) -> None:
-        """A request passes the filters in this order, and its response in the opposite one."""
-        self.filters = filters
-        self.upward.steps = [each.request for each in filters if type(each).request is not Filter.request]
-        self.downward.steps = [each.response for each in filters[::-1] if type(each).response is not Filter.response]
+    async def serve(self) -> None:
+        """Forward the request, or tell the client why not. However that ends, it is put on record."""
+        outcome, reset = Reason.RESET, None
+        self._client.on_reset = self._interrupt
+        try:
+            await self._forward()
+            outcome = Reason.DONE
+        except (Exception, asyncio.CancelledError) as error:
+            assert self._task
+            if self._session.connection.cut_for or self._task.cancelling() > (self._interruption is not None):
+                outcome = self._session.connection.cut_for or Reason.RESET
+                raise
+            if self._interruption:
+                self._task.uncancel()
+            self._task = None
+            outcome, reset = await self._give_up(self._interruption or error)
+        finally:
+            self._finish(outcome, reset)
+
+    async def _forward(self) -> None:
+        session, client, request = self._session, self._client, self._request
+        permit = self._permit = await session.gate.admit_request(session.connection, session.describe(request))
+        if client.is_multiplexed:
+            await permit.account.take(STREAM_WINDOW)
+        if request.has_body and request.headers.words("expect") == ["100-continue"]:
+            request.body = self._invited(request.body)
+
+        filters = self._filters = filters_for(permit, request, session.addons.filter_for(permit, session.describe))
+        for each in filters:
+            await each.request(request)
+
+        await _charge(permit, request.size)
+        origin = self._origin = await session.origins.send_head(permit, request, prefers_http2=client.is_multiplexed)
+        if request.has_body:
+            self._start_upload(permit, origin)
+
+        while True:
+            response = await origin.read_response(permit)
+            for each in reversed(filters):
+                await each.response(response)
+            client.send_head(response)
+            if not response.is_interim:
+                break
+            await client.drain()
+
+        self._status = response.status
+        if response.status == 101:
+            request.body = client.switch(request)
+            self._start_upload(permit, origin)
+        await _send_body(permit, response, client)
+        self._is_answered = True
+        if self._upload and not self._upload.done():  # An origin may answer first, and still want the whole request.
+            origin.when_gone(self._upload.cancel)
+            await asyncio.wait([self._upload])
+
+    # The request's body, which goes up while the response comes down.
+
+    async def _invited(self, body: Body) -> Body:
+        if self._origin is None:  # A filter wants the body before the origin sees the head.
+            self._client.send_head(_CONTINUE)
+        async for piece in body:
+            yield piece
+
+    def _start_upload(self, permit: RequestPermit, origin: Origin) -> None:
+        async def upload() -> None:
+            try:
+                await _send_body(permit, self._request, origin, is_upload=True)
+            except Unreadable as error:
+                self._interrupt(_refuse_unreadable(permit, "request", error))
+            except Exception as error:
+                self._interrupt(error)
+
+        self._upload = asyncio.Task(upload(), loop=asyncio.get_running_loop(), eager_start=True)
+
+    # Ending early.
+
+    def _interrupt(self, cause: BaseException) -> None:
+        """Make `serve` stop whatever it is waiting for, and deal with this."""
+
+        def cancel() -> None:
+            if self._task and not self._interruption:
+                self._interruption = cause
+                self._task.cancel()
+
+        asyncio.get_running_loop().call_soon(cancel)  # The caller may be inside that very task.
+
+    async def _give_up(self, error: BaseException) -> tuple[Reason, Reset | None]:
+        """Tell the client what can still be told. Return the outcome, and the reset that the client is to get."""
+        client, connection = self._client, self._session.connection
+        self._stop_forwarding()
+        if isinstance(error, ClientReset):
+            return Reason.DONE if self._status == 101 else Reason.RESET, error
+        if isinstance(error, OriginReset | BadMessage) and (reset := self._reset_for(error)):
+            if connection.tunnel:
+                connection.tunnel.failure = Reason.ORIGIN_ERROR
+            return Reason.ORIGIN_ERROR, reset
+        reply = error if isinstance(error, Reply) else self._reply_to(self._refusal_for(error).decision)
+        if self._status:  # The origin's response has begun, and can only be cut short.
+            return reply.reason, None if self._is_answered else Reset(ErrorCodes.INTERNAL_ERROR)
+        self._status = reply.head.status
+        await send_reply(client, reply)
+        return reply.reason, None
+
+    def _reset_for(self, error: OriginReset | BadMessage) -> Reset | None:
+        """Return how to pass on an origin's failure, or None if the client is better told of it in a response."""
+        if isinstance(error, BadMessage):
+            return Reset() if self._status else None
+        if self._status or (error.code is not None if self._client.is_multiplexed else error.may_retry):
+            return error
+        if error.may_retry and self._as_sent.method in _SAFE_TO_REPEAT:  # This is how HTTP/2 invites a retry.
+            return Reset(ErrorCodes.REFUSED_STREAM)
+        return None
+
+    def _refusal_for(self, error: BaseException) -> Refused:
+        permit, gate = self._permit, self._session.gate
+        if isinstance(error, Refused):
+            return error
+        if permit and isinstance(error, OriginReset):
+            if tunnel := self._session.connection.tunnel:
+                tunnel.failure = Reason.ORIGIN_ERROR
+            return permit.fail(Reason.ORIGIN_ERROR, error.why)
+        if permit and isinstance(error, Unreadable):
+            return _refuse_unreadable(permit, "response" if self._origin else "request", error)
+        is_the_clients = isinstance(error, Malformed | HeadTooLarge)
+        why = denial_for(error, gate.limits) if is_the_clients else denials.crashed(error)
+        return permit.refuse(why) if permit else gate.refuse(self._session.connection, why)
+
+    def _reply_to(self, decision: Decision) -> Reply:
+        """In HTTP/1 a refusal ends the connection, unless it asks for a token, which git sends on the same one."""
+        request, tunnel = self._as_sent, self._session.connection.tunnel
+        may_retry = is_challenge(decision) and request.url and not request.has_body and request.method != "HEAD"
+        close = not (self._client.is_multiplexed or may_retry)
+        if close and tunnel:
+            tunnel.failure = decision.reason
+        wording = next(filter(None, (each.wording(decision) for each in self._filters)), None)
+        reply = reply_to(request, decision, close=close, wording=wording)
+        reply.reason = decision.reason
+        return reply
+
+    def _stop_forwarding(self) -> None:
+        if self._upload:
+            self._upload.cancel()
+        if self._origin:
+            self._origin.finish()
+
+    def _finish(self, outcome: Reason, reset: Reset | None) -> None:
+        if self._task:
+            self._stop_forwarding()
+        self._task = self._interruption = self._upload = None
+        self._client.finish(reset)
+        if permit := self._permit:
+            if outcome is not Reason.DONE:
+                for each in self._filters:
+                    each.abandoned(outcome)
+            permit.status = self._status
+            permit.close(outcome)
+
+
+async def _send_body(permit: RequestPermit, message: Message, to: Recipient, *, is_upload: bool = False) -> None:
+    async for data in message.body:
+        for start in range(0, len(data), _PIECE):
+            piece = data[start : start + _PIECE]
+            if is_upload:
+                await _charge(permit, len(piece))
+            to.send(piece)
+            if to.is_backed_up:
+                await permit.account.holding(_COPIES * len(piece), to.drain())
+            elif start:
+                await permit.account.pace()
+    if is_upload and message.trailers:
+        await _charge(permit, Headers(message.trailers).size)
+    to.end(message)
+
+
+async def _charge(permit: RequestPermit, count: int) -> None:
+    if permit.upload:
+        await permit.wait_for_budget()
+        permit.charge(count)
+    permit.bytes_up += count
+
+
+async def send_reply(client: Client, reply: Reply) -> None:
+    client.send_head(reply.head)
+    if reply.body:
+        client.send(reply.body)
+        if client.is_multiplexed:
+            await client.drain()
+    client.end(reply.head)
+
+
+def denial_for(error: BaseException, limits: ConnectionLimits) -> Denial | Decision:
+    """Return what to tell a client that has broken the protocol."""
+    if isinstance(error, Malformed):
+        return Decision.malformed(error) if error.host else denials.malformed(error)
+    return denials.head_too_large(limits) if isinstance(error, HeadTooLarge) else denials.head_timeout(limits)
+
+
+def _refuse_unreadable(permit: RequestPermit, what: str, error: Unreadable) -> Refused:
+    reason = Reason.BODY_TOO_LARGE if isinstance(error, TooLarge) else Reason.CONTENT_UNREADABLE
+    return permit.refuse(Denial(reason, f"Rule {permit.decision.rule} must read this {what}, but {error}."))

@@ -1,16 +1,18 @@
-"""The parts of a message, in no particular version of HTTP. A message is a head, any number of bytes, and an end."""
+"""Requests and responses, in no particular version of HTTP. Each is a head, and a body that is read as it comes."""
 
-from collections.abc import Collection, Hashable, Sequence
-from enum import Enum, auto
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Sequence
+from typing import Self
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from egressgate.proxy.net.stream import Ending
+from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.targets import Url
 
 type Fields = Sequence[tuple[str, str]]
 """Names and values, as Latin-1 text, which keeps every byte."""
+type Body = AsyncIterator[bytes]
 
 HTTP_10, HTTP_11, HTTP_2 = "HTTP/1.0", "HTTP/1.1", "HTTP/2.0"
 _CHUNKED = ("Transfer-Encoding", "chunked")
@@ -63,7 +65,30 @@ class Headers:
         return len("".join(map("".join, self.fields))) + 4 * len(self.fields) + 2
 
 
-class RequestHead(Struct):
+class _NoBody:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        raise StopAsyncIteration
+
+
+NO_BODY: Body = _NoBody()
+
+
+class Message(Struct, kw_only=True, eq=False):
+    """What requests and responses have alike. A filter changes a message in place, and may wrap its body in another."""
+
+    body: Body = NO_BODY
+    trailers: Fields = ()
+    """These are set just before the body ends."""
+    ending: Ending = Ending.CLEAN
+    """If the body ran until the end of its connection, how that ended."""
+    tick_wanters: int = 0
+    """While this is above zero, the body gives a *tick*, an empty piece, for each 20 ms that it awaits its sender."""
+
+
+class Request(Message, eq=False):
     method: str
     target: str
     """The path and the query."""
@@ -71,7 +96,6 @@ class RequestHead(Struct):
     length: int | None = 0
     """The body's length, if it is known."""
     has_body: bool = False
-    """False if nothing but a bare end can follow."""
     version: str = HTTP_11
     url: Url | None = None
     """The whole URL, if the client sent one in HTTP/1."""
@@ -82,18 +106,28 @@ class RequestHead(Struct):
 
     @property
     def size(self) -> int:
+        """How many bytes its head takes in HTTP/1."""
         return len(self.method) + len(self.target) + len(HTTP_11) + 4 + self.headers.size
 
     @property
     def is_websocket(self) -> bool:
         return not self.has_body and self.headers.words("upgrade") == ["websocket"]
 
-    def for_body(self, body: bytes) -> "RequestHead":
-        """Return the head for a body that was held, and now goes on whole."""
+    def set_body(self, body: Body, length: int) -> None:
+        """Give it a body that was held, and now goes on whole."""
         headers = self.headers.without(("expect", "trailer", "transfer-encoding"))
-        return replace(
-            self, headers=headers.replacing("Content-Length", str(len(body))), length=len(body), has_body=True
-        )
+        self.headers = headers.replacing("Content-Length", str(length))
+        self.body, self.length, self.has_body, self.trailers = body, length, True, ()
+
+    def change_trailers(self, change: Callable[[Fields], Fields]) -> None:
+        """Have them changed once they have come. In HTTP/1, only a body in chunks can have any."""
+        if self.has_body and (self.length is None or self.version == HTTP_2):
+            self.body = self._with_changed_trailers(self.body, change)
+
+    async def _with_changed_trailers(self, body: Body, change: Callable[[Fields], Fields]) -> Body:
+        async for piece in body:
+            yield piece
+        self.trailers = self.trailers and change(self.trailers)
 
     def for_rules(self) -> HttpRequest:
         """The rules learn of a body from the headers, as HTTP/1 has them."""
@@ -101,7 +135,7 @@ class RequestHead(Struct):
         return HttpRequest(self.method, self.target, fields)
 
 
-class ResponseHead(Struct):
+class Response(Message, eq=False):
     status: int
     headers: Headers
     length: int | None = None
@@ -113,44 +147,57 @@ class ResponseHead(Struct):
 
     @property
     def size(self) -> int:
+        """How many bytes its head takes in HTTP/1."""
         return len(HTTP_11) + 7 + len(self.reason) + self.headers.size
 
     @property
     def is_interim(self) -> bool:
-        """Whether another head follows. After 101, bytes of another protocol follow in both directions."""
+        """Whether another response follows. After 101, bytes of another protocol follow in both directions."""
         return self.status < 200 and self.status != 101
 
-
-class Ending(Enum):
-    """How a connection ends. A body that runs until then is known to be whole only if it ends cleanly."""
-
-    CLEAN = auto()
-    RAGGED = auto()
-    """Without TLS's close_notify."""
-    RESET = auto()
+    def set_body(self, body: Body, length: int | None) -> None:
+        """Give it a body of another length."""
+        self.body, self.length, self.headers = body, length, self.headers.without(("content-length",))
+        if length is not None:
+            self.headers = self.headers.without(("transfer-encoding",)).replacing("Content-Length", str(length))
+            self.until_close, self.ending = False, Ending.CLEAN
 
 
-class End(Struct, frozen=True):
-    trailers: Fields = ()
-    ending: Ending = Ending.CLEAN
-
-
-class Reset(Struct, frozen=True):
-    """A peer has given up on one exchange, or has failed in it."""
-
-    code: int | None = None
-    """HTTP/2's error code, if the peer gave one."""
-    ending: Ending = Ending.RAGGED
-    may_retry: bool = False
-    """Whether the origin closed a connection that it had kept alive, before any answer. Clients then try again."""
-
-
-type RequestPart = RequestHead | bytes | End
-type ResponsePart = ResponseHead | bytes | End
-type Part = RequestHead | ResponseHead | bytes | End
-
-END = End()
+async def body_of(data: bytes, rest: Body = NO_BODY) -> Body:
+    """Return a body that gives `data` in one piece, and then the rest."""
+    if data:
+        yield data
+    del data
+    async for piece in rest:
+        yield piece
 
 
 class HeadTooLarge(Exception):
     """A head, a chunk's size line or the trailers are over the limit."""
+
+
+class Reset(Exception):
+    """A peer has given up on one exchange, or has failed in it."""
+
+    def __init__(self, code: int | None = None, ending: Ending = Ending.RAGGED, *, may_retry: bool = False) -> None:
+        self.code = code
+        """HTTP/2's error code, if the peer gave one."""
+        self.ending = ending
+        self.may_retry = may_retry
+        """Whether the origin closed a connection that it had kept alive, before any answer. Clients then try again."""
+
+
+class ClientReset(Reset):
+    pass
+
+
+class OriginReset(Reset):
+    why = "it did not send a whole, valid HTTP response"
+
+
+class Reply(Exception):
+    """A response of the proxy's own. The origin gets nothing more of the request."""
+
+    def __init__(self, head: Response, body: bytes = b"", reason: Reason = Reason.DONE) -> None:
+        super().__init__(head.status)
+        self.head, self.body, self.reason = head, body, reason

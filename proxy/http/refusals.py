@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.http.dialects import Wording, wording_for
-from egressgate.proxy.http.filters.base import Reply
-from egressgate.proxy.http.http1.writing import response_head
-from egressgate.proxy.http.messages import HTTP_2, Headers, RequestHead, ResponseHead
+from egressgate.proxy.http.http1.heads import response_head
+from egressgate.proxy.http.messages import HTTP_2, Headers, Reply, Request, Response
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.suggestion import how_to_allow, may_allow_route, route_flags
 
@@ -58,7 +57,7 @@ def is_challenge(decision: Decision) -> bool:
     return _ANSWERS.get(decision.reason) is _CHALLENGE
 
 
-def reply_to(request: RequestHead | None, decision: Decision, *, close: bool, wording: Wording | None = None) -> Reply:
+def reply_to(request: Request | None, decision: Decision, *, close: bool, wording: Wording | None = None) -> Reply:
     decision = _with_command(request, decision) if request else decision
     status, error = _LIMITED if decision.retry_after else _ANSWERS.get(decision.reason, _DENIED)
     # Most clients show only the status line of a refused CONNECT, so the phrase carries the essentials.
@@ -82,7 +81,7 @@ def reply_to(request: RequestHead | None, decision: Decision, *, close: bool, wo
         del fields["Content-Length"]
         fields["Content-Type"], fields["grpc-status"] = "application/grpc", _GRPC_STATUS.get(status, _GRPC_INTERNAL)
         fields["grpc-message"], body = quote(f"{phrase}. {decision.explanation}", safe=" :()"), b""
-    return Reply(ResponseHead(own_status or status, Headers(list(fields.items())), len(body), bool(body), phrase), body)
+    return Reply(Response(own_status or status, Headers(list(fields.items())), len(body), bool(body), phrase), body)
 
 
 def http_response(decision: Decision, *, close: bool = True) -> bytes:
@@ -91,7 +90,7 @@ def http_response(decision: Decision, *, close: bool = True) -> bytes:
     return response_head(reply.head) + reply.body
 
 
-def _with_command(request: RequestHead, decision: Decision) -> Decision:
+def _with_command(request: Request, decision: Decision) -> Decision:
     """Add the command that allows a refused route. Only the answer has it, because the log must not hold a path."""
     route = f"{request.method} {request.target.partition('?')[0]}"
     if not (decision.matched and may_allow_route(decision, route)):
@@ -101,5 +100,5 @@ def _with_command(request: RequestHead, decision: Decision) -> Decision:
     return replace(decision, detail=f"{decision.detail} {advice}")
 
 
-def _is_grpc(request: RequestHead) -> bool:
+def _is_grpc(request: Request) -> bool:
     return request.version == HTTP_2 and (request.headers.get("content-type") or "").startswith("application/grpc")

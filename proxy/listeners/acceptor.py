@@ -6,9 +6,10 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 
+from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection, client_address
 from egressgate.proxy.gate.denials import Denial
-from egressgate.proxy.gate.interface import Gatekeeper
+from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.net.poller import BareSocket
 from egressgate.proxy.policy.decision import Reason
@@ -24,7 +25,7 @@ type Conversation = Callable[[Connection, Client], Awaitable[None]]
 
 
 class Acceptor:
-    def __init__(self, gate: Gatekeeper, protocol: Conversation, client: str | None = None) -> None:
+    def __init__(self, gate: Gate, protocol: Conversation, client: str | None = None) -> None:
         """If `client` is given, every connection is taken to come from that address."""
         self._client = client
         self._gate = gate
@@ -65,17 +66,17 @@ class Acceptor:
             self._gate.enter(connection)
             await self._protocol(connection, client)
         except Refused as refused:
-            client.tell(refused.decision)
+            _tell(connection, client, refused)
         except ConnectionError:
             connection.cut_for = Reason.RESET
         except Exception as error:
-            client.tell(self._failed(connection, error).decision)
+            _tell(connection, client, self._failed(connection, error))
         except asyncio.CancelledError as error:
             if task.cancelling():
                 connection.cut_for = connection.cut_for or Reason.SHUTDOWN
                 task.uncancel()
             else:  # Nobody cancelled this task, so it is a bug like any other.
-                client.tell(self._gate.crashed(connection, error).decision)
+                _tell(connection, client, self._gate.refuse(connection, denials.crashed(error)))
         finally:
             try:
                 client.is_cut = client.is_cut or bool(connection.cut_for)
@@ -89,8 +90,8 @@ class Acceptor:
         """Running out of descriptors is no bug to report."""
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             self._starve(error)
-            return self._gate.reject(connection, _NO_DESCRIPTOR)
-        return self._gate.crashed(connection, error)
+            return self._gate.refuse(connection, _NO_DESCRIPTOR)
+        return self._gate.refuse(connection, denials.crashed(error))
 
     def _starve(self, error: OSError) -> None:
         if not self._starved:
@@ -123,3 +124,9 @@ class Acceptor:
             self._loop.call_later(_PAUSE, self._resume)
             return False
         return True
+
+
+def _tell(connection: Connection, client: Client, refused: Refused) -> None:
+    if connection.tunnel:
+        connection.tunnel.failure = refused.decision.reason
+    client.tell(refused.decision)

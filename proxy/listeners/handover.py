@@ -13,7 +13,7 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from egressgate.proxy.gate.interface import Gatekeeper
+from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.net.unix import short_path
@@ -26,7 +26,7 @@ _MAX_DESTINATION = 512
 
 
 class Handovers:
-    def __init__(self, gate: Gatekeeper, protocol: ProxyListener, folder: Path) -> None:
+    def __init__(self, gate: Gate, protocol: ProxyListener, folder: Path) -> None:
         self._gate = gate
         self._protocol = protocol
         self._folder = folder.absolute() / "handovers"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
-from egressgate.proxy.gate.interface import Gatekeeper
+from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.listeners import client_hello
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.policy.destination import Destination, Malformed
@@ -24,7 +24,7 @@ class PrefaceReader:
 
     __slots__ = ("_client", "_connection", "_deadline", "_gate", "_soon", "destination")
 
-    def __init__(self, gate: Gatekeeper, connection: Connection, client: Client, *, soon: bool = True) -> None:
+    def __init__(self, gate: Gate, connection: Connection, client: Client, *, soon: bool = True) -> None:
         """Without `soon`, the client has only just been told to speak."""
         self._soon = soon
         self._gate = gate
@@ -99,7 +99,7 @@ class PrefaceReader:
             raise self._reject(denials.CUT_SHORT) if self._client.received else ClientClosed
 
     def _reject(self, denial: denials.Denial) -> Refused:
-        return self._gate.reject(self._connection, denial, self.destination)
+        return self._gate.refuse(self._connection, denial, self.destination)
 
 
 def _tls_alert(refusal: object) -> bytes:

@@ -3,7 +3,7 @@
 import base64
 from ipaddress import ip_address
 
-from egressgate.proxy.gate.connection import Request
+from egressgate.proxy.gate.permit import Attempt
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import PrefaceReader
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
@@ -36,7 +36,7 @@ def is_socks(start: bytes | bytearray) -> bool:
     return start[:1] in (b"\x04", b"\x05")
 
 
-async def read_request(preface: PrefaceReader, client: Client) -> Request:
+async def read_request(preface: PrefaceReader, client: Client) -> Attempt:
     """Raises `Malformed`. At each step the client is set to be refused in the form that it then expects."""
     if client.received[0] != _VERSION:
         _refuse_with(client, bytes((0, 91)) + bytes(6))
@@ -70,7 +70,7 @@ async def read_request(preface: PrefaceReader, client: Client) -> Request:
     try:
         if not port:
             raise Malformed("a port is a number from 1 to 65535")
-        return Request(Destination(parse_host(host), port), "CONNECT", authorization=authorization)
+        return Attempt(Destination(parse_host(host), port), "CONNECT", authorization=authorization)
     except Malformed as error:
         raise Malformed(str(error), recordable_host(host)) from None
 

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from egressgate.proxy.gate import denials
-from egressgate.proxy.gate.connection import Connection, Request, Via
-from egressgate.proxy.gate.interface import Gatekeeper
+from egressgate.proxy.gate.connection import Connection, Via
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.permit import Attempt
+from egressgate.proxy.http.server import HttpServer
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
-from egressgate.proxy.listeners.tunnel import HttpServer, carry
+from egressgate.proxy.listeners.tunnel import carry, serve_http
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_host, recordable_host
 
@@ -16,11 +18,9 @@ TLS_PORT, HTTP_PORT = 443, 80
 
 
 class TransparentListener:
-    def __init__(
-        self, gate: Gatekeeper, serve_http: HttpServer, forwarded_to: Callable[[int], Destination | None]
-    ) -> None:
+    def __init__(self, gate: Gate, http: HttpServer, forwarded_to: Callable[[int], Destination | None]) -> None:
         self._gate = gate
-        self._serve_http = serve_http
+        self._http = http
         self._forwarded_to = forwarded_to
 
     async def tls(self, connection: Connection, client: Client) -> None:
@@ -28,9 +28,9 @@ class TransparentListener:
         with suppress(ClientClosed):
             preface = PrefaceReader(self._gate, connection, client)
             if not await preface.starts_tls():
-                raise self._gate.reject(connection, denials.NOT_TLS)
+                raise self._gate.refuse(connection, denials.NOT_TLS)
             if (name := await preface.server_name()) is None:
-                raise self._gate.reject(connection, denials.NO_SERVER_NAME)
+                raise self._gate.refuse(connection, denials.NO_SERVER_NAME)
             try:
                 destination = Destination(parse_host(name), TLS_PORT)
             except Malformed as error:
@@ -42,7 +42,7 @@ class TransparentListener:
         connection.via = Via.DIRECT
         with suppress(ClientClosed):
             await PrefaceReader(self._gate, connection, client).until_line()
-            await self._serve_http(connection, client)
+            await serve_http(self._http, connection, client)
 
     async def forwarded(self, connection: Connection, client: Client) -> None:
         """What it speaks is not known, so a refusal can only close the connection."""
@@ -52,5 +52,5 @@ class TransparentListener:
                 await self._tunnel(connection, client, destination)
 
     async def _tunnel(self, connection: Connection, client: Client, destination: Destination) -> None:
-        permit = await self._gate.admit(connection, Request(destination))
-        await carry(self._gate, self._serve_http, connection, permit, client, b"")
+        permit = await self._gate.admit_tunnel(connection, Attempt(destination))
+        await carry(self._gate, self._http, connection, permit, client, b"")

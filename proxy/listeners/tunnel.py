@@ -2,41 +2,29 @@
 
 import asyncio
 import socket
-import typing
 from functools import partial
 
 from egressgate.proxy.gate import denials, names
 from egressgate.proxy.gate.connection import Connection
-from egressgate.proxy.gate.interface import Gatekeeper
-from egressgate.proxy.gate.permit import Permit
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.permit import Permit, State
+from egressgate.proxy.http.server import HttpServer
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import PrefaceReader
 from egressgate.proxy.net.relay import Relay
-from egressgate.proxy.net.stream import abort
+from egressgate.proxy.net.stream import Ending, Stream, abort
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.rules import Protocol
 from egressgate.proxy.policy.targets import is_http
 
 
-class HttpServer(typing.Protocol):
-    """Serves a client whose HTTP can be read, and asks the gate about each request.
-
-    If the connection has a tunnel the client is inside it, and `origin` may be dialled already; if not, the client
-    speaks to a proxy. The caller closes the client's socket, and this closes the origin's.
-    """
-
-    async def __call__(
-        self, connection: Connection, client: Client, *, origin: socket.socket | None = None, tls: bool = False
-    ) -> None: ...
-
-
 async def carry(
-    gate: Gatekeeper, serve_http: HttpServer, connection: Connection, permit: Permit, client: Client, go_ahead: bytes
+    gate: Gate, http: HttpServer, connection: Connection, permit: Permit, client: Client, go_ahead: bytes
 ) -> None:
     """Dial, tell the client `go_ahead`, and carry its traffic to the end."""
-    if permit.deferred:
+    if permit.state is State.AWAITING_REQUEST:
         await client.go_ahead(go_ahead)
-        return await serve_http(connection, client, tls=await _check_web(gate, connection, permit, client))
+        return await serve_http(http, connection, client, tls=await _check_web(gate, connection, permit, client))
     origin = await gate.dial(permit)
     relay = Relay(connection, permit, client.socket, client.watch, origin, partial(_cut, gate, connection))
     try:
@@ -45,7 +33,7 @@ async def carry(
             relay.down.start()  # The server may speak first.
             await _check_anything(gate, connection, permit, client)
         elif not (tls := await _check_web(gate, connection, permit, client)) or permit.decision.inspect:
-            return await serve_http(connection, client, origin=socket.socket(fileno=origin.detach()), tls=tls)
+            return await serve_http(http, connection, client, origin=socket.socket(fileno=origin.detach()), tls=tls)
         client.refusal_format = None
         await asyncio.sleep(0)  # The tunnels of one turn of the loop go on together. Sends in a row cost less.
         relay.up.start(client.take())
@@ -57,7 +45,19 @@ async def carry(
     return None
 
 
-async def _check_web(gate: Gatekeeper, connection: Connection, permit: Permit, client: Client) -> bool:
+async def serve_http(
+    http: HttpServer, connection: Connection, client: Client, *, origin: socket.socket | None = None, tls: bool = False
+) -> None:
+    """Serve a client whose HTTP can be read. If the connection has a tunnel, `origin` may be dialled already."""
+    stream, client.refusal_format = Stream(client.socket, connection, client.watch), None
+    stream.unread = client.take()
+    try:
+        client.is_cut = await http.serve(connection, stream, origin, tls=tls) is Ending.RESET
+    finally:
+        stream.detach()
+
+
+async def _check_web(gate: Gate, connection: Connection, permit: Permit, client: Client) -> bool:
     """Return whether the client speaks TLS. If it does not, it speaks HTTP."""
     preface = PrefaceReader(gate, connection, client, soon=False)
     if await preface.starts_tls():
@@ -65,11 +65,11 @@ async def _check_web(gate: Gatekeeper, connection: Connection, permit: Permit, c
         return True
     await preface.until_line()
     if not is_http(client.received):
-        raise gate.reject(connection, denials.NOT_WEB)
+        raise gate.refuse(connection, denials.NOT_WEB)
     return False
 
 
-async def _check_anything(gate: Gatekeeper, connection: Connection, permit: Permit, client: Client) -> None:
+async def _check_anything(gate: Gate, connection: Connection, permit: Permit, client: Client) -> None:
     """The client may be silent for as long as it likes, but if it starts TLS, that must name the right server."""
     client.refusal_format = None
     if client.received or await client.read_more(soon=False):
@@ -78,10 +78,11 @@ async def _check_anything(gate: Gatekeeper, connection: Connection, permit: Perm
             _check_server_name(gate, connection, permit, await preface.server_name())
 
 
-def _check_server_name(gate: Gatekeeper, connection: Connection, permit: Permit, name: str | None) -> None:
+def _check_server_name(gate: Gate, connection: Connection, permit: Permit, name: str | None) -> None:
     if refusal := names.check_sni(permit.decision, permit.destination, name):
         raise gate.refuse(connection, refusal)
 
 
-def _cut(gate: Gatekeeper, connection: Connection, error: Exception) -> None:
-    connection.cut((error if isinstance(error, Refused) else gate.crashed(connection, error)).decision.reason)
+def _cut(gate: Gate, connection: Connection, error: Exception) -> None:
+    refused = error if isinstance(error, Refused) else gate.refuse(connection, denials.crashed(error))
+    connection.cut(refused.decision.reason)

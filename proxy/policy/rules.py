@@ -92,11 +92,15 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return () if self.content and self.requests == self.content.own_requests() else self.requests
 
     @property
+    def counts_tokens(self) -> bool:
+        """Whether it has a budget of a model's tokens."""
+        return self.limits is not None and self.limits.tokens is not None
+
+    @property
     def handling(self) -> object:
         """Return what decides the filters that a request gets. Those cannot change once it is under way."""
-        counts_tokens = self.limits is not None and self.limits.tokens is not None
         denied_fields = self.content.deny if isinstance(self.content, GraphqlRule) else ()
-        return self.content and self.content.protocol, denied_fields, counts_tokens, self.scan, self.credentials
+        return self.content and self.content.protocol, denied_fields, self.counts_tokens, self.scan, self.credentials
 
     @property
     def only_destination(self) -> Destination | None:

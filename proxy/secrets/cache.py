@@ -86,6 +86,10 @@ class SecretCache:
             await asyncio.wait(fetches, timeout=_SCAN_PATIENCE)
         return frozenset(part for secret in secrets for part in secret.known_parts)
 
+    def at_hand(self, credential: Credential, host: Host) -> Secret | None:
+        """Return a secret if it may be used, and needs no fetching."""
+        return None if self.why_not(credential, host) else self._secrets[credential.secret].at_hand
+
     async def secret(self, credential: Credential, host: Host) -> Secret:
         """Return a secret by the entry that is in force, which may change while it is fetched."""
         while not (why := self.why_not(credential, host)):

@@ -38,6 +38,11 @@ class CachedSecret:
     def known_parts(self) -> list[str]:
         return [part for each in (*self._known, self.fetcher.client_secret) if each for part in each.parts]
 
+    @property
+    def at_hand(self) -> Secret | None:
+        is_good = time.monotonic() < min(self._renew_at, self._good_until)
+        return self._value if is_good and isinstance(self._value, Secret) else None
+
     async def get(self) -> Secret | SecretUnavailable:
         if (now := time.monotonic()) >= self._renew_at:
             fetching = self._start()

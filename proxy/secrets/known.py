@@ -29,9 +29,13 @@ class KnownSecrets:
     def shapes(self) -> tuple[Shapes, ...]:
         return (*self._own, secret_scan.well_known())
 
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() < self._good_until and self._fetches == self._fetches_seen
+
     async def refresh(self) -> None:
         """Bring the proxy's own secrets up to date. Requests share the work, which is done once a second."""
-        if time.monotonic() >= self._good_until or self._fetches != self._fetches_seen:
+        if not self.is_fresh:
             if self._refreshing is None or self._refreshing.done():
                 self._refreshing = asyncio.create_task(self._refresh())
             await asyncio.shield(self._refreshing)

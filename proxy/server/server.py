@@ -9,10 +9,10 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from egressgate.proxy.addon import ca
-from egressgate.proxy.addon.embedded import embed
-from egressgate.proxy.addon.engine import Engine, Master, signing_certificate
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.api import Api
 from egressgate.proxy.admin.app import AdminServer, make_app
@@ -32,6 +32,8 @@ from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.gate.exchange import TokenExchange
 from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.http.server import AddonsFor, HttpServer
+from egressgate.proxy.http.tls import Leaf, Tls
 from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.dns import DnsStub
@@ -61,10 +63,20 @@ from egressgate.proxy.telemetry.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 
-class Server:
-    """Everything but the client port. With no `master`, it embeds a mitmproxy of its own."""
+class Host(NamedTuple):
+    """What stock mitmproxy provides, when it hosts the server."""
 
-    def __init__(self, settings: Settings, master: Master | None = None) -> None:
+    ca: bytes
+    leaf_for: Callable[[str], Leaf]
+    addons_for: AddonsFor | None = None
+    origin_roots: Path | None = None
+    """The roots that its user has chosen, which --origin-ca overrules."""
+
+
+class Server:
+    """Everything but the client port."""
+
+    def __init__(self, settings: Settings, host: Host | None = None) -> None:
         self._settings = settings
         self._files = LoadedFiles(settings)
 
@@ -73,8 +85,11 @@ class Server:
         self._lock = StateLock(self.state.path)
         token = read_token(settings.admin_token_file) if settings.admin_token_file else self.state.ensure_admin_token()
         roots = ca.write_origin_roots(self.state, settings.origin_ca)
-        master = master or embed(ca.ensure_authority(self.state, settings.ca_key_file), roots)
-        bundle = ca.write_bundle(self.state, signing_certificate(master))
+        if host is None:
+            authority = ca.ensure_authority(self.state, settings.ca_key_file)
+            host = Host(authority.pem, authority.leaf_for)
+        bundle = ca.write_bundle(self.state, host.ca)
+        tls = Tls(host.leaf_for, roots if settings.origin_ca else host.origin_roots or roots)
 
         metrics = Metrics()
         dropped = metrics.drops.counter
@@ -100,12 +115,12 @@ class Server:
         self._federation = Federation(self._files.issuers.current, calls)
         people = People(self._federation)
         self._history, self._exports = History(settings, log, gate), Exports(settings, log, gate, calls)
-        engine = Engine(master, gate, settings.upstream.authorization if settings.upstream else None)
-        proxy_port = ProxyListener(gate, engine, TokenExchange(self._federation, gate.store, recorder).trade)
+        http = HttpServer(gate, tls, host.addons_for)
+        proxy_port = ProxyListener(gate, http, TokenExchange(self._federation, gate.store, recorder).trade)
         self.acceptor = Acceptor(gate, proxy_port)
         self._handovers = Handovers(gate, proxy_port, self.state.path)
         self._transparent = TransparentPorts(
-            gate, TransparentListener(gate, engine, lambda port: gate.policy.forwards.get(port))
+            gate, TransparentListener(gate, http, lambda port: gate.policy.forwards.get(port))
         )
         console = ConsoleRoutes(self.gate, activity)
         origin_roots = roots.read_text() if settings.origin_ca else None

@@ -5,14 +5,17 @@ import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from pathlib import Path
 
 from egressgate.proxy.addon import stock
-from egressgate.proxy.addon.engine import Master
-from egressgate.proxy.addon.script import Script
+from egressgate.proxy.addon.ca import leaf_from
+from egressgate.proxy.addon.hooks import OtherAddons
+from egressgate.proxy.addon.script import Master, Script
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.output import never_blocking
 from egressgate.proxy.net.endpoints import Endpoint
-from egressgate.proxy.server.server import Server
+from egressgate.proxy.server.server import Host, Server
 from egressgate.proxy.server.settings import SPECS, Settings, variable
 from egressgate.proxy.telemetry.drops import Dropped
 
@@ -34,9 +37,16 @@ class Standalone(Script):
             raise SetupError(
                 "egress_ca_key_file cannot be used: mitmproxy signs with the CA in its confdir. Remove it."
             )
-        server = Server(settings, master)
+        config, roots = master.addons.get("tlsconfig"), master.options.ssl_verify_upstream_trusted_ca
+        host = Host(
+            config.certstore.default_ca.to_pem(),
+            lambda name: leaf_from(config.certstore, name),
+            partial(OtherAddons, master),
+            Path(roots).expanduser() if roots else None,
+        )
+        server = Server(settings, host)
         output = never_blocking(1, server.gate.metrics.drops.counter(Dropped.LOG_LINE))
-        self.adapt(str(server.state.origin_roots) if settings.origin_ca else None, output)
+        self.adapt(output)
         server.start([Endpoint(*address) for address in stock.listening()])
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGTERM, self._terminate, server, master, settings.drain_timeout

@@ -8,11 +8,13 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.state_lock import StateLock
 from egressgate.proxy.gate.admission import Services
-from egressgate.proxy.gate.bodies import BodyPool
+from egressgate.proxy.gate.connection import Connections
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.judge import Judge
+from egressgate.proxy.gate.ledger import Ledger
 from egressgate.proxy.gate.local_addresses import LocalAddresses
 from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.gate.revalidation import Revalidator
 from egressgate.proxy.identity.issuers import agents_by_issuer
 from egressgate.proxy.net.own_calls import OwnCalls
 from egressgate.proxy.net.resolver import Resolver
@@ -41,15 +43,17 @@ def make_gate(
     )
     secrets = SecretCache(files.secrets.current, calls)
     secrets.listeners.append(recorder.metrics.count_fetch)
+    judge = Judge(files.policy_in_force, store, agents_by_issuer(files.issuers.current))
     services = Services(
-        judge=Judge(files.policy_in_force, store, agents_by_issuer(files.issuers.current)),
+        judge=judge,
+        revalidator=Revalidator(judge, Connections(settings.max_client_connections, settings.max_connections)),
         recorder=recorder,
         approvals=approvals,
         secrets=secrets,
         resolver=resolver,
         local_addresses=LocalAddresses(resolver, settings.host_gateway, context),
         upstream=calls.upstream,
-        bodies=BodyPool(settings.max_body, settings.max_held),
+        ledger=Ledger(settings.max_body, settings.max_held, settings.limits),
         known_secrets=KnownSecrets(secrets),
     )
     gate = Gate(services, settings.limits)

@@ -29,14 +29,14 @@ for name in {names!r}:
 """
 # Each step of an inspected request, and whether the origin has heard of the request by then.
 STEPS = {
-    "addon.handler.Handler._run_tls_hook": False,
-    "addon.handler.Handler._ask_the_gate": False,
-    "http.exchange.Exchange.use": False,
+    "http.tls.Tls.for_client": False,
+    "http.exchange.Session.describe": False,
+    "http.exchange.filters_for": False,
     "http.filters.hop_by_hop.HopByHop.request": False,
-    "http.filters.budget.Meter.request": False,
-    "addon.origins.Origins._run_hook": False,
-    "http.http1.origin.Http1Origin.send": False,
-    "http.http1.origin.Http1Origin.receive": True,
+    "http.exchange._charge": False,
+    "http.tls.Tls.for_origin": False,
+    "http.http1.connections.Http1Origin.begin": False,
+    "http.http1.connections.parse_response_head": True,
     "http.filters.hop_by_hop.HopByHop.response": True,
 }
 
@@ -63,11 +63,11 @@ def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
         "egressgate.proxy.net.resolver.Resolver.resolve",
         "egressgate.proxy.gate.local_addresses.LocalAddresses.context_for",
         "egressgate.proxy.gate.recorder.Recorder.allowed",
-        "egressgate.proxy.gate.gate.Gate.admit",
+        "egressgate.proxy.gate.gate.Gate._admit",
         "egressgate.proxy.net.dialer.connect",
         "egressgate.proxy.gate.names.check_sni" if route.tls else "egressgate.proxy.gate.names.check_authority",
         *(["egressgate.proxy.listeners.client_hello.HelloReader.complete"] if route.tls else []),
-        *(["egressgate.proxy.http.http1.client.Http1Client._read_head"] if route.name != "tunnelled" else []),
+        *(["egressgate.proxy.http.http1.connections.parse_request_head"] if route.name != "tunnelled" else []),
     ]
     origin = web(tls=route.tls)
     proxy, switch_on = start_with_faults(prepare, [route.rule(origin)], steps)

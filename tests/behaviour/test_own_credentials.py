@@ -4,7 +4,8 @@ import base64
 from contextlib import closing, suppress
 from urllib.parse import quote
 
-from egressgate.proxy.http.pool import MOST_CONNECTIONS
+from egressgate.proxy.http.origins import MOST_CONNECTIONS
+
 from egressgate.proxy.policy.credentials import PLACEHOLDER
 from tests.behaviour.test_requests import INSPECTED, SECRET, fetch, with_secrets
 from tests.lab import http2, wire

@@ -4,8 +4,9 @@ from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
-from egressgate.proxy.content.secret_scan import compile_secrets, well_known
 from egressgate.proxy.gate.bodies import BodyAllowance, BodyPool
+
+from egressgate.proxy.content.secret_scan import compile_secrets, well_known
 from egressgate.proxy.http.exchange import Exchange
 from egressgate.proxy.http.filters.base import Wait
 from egressgate.proxy.http.filters.chain import filters_for

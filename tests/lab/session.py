@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 
-from egressgate.proxy.http import events
 from egressgate.proxy.http.session import Session
+
+from egressgate.proxy.http import events
 from egressgate.proxy.policy.decision import Decision, Reason
 
 

@@ -1,132 +1,140 @@
-"""What the filters that read bodies share: holding them within the limits, decoding them, and taking turns."""
+"""What the filters that read bodies share: decoding them, and holding them within the limits."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.content.encodings import PIECE, Decoder, decoder_for
+from egressgate.proxy.content.encodings import CODINGS, Decoder, decoder_for, hides_bytes
 from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter
-from egressgate.proxy.http.filters.base import Wait
-from egressgate.proxy.http.filters.permit import RequestPermit
-from egressgate.proxy.http.messages import Headers, RequestHead, ResponseHead, ResponsePart
-from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.content.ranges import is_in_bytes, is_partial
+from egressgate.proxy.gate.ledger import Account
+from egressgate.proxy.http.messages import Body, Headers, Request, Response
 
 EVENT_STREAM = "text/event-stream"
-_WORK_IN_A_TURN = 2**20
-"""After as much work as scanning this many bytes takes, other clients get a turn."""
-
-
-@contextmanager
-def refusing_unreadable(permit: RequestPermit, what: str = "request") -> Iterator[None]:
-    try:
-        yield
-    except Unreadable as error:
-        reason = Reason.BODY_TOO_LARGE if isinstance(error, TooLarge) else Reason.CONTENT_UNREADABLE
-        raise permit.refuse(reason, f"Rule {permit.decision.rule} must read this {what}, but {error}.") from None
-
-
-def reserve(permit: RequestPermit, count: int) -> None:
-    """Take memory from the pool that all clients share, or refuse."""
-    if not permit.bodies.take(count):
-        detail = "Too many large bodies are being held at once. Try again, or raise --max-held."
-        raise permit.refuse(Reason.BODY_TOO_LARGE, detail, retry_after=1)
-
-
-def check_size(permit: RequestPermit, size: int) -> None:
-    if size > permit.bodies.limit:
-        raise TooLarge(f"it is over {format_size(permit.bodies.limit)}. Make it smaller, or raise --max-body")
-
-
-def decoder_of(permit: RequestPermit, head: RequestHead | ResponseHead) -> Decoder | None:
-    if head.headers.words("transfer-encoding") not in ([], ["chunked"]):
-        raise Unreadable("it has a Transfer-Encoding other than chunked")
-    if decoder := decoder_for(head.headers.words("content-encoding")):
-        reserve(permit, decoder.memory)
-    return decoder
+QUICK_SIZE = 2**14
+"""A body of up to this size is parsed at once, and a larger one in a thread."""
+_EVENTS_AT_ONCE = 2**12
+"""Bytes. They may hold half as many events."""
+_ABOUT_THE_ENCODED_BYTES = ("content-encoding", "content-length", "content-md5", "content-digest", "repr-digest")
 
 
 def media_type(headers: Headers) -> str:
     return (headers.get("content-type") or "").partition(";")[0].strip().lower()
 
 
-def in_turn[T](permit: RequestPermit, read: Callable[[], T], *, is_quick: bool) -> Generator[Wait, None, T]:
-    """Return what `read` does. Unless it is quick it runs in a thread, so that other clients are served meanwhile."""
-    if is_quick:
-        return read()
-    outcome: list[T | Unreadable] = []
-
-    async def work() -> None:
-        try:
-            outcome.append(await permit.bodies.run(read))
-        except Unreadable as error:
-            outcome.append(error)
-
-    yield Wait(work)
-    if isinstance(result := outcome.pop(), Unreadable):
-        raise result
-    return result
+def check_size(account: Account, size: int) -> None:
+    if size > account.limit:
+        raise TooLarge(f"it is over {format_size(account.limit)}. Make it smaller, or raise --max-body")
 
 
-class Pace:
-    """Pauses a filter whose work on one part is not bounded by the part's size, as when it decompresses."""
-
-    __slots__ = ("_permit", "_work")
-
-    def __init__(self, permit: RequestPermit) -> None:
-        self._permit, self._work = permit, 0
-
-    def after(self, work: int) -> tuple[Wait, ...]:
-        self._work += work
-        if self._work < _WORK_IN_A_TURN:
-            return ()
-        self._work = 0
-        return (Wait(self._permit.bodies.pause),)
+# Decoding.
 
 
-class HeldBody:
-    """A body that is kept whole, decoded, within --max-body."""
-
-    def __init__(self, permit: RequestPermit, head: RequestHead | ResponseHead, *, decodes: bool = True) -> None:
-        check_size(permit, head.length or 0)
-        self._permit, self._decoder, self._pace = permit, decoder_of(permit, head) if decodes else None, Pace(permit)
-        self._data = bytearray()
-        self._received = self._reserved = 0
-
-    def add(self, data: bytes) -> Iterator[Wait]:
-        self._received += len(data)
-        for piece in self._decoder.feed(data) if self._decoder else (data,):
-            check_size(self._permit, max(len(self._data) + len(piece), self._received))
-            reserve(self._permit, len(piece))
-            self._reserved += len(piece)
-            self._data += piece
-            yield from self._pace.after(PIECE if self._decoder else 0)
-
-    def take(self) -> bytes:
-        if self._decoder:
-            self._decoder.finish()
-        data, self._data = bytes(self._data), bytearray()
-        return data
-
-    def release(self) -> None:
-        """Give back its memory, once the body has gone on."""
-        self._permit.bodies.give_back(self._reserved)
-        self._reserved = 0
+def decoder_of(message: Request | Response) -> Decoder | None:
+    if message.headers.words("transfer-encoding") not in ([], ["chunked"]):
+        raise Unreadable("it has a Transfer-Encoding other than chunked")
+    return decoder_for(message.headers.words("content-encoding"))
 
 
-class HeldEvents:
-    """An event stream, of which only the event that is under way is kept."""
+async def decoded(account: Account, decoder: Decoder, body: Body) -> Body:
+    """Other clients have their turns between the pieces, and the decoder's window is counted as it fills."""
+    memory = 0
+    async for data in body:
+        if not data:
+            yield data
+        for piece in decoder.feed(data):
+            memory = await account.adjust(memory, decoder.memory)
+            if piece:
+                yield piece
+            await account.pace()
+    decoder.finish()
+    account.give_back(memory)
 
-    def __init__(self, permit: RequestPermit) -> None:
-        self._permit, self._splitter = permit, EventSplitter()
 
-    def add(self, part: ResponsePart) -> list[bytes]:
-        """Return the events that are now whole. At the end, return whatever is left as one."""
-        rest = self._splitter.rest
-        if not isinstance(part, bytes):
-            return [bytes(rest)] if rest else []
-        self._permit.bodies.give_back(len(rest))
-        events = self._splitter.feed(part)
-        check_size(self._permit, len(rest))
-        reserve(self._permit, len(rest))
-        return events
+def accept_only_known_codings(request: Request) -> None:
+    """Ask only for what can be decoded. A range of a compressed body cannot be.
+
+    The answer to a HEAD has only the compressed length, which could show that a guess resembles a secret in the body.
+    """
+    offered = request.headers.words("accept-encoding")
+    known = [each for each in offered if each.partition(";")[0].strip() in CODINGS or each.startswith("identity")]
+    if "range" in request.headers or request.method == "HEAD":
+        known = []
+    if known != offered:
+        request.headers = request.headers.replacing("Accept-Encoding", ", ".join(known) or "identity")
+
+
+def is_encoded(response: Response) -> bool:
+    """Return whether its body has to be decoded before it can be read."""
+    headers = response.headers
+    if not (response.has_body and response.length != 0 and response.status != 101):
+        return False
+    if "transfer-encoding" in headers and headers.words("transfer-encoding") != ["chunked"]:
+        return True
+    return "content-encoding" in headers and hides_bytes(headers.words("content-encoding"))
+
+
+def whole_decoder_of(response: Response) -> Decoder:
+    """Return the decoder of a response that is encoded."""
+    if response.status == 206 and is_partial(response.headers.get("content-range")):
+        raise Unreadable("it is a range of a compressed file. Ask for the whole file")
+    decoder = decoder_of(response)
+    assert decoder
+    return decoder
+
+
+def decompress(account: Account, response: Response) -> bool:
+    """Make a response give its body decoded, as it arrives. Return whether it was encoded."""
+    if not is_encoded(response):
+        return False
+    response.body = decoded(account, whole_decoder_of(response), response.body)
+    response.headers, response.length = response.headers.without(_ABOUT_THE_ENCODED_BYTES), None
+    if response.status in (200, 206) and is_in_bytes(response.headers.get("content-range")):
+        response.status, response.reason = 200, "OK"  # The range counted the encoded bytes.
+        response.headers = response.headers.without(("content-range",))
+    return True
+
+
+# Holding.
+
+
+async def read_whole(account: Account, message: Request | Response, *, decodes: bool = True) -> bytes:
+    """Return a body, within --max-body. Its length stays in the account until it is given back or `sent`."""
+    check_size(account, message.length or 0)
+    body, data = message.body, bytearray()
+    if decodes and (decoder := decoder_of(message)):
+        body = decoded(account, decoder, _within_limit(account, body))
+    async for piece in body:
+        check_size(account, len(data) + len(piece))
+        await account.take(len(piece))
+        data += piece
+    return bytes(data)
+
+
+async def sent(account: Account, data: bytes) -> Body:
+    """Return a body that was held. It leaves the account once it has gone on."""
+    if data:
+        yield data
+    account.give_back(len(data))
+
+
+async def events_of(account: Account, body: Body) -> AsyncIterator[list[bytes]]:
+    """Yield server-sent events as they become whole, and at the end whatever is left. Only one is kept meanwhile."""
+    splitter, held = EventSplitter(), 0
+    async for data in body:
+        for start in range(0, len(data), _EVENTS_AT_ONCE):
+            if events := splitter.feed(data[start : start + _EVENTS_AT_ONCE]):
+                yield events
+            check_size(account, len(splitter.rest))
+            held = await account.adjust(held, len(splitter.rest))
+            await account.pace()
+    if splitter.rest:
+        yield [bytes(splitter.rest)]
+
+
+async def _within_limit(account: Account, body: Body) -> Body:
+    received = 0
+    async for piece in body:
+        received += len(piece)
+        check_size(account, received)
+        yield piece

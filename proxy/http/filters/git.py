@@ -1,74 +1,64 @@
 """The `git` rule. A push is held until its commands have been judged, and then its pack streams."""
 
-from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 
 from egressgate.proxy.content import git
 from egressgate.proxy.content.git import PushReader, Service
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
-from egressgate.proxy.http.filters.base import Wait
-from egressgate.proxy.http.filters.bodies import HeldBody, check_size, reserve
+from egressgate.proxy.http.filters.bodies import QUICK_SIZE, check_size, read_whole
 from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.filters.permit import RequestPermit
-from egressgate.proxy.http.messages import End, RequestHead, RequestPart
+from egressgate.proxy.http.messages import Request, body_of
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.operations import Operation, OperationKind, summarise
 from egressgate.proxy.policy.refused import Refused
 
 
 class GitFilter(ContentFilter):
-    def __init__(self, permit: RequestPermit) -> None:
-        super().__init__(permit)
-        self._push: PushReader | None = None
-        self._commands = bytearray()
-        self._refused: Refused | None = None
+    _push: PushReader | None = None
 
-    def begin(self, head: RequestHead) -> Iterable[RequestPart | Wait]:
-        if (route := git.route_of(self.http)) is None:  # Only the rule's own `requests` can have let this in.
-            return self.admitted(), head
-        self._repository = route.repository
-        if route.service is Service.LFS_BATCH:
-            return self.hold()
-        if route.service is Service.PUSH:
-            self._push = PushReader(route.repository)
-            if "content-encoding" in head.headers:  # JGit compresses a push that fits its buffer.
-                self._body = HeldBody(self.permit, head)
-            return ()
-        is_upload = route.service is Service.LFS_UPLOAD
-        operation = git.lfs_upload(route.repository) if is_upload else Operation(OperationKind.FETCH, route.repository)
-        return self.admitted([operation]), head
-
-    def judge(self, body: bytes) -> Generator[Wait, None, bytes]:
-        if push := self._push:
-            yield from self.read(body, push.feed)
-            push.finish()
-            yield self.admitted(self._operations(push))
+    async def judge(self, request: Request) -> None:
+        authorize = self.permit.authorize_operations
+        if (route := git.route_of(request.for_rules())) is None:  # Only the rule's own `requests` can have let this in.
+            await authorize()
+        elif route.service is Service.PUSH:
+            await self._judge_push(request, route.repository)
+        elif route.service is Service.LFS_BATCH:
+            body = await self.read_json(request)
+            await authorize([await self.parse(body, partial(git.read_lfs_batch, route.repository))])
+            self.pass_on(request, body)
+        elif route.service is Service.LFS_UPLOAD:
+            await authorize([git.lfs_upload(route.repository)])
         else:
-            yield self.admitted([(yield from self.read(body, partial(git.read_lfs_batch, self._repository)))])
-        return body
+            await authorize([Operation(OperationKind.FETCH, route.repository)])
 
-    def stream(self, part: RequestPart) -> Iterator[RequestPart | Wait]:
-        if (push := self._push) and not push.is_done:
-            if isinstance(part, bytes):
-                push.feed(part)
-                reserve(self.permit, len(part))
-                self._commands += part
-                check_size(self.permit, 0 if push.is_done else len(self._commands))
-            else:
-                push.finish()
-            if not push.is_done:
-                return
-            yield Wait(partial(self._admit, push))
-            if not self._refused:
-                yield from (self.head, bytes(self._commands))
-            self._commands.clear()
-            if isinstance(part, bytes):
-                return
-        if not self._refused:
-            yield part
-        elif isinstance(part, End):  # Git reads no answer until it has sent its pack, so that is thrown away first.
-            raise self._refused
+    async def _judge_push(self, request: Request, repository: str) -> None:
+        if "content-encoding" in request.headers:  # JGit compresses a push that fits its buffer.
+            self.pass_on(request, await read_whole(self.permit.account, request))
+        push = self._push = PushReader(repository)
+        commands = await self._read_commands(request, push)
+        try:
+            await self.permit.authorize_operations(push.operations or [Operation(OperationKind.FETCH, repository)])
+        except Refused:
+            async for _ in request.body:  # Git reads no answer until it has sent its pack, so that is thrown away.
+                pass
+            raise
+        request.body = body_of(commands, request.body)
+
+    async def _read_commands(self, request: Request, push: PushReader) -> bytes:
+        """Return what had to be read for them. Its length stays in the account, and stands for the operations."""
+        account, read = self.permit.account, bytearray()
+        async for data in request.body:
+            await account.take(len(data))
+            read += data
+            for start in range(0, len(data), QUICK_SIZE):
+                await account.pace()
+                push.feed(data[start : start + QUICK_SIZE])
+                if push.is_done:
+                    return bytes(read)
+            check_size(account, len(read))
+        push.finish()
+        return bytes(read)
 
     def wording(self, decision: Decision) -> Wording | None:
         push = self._push
@@ -81,12 +71,3 @@ class GitFilter(ContentFilter):
 
         report = git.rejection(push, reason, dialects.message(decision))
         return Wording("application/x-git-receive-pack-result", report, 200)
-
-    def _operations(self, push: PushReader) -> tuple[Operation, ...]:
-        return tuple(push.operations) or (Operation(OperationKind.FETCH, self._repository),)
-
-    async def _admit(self, push: PushReader) -> None:
-        try:
-            await self.permit.admit(self._operations(push))
-        except Refused as refused:
-            self._refused = refused

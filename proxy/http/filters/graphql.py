@@ -1,20 +1,18 @@
 """The `graphql` rule. Every request that the rule lets in is read as GraphQL."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
-
-from msgspec.structs import replace
 
 from egressgate.proxy.content import graphql
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.graphql import GraphqlRequest, NoText
 from egressgate.proxy.content.routes import loose_paths
+from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
-from egressgate.proxy.http.filters.base import Wait
-from egressgate.proxy.http.filters.bodies import HeldBody, refusing_unreadable
+from egressgate.proxy.http.filters.bodies import read_whole, sent
 from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.messages import RequestHead, RequestPart, ResponseHead, ResponsePart
+from egressgate.proxy.http.messages import Request, Response
 from egressgate.proxy.policy.content_rules import GraphqlRule
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.operations import Operation
@@ -27,29 +25,50 @@ _SEND_THE_TEXT = {
 
 class GraphqlFilter(ContentFilter):
     quick_size = 2**10
-    _batch: int | None = None
-    _lacks_text = False
-    _creating: GraphqlRequest | None = None
-    """The request, if its answer gives ids that are to count as the agent's own."""
-    _answer: tuple[ResponseHead, HeldBody] | None = None
 
-    def begin(self, head: RequestHead) -> Iterator[RequestPart | Wait]:
-        loose_paths(self.http)
-        if head.method == "POST":
-            self.hold()
-        elif head.method == "GET" and not head.has_body:
-            yield from self._judge(encode(head.target), lambda _: graphql.read_get(self._query_string))
-            yield head
+    def __init__(self, permit: RequestPermit, rule: GraphqlRule) -> None:
+        super().__init__(permit)
+        self._rule, self._lacks_text = rule, False
+        self._batch: int | None = None
+        self._creating: GraphqlRequest | None = None
+        """The request, if its answer gives ids that are to count as the agent's own."""
+
+    async def judge(self, request: Request) -> None:
+        loose_paths(request.for_rules())
+        query_string = request.target.partition("?")[2]
+        if request.method == "POST":
+            body = await self.read_json(request)
+            await self._authorize(body, partial(graphql.read_post, query_string))
+            self.pass_on(request, body)
+        elif request.method == "GET" and not request.has_body:
+            await self._authorize(encode(request.target), lambda _: graphql.read_get(query_string))
         else:
             raise Unreadable("GraphQL is a POST, or a GET with no body")
+        if self._creating:
+            request.headers = request.headers.replacing("Accept-Encoding", "identity")
+        else:
+            self.forget_parsed()
 
-    def judge(self, body: bytes) -> Generator[Wait, None, bytes]:
-        yield from self._judge(body, partial(graphql.read_post, self._query_string))
-        return body
+    async def _authorize(self, data: bytes, reader: Callable[[bytes], GraphqlRequest]) -> None:
+        def read(data: bytes) -> tuple[GraphqlRequest, list[Operation], dict[Operation, set[str]]]:
+            request = reader(data)
+            return request, request.denied_fields(self._rule), request.subjects(self._rule)
 
-    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
-        super().response(part)
-        return self._note_ids(self._creating, part) if self._creating else (part,)
+        try:
+            request, denied, subjects = await self.parse(data, read)
+        except NoText:
+            self._lacks_text = True
+            raise
+        self._batch, self._creating = request.batch, request if self._rule.own and request.creations else None
+        own = [operation for operation, ids in subjects.items() if not await self.permit.foreign_ids(ids)]
+        await self.permit.authorize_operations((*denied, *request.operations_with(own)))
+
+    async def response(self, response: Response) -> None:
+        """Hold the answer until its ids are saved, since the client's next request may name them."""
+        if self._creating and response.status == 200:
+            body = await read_whole(self.permit.account, response, decodes=False)
+            await self.permit.remember_ids(await self.parse(body, self._creating.created_ids))
+            response.body = sent(self.permit.account, body)
 
     def wording(self, decision: Decision) -> Wording | None:
         if self._lacks_text:
@@ -58,48 +77,3 @@ class GraphqlFilter(ContentFilter):
             return None
         errors = dialects.graphql_errors(decision)  # Many clients look for these only in a 200.
         return Wording.as_json([errors] * self._batch if self._batch else errors, 200)
-
-    @property
-    def _query_string(self) -> str:
-        return self.head.target.partition("?")[2]
-
-    def _judge(self, data: bytes, reader: Callable[[bytes], GraphqlRequest]) -> Iterator[Wait]:
-        matched = self.permit.decision.matched
-        rule = matched and matched.content
-        assert isinstance(rule, GraphqlRule)
-
-        def read(data: bytes) -> tuple[GraphqlRequest, list[Operation], dict[Operation, set[str]]]:
-            request = reader(data)
-            return request, request.denied_fields(rule), request.subjects(rule)
-
-        try:
-            request, denied, subjects = yield from self.read(data, read)
-        except NoText:
-            self._lacks_text = True
-            raise
-        self._batch = request.batch
-        if rule.own and request.creations:
-            self._creating = request
-            self.head = replace(self.head, headers=self.head.headers.replacing("Accept-Encoding", "identity"))
-        yield Wait(partial(self._admit, request, denied, subjects))
-
-    async def _admit(
-        self, request: GraphqlRequest, denied: list[Operation], subjects: dict[Operation, set[str]]
-    ) -> None:
-        own = [operation for operation, ids in subjects.items() if not await self.permit.foreign_ids(ids)]
-        await self.permit.admit((*denied, *request.operations_with(own)))
-
-    def _note_ids(self, request: GraphqlRequest, part: ResponsePart) -> Iterator[ResponsePart | Wait]:
-        """Hold the answer until its ids are saved, since the client's next request may name them."""
-        with refusing_unreadable(self.permit, "response"):
-            if isinstance(part, ResponseHead) and part.status == 200:
-                self._answer = part, HeldBody(self.permit, part, decodes=False)
-            elif not self._answer:
-                yield part
-            elif isinstance(part, bytes):
-                yield from self._answer[1].add(part)
-            else:
-                head, body = self._answer[0], self._answer[1].take()
-                ids = yield from self.read(body, request.created_ids)
-                yield Wait(partial(self.permit.remember_ids, ids))
-                yield from (head, body, part) if body else (head, part)

@@ -1,19 +1,19 @@
 """Decoding the compressed messages of a gRPC response, so that they can be redacted. gRPC-Web and Connect are alike."""
 
-from collections.abc import Iterable, Iterator
+import asyncio
 
-from msgspec.structs import replace
-
-from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
+from egressgate.proxy.content.encodings import CODINGS, Decoder
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.frames import COMPRESSED, Piece, RpcReader
-from egressgate.proxy.http.filters.base import Filter, Wait
-from egressgate.proxy.http.filters.bodies import Pace, check_size, media_type, refusing_unreadable, reserve
-from egressgate.proxy.http.filters.permit import RequestPermit
-from egressgate.proxy.http.messages import End, Headers, RequestHead, RequestPart, ResponseHead, ResponsePart
+from egressgate.proxy.gate.ledger import Account
+from egressgate.proxy.http.filters.bodies import (
+    check_size,
+    media_type,
+)
+from egressgate.proxy.http.messages import Body, Headers, Request, Response
 
 _OFFERS = ("grpc-accept-encoding", "connect-accept-encoding")
-_ENCODINGS = ("grpc-encoding", "connect-content-encoding")
+MESSAGE_CODINGS = ("grpc-encoding", "connect-content-encoding")
 _IN_BASE64 = "application/grpc-web-text"
 
 
@@ -25,7 +25,7 @@ def is_rpc(headers: Headers) -> bool:
 
 def coding_of_messages(headers: Headers) -> str | None:
     """Return what the messages of a body may be compressed with. Raise `Unreadable` if they could not be decoded."""
-    coding = ",".join([each for name in _ENCODINGS for each in headers.words(name) if each != "identity"])
+    coding = ",".join([each for name in MESSAGE_CODINGS for each in headers.words(name) if each != "identity"])
     if coding and coding not in CODINGS:
         raise Unreadable("its messages are compressed with none of gzip, deflate, br and zstd")
     if coding and media_type(headers).startswith(_IN_BASE64):
@@ -33,63 +33,44 @@ def coding_of_messages(headers: Headers) -> str | None:
     return coding or None
 
 
-class DecompressMessages(Filter):
+def accept_only_known_message_codings(request: Request) -> None:
+    if request.headers.has_any(_OFFERS):
+        for name in filter(request.headers.__contains__, _OFFERS):
+            known = [each for each in request.headers.words(name) if each in (*CODINGS, "identity")]
+            request.headers = request.headers.replacing(name, ",".join(known) or "identity")
+
+
+def decompress_messages(account: Account, response: Response) -> None:
     """Each message says whether it is compressed, so a client takes a decoded one whatever was agreed."""
+    if coding := coding_of_messages(response.headers):
+        response.headers = response.headers.without(MESSAGE_CODINGS)
+        response.set_body(_decoded_messages(account, coding, response.body), None)
 
-    __slots__ = ("_coding", "_decoder", "_flags", "_message", "_pace", "_permit", "_reader")
 
-    def __init__(self, permit: RequestPermit) -> None:
-        self._permit = permit
-        self._reader: RpcReader | None = None
-        self._decoder: Decoder | None = None
-
-    def request(self, part: RequestPart) -> Iterable[RequestPart]:
-        if isinstance(part, RequestHead) and part.headers.has_any(_OFFERS):
-            for name in filter(part.headers.__contains__, _OFFERS):
-                known = [each for each in part.headers.words(name) if each in (*CODINGS, "identity")]
-                part = replace(part, headers=part.headers.replacing(name, ",".join(known) or "identity"))
-        return (part,)
-
-    def response(self, part: ResponsePart) -> Iterable[ResponsePart | Wait]:
-        if isinstance(part, ResponseHead):
-            is_named = part.has_body and part.headers.has_any(_ENCODINGS)
-            return (self._begin(part) if is_named else part,)
-        return self._decode(self._reader, part) if self._reader else (part,)
-
-    def _begin(self, head: ResponseHead) -> ResponseHead:
-        with refusing_unreadable(self._permit, "response"):
-            coding = coding_of_messages(head.headers)
-        if coding is None:
-            return head
-        reserve(self._permit, Decoder(coding).memory)
-        self._reader, self._coding, self._pace, self._message = RpcReader(), coding, Pace(self._permit), bytearray()
-        return replace(head, headers=head.headers.without((*_ENCODINGS, "content-length")), length=None)
-
-    def _decode(self, reader: RpcReader, part: bytes | End) -> Iterator[ResponsePart | Wait]:
-        with refusing_unreadable(self._permit, "response"):
-            if isinstance(part, End):
-                if self._decoder or reader.unread:
-                    raise Unreadable("it ends in the middle of a message")
-                yield part
-                return
-            for item in reader.feed(part):
-                if isinstance(item, Piece):
-                    yield from self._add(self._decoder, item) if self._decoder else (item.data,)
-                elif item.head[0] & COMPRESSED:
-                    self._decoder, self._flags = Decoder(self._coding), item.head[0] ^ COMPRESSED
-                else:
+async def _decoded_messages(account: Account, coding: str, body: Body) -> Body:
+    reader, decoder, flags, message, held = RpcReader(), None, 0, bytearray(), 0
+    async for data in body:
+        if not data:
+            yield data
+        for item in reader.feed(data):
+            await account.pace()
+            if not isinstance(item, Piece):
+                decoder, flags = Decoder(coding) if item.head[0] & COMPRESSED else None, item.head[0] & ~COMPRESSED
+                if decoder is None:
                     yield item.head
-
-    def _add(self, decoder: Decoder, piece: Piece) -> Iterator[bytes | Wait]:
-        for data in decoder.feed(piece.data):
-            check_size(self._permit, len(self._message) + len(data))
-            reserve(self._permit, len(data))
-            self._message += data
-            yield from self._pace.after(PIECE)
-        if piece.is_last:
-            decoder.finish()
-            message, self._message, self._decoder = self._message, bytearray(), None
-            yield bytes([self._flags]) + len(message).to_bytes(4) + message
-            # It is written by itself, or TLS records would show how well the origin could compress it.
-            yield Wait(self._permit.bodies.pause)
-            self._permit.bodies.give_back(len(message))
+            elif decoder is None:
+                yield item.data
+            else:
+                for piece in decoder.feed(item.data):
+                    check_size(account, len(message) + len(piece))
+                    held = await account.adjust(held, decoder.memory + 2 * (len(message) + len(piece)))
+                    message += piece
+                    await account.pace()
+                if item.is_last:
+                    decoder.finish()
+                    yield bytes([flags]) + len(message).to_bytes(4) + message
+                    # It is written by itself, or TLS records would show how well the origin could compress it.
+                    await asyncio.sleep(0)
+                    decoder, message, held = None, bytearray(), await account.adjust(held, 0)
+    if decoder or reader.unread:
+        raise Unreadable("it ends in the middle of a message")

@@ -4,12 +4,10 @@ The choice rests on the clock and on counts of bytes, and never on what the secr
 """
 
 from collections import deque
-from collections.abc import Iterator
 from typing import Protocol
 
-from egressgate.proxy.http.filters.base import Later
+from egressgate.proxy.http.messages import Message
 
-_TICK = 0.02
 _SHORT_WAIT, _LONG_WAIT = 2, 25
 """In ticks."""
 _BURST = 2**13
@@ -34,29 +32,26 @@ class Tail(Protocol):
 class ReleaseTimer:
     """No byte waits much more than half a second. In a conversation, a pause of some 50 ms releases all of them."""
 
-    __slots__ = ("_is_set", "_marks", "_may_converse", "_tail")
+    __slots__ = ("_marks", "_may_converse", "_message", "_tail", "_wants_ticks")
 
-    def __init__(self, tail: Tail, *, may_converse: bool) -> None:
-        self._tail, self._may_converse = tail, may_converse
-        self._marks = deque([0], _LONG_WAIT + 1)
+    def __init__(self, tail: Tail, message: Message, *, may_converse: bool) -> None:
+        self._tail, self._message, self._may_converse = tail, message, may_converse
+        self._marks: deque[int] | None = None
         """How much had been received at each of the last ticks."""
-        self._is_set = False
+        self._wants_ticks = False
 
-    def set(self) -> tuple[Later, ...]:
-        """Return what a filter yields after each piece."""
-        if self._is_set or not self._tail.is_holding:
-            return ()
-        self._is_set = True
-        return (Later(_TICK, self._tick),)
+    def follow(self) -> None:
+        """Call after each piece, so that the body ticks for as long as something is held."""
+        is_holding = self._tail.is_holding
+        self._message.tick_wanters += is_holding - self._wants_ticks
+        self._wants_ticks = is_holding
 
-    def _tick(self) -> Iterator[bytes | Later]:
-        tail, marks = self._tail, self._marks
+    def tick(self) -> bytes:
+        """Return what may go on now."""
+        tail, marks = self._tail, self._marks or deque([0], _LONG_WAIT + 1)
         marks.append(tail.received)
-        until = marks[0]
+        self._marks, until = marks, marks[0]
         if self._may_converse and len(marks) > _SHORT_WAIT and tail.received - marks[0] < _BURST:
             waited = marks[-1 - _SHORT_WAIT]
             until = waited if waited == tail.received else max(until, min(waited, tail.settled))
-        if tail.is_holding and (data := tail.release(until)):
-            yield data
-        self._is_set = False
-        yield from self.set()
+        return tail.release(until) if tail.is_holding else b""

@@ -4,9 +4,6 @@ The origin is asked for a margin on each side of the range. The margins are cut 
 """
 
 import re
-from collections.abc import Iterable
-
-from msgspec.structs import replace
 
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.ranges import (
@@ -18,11 +15,9 @@ from egressgate.proxy.content.ranges import (
     parse_range,
 )
 from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import media_type, refusing_unreadable
-from egressgate.proxy.http.filters.permit import RequestPermit
+from egressgate.proxy.http.filters.bodies import media_type
 from egressgate.proxy.http.filters.redaction import searches_for
-from egressgate.proxy.http.messages import Headers, RequestHead, RequestPart, ResponseHead, ResponsePart
-from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.http.messages import Body, Headers, Request, Response
 
 _RANGE_HEADERS = ("range", "x-ms-range")
 _ASKS_FOR_A_CHECKSUM = ("x-ms-range-get-content-md5", "x-ms-range-get-content-crc64")
@@ -31,66 +26,52 @@ _S3_PART = re.compile(r"[?&]partNumber=")
 
 
 class WidenRanges(Filter):
-    __slots__ = ("_asked", "_credentials", "_is_for_a_part", "_kept", "_margin", "_offset", "_permit")
+    _asked: Range | None = None
+    _margin = 0
+    _is_for_a_part = False
 
-    def __init__(self, permit: RequestPermit, credentials: tuple[Credential, ...]) -> None:
-        self._permit, self._credentials = permit, credentials
-        self._asked: Range | None = None
-        self._kept: range | None = None
-        """The offsets in the origin's body of what the client gets, if that is not all."""
-        self._offset = 0
-
-    def request(self, part: RequestPart) -> Iterable[RequestPart]:
-        if not isinstance(part, RequestHead):
-            return (part,)
-        names = [name for name in _RANGE_HEADERS if name in part.headers and is_in_bytes(part.headers.get(name))]
+    async def request(self, request: Request) -> None:
+        headers = request.headers
+        names = [name for name in _RANGE_HEADERS if name in headers and is_in_bytes(headers.get(name))]
         # The parts of an object in S3 were cut by whoever uploaded it, and not by the reader.
-        self._is_for_a_part = not names and bool(_S3_PART.search(part.target))
-        is_a_read = part.method == "GET" or (part.method == "POST" and not part.has_body)
+        self._is_for_a_part = not names and bool(_S3_PART.search(request.target))
+        is_a_read = request.method == "GET" or (request.method == "POST" and not request.has_body)
         if not (names and is_a_read):  # In an upload, these headers can say where to write.
-            return (part,)
-        headers = part.headers.without((*names, *_ASKS_FOR_A_CHECKSUM))
-        ranges = {parse_range(part.headers.get(name) or "") for name in names}
+            return
+        ranges = {parse_range(headers.get(name) or "") for name in names}
         self._asked = ranges.pop() if len(ranges) == 1 else None
+        request.headers = headers.without((*names, *_ASKS_FOR_A_CHECKSUM))
         if self._asked:  # Otherwise the client gets the whole, as from any origin that does not serve such ranges.
-            self._margin = searches_for(self._permit, self._credentials).in_bodies.reach
-            headers = Headers(
-                [*headers.fields, *((name.title(), str(self._asked.widened(self._margin))) for name in names)]
-            )
-        return (replace(part, headers=headers),)
+            self._margin = searches_for(self.permit).in_bodies.reach
+            widened = str(self._asked.widened(self._margin))
+            request.headers = Headers([*request.headers.fields, *((name.title(), widened) for name in names)])
 
-    def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
-        if isinstance(part, ResponseHead):
-            is_mislabelled = part.status == 200 and self._asked is not None and "content-range" in part.headers
-            if part.has_body and (part.status == 206 or is_mislabelled):
-                with refusing_unreadable(self._permit, "response"):
-                    return (self._narrowed(part),)
-        elif self._kept is not None and isinstance(part, bytes):
-            start, self._offset = self._offset, self._offset + len(part)
-            data = part[max(self._kept.start - start, 0) : max(self._kept.stop - start, 0)]
-            return (data,) if data else ()
-        return (part,)
+    async def response(self, response: Response) -> None:
+        is_mislabelled = self._asked is not None and response.status == 200 and "content-range" in response.headers
+        if not (response.has_body and (response.status == 206 or is_mislabelled)):
+            return
+        content_range = response.headers.get("content-range")
+        if self._asked:
+            self._narrow(response, self._asked, parse_content_range(content_range or ""))
+        elif media_type(response.headers) == "multipart/byteranges" or (
+            is_partial(content_range) and not self._is_for_a_part
+        ):
+            raise Unreadable("it is only a part of a file. Ask for one range, with a GET and a Range header")
 
-    def _narrowed(self, head: ResponseHead) -> ResponseHead:
-        content_range = head.headers.get("content-range")
-        if self._asked is None:
-            is_cut = is_partial(content_range) and not self._is_for_a_part
-            if is_cut or media_type(head.headers) == "multipart/byteranges":
-                raise Unreadable("it is only a part of a file. Ask for one range, with a GET and a Range header")
-            return head
-        given = parse_content_range(content_range or "")
-        if given is None or head.length not in (None, given.length):
+    def _narrow(self, response: Response, asked: Range, given: ContentRange | None) -> None:
+        if given is None or response.length not in (None, given.length):
             raise Unreadable("its Content-Range does not say which bytes it holds")
-        wanted = self._asked.within(given)
-        if wanted == given:
-            return head
-        if given.total is not None and self._asked.first >= given.total:
-            self._kept = range(0)
-            return _emptied(head, given.total)
-        wanted = self._with_margins(wanted, given)
-        self._kept = range(wanted.first - given.first, wanted.last + 1 - given.first)
-        headers = Headers([field for field in head.headers.fields if not _CHECKSUM.fullmatch(field[0])])
-        return replace(head, headers=_sized(headers, str(wanted), wanted.length), length=wanted.length)
+        if (wanted := asked.within(given)) == given:
+            return
+        if given.total is not None and asked.first >= given.total:  # Only the margin was within the file.
+            response.status, response.reason = 416, "Range Not Satisfiable"
+            response.headers, kept = Headers([("Content-Range", f"bytes */{given.total}")]), range(0)
+        else:
+            wanted = self._with_margins(wanted, given)
+            headers = Headers([field for field in response.headers.fields if not _CHECKSUM.fullmatch(field[0])])
+            response.headers = headers.replacing("Content-Range", str(wanted))
+            kept = range(wanted.first - given.first, wanted.last + 1 - given.first)
+        response.set_body(_only(kept, response.body), len(kept))
 
     def _with_margins(self, wanted: ContentRange, given: ContentRange) -> ContentRange:
         """An origin may send less than it was asked for. The client then gets less too, and asks for the rest."""
@@ -101,12 +82,8 @@ class WidenRanges(Filter):
         return wanted
 
 
-def _emptied(head: ResponseHead, total: int) -> ResponseHead:
-    """Only the margin was within the file, so the client's own range cannot be satisfied."""
-    headers = _sized(Headers(), f"bytes */{total}", 0)
-    return ResponseHead(416, headers, 0, reason="Range Not Satisfiable", version=head.version)
-
-
-def _sized(headers: Headers, content_range: str, length: int) -> Headers:
-    headers = headers.without(("transfer-encoding",)).replacing("Content-Range", content_range)
-    return headers.replacing("Content-Length", str(length))
+async def _only(kept: range, body: Body) -> Body:
+    offset = 0
+    async for data in body:
+        yield data[max(kept.start - offset, 0) : max(kept.stop - offset, 0)]
+        offset += len(data)

@@ -7,18 +7,19 @@ like a request is refused, unless the method is one whose purpose is to upload.
 """
 
 import re
-from collections.abc import Iterable
 
-from msgspec.structs import replace
-
-from egressgate.proxy.http.filters.base import Filter, Later
-from egressgate.proxy.http.filters.permit import RequestPermit
+from egressgate.proxy.gate.denials import Denial
+from egressgate.proxy.http.filters.base import Filter
 from egressgate.proxy.http.http1.heads import keeps_alive
-from egressgate.proxy.http.messages import RequestHead, RequestPart, ResponseHead, ResponsePart
+from egressgate.proxy.http.messages import Body, Request, Response, body_of
 from egressgate.proxy.policy.decision import Reason
 
 _UPLOADS = ("POST", "PUT", "PATCH")
-_WAIT_FOR_BODY = 0.05
+_TICKS_FOR_A_BODY = 3
+_BEGINS_LIKE_A_REQUEST = Denial(
+    Reason.AMBIGUOUS_REQUEST,
+    "The body begins like a request line, so an origin that ignores it could run it. Send it as JSON.",
+)
 _LONGEST_START = 256
 _BLANK = rb"\0\t\x0b\x0c\r\x1c-\x20\x85\xa0"
 """The bytes that some origin takes for a space in a request line."""
@@ -30,52 +31,45 @@ _MAY_YET_BEGIN_ONE = re.compile(rb"%s[%s]*+" % (_METHOD, _BLANK))
 class GuardBody(Filter):
     """Holds the head of a request until the first bytes of its body have come."""
 
-    __slots__ = ("_asked_to_close", "_head", "_is_sent", "_permit", "_start")
+    _asked_to_close = _is_sent = False
 
-    def __init__(self, permit: RequestPermit) -> None:
-        self._permit = permit
-        self._head: RequestHead | None = None
-        self._start = b""
-        self._asked_to_close = self._is_sent = False
+    async def request(self, request: Request) -> None:
+        is_upload = request.method in _UPLOADS
+        if not request.has_body or (is_upload and request.length is None):  # That begins with a size, which we write.
+            return
+        # An upload's client may be waiting for the origin. Request rules let a GET have a body only where POST may.
+        if ("expect" in request.headers) if is_upload else request.method == "GET":
+            start, is_suspect = b"", True
+        else:
+            start, is_suspect = await self._read_start(request)
+        request.body = body_of(start, request.body)
+        if is_suspect or not is_upload:
+            self._asked_to_close, request.body = keeps_alive(request), self._noting_the_end(request.body)
+            request.headers = request.headers.replacing("Connection", "close")
 
-    def request(self, part: RequestPart) -> Iterable[RequestPart | Later]:
-        if isinstance(part, RequestHead):
-            return self._begin(part) if part.has_body else (part,)
-        self._is_sent = not isinstance(part, bytes)
-        return self._hold(self._head, part) if self._head else (part,)
+    async def response(self, response: Response) -> None:
+        if self._asked_to_close and self._is_sent and not response.until_close:
+            response.headers = response.headers.without(("connection",))  # The client's own may stay open.
 
-    def response(self, part: ResponsePart) -> Iterable[ResponsePart]:
-        if self._asked_to_close and self._is_sent and isinstance(part, ResponseHead) and not part.until_close:
-            return (replace(part, headers=part.headers.without(("connection",))),)  # The client's own may stay open.
-        return (part,)
+    async def _read_start(self, request: Request) -> tuple[bytes, bool]:
+        """Return the first bytes of the body, and whether they may be those of a request."""
+        is_upload, start, ticks = request.method in _UPLOADS, b"", 0
+        request.tick_wanters += is_upload
+        while True:
+            data = await anext(request.body, None)
+            if data == b"" and (ticks := ticks + is_upload) < _TICKS_FOR_A_BODY:
+                continue
+            start += data or b""
+            first, is_whole = start[:_LONGEST_START], data is None or len(start) == request.length
+            is_unclear = bool(_MAY_YET_BEGIN_ONE.fullmatch(first)) and not (is_whole and first == start)
+            is_suspect = is_unclear or bool(_BEGINS_A_REQUEST.match(first))
+            if is_upload or not is_suspect:
+                request.tick_wanters -= is_upload
+                return start, is_suspect
+            if not (is_unclear and first == start):
+                raise self.permit.refuse(_BEGINS_LIKE_A_REQUEST)
 
-    def _begin(self, head: RequestHead) -> Iterable[RequestPart | Later]:
-        if head.method in _UPLOADS and head.length is None:  # It begins with a chunk's size, which we write.
-            return (head,)
-        self._head = head
-        if head.method in _UPLOADS:  # Its client may be waiting for the origin, and then the head cannot.
-            return self._release() if "expect" in head.headers else (Later(_WAIT_FOR_BODY, self._release),)
-        return self._release() if head.method == "GET" else ()  # Request rules let it have one only where POST may.
-
-    def _hold(self, head: RequestHead, part: RequestPart) -> Iterable[RequestPart]:
-        start = self._start = self._start + part if isinstance(part, bytes) else self._start
-        is_whole = self._is_sent or len(start) == head.length
-        first = start[:_LONGEST_START]
-        is_unclear = bool(_MAY_YET_BEGIN_ONE.fullmatch(first)) and not (is_whole and first == start)
-        is_suspect = is_unclear or bool(_BEGINS_A_REQUEST.match(first))
-        if is_suspect and head.method not in _UPLOADS:
-            if is_unclear and first == start:
-                return ()
-            detail = "The body begins like a request line, so an origin that ignores it could run it. Send it as JSON."
-            raise self._permit.refuse(Reason.AMBIGUOUS_REQUEST, detail)
-        parts = self._release(close=is_suspect or head.method not in _UPLOADS)
-        return parts if isinstance(part, bytes) else (*parts, part)
-
-    def _release(self, *, close: bool = True) -> tuple[RequestPart, ...]:
-        if (head := self._head) is None:
-            return ()
-        start, self._head, self._start = self._start, None, b""
-        if close:
-            self._asked_to_close = keeps_alive(head)
-            head = replace(head, headers=head.headers.replacing("Connection", "close"))
-        return (head, start) if start else (head,)
+    async def _noting_the_end(self, body: Body) -> Body:
+        async for piece in body:
+            yield piece
+        self._is_sent = True

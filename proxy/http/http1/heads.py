@@ -1,4 +1,4 @@
-"""Reading heads. A request must be plainly right; a response is mended where a direct client would accept it.
+"""Reading and writing heads. A request must be plainly right; a response is mended as a direct client would mend it.
 
 llhttp, through httptools, parses the header fields. The first line is read here, since llhttp knows only a fixed list
 of methods, and every listener must read a target in the same way.
@@ -8,9 +8,9 @@ import re
 
 import httptools
 
-from egressgate.proxy.http.messages import HTTP_10, Fields, Headers, RequestHead, ResponseHead
+from egressgate.proxy.http.messages import HTTP_2, HTTP_10, HTTP_11, Fields, Headers, Request, Response
 from egressgate.proxy.policy.destination import Malformed, recordable_host
-from egressgate.proxy.policy.targets import parse_request_line, parse_url
+from egressgate.proxy.policy.targets import encode, parse_request_line, parse_url
 
 HEAD_END = re.compile(rb"\n\r?\n")
 _STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) +([1-9][0-9]{2})(?: ([^\x00\r]*))?\r?")
@@ -18,6 +18,8 @@ _FIELD = re.compile(rb"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:(.*)", re.DOTALL)
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _MOST_DIGITS = 32
 _NO_CLEAR_LENGTH = "Content-Length and Transfer-Encoding do not give the body one clear length"
+_FRAMING = ("content-length", "transfer-encoding")
+_EXPECT_A_LENGTH = ("POST", "PUT", "PATCH")
 
 
 class BadMessage(Exception):
@@ -59,7 +61,7 @@ def parse_length(digits: str) -> int:
     return int(digits)
 
 
-def parse_request_head(head: bytes) -> RequestHead:
+def parse_request_head(head: bytes) -> Request:
     """Raise `Malformed`, with the host if the request names one in a whole URL."""
     first, _, block = head.partition(b"\n")
     line = parse_request_line(first.removesuffix(b"\r"))
@@ -84,10 +86,10 @@ def parse_request_head(head: bytes) -> RequestHead:
             length = None
     except BadMessage as error:
         raise Malformed(str(error), str(url.destination.host) if url else "") from None
-    return RequestHead(line.method, url.path if url else line.target, headers, length, length != 0, line.version, url)
+    return Request(line.method, url.path if url else line.target, headers, length, length != 0, line.version, url)
 
 
-def parse_response_head(head: bytes, method: str) -> ResponseHead:
+def parse_response_head(head: bytes, method: str) -> Response:
     first, _, block = head.partition(b"\n")
     if not (line := _STATUS_LINE.fullmatch(first)):
         raise BadMessage("the status line is not HTTP/1")
@@ -97,19 +99,52 @@ def parse_response_head(head: bytes, method: str) -> ResponseHead:
         headers = Headers(parse_fields(_mended(block)))
     status, reason, version = int(line[2]), (line[3] or b"").decode("latin-1"), line[1].decode()
     if status == 101:
-        return ResponseHead(status, headers, None, True, reason, version, until_close=True)
+        return Response(status, headers, None, True, reason, version, until_close=True)
     if status < 200 or status in (204, 304) or method == "HEAD":
-        return ResponseHead(status, headers, 0, False, reason, version)
+        return Response(status, headers, 0, False, reason, version)
     if "transfer-encoding" in headers:
         is_chunked = headers.words("transfer-encoding")[-1:] == ["chunked"]
-        return ResponseHead(status, headers.without(("content-length",)), None, True, reason, version, not is_chunked)
+        return Response(status, headers.without(("content-length",)), None, True, reason, version, not is_chunked)
     length = parse_length(text) if (text := headers.get("content-length")) else None
-    return ResponseHead(status, headers, length, length != 0, reason, version, until_close=length is None)
+    return Response(status, headers, length, length != 0, reason, version, until_close=length is None)
 
 
-def keeps_alive(head: RequestHead | ResponseHead) -> bool:
+def keeps_alive(head: Request | Response) -> bool:
     words = head.headers.words("connection")
     return "keep-alive" in words if head.version == HTTP_10 else "close" not in words
+
+
+def request_head(head: Request) -> bytes:
+    headers, version = head.headers, head.version
+    if version == HTTP_2:
+        version = HTTP_11
+        if len(cookies := headers.get_all("cookie")) > 1:
+            headers = headers.replacing("cookie", "; ".join(cookies))
+        if head.method in _EXPECT_A_LENGTH:  # Some origins answer 411 without one, even if there is no body.
+            headers = framed(headers, head.length)
+    if head.has_body or "content-length" in headers or "transfer-encoding" in headers:
+        headers = framed(headers, head.length)
+    return encode(f"{head.method} {head.target} {version}\r\n") + field_lines(headers.fields)
+
+
+def response_head(head: Response) -> bytes:
+    version = HTTP_11 if head.version == HTTP_2 else head.version
+    return f"{version} {head.status} {head.reason}\r\n".encode("latin-1") + field_lines(head.headers.fields)
+
+
+def framed(headers: Headers, length: int | None) -> Headers:
+    """Return the headers as they are if they give this length, and otherwise with a framing that does."""
+    if length is None:
+        if headers.words("transfer-encoding")[-1:] == ["chunked"] and "content-length" not in headers:
+            return headers
+        return headers.without(_FRAMING).replacing("Transfer-Encoding", "chunked")
+    if headers.get("content-length") == str(length) and "transfer-encoding" not in headers:
+        return headers
+    return headers.without(_FRAMING).replacing("Content-Length", str(length))
+
+
+def field_lines(fields: Fields) -> bytes:
+    return ("".join([f"{name}: {value}\r\n" for name, value in fields]) + "\r\n").encode("latin-1")
 
 
 def _mended(block: bytes) -> bytes:

@@ -5,11 +5,11 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import h11
+from egressgate.proxy.http.http1.writing import request_head
 from h2.exceptions import ProtocolError
 from h2.utilities import HeaderValidationFlags, validate_headers
 
 from egressgate.proxy.http.http1.heads import parse_request_head
-from egressgate.proxy.http.http1.writing import request_head
 from egressgate.proxy.http.http2.heads import read_request, write_head
 from egressgate.proxy.policy.destination import Malformed, parse_host
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern

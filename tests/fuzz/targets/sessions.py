@@ -1,12 +1,12 @@
 """Whole sessions. Whatever one peer sends, h11 at the other reads no message that the session did not."""
 
 import h11
-from h2.config import H2Configuration
-from h2.connection import H2Connection
-
 from egressgate.proxy.http.events import CLIENT, PeerClosed
 from egressgate.proxy.http.http1.client import Http1Client
 from egressgate.proxy.http.http2.client import Http2Client
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+
 from egressgate.proxy.http.messages import Ending
 from egressgate.proxy.policy.targets import encode
 from tests.fuzz.target import target

@@ -4,11 +4,11 @@ import re
 from types import SimpleNamespace
 
 import pytest
+from egressgate.proxy.http.events import CLIENT
+from egressgate.proxy.http.http1.client import Http1Client
 
 from egressgate.proxy.http import events
-from egressgate.proxy.http.events import CLIENT
 from egressgate.proxy.http.filters.base import Filter, Later, Reply, Wait
-from egressgate.proxy.http.http1.client import Http1Client
 from egressgate.proxy.http.messages import Headers, ResponseHead
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.refused import Refused

@@ -1,0 +1,54 @@
+"""What an exchange asks of the code that speaks one version of HTTP to its client or to its origin."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from egressgate.proxy.http.messages import Body, Message, Request, Reset, Response
+
+
+class Meter(Protocol):
+    bytes_down: int
+
+
+class Recipient(Protocol):
+    """It raises `BadMessage` for a body that is longer or shorter than its head says."""
+
+    def send(self, data: bytes) -> None:
+        """Send a piece of the body, now or later."""
+
+    def end(self, message: Message) -> None: ...
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether some of what it was sent still waits here."""
+
+    async def drain(self) -> None: ...
+
+
+class Client(Recipient, Protocol):
+    """A request's body raises `Malformed` or `HeadTooLarge` for what the client may not send, or `ClientReset`."""
+
+    is_multiplexed: bool
+    on_reset: Callable[[Reset], None] | None
+    """Called if it gives up, whatever the exchange is doing then."""
+
+    def send_head(self, response: Response) -> None: ...
+
+    def switch(self, request: Request) -> Body:
+        """Return what it sends after a 101."""
+
+    def finish(self, reset: Reset | None) -> None:
+        """The exchange is over. Whatever of it has not been sent or received by now never will be."""
+
+
+class Origin(Recipient, Protocol):
+    """It reports every failure by raising `OriginReset`."""
+
+    async def read_response(self, meter: Meter) -> Response:
+        """Return the next response, which may be interim. Its bytes are added to `meter` as they come."""
+
+    def when_gone(self, callback: Callable[[], object]) -> None:
+        """Call back once it takes no more of the request."""
+
+    def finish(self) -> None:
+        """The exchange is over, whole or not."""

@@ -1,0 +1,86 @@
+"""The standard library's TLS contexts: one for each inspected host, with its leaf certificate, and one for origins."""
+
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from egressgate.proxy.common.text import printable
+
+HTTP1, HTTP2 = "http/1.1", "h2"
+_MOST_LEAVES = 512
+_DAY = 86400
+_CIPHERS = "HIGH:!aNULL:!eNULL:!PSK:!SRP"
+"""Python's own choice leaves out suites that curl accepts, and that some old servers need."""
+_UNTRUSTED = ("unable to get", "self-signed", "self signed", "unable to verify")
+_NO_CLIENT_CERTIFICATE = "a client certificate, which cannot be given while the rule inspects"
+
+
+class Leaf(NamedTuple):
+    """A host's certificate with its chain, and its key, in PEM form."""
+
+    chain: bytes
+    key: bytes
+
+
+class Tls:
+    def __init__(self, leaf_for: Callable[[str], Leaf], origin_roots: Path) -> None:
+        self._leaf_for, self._origin_roots = leaf_for, origin_roots
+        self._cached = lru_cache(_MOST_LEAVES)(lambda host, day: self._make_for_client(host))
+
+    def for_client(self, host: str) -> ssl.SSLContext:
+        """Each is made again every day, so that none is kept until its certificate expires."""
+        return self._cached(host, time.time() // _DAY)
+
+    def for_origin(self, host: str, versions: Sequence[str]) -> ssl.SSLContext:
+        """Use it at once: all origins share one, and a connection takes its offer of versions when it is made."""
+        self._for_origins.set_alpn_protocols(versions)
+        return self._for_origins
+
+    def _make_for_client(self, host: str) -> ssl.SSLContext:
+        context, leaf = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._leaf_for(host)
+        with _as_file(leaf.chain) as chain, _as_file(leaf.key) as key:
+            context.load_cert_chain(chain, key)
+        # What the origin speaks is not known yet. HTTP/2 is for a client that will have nothing else, as gRPC's.
+        context.set_alpn_protocols((HTTP1, HTTP2))
+        context.set_ciphers(_CIPHERS)
+        context.num_tickets = 0
+        context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
+        return context
+
+    @cached_property
+    def _for_origins(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
+        context.load_verify_locations(self._origin_roots)
+        context.set_ciphers(_CIPHERS)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in curl, an intermediate may be what is trusted.
+        context.hostname_checks_common_name = False
+        return context
+
+
+def explain_failure(error: ssl.SSLError) -> str:
+    """Say why TLS with an origin failed."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        text = f"Certificate verify failed: {error.verify_message.rstrip('.')}"
+    else:
+        text = (getattr(error, "reason", None) or "connection closed").replace("_", " ").lower()
+    if "certificate required" in text:
+        return f"it demands {_NO_CLIENT_CERTIFICATE}"
+    why = f"TLS with it failed ({printable(text)})"
+    if "handshake failure" in text:
+        return f"{why}. It may demand {_NO_CLIENT_CERTIFICATE}"
+    return f"{why}. If it has a private CA, give --origin-ca" if any(sign in text for sign in _UNTRUSTED) else why
+
+
+@contextmanager
+def _as_file(data: bytes) -> Iterator[str]:
+    """The library reads keys only from files, and this one is never on a disk. A pipe holds 64 KiB."""
+    read_end, write_end = os.pipe()
+    with os.fdopen(read_end, "rb"):
+        with os.fdopen(write_end, "wb") as pipe:
+            pipe.write(data)
+        yield f"/dev/fd/{read_end}"
