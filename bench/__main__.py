@@ -19,10 +19,10 @@ from bench.proxies import AMPLE_LOG, BASELINE, NO_PROXY, OURS, SQUID, Contender,
 from bench.results import Race
 
 _RACES = [
-    Race("requests", 16, "Inspected requests a second", target=0.25, aim=0.6),
-    Race("connections", 16, "New inspected connections a second", target=1.2, aim=2),
-    Race("download", 4, "Inspected download, MiB a second", target=1.2, aim=2, per=2**20),
-    Race("tunnels", 32, "New tunnels a second, over 200 hosts", target=0.9, aim=1.5),
+    Race("requests", 16, "Inspected requests a second", target=0.8, aim=1.2),
+    Race("connections", 16, "New inspected connections a second", target=2.2, aim=3),
+    Race("download", 4, "Inspected download, MiB a second", target=2, aim=2.5, per=2**20),
+    Race("tunnels", 32, "New tunnels a second, over 200 hosts", target=1.1, aim=1.5),
     Race("bulk", 4, "Tunnelled bulk, GiB a second", target=1.15, per=2**30),
     Race("trips", 32, "Tunnelled round trips a second", target=0.8),
 ]

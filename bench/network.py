@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trustme
 
-from bench.programs import LOAD_CORE, UNPACKED, Process, serving
+from bench.programs import LOAD_CORE, Process, serving, with_libraries
 
 TUNNELLED_HOSTS, TUNNELLED_PORT = [f"www.site-{number:03}.test" for number in range(200)], 443
 INSPECTED_HOST, INSPECTED_PORT = "api.inspected.test", 8443
@@ -38,6 +38,7 @@ http {
     server {
         listen 127.0.0.1:%d ssl;
         ssl_protocols TLSv1.3;
+        ssl_ecdh_curve X25519;
         ssl_certificate origin.pem;
         ssl_certificate_key origin.pem;
         root .;
@@ -82,8 +83,8 @@ def servers(folder: Path) -> Iterator[Process]:
     (folder / "small").write_text('{"text": "' + "x" * 1012 + '"}')
     (folder / "large").write_bytes(os.urandom(64 * 2**20))
     (folder / "nginx.conf").write_text(_NGINX % INSPECTED_PORT)
-    dnsmasq = [UNPACKED / "usr/sbin/dnsmasq", *_DNSMASQ.split(), "--local-ttl=60"]
-    nginx = [UNPACKED / "usr/sbin/nginx", "-p", folder, "-c", "nginx.conf"]
+    dnsmasq = [*with_libraries("usr/sbin/dnsmasq"), *_DNSMASQ.split(), "--local-ttl=60"]
+    nginx = [*with_libraries("usr/sbin/nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
     with (
         serving(dnsmasq, port=53, core=LOAD_CORE, output=folder / "dnsmasq.out"),
         serving(nginx, port=INSPECTED_PORT, core=LOAD_CORE, output=folder / "nginx.out") as origin,

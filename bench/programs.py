@@ -13,8 +13,16 @@ from pathlib import Path
 from signal import SIGKILL, SIGTERM
 
 PROXY_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
-UNPACKED = Path(sys.prefix) / "bench"
-_PACKAGES = ("squid-openssl", "squid-langpack", "nginx", "dnsmasq-base")
+_SUITE = "trixie"
+UNPACKED = Path(sys.prefix) / "bench" / _SUITE
+# The first line has the programs, and the rest has every library that they load.
+_PACKAGES = """
+squid-openssl squid-langpack nginx dnsmasq-base
+libc6 libcap2 libcom-err2 libcrypt1 libdbus-1-3 libecap3 libgcc-s1 libgmp10 libgssapi-krb5-2 libhogweed6t64 libidn2-0
+libjansson4 libk5crypto3 libkeyutils1 libkrb5-3 libkrb5support0 libltdl7 libmnl0 libnetfilter-conntrack3 libnettle8t64
+libnfnetlink0 libnftables1 libnftnl11 libnghttp2-14 libnghttp2-dev libpcre2-8-0 libssl3t64 libstdc++6 libsystemd0
+libunistring5 libxtables12 libzstd1 zlib1g
+"""
 
 
 @dataclass(frozen=True)
@@ -35,16 +43,21 @@ class Process:
 
 
 def unpack_packages() -> None:
-    """Fetch Squid, nginx and dnsmasq once. They are not installed, since Debian would start them as services."""
+    """Fetch Debian 13's Squid, nginx and dnsmasq once. They are not installed, so any Debian can run the same ones."""
     if UNPACKED.exists():
         return
+    UNPACKED.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=UNPACKED.parent) as scratch:
-        download = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", *_PACKAGES]
-        if subprocess.run(download, cwd=scratch, check=False).returncode:
-            raise SystemExit(f"Cannot download {', '.join(_PACKAGES)}. Run apt-get update, and try again.")
-        for package in sorted(Path(scratch).glob("*.deb")):
-            subprocess.run(["dpkg", "-x", package, "root"], cwd=scratch, check=True)
-        Path(scratch, "root").rename(UNPACKED)
+        script, tree = Path(__file__).parent.parent / "scripts/unpack-debian", Path(scratch, _SUITE)
+        if subprocess.run([script, _SUITE, tree, *_PACKAGES.split()], check=False, umask=0o022).returncode:
+            raise SystemExit("Cannot download Debian 13's packages.")
+        tree.rename(UNPACKED)
+
+
+def with_libraries(program: str | Path, tree: Path = UNPACKED) -> list[str]:
+    """Return the command that runs a program with the unpacked libraries. A relative path is in the unpacked tree."""
+    (loader,) = tree.glob("usr/lib/*-linux-gnu/ld-linux*")
+    return [str(loader), "--library-path", str(loader.parent), str(tree / program)]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 import trustme
 
 from bench.network import INSPECTED_HOST, INSPECTED_PORT, TUNNELLED_HOSTS, TUNNELLED_PORT
-from bench.programs import PROXY_CORE, UNPACKED, Process, serving
+from bench.programs import PROXY_CORE, UNPACKED, Process, serving, with_libraries
 
 OURS, BASELINE, SQUID, NO_PROXY = "egressgate", "baseline", "Squid", "no proxy"
 SECRET = secrets.token_hex(24)
@@ -20,7 +20,7 @@ _PORTS = {OURS: 3128, BASELINE: 3129, SQUID: 3130}
 
 _SQUID = f"""
 http_port 127.0.0.1:{{port}} ssl-bump tls-cert={{home}}/signing.pem generate-host-certificates=on
-sslcrtd_program {{home}}/lib/security_file_certgen -s {{home}}/certificates -M 4MB
+sslcrtd_program {{certgen}}
 tls_outgoing_options cafile={{folder}}/origin-ca.pem
 
 acl tunnelled dstdomain -n "{{home}}/tunnelled.txt"
@@ -45,11 +45,11 @@ cache deny all
 
 # The rest only lets it run without being installed.
 cache_log /dev/null
-error_directory {{home}}/errors
+error_directory {{home}}/debian/usr/share/squid-langpack/templates
 icon_directory {{home}}
 mime_table /dev/null
-logfile_daemon {{home}}/lib/log_file_daemon
-unlinkd_program {{home}}/lib/unlinkd
+logfile_daemon /bin/false
+unlinkd_program /bin/false
 pid_filename none
 pinger_enable off
 shutdown_lifetime 0 seconds
@@ -123,14 +123,14 @@ def write_policy(path: Path, rules: int) -> None:
 
 def _squid(home: Path, port: int) -> list[object]:
     # Squid gives up root, and its own user may be unable to read the checkout.
-    shutil.copytree(UNPACKED / "usr/lib/squid", home / "lib")
-    shutil.copytree(UNPACKED / "usr/share/squid-langpack/templates", home / "errors")
+    tree = shutil.copytree(UNPACKED, home / "debian", symlinks=True)
     authority = trustme.CA()
     authority.cert_pem.write_to_path(home / "ca.pem")
     (home / "signing.pem").write_bytes(authority.cert_pem.bytes() + authority.private_key_pem.bytes())
     (home / "tunnelled.txt").write_text("\n".join(TUNNELLED_HOSTS))
-    (home / "squid.conf").write_text(_SQUID.format(port=port, home=home, folder=home.parent))
-    database: list[str | Path] = [home / "lib/security_file_certgen", "-c", "-s", home / "certificates", "-M", "4MB"]
-    subprocess.run(database, check=True, stdout=subprocess.DEVNULL)
+    certgen = [*with_libraries("usr/lib/squid/security_file_certgen", tree), "-s", f"{home}/certificates", "-M", "4MB"]
+    (home / "squid.conf").write_text(_SQUID.format(port=port, home=home, folder=home.parent, certgen=" ".join(certgen)))
+    subprocess.run([*certgen, "-c"], check=True, stdout=subprocess.DEVNULL)
     subprocess.run(["chown", "-R", "proxy", home], check=True)
-    return [UNPACKED / "usr/sbin/squid", "-N", "-d1", "-n", f"bench{secrets.token_hex(4)}", "-f", home / "squid.conf"]
+    squid = with_libraries("usr/sbin/squid-openssl", tree)
+    return [*squid, "-N", "-d1", "-n", f"bench{secrets.token_hex(4)}", "-f", home / "squid.conf"]
