@@ -13,21 +13,25 @@ from pathlib import Path
 
 from bench import agents, content, history, network, reloads, results, sandboxes, scale, teams, workspace
 from bench.fairness import check_same_work
-from bench.loads import Loads
+from bench.loads import Loads, Post, take_turns
 from bench.programs import unpack_packages
 from bench.proxies import AMPLE_LOG, BASELINE, NO_PROXY, OURS, SQUID, Contender, Running
 from bench.results import Race
 
 _RACES = [
     Race("requests", 16, "Inspected requests a second", target=0.8, aim=1.2),
+    Race("headers", 16, "Inspected requests with twenty headers, a second"),
+    Race("http2", 16, "HTTP/2 requests a second, beside Squid's HTTP/1.1", squids_work="requests"),
+    Race("plain", 16, "Plain HTTP requests a second"),
     Race("connections", 16, "New inspected connections a second", target=2.2, aim=3),
     Race("download", 4, "Inspected download, MiB a second", target=2, aim=2.5, per=2**20),
     Race("tunnels", 32, "New tunnels a second, over 200 hosts", target=1.1, aim=1.5),
     Race("bulk", 4, "Tunnelled bulk, GiB a second", target=1.15, per=2**30),
     Race("trips", 32, "Tunnelled round trips a second", target=0.8),
 ]
+_STREAMS = Race("streams", 200, "200 streamed model answers")
 _PARTS = [
-    *(race.work for race in _RACES),
+    *(race.work for race in (*_RACES, _STREAMS)),
     *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "agent", "workspace"),
     *("teams", "reloads"),
 ]
@@ -68,20 +72,24 @@ def _measure_proxies(given: argparse.Namespace) -> bool:
         if "report" in given.only:  # While this process is small, since a child's peak memory starts at ours.
             _print(scale.long_report(folder))
         loads = Loads(folder, stack.enter_context(network.servers(folder)))
-        if races:
+        if races or _STREAMS.work in given.only:
             with ExitStack() as running:
                 proxies = [running.enter_context(contender.running(folder)) for contender in contenders]
                 tls = check_same_work(proxies, folder)
-                _print([f"Each proxy enforces the rule, adds the credential, and speaks {tls}."])
+                _print([f"Each proxy enforces the rules, adds the credential, and speaks {tls}."])
                 for race in races:
-                    _run(race, proxies, loads, given.rounds, given.seconds)
+                    _run(race, proxies, loads, given)
+                if _STREAMS.work in given.only:
+                    _run(_STREAMS, proxies, loads, given, content.streamed_request(folder))
+                    _print(results.delays(_STREAMS))
+        if races:
             _print(results.table(races))
             _print(results.targets(races))
             if given.chart:
                 given.chart.write_text(results.chart(races))
         met = [race.met for race in races]
         if "content" in given.only:
-            table, is_met = content.measure(ours, loads, folder, given.rounds, given.seconds)
+            table, is_met = content.measure(contenders, loads, folder, given.rounds, given.seconds)
             _print(table)
             met.append(is_met)
         if "memory" in given.only:
@@ -115,16 +123,12 @@ def _arguments() -> argparse.Namespace:
     return given
 
 
-def _run(race: Race, proxies: list[Running], loads: Loads, rounds: int, seconds: float) -> None:
-    """Every round tries every proxy, each time starting with another. The first only warms them up."""
-    ways = [*((proxy.name, proxy) for proxy in proxies), (NO_PROXY, None)]
-    race.samples = {name: [] for name, _ in ways}
-    for number in range(rounds + 1):
-        if sys.stderr.isatty():
-            print(f"{race.work}: round {number} of {rounds}\033[K", end="\r", file=sys.stderr)
-        for name, proxy in ways[number % len(ways) :] + ways[: number % len(ways)]:
-            sample = loads.measure(race.work, race.clients, proxy, seconds if number else seconds / 2)
-            race.samples[name] += [sample] * bool(number)
+def _run(race: Race, proxies: list[Running], loads: Loads, given: argparse.Namespace, post: Post | None = None) -> None:
+    ways = {}
+    for name, proxy in (*((proxy.name, proxy) for proxy in proxies), (NO_PROXY, None)):
+        work = race.squids_work if name == SQUID and race.squids_work else race.work
+        ways[name] = partial(loads.measure, work, race.clients, proxy, post=post)
+    race.samples = take_turns(race.work, ways, given.rounds, given.seconds)
 
 
 def _compare_memory(contenders: list[Contender], loads: Loads, folder: Path) -> bool:

@@ -1,19 +1,27 @@
-"""What content rules cost. Each request goes to a rule that reads it, and to one that only inspects it."""
+"""What content rules cost.
+
+Each request goes to a rule that reads it and to one that only inspects it. Squid, which can only inspect it, takes it
+too, and so does the baseline's rule that reads it.
+"""
 
 import json
 import os
 import statistics
 import sysconfig
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.loads import Loads, Post
-from bench.network import INSPECTED_HOST, INSPECTED_PORT
-from bench.proxies import Contender
+from bench.fairness import POSTING_RULE, check_same_work
+from bench.loads import Loads, Post, take_turns
+from bench.network import INSPECTED_HOST, INSPECTED_PORT, STREAMING_HOST
+from bench.proxies import BASELINE, OURS, SQUID, Contender, Running
 from bench.results import median_ratio, row
 
+_INSPECTED = "inspected"
 _SERIAL = "############"
 """The generator puts a new number here for each request."""
 _RULES = {
@@ -50,33 +58,63 @@ class Case(NamedTuple):
     content_type: str = "application/json"
     clients: int = 16
     target: float | None = 0.5
+    """The multiple of our own rate with plain inspection that the rule must reach."""
+    squid_target: float | None = None
+    """The multiple of Squid's."""
     login: str = "Bearer placeholder"
 
 
-def measure(ours: Contender, loads: Loads, folder: Path, rounds: int, seconds: float) -> tuple[list[str], bool]:
+def measure(
+    contenders: list[Contender], loads: Loads, folder: Path, rounds: int, seconds: float
+) -> tuple[list[str], bool]:
     """Return a table, and whether every target is met."""
     common = f"port: {INSPECTED_PORT}, resolves_to: [127.0.0.1]"
     rules = {name: f"{keys}, credential: {{secret: api}}" for name, keys in _RULES.items()} | {"signed": _SIGNING}
     policy = "egress:\n  allow:\n" + "".join(
         f"    - {{host: {name}.{INSPECTED_HOST}, {common}, {keys}}}\n" for name, keys in rules.items()
     )
-    lines = [row("Request", "Inspected", "With the rule", "Ratio", "Must reach"), "|---|--:|--:|--:|--:|"]
-    met = True
-    with replace(ours, policy=policy).running(folder) as proxy:
+    headings = ["Inspected", "Squid", "With the rule", "Against inspected", "Against Squid"]
+    if any(each.name == BASELINE for each in contenders):
+        headings += ["Baseline", "Against baseline"]
+    lines, met = [row("Request", *headings), "|---|" + "--:|" * len(headings)], True
+    with ExitStack() as stack:
+        proxies = [stack.enter_context(replace(each, policy=policy).running(folder)) for each in contenders]
+        check_same_work(proxies, folder, [POSTING_RULE])
         for case in _cases():
-            (body := folder / "posted").write_bytes(case.body)
-            rates: dict[str, list[float]] = {"plain": [], case.rule: []}
-            for number in range(rounds + 1):  # The first only warms up.
-                for rule in sorted(rates, reverse=bool(number % 2)):
-                    post = Post(f"{rule}.{INSPECTED_HOST}", case.path, case.content_type, body, case.login)
-                    rates[rule] += [loads.measure("posts", case.clients, proxy, seconds, post).rate] * bool(number)
-            ratio = median_ratio(rates[case.rule], rates["plain"])
-            met &= (is_met := ratio >= (case.target or 0))
-            figures = (_figure(case, statistics.median(each)) for each in rates.values())
-            lines.append(
-                row(case.title, *figures, f"{ratio:.2f}", f"{case.target or ''}{', **missed**' * (not is_met)}")
-            )
+            rates = _rates(case, proxies, loads, folder, rounds, seconds)
+            cells = [_figure(case, statistics.median(rates[name])) for name in (_INSPECTED, SQUID, OURS)]
+            for name, target in ((_INSPECTED, case.target), (SQUID, case.squid_target)):
+                ratio = median_ratio(rates[OURS], rates[name])
+                is_met = ratio >= (target or 0)
+                met &= is_met
+                floor = f" (at least {target}{', **missed**' * (not is_met)})" if target else ""
+                cells.append(f"{ratio:.2f}{floor}")
+            if BASELINE in rates:
+                gain = median_ratio(rates[OURS], rates[BASELINE])
+                cells += [_figure(case, statistics.median(rates[BASELINE])), f"{gain:.2f}"]
+            lines.append(row(case.title, *cells))
     return lines, met
+
+
+def streamed_request(folder: Path) -> Post:
+    """Return a small request for an answer that is streamed."""
+    body = folder / "posted"
+    body.write_bytes(_json(**json.loads(_conversation("Some source code.", 1, 500)), stream=True))
+    return Post(STREAMING_HOST, "/v1/messages?beta=true", "application/json", body)
+
+
+def _rates(
+    case: Case, proxies: list[Running], loads: Loads, folder: Path, rounds: int, seconds: float
+) -> dict[str, list[float]]:
+    body = folder / "posted"
+    body.write_bytes(case.body)
+    ways = {}
+    for name, proxy in ((_INSPECTED, proxies[0]), *((proxy.name, proxy) for proxy in proxies)):
+        rule = "plain" if name in (_INSPECTED, SQUID) else case.rule
+        post = Post(f"{rule}.{INSPECTED_HOST}", case.path, case.content_type, body, case.login)
+        ways[name] = partial(loads.measure, "posts", case.clients, proxy, post=post)
+    samples = take_turns(case.title, ways, rounds, seconds)
+    return {name: [sample.rate for sample in each] for name, each in samples.items()}
 
 
 def _figure(case: Case, rate: float) -> str:

@@ -2,18 +2,33 @@
 
 import json
 import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.network import INSPECTED_HOST, INSPECTED_PORT, TUNNELLED_HOSTS, TUNNELLED_PORT
-from bench.programs import Process
+from bench.network import (
+    CLEARTEXT_HOST,
+    CLEARTEXT_PORT,
+    HTTP2_HOST,
+    INSPECTED_HOST,
+    INSPECTED_PORT,
+    MODEL_PORT,
+    TUNNELLED_HOSTS,
+    TUNNELLED_PORT,
+)
+from bench.programs import UNPACKED, Process, with_libraries
 from bench.proxies import NO_PROXY, Running
 
-_INSPECTED = ("requests", "connections", "download")
+_DESTINATIONS = {
+    **dict.fromkeys(("tunnels", "bulk", "trips"), (TUNNELLED_PORT, TUNNELLED_HOSTS)),
+    **dict.fromkeys(("requests", "headers", "connections", "download"), (INSPECTED_PORT, [INSPECTED_HOST])),
+    "http2": (INSPECTED_PORT, [HTTP2_HOST]),
+    "plain": (CLEARTEXT_PORT, [CLEARTEXT_HOST]),
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,10 @@ class Sample:
     proxy_cpu: float
     load_cpu: float
     """The time of the generator and of the origin."""
+    median_delay: float = 0
+    """How long an event of a streamed answer took from the model to the client."""
+    tail_delay: float = 0
+    """The 99th percentile of the same."""
 
     @property
     def rate(self) -> float:
@@ -36,14 +55,18 @@ class Post(NamedTuple):
     path: str
     content_type: str
     body: Path
-    login: str
+    login: str = "Bearer placeholder"
 
 
 class Loads:
     def __init__(self, folder: Path, origin: Process) -> None:
         self._folder, self._origin = folder, origin
         sources = Path(__file__).with_name("generator").glob("*.c")
-        subprocess.run(["cc", "-O2", "-D_GNU_SOURCE", "-o", folder / "load", *sources, "-lssl", "-lcrypto"], check=True)
+        (nghttp2,) = UNPACKED.glob("usr/lib/*/libnghttp2.so")
+        # It runs with the unpacked libraries, since OpenSSL 3.0 would spend too long on each handshake.
+        flags = ["-O2", "-D_GNU_SOURCE", f"-I{UNPACKED}/usr/include", "-Wl,--allow-shlib-undefined"]
+        subprocess.run(["cc", *flags, "-o", folder / "load", *sources, nghttp2, "-lssl", "-lcrypto"], check=True)
+        self._generator = with_libraries(folder / "load")
 
     def measure(
         self, work: str, clients: int, proxy: Running | None, seconds: float, post: Post | None = None
@@ -66,17 +89,34 @@ class Loads:
         self, work: str, clients: int, proxy: Running | None, seconds: float = 0, post: Post | None = None
     ) -> Iterator[subprocess.Popen[str]]:
         """Hold the connections that the work keeps. Each has carried one exchange, and is idle."""
-        port, hosts = (INSPECTED_PORT, [INSPECTED_HOST]) if work in _INSPECTED else (TUNNELLED_PORT, TUNNELLED_HOSTS)
-        env = {"SSL_CERT_FILE": str(proxy.ca if proxy else self._folder / "origin-ca.pem")}
+        port, hosts = (INSPECTED_PORT, [post.host]) if post else _DESTINATIONS[work]
+        env = {
+            "SSL_CERT_FILE": str(proxy.ca if proxy else self._folder / "origin-ca.pem"),
+            "MODEL_PORT": str(MODEL_PORT),
+        }
         if post:
-            port, hosts = INSPECTED_PORT, [post.host]
             env |= {"POST_PATH": post.path, "POST_TYPE": post.content_type, "POST_BODY": str(post.body)}
             env["POST_LOGIN"] = post.login
-        command = map(str, (self._folder / "load", work, proxy.port if proxy else 0, port, clients, seconds, *hosts))
+        command = map(str, (*self._generator, work, proxy.port if proxy else 0, port, clients, seconds, *hosts))
         with subprocess.Popen([*command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as load:
             _read_line(load, work, proxy)
             yield load
         time.sleep(0.05)  # The proxy closes these connections now, rather than in the next one's time.
+
+
+def take_turns(
+    title: str, ways: Mapping[str, Callable[[float], Sample]], rounds: int, seconds: float
+) -> dict[str, list[Sample]]:
+    """Every round tries every way, each time starting with another. The first only warms them up."""
+    names = list(ways)
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    for number in range(rounds + 1):
+        if sys.stderr.isatty():
+            print(f"{title}: round {number} of {rounds}\033[K", end="\r", file=sys.stderr)
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            sample = ways[name](seconds if number else seconds / 2)
+            samples[name] += [sample] * bool(number)
+    return samples
 
 
 def _read_line(generator: subprocess.Popen[str], work: str, proxy: Running | None) -> str:

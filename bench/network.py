@@ -1,4 +1,4 @@
-"""What the proxies reach: a DNS server and an HTTPS origin, in a network namespace that has only loopback."""
+"""What the proxies reach: a DNS server and a web server, in a network namespace that has only loopback."""
 
 import os
 import resource
@@ -13,6 +13,10 @@ from bench.programs import LOAD_CORE, Process, serving, with_libraries
 
 TUNNELLED_HOSTS, TUNNELLED_PORT = [f"www.site-{number:03}.test" for number in range(200)], 443
 INSPECTED_HOST, INSPECTED_PORT = "api.inspected.test", 8443
+HTTP2_HOST, STREAMING_HOST, POSTED_HOST = (f"{name}.{INSPECTED_HOST}" for name in ("http2", "streaming", "plain"))
+CLEARTEXT_HOST, CLEARTEXT_PORT = "www.cleartext.test", 8080
+MODEL_PORT = 8081
+"""Where the load generator plays the model, behind nginx."""
 
 # With no TIME_WAIT, one run cannot leave the next short of ports.
 _SET_UP = """
@@ -30,25 +34,31 @@ pid nginx.pid;
 events { worker_connections 4096; }
 http {
     client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; scgi_temp_path temp; uwsgi_temp_path temp;
-    log_format seen "$uri|$http_authorization|$ssl_protocol $ssl_cipher $ssl_curve";
+    log_format seen "$uri|$http_authorization|$http_x_stainless_lang|$server_protocol|"
+                    "$ssl_protocol $ssl_cipher $ssl_curve";
     access_log off;
     open_file_cache max=10;
     keepalive_requests 1000000000;
     keepalive_timeout 10m;
+    ssl_protocols TLSv1.3;
+    # Left to choose, it may take a curve that costs it more than the whole connection costs a proxy.
+    ssl_ecdh_curve X25519;
+    # No proxy can resume a session, so each makes the same full handshake.
+    ssl_session_tickets off;
+    ssl_session_cache off;
+    ssl_certificate origin.pem;
+    ssl_certificate_key origin.pem;
+    root .;
+    add_header Cache-Control "private, no-store";
+    add_header Strict-Transport-Security "max-age=31536000";
+    add_header X-Request-Id $request_id;
+    client_max_body_size 0;
+    client_body_buffer_size 2m;
     server {
-        listen 127.0.0.1:%d ssl;
-        ssl_protocols TLSv1.3;
-        ssl_ecdh_curve X25519;
-        ssl_certificate origin.pem;
-        ssl_certificate_key origin.pem;
-        root .;
-        add_header Cache-Control "private, no-store";
-        add_header Strict-Transport-Security "max-age=31536000";
-        add_header X-Request-Id $request_id;
+        listen 127.0.0.1:%(port)d ssl;
+        listen 127.0.0.1:%(cleartext_port)d;
         location /v1/items/ { default_type application/json; try_files /small =404; }
         location /v1/files/ { default_type application/octet-stream; try_files /large =404; }
-        client_max_body_size 0;
-        client_body_buffer_size 2m;
         location = /upload { return 200; }
         # The mirror makes it read the whole body before it answers.
         location ~ ^/(acme/|graphql|mcp|v1/messages) {
@@ -57,6 +67,21 @@ http {
         location = /nowhere { internal; return 204; }
         location = /reply { internal; default_type application/json; }
         location / { access_log origin.log seen; return 200; }
+    }
+    server {
+        listen 127.0.0.1:%(port)d ssl;
+        server_name %(http2_host)s;
+        http2 on;
+        location /v1/items/ { default_type application/json; try_files /small =404; }
+        location / { access_log origin.log seen; return 200; }
+    }
+    server {
+        listen 127.0.0.1:%(port)d ssl;
+        server_name %(streaming_host)s;
+        location / {
+            if ($args != "beta=true") { access_log origin.log seen; return 200; }
+            proxy_pass http://127.0.0.1:%(model_port)d; proxy_buffering off;
+        }
     }
 }
 """
@@ -82,7 +107,9 @@ def servers(folder: Path) -> Iterator[Process]:
     (folder / "reply").write_text('{"usage": {"input_tokens": 300, "output_tokens": 250}, "text": "' + "x" * 958 + '"}')
     (folder / "small").write_text('{"text": "' + "x" * 1012 + '"}')
     (folder / "large").write_bytes(os.urandom(64 * 2**20))
-    (folder / "nginx.conf").write_text(_NGINX % INSPECTED_PORT)
+    ports = {"port": INSPECTED_PORT, "cleartext_port": CLEARTEXT_PORT, "model_port": MODEL_PORT}
+    hosts = {"http2_host": HTTP2_HOST, "streaming_host": STREAMING_HOST}
+    (folder / "nginx.conf").write_text(_NGINX % {**ports, **hosts})
     dnsmasq = [*with_libraries("usr/sbin/dnsmasq"), *_DNSMASQ.split(), "--local-ttl=60"]
     nginx = [*with_libraries("usr/sbin/nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
     with (

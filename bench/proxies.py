@@ -11,7 +11,17 @@ from pathlib import Path
 
 import trustme
 
-from bench.network import INSPECTED_HOST, INSPECTED_PORT, TUNNELLED_HOSTS, TUNNELLED_PORT
+from bench.network import (
+    CLEARTEXT_HOST,
+    CLEARTEXT_PORT,
+    HTTP2_HOST,
+    INSPECTED_HOST,
+    INSPECTED_PORT,
+    POSTED_HOST,
+    STREAMING_HOST,
+    TUNNELLED_HOSTS,
+    TUNNELLED_PORT,
+)
 from bench.programs import PROXY_CORE, UNPACKED, Process, serving, with_libraries
 
 OURS, BASELINE, SQUID, NO_PROXY = "egressgate", "baseline", "Squid", "no proxy"
@@ -25,14 +35,24 @@ tls_outgoing_options cafile={{folder}}/origin-ca.pem
 
 acl tunnelled dstdomain -n "{{home}}/tunnelled.txt"
 acl tunnelled_port port {TUNNELLED_PORT}
-acl inspected dstdomain -n {INSPECTED_HOST}
+acl inspected dstdomain -n .{INSPECTED_HOST}
 acl inspected_port port {INSPECTED_PORT}
+acl api_host dstdomain -n {INSPECTED_HOST}
+acl posted dstdomain -n {POSTED_HOST}
+acl streaming dstdomain -n {STREAMING_HOST}
+acl cleartext dstdomain -n {CLEARTEXT_HOST}
+acl cleartext_port port {CLEARTEXT_PORT}
 acl reads method GET
+acl posts method POST
+acl messages urlpath_regex ^/v1/messages
 acl api urlpath_regex ^/v1/
 acl step1 at_step SslBump1
 http_access allow CONNECT tunnelled_port tunnelled
 http_access allow CONNECT inspected_port inspected
-http_access allow inspected_port inspected reads api
+http_access allow inspected_port api_host reads api
+http_access allow cleartext_port cleartext reads api
+http_access allow inspected_port streaming posts messages
+http_access allow inspected_port posted posts
 http_access deny all
 ssl_bump splice tunnelled_port
 ssl_bump peek step1
@@ -90,7 +110,7 @@ class Contender:
             yield Running(self.name, port, home / "ca.pem", process)
 
     def _egressgate(self, home: Path, port: int) -> list[object]:
-        write_policy(home / "egress.yaml", len(TUNNELLED_HOSTS) + 1)
+        write_policy(home / "egress.yaml")
         if self.policy:
             (home / "egress.yaml").write_text(self.policy)
         signing = ", aws: {aws: {}}" * ("sigv4" in (self.policy or ""))  # Only this rule needs the AWS keys.
@@ -109,14 +129,17 @@ class Contender:
         return ["env", f"PYTHONPATH={self.checkout}", AMPLE_LOG, *keys, *self.prefix, launcher, "serve", *flags]
 
 
-def write_policy(path: Path, rules: int) -> None:
-    """Allow the inspected host, then the tunnelled ones, and then as many others as make up the number of rules."""
-    local = "resolves_to: [127.0.0.1]"
-    inspected = 'requests: ["GET /v1/**"], credential: {secret: api}'
+def write_policy(path: Path, rules: int | None = None) -> None:
+    """Allow the hosts that the loads use, and then as many others as make up the number of rules."""
+    local, reads, credential = "resolves_to: [127.0.0.1]", 'requests: ["GET /v1/**"]', "credential: {secret: api}"
+    model = 'model: {api: anthropic, models: ["small-*"]}'
     entries = [
-        f"{{host: {INSPECTED_HOST}, port: {INSPECTED_PORT}, {local}, {inspected}}}",
+        f"{{host: {INSPECTED_HOST}, port: {INSPECTED_PORT}, {local}, {reads}, {credential}}}",
+        f"{{host: {HTTP2_HOST}, port: {INSPECTED_PORT}, {local}, {reads}, {credential}}}",
+        f"{{host: {STREAMING_HOST}, port: {INSPECTED_PORT}, {local}, {model}, {credential}}}",
+        f"{{host: {CLEARTEXT_HOST}, port: {CLEARTEXT_PORT}, {local}, {reads}}}",
         *(f"{{host: {host}, port: {TUNNELLED_PORT}, {local}}}" for host in TUNNELLED_HOSTS),
-        *(f"host-{number}.other.test" for number in range(rules)),
+        *(f"host-{number}.other.test" for number in range(rules or 0)),
     ][:rules]
     path.write_text("egress:\n  allow:\n" + "".join(f"    - {entry}\n" for entry in entries))
 

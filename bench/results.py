@@ -15,11 +15,13 @@ class Race:
     work: str
     clients: int
     title: str
-    target: float
+    target: float | None = None
     """The multiple of Squid's rate that egressgate must reach."""
     aim: float | None = None
     per: float = 1
     """How many of the generator's operations make one of the title's."""
+    squids_work: str | None = None
+    """What Squid does instead, if it cannot do this work."""
     samples: dict[str, list[Sample]] = field(default_factory=dict)
 
     def rates(self, name: str) -> list[float]:
@@ -38,7 +40,7 @@ class Race:
 
     @property
     def met(self) -> bool:
-        return self.speed_up(OURS) >= self.target
+        return self.speed_up(OURS) >= (self.target or 0)
 
 
 def table(races: list[Race]) -> Iterator[str]:
@@ -69,7 +71,35 @@ def targets(races: list[Race]) -> Iterator[str]:
     yield "|---|" + "--:|--:|" * (len(rivals) + 1) + "---|"
     for race in races:
         ratios = (f"{race.speed_up(OURS, name):.2f} | {race.cpu_speed_up(OURS, name):.2f}" for name in rivals)
-        yield row(race.title, *ratios, f"{race.target}", f"{race.aim or ''}", "Met" if race.met else "**Missed**")
+        verdict = "" if race.target is None else "Met" if race.met else "**Missed**"
+        yield row(race.title, *ratios, f"{race.target or ''}", f"{race.aim or ''}", verdict)
+
+
+def delays(race: Race) -> Iterator[str]:
+    """Tabulate what an event's delay gains over that with no proxy in the same round."""
+    yield row(
+        race.title,
+        "Events a second",
+        "Added to the median",
+        "Added to the 99th percentile",
+        "CPU for each",
+        "Proxy's core",
+    )
+    yield "|---|" + "--:|" * 5
+    for name, samples in race.samples.items():
+        if name == NO_PROXY:
+            continue
+        pairs = list(zip(samples, race.samples[NO_PROXY], strict=True))
+        median = statistics.median(each.median_delay - direct.median_delay for each, direct in pairs)
+        tail = statistics.median(each.tail_delay - direct.tail_delay for each, direct in pairs)
+        yield row(
+            f"**{name}**" if name == OURS else name,
+            _figure(statistics.median(race.rates(name))),
+            f"{median * 1e3:.2f} ms",
+            f"{tail * 1e3:.2f} ms",
+            f"{statistics.median(race.costs(name)) * 1e6:,.0f} µs",
+            f"{statistics.median(each.proxy_cpu / each.seconds for each in samples):.0%}",
+        )
 
 
 def chart(races: list[Race]) -> str:

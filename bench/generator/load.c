@@ -20,20 +20,23 @@
 #include "load.h"
 
 enum { PATIENCE_MS = 30000 };
-static const char *const WORKS[] = {"tunnels", "bulk", "trips", "connections", "download", "requests", "posts"};
+static const char *const WORKS[] = {
+    "tunnels", "bulk", "trips", "connections", "download", "requests", "headers", "http2", "plain", "streams", "posts",
+};
 
 enum work work;
 bool measuring;
 char **hosts, buffer[BLOCK];
-int host_count, origin_port;
+int host_count, proxy_port, origin_port, under_way;
+double deadline;
 
 static const struct traffic *traffic;
 static struct { void (*handler)(int fd); int host; } peers[MOST_FDS];
-static int epoll_fd, proxy_port, under_way;
+static int epoll_fd;
 static long operations;
-static double deadline, latest, longest_gap;
+static double latest, longest_gap;
 
-static double now(void) {
+double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
@@ -49,13 +52,13 @@ int check(int result, const char *what) {
     return result;
 }
 
-int new_socket(void) {
+static int new_socket(void) {
     int fd = check(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), "socket");
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     return fd;
 }
 
-struct sockaddr_in loopback(int port) {
+static struct sockaddr_in loopback(int port) {
     return (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port), .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
 }
 
@@ -64,6 +67,15 @@ void watch(int fd, int events, void (*handler)(int fd)) {
     int operation = peers[fd].handler ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
     check(epoll_ctl(epoll_fd, operation, fd, &(struct epoll_event){.events = events, .data.fd = fd}), "epoll_ctl");
     peers[fd].handler = handler;
+}
+
+void listen_on(int port, void (*handler)(int listener)) {
+    int fd = new_socket();
+    struct sockaddr_in at = loopback(port);
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    check(bind(fd, (struct sockaddr *)&at, sizeof at), "bind");
+    check(listen(fd, 4096), "listen");
+    watch(fd, EPOLLIN, handler);
 }
 
 void hang_up(int fd) {
@@ -107,7 +119,7 @@ static int start_client(void) {
     if (connect(fd, (struct sockaddr *)&to, sizeof to) && errno != EINPROGRESS) check(-1, "connect");
     watch(fd, EPOLLIN, read_connect_answer);
     peers[fd].host = started++ % host_count;
-    if (proxy_port) {
+    if (proxy_port && work != PLAIN) {
         const char *head = "CONNECT %1$s:%2$d HTTP/1.1\r\nHost: %1$s:%2$d\r\nUser-Agent: curl/7.88.1\r\n"
                            "Proxy-Connection: Keep-Alive\r\n\r\n";
         say(fd, buffer, sprintf(buffer, head, hosts[peers[fd].host], origin_port));
@@ -147,10 +159,17 @@ int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN);
     setlinebuf(stdout);
     epoll_fd = check(epoll_create1(0), "epoll_create1");
-    traffic = work < CONNECTIONS ? &tunnel_traffic : &https_traffic;
+    if (work < CONNECTIONS) traffic = &tunnel_traffic;
+    else if (work == HTTP2) traffic = &http2_traffic;
+    else if (work == STREAMS) traffic = &stream_traffic;
+    else traffic = &http1_traffic;
     traffic->prepare();
 
     for (int client = 0; client < clients && keeps_connections(); client++) {
+        if (client % traffic->clients_per_connection) {
+            kept[client] = kept[client - 1];
+            continue;
+        }
         under_way = 1;
         kept[client] = start_client();
         run_until_finished();
@@ -167,7 +186,9 @@ int main(int argc, char **argv) {
         else start_client();
     }
     run_until_finished();
-    printf("{\"operations\": %ld, \"seconds\": %f, \"longest_gap\": %f}\n", operations, latest - start, longest_gap);
+    printf("{\"operations\": %ld, \"seconds\": %f, \"longest_gap\": %f", operations, latest - start, longest_gap);
+    if (work == STREAMS) print_delays();
+    puts("}");
     // A stream would go on filling buffers, at the proxy's cost, so it is cut at once.
     if (!counts_bytes()) getchar();
 }

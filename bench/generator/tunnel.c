@@ -2,7 +2,6 @@
 // copies bytes, so neither end encrypts: that would make the generator slower than the proxies that it measures.
 
 #include <errno.h>
-#include <openssl/ssl.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
@@ -42,6 +41,7 @@ static void accept_as_origin(int listener) {
 
 static void make_hellos(void) {
     SSL_CTX *context = SSL_CTX_new(TLS_client_method());
+    SSL_CTX_set1_groups_list(context, "X25519");
     hellos = calloc(host_count, sizeof *hellos);
     for (int host = 0; host < host_count; host++) {
         SSL *tls = SSL_new(context);
@@ -59,12 +59,7 @@ static void prepare(void) {
     make_hellos();
     block_fd = check(memfd_create("block", 0), "memfd_create");
     check(write(block_fd, buffer, BLOCK), "write");
-    int fd = new_socket();
-    struct sockaddr_in at = loopback(origin_port);
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    check(bind(fd, (struct sockaddr *)&at, sizeof at), "bind");
-    check(listen(fd, 4096), "listen");
-    watch(fd, EPOLLIN, accept_as_origin);
+    listen_on(origin_port, accept_as_origin);
 }
 
 static void greet(int fd, int host) {
@@ -85,4 +80,4 @@ static void receive(int fd) {
     else if ((due[fd] -= size) <= 0) finished(fd);
 }
 
-const struct traffic tunnel_traffic = {prepare, greet, receive, request, hang_up};
+const struct traffic tunnel_traffic = {prepare, greet, receive, request, hang_up, .clients_per_connection = 1};
