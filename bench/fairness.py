@@ -63,7 +63,7 @@ POSTING_RULE = Rule(POSTED_HOST, Request("POST", "/v1/check"))
 
 
 def check_same_work(proxies: list[Running], folder: Path, rules: Sequence[Rule] = RACE_RULES) -> str:
-    """End the run unless each proxy enforces the rules and adds the credential, with the same TLS. Describe that TLS."""
+    """End the run unless each proxy enforces the rules and adds the credential, with the same TLS. Describe it."""
     used = {
         (proxy.name, rule.host): _check(proxy, rule, folder / "origin.log")
         for proxy in proxies

@@ -53,15 +53,14 @@ http {
     add_header Strict-Transport-Security "max-age=31536000";
     add_header X-Request-Id $request_id;
     client_max_body_size 0;
-    client_body_buffer_size 2m;
+    client_body_buffer_size 20m;
     server {
         listen 127.0.0.1:%(port)d ssl;
         listen 127.0.0.1:%(cleartext_port)d;
         location /v1/items/ { default_type application/json; try_files /small =404; }
         location /v1/files/ { default_type application/octet-stream; try_files /large =404; }
-        location = /upload { return 200; }
-        # The mirror makes it read the whole body before it answers.
-        location ~ ^/(acme/|graphql|mcp|v1/messages) {
+        # The mirror makes it read the whole body before it answers. Squid may hang up after an early answer.
+        location ~ ^/(acme/|data/|graphql|mcp|upload|v1/messages) {
             mirror /nowhere; try_files /small =404; error_page 405 =200 /reply;
         }
         location = /nowhere { internal; return 204; }
@@ -78,6 +77,7 @@ http {
     server {
         listen 127.0.0.1:%(port)d ssl;
         server_name %(streaming_host)s;
+        # The load asks as Claude Code does. The check of the same work has no model behind it.
         location / {
             if ($args != "beta=true") { access_log origin.log seen; return 200; }
             proxy_pass http://127.0.0.1:%(model_port)d; proxy_buffering off;

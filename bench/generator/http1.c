@@ -1,5 +1,5 @@
-// An HTTP/1.1 client with the headers of an API's SDK. It speaks TLS, except in the work "plain". Every response must be
-// a 200 with a Content-Length, or with chunks in the work "streams".
+// An HTTP/1.1 client with the headers of an API's SDK. It speaks TLS, except in the work "plain". Every response must
+// be a 200 with a Content-Length, or with chunks in the work "streams".
 //
 // The works "posts" and "streams" send the file $POST_BODY to $POST_PATH as $POST_TYPE. A run of twelve # in it becomes
 // a new number each time.
