@@ -63,10 +63,14 @@ SPECIAL_RANGES = (
 """An address's kind changes only at the edges of these ranges, or with the IPv4 address embedded in it."""
 
 
-@lru_cache(maxsize=4096)
 def address_forms(address: Address) -> tuple[Address, ...]:
     """Return the address, and any IPv4 address that a translator or a tunnel would deliver it to."""
-    if isinstance(address, IPv4Address) or int(address) <= 1:  # :: and ::1 embed nothing
+    return (address,) if isinstance(address, IPv4Address) else _ipv6_forms(address)
+
+
+@lru_cache(maxsize=4096)
+def _ipv6_forms(address: IPv6Address) -> tuple[Address, ...]:
+    if int(address) <= 1:  # :: and ::1 embed nothing
         return (address,)
     if within(address, _IPV4_IN_LOW_BITS):
         return (address, IPv4Address(int(address) & 0xFFFFFFFF))
@@ -77,9 +81,9 @@ def address_forms(address: Address) -> tuple[Address, ...]:
 
 @lru_cache(maxsize=4096)
 def classify(address: Address) -> AddressKind:
-    if any(within(form, _METADATA) for form in address_forms(address)):
+    if leads_into(address, _METADATA):
         return AddressKind.METADATA
-    if any(within(form, _NOT_A_HOST) for form in address_forms(address)):
+    if leads_into(address, _NOT_A_HOST):
         return AddressKind.NOT_A_HOST
     if address in _NAT64:
         return classify(address_forms(address)[1])
@@ -95,7 +99,19 @@ def is_public(network: Network) -> bool:
 
 
 def within(address: Address, networks: Iterable[Network]) -> bool:
-    return any(address in network for network in networks)
+    for network in networks:  # noqa: SIM110  # Every request comes here, and a generator costs more than the search.
+        if address in network:
+            return True
+    return False
+
+
+def leads_into(address: Address, networks: tuple[Network, ...]) -> bool:
+    """Return whether any form of the address is in one of the networks."""
+    for form in address_forms(address):
+        for network in networks:
+            if form in network:
+                return True
+    return False
 
 
 def well_known_addresses(name: str) -> tuple[Address, ...]:

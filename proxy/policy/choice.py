@@ -53,7 +53,9 @@ def choose(
 
 def _declines_websocket(rule: Rule, now: float, subject: Subject, request: HttpRequest) -> bool:
     """A WebSocket to a model's API stands in for the POSTs to its path, so it is for the rule that allows those."""
-    forms = (request, replace(request, method="POST")) if is_websocket(request) else ()
+    if not is_websocket(request):
+        return False
+    forms = (request, replace(request, method="POST"))
     return any(_mismatch(rule, now, subject, each) is None for each in forms)
 
 
@@ -63,7 +65,7 @@ def _mismatch(rule: Rule, now: float, subject: Subject, request: HttpRequest | N
         return Reason.WRONG_AGENT, f"Rule {rule.id} is not for {who}. Use another token, or widen the rule's `agents`."
     if subject.rules is not None and rule.id not in subject.rules:
         return Reason.OUT_OF_SCOPE, f"This token is not for rule {rule.id}. Issue one with that --rule."
-    if rule.expired(now):
+    if rule.expires and rule.expired(now):
         return Reason.EXPIRED, f"Rule {rule.id} ended at {rule.expires:%Y-%m-%d %H:%M} UTC. Extend its `expires`."
     try:
         return _request_mismatch(rule, request) if request else None
@@ -90,6 +92,8 @@ def _danger_to_credential(rule: Rule, request: HttpRequest) -> str | None:
     """Return why the rule's secret may not go with a request that the rule otherwise allows."""
     if request.asks_for_echo:
         return f"Rule {rule.id} adds a secret, which the origin would repeat in answer to TRACE. Use another method."
+    if "?" not in request.target:
+        return None
     name = stripper_for(*rule.credentials).foreign_parameter(request.target)
     if name is None or (rule.signs_for and aws_requests.is_presigned(request)):  # Signing has a refusal of its own.
         return None

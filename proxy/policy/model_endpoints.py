@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from enum import Enum, auto
 from functools import lru_cache
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -122,7 +122,7 @@ def readable_requests(patterns: Iterable[RequestPattern]) -> list[RequestPattern
 
 
 def is_websocket(request: HttpRequest) -> bool:
-    return any(name.lower() == "upgrade" and value.lower() == "websocket" for name, value in request.headers)
+    return "websocket" in [value.lower() for name, value in request.headers if name.lower() == "upgrade"]
 
 
 @lru_cache(maxsize=256)
@@ -149,6 +149,7 @@ def _without_body(method: str, path: str) -> ModelEndpoint | None:
 
 def _models_beside_path(request: HttpRequest) -> list[str]:
     """Return the models in the query, where LiteLLM reads one, and in Azure's headers."""
-    query = parse_qsl(request.target.partition("?")[2].replace(";", "&")) if "?" in request.target else []
-    in_headers = [value for name, value in request.headers if name.lower() in _MODEL_HEADERS]
-    return [*(value for name, value in query if name.lower() == "model"), *in_headers]
+    query = request.target.partition("?")[2]
+    parameters = parse_qsl(query.replace(";", "&")) if "model" in unquote(query).lower() else []
+    in_query = [value for name, value in parameters if name.lower() == "model"]
+    return in_query + [value for name, value in request.headers if name.lower() in _MODEL_HEADERS]

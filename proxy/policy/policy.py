@@ -8,7 +8,6 @@ import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -28,7 +27,7 @@ from egressgate.proxy.policy.operations import Operation, OperationKind, parse_o
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
-from egressgate.proxy.policy.rules import Rule, RuleIndex
+from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.suggestion import USE_HTTPS, how_to_allow
 from egressgate.proxy.policy.targets import parse_target, parse_url
@@ -39,13 +38,33 @@ _REMEMBERED_AGENTS = 16384
 _NOT_IN_DIGEST = {"file": "", "source": "", "allows": (), "denies": (), "tests": (), "problems": ()}
 
 
-class _Layer(NamedTuple):
-    """The top-level rules, or one team's."""
+class _View:
+    """The rules that can concern one agent: the top-level ones, and then its team's. No other team's ever do."""
 
-    allows: RuleIndex
-    denies: RuleIndex
-    mode: Mode
-    team: Team | None = None
+    __slots__ = ("agent", "allows", "denies", "team")
+
+    def __init__(self, agent: str | None, allows: RuleSet, denies: RuleSet, team: Team | None) -> None:
+        self.agent, self.team = agent, team
+        self.allows = [rules.by_host for rules in (allows, team and team.allows) if rules]
+        self.denies = [rules.by_host for rules in (denies, team and team.denies) if rules]
+
+    def governing(self, host: Host, port: int) -> list[Rule]:
+        for index in self.allows:
+            if rules := index.governing(host, port):
+                return rules
+        return []
+
+    def deny_of(self, forms: Sequence[Host], port: int) -> Rule | None:
+        for index in self.denies:
+            for form in forms:
+                for tier in index.tiers(form):
+                    for rule in tier:
+                        if rule.fits(port) and rule.is_for(self.agent):
+                            return rule
+        return None
+
+    def mentions(self, host: Host) -> bool:
+        return any(index.tiers(host) for index in (*self.allows, *self.denies))
 
 
 class Policy:
@@ -74,11 +93,9 @@ class Policy:
         self._written_identity = requires_identity
         self._identity_implied_by = self._what_implies_identity() if requires_identity is None else None
         self.requires_identity = bool(requires_identity or self._identity_implied_by)
-        self._top = _Layer(self._allows.by_host, self._denies.by_host, mode)
-        self._team_layers = [
-            _Layer(team.allows.by_host, team.denies.by_host, team.mode, team) for team in self.teams.values()
-        ]
-        self._layers_by_agent: dict[str | None, tuple[_Layer, ...]] = {}
+        self._views: dict[str | None, _View] = {}
+        for rules in (*self._allow_sets, *self._deny_sets):
+            _ = rules.by_host  # No client should wait for this.
 
     def __str__(self) -> str:
         rules = f"{plural(len(self.allows), 'allow rule')}, {plural(len(self.denies), 'deny rule')}"
@@ -142,7 +159,7 @@ class Policy:
         return self.teams[name]
 
     def team_of(self, agent: str | None) -> Team | None:
-        return self._layers(agent)[-1].team
+        return self._view(agent).team
 
     def decide(
         self,
@@ -159,40 +176,32 @@ class Policy:
         `site` is what the proxy knows of its own network, `asker` is the client, and `call` is the HTTP request.
         Without a request this is a tunnel, which a rule with `requests` lets in so that each request can be judged.
         """
-        host, port = destination.host, destination.port
-        if self.requires_identity and asker.agent is None:
+        host, port, agent = destination.host, destination.port, asker.agent
+        if self.requires_identity and agent is None:
             return Decision.refusal(Reason.IDENTITY_REQUIRED, self._why_identity(), destination)
-        if isinstance(host, str) and (deny := self._matching_deny(host, port, asker)):
+        view = self._view(agent)
+        if not isinstance(host, str):
+            addresses = (host,)
+        elif view.denies and (deny := view.deny_of((host,), port)):
             return _denied(destination, deny)
-        rules = self.governing(destination, asker.agent)
+        rules = view.governing(host, port)
         decision = choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
-        if self.teams and (team := self.team_of(asker.agent)):
-            decision = team.overrule(decision, destination)
+        if view.team:
+            decision = view.team.overrule(decision, destination)
         if call and call.operations and decision.verdict is not Verdict.DENY:
             reaches = partial(self._provider_may_fetch, now=now, subject=asker)
             operations = [*map(decision.matched.as_judged, call.operations)] if decision.matched else []
             decision = judge_operations(decision, operations, reaches, reports=self.reports(decision, asker))
-        return self.check_addresses(decision, destination, addresses if isinstance(host, str) else (host,), site, asker)
+        for address in addresses if view.denies else ():
+            if deny := view.deny_of(address_forms(address), port):
+                return _denied(destination, deny, address)
+        return vet(decision, addresses, port, site) if addresses else decision
 
     def reports(self, decision: Decision, subject: Subject) -> bool:
         """Return whether content that the rule refuses is only reported. No secret of the proxy's is lent to it."""
-        rule = decision.matched
-        mode = self._layers(subject.agent)[-1 if rule and rule.team else 0].mode
+        rule, team = decision.matched, self.team_of(subject.agent)
+        mode = team.mode if team and rule and rule.team else self.mode
         return mode is Mode.REPORT and subject.rules is None and not (rule and rule.credential)
-
-    def check_addresses(
-        self,
-        decision: Decision,
-        destination: Destination,
-        addresses: Sequence[Address],
-        site: NetworkContext,
-        asker: Subject,
-    ) -> Decision:
-        """Return the decision on a name, or the refusal that one of its addresses earns. `decide` ends with this."""
-        for address in addresses:
-            if deny := self._matching_deny(address, destination.port, asker):
-                return _denied(destination, deny, address)
-        return vet(decision, addresses, destination.port, site) or decision
 
     def explain(
         self,
@@ -243,23 +252,20 @@ class Policy:
 
         These are the top-level rules, and those of the agent's team.
         """
-        forms, layers = (host,) if isinstance(host, str) else address_forms(host), self._layers(agent)
-        denies = [rule for layer in layers for form in forms for tier in layer.denies.tiers(form) for rule in tier]
-        return [tier for layer in layers for tier in layer.allows.tiers(host)], denies
+        forms, view = (host,) if isinstance(host, str) else address_forms(host), self._view(agent)
+        denies = [rule for index in view.denies for form in forms for tier in index.tiers(form) for rule in tier]
+        return [tier for index in view.allows for tier in index.tiers(host)], denies
 
     def governing(self, destination: Destination, agent: str | None = None) -> list[Rule]:
         """Return the allows that decide on a destination. The agent's team has a say only if no top-level one does."""
-        for layer in self._layers(agent):
-            if rules := layer.allows.governing(destination.host, destination.port):
-                return rules
-        return []
+        return self._view(agent).governing(destination.host, destination.port)
 
     def next_expiry(self, now: float) -> float:
         later = (rules.expiries[bisect_right(rules.expiries, now) :] for rules in self._allow_sets)
         return min((moments[0] for moments in later if moments), default=float("inf"))
 
     def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
-        return cancellations(self._top.allows)
+        return cancellations(self._allows.by_host)
 
     @property
     def _allow_sets(self) -> list[RuleSet]:
@@ -280,14 +286,13 @@ class Policy:
         cause = f"its policy has {self._identity_implied_by} and does not say `identity: optional`"
         return f"This proxy needs an identity, because {cause}. {SEND_A_TOKEN}"
 
-    def _layers(self, agent: str | None) -> tuple[_Layer, ...]:
-        """Return the top-level rules, and then those of the agent's team. No other team's are ever consulted."""
-        if (layers := self._layers_by_agent.get(agent)) is None:
-            if len(self._layers_by_agent) >= _REMEMBERED_AGENTS:
-                self._layers_by_agent = {}
-            layers = (self._top, *(layer for layer in self._team_layers if layer.team and layer.team.has(agent)))
-            self._layers_by_agent[agent] = layers
-        return layers
+    def _view(self, agent: str | None) -> _View:
+        if (view := self._views.get(agent)) is None:
+            if len(self._views) >= _REMEMBERED_AGENTS:
+                self._views = {}
+            team = next((team for team in self.teams.values() if team.has(agent)), None)
+            view = self._views[agent] = _View(agent, self._allows, self._denies, team)
+        return view
 
     def _provider_may_fetch(self, operation: Operation, now: float, subject: Subject) -> bool:
         """Return whether the agent could itself fetch all that a provider would for this URL or domain."""
@@ -314,24 +319,15 @@ class Policy:
         hosts = (rule.host for rule in (*self.allows, *self.denies))
         return sorted({host.name[::-1] for host in hosts if isinstance(host, NamePattern)})
 
-    def _matching_deny(self, host: Host, port: int, subject: Subject) -> Rule | None:
-        for layer in self._layers(subject.agent):
-            for form in (host,) if isinstance(host, str) else address_forms(host):
-                for tier in layer.denies.tiers(form):
-                    for rule in tier:
-                        if rule.fits(port) and rule.is_for(subject.agent):
-                            return rule
-        return None
-
     def _by_default(self, destination: Destination, subject: Subject) -> Decision:
-        layers, host = self._layers(subject.agent), destination.host
-        team, mode = layers[-1].team, layers[-1].mode
-        refusal = Decision.refusal(Reason.DEFAULT_DENY, _why_no_rule(layers, destination), destination)
+        view, host = self._view(subject.agent), destination.host
+        team, mode = view.team, view.team.mode if view.team else self.mode
+        refusal = Decision.refusal(Reason.DEFAULT_DENY, _why_no_rule(view, destination), destination)
         if team:
             refusal = replace(refusal, team_owner=team.owner)
         if subject.rules is not None:  # A token that is narrowed to some rules gets nothing by default.
             return replace(refusal, detail=f"{refusal.detail} This token would also need that rule: see --rule.")
-        if mode is Mode.REPORT and isinstance(host, str) and not _is_mentioned(layers, host):
+        if mode is Mode.REPORT and isinstance(host, str) and not view.mentions(host):
             return replace(refusal, verdict=Verdict.WOULD_DENY)
         if self.asks_by_default:
             return replace(refusal, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=MUST_ASK)
@@ -353,19 +349,15 @@ class Policy:
         return digest.hexdigest()[:16]
 
 
-def _is_mentioned(layers: Sequence[_Layer], host: Host) -> bool:
-    return any(layer.allows.closest(host) or layer.denies.closest(host) for layer in layers)
-
-
-def _why_no_rule(layers: Sequence[_Layer], destination: Destination) -> str:
-    rules = (rule for layer in layers for tier in layer.allows.tiers(destination.host) for rule in tier)
+def _why_no_rule(view: _View, destination: Destination) -> str:
+    rules = (rule for index in view.allows for tier in index.tiers(destination.host) for rule in tier)
     if destination.port == 22 and any(isinstance(rule.content, GitRule) for rule in rules):
         return USE_HTTPS
-    fix = how_to_allow(str(destination.host), destination.port, team.name if (team := layers[-1].team) else None)
-    for layer in layers:
-        if rule := layer.allows.closest(destination.host):
+    fix = how_to_allow(str(destination.host), destination.port, view.team.name if view.team else None)
+    for index in view.allows:
+        if rule := index.closest(destination.host):
             return f"Rule {rule.id} allows this host, but not on port {destination.port}. {fix}"
-        if rule := layer.allows.wildcard_under(destination.host):
+        if rule := index.wildcard_under(destination.host):
             return f"Rule {rule.id} covers the names below {destination.host}, but not that name itself. {fix}"
     return f"No rule allows it. {fix}"
 

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Sequence, Set
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import pairwise, product
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -24,7 +25,7 @@ _MAX_PATH = 4096
 _MAX_DECODINGS = 3
 _PATTERN = re.compile(r"(\*|[A-Za-z-]+(?:\s*[,|]\s*[A-Za-z-]+)*)\s+(/\S*)")
 _SCOPED_PACKAGE = re.compile(r"/((?:@|%40)[\w.-]+)%2[fF](?=[\w.*-]+(?:/|\Z))", re.ASCII)
-_PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~@:+,=-]+)*/?")
+_PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[A-Za-z0-9._~@:+,=-]++)*+/?")
 """A path that can be read in only one way, as most can."""
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ufffd\ud800-\udfff]")
 _TO_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -32,6 +33,13 @@ _METHOD_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-overri
 _METHOD_PARAMETER = re.compile(r"\s*[_.]method|\$httpmethod|\$?x-http-method(-override)?")
 _ECHOING_METHOD = re.compile(r"\bTRAC[EK]\b", re.IGNORECASE)
 _PATH_OVERRIDES = ("x-original-url", "x-original-uri", "x-rewrite-url", "x-override-url", "x-forwarded-uri")
+_FRAMING = ("content-length", "transfer-encoding")
+_JUDGED_HEADERS = {name: name for name in _FRAMING} | {
+    "".join(spelling): name
+    for name in (*_METHOD_OVERRIDES, *_PATH_OVERRIDES)
+    for spelling in product(*("-_." if letter == "-" else letter for letter in name))
+}
+"""The usual name of each header that changes what a request means. CGI and PHP treat `-`, `_` and `.` alike."""
 
 
 class Ambiguous(ValueError):
@@ -66,53 +74,59 @@ class HttpRequest(Struct, frozen=True, dict=True):
     def path(self) -> str:
         return self.target.partition("?")[0]
 
+    @cached_property
+    def _judged_headers(self) -> list[tuple[str, str]]:
+        usual = _JUDGED_HEADERS
+        return [(usual[name.lower()], value) for name, value in self.headers if name.lower() in usual]
+
     @property
     def has_body(self) -> bool:
-        for name, value in self.headers:
-            if (name := name.lower()) == "transfer-encoding" or (name == "content-length" and value != "0"):
+        for name, value in self._judged_headers:
+            if name == "transfer-encoding" or (name == "content-length" and value != "0"):
                 return True
         return False
 
-    @cached_property
+    @property
     def overrides(self) -> list[tuple[str, str]]:
-        """Return the headers that override the method or the path. CGI and PHP treat `-`, `_` and `.` alike."""
-        plain = [
-            (name.lower().replace("_", "-").replace(".", "-"), value)
-            for name, value in self.headers
-            if name[:1] in "xX"
-        ]
-        return [(name, value) for name, value in plain if name in _METHOD_OVERRIDES or name in _PATH_OVERRIDES]
+        """Return the headers that override the method or the path."""
+        return [(name, value) for name, value in self._judged_headers if name not in _FRAMING]
 
     @cached_property
     def methods(self) -> Set[str]:
         """Return its method, and each that a header or a query parameter asks the origin to use in its place."""
-        methods = {self.method, *(value.strip().upper() for name, value in self.overrides if name in _METHOD_OVERRIDES)}
+        methods = {self.method}
+        for name, value in self._judged_headers:
+            if name in _METHOD_OVERRIDES:
+                methods.add(value.strip().upper())
         query = self.target.partition("?")[2]
-        for parameter in re.split(r"[&;]", query) if "method" in unquote(query).lower() else ():
-            name, _, value = parameter.partition("=")
-            if _METHOD_PARAMETER.fullmatch(unquote(name).replace("+", " ").lower()):
-                methods.add(unquote(value).strip().upper())
+        if query and "method" in unquote(query).lower():
+            for parameter in re.split(r"[&;]", query):
+                name, _, value = parameter.partition("=")
+                if _METHOD_PARAMETER.fullmatch(unquote(name).replace("+", " ").lower()):
+                    methods.add(unquote(value).strip().upper())
         return methods
 
     @property
     def asks_for_echo(self) -> bool:
         """Return whether an origin might answer with a copy of the request, as it does to TRACE."""
-        return any(map(_ECHOING_METHOD.search, self.methods))
+        return _ECHOING_METHOD.search(" ".join(self.methods)) is not None
 
     def readings(self) -> Readings:
         """Return each method and path that an origin might act on. Raise `Ambiguous` if that is not safe to tell."""
-        if self.method.upper() == "HEAD" and self.has_body:
+        method_with_body = self.method.upper() if self.has_body else None
+        if method_with_body == "HEAD":
             raise Ambiguous("an origin may ignore the body of a HEAD, and then read it as another request")
-        for name, _ in self.overrides:
+        for name, _ in self._judged_headers:
             if name in _PATH_OVERRIDES:
                 raise Ambiguous(f"the header {name} can replace the path")
         methods = self.methods
         if len(methods) > 2:
             raise Ambiguous("it overrides its method more than once")
-        return Readings(methods, *_path_readings(self.path), self.method.upper() == "GET" and self.has_body)
+        paths, as_sent = _path_readings(self.path)
+        return Readings(methods, paths, as_sent, method_with_body == "GET")
 
 
-class RequestPattern(Struct, frozen=True):
+class RequestPattern(Struct, frozen=True, dict=True):
     methods: tuple[str, ...]
     """The allowed methods. An empty tuple allows every method."""
     segments: Segments
@@ -138,18 +152,24 @@ class RequestPattern(Struct, frozen=True):
         return (not self.methods or method in self.methods) and self.covers_path(path)
 
     def covers_path(self, path: Segments) -> bool:
-        if self.segments[-1] != "**" and not (path and fits_segment(path[-1], self.segments[-1])):
-            return False  # This only saves time, since a rule's patterns often differ at the end.
-        # This holds each number of path segments that the pattern so far can match, so there is no backtracking.
-        reached = {0}
-        for wanted in self.segments:
-            if wanted == "**":
-                reached = set(range(min(reached), len(path) + 1))
-            else:
-                reached = {at + 1 for at in reached if at < len(path) and fits_segment(path[at], wanted)}
-            if not reached:
-                return False
-        return len(path) in reached
+        first, middle, last = self._runs
+        if last is None:
+            return len(path) == len(first) and _fits_run(path, first)
+        start, end = len(first), len(path) - len(last)
+        if start > end or not _fits_run(path[:start], first) or (last and not _fits_run(path[end:], last)):
+            return False
+        for run in middle:  # The earliest place for each leaves the most for the rest, so there is no backtracking.
+            while start + len(run) <= end and not _fits_run(path[start : start + len(run)], run):
+                start += 1
+            start += len(run)
+        return start <= end
+
+    @cached_property
+    def _runs(self) -> tuple[Segments, list[Segments], Segments | None]:
+        """The segments before the first `**`, those between each and the next, and those after the last, if any."""
+        cuts = [-1, *(at for at, segment in enumerate(self.segments) if segment == "**"), len(self.segments)]
+        first, *rest = (self.segments[start + 1 : end] for start, end in pairwise(cuts))
+        return first, rest[:-1], rest[-1] if rest else None
 
 
 def allows(patterns: Sequence[RequestPattern], readings: Readings) -> bool:
@@ -158,14 +178,21 @@ def allows(patterns: Sequence[RequestPattern], readings: Readings) -> bool:
         # The author who wrote %2F has accepted both of its readings, but only for a request that has it there too.
         named = (pattern for pattern in patterns if pattern.covers_path(readings.as_sent))
         patterns = [*patterns, *(form for pattern in named for form in pattern.decoded())]
-
-    def allows_method(method: str) -> bool:
-        return all(any(pattern.covers(method, path) for pattern in patterns) for path in readings.paths)
-
     # Where POST is allowed, the sandbox can already send this path a body of its choice.
-    if readings.is_get_with_body and not allows_method("POST"):
+    if readings.is_get_with_body and not _cover_all(patterns, {"POST"}, readings.paths):
         raise Ambiguous("a GET may have a body only where POST is allowed too, as it could be read as another request")
-    return all(map(allows_method, readings.methods))
+    return _cover_all(patterns, readings.methods, readings.paths)
+
+
+def _cover_all(patterns: Sequence[RequestPattern], methods: Set[str], paths: Set[Segments]) -> bool:
+    for method in methods:
+        for path in paths:
+            for pattern in patterns:
+                if pattern.covers(method, path):
+                    break
+            else:
+                return False
+    return True
 
 
 def parse_request_pattern(text: str) -> RequestPattern:
@@ -181,9 +208,15 @@ def parse_request_pattern(text: str) -> RequestPattern:
     return RequestPattern(() if match[1] == "*" else tuple(sorted(re.split(r"\s*[,|]\s*", match[1].upper()))), segments)
 
 
+def _fits_run(segments: Segments, wanted: Segments) -> bool:
+    return segments == wanted or all(map(fits_segment, segments, wanted))
+
+
 def fits_segment(segment: str, wanted: str) -> bool:
     if "*" not in wanted:
         return segment == wanted
+    if wanted == "*":
+        return segment != ""
     if "/" in wanted:
         parts, wanted_parts = segment.split("/"), wanted.split("/")
         return len(parts) == len(wanted_parts) and all(map(fits_segment, parts, wanted_parts))
@@ -214,7 +247,8 @@ def _path_readings(path: str) -> tuple[set[Segments], Segments]:
     if not path.startswith("/") or "#" in path or len(path) > _MAX_PATH:
         raise Ambiguous(f"its path does not start with a slash, has a fragment, or is over {_MAX_PATH} characters")
     if _PLAIN_PATH.fullmatch(path):
-        return {(segments := tuple(path.split("/")[1:]))}, segments
+        segments = tuple(path[1:].split("/"))
+        return {segments}, segments
     once = tuple(map(unquote, _split(path)))
     texts = ["/" + "/".join(once)]
     while (again := unquote(texts[-1])) != texts[-1]:  # A gateway and the server behind it may each decode.

@@ -80,7 +80,10 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     @property
     def signs_for(self) -> tuple[str, ...]:
         """Return the AWS services for which it signs requests."""
-        return next((each.sigv4 for each in self.credentials if each.sigv4), ()) if self.credential else ()
+        for credential in self.credentials:
+            if credential.sigv4:
+                return credential.sigv4
+        return ()
 
     @property
     def restricted(self) -> bool:
@@ -167,20 +170,19 @@ class RuleIndex:
                     self._everything.append(rule)
         self._ranges = sorted(ranges.items())
 
-    def tiers(self, host: Host) -> Iterator[list[Rule]]:
-        """Yield the rules whose host matches, in groups of equal specificity, the most specific first."""
+    def tiers(self, host: Host) -> list[list[Rule]]:
+        """Return the rules whose host matches, in groups of equal specificity, the most specific first."""
         if isinstance(host, str):
-            if rules := self._exact.get(host):
-                yield rules
-            while host := host.partition(".")[2]:
-                if rules := self._below.get(host):
-                    yield rules
+            tiers = [self._exact[host]] if host in self._exact else []
+            while self._below and (host := host.partition(".")[2]):
+                if host in self._below:
+                    tiers.append(self._below[host])
         else:
+            tiers = []
             for (version, free_bits), by_prefix in self._ranges:
                 if version == host.version and (rules := by_prefix.get(int(host) >> free_bits)):
-                    yield rules
-        if self._everything:
-            yield self._everything
+                    tiers.append(rules)
+        return [*tiers, self._everything] if self._everything else tiers
 
     def all_tiers(self) -> Iterator[list[Rule]]:
         yield from self._exact.values()

@@ -6,7 +6,7 @@ from ipaddress import IPv4Network
 from msgspec import Struct
 from msgspec.structs import replace
 
-from egressgate.proxy.policy.addresses import AddressKind, Network, address_forms, classify, within
+from egressgate.proxy.policy.addresses import AddressKind, Network, classify, leads_into, within
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination
 
@@ -27,11 +27,11 @@ FAKE_IP_RANGE = IPv4Network("198.18.0.0/15")
 """This range is reserved for benchmarks, so VPNs take their fake addresses from it."""
 
 
-def vet(decision: Decision, addresses: Sequence[Address], port: int, context: NetworkContext) -> Decision | None:
-    """Return a refusal if any of the addresses may not be dialled, and None if all may."""
+def vet(decision: Decision, addresses: Sequence[Address], port: int, context: NetworkContext) -> Decision:
+    """Return a refusal if any of the addresses may not be dialled, and the same decision if all may."""
     refusals = [refusal for address in addresses if (refusal := _vet_one(decision, address, port, context))]
     if not refusals:
-        return None
+        return decision
     # The refusal's advice must be enough. So it covers every address, and is not given if one can never be allowed.
     if final := [refusal for refusal in refusals if refusal.reason is not Reason.PRIVATE_ADDRESS]:
         return final[0]
@@ -51,12 +51,12 @@ def _vet_one(decision: Decision, address: Address, port: int, context: NetworkCo
         reason, why = Reason.FORBIDDEN_ADDRESS, "is not the address of one host. No rule can allow it."
     elif context.own and Destination(address, port) in context.own:
         reason, why = Reason.FORBIDDEN_ADDRESS, f"with port {port} is the proxy itself. No rule can allow it."
-    elif context.sandboxes and any(within(form, context.sandboxes) for form in address_forms(address)):
+    elif context.sandboxes and leads_into(address, context.sandboxes):
         reason, why = Reason.FORBIDDEN_ADDRESS, "is on a sandbox network. No rule can allow it."
     elif (
         kind is AddressKind.PUBLIC
         or decision.verdict is Verdict.DENY
-        or (within(address, context.fake_addresses) and decision.host != str(address))
+        or (context.fake_addresses and within(address, context.fake_addresses) and decision.host != str(address))
     ):
         return None
     elif rule is None and decision.host == str(address):

@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 from urllib.parse import quote
 
 from egressgate.proxy.http.origins import MOST_CONNECTIONS
-
 from egressgate.proxy.policy.credentials import PLACEHOLDER
 from tests.behaviour.test_requests import INSPECTED, SECRET, fetch, with_secrets
 from tests.lab import http2, wire

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from egressgate import PolicyError, explain
 from egressgate.proxy.policy.destination import Destination
-from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, allows, parse_request_pattern
 from egressgate.proxy.secrets.sources import load_sources
 from tests.lab.process import policy_text
 
@@ -20,6 +20,19 @@ def permits(pattern, request, *headers):
         return allows([parse_request_pattern(pattern)], HttpRequest(*request.split(" ", 1), headers).readings())
     except Ambiguous:
         return False
+
+
+SEGMENT_AS_REGEX = {"a": "/a", "b": "/b", "*": "/[^/]+", "a*": "/a[^/]*", "**": "(/[^/]*)*"}
+
+
+@settings(max_examples=500, derandomize=True)
+@given(
+    st.lists(st.sampled_from([*SEGMENT_AS_REGEX, "**"]), min_size=1, max_size=6),
+    st.lists(st.sampled_from(["a", "b", "ab", ""]), max_size=6),
+)
+def test_a_pattern_covers_the_paths_that_its_regular_expression_does(segments, path):
+    expected = re.fullmatch("".join(map(SEGMENT_AS_REGEX.get, segments)), "".join(f"/{each}" for each in path))
+    assert RequestPattern((), tuple(segments)).covers_path(tuple(path)) == bool(expected)
 
 
 @pytest.mark.parametrize(
