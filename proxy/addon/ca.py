@@ -6,6 +6,7 @@ Every deployment makes its own CA. No other key ever signs.
 import secrets
 import ssl
 from collections.abc import Iterable
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,14 +39,15 @@ class Authority(NamedTuple):
         return self.certificate.public_bytes(_PEM)
 
     def leaf_for(self, host: str) -> Leaf:
-        """Each has a new store, since a store never notices that a certificate has expired."""
         from mitmproxy import certs  # A proxy that inspects nothing starts without it.
 
         return leaf_from(certs.CertStore(self.key, certs.Cert(self.certificate), None, b"", certs.DHParams(b"")), host)
 
 
 def leaf_from(store: "CertStore", host: str) -> Leaf:
-    address = parse_host(host)
+    """Work on a copy of the store, which would keep the certificate and never notice that it has expired."""
+    store, address = copy(store), parse_host(host)
+    store.certs, store.expire_queue = dict(store.certs), []
     entry = store.get_cert(host, [x509.DNSName(host) if isinstance(address, str) else x509.IPAddress(address)])
     # A root is no part of a chain. Several certificates are a chain from a CA that is not a root, or a user's own.
     chain = [entry.cert, *(each for each in entry.chain_certs if len(entry.chain_certs) > 1 and each != entry.cert)]

@@ -38,6 +38,8 @@ _UNHONOURED = {
     "block_list": "it does not see tunnels; use `deny_explicit`",
     "map_remote": "a request goes where it was judged to go",
     "client_replay": "replayed requests would not pass the gate",
+    "request_client_cert": "Python's TLS cannot ask for a certificate without verifying it",
+    "add_upstream_certs_to_client_chain": "the client's handshake comes before the origin's",
 }
 _UNCALLED_HOOKS = (
     *("http_connect", "next_layer", "server_connect", "tcp_message", "websocket_message"),

@@ -2,19 +2,20 @@
 
 import os
 import ssl
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.workers import Workers
 
 HTTP1, HTTP2 = "http/1.1", "h2"
-_MOST_LEAVES = 512
+MOST_CONTEXTS = 512
 _DAY = 86400
-_CIPHERS = "HIGH:!aNULL:!eNULL:!PSK:!SRP"
+CIPHERS = "HIGH:!aNULL:!eNULL:!PSK:!SRP"
 """Python's own choice leaves out suites that curl accepts, and that some old servers need."""
 _UNTRUSTED = ("unable to get", "self-signed", "self signed", "unable to verify")
 _NO_CLIENT_CERTIFICATE = "a client certificate, which cannot be given while the rule inspects"
@@ -30,16 +31,24 @@ class Leaf(NamedTuple):
 class Tls:
     def __init__(self, leaf_for: Callable[[str], Leaf], origin_roots: Path) -> None:
         self._leaf_for, self._origin_roots = leaf_for, origin_roots
-        self._cached = lru_cache(_MOST_LEAVES)(lambda host, day: self._make_for_client(host))
+        self._for_clients, self._for_origins = _Contexts(self._make_for_client), _Contexts(self._make_for_origin)
+
+    async def client_context(self, host: str) -> ssl.SSLContext:
+        return await self._for_clients.get(host)
+
+    async def origin_context(self, host: str, versions: Sequence[str]) -> ssl.SSLContext:
+        """Use it at once: origins share one, and a connection takes its offer of versions when it is made."""
+        context = await self._for_origins.get(self._certificate_to_show(host))
+        context.set_alpn_protocols(versions)
+        return context
 
     def for_client(self, host: str) -> ssl.SSLContext:
-        """Each is made again every day, so that none is kept until its certificate expires."""
-        return self._cached(host, time.time() // _DAY)
+        return self._for_clients._keep((host, time.time() // _DAY))
 
     def for_origin(self, host: str, versions: Sequence[str]) -> ssl.SSLContext:
-        """Use it at once: all origins share one, and a connection takes its offer of versions when it is made."""
-        self._for_origins.set_alpn_protocols(versions)
-        return self._for_origins
+        context = self._for_origins._keep((self._certificate_to_show(host), time.time() // _DAY))
+        context.set_alpn_protocols(versions)
+        return context
 
     def _make_for_client(self, host: str) -> ssl.SSLContext:
         context, leaf = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._leaf_for(host)
@@ -47,19 +56,48 @@ class Tls:
             context.load_cert_chain(chain, key)
         # What the origin speaks is not known yet. HTTP/2 is for a client that will have nothing else, as gRPC's.
         context.set_alpn_protocols((HTTP1, HTTP2))
-        context.set_ciphers(_CIPHERS)
+        context.set_ciphers(CIPHERS)
         context.num_tickets = 0
         context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
         return context
 
-    @cached_property
-    def _for_origins(self) -> ssl.SSLContext:
+    def _make_for_origin(self, certificate: Path | None) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
-        context.load_verify_locations(self._origin_roots)
-        context.set_ciphers(_CIPHERS)
+        self._trust(context)
+        context.set_ciphers(CIPHERS)
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in curl, an intermediate may be what is trusted.
         context.hostname_checks_common_name = False
         return context
+
+    def _trust(self, context: ssl.SSLContext) -> None:
+        context.load_verify_locations(self._origin_roots)
+
+    def _certificate_to_show(self, host: str) -> Path | None:
+        """Return the file of a client certificate for this origin. Only stock mitmproxy's options name any."""
+        return None
+
+
+class _Contexts[K]:
+    """The newest contexts. A thread makes them, since a burst of new hosts would otherwise hold up every client.
+
+    Each is made again every day, so that none is kept until its certificate expires.
+    """
+
+    def __init__(self, make: Callable[[K], ssl.SSLContext]) -> None:
+        self._make = make
+        self._made: dict[tuple[K, float], ssl.SSLContext] = {}
+        self._thread = Workers("TLS contexts", backlog=sys.maxsize)  # A connection waits for one at a time.
+
+    async def get(self, name: K) -> ssl.SSLContext:
+        key = (name, time.time() // _DAY)
+        return self._made.get(key) or await self._thread.run(self._keep, key)
+
+    def _keep(self, key: tuple[K, float]) -> ssl.SSLContext:
+        if key not in self._made:
+            if len(self._made) >= MOST_CONTEXTS:
+                del self._made[next(iter(self._made))]
+            self._made[key] = self._make(key[0])
+        return self._made[key]
 
 
 def explain_failure(error: ssl.SSLError) -> str:
@@ -80,6 +118,7 @@ def explain_failure(error: ssl.SSLError) -> str:
 def _as_file(data: bytes) -> Iterator[str]:
     """The library reads keys only from files, and this one is never on a disk. A pipe holds 64 KiB."""
     read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
     with os.fdopen(read_end, "rb"):
         with os.fdopen(write_end, "wb") as pipe:
             pipe.write(data)

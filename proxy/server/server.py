@@ -33,7 +33,7 @@ from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.gate.exchange import TokenExchange
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.http.server import AddonsFor, HttpServer
-from egressgate.proxy.http.tls import Leaf, Tls
+from egressgate.proxy.http.tls import Tls
 from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.dns import DnsStub
@@ -67,10 +67,9 @@ class Host(NamedTuple):
     """What stock mitmproxy provides, when it hosts the server."""
 
     ca: bytes
-    leaf_for: Callable[[str], Leaf]
+    make_tls: Callable[[Path], Tls]
+    """It is given the file of the origins' roots."""
     addons_for: AddonsFor | None = None
-    origin_roots: Path | None = None
-    """The roots that its user has chosen, which --origin-ca overrules."""
 
 
 class Server:
@@ -87,9 +86,9 @@ class Server:
         roots = ca.write_origin_roots(self.state, settings.origin_ca)
         if host is None:
             authority = ca.ensure_authority(self.state, settings.ca_key_file)
-            host = Host(authority.pem, authority.leaf_for)
+            host = Host(authority.pem, partial(Tls, authority.leaf_for))
         bundle = ca.write_bundle(self.state, host.ca)
-        tls = Tls(host.leaf_for, roots if settings.origin_ca else host.origin_roots or roots)
+        tls = host.make_tls(roots)
 
         metrics = Metrics()
         dropped = metrics.drops.counter

@@ -6,12 +6,11 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from pathlib import Path
 
 from egressgate.proxy.addon import stock
-from egressgate.proxy.addon.ca import leaf_from
 from egressgate.proxy.addon.hooks import OtherAddons
 from egressgate.proxy.addon.script import Master, Script
+from egressgate.proxy.addon.tls import StockTls, signing_certificate
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.output import never_blocking
 from egressgate.proxy.net.endpoints import Endpoint
@@ -37,13 +36,8 @@ class Standalone(Script):
             raise SetupError(
                 "egress_ca_key_file cannot be used: mitmproxy signs with the CA in its confdir. Remove it."
             )
-        config, roots = master.addons.get("tlsconfig"), master.options.ssl_verify_upstream_trusted_ca
-        host = Host(
-            config.certstore.default_ca.to_pem(),
-            lambda name: leaf_from(config.certstore, name),
-            partial(OtherAddons, master),
-            Path(roots).expanduser() if roots else None,
-        )
+        make_tls = partial(StockTls, master, has_origin_ca=bool(settings.origin_ca))
+        host = Host(signing_certificate(master), make_tls, partial(OtherAddons, master))
         server = Server(settings, host)
         output = never_blocking(1, server.gate.metrics.drops.counter(Dropped.LOG_LINE))
         self.adapt(output)

@@ -1,6 +1,7 @@
 """A user's other addons under stock mitmdump get their HTTP hooks, and can never widen what the policy allows."""
 
 import json
+import ssl
 
 import pytest
 import yaml
@@ -99,3 +100,50 @@ def test_mitmproxys_own_addons_work_when_their_option_is_set(beside, web):
 def test_no_flow_is_made_when_no_addon_wants_one(start, web):
     origin, no_flows = web(), "import mitmproxy.http; mitmproxy.http.HTTPFlow.__init__ = None"
     assert start([rule(HOST, origin.port)], flavour="mitmdump", prelude=no_flows).get(HOST, origin.port).status == 200
+
+
+TLS_SCRIPT = """
+def note(*words):
+    with open("hooks", "a") as file:
+        print(*words, file=file)
+def tls_clienthello(data):
+    note("hello", data.client_hello.sni, data.client_hello.alpn_protocols, data.context.server.address[0])
+    data.ignore_connection = True
+def tls_established_client(data): note("client", data.conn.sni, data.conn.tls_version, data.conn.alpn)
+def tls_established_server(data):
+    note("server", data.conn.peername[0], data.conn.tls_version, data.conn.certificate_list[0].altnames[0].value)
+def tls_failed_client(data): note("no client", "UNKNOWN_CA" in data.conn.error)
+def tls_failed_server(data): note("no server", data.conn.sni, "mismatch" in data.conn.error)
+def tls_start_client(data): note("never")
+"""
+
+
+def test_the_tls_hooks_see_each_handshake_and_cannot_stop_the_inspection(beside, web):
+    origin, impostor = web(tls=server_context(HOST)), web(tls=server_context("other.test"))
+    proxy = beside([rule(HOST, each.port, inspect=True) for each in (origin, impostor)], TLS_SCRIPT)
+    with proxy.tls(HOST, origin.port, inspected=True, alpn=["http/1.1"]) as sock:
+        assert wire.ask(sock, wire.request("/", HOST)).status == 200
+    assert (ask(proxy, impostor, wire.request("/", HOST)).status, impostor.requests) == (502, [])
+    with pytest.raises(ssl.SSLCertVerificationError):
+        proxy.tls(HOST, origin.port)
+    assert eventually(lambda: (lines := (proxy.folder / "hooks").read_text().splitlines())[7:] and lines) == [
+        f"hello {HOST} [b'http/1.1'] {HOST}",
+        f"client {HOST} TLSv1.3 b'http/1.1'",
+        f"server 127.0.0.1 TLSv1.3 {HOST}",
+        f"hello {HOST} [] {HOST}",
+        f"client {HOST} TLSv1.3 b''",
+        f"no server {HOST} True",
+        f"hello {HOST} [] {HOST}",
+        "no client True",
+    ]
+    eventually(lambda: "has a tls_start_client hook, which is never called" in proxy.output)
+
+
+def test_a_tls_hook_that_raises_or_a_tunnel_changes_nothing(beside, web):
+    inspected, tunnelled = web(tls=server_context(HOST)), web(tls=server_context(HOST))
+    source = "def tls_clienthello(data): open('hooks', 'a').write('x'); raise RuntimeError"
+    proxy = beside([rule(HOST, inspected.port, requests=["GET /"]), rule(HOST, tunnelled.port)], source)
+    with proxy.tls(HOST, tunnelled.port) as sock:
+        assert wire.ask(sock, wire.request("/", HOST)).status == 200
+    assert [ask(proxy, inspected, wire.request(path, HOST)).status for path in ("/", "/closed")] == [200, 403]
+    eventually(lambda: (proxy.folder / "hooks").read_text() == "xx")

@@ -1,17 +1,19 @@
 """What proxy/addon relies on in mitmproxy."""
 
-import inspect
+import re
 import tomllib
+from types import SimpleNamespace
 
 from h2.connection import H2Connection
 from mitmproxy import hooks, version
+from mitmproxy.addonmanager import Loader
 from mitmproxy.addons.tlsconfig import TlsConfig
+from mitmproxy.options import Options
 from mitmproxy.proxy import mode_servers
-from mitmproxy.proxy.layers.tls import TLSLayer
 from packaging.requirements import Requirement
 
 from egressgate.proxy.addon import hooks as our_hooks
-from egressgate.proxy.addon import tls
+from egressgate.proxy.addon import script
 from egressgate.proxy.server import standalone
 from tests.lab.process import ROOT
 
@@ -25,24 +27,18 @@ def test_the_version_under_test_is_in_the_range():
 
 
 def test_the_hooks_that_we_call_exist():
-    assert set(our_hooks._HOOKS) <= hooks.all_hooks.keys()
+    assert {*our_hooks._HOOKS, *our_hooks._TLS_HOOKS} <= hooks.all_hooks.keys()
 
 
 def test_the_methods_that_we_replace_exist():
     replaced = [
         (mode_servers.ProxyConnectionHandler, "handle_client"),
         (H2Connection, "_receive_goaway_frame"),
-        (TlsConfig, "configure"),
-        (TlsConfig, "get_cert"),
     ]
     assert [name for owner, name in replaced if not callable(getattr(owner, name, None))] == []
 
 
-def test_an_alert_after_the_handshake_is_logged_in_the_words_that_we_look_for():
-    assert f'f"{tls._ERROR_PREFIX}{{e}}"' in inspect.getsource(TLSLayer.receive_data)
-
-
-def test_we_subclass_only_its_layer_interface_and_its_tls_addon():
+def test_we_subclass_nothing_of_it():
     def subclasses(base):
         for each in type.__subclasses__(base):
             yield each
@@ -50,5 +46,15 @@ def test_we_subclass_only_its_layer_interface_and_its_tls_addon():
 
     assert standalone.Standalone  # It imports all of the addon.
     ours = [each for each in subclasses(object) if str(each.__module__).startswith("egressgate")]
-    bases = {base for each in ours for base in each.__bases__ if base.__module__.startswith("mitmproxy")}
-    assert {base.__name__ for base in bases} == {"Layer", "Command", "TlsConfig"}
+    assert [each for each in ours for base in each.__bases__ if base.__module__.startswith("mitmproxy")] == []
+
+
+def test_we_know_each_of_its_tls_options():
+    """A new one must be honoured in addon/tls.py or refused in addon/script.py, and then be listed here."""
+    options = Options()
+    TlsConfig().load(Loader(SimpleNamespace(options=options)))
+    sides = ("ciphers_{}", "tls_ecdh_curve_{}", "tls_version_{}_min", "tls_version_{}_max")
+    known = {name.format(side) for name in sides for side in ("client", "server")} | script._UNHONOURED.keys()
+    known |= {"certs", "cert_passphrase", "client_certs", "upstream_cert"}
+    known |= {"ssl_verify_upstream_trusted_ca", "ssl_verify_upstream_trusted_confdir"}
+    assert {name for name in options.keys() if re.search("tls|ssl|cert|cipher", name)} <= known  # noqa: SIM118
