@@ -202,7 +202,7 @@ class Origins:
         stream, host = await self._dial(permit), str(permit.destination.host)
         try:
             async with asyncio.timeout(self._gate.limits.connect_timeout):
-                tls = await stream.start_tls(self._tls.for_origin(host, versions), host)
+                tls = await stream.start_tls(await self._tls.origin_context(host, versions), host)
             await self._addons.origin_handshake(permit, tls)
         except BaseException as error:
             stream.close()

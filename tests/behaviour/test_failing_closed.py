@@ -34,7 +34,7 @@ STEPS = {
     "http.exchange.filters_for": False,
     "http.filters.hop_by_hop.HopByHop.request": False,
     "http.exchange._charge": False,
-    "http.tls.Tls.for_origin": False,
+    "http.tls.Tls.origin_context": False,
     "http.http1.connections.Http1Origin.begin": False,
     "http.http1.connections.parse_response_head": True,
     "http.filters.hop_by_hop.HopByHop.response": True,
