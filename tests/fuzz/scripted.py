@@ -30,15 +30,17 @@ class RefusingGate:
     limits = Settings(max_head=2048)
     asked = None
 
-    async def admit(self, connection, request):
+    async def admit_tunnel(self, connection, request):
         self.asked = request
         raise Refused(Decision.refusal(Reason.DEFAULT_DENY, "", request.destination))
 
-    def refuse(self, connection, decision):
-        return Refused(decision)
+    def refuse(self, connection, why, destination=None):
+        return Refused(why if isinstance(why, Decision) else Decision.refusal(*why, destination))
 
-    def reject(self, connection, denial, destination=None):
-        return Refused(Decision.refusal(*denial, destination))
+
+class _TunnelsOnly(ProxyListener):
+    async def _serve_request(self, preface, connection, client):
+        pass
 
 
 def ask_for_tunnel(data, packet_size):
@@ -46,7 +48,7 @@ def ask_for_tunnel(data, packet_size):
     gate, client = RefusingGate(), ScriptedClient(data, packet_size)
     try:
         with suppress(StopIteration):  # Nothing in it waits, so one step runs it to its end.
-            ProxyListener(gate, _serve_http, _trade)(SimpleNamespace(via=None), client).send(None)
+            _TunnelsOnly(gate, None, None)(SimpleNamespace(via=None), client).send(None)
     except Refused as refused:
         _check_refusal(client, refused.decision)
     return gate.asked and (gate.asked, bytes(client.received + client.unsent))
@@ -55,11 +57,3 @@ def ask_for_tunnel(data, packet_size):
 def _check_refusal(client, decision):
     assert client.refusal_format(decision)
     assert http_response(decision).partition(b"\r\n\r\n")[0].count(b"\n") == 6, "a header was injected"
-
-
-async def _serve_http(connection, client):
-    pass
-
-
-async def _trade(connection, offered, renewed):
-    return {}

@@ -1,111 +1,124 @@
-"""Running a rule's real filters in memory, and keeping each write apart as a peer would see it."""
+"""Running a rule's real filters with a real permit, and keeping each write apart as a peer would see it."""
 
-from contextlib import suppress
+import asyncio
 from functools import cache
-from types import SimpleNamespace
 
-from egressgate.proxy.gate.bodies import BodyAllowance, BodyPool
+from msgspec import Struct
+from msgspec.structs import replace
 
-from egressgate.proxy.content.secret_scan import compile_secrets, well_known
-from egressgate.proxy.http.exchange import Exchange
-from egressgate.proxy.http.filters.base import Wait
+from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.gate.connection import Connection
+from egressgate.proxy.gate.permit import Attempt
 from egressgate.proxy.http.filters.chain import filters_for
-from egressgate.proxy.http.messages import END, Headers, RequestHead, ResponseHead
-from egressgate.proxy.policy.credentials import Credential, Secret
-from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.http.messages import Headers, Request, Response
+from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.refused import Refused
-from egressgate.proxy.policy.scanning import Scan
+from tests.lab.embedded import CLIENT, Embedded, inspected, run
 
-TICK = object()
-"""Among the parts, this stands for the end of the timers that are set."""
+
+class End(Struct):
+    """A message is given as its *parts*: its head, the pieces of its body, and this."""
+
+    trailers: list = []
+
+
+END, TICK = End(), object()
+"""A tick among the parts stands for 20 ms of silence."""
 PAUSE = [TICK] * 3
 LONG_PAUSE = [TICK] * 27
+_HEADS = (Request, Response)
 
 
-class Permit(SimpleNamespace):
-    must_wait, bytes_up, bytes_down = False, 0, 0
-
-    def charge(self, count):
-        pass
-
-    def refuse(self, reason, detail, retry_after=None):
-        return Refused(Decision.refusal(reason, detail))
-
-    def report_secret(self, kind):
-        raise self.refuse(Reason.SECRET_DETECTED, kind)
-
-    def report_redaction(self, kinds):
-        pass
-
-    async def refresh_secret_shapes(self):
-        pass
-
-
-class _Bodies(BodyAllowance):
-    """It reads at once what a proxy would read in a thread."""
-
-    async def run(self, function):
-        return function()
-
-    async def pause(self):
-        pass
+class _NoMoreParts(Exception):
+    pass
 
 
 @cache
-def _compiled(secret):
-    return compile_secrets([secret])
+def _gate(secret, scan, host):
+    async def start():
+        how = {"scan": scan} if scan else {"credential": {"secret": "key"}}
+        return Embedded([inspected(host=host, **how)], secret, max_body=2**22)
+
+    return run(start())
 
 
 class Filtered:
-    """One exchange under a rule with a credential, or with a scan that knows the secret."""
+    """One exchange under a rule with a credential, or with a scan that knows the secret.
+
+    `request` and `response` return, for each part that goes in, the parts that come out. Those have "wait" wherever a
+    write ends early, and they end with the reason if the exchange is refused.
+    """
 
     def __init__(self, secret, *, scans=False, redacts=False, host="allowed.test"):
-        credentials = () if scans else (Credential("key"),)
-        scan = Scan(redacts=redacts) if scans else None
-        rule = SimpleNamespace(limits=None, content=None, scan=scan, credentials=credentials, signs_for=())
-        permit = Permit(
-            decision=SimpleNamespace(matched=rule, rule="the-rule"),
-            destination=Destination(host, 443),
-            secrets={"key": Secret(secret)},
-            secret_shapes=(_compiled(secret), well_known()) if scans else (),
-            bodies=_Bodies(BodyPool(2**22, 2**26), "client"),
-        )
-        self._exchange = Exchange(1, None)
-        self._exchange.use(filters_for(permit, secure=True, has_body=True, first=None, last_hop=None))
+        self._gate = _gate(secret, scans and ("redact" if redacts else "secrets"), host).gate
+        self._destination = Destination(host, 443)
+        self.turns = 0
+        """How often the filters have offered other clients a turn."""
 
-    def request(self, *parts):
-        return _writes(self._exchange.upward, parts)
+    def request(self, head, *parts):
+        return run(self._request(head, parts))
 
     def response(self, *parts):
-        return _writes(self._exchange.downward, parts)
+        return run(self._pass(parts, [each.response for each in reversed(self._filters)]))
 
+    async def _request(self, head, parts):
+        connection = Connection(CLIENT, asyncio.current_task(), None)
+        attempt = Attempt(self._destination, head.method, head.for_rules(), secure=True)
+        permit = await self._gate.admit_request(connection, attempt)
+        permit.account.close()  # No test need end its exchange, and the ledger still never fills.
+        permit.account.pace = self._count_turn  # The real one reads the clock, so no two runs would be alike.
+        self._filters = filters_for(permit, head)
+        return await self._pass((head, *parts), [each.request for each in self._filters])
 
-def _writes(pipeline, parts):
-    """Return, for each part that goes in, the parts that come out, with "wait" wherever a write ends early."""
-    writes = []
-    for part in parts:
-        writes.append(results := [])
-        if part is not TICK:
-            pipeline.add(part)
-        elif pipeline.timers:
-            pipeline.call_back(*pipeline.timers.pop())
+    async def _count_turn(self):
+        self.turns += 1
+
+    async def _pass(self, parts, steps):
+        parts, writes = list(parts), []
+
+        async def body(message):
+            while parts:
+                writes.append([])
+                if isinstance(part := parts.pop(0), End):
+                    message.trailers = part.trailers
+                    return
+                if part is not TICK or message.tick_wanters:
+                    yield b"" if part is TICK else part
+            raise _NoMoreParts
+
+        def note_wait(write, count):
+            if write is writes[-1] and len(write) == count:
+                write.append("wait")
+
+        def put(part):
+            (write := writes[-1]).append(part)
+            asyncio.get_running_loop().call_soon(note_wait, write, len(write))
+
         try:
-            while not results or results[-1] == "wait":
-                pipeline.waiting, count = False, len(results)
-                results += [_waited(each) if isinstance(each, Wait) else each for each in pipeline.run()]
-                if len(results) == count:
-                    break
+            while parts and isinstance(parts[0], _HEADS):
+                message = replace(parts.pop(0))
+                writes.append([])
+                if message.has_body:
+                    message.body = body(message)
+                for step in steps:
+                    await step(message)
+                put(message)
+            async for piece in message.body:
+                if piece:
+                    put(piece)
+            writes[-1].append(End(list(message.trailers)))
+        except _NoMoreParts:
+            pass
         except Refused as refused:
-            results.append(refused.decision.reason)
-            break
-    return writes
+            writes[-1].append(refused.decision.reason)
+        except Unreadable as error:
+            writes[-1].append(Reason.BODY_TOO_LARGE if isinstance(error, TooLarge) else Reason.CONTENT_UNREADABLE)
+        return [[*write] for write in writes]
 
 
-def _waited(wait):
-    with suppress(StopIteration):
-        wait.until().send(None)
-    return "wait"
+def head_of(writes):
+    return next(part for write in writes for part in write if isinstance(part, _HEADS))
 
 
 def body_of(writes):
@@ -115,16 +128,15 @@ def body_of(writes):
 def asking(secret, method="GET", target="/", **headers):
     """Return an exchange whose request has gone, and the head that the origin got."""
     filtered = Filtered(secret)
-    head = RequestHead(method, target, _headers(headers), 0, False)
-    return filtered, next(part for write in filtered.request(head, END) for part in write)
+    return filtered, head_of(filtered.request(Request(method, target, _headers(headers))))
 
 
 def upload_head(length=None, **headers):
-    return RequestHead("POST", "/", _headers(headers), length, True)
+    return Request("POST", "/", _headers(headers), length, True)
 
 
 def response_head(status=200, length=None, **headers):
-    return ResponseHead(status, _headers(headers), length)
+    return Response(status, _headers(headers), length)
 
 
 def _headers(named):

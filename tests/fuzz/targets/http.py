@@ -5,11 +5,8 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import h11
-from egressgate.proxy.http.http1.writing import request_head
-from h2.exceptions import ProtocolError
-from h2.utilities import HeaderValidationFlags, validate_headers
 
-from egressgate.proxy.http.http1.heads import parse_request_head
+from egressgate.proxy.http.http1.heads import parse_request_head, request_head
 from egressgate.proxy.http.http2.heads import read_request, write_head
 from egressgate.proxy.policy.destination import Malformed, parse_host
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
@@ -19,7 +16,6 @@ from tests.fuzz.target import taken, target
 URL_WORDS = "http:// https:// wss:// @ : [ ] ? # \\ / ::1 :80 %2f"
 HEAD_WORDS = URL_WORDS + " Host: CONNECT content-length transfer-encoding \u0663"
 PATH_WORDS = "/ .. . %2e %2f %25 %5c %00 %u ; ? # * ** @a%2f ?_method=PUT \uff0e \uff0f \u2025"
-_AS_A_SERVER = HeaderValidationFlags(is_client=False, is_trailer=False, is_response_header=False, is_push_promise=False)
 _ENDS_EARLY = re.compile(rb"\n\r?(\n|\Z)|\r\Z")
 _PLAIN_HEADER = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+:[^\x00-\x08\x0a-\x1f\x7f]*")
 _PUBLIC = [parse_request_pattern("GET /public/**")]
@@ -75,10 +71,8 @@ def http1_head(data):
     words=HEAD_WORDS + " :method :path :protocol",
 )
 def http2_head(data):
-    """A field to a line. As in the proxy, h2 checks them first."""
+    """A field to a line."""
     fields = [line.partition(b" ")[::2] for line in data.split(b"\n")]
-    if not taken(lambda: list(validate_headers(fields, _AS_A_SERVER)), refusal=ProtocolError):
-        return False
     if not (head := taken(read_request, fields, has_body=True, refusal=Malformed)):
         return False
     changed = (b":authority", b"host", b"te", b"http2-settings")

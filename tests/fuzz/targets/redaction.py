@@ -6,10 +6,9 @@ import json
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.secret_scan import find, well_known
-from egressgate.proxy.http.messages import END
 from egressgate.proxy.policy.scanning import MARKER
 from tests.fuzz.target import taken, target
-from tests.lab.filters import Filtered, body_of, upload_head
+from tests.lab.filters import END, Filtered, body_of, upload_head
 from tests.lab.keys import fake_key
 
 _OWN, _KEY = "an-own/secret+of.the~proxy", fake_key("github_token")

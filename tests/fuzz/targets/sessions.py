@@ -1,23 +1,23 @@
-"""Whole sessions. Whatever one peer sends, h11 at the other reads no message that the session did not."""
+"""Whole connections. Whatever one peer sends, h11 at the other reads no message that the proxy did not."""
+
+import asyncio
+from collections import Counter
+from functools import cache
 
 import h11
-from egressgate.proxy.http.events import CLIENT, PeerClosed
-from egressgate.proxy.http.http1.client import Http1Client
-from egressgate.proxy.http.http2.client import Http2Client
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
-from egressgate.proxy.http.messages import Ending
+from egressgate.proxy.policy.stripping import target_without_placeholders
 from egressgate.proxy.policy.targets import encode
 from tests.fuzz.target import target
-from tests.lab.session import Driver
+from tests.lab.embedded import Embedded, inspected, run
 
 _WORDS = (
     "Content-Length: Transfer-Encoding: chunked Connection: close HTTP/1.1 HTTP/1.0 0\r\n\r\n ;ext HEAD 100 101 204"
 )
 _OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 _GET = b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n"
-_MAX_HEAD = 2**16
 
 
 def _http2_seed():
@@ -50,19 +50,63 @@ def _requests_in(data):
     return found
 
 
-def _serve(client, data, size):
-    driver = Driver(client)
-    driver.receive(CLIENT, data, size)
-    while CLIENT not in driver.closed and (
-        due := [each for each in driver.admitted if each.request_ended and each.origin and not each.outcome]
-    ):
-        (peer,) = (peer for peer, side in driver.session._pool.sides.items() if side is due[0].origin)
-        driver.receive(peer, _OK)
-    seen = [request for peer, sent in driver.sent.items() if peer != CLIENT for request in _requests_in(sent)]
-    judged = [(encode(each.head.method), encode(each.head.target)) for each in driver.admitted]
-    for method, path, _ in seen:
-        judged.remove((method, path))  # Or the origin has read a request that the gate never saw.
-    return [request for request in seen if request[2] is not None]
+class _Watched(Embedded):
+    """It keeps the method and the target of each request that the gate has allowed."""
+
+    def __init__(self):
+        super().__init__([inspected(port, requests=["* /**"]) for port in (80, 443)])
+        self.judged, admit = [], self.gate.admit_request
+
+        async def admit_and_keep(*arguments):
+            permit = await admit(*arguments)
+            self.judged.append((encode(permit.http.method), encode(target_without_placeholders(permit.http.target))))
+            return permit
+
+        self.gate.admit_request = admit_and_keep
+
+
+@cache
+def _proxy():
+    return _Watched()
+
+
+def _with_proxy(conversation, *arguments):
+    """However a conversation goes, the proxy does not crash, and closes each request that it allows exactly once."""
+
+    async def converse():
+        proxy = _proxy()
+        proxy.forget()
+        proxy.judged.clear()
+        try:
+            result = await conversation(proxy, *arguments)
+        finally:
+            await proxy.hang_up()
+        assert not proxy.records(reason="internal_error")
+        allowed = [record for record in proxy.records("decision", verdict="allow") if "path" in record]
+        assert len(proxy.records("request")) == len(allowed)
+        return result
+
+    return run(converse())
+
+
+async def _serve(proxy, data, size, http2=False):
+    """Answer each request that reaches an origin whole, and return those."""
+    client, answered = await (proxy.tls("h2") if http2 else proxy.tunnel()), Counter()
+    for start in range(0, len(data), size or len(data) or 1):
+        client.send(data[start : start + (size or len(data))])
+        await asyncio.sleep(0)
+    while True:
+        await proxy.settle()
+        seen = [(origin, request) for origin in proxy.origins for request in _requests_in(origin.heard)]
+        whole = [(origin, request) for origin, request in seen if request[2] is not None]
+        if not (due := Counter(origin for origin, _ in whole) - answered):
+            break
+        for origin in due.elements():
+            origin.send(_OK)
+        answered += due
+    for _, (method, path, _) in seen:
+        proxy.judged.remove((method, path))  # Or the origin has read a request that the gate never saw.
+    return [request for _, request in whole]
 
 
 @target(
@@ -71,14 +115,14 @@ def _serve(client, data, size):
     words=_WORDS,
 )
 def http1_session(data):
-    whole, *cut = (_serve(Http1Client(_MAX_HEAD, may_half_close=True), data, size) for size in (None, 1, 7))
+    whole, *cut = (_with_proxy(_serve, data, size) for size in (None, 1, 7))
     assert cut == [whole, whole], "the requests depend on how the bytes were cut"
     return whole
 
 
 @target(_http2_seed(), words="content-length transfer-encoding \r\n")
 def http2_session(data):
-    return _serve(Http2Client(_MAX_HEAD), data, None)
+    return _with_proxy(_serve, data, None, True)
 
 
 @target(
@@ -88,18 +132,23 @@ def http2_session(data):
     words=_WORDS,
 )
 def http1_response(data):
-    driver, client = Driver(Http1Client(_MAX_HEAD, may_half_close=True)), h11.Connection(h11.CLIENT, 2**21)
-    driver.receive(CLIENT, client.send(h11.Request(method="GET", target="/", headers=[("Host", "a.test")])))
+    return _with_proxy(_answer_with, data)
+
+
+async def _answer_with(proxy, data):
+    end, client = await proxy.tunnel(), h11.Connection(h11.CLIENT, 2**21)
+    await proxy.send(end, client.send(h11.Request(method="GET", target="/", headers=[("Host", "a.test")])))
     client.send(h11.EndOfMessage())
-    driver.receive(1, data)
-    driver.tell(PeerClosed(1, Ending.CLEAN))
-    (exchange,) = driver.admitted
-    assert exchange.outcome, "the client was left waiting"
-    client.receive_data(driver.sent[CLIENT])
+    (origin,) = proxy.origins
+    await proxy.send(origin, data)
+    origin.close()
+    await proxy.until(lambda: proxy.records("request"))  # Or the client was left waiting.
+    (record,) = proxy.records("request")
+    client.receive_data(end.heard)
     try:
         while (event := client.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
-            assert not isinstance(event, h11.Response) or event.status_code == exchange.status
+            assert not isinstance(event, h11.Response) or event.status_code == record["status"]
     except h11.RemoteProtocolError:
         return False
-    assert client.trailing_data[0] == b"" or exchange.status == 101, "the client got more than one response"
-    return exchange.response_ended
+    assert client.trailing_data[0] == b"", "the client got more than one response"
+    return record["reason"] == "done"

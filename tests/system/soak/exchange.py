@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
-from egressgate.proxy.listeners.client import abort
+from egressgate.proxy.net.stream import abort
 from tests.lab import wire
 from tests.lab.origins import Tcp
 

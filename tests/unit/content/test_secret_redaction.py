@@ -12,10 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate.proxy.content.secret_redaction import MOST_SECRETS
-from egressgate.proxy.http.messages import END
 from egressgate.proxy.policy import scanning
 from egressgate.proxy.policy.decision import Reason
-from tests.lab.filters import Filtered, body_of, upload_head
+from tests.lab.filters import END, Filtered, body_of, head_of, upload_head
 from tests.lab.keys import fake_key, fake_keys
 
 MARKER = scanning.MARKER.decode()
@@ -32,8 +31,7 @@ def send(body, content_type=JSON, host="allowed.test", **headers):
     if isinstance(reason := writes[-1][-1], Reason):
         assert END not in writes[-1]
         return reason
-    sent_head = next(part for write in writes for part in write if hasattr(part, "headers"))
-    assert sent_head.length == len(body_of(writes))
+    assert head_of(writes).length == len(body_of(writes))
     return body_of(writes)
 
 
@@ -93,9 +91,9 @@ def test_a_run_of_many_encoded_keys_is_read_once():
     def turns(count):
         body = base64.b64encode(f"{KEY} ".encode() * count)
         head = upload_head(len(body), content_type="text/plain")
-        writes = Filtered(OWN, scans=True, redacts=True).request(head, body, END)
-        assert body_of(writes) == scanning.MARKER
-        return writes[-1].count("wait")
+        filtered = Filtered(OWN, scans=True, redacts=True)
+        assert body_of(filtered.request(head, body, END)) == scanning.MARKER
+        return filtered.turns
 
     assert turns(4000) < 4 * turns(1000)
 

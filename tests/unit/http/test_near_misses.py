@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 import pytest
 
-from egressgate.proxy.http.messages import END
 from tests.lab.filters import (
+    END,
     LONG_PAUSE,
     PAUSE,
     TICK,

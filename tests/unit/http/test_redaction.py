@@ -9,16 +9,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressgate.proxy.http.messages import END, End, ResponseHead
+from egressgate.proxy.http.http1.heads import response_head as written
+from egressgate.proxy.http.messages import Response
 from tests.lab.filters import (
+    END,
     LONG_PAUSE,
     PAUSE,
     TICK,
+    End,
     Filtered,
     asking,
     body_of,
     cut,
     frame,
+    head_of,
     response_head,
     rpc_message,
     upload_head,
@@ -35,15 +39,17 @@ def respond(*parts, method="GET", **headers):
     return asking(SECRET, method, **headers)[0].response(*parts)
 
 
+def passes_unchanged(filtered, head):
+    ((passed,),) = filtered.response(head)
+    return (passed.status, passed.length, written(passed)) == (head.status, head.length, written(head))
+
+
 def test_every_head_and_the_trailers_are_redacted():
-    early = ResponseHead(103, response_head(link=f"</?k={SECRET.replace('+', '%2b')}>").headers, 0, False)
+    early = Response(103, response_head(link=f"</?k={SECRET.replace('+', '%2b')}>").headers, 0, False)
     final = response_head(**{SECRET.title(): "1"})
     (early,), (final,), (end,) = respond(early, final, End([("grpc-message", SECRET.replace("=", "&#61;"))]))
-    assert [*early.headers.fields, *final.headers.fields, *end.trailers] == [
-        ("link", "</?k=REDACTED>"),
-        ("REDACTED", "1"),
-        ("grpc-message", "REDACTED"),
-    ]
+    assert (early.headers.get("link"), final.headers.get("redacted")) == ("</?k=REDACTED>", "1")
+    assert (SECRET.lower() in final.headers, end.trailers) == (False, [("grpc-message", "REDACTED")])
 
 
 def test_a_line_goes_on_at_once_and_the_rest_after_a_pause():
@@ -215,17 +221,17 @@ def test_a_part_of_a_file_that_was_not_widened_is_refused_but_pages_and_s3s_part
     part = response_head(206, 5, content_range="bytes 0-4/99")
     assert respond(part, request_range="bytes=0-4") == respond(part, method="PUT", range="bytes=0-4") == [[UNREADABLE]]
     assert respond(response_head(206, content_type="multipart/byteranges; boundary=b")) == [[UNREADABLE]]
-    assert asking(SECRET, target="/file?partNumber=1")[0].response(part) == [[part]]
+    assert passes_unchanged(asking(SECRET, target="/file?partNumber=1")[0], part)
     (filtered, sent), page = asking(SECRET, range="items=0-4"), response_head(206, content_range="items 0-4/99")
-    assert (sent.headers.get("range"), filtered.response(page)) == ("items=0-4", [[page]])
+    assert (sent.headers.get("range"), passes_unchanged(filtered, page)) == ("items=0-4", True)
 
 
 def test_an_upload_keeps_its_range_and_an_answer_that_only_mentions_one_passes():
     filtered, head = Filtered(SECRET), upload_head(5, range="bytes=0-4")
     assert filtered.request(head, b"12345", END)[1][0].headers.get("range") == "bytes=0-4"
     taken = response_head(length=2, content_range="bytes 0-4/99")
-    assert filtered.response(taken) == [[taken]]
-    (unsatisfied, _), *_ = respond(response_head(416, content_range="bytes */9", content_encoding="gzip"))
+    assert passes_unchanged(filtered, taken)
+    unsatisfied = head_of(respond(response_head(416, content_range="bytes */9", content_encoding="gzip")))
     assert (unsatisfied.status, unsatisfied.headers.get("content-range")) == (416, "bytes */9")
 
 
@@ -237,7 +243,7 @@ def test_a_compressed_range_is_redacted_if_it_is_the_whole_file_and_is_otherwise
 
     packed = gzip.compress(ECHO)
     writes = read(packed, len(packed))
-    head = next(part for write in writes for part in write if isinstance(part, ResponseHead))
+    head = head_of(writes)
     assert (head.status, "content-range" in head.headers, body_of(writes)) == (200, False, MASK)
     assert read(packed[:-12], len(packed)) == [[UNREADABLE]]
 
