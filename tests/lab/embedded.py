@@ -130,8 +130,8 @@ class Embedded:
         lock, calls = StateLock(settings.state_dir), own_calls(settings, resolver)
         self.gate = make_gate(settings, files, lock, recorder, resolver, calls)
         self.gate.dial = self._dial
-        self.http = HttpServer(self.gate, Tls(_leaf_for, folder / "roots.pem"))
-        self._acceptor = Acceptor(self.gate, ProxyListener(self.gate, self.http, None))
+        self._tls = Tls(_leaf_for, folder / "roots.pem")
+        self._acceptor = Acceptor(self.gate, ProxyListener(self.gate, HttpServer(self.gate, self._tls), None))
         self.origins, self._clients, self._tasks = [], [], []
 
     def _load(self, allow):
@@ -165,6 +165,8 @@ class Embedded:
         return client
 
     async def tls(self, version="http/1.1"):
+        await self._tls.client_context(HOST)  # A thread makes these, and `settle` would not wait for it.
+        await self._tls.origin_context(HOST, [version])
         client = await self.tunnel(443)
         client.start_tls(client_context(version), server_hostname=HOST)
         await self.until(lambda: client.socket.version())

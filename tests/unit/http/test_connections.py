@@ -28,13 +28,14 @@ async def test_a_connection_that_is_opened_ahead_of_need_may_be_closed_unused(em
     assert (proxy.story, proxy.sent) == (["allow allowed", "close done"], b"")
 
 
-@pytest.mark.parametrize("how_far", ["http/1.1", "h2"])
 @pytest.mark.parametrize("rule", RULES)
-async def test_one_that_is_left_unused_is_closed_quietly(embed, rule, how_far):
-    proxy = embed(inspected(**RULES[rule]), head_timeout=0.4)
-    client = await opened(proxy, how_far)
-    await proxy.until(lambda: client.has_ended)
-    assert (proxy.story, proxy.sent, b"400" in client.heard) == (["allow allowed", "close done"], b"", False)
+async def test_one_that_is_left_unused_is_closed_quietly(embed, rule):
+    proxy = embed(inspected(**RULES[rule]), head_timeout=1)
+    clients = [await opened(proxy, how_far) for how_far in ("http/1.1", "h2")]
+    await proxy.until(lambda: all(client.has_ended for client in clients))
+    await proxy.hang_up()
+    assert ({*proxy.story}, proxy.sent) == ({"allow allowed", "close done"}, b"")
+    assert not any(b"HTTP/1.1" in client.heard for client in clients)
 
 
 NAMED = {
