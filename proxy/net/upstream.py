@@ -8,7 +8,7 @@ import re
 import socket
 import ssl
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import certifi
@@ -47,9 +47,10 @@ class Upstream:
         try:
             with ExitStack() as on_failure:
                 async with asyncio.timeout(self._timeout):
-                    sock = on_failure.enter_context(closing(await self._dial()))
+                    sock = await self._dial()
                     if self.tls:
-                        sock = on_failure.enter_context(await bridge(sock, self.tls, str(self.destination.host)))
+                        sock = await bridge(sock, self.tls, str(self.destination.host))
+                    on_failure.callback(sock.close)
                     if tunnel_to:
                         await self._ask_for_tunnel(sock, tunnel_to)
                 on_failure.pop_all()
