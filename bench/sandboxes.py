@@ -1,6 +1,7 @@
 """How long a sandbox takes to start and to run a command, beside Docker's own commands on the same image.
 
 It uses the tests' Docker engine, which has no way out, and their image, which is made of this machine's files.
+`measure_own_proxy` needs no Docker. It times a sandbox that must start its proxy, beside one that finds it running.
 """
 
 import os
@@ -10,9 +11,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,6 +22,7 @@ from bench.results import median_ratio, row
 from egressgate import RunningSandbox, Sandbox, SandboxResult
 from tests.lab import image
 from tests.lab.engine import Engine
+from tests.lab.namespaces import Namespace
 from tests.lab.process import BIN, policy_text
 from tests.lab.stack import Project
 from tests.lab.unprivileged import as_user
@@ -30,6 +33,8 @@ _DOCKER_RUN, _DOCKER_EXEC = "`docker run --rm`", "`docker exec`"
 _RUN, _EXEC = "`egressgate run`", "`exec` from Python"
 _TARGETS = {_RUN: 2, _EXEC: 1.5}
 """How many times as long as Docker's own command each may take."""
+_FOUND, _STARTED = "With a running proxy", "With none"
+_OWN_PROXY_TARGET = 2
 
 type Ways = Mapping[str, Callable[[], object]]
 
@@ -69,6 +74,28 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
     return all(ratios[way] <= most for way, most in _TARGETS.items())
 
 
+def measure_own_proxy(folder: Path, rounds: int) -> tuple[list[str], bool]:
+    """Return the table, and whether the target is met. Both commands run in a namespace with only loopback."""
+    folder.chmod(0o755)
+    (folder / "home").mkdir()
+    (folder / "home").chmod(0o777)
+    with closing(Namespace()) as host:
+        place = SimpleNamespace(folder=folder, host=host, url="")
+        served, idle = _project(place, "served"), _project(place, "idle")
+        with host.entered(), _serving(served):
+            run = ("run", "--backend=process", "--", "true")
+            ways = {_FOUND: partial(_unprivileged, served, *run), _STARTED: partial(_unprivileged, idle, *run)}
+            times = _times(ways, rounds)
+    ratio = median_ratio(times[_STARTED], times[_FOUND])
+    is_met = ratio <= _OWN_PROXY_TARGET
+    return [
+        row("`egressgate run --backend process -- true`", "Median", "Range", "Ratio", "At most"),
+        "|---|--:|--:|--:|--:|",
+        row(_FOUND, *_spread(times[_FOUND]), "", ""),
+        row(_STARTED, *_spread(times[_STARTED]), f"{ratio:.2f}", f"{_OWN_PROXY_TARGET}{', **missed**' * (not is_met)}"),
+    ], is_met
+
+
 def _times(ways: Ways, rounds: int) -> dict[str, list[float]]:
     """Every round tries every way, each time starting with another. The first only warms them up."""
     names = list(ways)
@@ -85,10 +112,14 @@ def _table(times: Mapping[str, list[float]], ratios: Mapping[str, float]) -> Ite
     yield row("An empty command", "Median", "Range", "Against Docker's", "At most")
     yield "|---|--:|--:|--:|--:|"
     for way, samples in times.items():
-        middle, least, most = (f"{pick(samples) * 1000:,.0f}" for pick in (statistics.median, min, max))
         ratio = "" if way in (_DOCKER_RUN, _DOCKER_EXEC) else f"{ratios[way]:.2f}"
         target = f"{_TARGETS[way]}{', **missed**' * (ratios[way] > _TARGETS[way])}" if way in _TARGETS else ""
-        yield row(way, f"{middle} ms", f"{least} to {most}", ratio, target)
+        yield row(way, *_spread(samples), ratio, target)
+
+
+def _spread(samples: list[float]) -> tuple[str, str]:
+    middle, least, most = (f"{pick(samples) * 1000:,.0f}" for pick in (statistics.median, min, max))
+    return f"{middle} ms", f"{least} to {most}"
 
 
 def _crowd(sandbox: Sandbox) -> str:

@@ -88,8 +88,15 @@ class AdminServer(uvicorn.Server):
         self._task = asyncio.create_task(self.serve([listener]))
 
     async def stop(self) -> None:
-        self.should_exit = True
-        await self._task
+        """uvicorn's own shutdown sleeps for up to 0.2 s, so it is used only if there is something to wait for."""
+        state = self.server_state
+        if not self.started or state.tasks or any(each.transport.get_write_buffer_size() for each in state.connections):
+            self.should_exit = True
+            await self._task
+            return
+        self._task.cancel()
+        for each in (*self.servers, *(connection.transport for connection in state.connections)):
+            each.close()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -36,7 +36,6 @@ from egressgate.proxy.http.server import AddonsFor, HttpServer
 from egressgate.proxy.http.tls import Tls
 from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.listeners.acceptor import Acceptor
-from egressgate.proxy.listeners.dns import DnsStub
 from egressgate.proxy.listeners.handover import Handovers
 from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.listeners.transparent import TransparentListener
@@ -234,6 +233,8 @@ class Server:
         self._transparent.open_forwards(listening[0].host)
 
     def _serve_dns(self, endpoint: Endpoint) -> str:
+        from egressgate.proxy.listeners.dns import DnsStub  # A proxy with no stub starts without dnspython.
+
         stub, tcp = DnsStub(self.gate, self._transparent.address), bind(endpoint, "--dns-listen")
         endpoint = Endpoint(*tcp.getsockname()[:2])
         stub.listen(bind(endpoint, "--dns-listen", socket.SOCK_DGRAM))

@@ -23,8 +23,6 @@ from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.secrets.known import KnownSecrets
 from egressgate.proxy.server.loaded_files import LoadedFiles
 from egressgate.proxy.server.settings import Settings
-from egressgate.proxy.store.handover import hand_over_closings
-from egressgate.proxy.store.redis import RedisDatabase
 from egressgate.proxy.store.shared import SharedStore
 from egressgate.proxy.store.sqlite import SqliteDatabase
 from egressgate.proxy.store.store import Store
@@ -69,6 +67,11 @@ def _open_store(settings: Settings, lock: StateLock) -> tuple[Store, Approvals]:
     if settings.store is None:
         own = Store(Writer(SqliteDatabase(StateDir(settings.state_dir).store, lock.hold)), settings.instance_name)
         return own, Approvals(own, *limits)
+
+    # Redis's client would add a sixth to the start of every proxy.
+    from egressgate.proxy.store.handover import hand_over_closings
+    from egressgate.proxy.store.redis import RedisDatabase
+
     database = RedisDatabase(settings.store.url, settings.store.label, settings.store_ca)
     hand_over_closings(StateDir(settings.state_dir).store, database)
     shared = SharedStore(database)

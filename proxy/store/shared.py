@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from egressgate.proxy.store.redis import RedisDatabase
 from egressgate.proxy.store.shared_budgets import SharedBudgets
 from egressgate.proxy.store.store import Grant, Store
 from egressgate.proxy.store.table import Table
 from egressgate.proxy.store.writer import Writer
+
+if TYPE_CHECKING:
+    from egressgate.proxy.store.redis import RedisDatabase
 
 _GRACE = 5
 """Open connections survive a store outage of this many seconds, so that restarting the store cuts none."""
@@ -42,7 +44,7 @@ class ReplicaWaiters(Struct, frozen=True):
 class SharedStore(Store):
     shared = True
 
-    def __init__(self, database: RedisDatabase) -> None:
+    def __init__(self, database: "RedisDatabase") -> None:
         writer = Writer(database, self._around_exchange)
         self._server, self.replica = database, database.replica
         self._budgets = SharedBudgets(writer, database.replica, self.catch_up)

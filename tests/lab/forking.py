@@ -11,7 +11,9 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "egressgate.cli.serve",
+        "egressgate.proxy.listeners.dns",
         "egressgate.proxy.server.standalone",
+        "egressgate.proxy.store.redis",
         "mitmproxy.tools.main",
         "mitmproxy.tools.dump",
     ]

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 
 from egressgate.netpolicy.sandbox.backends import channel
@@ -54,7 +54,11 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
     with ExitStack() as stack:
         python, tools = interpreter(), host_tools(plan)
         enforcement = stack.enter_context(enforced(plan.name, plan.limits, plan.asked))
-        deployment = stack.enter_context(a_proxy(plan.deployment)) if plan.networked else plan.deployment
+        notes: list[str] = []
+        private_in_system = cache(partial(filesystem.private_in_system, plan.user, notes))
+        deployment = plan.deployment
+        if plan.networked:
+            deployment = stack.enter_context(a_proxy(deployment, meanwhile=private_in_system))
         learn = partial(learn_protection, None, deployment, plan.agent)
         sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
         box = ProcessBox(python.words, capacity_for(plan.limits.pids), enforcement, sharing)
@@ -76,7 +80,8 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
                 else:
                     files[f"{HOME}/{place}"] = contents[name]
         mounts = [*python.mounts, *plan.home_mounts, *sharing.mounts]
-        private = sharing.protection.private_paths | filesystem.private_in_system(plan.user, sharing.notes)
+        private = sharing.protection.private_paths | private_in_system()
+        sharing.notes += notes
         private |= {share.folder / path for share in plan.folders for path in share.hidden}  # It may be in /opt.
         sizes = plan.limits.folder_sizes(has_lasting_home=bool(plan.home))
         layout = filesystem.arguments(plan.user, sizes, files, mounts, private, tools, names)

@@ -23,7 +23,12 @@ def main(users: str, *flags: str) -> None:
     deployment = Deployment.find(state_dir=given["state-dir"], admin_token_file=given.get("admin-token-file"))
     threading.Thread(target=_stop_when_unused, args=(Path(users), deployment), daemon=True).start()
     sys.argv[1:] = ["serve", *flags]
-    runpy.run_module("egressgate", run_name="__main__")
+    try:
+        runpy.run_module("egressgate", run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    os._exit(0)  # All is saved, and the last sandbox would otherwise wait while Python frees its modules.
 
 
 def retract(deployment: Deployment) -> None:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,11 +31,13 @@ _POLL = 0.005
 
 
 @contextmanager
-def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None) -> Iterator[Deployment]:
+def a_proxy(
+    deployment: Deployment, environment: Mapping[str, str] | None = None, meanwhile: Callable[[], object] = bool
+) -> Iterator[Deployment]:
     """Yield the deployment with its proxy running. A proxy that was named, or that someone else started, is used.
 
     A new one needs a trusted state folder. It has this `environment`, or else ours, and reads its other settings and
-    its secrets from that.
+    its secrets from that. `meanwhile` is called while it starts.
     """
     folder = deployment.state.path.absolute() / _FOLDER
     # Once the folder exists, the proxy that is found may be one that ends with its sandboxes.
@@ -62,6 +64,8 @@ def a_proxy(deployment: Deployment, environment: Mapping[str, str] | None = None
                     _await_start(deployment, folder)  # Whoever started it may have died meanwhile.
                 elif not _is_running(deployment):
                     _start(deployment, folder, environment)
+                    meanwhile()
+                    _await_start(deployment, folder)
         except OSError as error:
             raise SetupError(f"Cannot use {folder}: {error.strerror}. Fix that, or give another --state-dir.") from None
         yield replace(deployment)  # A copy looks for the proxy afresh.
@@ -109,7 +113,6 @@ def _start(deployment: Deployment, folder: Path, environment: Mapping[str, str] 
             start_new_session=True,
         )
     threading.Thread(target=process.wait, daemon=True).start()
-    _await_start(deployment, folder)
 
 
 def _await_start(deployment: Deployment, folder: Path) -> None:
