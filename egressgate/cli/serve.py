@@ -1,5 +1,6 @@
 """`serve` and `addon-path`, the two ways to run the proxy; and `new-ca`, for running several."""
 
+import os
 from importlib.resources import files
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -13,6 +14,7 @@ from egressgate.proxy.server.settings import SPECS, Settings, Spec
 def serve(**given: str | bool | list[str] | None) -> None:
     """Run the proxy. Each flag is also a variable: --state-dir is EGRESSGATE_STATE_DIR."""
     settings = Settings.read({name: _as_text(value) for name, value in given.items()})
+    _fill_standard_streams()
     log_to_stderr()
 
     # These are imported late, so that the other commands start without the proxy.
@@ -33,6 +35,13 @@ def new_ca() -> None:
     from egressgate.proxy.addon.ca import make_authority
 
     print(make_authority().decode(), end="")
+
+
+def _fill_standard_streams() -> None:
+    """Open any that is closed. Another file would get its number, and libuv aborts when it closes such a file."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _as_text(value: str | bool | list[str] | None) -> str | None:
