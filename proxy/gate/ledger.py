@@ -1,22 +1,26 @@
 """The one count of what clients make the proxy hold and do: bytes in memory, sockets to origins, and time on the CPU.
 
-Each request has an *account*, in its client's *share* of the ledger. A request that finds no room waits, which slows
-its sender. So that those who wait cannot all be waiting for each other, one account at a time may overdraw a share, and
-one the whole. The total therefore stays within --max-held and what one request can hold.
+Each request has an *account*, in its client's *share* of the ledger. A request may take bytes whenever the other
+requests are within the limits, both of its share and of the whole. Otherwise it waits, which slows its sender.
+
+So the total stays within --max-held and what one request holds. Nor can requests all be waiting for each other: the
+one that took bytes last may always take more, since the others have not grown since.
 """
 
 import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
 from weakref import WeakValueDictionary
 
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.workers import Workers
 
 _SHARES = 4
-_FOR_ANY_CLIENT, _FOR_ANY_REQUEST = 2**20, 2**15
-"""A client may hold this much when others have taken all the rest, and a request when its client's others have."""
+_FOR_ANY_REQUEST, _FOR_ANY_CLIENT = 2**15, 2**20
+"""A request may always hold this much, and so may a client. Only what is beyond it is charged to the next level."""
+_CROWD = 256
 _TURN = 0.002
 """Seconds. A client that has had this long goes on only after the others have been served."""
 _LONG_JOB, _PENALTY = 0.01, 4
@@ -24,100 +28,101 @@ _LONG_JOB, _PENALTY = 0.01, 4
 _SWITCH_INTERVAL = 0.0005
 
 
-class _Pool:
-    def __init__(self, most_bytes: int, most_sockets: int) -> None:
-        self.held = self.sockets = 0
-        self.most_bytes, self.most_sockets = most_bytes, most_sockets
-        self.overdrawn_by: Account | None = None
-
-    def admits(self, account: "Account | None", count: int) -> bool:
-        return self.held + count <= self.most_bytes or (account is not None and self.overdrawn_by in (None, account))
-
-    def change(self, account: "Account | None", count: int) -> None:
-        self.held += count
-        if self.held <= self.most_bytes or (account is self.overdrawn_by and not (account and account.held)):
-            self.overdrawn_by = None
-        elif count > 0 and self.overdrawn_by is None and account and account.held > _FOR_ANY_REQUEST:
-            self.overdrawn_by = account
-
-
-class Ledger(_Pool):
+class Ledger:
     def __init__(self, max_body: int, max_held: int, limits: ConnectionLimits) -> None:
-        super().__init__(max_held, limits.max_connections // _SHARES)
-        self.max_body = max_body
-        self._share_size = max(max_held // _SHARES, max_body), limits.max_client_connections // _SHARES
-        self._shares: WeakValueDictionary[Hashable, Share] = WeakValueDictionary()
+        self.held = self.charged = self.sockets = 0
+        self.max_body, self.max_held, self.max_sockets = max_body, max_held, limits.max_connections // _SHARES
+        self.share_bytes, self.share_sockets = max_held // _SHARES, limits.max_client_connections // _SHARES
         self.workers = Workers("reading bodies", threads=2, backlog=2**20)
-        self.waiting: dict[asyncio.Future[None], Callable[[], bool]] = {}
-        """In the order in which they came, each with what tries to take its bytes."""
+        self.waiting: dict[asyncio.Future[None], tuple[Account, int]] = {}
+        """In the order in which they came, each with the bytes that it wants."""
+        self._shares: WeakValueDictionary[Hashable, Share] = WeakValueDictionary()
+        self._will_serve = False
 
     def share_of(self, client: Hashable) -> "Share":
         if (share := self._shares.get(client)) is None:
-            share = self._shares[client] = Share(self, *self._share_size)
+            share = self._shares[client] = Share(self)
         return share
 
-    def serve_waiting(self) -> None:
-        for future, try_to_take in self.waiting.items():
-            if not future.done() and try_to_take():
-                future.set_result(None)
+    def serve_waiting_soon(self) -> None:
+        """It is done once, however many requests end in this turn of the loop."""
+        if self.waiting and not self._will_serve:
+            self._will_serve = True
+            asyncio.get_running_loop().call_soon(self._serve_waiting)
+
+    def _serve_waiting(self) -> None:
+        self._will_serve = False
+        for granted, (account, count) in self.waiting.items():
+            if not granted.done() and account.try_to_take(count):
+                granted.set_result(None)
 
 
-class Share(_Pool):
+class Share:
     """One client's part of the ledger."""
 
-    def __init__(self, ledger: Ledger, most_bytes: int, most_sockets: int) -> None:
-        super().__init__(most_bytes, most_sockets)
+    def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self.charged = self.sockets = self.waiters = 0
         self._turn_ends = 0.0
         self._next_turn, self._thread = asyncio.Lock(), asyncio.Lock()
 
+    # Memory.
+
     @property
     def is_crowded(self) -> bool:
-        """Whether a new request would have to wait."""
-        return bool(self.ledger.waiting) and not self.has_room(None, _FOR_ANY_REQUEST)
+        """Whether so many of its requests wait that it should start no more."""
+        return self.waiters >= _CROWD
 
-    def has_room(self, account: "Account | None", count: int) -> bool:
-        return self.held + count <= _FOR_ANY_CLIENT or (
-            self.admits(account, count) and self.ledger.admits(account, count)
-        )
+    def is_within_limits(self, change: int) -> bool:
+        """Return whether the share and the whole would be, after a change."""
+        ledger = self.ledger
+        return self.charged + change <= ledger.share_bytes and ledger.charged + change <= ledger.max_held
 
-    def change(self, account: "Account | None", count: int) -> None:
-        super().change(account, count)
-        self.ledger.change(account if count < 0 or self.held > _FOR_ANY_CLIENT else None, count)
-        if count < 0 and self.ledger.waiting:
-            self.ledger.serve_waiting()
+    def charge(self, count: int) -> None:
+        self.ledger.charged += _change_beyond(_FOR_ANY_CLIENT, self.charged, count)
+        self.charged += count
+        if count < 0:
+            self.ledger.serve_waiting_soon()
 
     def take_spare(self, count: int) -> bool:
         """Take bytes that a connection can do without, if they are to be had now."""
-        if is_granted := self.has_room(None, 2 * count):
-            self.change(None, count)
+        if is_granted := self.is_within_limits(2 * count):
+            self.ledger.held += count
+            self.charge(count)
         return is_granted
 
     def give_back(self, count: int) -> None:
-        self.change(None, -count)
+        self.ledger.held -= count
+        self.charge(-count)
+
+    # Sockets.
 
     def take_socket(self) -> bool:
         """Take a socket to an origin, beyond the one that each connection may have, if one is to be had now."""
-        if is_granted := self.sockets < self.most_sockets and self.ledger.sockets < self.ledger.most_sockets:
+        ledger = self.ledger
+        if is_granted := self.sockets < ledger.share_sockets and ledger.sockets < ledger.max_sockets:
             self.sockets += 1
-            self.ledger.sockets += 1
+            ledger.sockets += 1
         return is_granted
 
     def give_back_socket(self) -> None:
         self.sockets -= 1
         self.ledger.sockets -= 1
 
+    # Time.
+
     async def pace(self) -> None:
         """Call before each step of work that a client can cause any amount of."""
-        if self._turn_ends and time.perf_counter() > self._turn_ends:
+        if self._has_had_its_turn:
             async with self._next_turn:
-                await asyncio.sleep(0)
+                while self._has_had_its_turn:
+                    await asyncio.sleep(0)
         if not self._turn_ends:
             self._turn_ends = time.perf_counter() + _TURN
             asyncio.get_running_loop().call_soon(self._end_turn)
 
-    async def run[T](self, function: Callable[[], T]) -> T:
-        """Call a function in a thread. A client has one at a time, and keeps it even if it stops waiting."""
+    async def start_job[T](self, function: Callable[[], T]) -> asyncio.Future[T]:
+        """Have a function called in a thread. A client has one job at a time, even if it leaves and comes back."""
         # After each system call, the event loop waits this long for a busy thread to let go of the interpreter.
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL))
         loop, spent = asyncio.get_running_loop(), 0.0
@@ -130,23 +135,31 @@ class Share(_Pool):
             finally:
                 spent = time.thread_time() - started
 
-        def release(job: asyncio.Future[T]) -> None:
+        def rest(job: asyncio.Future[T]) -> None:
             job.exception()  # Nobody may be left to ask for it.
-            loop.call_later(spent * _PENALTY if spent > _LONG_JOB else 0, self._thread.release)
+            loop.call_later(spent * _PENALTY if spent > _LONG_JOB else 0, self._free_thread)
 
         await self._thread.acquire()
         job = asyncio.wrap_future(self.ledger.workers.submit(timed))
-        job.add_done_callback(release)
-        return await asyncio.shield(job)
+        job.add_done_callback(rest)
+        return job
+
+    @property
+    def _has_had_its_turn(self) -> bool:
+        return 0 < self._turn_ends < time.perf_counter()
 
     def _end_turn(self) -> None:
         self._turn_ends = 0.0
+
+    def _free_thread(self) -> None:
+        """The timer that calls this keeps the share alive meanwhile."""
+        self._thread.release()
 
 
 class Account:
     """What one request holds. All of it goes back when the request ends."""
 
-    __slots__ = ("_is_closed", "_share", "held", "limit", "pace")
+    __slots__ = ("_is_closed", "_job", "_share", "held", "limit", "pace")
 
     def __init__(self, share: Share) -> None:
         self._share, self.pace = share, share.pace
@@ -154,19 +167,27 @@ class Account:
         """The largest body that may be held."""
         self.held = 0
         self._is_closed = False
+        self._job: asyncio.Future[Any] | None = None
 
     async def take(self, count: int) -> None:
         """Wait until this many more bytes may be held."""
         if not self.try_to_take(count):
-            granted, waiting = asyncio.get_running_loop().create_future(), self._share.ledger.waiting
-            waiting[granted] = lambda: self.try_to_take(count)
+            share, granted = self._share, asyncio.get_running_loop().create_future()
+            share.ledger.waiting[granted] = self, count
+            share.waiters += 1
             try:
                 await granted
             finally:
-                del waiting[granted]
+                del share.ledger.waiting[granted]
+                share.waiters -= 1
 
     def try_to_take(self, count: int) -> bool:
-        if is_granted := self.held + count <= _FOR_ANY_REQUEST or self._share.has_room(self, count):
+        share = self._share
+        if is_granted := (
+            self.held + count <= _FOR_ANY_REQUEST
+            or share.charged + count <= _FOR_ANY_CLIENT
+            or share.is_within_limits(min(_FOR_ANY_REQUEST - self.held, 0))
+        ):
             self._change(count)
         return is_granted
 
@@ -191,16 +212,31 @@ class Account:
 
     async def run[T](self, function: Callable[[], T], *, is_quick: bool) -> T:
         """Return what a function does. Unless it is quick it runs in a thread, so that others are served meanwhile."""
-        if not is_quick:
-            return await self._share.run(function)
-        await self.pace()
-        return function()
+        if is_quick:
+            await self.pace()
+            return function()
+        self._job = await self._share.start_job(function)
+        try:
+            return await asyncio.shield(self._job)
+        finally:
+            if self._job.done():
+                self._job = None
 
     def close(self) -> None:
-        self.give_back(self.held)
-        self._is_closed = True
+        """A thread cannot be stopped, so what it is reading stays in the account until it has finished."""
+        if self._job and not self._job.done():
+            self._job.add_done_callback(lambda _: self.close())
+        else:
+            self.give_back(self.held)
+            self._is_closed = True
 
     def _change(self, count: int) -> None:
-        if count and not self._is_closed:
-            self.held += count
-            self._share.change(self, count)
+        if not self._is_closed:
+            before, self.held = self.held, self.held + count
+            self._share.ledger.held += count
+            if before > _FOR_ANY_REQUEST or self.held > _FOR_ANY_REQUEST:
+                self._share.charge(_change_beyond(_FOR_ANY_REQUEST, before, count))
+
+
+def _change_beyond(allowance: int, before: int, change: int) -> int:
+    return max(before + change, allowance) - max(before, allowance)

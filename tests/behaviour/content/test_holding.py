@@ -49,18 +49,20 @@ def test_size_nesting_and_expansion_are_bounded_and_the_origin_gets_what_was_rea
     eventually(lambda: proxy.metric("egress_held_bytes") == 0)
 
 
-def test_the_total_that_is_held_is_bounded_and_comes_back(site):
-    proxy = site.start(graphql=VIEWER, settings={"max_body": "2MiB", "max_held": "12MiB"})
+def test_a_body_that_finds_no_room_waits_for_it(site):
+    proxy = site.start(graphql=VIEWER, settings={"max_body": "2MiB", "max_held": "6MiB"})
     body = json.dumps(GOOD | {"variables": {"text": "x" * 2_000_000}}).encode()
     first = begun(site, body)
     eventually(lambda: proxy.metric("egress_held_bytes") == len(body) - 1)
-    refused = site.post("/graphql", body)
-    assert (refused.status, refused.headers["retry-after"], refused.reason) == (429, "1", "body_too_large")
-    assert site.post("/graphql", GOOD).status == 200
-    first.close()
-    assert proxy.record(reason="reset", method="POST")["verdict"] == "deny"
-    assert site.post("/graphql", body).status == 200
-    assert len(site.seen) == 2
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(site.post, "/graphql", body)
+        assert [site.post("/graphql", GOOD).status for _ in range(10)] == [200] * 10
+        assert (second.done(), proxy.metric("egress_held_bytes") < len(body) + 2**16) == (False, True)
+        first.close()
+        assert proxy.record(reason="reset", method="POST")["verdict"] == "deny"
+        assert second.result().status == 200
+    assert len(site.seen) == 11
+    eventually(lambda: proxy.metric("egress_held_bytes") == 0)
 
 
 def test_other_clients_are_served_while_a_hard_body_is_read(site):
