@@ -25,7 +25,7 @@ _NOT_CODINGS = frozenset(("", "identity", "none", "binary", "utf-8", "utf8", "aw
 
 class Decoder:
     def __init__(self, coding: str) -> None:
-        self._coding, self._given = coding, 0
+        self._coding, self._given, self._window = coding, 0, _WINDOWS[coding]
         self._library: Any = None
         """The decompressor, while it is inside a compressed stream. A body may be several streams in a row."""
 
@@ -35,16 +35,23 @@ class Decoder:
 
     @property
     def memory(self) -> int:
-        """What it holds: its tables, and as much of its window as it has filled."""
-        return _TABLES + min(self._given, _WINDOWS[self._coding])
+        """What it holds between two calls of `feed`: its tables, and as much of its window as it has filled."""
+        return 0 if self.has_ended else _TABLES + min(self._given, self._window)
+
+    @property
+    def working_memory(self) -> int:
+        """What it holds by the end of its next step. Brotli may fill its whole window before it gives a piece."""
+        filled = self._window if self._coding == "br" else min(self._given + PIECE, self._window)
+        return _TABLES + filled + 2 * PIECE
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        """Yield what the data adds. A piece may be empty, and then stands only for some work that was done."""
+        """Yield what the data adds. A piece may be empty, as the first is, so that a caller can wait before a step."""
         try:
             for start in range(0, len(data), _INPUT):
                 rest = data[start : start + _INPUT]
                 while rest:
                     self._library = self._library or self._begin(rest[0])
+                    yield b""
                     rest = yield from (self._feed_brotli if self._coding == "br" else self._feed_stream)(rest)
         except (zlib.error, zstd.ZstdError, brotli.error):
             raise Unreadable(f"it is not valid {self._coding}") from None
@@ -54,7 +61,9 @@ class Decoder:
             raise Unreadable(f"it ends in the middle of its {self._coding} stream")
 
     def _begin(self, first_byte: int) -> Any:
-        if self._coding == "br":
+        self._given = 0
+        if self._coding == "br":  # RFC 7932 section 9.1.
+            self._window = 2 ** (17 + (first_byte >> 1 & 7) if first_byte & 1 else 16)
             return brotli.Decompressor()
         if self._coding == "zstd":
             return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 23})

@@ -14,6 +14,8 @@ class EventSplitter:
 
     def feed(self, data: bytes) -> list[bytes]:
         """Return the events that are now whole, each with its blank line."""
+        if not (self.rest or self._ended_in_cr) and data.find(b"\n\n") == len(data) - 2 >= 0 and b"\r" not in data:
+            return [data]  # Most reads bring just one event.
         events, start, searched = [], 0, max(len(self.rest) - 3, 0)
         if self._ended_in_cr and data.startswith(b"\n"):  # This is the last byte of the event before.
             events, start, searched = [b"\n"], 1, 1
@@ -28,7 +30,7 @@ class EventSplitter:
 
 def data_of(event: bytes) -> bytes:
     lines = event.removeprefix(codecs.BOM_UTF8).splitlines()
-    return b"\n".join(line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:"))
+    return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
 
 
 def with_data(event: bytes, data: bytes) -> bytes:

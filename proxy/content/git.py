@@ -52,6 +52,7 @@ _LOOKS_LIKE_GIT = re.compile(r"/(?:git-(?:upload|receive)-(?:pack|archive)|info/
 _COMMAND = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([0-9a-f]{40}|[0-9a-f]{64}) (refs/[^\x00-\x20\x7f~^:?*\[\\]+)")
 _BAD_REF = re.compile(r"\.\.|//|/\.|@\{|\.lock(?:/|\Z)|[/.]\Z")
 _SHALLOW = re.compile(rb"shallow (?:[0-9a-f]{40}|[0-9a-f]{64})")
+_SIZE = re.compile(rb"[0-9a-f]{4}")
 _PRINTABLE = re.compile(rb"[ -~]*")
 _SIGNATURE_LINE = re.compile(rb"[A-Za-z0-9+/=]*|-----END [A-Z ]+-----|(?:Version|Comment): [ -~]*")
 
@@ -211,7 +212,7 @@ def _packet(data: bytes) -> bytes:
 
 
 def _packet_size(digits: bytes) -> int:
-    if not re.fullmatch(rb"[0-9a-f]{4}", digits) or not ((size := int(digits, 16)) == 0 or 4 < size <= _MAX_PACKET):
+    if not _SIZE.fullmatch(digits) or not ((size := int(digits, 16)) == 0 or 4 < size <= _MAX_PACKET):
         raise Unreadable("it is not made of git's pkt-lines")
     return size
 

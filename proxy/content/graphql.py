@@ -29,7 +29,7 @@ MAX_BATCH = 100
 MAX_TEXT = 2**20
 MAX_TOKENS = 50_000
 MAX_DEPTH = 100
-_REMEMBERED_TEXT = 2**14
+_REMEMBERED_TEXT = 2**13
 _PARAMETERS = frozenset(("query", "operationName", "variables", "extensions"))
 _NAMES_AN_OPERATION = re.compile(r"query|operation|variables|extensions|document|hash|json|id\b", re.IGNORECASE)
 # Parsers disagree on whether these end a comment.
@@ -217,8 +217,8 @@ def _read_document(text: str) -> _Document:
     return _Document(tuple(dict.fromkeys(found)), frozenset(parser.fields), tuple(mutations), is_plain, parser.tokens)
 
 
-_remembered = lru_cache(maxsize=512)(_read_document)
-"""Programs send the same few documents again and again, with other variables."""
+_remembered = lru_cache(maxsize=64)(_read_document)
+"""Programs send the same few documents again and again, with other variables. No account counts these, so few are kept."""
 
 
 def _root_fields(

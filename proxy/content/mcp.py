@@ -26,6 +26,7 @@ _LISTS = {
     "resources": (OperationKind.RESOURCE, "uri"),
     "resourceTemplates": (OperationKind.RESOURCE, "uriTemplate"),
 }
+_NAMES_A_LIST = re.compile(f'"(?:{"|".join(_LISTS)})"'.encode())
 _LISTING = frozenset(("tools/list", "prompts/list", "resources/list", "resources/templates/list"))
 _HOUSEKEEPING = re.compile(
     r"initialize|ping|server/discover|logging/setLevel|tasks/(get|result|list|cancel|update)|notifications/[\w/]+"
@@ -89,22 +90,28 @@ def error(text: str, data: object) -> JsonObject:
 
 
 def may_hold_a_list(data: bytes) -> bool:
-    return b"\\u" in data or any(f'"{key}"'.encode() in data for key in _LISTS)
+    return b"\\u" in data or _NAMES_A_LIST.search(data) is not None
 
 
-def filter_lists(value: Any, allows: Callable[[Operation], bool]) -> bool:
-    """Take what may not be used out of the lists in a server's message or batch. Return whether there was a list."""
-    found = False
+def filter_lists(value: Any, allows: Callable[[Operation], bool]) -> Iterator[None]:
+    """Take what may not be used out of the lists in a server's message or batch. Yield before each list and entry."""
     for message in value if isinstance(value, list) else [value]:
-        result = message.get("result") if isinstance(message, dict) else None
-        for key, (kind, name) in _LISTS.items() if isinstance(result, dict) else ():
-            assert result is not None
-            if isinstance(entries := result.get(key), list):
-                named = (each for each in entries if isinstance(each, dict) and isinstance(each.get(name), str))
-                result[key], found = [each for each in named if allows(Operation(kind, each[name]))], True
+        if not (isinstance(message, dict) and isinstance(result := message.get("result"), dict)):
+            continue
+        for key in result.keys() & _LISTS:
+            if isinstance(entries := result[key], list):
+                yield
+                (kind, name), result[key] = _LISTS[key], []
+                for each in entries:
+                    yield
+                    if (
+                        isinstance(each, dict)
+                        and isinstance(each.get(name), str)
+                        and allows(Operation(kind, each[name]))
+                    ):
+                        result[key].append(each)
                 if "cacheScope" in result:  # The list is now this agent's own.
                     result["cacheScope"] = "private"
-    return found
 
 
 def _read_message(value: object) -> Message:

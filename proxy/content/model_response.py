@@ -5,13 +5,12 @@ kept does not grow with the length of an answer.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.content.encodings import Decoder, decoder_for
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
 from egressgate.proxy.content.model import LOADED_BY_ID
@@ -32,6 +31,8 @@ class Outline:
         """The start of a string whose end has not come."""
 
     def feed(self, data: bytes) -> bytes:
+        if len(data) <= _LONGEST_STRING and data.endswith(b"\n\n") and not self._rest:  # This is a whole, short event.
+            return data
         data = (self._rest + data).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         # No string has a line break, so a stray quote in one line of an event stream cannot shift those in the next.
         line = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -100,13 +101,11 @@ _MAY_GIVE_IDS = re.compile(rb'"(?:file_|container_)?id"').search
 
 
 class ModelResponse:
-    def __init__(self, media_type: str, codings: Sequence[str], *, gives_ids: bool, is_stored: bool) -> None:
+    def __init__(self, media_type: str, *, gives_ids: bool, is_stored: bool) -> None:
         """`is_stored` says whether the provider keeps the response, so that a later request can name it."""
         self.usage = Usage()
         self._events = 0
         self._gives_ids, self._is_stored = gives_ids, is_stored
-        self._codings, self._decoded = codings, 0
-        self._decoder: Decoder | None = None
         self._aws = AwsEventSplitter() if media_type == _AWS_EVENTS else None
         self._outline, self._splitter, self._json = Outline(), EventSplitter(), bytearray()
         self._is_json: bool | None = None
@@ -115,22 +114,15 @@ class ModelResponse:
 
     @property
     def held(self) -> int:
-        """Return how many bytes it keeps. A decoder fills its window only as far as it has decoded."""
-        window = min(self._decoded, self._decoder.memory) if self._decoder else 0
-        return window + len(self._json) + len((self._aws or self._splitter).rest)
+        """Return how many bytes it keeps."""
+        return len(self._json) + len((self._aws or self._splitter).rest)
 
     def estimate(self, input_tokens: int) -> int:
         """Return about what was used so far, for a response with no final count. Most events hold one token."""
         return min((self.usage.reported or input_tokens) + self._events, MAX_TOKENS)
 
-    def decode(self, data: bytes) -> Iterator[bytes]:
-        """Yield the pieces for `feed`, which are of bounded size however far the bytes expand."""
-        self._decoder = self._decoder or decoder_for(self._codings)
-        return self._decoder.feed(data) if self._decoder else iter((data,))
-
     def feed(self, piece: bytes) -> set[str]:
         """Take in decoded bytes, and return the ids that they give."""
-        self._decoded += len(piece)
         if self._aws:
             return self._read(list(self._aws.feed(piece)))
         if self._is_json is None and (start := piece.lstrip()):

@@ -17,6 +17,7 @@ type JsonObject = dict[str, Any]
 MAX_STRUCTURE = 2 * 2**20
 """How many bytes may lie outside strings. These become objects, which take far more time and memory than text does."""
 _SLICE = 2**17
+_OBJECT = 128
 
 
 def load(data: bytes) -> Any:
@@ -28,6 +29,12 @@ def load(data: bytes) -> Any:
         if str(error).startswith("recursion limit"):
             raise TooLarge("its JSON is nested more than 200 deep") from None
         raise Unreadable("it is not one JSON value in UTF-8, with no key repeated") from None
+
+
+def weight(data: bytes) -> int:
+    """Return about the most that some JSON can take in memory once it is loaded."""
+    objects = sum(map(data.count, b",[{")) if len(data) <= MAX_STRUCTURE else MAX_STRUCTURE // 2
+    return 2 * len(data) + _OBJECT * objects
 
 
 def fold(key: str) -> str:

@@ -281,6 +281,7 @@ def undated(tool: str) -> str:
     return _DATED.sub("", tool)
 
 
+@lru_cache(maxsize=1024)
 def path_pattern(text: str) -> RequestPattern:
     """Return the pattern for repositories or refs. A final ** stands for at least one segment."""
     segments: Segments = tuple(text.split("/"))
@@ -288,7 +289,8 @@ def path_pattern(text: str) -> RequestPattern:
 
 
 def _fits_path(name: str, patterns: Iterable[str]) -> bool:
-    return any(path_pattern(pattern).covers_path(tuple(name.split("/"))) for pattern in patterns)
+    segments = tuple(name.split("/"))
+    return any(path_pattern(pattern).covers_path(segments) for pattern in patterns)
 
 
 def _fits_name(name: str, patterns: Iterable[str]) -> bool:

@@ -10,7 +10,7 @@ from egressgate.proxy.common.text import printable
 from egressgate.proxy.policy.destination import Malformed, parse_host
 from egressgate.proxy.policy.targets import parse_url
 
-_MAX_SHOWN = 255
+MAX_SHOWN = 255
 _PLAIN_URL = re.compile(r"https?://[A-Za-z0-9.:\[\]_-]+(?:[/?#][^\x00-\x1f\x7f\\]*)?", re.IGNORECASE)
 
 
@@ -63,7 +63,7 @@ class Operation(Struct, frozen=True):
 
 def summarise(operations: Sequence[Operation]) -> str | None:
     """Name the operations for a record, escaped and cut short."""
-    return printable(", ".join(dict.fromkeys(map(str, operations[:_MAX_SHOWN]))), _MAX_SHOWN) or None
+    return printable(", ".join(dict.fromkeys(map(str, operations[:MAX_SHOWN]))), MAX_SHOWN) or None
 
 
 def fetch_of(url: str) -> Operation:

@@ -1,5 +1,6 @@
 """What the filters that read bodies share: decoding them, and holding them within the limits."""
 
+import io
 from collections.abc import AsyncIterator
 
 from egressgate.proxy.common.units import format_size
@@ -8,13 +9,14 @@ from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter
 from egressgate.proxy.content.ranges import is_in_bytes, is_partial
 from egressgate.proxy.gate.ledger import Account
-from egressgate.proxy.http.messages import Body, Headers, Request, Response
+from egressgate.proxy.http.messages import NO_BODY, Body, Headers, Request, Response
 
 EVENT_STREAM = "text/event-stream"
 QUICK_SIZE = 2**14
 """A body of up to this size is parsed at once, and a larger one in a thread."""
-_EVENTS_AT_ONCE = 2**12
-"""Bytes. They may hold half as many events."""
+UNPACED = 2**9
+"""Whatever a piece of this size holds, it costs about as much as the read that brought it."""
+_SLICE = 2**13
 _ABOUT_THE_ENCODED_BYTES = ("content-encoding", "content-length", "content-md5", "content-digest", "repr-digest")
 
 
@@ -37,18 +39,34 @@ def decoder_of(message: Request | Response) -> Decoder | None:
 
 
 async def decoded(account: Account, decoder: Decoder, body: Body) -> Body:
-    """Other clients have their turns between the pieces, and the decoder's window is counted as it fills."""
-    memory = 0
     async for data in body:
         if not data:
             yield data
-        for piece in decoder.feed(data):
-            memory = await account.adjust(memory, decoder.memory)
-            if piece:
-                yield piece
-            await account.pace()
+        async for piece in decoded_pieces(account, decoder, data):
+            yield piece
     decoder.finish()
-    account.give_back(memory)
+
+
+async def decoded_pieces(account: Account, decoder: Decoder, data: bytes) -> Body:
+    """Yield what some data decodes to. Each step waits for its memory, and for the client's turn."""
+    held = decoder.memory
+    for piece in decoder.feed(data):
+        if piece:
+            yield piece
+        held = await account.adjust(held, decoder.working_memory)
+        await account.pace()
+    await account.adjust(held, decoder.memory)
+
+
+async def in_slices(account: Account, body: Body) -> Body:
+    """Pace a body for a reader whose work grows with the number of parts, such as events, that a sender packs in."""
+    async for data in body:
+        if len(data) <= UNPACED:
+            yield data
+            continue
+        for start in range(0, len(data), _SLICE):
+            await account.pace()
+            yield data[start : start + _SLICE]
 
 
 def accept_only_known_codings(request: Request) -> None:
@@ -101,33 +119,35 @@ def decompress(account: Account, response: Response) -> bool:
 async def read_whole(account: Account, message: Request | Response, *, decodes: bool = True) -> bytes:
     """Return a body, within --max-body. Its length stays in the account until it is given back or `sent`."""
     check_size(account, message.length or 0)
-    body, data = message.body, bytearray()
+    body, data = message.body, io.BytesIO()
     if decodes and (decoder := decoder_of(message)):
         body = decoded(account, decoder, _within_limit(account, body))
     async for piece in body:
-        check_size(account, len(data) + len(piece))
+        check_size(account, data.tell() + len(piece))
         await account.take(len(piece))
-        data += piece
-    return bytes(data)
+        data.write(piece)
+    return data.getvalue()  # This makes no copy.
 
 
-async def sent(account: Account, data: bytes) -> Body:
-    """Return a body that was held. It leaves the account once it has gone on."""
+async def sent(account: Account, data: bytes, rest: Body = NO_BODY) -> Body:
+    """Return a body that gives what was held, and then the rest. The first leaves the account once it has gone on."""
     if data:
         yield data
     account.give_back(len(data))
+    del data
+    async for piece in rest:
+        yield piece
 
 
 async def events_of(account: Account, body: Body) -> AsyncIterator[list[bytes]]:
     """Yield server-sent events as they become whole, and at the end whatever is left. Only one is kept meanwhile."""
     splitter, held = EventSplitter(), 0
-    async for data in body:
-        for start in range(0, len(data), _EVENTS_AT_ONCE):
-            if events := splitter.feed(data[start : start + _EVENTS_AT_ONCE]):
-                yield events
-            check_size(account, len(splitter.rest))
-            held = await account.adjust(held, len(splitter.rest))
-            await account.pace()
+    async for data in in_slices(account, body):
+        if events := splitter.feed(data):
+            yield events
+            events.clear()
+        check_size(account, len(splitter.rest))
+        held = await account.adjust(held, len(splitter.rest))
     if splitter.rest:
         yield [bytes(splitter.rest)]
 

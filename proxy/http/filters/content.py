@@ -1,25 +1,29 @@
 """The base of the filters for content rules, which hold a request back until the gate has judged its operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from sys import getsizeof
 from typing import ClassVar
 
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.http.filters.base import Filter
 from egressgate.proxy.http.filters.bodies import QUICK_SIZE, read_whole, sent
 from egressgate.proxy.http.messages import Request
+from egressgate.proxy.policy.content_decision import Sifted
+from egressgate.proxy.policy.operations import Operation
 
 _JSON_TYPES = frozenset(("application/json", "application/vnd.git-lfs+json"))
 _UTF_8 = frozenset(("charset=utf-8", 'charset="utf-8"', "charset=utf8", ""))
 _ABOUT_THE_CLIENTS_BYTES = ("content-encoding", "content-md5", "content-digest", "repr-digest", "x-amz-content-sha256")
 """These are wrong once a body is decoded or changed. Without the last, a signature covers the bytes that are sent."""
 _PARSED = 2
-"""What a parsed value is taken to weigh, as a multiple of its text."""
+"""What a reader's result is taken to weigh until it has been measured, as a multiple of its text."""
+_FEW, _WEIGHED_AT_ONCE = 16, 1024
 
 
 class ContentFilter(Filter):
     quick_size: ClassVar[int] = QUICK_SIZE
-    _parsed = 0
+    _kept = 0
 
     async def request(self, request: Request) -> None:
         if request.is_websocket:
@@ -27,7 +31,7 @@ class ContentFilter(Filter):
         await self.judge(request)
 
     async def judge(self, request: Request) -> None:
-        """Read as much as it takes to find the request's operations, and have the permit authorize them."""
+        """Read as much as it takes to find the request's operations, and `authorize` them."""
         raise NotImplementedError
 
     async def read_json(self, request: Request) -> bytes:
@@ -38,17 +42,31 @@ class ContentFilter(Filter):
         return await read_whole(self.permit.account, request)
 
     async def parse[T](self, data: bytes, reader: Callable[[bytes], T]) -> T:
-        """Return what a reader makes of some text. That is counted until `forget_parsed`, or the request's end."""
+        """Return what a reader makes of some text. That is counted until `authorize`, which counts what is kept."""
         account = self.permit.account
-        self._parsed = await account.adjust(self._parsed, self._parsed + _PARSED * len(data))
+        self._kept = await account.adjust(self._kept, self._kept + _PARSED * len(data))
         return await account.run(partial(reader, data), is_quick=len(data) <= self.quick_size)
 
-    def forget_parsed(self) -> None:
-        self.permit.account.give_back(self._parsed)
-        self._parsed = 0
+    async def authorize(self, operations: Sequence[Operation] = (), *, tokens: int = 0, also_kept: int = 0) -> None:
+        """Take the decision, or raise `Refused`. The permit keeps the operations until the request ends."""
+        permit, account, kept = self.permit, self.permit.account, also_kept
+        if len(operations) > _FEW and (rule := permit.decision.matched):
+            operations = Sifted(operations)
+            for _ in operations.sift(rule):
+                await account.pace()
+        for start in range(0, len(operations), _WEIGHED_AT_ONCE):
+            kept += sum(map(_weight, operations[start : start + _WEIGHED_AT_ONCE]))
+            if start:
+                await account.pace()
+        self._kept = await account.adjust(self._kept, kept)
+        await permit.authorize_operations(operations if isinstance(operations, tuple) else tuple(operations), tokens)
 
     def pass_on(self, request: Request, body: bytes, *, is_changed: bool = False) -> None:
         """Let the origin have just what was read."""
         if is_changed or "content-encoding" in request.headers:
             request.headers = request.headers.without(_ABOUT_THE_CLIENTS_BYTES)
         request.set_body(sent(self.permit.account, body), len(body))
+
+
+def _weight(operation: Operation) -> int:
+    return getsizeof(operation) + getsizeof(operation.name) + getsizeof(operation.path) + len(operation.arguments or "")

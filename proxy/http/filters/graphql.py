@@ -46,13 +46,12 @@ class GraphqlFilter(ContentFilter):
             raise Unreadable("GraphQL is a POST, or a GET with no body")
         if self._creating:
             request.headers = request.headers.replacing("Accept-Encoding", "identity")
-        else:
-            self.forget_parsed()
 
     async def _authorize(self, data: bytes, reader: Callable[[bytes], GraphqlRequest]) -> None:
         def read(data: bytes) -> tuple[GraphqlRequest, list[Operation], dict[Operation, set[str]]]:
             request = reader(data)
-            return request, request.denied_fields(self._rule), request.subjects(self._rule)
+            kept = request._replace(fields=frozenset(), mutations=[])  # It may wait a long time for an approval.
+            return kept, request.denied_fields(self._rule), request.subjects(self._rule)
 
         try:
             request, denied, subjects = await self.parse(data, read)
@@ -61,7 +60,8 @@ class GraphqlFilter(ContentFilter):
             raise
         self._batch, self._creating = request.batch, request if self._rule.own and request.creations else None
         own = [operation for operation, ids in subjects.items() if not await self.permit.foreign_ids(ids)]
-        await self.permit.authorize_operations((*denied, *request.operations_with(own)))
+        del subjects
+        await self.authorize((*denied, *request.operations_with(own)))
 
     async def response(self, response: Response) -> None:
         """Hold the answer until its ids are saved, since the client's next request may name them."""

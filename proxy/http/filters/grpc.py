@@ -1,15 +1,13 @@
 """Decoding the compressed messages of a gRPC response, so that they can be redacted. gRPC-Web and Connect are alike."""
 
 import asyncio
+import io
 
 from egressgate.proxy.content.encodings import CODINGS, Decoder
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.frames import COMPRESSED, Piece, RpcReader
 from egressgate.proxy.gate.ledger import Account
-from egressgate.proxy.http.filters.bodies import (
-    check_size,
-    media_type,
-)
+from egressgate.proxy.http.filters.bodies import check_size, decoded_pieces, media_type
 from egressgate.proxy.http.messages import Body, Headers, Request, Response
 
 _OFFERS = ("grpc-accept-encoding", "connect-accept-encoding")
@@ -48,7 +46,7 @@ def decompress_messages(account: Account, response: Response) -> None:
 
 
 async def _decoded_messages(account: Account, coding: str, body: Body) -> Body:
-    reader, decoder, flags, message, held = RpcReader(), None, 0, bytearray(), 0
+    reader, decoder, flags, message = RpcReader(), None, 0, io.BytesIO()
     async for data in body:
         if not data:
             yield data
@@ -61,16 +59,16 @@ async def _decoded_messages(account: Account, coding: str, body: Body) -> Body:
             elif decoder is None:
                 yield item.data
             else:
-                for piece in decoder.feed(item.data):
-                    check_size(account, len(message) + len(piece))
-                    held = await account.adjust(held, decoder.memory + 2 * (len(message) + len(piece)))
-                    message += piece
-                    await account.pace()
+                async for piece in decoded_pieces(account, decoder, item.data):
+                    check_size(account, message.tell() + len(piece))
+                    await account.take(2 * len(piece))  # It is copied once, to go behind its length.
+                    message.write(piece)
                 if item.is_last:
                     decoder.finish()
-                    yield bytes([flags]) + len(message).to_bytes(4) + message
+                    yield bytes([flags]) + message.tell().to_bytes(4) + message.getvalue()
                     # It is written by itself, or TLS records would show how well the origin could compress it.
                     await asyncio.sleep(0)
-                    decoder, message, held = None, bytearray(), await account.adjust(held, 0)
+                    account.give_back(2 * message.tell())
+                    decoder, message = None, io.BytesIO()
     if decoder or reader.unread:
         raise Unreadable("it ends in the middle of a message")

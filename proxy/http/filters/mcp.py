@@ -1,6 +1,7 @@
 """The `mcp` rule. A client's messages are judged, and a server's lists lose what the agent may not use."""
 
 from functools import partial
+from sys import getsizeof
 
 import msgspec
 
@@ -13,13 +14,13 @@ from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
 from egressgate.proxy.http.filters import bodies
 from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.messages import Body, Request, Response, body_of
+from egressgate.proxy.http.messages import Body, Request, Response
 from egressgate.proxy.policy.decision import Decision
 
 
 class McpFilter(ContentFilter):
     _call: McpRequest | None = None
-    """It is kept until the response begins, since a refusal repeats its ids."""
+    """It is kept, and counted, since a refusal repeats its ids."""
 
     async def judge(self, request: Request) -> None:
         loose_paths(request.for_rules())
@@ -29,10 +30,11 @@ class McpFilter(ContentFilter):
             self._call = await self.parse(
                 body, partial(mcp.read, method_header=get("mcp-method"), name_header=get("mcp-name"))
             )
-            await self.permit.authorize_operations(self._call.operations)
+            ids = sum([getsizeof(each.id) for each in self._call.messages])
+            await self.authorize(self._call.operations, also_kept=ids)
             self.pass_on(request, body)
         elif request.method in ("GET", "DELETE") and not request.has_body:
-            await self.permit.authorize_operations()
+            await self.authorize()
         else:
             raise Unreadable("MCP is a POST, or a GET or a DELETE with no body")
 
@@ -50,22 +52,29 @@ class McpFilter(ContentFilter):
             if bodies.media_type(response.headers) == bodies.EVENT_STREAM:
                 response.set_body(self._filtered_events(response.body), None)
             elif call:
-                body = await bodies.read_whole(account, response)
-                body = await self._filtered(body) or body
-                response.set_body(body_of(body), len(body))
-        self._call = None
-        self.forget_parsed()
+                read = await bodies.read_whole(account, response)
+                body = await self._filtered(read) or read
+                await account.adjust(len(read), len(body))
+                response.set_body(bodies.sent(account, body), len(body))
 
     async def _filtered_events(self, body: Body) -> Body:
         async for events in bodies.events_of(self.permit.account, body):
-            for event in events:
-                data = await self._filtered(data_of(event)) if b"data" in event else None
-                yield event if data is None else with_data(event, data)
-            self.forget_parsed()
+            if mcp.may_hold_a_list(b"".join(events)):
+                for at, event in enumerate(events):
+                    if data := await self._filtered(data_of(event)):
+                        events[at] = with_data(event, data)
+            yield b"".join(events)
 
     async def _filtered(self, data: bytes) -> bytes | None:
         """Return a message with its lists filtered, or None if it has none."""
         if not mcp.may_hold_a_list(data):
             return None
-        value = await self.parse(data, strict_json.load)
-        return msgspec.json.encode(value) if mcp.filter_lists(value, self.permit.would_allow) else None
+        account, is_quick, has_list = self.permit.account, len(data) <= self.quick_size, False
+        await account.take(weight := strict_json.weight(data))
+        value = await account.run(partial(strict_json.load, data), is_quick=is_quick)
+        for _ in mcp.filter_lists(value, self.permit.would_allow):
+            has_list = True
+            await account.pace()
+        filtered = msgspec.json.encode(value) if has_list else None
+        account.give_back(weight)
+        return filtered

@@ -7,8 +7,8 @@ budget, counting changes no byte and refuses nothing.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
+from egressgate.proxy.content.encodings import decoder_for
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.event_stream import data_of
 from egressgate.proxy.content.model import ModelRequest
@@ -18,14 +18,17 @@ from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.filters.bodies import (
     EVENT_STREAM,
     QUICK_SIZE,
+    UNPACED,
     accept_only_known_codings,
     check_size,
+    decoded_pieces,
     decompress,
     events_of,
+    in_slices,
     media_type,
 )
 from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.messages import Body, Request, Response
+from egressgate.proxy.http.messages import Body, Request, Response, body_of
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.model_endpoints import Action, endpoint_of
@@ -61,14 +64,17 @@ class ModelFilter(ContentFilter):
             await self._authorize(endpoint.operations)
             return
         read = await self.read_json(request)
-        body, operations = self._take_in(await self.parse(read, partial(ModelRequest, self._api, endpoint)))
-        self.forget_parsed()  # It may wait a long time for an approval.
+        body, operations = await self.parse(read, self._take_in)
+        is_changed, size = body is not read, len(read)
+        del read
+        await self.permit.account.adjust(size, len(body))
         await self._authorize(operations)
         self._is_counting = endpoint.uses_tokens
-        self.pass_on(request, body, is_changed=body is not read)
+        self.pass_on(request, body, is_changed=is_changed)
 
-    def _take_in(self, call: ModelRequest) -> tuple[bytes, Sequence[Operation]]:
-        """Keep what the response will need. Return the body to send, and its operations."""
+    def _take_in(self, body: bytes) -> tuple[bytes, Sequence[Operation]]:
+        """Keep only what the response will need. Return the body to send, and its operations."""
+        call = ModelRequest(self._api, self._endpoint, body)
         if self._has_budget and self._endpoint.uses_tokens:
             if call.runs_in_background:
                 raise Unreadable(
@@ -86,7 +92,7 @@ class ModelFilter(ContentFilter):
             operations = [
                 each for each in operations if not (each.kind is OperationKind.STORED_ID and each.name in own)
             ]
-        await self.permit.authorize_operations(tuple(operations), self._reserved)
+        await self.authorize(operations, tokens=self._reserved)
 
     async def response(self, response: Response) -> None:
         gives_ids = self._endpoint.gives_ids
@@ -96,8 +102,8 @@ class ModelFilter(ContentFilter):
             if self._has_budget:
                 decompress(self.permit.account, response)
             media, codings = media_type(response.headers), response.headers.words("content-encoding")
-            self._answer = ModelResponse(media, codings, gives_ids=gives_ids, is_stored=self._is_stored)
-            response.body = self._read(self._answer, response.body, response.length)
+            self._answer = ModelResponse(media, gives_ids=gives_ids, is_stored=self._is_stored)
+            response.body = self._read(self._answer, response.body, response.length, codings)
             if self._hides_usage and media == EVENT_STREAM:
                 response.set_body(self._without_usage(response.body), None)
 
@@ -107,18 +113,24 @@ class ModelFilter(ContentFilter):
         elif self._answer or self._has_budget:
             self._settle(None)
 
-    async def _read(self, answer: ModelResponse, body: Body, left: int | None) -> Body:
+    async def _read(self, answer: ModelResponse, body: Body, left: int | None, codings: list[str]) -> Body:
         """Read each piece before it goes on, so that a client never has an id that the store lacks."""
-        account, held, is_reading = self.permit.account, 0, True
+        account, held, decoder, is_reading = self.permit.account, 0, None, True
         async for data in body:
             left = left and left - len(data)
             try:
-                for piece in answer.decode(data) if is_reading else ():
-                    for start in range(0, len(piece), QUICK_SIZE):
-                        await account.pace()
-                        await self._remember(answer.feed(piece[start : start + QUICK_SIZE]))
-                    check_size(account, answer.held)
-                    held = await account.adjust(held, answer.held)
+                if is_reading and not codings and len(data) <= UNPACED:  # Such is nearly every event of a stream.
+                    if ids := answer.feed(data):
+                        await self.permit.remember_ids(ids)
+                elif is_reading:
+                    decoder = decoder or decoder_for(codings)
+                    pieces = decoded_pieces(account, decoder, data) if decoder else body_of(data)
+                    async for piece in in_slices(account, pieces):
+                        if ids := answer.feed(piece):
+                            await self.permit.remember_ids(ids)
+                        held = await self._count(held, answer)
+                if is_reading and answer.held != held:
+                    held = await self._count(held, answer)
             except Unreadable:  # Past the limit it only stops reading.
                 is_reading = False
             if is_reading and left == 0:  # A client that knows the length waits for no end.
@@ -131,13 +143,14 @@ class ModelFilter(ContentFilter):
             await self._finish(answer)
         self._settle(answer.usage.tokens if answer.usage.is_final else None)
 
+    async def _count(self, before: int, answer: ModelResponse) -> int:
+        check_size(self.permit.account, answer.held)
+        return await self.permit.account.adjust(before, answer.held)
+
     async def _finish(self, answer: ModelResponse) -> None:
         with suppress(Unreadable):
-            await self._remember(await self.permit.account.run(answer.finish, is_quick=answer.held <= QUICK_SIZE))
-
-    async def _remember(self, ids: set[str]) -> None:
-        if ids:
-            await self.permit.remember_ids(ids)
+            if ids := await self.permit.account.run(answer.finish, is_quick=answer.held <= QUICK_SIZE):
+                await self.permit.remember_ids(ids)
 
     async def _without_usage(self, body: Body) -> Body:
         """We asked for the chunk with the usage. The client did not, and might fail on it."""

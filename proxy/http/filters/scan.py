@@ -16,7 +16,16 @@ from egressgate.proxy.content.secret_scan import Search, Shapes, check_expansion
 from egressgate.proxy.content.secret_shapes import issued_by
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import QUICK_SIZE, decoder_of, media_type, read_whole, sent
+from egressgate.proxy.http.filters.bodies import (
+    QUICK_SIZE,
+    UNPACED,
+    decoded_pieces,
+    decoder_of,
+    in_slices,
+    media_type,
+    read_whole,
+    sent,
+)
 from egressgate.proxy.http.filters.grpc import coding_of_messages, is_rpc
 from egressgate.proxy.http.filters.holdback import ReleaseTimer
 from egressgate.proxy.http.messages import Body, Fields, Request, body_of
@@ -92,13 +101,14 @@ class ScanFilter(Filter):
         target = self._stripper.target(request.target) if self._stripper else request.target
         self._scan_fields(f"{request.method} {target}", request.headers.fields)
         if request.has_body:
-            request.body = self._scanned(request, request.body, _decoder_of(request))
+            body = in_slices(self.permit.account, request.body) if is_rpc(request.headers) else request.body
+            request.body = self._scanned(request, body, _decoder_of(request))
             # A body of unknown length may be a stream whose client first waits for the response's head.
             if request.length:
                 request.body = body_of(await anext(request.body, b""), request.body)
 
     async def _scanned(self, request: Request, body: Body, decoder: Decoder | None) -> Body:
-        account, shapes, memory = self.permit.account, self.permit.known_secrets.shapes, 0
+        account, shapes = self.permit.account, self.permit.known_secrets.shapes
         content = Search(shapes, self.exempt, self._found)
         # A gzip header's file name, for one, is sent but not decoded.
         as_sent = [Search(shapes, self.exempt, self._found, opens_gzip=False)] if decoder else []
@@ -106,29 +116,30 @@ class ScanFilter(Filter):
         timer = ReleaseTimer(tail, request, may_converse=request.length is None)
         length, last = request.length, b""
         async for data in body:
-            clean, self.clean = self.clean, None
-            if data and clean != (shapes, data):
+            if data and self.clean != (shapes, data):
                 for _ in chain.from_iterable(search.feed(data) for search in as_sent):
                     await account.pace()
-                for piece in decoder.feed(data) if decoder else (data,):
-                    if decoder:
-                        memory = await account.adjust(memory, decoder.memory)
-                        await account.pace()
+                async for piece in decoded_pieces(account, decoder, data) if decoder else body_of(data):
                     for _ in content.feed(piece):
                         check_expansion(tail.received + len(data), content.size, account.limit)
-                        await account.pace()
+                        if content.size > UNPACED:
+                            await account.pace()
+            self.clean = None
+            if last or tail.received + len(data) == length:  # The last piece waits for the verdict.
+                await account.take(len(data))
+                last += data
+                continue
             ready = tail.add(data) if data else timer.tick()
             timer.follow()
-            if tail.received == length:  # The last piece waits for the verdict, which follows at once.
-                last += ready
-            elif ready or not data:
+            if ready or not data:
                 yield ready
         self._scan_fields("", request.trailers)
         if decoder:
             decoder.finish()
         for search in (content, *as_sent):
             search.finish()
-        yield last + tail.release(tail.received)
+        yield tail.release(tail.received) + last
+        account.give_back(len(last))
 
     def _scan_fields(self, start: str, fields: Fields) -> None:
         """What the rule's `credential` takes out of a request does not leave, and so is not scanned."""

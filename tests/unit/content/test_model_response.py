@@ -25,7 +25,7 @@ TEXTS = st.builds(
 
 
 def read(data, size, media_type="", is_stored=True):
-    response, ids, most = ModelResponse(media_type, [], gives_ids=True, is_stored=is_stored), set(), 0
+    response, ids, most = ModelResponse(media_type, gives_ids=True, is_stored=is_stored), set(), 0
     for piece in cut(data, size):
         ids |= response.feed(piece)
         most = max(most, response.held)
