@@ -65,3 +65,4 @@ class Workers:
         with self._lock:
             self.unfinished -= 1
         report()
+        del future, report  # An error refers to this frame. A cycle would keep all that the job was given.
