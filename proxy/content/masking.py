@@ -64,6 +64,10 @@ class Masker:
 
     def feed(self, data: bytes) -> Iterable[bytes]:
         """Return the pieces that may go on now."""
+        if len(data) == self._length:  # It is the whole body, so there is nothing to hold.
+            self.received = self.released = self._length
+            spans = self._search.find(data).spans
+            return (masked(data, spans) if spans else data,)
         self._add(data)
         if self._length is None:
             until = max(self.received - self._search.reach, self._offset_of(self._recent.rfind(b"\n") + 1))

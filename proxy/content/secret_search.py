@@ -25,7 +25,7 @@ _BLOCK = 16
 _SHORTEST_REACH = 1024
 _COST_OF_UNESCAPING = 16
 _LONGEST_SIGN = 64
-_LONG_RUN, _BULK = 32, 2**13
+_LONG_RUN = 32
 _STRIDE, _STRIDE_IN_A_RUN = 2048, 16
 """A stretch goes on for this many bytes, and for this many times the bytes that it shares with the one before."""
 _BASE64 = (string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/").encode()
@@ -45,6 +45,9 @@ class Found(NamedTuple):
     """Where the secrets are. These may overlap, and are in no order."""
     extra_work: int
     """What undoing escapes cost, as the number of plain bytes that would take as long."""
+
+
+_NOTHING = Found([], 0)
 
 
 class _EndFinder:
@@ -104,13 +107,13 @@ class SecretSearch:
         spellings = {each for secret in secrets for each in self._spellings_of(secret.encode())}
         spellings |= {_Spelling(self._with_plus(each.encode())) for each in verbatim}
         self._spellings = sorted(_in_any_case(each) if any_case else each for each in spellings)
-        self._run = _long_run() if all(len(each.text) >= _LONG_RUN for each in spellings) else None
+        self._run = _long_run(self._alphabet) if all(len(each.text) >= _LONG_RUN for each in spellings) else None
         self._any_case = any_case
         self._ends = _EndFinder(self._spellings)
 
     def find(self, text: bytes) -> Found:
-        if self._run and len(text) > _BULK and not self._run.first_end(text):
-            return Found([], 0)
+        if self._run and not self._run.first_end(text):
+            return _NOTHING
         spans, work = self._spans_in(text), 0
         for start, stop in self._escaped_stretches(text):
             rough = self._unescaper.rough_reading(stretch := text[start:stop])
@@ -176,9 +179,9 @@ def _matches(database: hyperscan.Database, text: bytes) -> list[tuple[int, int]]
 
 
 @cache
-def _long_run() -> Patterns:
-    """Compressed data has no run of text that could hold a long secret, which is quicker to see than to search it."""
-    return Patterns(rb"[ -~\r\n]{%d}" % _LONG_RUN)
+def _long_run(alphabet: bytes) -> Patterns:
+    """Most heads, prose and compressed data have no run that could hold a long secret, which is quick to see."""
+    return Patterns(b"[%s]{%d}" % (b"".join(b"\\x%02x" % byte for byte in alphabet), _LONG_RUN))
 
 
 def _is_plain(texts: Collection[str]) -> bool:

@@ -133,9 +133,10 @@ class RequestPermit(Permit, kw_only=True, eq=False):
 
     def describe(self) -> Record:
         record: Record = {"via": self.via} if self.via else {}
-        if (operations := self.http.operations) and (repository := operations[0].repository):
+        http = self.http
+        if http.operations and (repository := http.operations[0].repository):
             record["repository"] = self.recorder.conceal(printable(repository))
-        return self.recorder.add_request(record, self.http.method, self.http.target)
+        return self.recorder.add_request(record, http.method, http.target)
 
     def report(self, decision: Decision, **more: object) -> None:
         super().report(decision, **more)

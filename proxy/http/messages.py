@@ -1,5 +1,6 @@
 """Requests and responses, in no particular version of HTTP. Each is a head, and a body that is read as it comes."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Hashable, Sequence
 from typing import Self
 
@@ -15,54 +16,56 @@ type Fields = Sequence[tuple[str, str]]
 type Body = AsyncIterator[bytes]
 
 HTTP_10, HTTP_11, HTTP_2 = "HTTP/1.0", "HTTP/1.1", "HTTP/2.0"
+_AROUND_A_TARGET, _AROUND_A_REASON = len("  HTTP/1.1\r\n"), len("HTTP/1.1 200 \r\n")
 _CHUNKED = ("Transfer-Encoding", "chunked")
 
 
-class Headers:
-    """Fields in the order and spelling in which they were sent. They are looked up by their names in lower case."""
+class Headers(dict[str, str]):
+    """Each name, in lower case, with its value. Repeats are joined with commas. It is never changed."""
 
-    __slots__ = ("_values", "fields")
+    __slots__ = ("fields", "text")
 
     def __init__(self, fields: Fields = ()) -> None:
         self.fields = fields
-        self._values = {name.lower(): value for name, value in fields}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
+        """In the order and spelling in which they were sent."""
+        self.text = "\r\n".join(map(": ".join, fields)) + "\r\n\r\n" if fields else "\r\n"
+        """As HTTP/1 has them, with the empty line that ends them."""
+        for name, value in fields:
+            self[name.lower()] = value
+        if len(self) < len(fields):
+            values = defaultdict(list)
+            for name, value in fields:
+                values[name.lower()].append(value)
+            self.update({name: ", ".join(each) for name, each in values.items()})
 
     def has_any(self, names: Collection[str]) -> bool:
-        return not self._values.keys().isdisjoint(names)
+        return not self.keys().isdisjoint(names)
 
     def get_all(self, name: str) -> list[str]:
-        if name not in self._values:
-            return []
-        if len(self._values) == len(self.fields):
-            return [self._values[name]]
+        if len(self) == len(self.fields):
+            return [self[name]] if name in self else []
         return [value for other, value in self.fields if other.lower() == name]
-
-    def get(self, name: str) -> str | None:
-        """Return a header's value. Repeats are joined with commas."""
-        value = self._values.get(name)
-        return value if value is None or len(self._values) == len(self.fields) else ", ".join(self.get_all(name))
 
     def words(self, name: str) -> list[str]:
         """Return the items of a header that is a list, in lower case. Only HTTP's own white space is trimmed."""
-        if name in self._values and (value := self.get(name)):
-            return [word.strip(" \t") for word in value.lower().split(",")]
-        return []
+        value = self.get(name, "").lower()
+        if "," not in value:
+            return [value] if value else []
+        return [word.strip(" \t") for word in value.split(",")]
 
     def without(self, names: Collection[str]) -> "Headers":
-        if self._values.keys().isdisjoint(names):
+        if self.keys().isdisjoint(names):
             return self
         return Headers([field for field in self.fields if field[0].lower() not in names])
 
     def replacing(self, name: str, value: str) -> "Headers":
-        return Headers([*self.without((name.lower(),)).fields, (name, value)])
+        folded = name.lower()
+        others = [field for field in self.fields if field[0].lower() != folded] if folded in self else self.fields
+        return Headers([*others, (name, value)])
 
     @property
     def size(self) -> int:
-        """How many bytes they take in HTTP/1."""
-        return len("".join(map("".join, self.fields))) + 4 * len(self.fields) + 2
+        return len(self.text)
 
 
 class _NoBody:
@@ -107,7 +110,7 @@ class Request(Message, eq=False):
     @property
     def size(self) -> int:
         """How many bytes its head takes in HTTP/1."""
-        return len(self.method) + len(self.target) + len(HTTP_11) + 4 + self.headers.size
+        return len(self.method) + len(self.target) + _AROUND_A_TARGET + len(self.headers.text)
 
     @property
     def is_websocket(self) -> bool:
@@ -115,13 +118,14 @@ class Request(Message, eq=False):
 
     def set_body(self, body: Body, length: int) -> None:
         """Give it a body that was held, and now goes on whole."""
-        headers = self.headers.without(("expect", "trailer", "transfer-encoding"))
-        self.headers = headers.replacing("Content-Length", str(length))
+        self.headers = self.headers.without(("expect", "trailer", "transfer-encoding"))
+        if self.headers.get("content-length") != str(length):
+            self.headers = self.headers.replacing("Content-Length", str(length))
         self.body, self.length, self.has_body, self.trailers = body, length, True, ()
 
     def change_trailers(self, change: Callable[[Fields], Fields]) -> None:
         """Have them changed once they have come. In HTTP/1, only a body in chunks can have any."""
-        if self.has_body and (self.length is None or self.version == HTTP_2):
+        if self.length is None or self.version == HTTP_2:
             self.body = self._with_changed_trailers(self.body, change)
 
     async def _with_changed_trailers(self, body: Body, change: Callable[[Fields], Fields]) -> Body:
@@ -148,7 +152,7 @@ class Response(Message, eq=False):
     @property
     def size(self) -> int:
         """How many bytes its head takes in HTTP/1."""
-        return len(HTTP_11) + 7 + len(self.reason) + self.headers.size
+        return _AROUND_A_REASON + len(self.reason) + len(self.headers.text)
 
     @property
     def is_interim(self) -> bool:

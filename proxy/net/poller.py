@@ -89,6 +89,18 @@ class Poller:
         self.loop = loop
         self._deadlines: dict[Signal, float] = {}
         self._ticking = False
+        self._deferred: list[Callback] = []
+
+    def at_end_of_turn(self, callback: Callback) -> None:
+        """Call back before any task that yields after this goes on. Sends cost less in a row than between other work."""
+        if not self._deferred:
+            self.loop.call_soon(self._run_deferred)
+        self._deferred.append(callback)
+
+    def _run_deferred(self) -> None:
+        callbacks, self._deferred = self._deferred, []
+        for callback in callbacks:
+            callback()
 
     def signal(self, deadline: float | None = None) -> Signal:
         """`deadline` is on the monotonic clock."""

@@ -168,28 +168,25 @@ class Stream:
     def write(self, data: bytes) -> None:
         """Send within this turn of the loop, together with whatever else is written in it."""
         if not self._gathered:
-            self._loop.call_soon(self.flush)
+            self._watch.poller.at_end_of_turn(self.flush)
         self._gathered.append(data)
         self._gathered_size += len(data)
         if self._gathered_size >= _MOST_GATHERED:
             self.flush()
 
-    def flush(self, last: bytes = b"") -> None:
-        """Send what has been written, and then `last`, now."""
-        if gathered := self._gathered:
-            gathered.append(last)
-            last, self._gathered_size = b"".join(filter(None, gathered)), 0
-            gathered.clear()
-        if not last or self.is_deaf:
+    def flush(self) -> None:
+        """Send what has been written now."""
+        data, self._gathered, self._gathered_size = b"".join(self._gathered), [], 0
+        if not data or self.is_deaf:
             return
         if self.tls:
             try:
-                self.tls.write(last)
+                self.tls.write(data)
             except ssl.SSLError:
                 self._go_deaf()
                 return
-            last = self._outgoing.read()
-        self._send(last)
+            data = self._outgoing.read()
+        self._send(data)
 
     async def drain(self) -> None:
         """Wait until the kernel has taken all that was flushed."""

@@ -51,6 +51,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _PLACEHOLDER_WORD = PLACEHOLDER.rpartition("-")[2]
 """No URL encoder changes this part of the placeholder."""
 _SEPARATOR = re.compile(r"[&;]")
+_NAME_OF_A_PARAMETER = re.compile(r"[&;]([^&;=]*+)=")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _IIS_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
 _BEFORE_SUBSCRIPT = re.compile(r"[\[\]]*([^\[\]\0]*)")
@@ -78,16 +79,21 @@ class Stripper:
         self._signs = any(each.sigv4 for each in credentials)
         self._harmless: set[str] = set()
         """Names that have been found to be neither a credential's header nor its parameter. Clients repeat a few."""
+        places = {spelling(each.place) for each in credentials for spelling in (str, str.lower)}
+        self._never_sent = {name for name in places if fold_name(name) not in self._kept}
+        """The usual spellings of the headers that the secrets replace."""
 
     def headers(self, headers: Iterable[tuple[str, str]]) -> Headers:
         """Return the headers, or trailers, that may be sent on."""
         rest: Headers = []
         offered: list[str] = []
-        for name, value in headers:
-            if name in self._harmless:
-                rest.append((name, value))
-            elif not self._removes_header(name, value):
-                rest.append((name, value))
+        harmless = self._harmless
+        for field in headers:
+            if field[0] in harmless:
+                rest.append(field)
+            elif field[0] not in self._never_sent and not self._removes_header(*field):
+                name, value = field
+                rest.append(field)
                 if fold_name(name) == _SUBPROTOCOLS:
                     offered += map(str.strip, value.split(","))
                 elif not self.would_remove(name):
@@ -99,12 +105,11 @@ class Stripper:
 
     def target(self, target: str) -> str:
         """Return the path and query without credentials."""
-        return _without_parameters(target, self._credential_names)
+        return target if self._is_harmless(target) else _without_parameters(target, self._credential_names)
 
     def foreign_parameter(self, target: str) -> str | None:
         """Return the name of a parameter that may be a credential, and is neither the rule's own nor a placeholder."""
-        query = target.partition("?")[2]
-        for parameter in dict.fromkeys(_SEPARATOR.split(query)) if query else ():
+        for parameter in () if self._is_harmless(target) else dict.fromkeys(_SEPARATOR.split(target.partition("?")[2])):
             for name in self._credential_names(parameter):
                 if fold_name(name) not in self._own_queries and not _is_placeholder(parameter.partition("=")[2]):
                     return name
@@ -122,6 +127,9 @@ class Stripper:
     def would_remove(self, name: str) -> bool:
         """Return whether anything of this name is removed without `keep`."""
         return self._names_header(folded := fold_name(name)) or folded == _SUBPROTOCOLS
+
+    def _is_harmless(self, target: str) -> bool:
+        return self._harmless.issuperset(_NAME_OF_A_PARAMETER.findall("&" + target.partition("?")[2]))
 
     def _remember(self, name: str) -> None:
         if len(self._harmless) < _MOST_REMEMBERED and _PLAIN_NAME.fullmatch(name):
@@ -174,17 +182,19 @@ class Stripper:
 stripper_for = lru_cache(maxsize=256)(Stripper)
 
 
+def may_hold_a_placeholder(head: str) -> bool:
+    return _PLACEHOLDER_WORD in head or "basic " in head.lower()
+
+
 def target_without_placeholders(target: str) -> str:
     return _without_parameters(target, _is_placeholder) if _PLACEHOLDER_WORD in target else target
 
 
 def headers_without_placeholders(headers: Fields, spared: Sequence[str]) -> Fields:
-    """Return the same object if no header holds the placeholder, apart from those that `spared` names in lower case."""
-    if not any(_PLACEHOLDER_WORD in value or value[:6].lower() == "basic " for _, value in headers):
-        return headers
+    """Those that `spared` names in lower case are left as they are."""
     rest = []
     for name, value in headers:
-        if name.lower() in spared or not _is_placeholder(value):
+        if not may_hold_a_placeholder(value) or name.lower() in spared or not _is_placeholder(value):
             rest.append((name, value))
         elif fold_name(name) == _SUBPROTOCOLS:
             others = [each.strip() for each in value.split(",") if not _is_placeholder(each)]

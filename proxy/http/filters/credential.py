@@ -35,7 +35,8 @@ class AddCredentials(Filter):
                 fields.append((credential.header, value))
         request.target, request.headers = target, Headers(fields)
         request.pool_key = (self._credentials, *secrets.values())
-        request.change_trailers(stripper.headers)
+        if request.has_body:
+            request.change_trailers(stripper.headers)
 
     async def response(self, response: Response) -> None:
         if response.status == 401:

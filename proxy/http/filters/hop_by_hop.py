@@ -6,7 +6,11 @@ from egressgate.proxy.http.filters.base import Filter
 from egressgate.proxy.http.messages import Fields, Headers, Request, Response
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.stripping import headers_without_placeholders, target_without_placeholders
+from egressgate.proxy.policy.stripping import (
+    headers_without_placeholders,
+    may_hold_a_placeholder,
+    target_without_placeholders,
+)
 
 _FOR_THE_PROXY = ("proxy-authorization", "proxy-connection")
 _ONLY_IN_A_HEAD = ("host", "content-length", "transfer-encoding", "connection", "upgrade", *_FOR_THE_PROXY)
@@ -30,13 +34,18 @@ class HopByHop(Filter):
             if not self._is_websocket:  # After an upgrade such as h2c, the client could send requests unread.
                 permit.note("upgrade_removed", printable(headers.get("upgrade") or "", 100))
                 headers = headers.without(("upgrade",))
-        rule = permit.decision.matched
+        request.headers = headers
+        if may_hold_a_placeholder(f"{request.target} {headers.text}"):
+            self._remove_placeholders(request)
+        if request.has_body:
+            request.change_trailers(_cleaned)
+
+    def _remove_placeholders(self, request: Request) -> None:
+        rule, headers = self.permit.decision.matched, request.headers
         # A dummy signature says what to sign, and is replaced later.
         spared = (*_ONLY_IN_A_HEAD, "authorization") if rule and rule.signs_for else _ONLY_IN_A_HEAD
-        fields = headers_without_placeholders(headers.fields, spared)
-        request.headers = headers if fields is headers.fields else Headers(fields)
+        request.headers = Headers(headers_without_placeholders(headers.fields, spared))
         request.target = target_without_placeholders(request.target)
-        request.change_trailers(_cleaned)
 
     async def response(self, response: Response) -> None:
         if response.status == 101 and not (self._is_websocket and response.headers.words("upgrade") == ["websocket"]):

@@ -28,13 +28,15 @@ _S3_PART = re.compile(r"[?&]partNumber=")
 class WidenRanges(Filter):
     _asked: Range | None = None
     _margin = 0
-    _is_for_a_part = False
+    _target = ""
+    """Set only if the request names no range."""
 
     async def request(self, request: Request) -> None:
-        headers = request.headers
-        names = [name for name in _RANGE_HEADERS if name in headers and is_in_bytes(headers.get(name))]
-        # The parts of an object in S3 were cut by whoever uploaded it, and not by the reader.
-        self._is_for_a_part = not names and bool(_S3_PART.search(request.target))
+        headers, self._target = request.headers, request.target
+        if not headers.has_any(_RANGE_HEADERS):
+            return
+        if names := [name for name in _RANGE_HEADERS if name in headers and is_in_bytes(headers[name])]:
+            self._target = ""
         is_a_read = request.method == "GET" or (request.method == "POST" and not request.has_body)
         if not (names and is_a_read):  # In an upload, these headers can say where to write.
             return
@@ -54,7 +56,8 @@ class WidenRanges(Filter):
         if self._asked:
             self._narrow(response, self._asked, parse_content_range(content_range or ""))
         elif media_type(response.headers) == "multipart/byteranges" or (
-            is_partial(content_range) and not self._is_for_a_part
+            # The parts of an object in S3 were cut by whoever uploaded it, and not by the reader.
+            is_partial(content_range) and not _S3_PART.search(self._target)
         ):
             raise Unreadable("it is only a part of a file. Ask for one range, with a GET and a Range header")
 

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from functools import lru_cache
-from itertools import chain
 
 from egressgate.proxy.content.encodings import PIECE
 from egressgate.proxy.content.errors import Unreadable
@@ -57,8 +56,7 @@ class Searches:
         self._in_heads = SecretSearch(parts, verbatim=verbatim, any_case=True)
 
     def redact_head(self, response: Response) -> None:
-        whole = "\n".join([response.reason, *chain.from_iterable(response.headers.fields)])
-        if self._in_heads.find(whole.encode("latin-1")).spans:
+        if self._in_heads.find(f"{response.reason}\n{response.headers.text}".encode("latin-1")).spans:
             response.reason, response.headers = (
                 self._text(response.reason),
                 Headers(self.fields(response.headers.fields)),
@@ -89,8 +87,8 @@ class Redact(Filter):
 
     async def request(self, request: Request) -> None:
         self._is_rpc = request.method == "POST" and is_rpc(request.headers)
-        # An extension, such as compression, would hide what the frames say.
-        request.headers = request.headers.without((_EXTENSIONS,))
+        if _EXTENSIONS in request.headers:  # An extension, such as compression, would hide what the frames say.
+            request.headers = request.headers.without((_EXTENSIONS,))
         accept_only_known_message_codings(request)
         accept_only_known_codings(request)
 
@@ -150,7 +148,7 @@ async def _masked(permit: RequestPermit, response: Response, body: Body, searche
         if not data:
             yield timer.tick()
         timer.follow()
-    if rest := masker.finish():
-        yield rest
+    if not response.length or masker.released < response.length:
+        yield masker.finish()
     if response.trailers:
         response.trailers = searches.fields(response.trailers)

@@ -4,8 +4,8 @@ from typing import Protocol
 
 import httptools
 
-from egressgate.proxy.http.http1.heads import BadMessage, FieldCollector, field_lines
-from egressgate.proxy.http.messages import Fields, HeadTooLarge
+from egressgate.proxy.http.http1.heads import BadMessage
+from egressgate.proxy.http.messages import Fields, Headers, HeadTooLarge
 
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _EMPTY_LINE = b"\r\n\r\n"
@@ -32,11 +32,11 @@ class UntilClose:
         return data, None, b""
 
 
-class Chunked(FieldCollector):
+class Chunked:
     """llhttp decodes the chunks, as the body of a head that we give it."""
 
     def __init__(self, max_trailers: int, *, strict: bool) -> None:
-        super().__init__()
+        self._fields: list[tuple[str, str]] = []
         self._max_trailers, self._strict = max_trailers, strict
         self._chunks: list[bytes] = []
         self._end: Fields | None = None
@@ -50,7 +50,7 @@ class Chunked(FieldCollector):
             lenient_optional_crlf_after_chunk=not strict,
         )
         self._parser.feed_data(_CHUNKED_HEAD)
-        self.fields.clear()
+        self._fields.clear()
 
     def read(self, data: bytes) -> tuple[bytes, Fields | None, bytes]:
         start = 0
@@ -62,13 +62,16 @@ class Chunked(FieldCollector):
         self._chunks.clear()
         return body, self._end, data[-1:] if self._has_more else data[start:]
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._fields.append((name.decode("latin-1"), value.rstrip(b" \t").decode("latin-1")))
+
     def on_body(self, chunk: bytes) -> None:
         if self._end is None:
             self._chunks.append(chunk)
             self._overhead = 0
 
     def on_message_complete(self) -> None:
-        self._end = tuple(self.fields) if self._end is None else self._end
+        self._end = tuple(self._fields) if self._end is None else self._end
 
     def on_message_begin(self) -> None:
         self._has_more = self._end is not None
@@ -104,7 +107,7 @@ class BodyWriter:
     def end(self, trailers: Fields) -> bytes:
         if self._left:
             raise BadMessage("the body is shorter than its Content-Length")
-        return b"0\r\n" + field_lines(trailers) if self._is_chunked else b""
+        return b"0\r\n" + Headers(trailers).text.encode("latin-1") if self._is_chunked else b""
 
 
 def _next_possible_end(data: bytes, start: int) -> int:

@@ -66,8 +66,9 @@ class _Http1:
             self.stream.write(self._writer.piece(data))
 
     def end(self, message: Message) -> None:
-        last, self._writer = self._writer.end(message.trailers) if self._writer else b"", None
-        self.stream.flush(last)
+        if self._writer and (last := self._writer.end(message.trailers)):
+            self.stream.write(last)
+        self._writer = None
 
     async def _body(self, message: Message, meter: Meter | None = None) -> Body:
         stream = self.stream
@@ -104,7 +105,8 @@ class Http1Client(_Http1):
     def __init__(self, stream: Stream, limits: ConnectionLimits) -> None:
         super().__init__(stream)
         self._limits = limits
-        self._request: Request | None = None
+        self._is_old = self._is_for_head = False
+        """What the request under way was, if there is one."""
         self._is_fresh, self._is_draining = True, False
         self.on_reset: Callable[[Reset], None] | None = None
         self.ending: Ending | None = None
@@ -137,7 +139,8 @@ class Http1Client(_Http1):
                 raise TimeoutError
             else:  # Browsers open connections ahead of need.
                 return None
-        request = self._request = parse_request_head(data[start : end.end()])
+        request = parse_request_head(data[start : end.end()])
+        self._is_old, self._is_for_head = request.version == HTTP_10, request.method == "HEAD"
         stream.unread, self._is_fresh, self._keep_alive = data[end.end() :], False, keeps_alive(request)
         if request.has_body:
             self._reader = Chunked(limits.max_head, strict=True) if request.length is None else Counted(request.length)
@@ -152,10 +155,10 @@ class Http1Client(_Http1):
         return stream.is_deaf or stream.ending is Ending.RESET or bool(stream.ending and stream.tls)
 
     def send_head(self, response: Response) -> None:
-        is_old = self._request is not None and self._request.version == HTTP_10
-        is_for_head = self._request is not None and self._request.method == "HEAD"
+        is_old, is_for_head = self._is_old, self._is_for_head
         if response.is_interim:
-            self.stream.flush(b"" if is_old else response_head(response))
+            self.stream.write(b"" if is_old else response_head(response))
+            self.stream.flush()
             return
         headers, until_close = response.headers, response.until_close
         if response.length is None and not until_close and (is_old or response.version == HTTP_10):
@@ -185,7 +188,8 @@ class Http1Client(_Http1):
     def finish(self, reset: Reset | None) -> None:
         if reset or self._reader or self._is_draining or not self._keep_alive:
             self.ending = self.ending or (reset.ending if reset else Ending.CLEAN)
-        self._request = self._reader = self._writer = self.on_reset = None
+        self._reader = self._writer = self.on_reset = None
+        self._is_old = self._is_for_head = False
 
     def close_when_idle(self) -> None:
         self._is_draining = True
@@ -227,13 +231,13 @@ class Http1Origin(_Http1):
         self.is_idle, self._awaits_head, self._has_spoken = False, True, False
         if request.has_body:
             self._writer = BodyWriter(request.length, is_chunked=request.length is None)
-            self.stream.write(request_head(request))
-        else:
-            self.stream.flush(request_head(request))
+        self.stream.write(request_head(request))
         return self
 
     async def read_response(self, meter: Meter) -> Response:
         stream, searched = self.stream, 0
+        if not (stream.unread or stream.ending):
+            await stream.more().wait()
         while not (end := HEAD_END.search(data := stream.unread.lstrip(b"\r\n"), max(searched - 2, 0))):
             if data:
                 searched, self._has_spoken = len(data), True

@@ -1,6 +1,6 @@
 """Reading and writing heads. A request must be plainly right; a response is mended as a direct client would mend it.
 
-llhttp, through httptools, parses the header fields. The first line is read here, since llhttp knows only a fixed list
+llhttp, through httptools, checks the header fields. The first line is read here, since llhttp knows only a fixed list
 of methods, and every listener must read a target in the same way.
 """
 
@@ -15,9 +15,11 @@ from egressgate.proxy.policy.targets import encode, parse_request_line, parse_ur
 HEAD_END = re.compile(rb"\n\r?\n")
 _STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) +([1-9][0-9]{2})(?: ([^\x00\r]*))?\r?")
 _FIELD = re.compile(rb"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:(.*)", re.DOTALL)
+_CHECKED_FIELD = re.compile(r"\n([^\0- :]++):[ \t]*+([^\r]*+)")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _MOST_DIGITS = 32
 _NO_CLEAR_LENGTH = "Content-Length and Transfer-Encoding do not give the body one clear length"
+_NOT_ONE_LINE = "a header is not one line of the form Name: value"
 _FRAMING = ("content-length", "transfer-encoding")
 _EXPECT_A_LENGTH = ("POST", "PUT", "PATCH")
 
@@ -26,33 +28,19 @@ class BadMessage(Exception):
     """Something that is not HTTP, or that two programs could read in different ways."""
 
 
-class FieldCollector:
-    """Receives llhttp's callbacks."""
-
-    __slots__ = ("fields",)
-
-    def __init__(self) -> None:
-        self.fields: list[tuple[str, str]] = []
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.fields.append((name.decode("latin-1"), value.rstrip(b" \t").decode("latin-1")))
-
-
 def parse_fields(block: bytes) -> Fields:
     """Parse the lines after a head's first, with the empty one that ends them. No line may be folded."""
     if (lines := block.count(b"\n")) != block.count(b"\r\n"):
         block = re.sub(rb"\r?\n", b"\r\n", block)
-    collector = FieldCollector()
     try:
-        httptools.HttpResponseParser(collector).feed_data(b"HTTP/1.1 200 OK\r\n" + block)
+        httptools.HttpResponseParser(None).feed_data(b"HTTP/1.1 200 OK\r\n" + block)
     except httptools.HttpParserError as error:
         is_framing = "Content-Length" in str(error) or "Transfer-Encoding" in str(error)
-        raise BadMessage(
-            _NO_CLEAR_LENGTH if is_framing else "a header is not one line of the form Name: value"
-        ) from None
-    if len(collector.fields) != lines - 1:
-        raise BadMessage("a header is not one line of the form Name: value")
-    return collector.fields
+        raise BadMessage(_NO_CLEAR_LENGTH if is_framing else _NOT_ONE_LINE) from None
+    fields = _CHECKED_FIELD.findall(text := "\n" + block.decode("latin-1"))
+    if len(fields) != lines - 1:
+        raise BadMessage(_NOT_ONE_LINE)
+    return [(name, value.rstrip(" \t")) for name, value in fields] if " \r" in text or "\t" in text else fields
 
 
 def parse_length(digits: str) -> int:
@@ -71,11 +59,11 @@ def parse_request_head(head: bytes) -> Request:
     url = None if line.target.startswith("/") or line.target == "*" else parse_url(line.target)
     try:
         headers = Headers(parse_fields(block))
-        if len(headers.get_all("host")) > 1:
+        if len(headers) < len(headers.fields) and len(headers.get_all("host")) > 1:
             raise BadMessage("the request has more than one Host header")
-        if headers.has_any(("content_length", "transfer_encoding")):  # CGI and WSGI read _ as a hyphen.
+        if "content_length" in headers or "transfer_encoding" in headers:  # CGI and WSGI read _ as a hyphen.
             raise BadMessage(_NO_CLEAR_LENGTH)
-        length: int | None = parse_length(headers.get("content-length") or "0")
+        length: int | None = parse_length(headers["content-length"]) if "content-length" in headers else 0
         if "transfer-encoding" in headers:
             if (
                 headers.words("transfer-encoding") != ["chunked"]
@@ -124,12 +112,12 @@ def request_head(head: Request) -> bytes:
             headers = framed(headers, head.length)
     if head.has_body or "content-length" in headers or "transfer-encoding" in headers:
         headers = framed(headers, head.length)
-    return encode(f"{head.method} {head.target} {version}\r\n") + field_lines(headers.fields)
+    return encode(f"{head.method} {head.target} {version}\r\n") + headers.text.encode("latin-1")
 
 
 def response_head(head: Response) -> bytes:
     version = HTTP_11 if head.version == HTTP_2 else head.version
-    return f"{version} {head.status} {head.reason}\r\n".encode("latin-1") + field_lines(head.headers.fields)
+    return f"{version} {head.status} {head.reason}\r\n{head.headers.text}".encode("latin-1")
 
 
 def framed(headers: Headers, length: int | None) -> Headers:
@@ -141,10 +129,6 @@ def framed(headers: Headers, length: int | None) -> Headers:
     if headers.get("content-length") == str(length) and "transfer-encoding" not in headers:
         return headers
     return headers.without(_FRAMING).replacing("Content-Length", str(length))
-
-
-def field_lines(fields: Fields) -> bytes:
-    return ("".join([f"{name}: {value}\r\n" for name, value in fields]) + "\r\n").encode("latin-1")
 
 
 def _mended(block: bytes) -> bytes:
