@@ -32,7 +32,7 @@ _RACES = [
 _STREAMS = Race("streams", 200, "200 streamed model answers")
 _PARTS = [
     *(race.work for race in (*_RACES, _STREAMS)),
-    *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "agent", "workspace"),
+    *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "own-proxy", "agent", "workspace"),
     *("teams", "reloads"),
 ]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
@@ -45,6 +45,7 @@ def main() -> int:
         met.append(sandboxes.measure(given.rounds, _print))
     in_a_copy = partial(workspace.measure, baseline=given.baseline)
     apart: dict[str, Callable[[Path, int], tuple[list[str], bool]]] = {
+        "own-proxy": sandboxes.measure_own_proxy,
         "agent": agents.measure,
         "workspace": in_a_copy,
         "teams": teams.measure,

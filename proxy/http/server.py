@@ -66,7 +66,7 @@ class HttpServer:
         await addons.client_hello(tunnel.destination, stream.unread)
         try:
             async with asyncio.timeout(self._gate.limits.head_timeout):
-                tls = await stream.start_tls(self._tls.for_client(str(tunnel.destination.host)))
+                tls = await stream.start_tls(await self._tls.client_context(str(tunnel.destination.host)))
         except TimeoutError:
             raise self._gate.refuse(connection, denials.head_timeout(self._gate.limits)) from None
         except ssl.SSLError as error:

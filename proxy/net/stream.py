@@ -174,9 +174,9 @@ class Stream:
         if self._gathered_size >= _MOST_GATHERED:
             self.flush()
 
-    def flush(self) -> None:
-        """Send what has been written now."""
-        data, self._gathered, self._gathered_size = b"".join(self._gathered), [], 0
+    def flush(self, last: bytes = b"") -> None:
+        """Send what has been written, and then `last`, now."""
+        data, self._gathered, self._gathered_size = b"".join(self._gathered) + last, [], 0
         if not data or self.is_deaf:
             return
         if self.tls:

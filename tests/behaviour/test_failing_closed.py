@@ -29,7 +29,7 @@ for name in {names!r}:
 """
 # Each step of an inspected request, and whether the origin has heard of the request by then.
 STEPS = {
-    "http.tls.Tls.for_client": False,
+    "http.tls.Tls.client_context": False,
     "http.exchange.Session.describe": False,
     "http.exchange.filters_for": False,
     "http.filters.hop_by_hop.HopByHop.request": False,

@@ -157,8 +157,7 @@ class Http1Client(_Http1):
     def send_head(self, response: Response) -> None:
         is_old, is_for_head = self._is_old, self._is_for_head
         if response.is_interim:
-            self.stream.write(b"" if is_old else response_head(response))
-            self.stream.flush()
+            self.stream.flush(b"" if is_old else response_head(response))
             return
         headers, until_close = response.headers, response.until_close
         if response.length is None and not until_close and (is_old or response.version == HTTP_10):
