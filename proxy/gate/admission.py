@@ -111,7 +111,7 @@ class Admission:
             self._check_budgets()
             if not permit.route.addresses or services.local_addresses.bears_on(permit.decision):
                 await self._resolve()
-            if rule and permit.attempt.http:
+            if rule and permit.attempt.http and permit.decision.matched is rule:
                 if rule.credential and not self._take_secrets(rule):
                     await self._fetch_secrets(rule)
                 if rule.scan and not services.known_secrets.is_fresh:
@@ -137,6 +137,12 @@ class Admission:
             permit.state = State.REFUSED
             permit.close(Reason.AUDIT_FAILED)
             connection.tunnel = tunnel
+            if permit.tokens:
+                permit.tokens.settle(0)
+            raise
+        except asyncio.CancelledError:  # Its caller may never get it, and so could not close it.
+            if permit.attempt.http:
+                permit.close(connection.cut_for or Reason.RESET)
             if permit.tokens:
                 permit.tokens.settle(0)
             raise

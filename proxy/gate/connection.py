@@ -62,6 +62,8 @@ class Connection(Struct, eq=False):
     requests: set[Permit] = field(default_factory=set)
     waiters: set[asyncio.Event] = field(default_factory=set)
     """One for each of its requests that waits for approval."""
+    subtasks: set[asyncio.Task[None]] = field(default_factory=set)
+    """Those that serve its HTTP/2 streams. A cut stops them at once, since each may be about to send."""
     cut_for: Reason | None = None
     on_drain: Callable[[], None] | None = None
     """Set by a protocol that has natural pauses, so that the connection ends at the next."""
@@ -97,7 +99,8 @@ class Connection(Struct, eq=False):
     def cut(self, reason: Reason) -> None:
         if self.cut_for is None:
             self.cut_for = reason
-            self.task.cancel()
+            for task in (self.task, *self.subtasks):
+                task.cancel()
 
 
 class Connections:

@@ -16,7 +16,7 @@ from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection, Via
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.gate.permit import Attempt
+from egressgate.proxy.gate.permit import Attempt, State
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.addons import Addons
 from egressgate.proxy.http.filters.base import Filter
@@ -119,6 +119,7 @@ class Exchange:
         for each in filters:
             await each.request(request)
 
+        assert permit.state is State.ALLOWED  # A connection that is open already needs no dial.
         await _charge(permit, request.size)
         origin = self._origin = await session.origins.send_head(permit, request, prefers_http2=client.is_multiplexed)
         if request.has_body:
@@ -132,6 +133,7 @@ class Exchange:
             if not response.is_interim:
                 break
             await client.drain()
+            await permit.account.pace()
 
         self._status = response.status
         if response.status == 101:

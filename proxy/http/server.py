@@ -90,12 +90,14 @@ class HttpServer:
             await Exchange(session, client, request).serve()
             if stream.unsent:
                 await stream.drain()
+            elif stream.unread:  # A client can send thousands at once, and a challenge involves no wait.
+                await asyncio.sleep(0)
         return client.ending
 
     async def _serve_http2(self, session: Session, stream: Stream) -> Ending:
         connection, loop = session.connection, asyncio.get_running_loop()
         share = self._gate.services.ledger.share_of((connection.client, connection.agent))
-        client, tasks = Http2Client(stream, share, self._gate.limits), set[asyncio.Task[None]]()
+        client, tasks = Http2Client(stream, share, self._gate.limits), connection.subtasks
         self._follow_drain(connection, client.close_when_idle)
         try:
             while arrived := await client.read_requests():

@@ -16,7 +16,7 @@ type Enough = Callable[[bytearray], object]
 
 
 class ClientClosed(Exception):
-    """The client closed its side before it said anything."""
+    """The client closed its side, or left an inspected tunnel unused, before it said anything."""
 
 
 class PrefaceReader:
@@ -92,6 +92,9 @@ class PrefaceReader:
                 raise TimeoutError
             more = await self._client.read_more(self._deadline, soon=self._soon)
         except TimeoutError:
+            tunnel = self._connection.tunnel
+            if tunnel and tunnel.decision.inspect and not self._client.received:
+                raise ClientClosed from None  # Browsers open connections ahead of need.
             raise self._reject(denials.head_timeout(self._gate.limits)) from None
         except ConnectionError:
             more = False

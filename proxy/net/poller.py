@@ -92,7 +92,7 @@ class Poller:
         self._deferred: list[Callback] = []
 
     def at_end_of_turn(self, callback: Callback) -> None:
-        """Call back before any task that yields after this goes on. Sends cost less in a row than between other work."""
+        """Call back before any task that yields after this goes on. Sends in a row cost less than sends apart."""
         if not self._deferred:
             self.loop.call_soon(self._run_deferred)
         self._deferred.append(callback)
