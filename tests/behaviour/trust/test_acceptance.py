@@ -1,6 +1,8 @@
 """Which versions of a policy count as accepted, what the user is shown, and what a proxy then loads."""
 
+import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ from typer.testing import CliRunner
 from egressgate import EgressError
 from egressgate.cli import app
 from egressgate.cli.acceptance import require_accepted, summary
+from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.policy_reader import PolicyReader
 from egressgate.proxy.server.settings import Settings
@@ -69,6 +73,22 @@ def test_only_a_change_that_opens_nothing_stays_accepted(accepted, name, old, ne
     assert old in FILES[name]
     Path(name).write_text(FILES[name].replace(old, new))
     assert is_accepted() == stays
+
+
+def test_a_widening_that_keeps_the_digest_is_noticed(project):
+    model = {"host": "a.test", "model": {"api": "anthropic", "models": ["*"]}}
+    listed = model | {"requests": ["POST /v1/messages", "POST /v1/messages/count_tokens"]}
+    put(project, {"ml.yaml": policy_text(tests=[{"deny": "https://a.test/v1/models"}])})
+    put(project, {"egress.yaml": json.dumps({"egress": {"allow": [listed], "teams": [TEAM]}})})
+    cli("trust")
+    reader, files = PolicyReader(Settings()), WatchedFiles(2**20)
+    before = files.load(reader.load, at_once=True)
+
+    put(project, {"egress.yaml": json.dumps({"egress": {"allow": [model], "teams": [TEAM]}})})
+    assert (Settings().load_policy().digest, is_accepted()) == (before.digest, False)
+    eventually(files.poll)
+    reloaded = partial(files.load, reader.load, at_once=False)
+    assert reloaded().governing(Destination("a.test", 443))[0].lists(HttpRequest("GET", "/v1/models"))
 
 
 def test_what_was_taken_away_does_not_come_back_unseen(accepted):
