@@ -30,7 +30,7 @@ def _flow(requests: Iterable[str]) -> str:
     return "\n".join(["[", *lines, "  ]"]).replace("\0", " ")
 
 
-_REST = ("GET /repos/$repo", *(f"GET /repos/$repo/{route}/**" for route in _READS))
+_REST = tuple(f"GET /repos/$repo/{route}/**" for route in _READS)
 _DOWNLOADS = '["GET,HEAD /$repo/archive/**", "GET,HEAD /$repo/raw/**", "GET,HEAD /$repo/releases/**"]'
 _REDIRECTS = [
     """\
@@ -76,7 +76,7 @@ _GITHUB_READ = Addition(
 - id: github-read-api/$repo
   host: api.github.com
   purpose: read the issues, pull requests and files of $repo
-  requests: {_flow(_REST)}
+  requests: {_flow(["GET /repos/$repo", *_REST])}
   ignore_case: true
 """,
         f"""\
@@ -117,7 +117,8 @@ _GITHUB_PR = Addition(
 """,
         f"""\
 # REST can merge and move branches too, so the only write that is allowed is to open a pull request.
-# The reads leave out the routes that hold secrets, such as hooks, keys and secret-scanning.
+# The reads leave out the routes that hold secrets, such as hooks, keys and secret-scanning. They also leave out
+# /repos/$repo itself, whose answer has a token that clones it. `gh repo view --json` gives the rest of that answer.
 - id: github-pr-api/$repo
   host: api.github.com
   purpose: read $repo and open pull requests in it

@@ -82,6 +82,7 @@ _CLAUDE_CODE = Addition(
   requests: ["POST /v1/oauth/token", "POST /v1/oauth/token/revoke"]
   scan: redact
 """,
+        *_ANTHROPIC.rules,  # A refused route names the first rule, and its command lends it that rule's key.
         """\
 - id: claude-code
   host: api.anthropic.com
@@ -103,7 +104,6 @@ _CLAUDE_CODE = Addition(
   credential: {secret: anthropic, header: X-Api-Key, placeholder: ANTHROPIC_API_KEY}
   scan: redact
 """,
-        *_ANTHROPIC.rules,
     ],
     [
         *_ANTHROPIC.tests,

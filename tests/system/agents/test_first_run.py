@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 
 import pytest
 
@@ -126,3 +127,16 @@ def test_the_docs_name_the_tested_versions(desk):
     locks = "".join((ROOT / f"requirements/{name}.lock").read_text() for name in ("agents", "aider"))
     tested = re.findall(r'(?:__cli_version__ = "|codex-cli-bin==|aider-chat==)([\d.]+)', claude + locks)
     assert re.findall(r"\| (\d+\.\d+\.\d+) \|$", (ROOT / "docs/agents.md").read_text(), re.MULTILINE) == tested
+
+
+def test_the_command_for_a_refused_route_of_the_provider_sends_the_key(desk):
+    key, route = desk.give_key(CLAUDE.variable), "/v1/organizations/me"
+
+    def fetch():
+        desk.model.script += CLAUDE.turn(CLAUDE.shell(f"curl -s https://api.anthropic.com{route}"), "That is all.")
+        return desk.headless(CLAUDE, "Ask whose key it is")
+
+    desk.egressgate(*shlex.split(re.search(r"To allow it.*: egressgate (.*)", fetch())[1]))
+    assert desk.internet.anthropic.sent_to(route) == []
+    assert "egressgate: refused" not in fetch()
+    assert [seen.headers["X-Api-Key"] for seen in desk.internet.anthropic.sent_to(route)] == [key]

@@ -186,6 +186,7 @@ def test_what_holds_secrets_is_refused(agent):
         *("repos/acme/app/hooks", "repos/Acme/App/HOOKS/1/deliveries", "repositories/9/hooks", "user/keys"),
         *("repos/acme/app/secret-scanning/alerts", "repositories/9/secret-scanning/alerts", "repos/acme/app/keys"),
         *("repos/acme/app/actions/variables", "repos/acme/app/dependabot/alerts", "repos/acme/other/issues"),
+        *("repos/acme/app", "repos/acme/app/", "repositories/9"),  # The answer has `temp_clone_token`.
     ):
         agent.refused(f"gh api {route}")
     query = '{ repository(owner: "acme", name: "app") { ...f } } fragment f on Repository { name: tempCloneToken }'
@@ -212,5 +213,5 @@ def test_archives_raw_files_releases_and_lfs_arrive(agent):
 
 
 def test_beside_github_read_neither_the_placeholder_nor_the_token_goes_with_a_read(agent):
-    agent.ok("gh api repos/acme/docs/issues || gh api repos/acme/app")
+    agent.ok("gh api repos/acme/docs/issues || gh api repos/acme/app/issues")
     assert [seen.headers["Authorization"] for seen in agent.github.requests[-2:]] == [None, f"Bearer {agent.token}"]
