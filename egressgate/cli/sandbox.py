@@ -122,7 +122,7 @@ def list_(as_json: options.Json = False) -> None:
 
 @app.command()
 def stop(name: Name) -> None:
-    """Kill what runs in a sandbox, remove it, revoke its token, and list what it changed and was refused."""
+    """Kill what runs in a sandbox, remove it, revoke its token, and list what it changed, reached and was refused."""
     kept = attachment.Attachment(name)
     try:
         handle = Handle(kept.info(), kept, kept.stop)
@@ -132,17 +132,18 @@ def stop(name: Name) -> None:
         _tell(ended)
         return
     # A proxy that the sandbox started ends with it, so it is asked first. But no flood may put off the stop for long.
-    asked = Workers("the list of refusals").submit(handle.refusals_or_warning, handle.info.started)
+    asked = Workers("the summary").submit(lambda: (handle.traffic(), *handle.refusals_or_warning(handle.info.started)))
     futures.wait([asked], _LONGEST_DELAY)
     if ending := kept.stop():
         _tell([ending], is_expected=ending.how == STOPPED)
     else:
         _tell(attachment.ended(name))
-    refused, unknown = asked.result()
+    traffic, refused, unknown = asked.result()
     foreground.say(
         [
             *(f"egressgate: {warning}" for warning in unknown),
             *foreground.refusal_lines(refused or (), handle.info.policy),
+            *foreground.traffic_lines(traffic),
         ]
     )
 

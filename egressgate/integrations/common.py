@@ -57,8 +57,8 @@ def followed_by(output: str, lines: Iterable[str]) -> str:
 
 def _describe(refusal: Refusal) -> str:
     advice = refusal.detail
-    if refusal.suggestion:
-        where = refusal.where_to_allow
-        advice = f"Only the operator can allow it, by adding this under `allow` in {where}: {refusal.suggestion}"
+    if refusal.command:
+        whom = f" (ask {refusal.owner})" if refusal.owner else ""
+        advice = f"Only the operator can allow it{whom}, outside the sandbox, with: {refusal.command}"
     what = f"the network policy refused {refusal.target or 'a request'} ({refusal.reason})"
     return escape_controls(f"egressgate: {what}. {advice}".rstrip())

@@ -56,9 +56,9 @@ def summary(refused: Sequence[Refusal]) -> str:
     """Return the job summary. Its table is one block of HTML, in which Markdown means nothing."""
     if not refused:
         return "### egressgate\n\nNothing was refused.\n"
-    rows = ["<tr><th>Refused</th><th>Reason</th><th>Times</th><th>Entry for <code>allow</code>, or why</th></tr>"]
+    rows = ["<tr><th>Refused</th><th>Reason</th><th>Times</th><th>The command that allows it, or why</th></tr>"]
     for refusal in refused[:_MOST_ROWS]:
-        cells = (refusal.target, refusal.reason, str(refusal.count), refusal.suggestion or refusal.detail)
+        cells = (refusal.target, refusal.reason, str(refusal.count), refusal.command or refusal.detail)
         rows.append(f"<tr>{''.join(map(_cell, cells))}</tr>")
     unlisted = len(refused[_MOST_ROWS:])
     rest = f"\nThe step's `refusals-file` has {unlisted} more.\n" if unlisted else ""

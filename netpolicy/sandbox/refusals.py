@@ -45,14 +45,6 @@ class Refusal(Struct, frozen=True):
         """Whether `command` allows the whole destination, and not a route of it or an address that is not public."""
         return bool(self.command) and not self.requests and self.reason != Reason.PRIVATE_ADDRESS
 
-    @property
-    def where_to_allow(self) -> str:
-        """Name the file in which the suggestion belongs, and whom to ask."""
-        place = f"team {self.team}'s file" if self.team else "the policy"
-        if self.team and self.reason == Reason.PRIVATE_ADDRESS:
-            place += ", once the team is granted that address"
-        return f"{place} (ask {self.owner})" if self.owner else place
-
 
 class RefusalLog(Struct, frozen=True):
     """Where one sandbox's refusals are on record, and how to tell those of its commands apart."""

@@ -22,7 +22,7 @@ from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import join_authority
-from egressgate.proxy.policy.suggestion import explanation, suggestion
+from egressgate.proxy.policy.suggestion import command_for, explanation, suggestion
 
 _MAX_WORDS = 10
 
@@ -111,6 +111,7 @@ class ConsoleRoutes:
             "detail": explanation(record),
             "now": changed and changed.to_dict(),
             "suggestion": None if changed else suggestion(record),
+            "command": None if changed else command_for(record),
         }
 
     def _changed(self, record: Record) -> Decision | None:

@@ -94,9 +94,10 @@ def test_a_refused_lookup_has_a_rule_until_the_name_is_denied(namespace, start):
     DNSRecord.question("direct.example").send("127.0.0.1", int(proxy.dns.rpartition(":")[2]), timeout=20)
     (entry,) = read(proxy, "refused")["refused"]
     assert (entry["reason"], entry["cause"], entry["suggestion"]) == ("direct_dns", "default_deny", '"direct.example"')
+    assert entry["command"] == "egressgate allow direct.example"
     proxy.reload(policy_text(deny=["direct.example"]))
     (entry,) = read(proxy, "refused")["refused"]
-    assert (entry["now"]["reason"], entry["suggestion"]) == ("explicit_deny", None)
+    assert (entry["now"]["reason"], entry["suggestion"], entry["command"]) == ("explicit_deny", None, None)
 
 
 def test_a_flood_is_counted_in_full(start):

@@ -5,14 +5,14 @@ import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
-import yaml
 from dnslib import DNSRecord
 from playwright.sync_api import expect
 
 from tests.behaviour.test_approvals import guarded, knock
+from tests.behaviour.test_sandbox_traffic import paste
 from tests.lab import wire
 from tests.lab.origins import echo
-from tests.lab.process import egressgate, free_port, policy_text, rule
+from tests.lab.process import egressgate, free_port, rule
 from tests.lab.waiting import eventually
 from tests.system.console.conftest import go
 
@@ -75,7 +75,7 @@ def test_decisions_are_charted_filtered_and_paused(start, web, visit):
     expect(rows).to_have_count(2)
 
 
-def test_the_copied_rule_ends_the_refusal(start, visit):
+def test_the_copied_command_ends_the_refusal(start, visit):
     proxy = start(dns_listen="127.0.0.1:0")
     proxy.connect("cdn.example:443")
     page = visit(proxy)
@@ -88,7 +88,7 @@ def test_the_copied_rule_ends_the_refusal(start, visit):
     page.keyboard.press("Enter")  # The focus outlived the change of order.
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
 
-    proxy.reload(policy_text(yaml.safe_load(page.evaluate("navigator.clipboard.readText()"))))
+    paste(page.evaluate("navigator.clipboard.readText()"), proxy)
     expect(page.locator(".refusal", has_text="cdn.example")).to_contain_text("now allowed")
     expect(page.locator(".entry")).to_have_count(0)
 

@@ -1,5 +1,6 @@
 """A person allows what a sandbox needs: when its run ends, or from a second terminal while it waits."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -46,6 +47,27 @@ def test_a_script_gets_a_summary_and_a_command_that_works(user, web):
     user.ok(*shlex.split(advice)[4:])
     again = user.egressgate(*RUN, *fetch)
     assert (again.stdout, again.stderr.splitlines()[-1]) == ("hello", "egressgate: reached 127.0.0.1.")
+
+
+def test_the_command_for_a_bare_rule_of_localhost_works(user, web):
+    origin = web()
+    (user.folder / "egress.yaml").write_text(policy_text([f"localhost:{origin.port}"]))
+    fetch = ("--", "curl", "-s", f"http://localhost:{origin.port}/")
+    refused, *_, advice = user.egressgate(*RUN, *fetch).stderr.partition("egressgate: refused ")[2].splitlines()
+    assert (refused.startswith(f"localhost:{origin.port} (private_address)"), origin.connections) == (True, 0)
+    user.ok(*shlex.split(advice)[4:])
+    assert user.egressgate(*RUN, *fetch).stdout == "hello"
+
+
+def test_stop_names_the_hosts_of_all_commands(user, web, cleanup):
+    targets = {host: f"{host}:{web(host=host).port}" for host in ("127.0.0.1", "127.0.0.2")}
+    (user.folder / "egress.yaml").write_text(policy_text(list(targets.values())))
+    user.ok("sandbox", "start", "--backend", "process", "--name", "dev")
+    cleanup.callback(user.egressgate, "sandbox", "stop", "dev")
+    for target in targets.values():
+        fetched = user.egressgate("sandbox", "exec", "dev", "--", "curl", "-s", "--noproxy", "", f"http://{target}/")
+        assert fetched.stdout == "hello"
+    assert re.search(r"reached 127.0.0.1\D+127.0.0.2", user.egressgate("sandbox", "stop", "dev").stderr)
 
 
 def test_a_quiet_refusal_fails_nothing_and_another_policy_is_named(user):

@@ -1,4 +1,4 @@
-// The destinations that are refused most, each with why, and the rule that would allow it.
+// The destinations that are refused most, each with why, and the command that would allow it.
 
 import { current } from "./address.js";
 import { get } from "./api.js";
@@ -36,22 +36,22 @@ function create(entry) {
 }
 
 function update(row, entry) {
-  const { detail, now, suggestion, team, file, rule, agent, last } = entry;
+  const { detail, now, command, team, file, rule, agent, last } = entry;
   const mark = row.querySelector(".badge");
   mark.className = `badge ${now?.verdict ?? entry.verdict}`;
   setText(mark, now ? `now ${now.reason}` : reason(entry));
   setText(row.querySelector(".number"), number(entry.count));
-  showOne(row.querySelector(".advice"), { detail, now, suggestion, team, file }, advice);
+  showOne(row.querySelector(".advice"), { detail, now, command, team, file }, advice);
   showOne(row.querySelector(".last"), [last, agent, rule], () =>
     element("p", { class: "quiet" }, dotted(["Last at ", timeOf(last)], agentLink(agent), rule && ["rule ", ruleLink(rule)])));
 }
 
-function advice({ detail, now, suggestion, team, file }) {
+function advice({ detail, now, command, team, file }) {
   if (now) return element("p", {}, `The policy has changed since. ${now.detail ?? `Rule ${now.rule} allows it.`}`);
-  const needsGrant = suggestion?.includes("resolves_to") && [" The team's entry in the top-level policy must also grant that ", code("resolves_to"), "."];
+  const needsGrant = command?.includes("--resolves-to") && [" The team's entry in the top-level policy must also grant that ", code("resolves_to"), "."];
   return element("div", {},
     element("p", {}, detail || "It came in a flood, which is recorded only as counts."),
-    suggestion && file && element("p", {}, `The file of team ${team} is `, code(file), ".", needsGrant),
-    suggestion && copyable(`- ${suggestion}`, "Copy rule"),
+    command && file && element("p", {}, `The file of team ${team} is `, code(file), ".", needsGrant),
+    command && copyable(command, "Copy command"),
   );
 }
