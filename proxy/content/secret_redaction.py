@@ -35,6 +35,7 @@ from egressgate.proxy.policy.scanning import MARKER, SecretKind
 type Finding = tuple[int, int, SecretKind]
 
 MOST_SECRETS = 10_000
+WELL_KNOWN_KINDS = frozenset(SecretKind) - {SecretKind.PROXY_SECRET}
 _BLOCK = 2**16
 _OVERLAP = 2**12
 """Blocks share this many bytes, which is more than a place takes."""
@@ -48,6 +49,7 @@ _FIELD = re.compile(rb"([^&]+)")
 _RUN = re.compile(rb"[\w+/-]{16,}+(?:(?<=[\w+/-]{32})%s[\w+/-]++)*+={0,2}" % NEXT_LINE)
 _HALF_AN_ESCAPE = re.compile(rb"(?:\\+(?:u[0-9a-fA-F]{0,3})?|%[0-9a-fA-F]?)\Z")
 _ENCRYPTED = ("encrypted_content", "encrypted_index", "thoughtSignature", "thought_signature")
+_HISTORIES = ("messages", "input", "contents")
 _DATA_URL = re.compile(r"data:[\w.+/-]*;base64,")
 
 
@@ -108,6 +110,18 @@ def passages(body: bytes, syntax: Syntax) -> list[Span]:
     return [(0, len(body))] if syntax is Syntax.TEXT else []
 
 
+def without_signed(body: bytes) -> bytes | None:
+    """Return a copy of a model's request without what its provider signed or encrypted, or None if it has no such part.
+
+    A key there tells the provider nothing new, and to refuse it would end the conversation. Only the model's own turns
+    count, since a tool's result may have the same form.
+    """
+    with suppress(Unreadable):
+        if signed := {text for turn in _models_turns(strict_json.load(body)) for text in _sealed(turn, files=False)}:
+            return _STRING.sub(lambda match: b'""' if json.loads(match[0]) in signed else match[0], body)
+    return None
+
+
 def redact(
     body: bytes, spans: Sequence[Span], shapes: Sequence[Shapes], exempt: Collection[SecretKind]
 ) -> Generator[int, None, tuple[bytes, set[SecretKind]]]:
@@ -129,21 +143,29 @@ def redact(
     return MARKER.join(kept), {kind for _, _, kind in findings}
 
 
-def _sealed(value: object) -> Iterator[object]:
-    """Yield the strings that a provider has signed or encrypted, and those that are attached files."""
-    if isinstance(value, str) and _DATA_URL.match(value):
+def _models_turns(request: object) -> Iterator[object]:
+    for history in map(request.get, _HISTORIES) if isinstance(request, dict) else ():
+        for turn in history if isinstance(history, list) else ():
+            match turn:
+                case {"role": "assistant" | "model"} | {"type": "reasoning" | "compaction"}:
+                    yield turn
+
+
+def _sealed(value: object, *, files: bool = True) -> Iterator[object]:
+    """Yield the strings that a provider has signed or encrypted and, with `files`, those that are attached files."""
+    if files and isinstance(value, str) and _DATA_URL.match(value):
         yield value
     elif isinstance(value, list):
         for item in value:
-            yield from _sealed(item)
+            yield from _sealed(item, files=files)
     elif isinstance(value, dict):
         is_signed = value.get("signature") and ("thinking" in value or "text" in value)
-        is_opaque = value.get("type") in ("redacted_thinking", "base64")
+        is_opaque = value.get("type") == "redacted_thinking" or (files and value.get("type") == "base64")
         for key, item in value.items():
             if isinstance(item, str) and (is_signed or is_opaque or key in _ENCRYPTED):
                 yield item
             else:
-                yield from _sealed(item)
+                yield from _sealed(item, files=files)
 
 
 def _findings(passage: bytes, shapes: Sequence[Shapes], exempt: Collection[SecretKind]) -> Iterator[Finding | int]:
