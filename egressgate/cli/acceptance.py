@@ -52,7 +52,7 @@ def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> No
         acceptance.accept(review.files)
     acceptance.require()
     if is_locked(settings.state_dir):
-        _await_in_force(settings, review.policy)
+        await_in_force(Deployment(settings), review.policy)
     if watch:
         threading.Thread(target=_tell_of_changes, args=(settings,), daemon=True).start()
         atexit.register(_tell_at_exit, settings, review)
@@ -65,6 +65,23 @@ def ask_if_at_terminal(sandbox: "Sandbox", *, yes: bool, watch: bool = True) -> 
         deployment = Deployment.find(sandbox.network, **given)
         if would_start_proxy(deployment):
             require_accepted(deployment.settings, yes=yes, watch=watch)
+
+
+def await_in_force(deployment: Deployment, policy: "Policy") -> None:
+    """Wait until the proxy that is running has this policy. It may have started with one that nobody saw."""
+    settings, admin, deadline = deployment.settings, deployment.own_admin(), time.monotonic() + _TIME_TO_RELOAD
+    if not admin or any(team.problems for team in policy.teams.values()):  # The proxy's digest then differs.
+        return
+    while deployment.given_admin or is_locked(settings.state_dir):  # It may end with its last sandbox.
+        try:
+            if (theirs := admin.get("policy"))["digest"] == policy.digest:
+                return
+            why = theirs.get("reload_error") or "Give the same --policy as it has, or another --state-dir."
+        except SetupError as error:
+            why = str(error)
+        if time.monotonic() > deadline:
+            raise SetupError(f"The proxy that is running does not enforce {settings.policy}. {why}")
+        time.sleep(_POLL / 4)
 
 
 def summary(review: Review) -> Iterator[str]:
@@ -153,23 +170,6 @@ def _settings(policy: "Policy") -> Iterator[str]:
             yield f"has no rules for team {team.name}, whose file does not load"
     if quiet := [str(rule.host) for rule in policy.denies if rule.quiet]:
         yield f"refuses without telling you: {', '.join(dict.fromkeys(quiet))}"
-
-
-def _await_in_force(settings: Settings, policy: "Policy") -> None:
-    """Wait until the proxy that is already running has this policy. It may have started with one that nobody saw."""
-    admin, deadline = Deployment(settings).own_admin(), time.monotonic() + _TIME_TO_RELOAD
-    if not admin or any(team.problems for team in policy.teams.values()):  # The proxy's digest then differs.
-        return
-    while is_locked(settings.state_dir):  # It may end with its last sandbox.
-        try:
-            if (theirs := admin.get("policy"))["digest"] == policy.digest:
-                return
-            why = theirs.get("reload_error") or "Give the same --policy as it has, or another --state-dir."
-        except SetupError as error:
-            why = str(error)
-        if time.monotonic() > deadline:
-            raise SetupError(f"The proxy that uses {settings.state_dir} does not enforce {settings.policy}. {why}")
-        time.sleep(_POLL / 4)
 
 
 def _tell_of_changes(settings: Settings) -> None:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import typer
-import yaml
 
 from egressgate.agents import home
 from egressgate.agents.keys import Key, SecretsFile, keys_of
@@ -25,6 +24,7 @@ from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.review.editing import rules_in
 from egressgate.proxy.review.presets.models import PRESETS
 from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.settings import Settings
@@ -131,17 +131,17 @@ class AccessSetup:
 def _add_preset(settings: Settings, name: str) -> bool:
     """Add a preset, and return whether anything was new. A rule whose id is taken stays as the user has it."""
     preset, existing = PRESETS[name], load_leniently(settings).allows
-    taken, entries = {rule.id for rule in existing}, {text: yaml.safe_load(text)[0] for text in preset.rules}
-    rules = [text for text, entry in entries.items() if entry.get("id") not in taken]
-    read_hosts = {entries[text]["host"] for text in rules if "scan" in entries[text]}
+    wanted = [rule for text in preset.rules for rule in rules_in(text, None)]
+    read_hosts = {rule.host for rule in wanted if rule.scan}
     for rule in existing:
-        if str(rule.host) in read_hosts and rule.fits(443) and not (rule.inspect or rule.restricted or rule.agents):
+        if rule.host in read_hosts and rule.fits(443) and not (rule.inspect or rule.restricted or rule.agents):
             raise SetupError(
                 f"The rule at {rule.source} allows all of {rule.host}, unread, which would cancel the rules of the "
                 f"preset {name} and keep the proxy from adding a key. Delete it, and run this again."
             )
-    tests = preset.tests if rules == preset.rules else []  # They may not hold for the user's own version.
-    return bool(extend_policy(settings, preset._replace(rules=rules, tests=tests)).rules)
+    if {rule.id for rule in existing} & {rule.id for rule in wanted}:
+        preset = preset._replace(tests=[])  # A test that the user has since deleted must not stop the start.
+    return bool(extend_policy(settings, preset).rules)
 
 
 def _require_key_at(admin: AdminClient, key: Key) -> None:

@@ -14,7 +14,6 @@ from egressgate.cli import options
 from egressgate.cli.acceptance import trust_command
 from egressgate.cli.options import takes
 from egressgate.cli.output import say
-from egressgate.cli.policy import start_policy
 from egressgate.cli.teams import Selection, team_option
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
@@ -92,14 +91,9 @@ def allow_host(
     return edit
 
 
-def extend_policy(settings: Settings, addition: Addition, *, create: bool = False, team: str | None = None) -> Edit:
-    """Add to the policy, and print nothing. An accepted policy stays accepted, and no other becomes so.
-
-    With `create`, a missing policy is first written as `init` does.
-    """
-    if create and not os.path.lexists(settings.policy):
-        start_policy(settings)
-    return _edit(Selection.of(settings, team), addition).edit
+def extend_policy(settings: Settings, addition: Addition) -> Edit:
+    """Add to the top-level policy, and print nothing. An accepted policy stays accepted, and no other becomes so."""
+    return _edit(Selection.of(settings, None), addition).edit
 
 
 class _Outcome(NamedTuple):

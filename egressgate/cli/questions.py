@@ -27,7 +27,6 @@ ONCE, HOUR, READ_ONLY, ALWAYS, NO = "once", "hour", "read-only", "always", "no"
 _MOST_OFFERS = 5
 _TIME_TO_ANSWER = 60
 """After this many seconds an offer lapses, so that a run that nobody watches still ends."""
-_TIME_TO_RELOAD = 5
 _POLL_SECONDS = 0.5
 
 
@@ -139,15 +138,9 @@ class _Watcher:
         self._settled |= {each["id"] for each in self._entries() if all(each[key] == entry[key] for key in same)}
 
     def _await_same_policy(self) -> None:
-        settings, deadline = self._deployment.settings, time.monotonic() + _TIME_TO_RELOAD
-        digest = settings.load_policy().digest
-        while self._api.get("policy")["digest"] != digest:
-            if time.monotonic() > deadline:
-                raise SetupError(
-                    f"The proxy is not enforcing {settings.policy} as it is now. If it has another policy, name that "
-                    "with --policy. If a change waits to be accepted, run `egressgate trust`."
-                )
-            time.sleep(0.1)
+        from egressgate.cli.acceptance import await_in_force  # Only a new rule needs the policy's loader.
+
+        await_in_force(self._deployment, self._deployment.settings.load_policy())
 
 
 def _require_own_terminal() -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +12,10 @@ from msgspec import Struct
 
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.identity.scopes import parse_scope
-from egressgate.proxy.policy.load.document import Entry, Node, ValueCounter, parse_document
-from egressgate.proxy.policy.load.encoding import decode_text
+from egressgate.proxy.policy.load.document import Entry, Node, load_document
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.governance import read_parsed
-from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem
+from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import BOOLEANS, read_choice, read_list, read_mapping, read_text
 from egressgate.proxy.policy.targets import parse_issuer_url
 
@@ -131,16 +131,12 @@ def agents_by_issuer(entries: Iterable[Issuer]) -> dict[str, list[str]]:
 def load_issuers(path: Path | None, files: Files = ON_DISK) -> tuple[Issuer, ...]:
     if path is None:
         return ()
-    try:
-        if len(data := files.read(path, MAX_SIZE + 1)) > MAX_SIZE:
-            raise ParseError(None, "the list of issuers is larger than 1 MiB. Is this the right file?")
-        document = parse_document(decode_text(data), ValueCounter(100_000))
-        entries = read_list(read_mapping(document, "the issuers file", ["issuers"]).get("issuers"))
-        return tuple(_read_issuer(node, path.absolute().parent) for node in entries)
-    except ParseError as error:
-        raise PolicyError([Problem(str(path), error.line, str(error))]) from None
-    except OSError as error:
-        raise PolicyError([Problem(str(path), None, f"cannot read the list of issuers: {error.strerror}.")]) from None
+    return load_document(path, "the list of issuers", partial(_read_issuers, path.absolute().parent), MAX_SIZE, files)
+
+
+def _read_issuers(folder: Path, document: Node) -> tuple[Issuer, ...]:
+    entries = read_list(read_mapping(document, "the issuers file", ["issuers"]).get("issuers"))
+    return tuple(_read_issuer(node, folder) for node in entries)
 
 
 def _read_issuer(node: Node, folder: Path) -> Issuer:

@@ -119,9 +119,7 @@ def _require_no_restriction(rules: Sequence[Rule], wanted: Rule) -> None:
 def _require_granted(wish: Wish, wanted: Rule, rules: Sequence[Rule]) -> None:
     """Raise if the rules allow what is asked for only on other terms, which a rule after them could not change."""
     if all(rule.approval for rule in rules):
-        raise SetupError(
-            f"Rule {rules[0].id} at {rules[0].source} asks each time. To stop it, remove its `approval`."
-        )
+        raise SetupError(f"Rule {rules[0].id} at {rules[0].source} asks each time. To stop it, remove its `approval`.")
     for pattern in wanted.requests if wish.with_credential else ():
         rule = next((rule for rule in rules if is_allowed(pattern, [rule])), None)
         if rule and not rule.credential:
