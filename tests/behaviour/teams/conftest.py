@@ -35,7 +35,10 @@ def proxy(prepared):
 @pytest.fixture
 def outcome(origin):
     def outcome(proxy, host, *login):
-        reply = proxy.connect(f"{host}:{origin.port}", *login)
+        try:
+            reply = proxy.connect(f"{host}:{origin.port}", *login)
+        except ConnectionResetError:  # A reload revoked it after it was allowed, and before we had read the answer.
+            return "cut"
         return "allowed" if reply.status == 200 else reply.json["reason"]
 
     return outcome
