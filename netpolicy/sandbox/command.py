@@ -48,7 +48,7 @@ class SandboxResult:
     changes: "Changes | None" = None
     """From `Sandbox.run`, what the command changed in the host's folders, if anything."""
     traffic: Traffic | None = None
-    """From `Sandbox.run`, the hosts that the command reached, and the tokens of models that it used."""
+    """The hosts that the command reached, and the tokens of models that it used."""
 
 
 class OutputLost(SetupError):

@@ -125,8 +125,8 @@ class Handle:
         except SetupError as error:
             return None, [f"What was refused is not known. {error}"]
 
-    def traffic(self) -> Traffic:
-        return self.info.log.traffic() if self.info.log else Traffic()
+    def traffic(self, label: str = "") -> Traffic:
+        return self.info.log.traffic(label) if self.info.log else Traffic()
 
     def stop_when_time_is_up(self) -> None:
         """Remove the sandbox at its timeout, or sooner if it dies."""

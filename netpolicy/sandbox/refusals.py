@@ -79,10 +79,10 @@ class RefusalLog(Struct, frozen=True):
 
         return summarise((record for record in records if is_wanted(record.get("label"))), routes)
 
-    def traffic(self) -> Traffic:
-        """Return what the proxy remembers of the sandbox's traffic, which is nothing if it cannot be asked."""
+    def traffic(self, label: str = "") -> Traffic:
+        """Return what the proxy remembers of the sandbox's traffic, or one command's. It is nothing if that fails."""
         try:
-            return convert(self._admin().get(f"tokens/{self.token_id}/traffic"), Traffic)
+            return convert(self._admin().get(f"tokens/{self.token_id}/traffic", label=label), Traffic)
         except SetupError:
             return Traffic()
 

@@ -133,7 +133,8 @@ class RunningSandbox:
         def afterwards() -> Aftermath:
             late = [] if synchronise() else [_LATE]
             refused, problems = handle.refusals_or_warning(began, label)
-            return Aftermath(refused, [*(each for each in self.warnings if each not in said), *late, *problems])
+            warnings = [*(each for each in self.warnings if each not in said), *late, *problems]
+            return Aftermath(refused, warnings, traffic=None if problems else handle.traffic(label))
 
         if not synchronise():
             raise SetupError(

@@ -114,11 +114,12 @@ class TokenRoutes:
         if token is None:
             raise HTTPException(404, "There is no such token, or it has expired.")
         auth.require(request, auth.ISSUE, agent=token.agent)
-        gate, recorder = self._gate, self._gate.recorder
+        gate, recorder, label = self._gate, self._gate.recorder, request.query_params.get("label") or None
         recorder.flush()
-        permits = (permit for connection in gate.connections.with_token(token) for permit in connection.permits)
+        connections = (each for each in gate.connections.with_token(token) if label in (None, each.label))
+        permits = (permit for connection in connections for permit in connection.permits)
         open_hosts = (permit.decision.host for permit in permits if permit.bytes_up or permit.bytes_down)
-        traffic = recorder.tallies.traffic(token.id, open_hosts, recorder.conceal)
+        traffic = recorder.tallies.traffic(token.id, label, open_hosts, recorder.conceal)
         for entry in gate.services.approvals.pending():
             if entry.about.get("token") == token.id:
                 traffic.approvals[entry.id] = join_authority(entry.about["host"], entry.about["port"])

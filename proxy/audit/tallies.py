@@ -18,16 +18,30 @@ from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.suggestion import MAX_ROUTE, may_allow_route
 
+_MOST_COMMANDS = 64
 _MOST_REFUSALS = 40
 _MOST_SANDBOXES = 4096
 _END_OF_PATH = re.compile(r"[?#]|(?<=;)")
 
 
-class _Tally(Struct):
+class _Sums(Struct):
     hosts: dict[str, None] = {}
     tokens: int = 0
     tokens_estimated: bool = False
     redacted: set[str] = set()
+
+    def add(self, record: Record) -> None:
+        self.tokens += record.get("tokens", 0)
+        self.tokens_estimated |= "tokens_estimated" in record
+        if kinds := record.get("redacted"):
+            self.redacted.update(kinds.split(", "))
+        if (record["bytes_up"] or record["bytes_down"]) and len(self.hosts) < MOST_HOSTS:
+            self.hosts[record["host"]] = None
+
+
+class _Tally(_Sums):
+    commands: dict[str, _Sums] = {}
+    """The sums of the latest commands, by their labels."""
     routes: dict[tuple[object, ...], dict[str, RefusedRoute]] = {}
 
 
@@ -45,12 +59,9 @@ class Tallies:
             self._by_token.pop(record["token"], None)
         elif "bytes_up" in record:
             tally = self._tally_of(record)
-            tally.tokens += record.get("tokens", 0)
-            tally.tokens_estimated |= "tokens_estimated" in record
-            if kinds := record.get("redacted"):
-                tally.redacted.update(kinds.split(", "))
-            if (record["bytes_up"] or record["bytes_down"]) and len(tally.hosts) < MOST_HOSTS:
-                tally.hosts[record["host"]] = None
+            tally.add(record)
+            if label := record.get("label"):
+                _made_room(tally.commands, _MOST_COMMANDS).setdefault(label, _Sums()).add(record)
 
     def note_refusal(self, client: Record, decision: Decision, request: HttpRequest) -> None:
         """Keep the route of a request that a rule refused. With no rule, it was the host that was refused."""
@@ -75,18 +86,21 @@ class Tallies:
                 last=time.time(),
             )
 
-    def traffic(self, token_id: str, open_hosts: Iterable[str], conceal: Callable[[str], str]) -> Traffic:
-        """Sum up a token's traffic. `open_hosts` are those of its connections that have no closing record yet."""
+    def traffic(
+        self, token_id: str, label: str | None, open_hosts: Iterable[str], conceal: Callable[[str], str]
+    ) -> Traffic:
+        """Sum up a token's traffic, or one command's. `open_hosts` have connections with no closing record yet."""
         tally, shown = self._by_token.get(token_id, _Tally()), []
         for each in (each for routes in tally.routes.values() for each in routes.values()):
             route = printable(" ".join(map(conceal, each.route.split(" ", 1))), MAX_ROUTE)
             shown.append(replace(each, route=route, may_be_allowed=each.may_be_allowed and route == each.route))
-        hosts = list(tally.hosts | dict.fromkeys(open_hosts))[:MOST_HOSTS]
+        sums = tally.commands.get(label, _Sums()) if label else tally
+        hosts = list(sums.hosts | dict.fromkeys(open_hosts))[:MOST_HOSTS]
         return Traffic(
             hosts=hosts,
-            tokens=tally.tokens,
-            tokens_estimated=tally.tokens_estimated,
-            redacted=sorted(tally.redacted),
+            tokens=sums.tokens,
+            tokens_estimated=sums.tokens_estimated,
+            redacted=sorted(sums.redacted),
             refused_routes=shown,
         )
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-MOST_HOSTS = 1000
+MOST_HOSTS = 100
 MOST_ROUTES = 5
 """This many routes are kept for one destination and reason."""
 

@@ -59,14 +59,15 @@ def test_the_command_for_a_bare_rule_of_localhost_works(user, web):
     assert user.egressgate(*RUN, *fetch).stdout == "hello"
 
 
-def test_stop_names_the_hosts_of_all_commands(user, web, cleanup):
+def test_exec_names_the_hosts_of_its_command_and_stop_those_of_all(user, web, cleanup):
     targets = {host: f"{host}:{web(host=host).port}" for host in ("127.0.0.1", "127.0.0.2")}
     (user.folder / "egress.yaml").write_text(policy_text(list(targets.values())))
     user.ok("sandbox", "start", "--backend", "process", "--name", "dev")
     cleanup.callback(user.egressgate, "sandbox", "stop", "dev")
-    for target in targets.values():
+    for host, target in targets.items():
         fetched = user.egressgate("sandbox", "exec", "dev", "--", "curl", "-s", "--noproxy", "", f"http://{target}/")
-        assert fetched.stdout == "hello"
+        assert (fetched.stdout, fetched.stderr) == ("hello", f"egressgate: reached {host}.\n")
+    assert user.egressgate("sandbox", "exec", "dev", "--", "true").stderr == ""
     assert re.search(r"reached 127.0.0.1\D+127.0.0.2", user.egressgate("sandbox", "stop", "dev").stderr)
 
 
