@@ -66,7 +66,9 @@ class PolicyReader:
         policy, contents = self._loader.load_top_level(files, files.watch)
         files.require_settled()
         self._require_accepted(files)
-        top_level = policy.with_teams(()).digest, policy.top_level_tests
+        top = policy.with_teams(())
+        # The digest does not tell a `model` rule's standard routes from a list of just the earliest of them.
+        top_level = top.digest, [rule.requests for rule in top.allows], policy.top_level_tests
         inputs = {name: _Inputs(top_level, entry, contents.get(name)) for name, entry in policy.teams.items()}
         readers = {name: self._teams.get(name) or _TeamReader(self._fallback, self._limits) for name in inputs}
         self._teams |= readers

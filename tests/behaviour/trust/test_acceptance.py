@@ -75,7 +75,7 @@ def test_only_a_change_that_opens_nothing_stays_accepted(accepted, name, old, ne
     assert is_accepted() == stays
 
 
-def test_a_widening_that_keeps_the_digest_is_noticed(project):
+def test_a_widening_that_keeps_the_digest_is_noticed(project, caplog):
     model = {"host": "a.test", "model": {"api": "anthropic", "models": ["*"]}}
     listed = model | {"requests": ["POST /v1/messages", "POST /v1/messages/count_tokens"]}
     put(project, {"ml.yaml": policy_text(tests=[{"deny": "https://a.test/v1/models"}])})
@@ -89,6 +89,7 @@ def test_a_widening_that_keeps_the_digest_is_noticed(project):
     eventually(files.poll)
     reloaded = partial(files.load, reader.load, at_once=False)
     assert reloaded().governing(Destination("a.test", 443))[0].lists(HttpRequest("GET", "/v1/models"))
+    eventually(lambda: reloaded() and "expects deny of https://a.test/v1/models" in caplog.text, 5)
 
 
 def test_what_was_taken_away_does_not_come_back_unseen(accepted):
