@@ -93,6 +93,8 @@ class ScanFilter(Filter):
         """The kinds of key that are spared where an agent signs in with them."""
         self.clean: tuple[Sequence[Shapes], bytes] | None = None
         """A whole body in which these shapes were not found, and which need not be scanned again."""
+        self.spared: frozenset[SecretKind] = frozenset()
+        """The kinds that the body holds only where its provider signed them."""
         self._stripper = stripper_for(*credentials) if credentials else None
 
     async def request(self, request: Request) -> None:
@@ -100,6 +102,7 @@ class ScanFilter(Filter):
             raise Unreadable("it opens a WebSocket, whose messages cannot be scanned")
         target = self._stripper.target(request.target) if self._stripper else request.target
         self._scan_fields(f"{request.method} {target}", request.headers.fields)
+        self.exempt |= self.spared
         if request.has_body:
             body = in_slices(self.permit.account, request.body) if is_rpc(request.headers) else request.body
             request.body = self._scanned(request, body, _decoder_of(request))
@@ -204,11 +207,14 @@ class RedactFilter(Filter):
             self._scan.clean = shapes, body
             return body
         result, kinds = await self._paced(redaction.redact(body, await self._passages(body, syntax), shapes, exempt))
-        if not kinds or not await self._passages(result, syntax):
-            return body
-        await account.adjust(len(body), len(result))
-        self.permit.report_redaction(kinds)
-        return result
+        if kinds and await self._passages(result, syntax):
+            await account.adjust(len(body), len(result))
+            self.permit.report_redaction(kinds)
+            body = result
+        rest = await account.run(partial(redaction.without_signed, body), is_quick=len(body) <= QUICK_SIZE)
+        if rest and not await self._paced(redaction.has_secret(rest, shapes, exempt, account.limit)):
+            self._scan.spared = redaction.WELL_KNOWN_KINDS
+        return body
 
     async def _passages(self, body: bytes, syntax: redaction.Syntax) -> list[tuple[int, int]]:
         return await self.permit.account.run(

@@ -166,6 +166,25 @@ def test_redact_refuses_what_it_cannot_overwrite(site):
     assert site.seen == []
 
 
+def test_a_key_in_the_models_own_signed_thinking_passes_unaltered(site):
+    own = secrets.token_urlsafe(20)
+    site.start(scan="redact", secret=own)
+
+    def history(thought, *more, role="assistant"):
+        thinking = {"type": "thinking", "thinking": f"It is {thought}.", "signature": "c2ln"}
+        return json.dumps({"messages": [{"role": role, "content": [thinking]}, *more]}).encode()
+
+    refused = [
+        site.post("/", history(own)),
+        site.post("/", history(KEY, role="user")),
+        site.post("/", history(KEY, {"type": "base64", "data": b64encode(KEY.encode()).decode()})),
+        site.post("/", history(KEY), ("x-note", KEY)),
+    ]
+    assert ([reply.reason for reply in refused], site.seen) == (["secret_detected"] * 4, [])
+    assert [site.post("/", body).status for body in (history(KEY), history(KEY, KEY))] == [200, 200]
+    assert [got.body for got in site.seen] == [history(KEY), history(KEY, MARKER.decode())]
+
+
 def test_in_report_mode_redact_still_overwrites_and_reports_the_rest(site):
     site.start(scan="redact", scan_except=["npm_token"], policy={"mode": "report"})
     exempt, signed = fake_key("npm_token"), {"thinking": KEY + "1", "signature": "c2ln"}
