@@ -40,7 +40,7 @@ class Judge:
         if refusal := self.check_controls(connection.client, token, route.destination, now, addresses):
             return refusal
         decision = self.policy.decide(route.destination, now, addresses, route.context, asker=subject, call=request)
-        if request and request.operations:
+        if request and request.operations and self.store.halts:
             halts, fetched = self.store.halts, [*fetched_hosts(request.operations)]
             if halts.stops_any(subject.agent, fetched):
                 return decision.overruled(*denials.HOST_HALTED)

@@ -190,8 +190,7 @@ class Policy:
             decision = view.team.overrule(decision, destination)
         if call and call.operations and decision.verdict is not Verdict.DENY:
             reaches = partial(self._provider_may_fetch, now=now, subject=asker)
-            operations = [*map(decision.matched.as_judged, call.operations)] if decision.matched else []
-            decision = judge_operations(decision, operations, reaches, reports=self.reports(decision, asker))
+            decision = judge_operations(decision, call.operations, reaches, reports=self.reports(decision, asker))
         for address in addresses if view.denies else ():
             if deny := view.deny_of(address_forms(address), port):
                 return _denied(destination, deny, address)
