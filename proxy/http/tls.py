@@ -42,14 +42,6 @@ class Tls:
         context.set_alpn_protocols(versions)
         return context
 
-    def for_client(self, host: str) -> ssl.SSLContext:
-        return self._for_clients._keep((host, time.time() // _DAY))
-
-    def for_origin(self, host: str, versions: Sequence[str]) -> ssl.SSLContext:
-        context = self._for_origins._keep((self._certificate_to_show(host), time.time() // _DAY))
-        context.set_alpn_protocols(versions)
-        return context
-
     def _make_for_client(self, host: str) -> ssl.SSLContext:
         context, leaf = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._leaf_for(host)
         with _as_file(leaf.chain) as chain, _as_file(leaf.key) as key:
