@@ -1,1 +1,1 @@
-"""HTTP/2, on the `h2` library."""
+"""HTTP/2 (RFC 9113). hyperframe parses its frames, and hpack decodes its header blocks."""

@@ -1,39 +1,48 @@
-"""Speaking HTTP/2 to a client, and to an origin. What is wrong with one stream fails only that stream."""
+"""Speaking HTTP/2 to a client, and to an origin."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from time import monotonic
 
-import h2.events
 from h2.errors import ErrorCodes
-from h2.exceptions import DenialOfServiceError, H2Error
+from hyperframe.frame import SettingsFrame
 
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.gate.ledger import Share
 from egressgate.proxy.http.http1.heads import BadMessage
-from egressgate.proxy.http.http2.heads import read_request, read_response, write_head
-from egressgate.proxy.http.http2.streams import Http2Connection, Http2Stream
+from egressgate.proxy.http.http2.frames import MOST_STREAMS, Http2Connection, ProtocolError
+from egressgate.proxy.http.http2.heads import Block, read_request, read_response, write_head
+from egressgate.proxy.http.http2.streams import Http2Stream
 from egressgate.proxy.http.messages import Body, ClientReset, HeadTooLarge, OriginReset, Request, Reset, Response
 from egressgate.proxy.http.peers import Meter
 from egressgate.proxy.http.tls import explain_failure
-from egressgate.proxy.net.stream import Stream
+from egressgate.proxy.net.stream import Stream, Waiter
 from egressgate.proxy.policy.destination import Malformed
 
 _MAX_RESPONSE_HEAD = 2**18
-_MOST_INTERIM = 4
-"""No window limits interim responses, so those that a client is too slow for are dropped."""
-_HEADERS_FRAME = b"\x01"
+_MOST_EXCHANGES = 2 * MOST_STREAMS
+"""A request that is cancelled keeps its place until it has ended, so cancelling makes no room for more at once."""
+_LAST_ID = 2**31 - 1
 
 
 class ClientStream(Http2Stream):
+    _connection: "Http2Client"
     is_multiplexed = True
     on_reset: Callable[[Reset], None] | None = None
-    method = ""
+    _method = ""
 
-    @property
-    def is_reset(self) -> bool:
-        return isinstance(self.failure, Reset)
+    def receive_request(self, block: Block, *, is_last: bool) -> Request | Malformed:
+        self._note(is_last=is_last)
+        try:
+            request = read_request(block, has_body=not is_last)
+        except Malformed as error:
+            return Malformed(str(error), error.host)  # Without its traceback, which refers to the connection.
+        self._method = request.method
+        if request.has_body:
+            self.give_body(request, request.length)
+        return request
 
     def fail(self, failure: Exception) -> None:
         super().fail(failure)
@@ -41,8 +50,8 @@ class ClientStream(Http2Stream):
             self.on_reset(failure)
 
     def send_head(self, response: Response) -> None:
-        if self._is_open:
-            is_last = not response.is_interim and (not response.has_body or self.method == "HEAD")
+        if self.is_open and not self.is_sent:
+            is_last = not response.is_interim and (not response.has_body or self._method == "HEAD")
             self.send_block(write_head(response), is_last=is_last)
 
     def switch(self, request: Request) -> Body:
@@ -56,18 +65,21 @@ class ClientStream(Http2Stream):
         self.on_reset = None
         is_whole = self.is_sent and not reset
         self.close(reset.code if reset and reset.code is not None else 0 if is_whole else ErrorCodes.INTERNAL_ERROR)
-        if not self._connection.streams:
-            self._connection.stream.arrival.wake()  # It may be draining.
+        if self._connection.is_draining:
+            self._connection.stream.arrival.wake()
 
     def _unreadable(self, error: BadMessage) -> Exception:
         return Malformed(str(error))
+
+    def _reset(self, code: int | None) -> Reset:
+        return ClientReset(code)
 
 
 class Http2Client(Http2Connection[ClientStream]):
     def __init__(self, stream: Stream, share: Share, limits: ConnectionLimits) -> None:
         super().__init__(stream, share, to_origin=False, max_head=limits.max_head)
         self._limits = limits
-        self._has_begun = self._has_spoken = self._is_draining = False
+        self._has_spoken = self.is_draining = False
         self._arrived: list[tuple[ClientStream, Request | Malformed]] = []
         self._deadline: float | None = monotonic() + limits.head_timeout
 
@@ -80,7 +92,7 @@ class Http2Client(Http2Connection[ClientStream]):
             elif stream.ending or stream.is_deaf:
                 self.is_broken = True
                 return []
-            elif self._is_draining and self._has_begun and not self.streams:
+            elif self.is_draining and self._has_begun and not self.streams:
                 return []
             elif self._deadline is None:
                 await stream.more().wait()
@@ -94,86 +106,86 @@ class Http2Client(Http2Connection[ClientStream]):
         return arrived
 
     def close_when_idle(self) -> None:
-        self._is_draining = True
+        self.is_draining = True
         self.stream.arrival.wake()
 
     async def _read(self) -> None:
         self._has_spoken = True
         try:
-            await self.read_frames()
-        except (H2Error, ValueError, IndexError) as error:
-            self.is_broken = True
-            if isinstance(error, DenialOfServiceError):
-                raise HeadTooLarge from None
-            raise Malformed("this is not valid HTTP/2") from None
-        frames = self.h2.incoming_buffer
-        if self._has_begun and not frames._headers_buffer and frames._data[3:4] != _HEADERS_FRAME:
-            self._deadline = None
-        elif self._deadline is None or self._arrived:
-            self._deadline = monotonic() + self._limits.head_timeout
+            await self._read_frames()
+        except BaseException as error:
+            self._arrived.clear()
+            if isinstance(error, ProtocolError):
+                raise Malformed("this is not valid HTTP/2") from None
+            raise
+        self._deadline = (self._deadline or monotonic() + self._limits.head_timeout) if self._awaits_head else None
 
-    def _take(self, event: h2.events.Event) -> None:
-        match event:
-            case h2.events.RequestReceived():
-                self._begin(event)
-            case h2.events.StreamReset() if event.stream_id in self.streams:
-                self.streams[event.stream_id].fail(ClientReset(event.error_code))
-            case _:
-                self._has_begun |= isinstance(event, h2.events.RemoteSettingsChanged)
-                super()._take(event)
-
-    def _begin(self, event: h2.events.RequestReceived) -> None:
-        stream = self.streams[event.stream_id] = ClientStream(self, event.stream_id)
-        if self._is_draining:
-            stream.close(ErrorCodes.REFUSED_STREAM)
-            return
-        try:
-            request = read_request(event.headers, has_body=not event.stream_ended)
-        except Malformed as error:
-            self._arrived.append((stream, error))
-            return
-        stream.method = request.method
-        if request.has_body:
-            request.body = stream.body(request, request.length)
-        self._arrived.append((stream, request))
+    async def _take_block(self, id: int, block: Block, *, is_last: bool) -> None:
+        self._deadline = None
+        if id > self.last_id and id % 2:
+            is_full = len(self.streams) >= MOST_STREAMS and (
+                len(self.streams) >= _MOST_EXCHANGES or sum(e.is_open for e in self.streams.values()) >= MOST_STREAMS
+            )
+            new = ClientStream(self, id)
+            if is_full or self.is_draining:
+                self.resets += 1
+                new.close(ErrorCodes.REFUSED_STREAM)
+            else:
+                self._arrived.append((new, new.receive_request(block, is_last=is_last)))
+        elif stream := self._open_stream(id):
+            stream.receive_trailers(block, is_last=is_last)
 
 
 class OriginStream(Http2Stream):
-    def __init__(self, connection: "Http2Origin", method: str) -> None:
-        super().__init__(connection, connection.h2.get_next_available_stream_id())
-        self._origin, self._method = connection, method
-        self._responses: deque[Response] = deque()
+    _connection: "Http2Origin"
+    _has_head = False
 
-    def receive_head(self, event: h2.events.ResponseReceived | h2.events.InformationalResponseReceived) -> None:
-        is_final = isinstance(event, h2.events.ResponseReceived)
-        has_body = isinstance(event, h2.events.ResponseReceived) and not event.stream_ended
-        try:
-            response = read_response(event.headers, self._method, has_body=has_body)
-        except BadMessage:
-            self.fail(OriginReset())
+    def __init__(self, connection: "Http2Origin", method: str) -> None:
+        super().__init__(connection, connection.last_id + 2)
+        self._method = method
+        self.responses: deque[Response] = deque()
+
+    def receive_block(self, block: Block, *, is_last: bool) -> None:
+        if self._has_head:
+            self.receive_trailers(block, is_last=is_last)
             return
-        if not self.failure and (is_final or len(self._responses) < _MOST_INTERIM):
-            self._responses.append(response)
-            self.arrival.wake()
+        try:
+            response = read_response(block, self._method, is_last=is_last)
+        except BadMessage:
+            self.abort(ErrorCodes.PROTOCOL_ERROR)
+            return
+        self._has_head = not response.is_interim
+        self.responses.append(response)
+        self._note(is_last=is_last)
+
+    def receive_data(self, data: bytes, window: int, *, is_last: bool) -> None:
+        super().receive_data(data, window, is_last=is_last) if self._has_head else self.abort(ErrorCodes.PROTOCOL_ERROR)
 
     async def read_response(self, meter: Meter) -> Response:
-        while not self._responses:
+        while not self.responses:
             if self.failure:
-                raise self.failure
+                raise copy(self.failure)
             await self.arrival.wait()
-        response = self._responses.popleft()
+        response = self.responses.popleft()
+        self._connection.taken.wake()
         meter.bytes_down += response.size
         if response.has_body:
-            response.body = self.body(response, response.length, meter)
+            self.give_body(response, response.length, meter)
         return response
 
     def finish(self) -> None:
+        origin = self._connection
         self.close(ErrorCodes.CANCEL)
-        self._origin.is_reused = True
-        self._origin.on_change()
+        self.responses.clear()
+        origin.is_reused = True
+        origin.taken.wake()
+        origin.on_change()
 
     def _unreadable(self, error: BadMessage) -> Exception:
         return OriginReset()
+
+    def _reset(self, code: int | None) -> Reset:
+        return OriginReset(code, may_retry=code == ErrorCodes.REFUSED_STREAM and self._connection.is_reused)
 
 
 class Http2Origin(Http2Connection[OriginStream]):
@@ -182,7 +194,9 @@ class Http2Origin(Http2Connection[OriginStream]):
         super().__init__(stream, share, to_origin=True, max_head=_MAX_RESPONSE_HEAD)
         self.on_change = on_change
         self.is_reused = self.is_leaving = False
-        self._most_streams = 1  # Until it has said how many it takes.
+        self.taken = Waiter(asyncio.get_running_loop())
+        """Woken when an exchange has taken a response."""
+        self._most_streams = _MOST_EXCHANGES
         self._reading = asyncio.create_task(self._read())
 
     @property
@@ -194,21 +208,24 @@ class Http2Origin(Http2Connection[OriginStream]):
         return self.is_leaving and not self.streams
 
     def takes(self, request: Request) -> bool:
-        return len(self.streams) < self._most_streams and not (self.is_leaving or request.is_websocket)
+        """Until it has said how many it takes, it gets one."""
+        has_room = len(self.streams) < (self._most_streams if self._has_begun else 1)
+        return has_room and not (self.is_leaving or request.is_websocket)
 
     def begin(self, request: Request) -> OriginStream:
+        block = write_head(request)
         stream = OriginStream(self, request.method)
-        self.streams[stream.id] = stream
-        stream.send_block(write_head(request), is_last=not request.has_body)
+        stream.send_block(block, is_last=not request.has_body)
+        self.is_leaving = stream.id == _LAST_ID
         return stream
 
     async def _read(self) -> None:
         stream, may_retry = self.stream, False
         try:
             while stream.unread or not stream.ending:
-                await (self.read_frames() if stream.unread else stream.more().wait())
+                await (self._read_frames() if stream.unread else stream.more().wait())
             may_retry = self.is_reused
-        except (H2Error, ValueError, IndexError):
+        except (ProtocolError, HeadTooLarge):
             pass
         finally:
             self.is_broken = self.is_leaving = True
@@ -218,21 +235,21 @@ class Http2Origin(Http2Connection[OriginStream]):
                 each.fail(reset)
             self.on_change()
 
-    def _take(self, event: h2.events.Event) -> None:
-        stream = self.streams.get(getattr(event, "stream_id", 0))
-        match event:
-            case h2.events.ResponseReceived() | h2.events.InformationalResponseReceived() if stream:
-                stream.receive_head(event)
-            case h2.events.StreamReset(error_code=code) if stream:
-                stream.fail(OriginReset(code, may_retry=code == ErrorCodes.REFUSED_STREAM and self.is_reused))
-            case h2.events.ConnectionTerminated(last_stream_id=last):
-                self.is_leaving = True
-                for unseen in [each for each in self.streams.values() if each.id > (last or 0)]:
-                    unseen.fail(OriginReset(ErrorCodes.REFUSED_STREAM, may_retry=self.is_reused))
-                self.on_change()
-            case h2.events.RemoteSettingsChanged():
-                self._most_streams = self.h2.remote_settings.max_concurrent_streams
-                super()._take(event)
-                self.on_change()
-            case _:
-                super()._take(event)
+    async def _take_block(self, id: int, block: Block, *, is_last: bool) -> None:
+        """No window limits interim responses, so an origin that sends them faster than its client reads is not read."""
+        if stream := self._open_stream(id):
+            stream.receive_block(block, is_last=is_last)
+            while len(stream.responses) > 1:
+                await self.taken.wait()
+
+    def _take_settings(self, settings: dict[int, int]) -> None:
+        super()._take_settings(settings)
+        self._most_streams = settings.get(SettingsFrame.MAX_CONCURRENT_STREAMS, self._most_streams)
+        self.on_change()
+
+    def _take_goaway(self, last_id: int) -> None:
+        """The streams that it has seen may finish."""
+        self.is_leaving = True
+        for unseen in [each for each in self.streams.values() if each.id > last_id]:
+            unseen.receive_reset(ErrorCodes.REFUSED_STREAM)
+        self.on_change()
