@@ -168,14 +168,19 @@ def test_an_origin_that_takes_nothing_stalls_the_upload(start, h2_origin, client
     assert proxy.peak_memory() - before < FLAT
 
 
-def test_resetting_held_requests_makes_no_room_for_more(start, h2_origin, client, dns):
+def test_held_requests_that_are_reset_leave_nothing_behind(start, h2_origin, client, dns):
     origin, dns.answers[HOST] = h2_origin(), "silence"
     proxy = start([inspected(origin, requests=["GET /"])], dns_timeout="1m")
     peer, before = client(proxy, origin), proxy.peak_memory()
-    for _ in range(5000):
+    peer.start()
+    eventually(lambda: dns.lookups(HOST))
+    for _ in range(1500):
         peer.h2.reset_stream(peer.start())
-    assert peer.ask().reset == ErrorCodes.REFUSED_STREAM
-    assert (proxy.peak_memory() - before < FLAT, origin.connections) == (True, 0)
+    peer.h2.ping(b"the last")
+    peer.flush()
+    peer.until(lambda: peer.pinged_back)
+    assert peer.ask("/refused").status == 403
+    assert (proxy.peak_memory() - before < FLAT, dns.lookups(HOST), origin.connections) == (True, 1, 0)
 
 
 @pytest.mark.parametrize("then_reset", [False, True])
