@@ -1,4 +1,4 @@
-"""HTTP/2 frame by frame: which faults end a stream and which the connection, and what a peer can make the proxy keep."""
+"""HTTP/2 frame by frame: which faults end a stream, which the connection, and what a peer can make us keep."""
 
 import threading
 from collections import defaultdict
