@@ -1,10 +1,10 @@
 """What proxy/addon relies on in mitmproxy."""
 
+import inspect
 import re
 import tomllib
 from types import SimpleNamespace
 
-from h2.connection import H2Connection
 from mitmproxy import hooks, version
 from mitmproxy.addonmanager import Loader
 from mitmproxy.addons.tlsconfig import TlsConfig
@@ -30,12 +30,8 @@ def test_the_hooks_that_we_call_exist():
     assert {*our_hooks._HOOKS, *our_hooks._TLS_HOOKS} <= hooks.all_hooks.keys()
 
 
-def test_the_methods_that_we_replace_exist():
-    replaced = [
-        (mode_servers.ProxyConnectionHandler, "handle_client"),
-        (H2Connection, "_receive_goaway_frame"),
-    ]
-    assert [name for owner, name in replaced if not callable(getattr(owner, name, None))] == []
+def test_the_method_that_we_replace_exists():
+    assert inspect.iscoroutinefunction(mode_servers.ProxyConnectionHandler.handle_client)
 
 
 def test_we_subclass_nothing_of_it():
