@@ -79,7 +79,7 @@ def graphql_request(data):
 def mcp_message(data):
     if request := taken(mcp.read, data, refusal=Unreadable):
         json.dumps(mcp.refusal(request, "no", {}))
-        mcp.filter_lists(json.loads(data), lambda operation: False)
+        list(mcp.filter_lists(json.loads(data), lambda operation: False))
     return request and _recordable(request.operations)
 
 
@@ -120,7 +120,7 @@ def model_response(data):
 )
 def model_response_in_any_form(data):
     def read(media_type, size):
-        response = ModelResponse(media_type, [], gives_ids=True, is_stored=True)
+        response = ModelResponse(media_type, gives_ids=True, is_stored=True)
         ids = set().union(*map(response.feed, _cut(data, size)), response.finish())
         assert response.held <= len(data)
         return ids, response.usage.tokens

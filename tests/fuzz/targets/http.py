@@ -77,7 +77,7 @@ def http2_head(data):
         return False
     changed = (b":authority", b"host", b"te", b"http2-settings")
     assert sorted(field for field in write_head(head) if field[0] not in changed) == sorted(
-        field for field in fields if field[0] not in changed
+        (name, value.strip(b" \t")) for name, value in fields if name not in changed
     )
     assert all(value.isdigit() for name, value in fields if name == b"content-length")
     _check_as_forwarded(head)

@@ -10,6 +10,7 @@ from h2.connection import H2Connection
 
 from egressgate.proxy.approvals.queue import GrantScope
 from egressgate.proxy.gate.permit import State
+from egressgate.proxy.http.filters.mcp import McpFilter
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.store.budgets import Budget
 from tests.lab import wire
@@ -115,6 +116,16 @@ async def test_an_allow_that_cannot_be_recorded_is_a_refusal(embed, monkeypatch,
     assert b"(audit_failed)" in client.heard
 
 
+async def test_a_content_filter_that_never_asks_the_gate_sends_nothing(embed, monkeypatch):
+    proxy = embed(inspected(80, **MCP))
+    client = await proxy.tunnel()
+    await proxy.send(client, POST + CALL)
+    await proxy.send(proxy.origins[0], OK)
+    monkeypatch.setattr(McpFilter, "judge", lambda self, request: asyncio.sleep(0))
+    await proxy.send(client, POST + CALL)
+    assert (proxy.sent.count(CALL), (await ended(proxy))[2]) == (1, "deny internal_error")
+
+
 # Each wait.
 
 WAITS = {
@@ -124,6 +135,8 @@ WAITS = {
     "secret": {"credential": {"secret": "key"}},
     "known secrets": {"scan": "secrets"},
     "budget": {"limits": {"requests": "9/hour"}},
+    "record": {},
+    "dial": {},
 }
 AFTER_THE_ALLOW = ("record", "dial")
 
@@ -223,3 +236,28 @@ async def test_a_secret_that_a_reload_in_a_wait_has_taken_from_the_rule_is_not_a
     await case.run(lambda task: case.proxy.reload([inspected(**ROUTES)]))
     await case.proxy.until(lambda: CALL in case.proxy.sent)
     assert (SECRET.encode() in case.proxy.sent, case.proxy.records(credential="key")) == (False, [])
+
+
+async def test_nor_is_it_fetched(embed, monkeypatch):
+    case = Waiting(embed, monkeypatch, "resolver", has_content=False)
+    case.proxy.reload([inspected(**ROUTES, credential={"secret": "withdrawn"})])
+    await case.run(lambda task: case.proxy.reload([inspected(**ROUTES)]))
+    assert case.proxy.story == ["allow allowed"] * 2
+
+
+async def test_a_call_of_a_model_that_is_cancelled_while_it_is_recorded_spends_no_tokens(embed, monkeypatch):
+    rule = inspected(model={"api": "anthropic", "models": ["small"]}, limits={"tokens": "5000/hour"})
+    proxy, call = embed(rule), b'{"model": "small", "max_tokens": 1000, "messages": []}'
+    client, recorder = await proxy.tls(), proxy.gate.recorder
+    allowed, reserved = recorder.allowed, []
+
+    def leave_meanwhile(*arguments):
+        reserved.extend(permit.tokens for permit in connection_of(proxy).requests)
+        asyncio.current_task().cancel()
+        return allowed(*arguments)
+
+    monkeypatch.setattr(recorder, "allowed", leave_meanwhile)
+    head = wire.request("/v1/messages", HOST, "POST", "Content-Type: application/json", f"Content-Length: {len(call)}")
+    await proxy.send(client, head + call)
+    (reservation,) = reserved
+    assert (reservation.amount >= 1000, reservation.budget.left(), proxy.origins) == (True, 5000, [])

@@ -1,5 +1,8 @@
 """What belongs to one connection: its opening, the headers that it names, and the reuse of an origin's."""
 
+import asyncio
+from itertools import pairwise
+
 import pytest
 from h2.connection import H2Connection
 
@@ -31,7 +34,7 @@ async def test_a_connection_that_is_opened_ahead_of_need_may_be_closed_unused(em
 @pytest.mark.parametrize("rule", RULES)
 async def test_one_that_is_left_unused_is_closed_quietly(embed, rule):
     proxy = embed(inspected(**RULES[rule]), head_timeout=1)
-    clients = [await opened(proxy, how_far) for how_far in ("http/1.1", "h2")]
+    clients = [await opened(proxy, how_far) for how_far in ("CONNECT", "http/1.1", "h2")]
     await proxy.until(lambda: all(client.has_ended for client in clients))
     await proxy.hang_up()
     assert ({*proxy.story}, proxy.sent) == ({"allow allowed", "close done"}, b"")
@@ -108,3 +111,28 @@ async def test_an_origin_is_used_again_only_after_an_exact_exchange(embed, first
     assert client.take().count(b"HTTP/1.1") == 1
     await proxy.send(client, wire.request("/second", HOST))
     assert (len(proxy.origins), b"/second" in proxy.origins[-1].heard, client.heard) == (connections, True, b"")
+
+
+async def largest_step(count):
+    """Return by how much a count grows in one turn of the event loop, at the most."""
+    counts = []
+    for _ in range(20):
+        counts.append(count())
+        await asyncio.sleep(0)
+    return max(after - before for before, after in pairwise(counts))
+
+
+async def test_others_have_turns_while_one_client_is_challenged_again_and_again(embed):
+    proxy = embed(inspected(80))
+    client, asked = proxy.connect(), wire.request(f"http://{HOST}/", None, "GET", wire.basic("a", "b"))
+    await proxy.send(client, asked)
+    client.send(asked * 1000)
+    assert 0 < await largest_step(lambda: len(proxy.records(reason="bad_token"))) < 150
+
+
+async def test_and_while_an_origin_repeats_an_interim_response(embed):
+    proxy, hint = embed(inspected(80)), b"HTTP/1.1 103 \r\n\r\n"
+    await proxy.send(await proxy.tunnel(), GET.replace(b"1.1", b"1.0"))  # It gets none, so it never lags.
+    ((permit,),) = (connection.requests for connection in proxy.gate.connections)
+    proxy.origins[0].send(hint * 8000)
+    assert 0 < await largest_step(lambda: permit.bytes_down // len(hint)) < 4000
