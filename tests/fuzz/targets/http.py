@@ -5,6 +5,7 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import h11
+import hpack
 
 from egressgate.proxy.http.http1.heads import parse_request_head, request_head
 from egressgate.proxy.http.http2.heads import read_request, write_head
@@ -76,7 +77,8 @@ def http2_head(data):
     if not (head := taken(read_request, fields, has_body=True, refusal=Malformed)):
         return False
     changed = (b":authority", b"host", b"te", b"http2-settings")
-    assert sorted(field for field in write_head(head) if field[0] not in changed) == sorted(
+    written = hpack.Decoder(2**24).decode(write_head(head), raw=True)
+    assert sorted(field for field in written if field[0] not in changed) == sorted(
         (name, value.strip(b" \t")) for name, value in fields if name not in changed
     )
     assert all(value.isdigit() for name, value in fields if name == b"content-length")
