@@ -93,5 +93,5 @@ class Actions:
         """Write many records without holding up traffic."""
         for some in batched(records, _RECORDED_AT_ONCE):
             for record in some:
-                self._recorder.write_soon(event, record)
+                self._recorder.write_next(event, record)
             await asyncio.sleep(0)

@@ -26,6 +26,7 @@ _MAX_VALUE = 2**14
 _MIN_KEY = 16
 _SEAL = re.compile(rb',"(hash|hmac)":"([0-9a-f]{64})"\}\r?\n?')
 _SEAL_START = b',"h'
+_ENCODER = msgspec.json.Encoder()
 
 
 class Line(Struct, frozen=True):
@@ -59,7 +60,7 @@ def seal(record: Record, key: bytes | None) -> tuple[bytes, str]:
     """Return the line to write for a record, and its seal. A value that no line could hold is replaced in `record`."""
     if (text := _encode(record, MAX_LINE // 2)) is None:  # One such value must not cost a batch its records.
         record |= {name: _stand_in(value) for name, value in record.items() if _encode(value, _MAX_VALUE) is None}
-        text = msgspec.json.encode(record)
+        text = _ENCODER.encode(record)
     body = text[:-1]
     digest = _digest(body, key)
     return b'%s,"%s":"%s"}\n' % (body, b"hash" if key is None else b"hmac", digest.encode()), digest
@@ -100,7 +101,7 @@ def read_key(path: Path | None) -> bytes | None:
 def _encode(value: object, limit: int) -> bytes | None:
     """Return None if the JSON is too long, or cannot be written, as a lone surrogate or an enormous number cannot."""
     try:
-        text = msgspec.json.encode(value)
+        text = _ENCODER.encode(value)
     except ValueError:
         return None
     return text if len(text) <= limit else None

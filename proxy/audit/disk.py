@@ -2,8 +2,10 @@
 
 import errno
 import os
-import queue
+import select
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -13,12 +15,38 @@ HUNG_AFTER = 5
 _SYNC_EVERY = 0.25
 
 
+class _Channel[T]:
+    """A queue from one thread to another.
+
+    `queue.SimpleQueue` wakes the other thread while it still holds the GIL, which triples the switches between them.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._output, self._input = os.pipe()
+        self._poll = select.poll()
+        self._poll.register(self._output, select.POLLIN)
+        for end in (self._output, self._input):
+            weakref.finalize(self, os.close, end).atexit = False
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        os.write(self._input, b".")
+
+    def has_item(self, within: float) -> bool:
+        return bool(self._items or self._poll.poll(within * 1000))
+
+    def get(self) -> T:
+        os.read(self._output, 1)
+        return self._items.popleft()
+
+
 class DiskThread:
     """Runs file operations in order, while its one caller waits. Every record takes this path, so it has no futures."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._jobs: _Channel[Callable[[], object] | None] = _Channel()
+        self._results: _Channel[Any] = _Channel()
         self._unanswered = 0
         threading.Thread(target=self._work, name="the audit log's writer", daemon=True).start()
 
@@ -28,17 +56,16 @@ class DiskThread:
         Until then, every further call fails at once.
         """
         while self._unanswered:
-            if self._results.empty():
+            if not self._results.has_item(within=0):
                 raise _hung()
             self._results.get()
             self._unanswered -= 1
         self._jobs.put(job)
-        try:
-            result = self._results.get(timeout=HUNG_AFTER)
-        except queue.Empty:
+        if not self._results.has_item(within=HUNG_AFTER):
             self._jobs.put(undo)
             self._unanswered = 2
-            raise _hung() from None
+            raise _hung()
+        result = self._results.get()
         if isinstance(result, Exception):
             raise result
         return cast("T", result)

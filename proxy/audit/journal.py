@@ -1,6 +1,7 @@
 """Getting records into the log, in order. Those that it does not take wait in memory until it does.
 
-A write costs far more than its bytes, so under load the records of one turn of the event loop share one.
+A write costs far more than its bytes, so the records of one turn of the event loop share one. Under load, those that
+nothing waits for also wait a moment, to share the write of the next decisions.
 """
 
 import asyncio
@@ -15,11 +16,14 @@ from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.log import AuditLog, timestamp
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 64
+_BUSY, _LINGER = 4, 0.003
+"""After a write of this many records, another is likely to come within this many seconds."""
 _MOST_HELD, _MOST_REFUSALS_HELD = 50_000, 10_000
 """How many records wait for the log. Refusals and DNS queries are cheap to cause, so they may not fill the queue."""
 
@@ -27,13 +31,17 @@ _MOST_HELD, _MOST_REFUSALS_HELD = 50_000, 10_000
 class Batch(Struct):
     entries: list[tuple[str, Record]] = field(default_factory=list)
     written: bool = False
+    is_due: bool = False
+    """Whether it will be written in the loop's next turn."""
+    timer: asyncio.TimerHandle | None = None
 
 
 class Journal:
     def __init__(self, log: AuditLog, metrics: Metrics) -> None:
         self._log = log
         self.metrics = metrics
-        self._digest = ""
+        self._policy: Policy | None = None
+        self._is_busy = False
         self._batch = Batch()
         self.failing = False
         self._held: deque[tuple[str, Record]] = deque()
@@ -47,16 +55,31 @@ class Journal:
     def path(self) -> Path:
         return self._log.path
 
+    def team_of(self, record: Record) -> str | None:
+        """Return the name of the team that a record's agent is in."""
+        team = self._policy.team_of(record.get("agent")) if self._policy and self._policy.teams else None
+        return team.name if team else None
+
     def write(self, event: str, record: Record) -> None:
         """Record something that has happened: now, or else once the log takes records again."""
         self._add(event, record)
         self.flush()
 
-    def write_soon(self, event: str, record: Record) -> Batch:
+    def write_next(self, event: str, record: Record) -> Batch:
         """Do as `write` does, by the loop's next turn, before any task that yields after this call goes on."""
-        if not self._batch.entries:
+        if not self._batch.is_due:
+            self._batch.is_due = True
             asyncio.get_running_loop().call_soon(self.flush)
         return self._add(event, record)
+
+    def write_soon(self, event: str, record: Record) -> None:
+        """Do as `write` does, within a few milliseconds."""
+        if not self._is_busy:
+            self.write_next(event, record)
+            return
+        if not self._batch.entries:
+            self._batch.timer = asyncio.get_running_loop().call_later(_LINGER, self.flush)
+        self._add(event, record)
 
     def write_ahead(self, event: str, record: Record) -> bool:
         """Record something that may happen only once it is on record. If this returns False, it is never written."""
@@ -66,7 +89,9 @@ class Journal:
     def flush(self) -> None:
         if not (batch := self._batch).entries:
             return
-        self._batch = Batch()
+        if batch.timer:
+            batch.timer.cancel()
+        self._batch, self._is_busy = Batch(), len(batch.entries) >= _BUSY
         batch.written = self._extend(batch.entries)
         if not batch.written:
             for event, record in batch.entries:
@@ -106,7 +131,14 @@ class Journal:
 
     def _complete(self, record: Record) -> Record:
         """Add the fields that tell how things stood when the record was made."""
-        record["policy"] = self._digest
+        if (policy := self._policy) and policy.teams:
+            self._with_team(record)
+        record["policy"] = policy.digest if policy else ""
+        return record
+
+    def _with_team(self, record: Record) -> Record:
+        if team := self.team_of(record):
+            record["team"] = team
         return record
 
     def _extend(self, entries: list[tuple[str, Record]]) -> bool:

@@ -30,7 +30,6 @@ class Recorder(Journal):
     def __init__(self, log: AuditLog, metrics: Metrics, *, paths: bool, refusal_burst: int) -> None:
         super().__init__(log, metrics)
         self._paths = paths
-        self._policy: Policy | None = None
         self.shares = shares = Shares(log.capacity)
         shares.recall(log.path)
         self.tallies = Tallies()
@@ -42,14 +41,9 @@ class Recorder(Journal):
         self.conceal: Callable[[str], str] = str
         """While any rule scans for secrets, this keeps them out of the names and paths that a sandbox chose."""
 
-    def team_of(self, record: Record) -> str | None:
-        """Return the name of the team that a record's agent is in."""
-        team = self._policy.team_of(record.get("agent")) if self._policy and self._policy.teams else None
-        return team.name if team else None
-
     async def allowed(self, client: Record, decision: Decision, more: Record) -> bool:
         """Record an allow, in one write with the rest of this turn of the loop. If that fails, nothing may pass."""
-        batch = self.write_soon("decision", self._describe(client, decision, more))
+        batch = self.write_next("decision", self._describe(client, decision, more))
         try:
             await asyncio.sleep(0)
         finally:
@@ -92,7 +86,7 @@ class Recorder(Journal):
 
     def policy_loaded(self, policy: Policy) -> None:
         earlier = self._policy.teams if self._policy else {}
-        self._policy, self._digest = policy, policy.digest
+        self._policy = policy
         self.metrics.show(policy)
         rules = {"allows": len(policy.allows), "denies": len(policy.denies)}
         self.write("policy", {"action": "loaded", "mode": policy.mode, "identity": policy.identity, **rules})
@@ -143,14 +137,6 @@ class Recorder(Journal):
             listener(self._with_team(record))
         if not self._limiter.absorbs(event, record):
             self.write(event, record)
-
-    def _complete(self, record: Record) -> Record:
-        return super()._complete(self._with_team(record))
-
-    def _with_team(self, record: Record) -> Record:
-        if team := self.team_of(record):
-            record["team"] = team
-        return record
 
     def _describe(self, client: Record, decision: Decision, more: Record) -> Record:
         record = {**decision.to_dict(), **client, **more}

@@ -13,7 +13,7 @@ _AWS_PLACEHOLDERS = {
 }
 
 
-class Credential(Struct, frozen=True):
+class Credential(Struct, frozen=True, cache_hash=True):
     secret: str
     """The name of a secret in the operator's secrets file. The policy never holds a secret or its source."""
     header: str = "Authorization"

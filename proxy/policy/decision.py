@@ -172,8 +172,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     def to_dict(self) -> dict[str, str | int | None]:
         """Return the five fields that every decision has, and those of the others that are set."""
         fields: dict[str, str | int | None] = {
-            "verdict": self.verdict.value,
-            "reason": self.reason.value,
+            "verdict": str(self.verdict),
+            "reason": str(self.reason),
             "rule": self.rule,
             "host": self.host,
             "port": self.port,

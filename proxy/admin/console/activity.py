@@ -69,7 +69,7 @@ class Tick:
     """The attempts of a few seconds, by verdict."""
 
     start: int
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=dict)
     by_agent: dict[tuple[str | None, str], int] = field(default_factory=dict)
 
 
@@ -88,7 +88,7 @@ class Traffic:
             self._make_room()
             self._ticks.append(Tick(start))
         tick = self._ticks[-1]
-        tick.counts[verdict] += count
+        tick.counts[verdict] = tick.counts.get(verdict, 0) + count
         tick.by_agent[agent, verdict] = tick.by_agent.get((agent, verdict), 0) + count
         return tick
 
@@ -103,7 +103,7 @@ class Traffic:
             if (bar := bars.get(tick.start // step)) is None:
                 continue
             if selection == EVERYONE:
-                bar.update(dict(tick.counts))
+                bar.update(tick.counts.copy())
                 continue
             for (agent, verdict), count in tick.by_agent.copy().items():
                 if is_selected(agent):
@@ -184,7 +184,9 @@ class Activity:
     def offer(self, record: Record, line: bytes) -> None:
         """A lookup counts only if it is refused. One that is answered is followed by its connection's decision."""
         self.instance = record.get("instance")
-        event, verdict = record["event"], record.get("verdict", "")
+        if (event := record["event"]) not in ("decision", "dns", "close"):
+            return
+        verdict = record.get("verdict", "")
         step = step_of(event, verdict, record.get("method")) if "id" in record else None
         if step and (tunnel := self._tunnels.pop(record["id"], None)) and step is Step.REQUEST:
             _take_back(*tunnel)
