@@ -68,7 +68,8 @@ class Admission:
         self.waited = 0.0
         """Seconds spent waiting for a person, or for a turn."""
 
-    async def begin(self) -> None:
+    async def decide(self) -> State:
+        """Take every step that can be taken now, and return the state that the permit is to `enter` at once."""
         permit, connection = self._permit, self._connection
         self._accept(permit.decision)
         try:
@@ -86,10 +87,7 @@ class Admission:
             self._withdraw()
             raise
         permit.opened_at = time.monotonic()
-        if state is State.AWAITING_CONTENT:
-            self._hold(state)
-        else:
-            await self._record(state or State.ALLOWED)
+        return state or State.ALLOWED
 
     async def resume(self, tokens: int) -> None:
         """Take the steps that a request has left, now that its content is known."""
@@ -99,7 +97,7 @@ class Admission:
         self._check_attempt()
         await self._settle()
         self._check_budgets(spend=True, tokens=tokens)
-        await self._record(State.ALLOWED)
+        await self.enter(State.ALLOWED)
 
     async def _settle(self) -> None:
         """Take the steps that may have to wait, until the rule that they were taken for is the one that holds."""
@@ -108,7 +106,8 @@ class Admission:
             rule = permit.decision.matched
             if permit.decision.verdict is Verdict.ASK:
                 await self._await_approval()
-            self._check_budgets()
+            if rule and rule.limits:
+                self._check_budgets()
             if not permit.route.addresses or services.local_addresses.bears_on(permit.decision):
                 await self._resolve()
             if rule and permit.attempt.http and permit.decision.matched is rule:
@@ -124,13 +123,15 @@ class Admission:
             permit.secrets = {}
             self._check_attempt()
 
-    async def _record(self, state: State) -> None:
+    async def enter(self, state: State) -> None:
         """Put the allow on record. The permit is held first, so that a revocation during the wait finds it."""
         permit, connection, recorder = self._permit, self._connection, self._services.recorder
-        more, tunnel = self._describe_allow(), connection.tunnel
+        tunnel = connection.tunnel
         self._hold(state)
+        if state is State.AWAITING_CONTENT:  # Its record waits too.
+            return
         try:
-            if not await recorder.allowed(permit.client, permit.decision, more):
+            if not await recorder.allowed(permit.client, permit.decision, self._describe_allow()):
                 permit.state = State.DECIDING
                 raise permit.refuse(denials.UNRECORDED)
         except Exception:  # What is not on record has no closing record either, and has spent nothing.

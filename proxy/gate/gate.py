@@ -64,27 +64,25 @@ class Gate:
         return await self._admit(RequestPermit, connection, attempt, services=self.services, connection=connection)
 
     async def _admit[P: Permit](self, kind: type[P], connection: Connection, attempt: Attempt, /, **more: Any) -> P:
-        services, started, waited = self.services, time.perf_counter(), 0.0
+        services, started = self.services, time.perf_counter()
         try:
             if not attempt.in_tunnel:
                 await self._identify(connection, attempt)
             tunnel = connection.tunnel
             route, approval = (tunnel.route, tunnel.approval) if tunnel else (self._new_route(attempt), None)
             decision = services.judge.decide(connection, route, attempt.http, approval, vet=True)
-            permit = kind(
-                self.recorder, connection.describe(), attempt, route, decision, approval, connection.via, **more
-            )
+            client, via = connection.describe(), connection.via
+            permit = kind(self.recorder, client, attempt, route, decision, approval, via, **more)
             admission = Admission(services, connection, permit)
             try:
-                await admission.begin()
+                state = await admission.decide()
             finally:
-                waited = admission.waited
+                self.metrics.decision_seconds.observe(time.perf_counter() - started - admission.waited)
+            await admission.enter(state)
         except Refused:
             raise
         except Exception as error:
             raise self.refuse(connection, denials.crashed(error), attempt.destination) from None
-        finally:
-            self.metrics.decision_seconds.observe(time.perf_counter() - started - waited)
         return permit
 
     async def _identify(self, connection: Connection, attempt: Attempt) -> None:

@@ -192,9 +192,14 @@ class TunnelPermit(Permit, eq=False):
 
     def describe(self) -> Record:
         record: Record = {"via": self.via} if self.via else {}
-        if self.attempt.method and self.state in (State.DECIDING, State.REFUSED):
+        if self.attempt.method:
             record["method"] = self.attempt.method
         return record
+
+    def refuse(self, why: Denial | Decision) -> Refused:
+        if self.state is State.ALLOWED:  # It is what passes in the tunnel that is refused, and not the CONNECT.
+            self.attempt = Attempt(self.destination)
+        return super().refuse(why)
 
     def include(self, request: Permit) -> None:
         """Add a request's bytes to the total. They have been metered and reported under the request's own rule."""

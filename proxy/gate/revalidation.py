@@ -29,7 +29,8 @@ class Revalidator:
 
     def watch(self, connection: Connection, permit: Permit, decision: Decision) -> None:
         """Give a permit the budget that holds now, and note when its token or its approval will expire."""
-        permit.upload = self._judge.budget(connection.agent, decision, "upload")
+        has_limits = decision.matched and decision.matched.limits
+        permit.upload = self._judge.budget(connection.agent, decision, "upload") if has_limits else None
         if permit.approval:
             self._next_expiry = min(self._next_expiry, permit.approval.until)
         if connection.token and connection.token.expires < self._next_expiry:

@@ -24,6 +24,7 @@ from egressgate.proxy.http.filters.chain import filters_for
 from egressgate.proxy.http.http1.heads import BadMessage
 from egressgate.proxy.http.http2.streams import STREAM_WINDOW
 from egressgate.proxy.http.messages import (
+    NO_BODY,
     Body,
     ClientReset,
     Headers,
@@ -239,6 +240,7 @@ class Exchange:
         if self._task:
             self._stop_forwarding()
         self._task = self._interruption = self._upload = None
+        self._request.body = NO_BODY
         self._client.finish(reset)
         if permit := self._permit:
             if outcome is not Reason.DONE:
@@ -249,7 +251,8 @@ class Exchange:
 
 
 async def _send_body(permit: RequestPermit, message: Message, to: Recipient, *, is_upload: bool = False) -> None:
-    async for data in message.body:
+    body, message.body = message.body, NO_BODY  # A body refers to its message, and a cycle would keep what it holds.
+    async for data in body:
         for start in range(0, len(data), _PIECE):
             piece = data[start : start + _PIECE]
             if is_upload:

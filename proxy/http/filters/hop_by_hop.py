@@ -59,8 +59,9 @@ def _end_to_end(headers: Headers) -> Headers:
 
     Otherwise a client could have the next hop drop the framing, the host, or a secret that we add.
     """
-    named = headers.words("connection")
-    if _OPTIONS.issuperset(named):
+    if headers.get("connection", "close") in _OPTIONS:
+        return headers
+    if _OPTIONS.issuperset(named := headers.words("connection")):
         return headers
     headers = headers.without({"connection", *named} - (_OPTIONS | _NEVER_DROPPED))
     options = [name for name in named if name in _OPTIONS]

@@ -35,6 +35,8 @@ from egressgate.proxy.policy.credentials import Credential, Secret
 from egressgate.proxy.policy.rules import Rule
 
 _EXTENSIONS = "sec-websocket-extensions"
+_FOR_MANY_PARTS = 2**13
+"""So many bytes are masked at once where a sender can pack them with events, messages or frames."""
 _LINE_END = re.compile(rb"\n")
 _RECORD_ENDS = {
     EVENT_STREAM: re.compile(rb"\n\r?\n"),
@@ -137,9 +139,10 @@ async def _masked(permit: RequestPermit, response: Response, body: Body, searche
     # Each part of a decoded response is written by itself, or TLS records would show how many one read gave.
     if is_apart := isinstance(masker, BlockMasker):
         await asyncio.sleep(0)
+    step = PIECE if type(masker) is Masker else _FOR_MANY_PARTS
     async for data in body:
-        for start in range(0, len(data), PIECE):
-            for piece in masker.feed(data[start : start + PIECE]):
+        for start in range(0, len(data), step):
+            for piece in masker.feed(data[start : start + step]):
                 yield piece
                 if is_apart:
                     await asyncio.sleep(0)

@@ -98,6 +98,8 @@ def parse_response_head(head: bytes, method: str) -> Response:
 
 
 def keeps_alive(head: Request | Response) -> bool:
+    if head.headers.get("connection") == "keep-alive":
+        return True
     words = head.headers.words("connection")
     return "keep-alive" in words if head.version == HTTP_10 else "close" not in words
 
