@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from copy import copy
+from itertools import chain
 from time import monotonic
 
 from h2.errors import ErrorCodes
@@ -24,6 +25,8 @@ from egressgate.proxy.policy.destination import Malformed
 _MAX_RESPONSE_HEAD = 2**18
 _MOST_EXCHANGES = 2 * MOST_STREAMS
 """A request that is cancelled keeps its place until it has ended, so cancelling makes no room for more at once."""
+_USUAL_HEAD, _FOR_A_FIELD, _COPIES = 2**15, 400, 4
+"""Bytes of memory: for a head that is not counted, for each field's objects, and for each byte of its text."""
 _LAST_ID = 2**31 - 1
 
 
@@ -123,17 +126,23 @@ class Http2Client(Http2Connection[ClientStream]):
     async def _take_block(self, id: int, block: Block, *, is_last: bool) -> None:
         self._deadline = None
         if id > self.last_id and id % 2:
-            is_full = len(self.streams) >= MOST_STREAMS and (
-                len(self.streams) >= _MOST_EXCHANGES or sum(e.is_open for e in self.streams.values()) >= MOST_STREAMS
-            )
-            new = ClientStream(self, id)
-            if is_full or self.is_draining:
+            if self._has_room_for(new := ClientStream(self, id), block):
+                self._arrived.append((new, new.receive_request(block, is_last=is_last)))
+            else:
                 self.resets += 1
                 new.close(ErrorCodes.REFUSED_STREAM)
-            else:
-                self._arrived.append((new, new.receive_request(block, is_last=is_last)))
         elif stream := self._open_stream(id):
             stream.receive_trailers(block, is_last=is_last)
+
+    def _has_room_for(self, new: ClientStream, block: Block) -> bool:
+        """A few bytes can unpack to a long head, so those beside a connection's first are counted."""
+        count = len(self.streams)
+        if self.is_draining or count > _MOST_EXCHANGES:
+            return False
+        if count > MOST_STREAMS and sum(each.is_open for each in self.streams.values()) > MOST_STREAMS:
+            return False
+        size = _FOR_A_FIELD * len(block) + _COPIES * sum(map(len, chain.from_iterable(block)))
+        return size <= _USUAL_HEAD or count == 1 or new.hold(size)
 
 
 class OriginStream(Http2Stream):

@@ -244,7 +244,7 @@ class Http2Connection[S: "Http2Stream"]:
     async def _end_block(self, head: HeadersFrame) -> None:
         """Every block is decoded, even one of a closed stream, since it may change the table that later ones use."""
         self._head, decode = None, partial(self._decoder.decode, head.data, raw=True)
-        block = decode() if len(head.data) <= _QUICK_BLOCK else await self.share.run(decode)
+        block = decode() if len(head.data) <= _QUICK_BLOCK else await asyncio.shield(await self.share.start_job(decode))
         await self._take_block(head.stream_id, block, is_last="END_STREAM" in head.flags)  # type: ignore[arg-type]
 
     async def _take_block(self, id: int, block: Block, *, is_last: bool) -> None:

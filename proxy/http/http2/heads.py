@@ -88,12 +88,12 @@ def write_head(head: Request | Response) -> bytes:
     ]
     if "trailers" in head.headers.words("te"):
         first.append(("te", "trailers"))
-    return write_fields(head.headers.without(("host",)).fields, first)
+    return write_fields(head.headers.fields, first, _HTTP1_ONLY | {"host"})
 
 
-def write_fields(fields: Fields, first: Fields = ()) -> bytes:
+def write_fields(fields: Fields, first: Fields = (), omitted: Collection[str] = _HTTP1_ONLY) -> bytes:
     """Return a block of literals (RFC 7541 section 6.2.3), without the fields that are about an HTTP/1 connection."""
-    kept = [(lower, value.strip(" \t")) for name, value in fields if (lower := name.lower()) not in _HTTP1_ONLY]
+    kept = [(lower, value.strip(" \t")) for name, value in fields if (lower := name.lower()) not in omitted]
     lines = [f"{_NEVER_INDEXED}{_sized(name)}{_sized(value)}" for name, value in (*first, *kept)]
     return "".join(lines).encode("latin-1")
 

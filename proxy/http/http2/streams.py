@@ -34,7 +34,7 @@ class Http2Stream:
     _message: Message | None = None
     _is_whole = False
     _trailers: Fields = ()
-    _granted, _owed = STREAM_WINDOW, 0
+    _granted, _owed, _held = STREAM_WINDOW, 0, 0
     _unsent = _NOTHING
     _on_gone: Callable[[], object] | None = None
 
@@ -47,6 +47,12 @@ class Http2Stream:
     @property
     def is_open(self) -> bool:
         return not (self.is_reset or (self.is_sent and self.is_received) or self._connection.is_broken)
+
+    def hold(self, count: int) -> bool:
+        """Take bytes from the ledger until it is closed, if they are to be had now."""
+        if is_granted := self._connection.share.take_spare(count):
+            self._held += count
+        return is_granted
 
     # What the peer sends.
 
@@ -134,7 +140,7 @@ class Http2Stream:
         connection = self._connection
         if self._owed > STREAM_WINDOW // 2 and self.is_open:
             may_widen = not self.is_widened and sum(e.is_widened for e in connection.streams.values()) < _MOST_WIDENED
-            if may_widen and connection.share.take_spare(_WIDENING):
+            if may_widen and self.hold(_WIDENING):
                 self.is_widened, self._owed = True, self._owed + _WIDENING
             connection.grant(self.id, self._owed)
             self._granted, self._owed = self._granted + self._owed, 0
@@ -179,8 +185,8 @@ class Http2Stream:
         connection, self._on_gone = self._connection, None
         if self.is_open:
             self._send_reset(code)
-        if connection.streams.pop(self.id, None) and self.is_widened:
-            connection.share.give_back(_WIDENING)
+        if connection.streams.pop(self.id, None) and self._held:
+            connection.share.give_back(self._held)
         if self._message:  # A body that was not read to its end refers to its message, which would never be freed.
             self._message.body, self._message = NO_BODY, None
 

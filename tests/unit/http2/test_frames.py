@@ -204,6 +204,19 @@ async def test_a_stream_beyond_the_limit_is_refused_alone(embed, http2_origins):
     await assert_stream_1_goes_on(proxy, client, origin)
 
 
+async def test_long_heads_count_against_the_ledger_but_a_connection_always_gets_one(embed, http2_origins):
+    proxy, encoder, long = embed(inspected(), max_held=2**22, max_body=2**20), hpack.Encoder(), [("x", "y" * 3000)] * 20
+    client, origin = await begin(proxy)
+    ids = range(3, 100, 2)
+    await proxy.send(client, b"".join(block_frames(id, encoder.encode(POST + long, huffman=False)) for id in ids))
+    refused = [id for id, seen in heard(client).items() if seen == ["REFUSED_STREAM"]]
+    assert 0 < len(ids) - len(refused) < 2**22 / 240_000
+    other = await connect(proxy)
+    await proxy.send(other, block_frames(1, hpack.Encoder().encode(GET[1:] + long, huffman=False), end=True))
+    assert outcome(other, 1) == "400"
+    await assert_stream_1_goes_on(proxy, client, origin)
+
+
 BAD_RESPONSES = {
     "no status": head(3, [("x", "y")], end=True),
     "101": head(3, [(":status", "101")]),
