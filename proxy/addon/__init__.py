@@ -1,1 +1,1 @@
-"""Mounts the HTTP layer in mitmproxy, which does the TLS and makes the certificates. Nothing else imports mitmproxy."""
+"""Runs the proxy under stock mitmproxy, and makes certificates with its store. Nothing else imports mitmproxy."""
