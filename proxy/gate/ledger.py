@@ -25,6 +25,8 @@ _TURN = 0.002
 """Seconds. A client that has had this long goes on only after the others have been served."""
 _LONG_JOB, _PENALTY = 0.01, 4
 """After a thread has worked this many seconds for a client, the client's next job waits for some times as long."""
+_REST = 0.005
+"""A request takes several turns of the loop. This pause after a long step keeps it from meeting one in each."""
 _SWITCH_INTERVAL = 0.0005
 
 
@@ -63,7 +65,7 @@ class Share:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.charged = self.sockets = self.waiters = 0
-        self._turn_ends = 0.0
+        self._turn_ends = self._rest_ends = 0.0
         self._next_turn, self._thread = asyncio.Lock(), asyncio.Lock()
 
     # Memory.
@@ -113,10 +115,12 @@ class Share:
 
     async def pace(self) -> None:
         """Call before each step of work that a client can cause any amount of."""
-        if self._has_had_its_turn:
+        if self._turn_ends and (now := time.perf_counter()) > self._turn_ends:
+            if now > self._turn_ends + _LONG_JOB:
+                self._rest_ends = now + _REST
             async with self._next_turn:
-                while self._has_had_its_turn:
-                    await asyncio.sleep(0)
+                while (now := time.perf_counter()) < self._rest_ends or 0 < self._turn_ends < now:
+                    await asyncio.sleep(self._rest_ends - now)
         if not self._turn_ends:
             self._turn_ends = time.perf_counter() + _TURN
             asyncio.get_running_loop().call_soon(self._end_turn)
@@ -143,10 +147,6 @@ class Share:
         job = asyncio.wrap_future(self.ledger.workers.submit(timed))
         job.add_done_callback(rest)
         return job
-
-    @property
-    def _has_had_its_turn(self) -> bool:
-        return 0 < self._turn_ends < time.perf_counter()
 
     def _end_turn(self) -> None:
         self._turn_ends = 0.0

@@ -1,15 +1,15 @@
 """What the filters that read bodies share: decoding them, and holding them within the limits."""
 
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.content.encodings import CODINGS, Decoder, decoder_for, hides_bytes
+from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder, decoder_for, hides_bytes
 from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter
 from egressgate.proxy.content.ranges import is_in_bytes, is_partial
 from egressgate.proxy.gate.ledger import Account
-from egressgate.proxy.http.messages import NO_BODY, Body, Headers, Request, Response
+from egressgate.proxy.http.messages import Body, Headers, Request, Response
 
 EVENT_STREAM = "text/event-stream"
 QUICK_SIZE = 2**14
@@ -129,14 +129,16 @@ async def read_whole(account: Account, message: Request | Response, *, decodes: 
     return data.getvalue()  # This makes no copy.
 
 
-async def sent(account: Account, data: bytes, rest: Body = NO_BODY) -> Body:
-    """Return a body that gives what was held, and then the rest. The first leaves the account once it has gone on."""
+async def sent(account: Account, data: bytes) -> Body:
+    """Return a body that was held. It leaves the account once it has gone on."""
     if data:
         yield data
     account.give_back(len(data))
-    del data
-    async for piece in rest:
-        yield piece
+
+
+def cut(data: bytes) -> Iterator[bytes]:
+    """Yield a part of a stream in pieces. Whoever reads a stream keeps its last piece until the next one comes."""
+    return (data[start : start + PIECE] for start in range(0, len(data), PIECE))
 
 
 async def events_of(account: Account, body: Body) -> AsyncIterator[list[bytes]]:
@@ -145,7 +147,7 @@ async def events_of(account: Account, body: Body) -> AsyncIterator[list[bytes]]:
     async for data in in_slices(account, body):
         if events := splitter.feed(data):
             yield events
-            events.clear()
+            events.clear()  # Its reader may keep the list.
         check_size(account, len(splitter.rest))
         held = await account.adjust(held, len(splitter.rest))
     if splitter.rest:

@@ -7,9 +7,9 @@ from egressgate.proxy.content import git
 from egressgate.proxy.content.git import PushReader, Service
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
-from egressgate.proxy.http.filters.bodies import QUICK_SIZE, check_size, read_whole, sent
+from egressgate.proxy.http.filters.bodies import QUICK_SIZE, check_size, read_whole
 from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.messages import Request
+from egressgate.proxy.http.messages import Request, body_of
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.operations import Operation, OperationKind, summarise
 from egressgate.proxy.policy.refused import Refused
@@ -46,7 +46,7 @@ class GitFilter(ContentFilter):
                 pass
             await account.pace()
             raise
-        request.body = sent(account, commands, request.body)
+        request.body = body_of(commands, request.body)
 
     async def _read_commands(self, request: Request, push: PushReader) -> bytes:
         """Return what had to be read for them. It is counted, and as much again for the operations so far."""

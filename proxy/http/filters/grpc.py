@@ -7,7 +7,7 @@ from egressgate.proxy.content.encodings import CODINGS, Decoder
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.frames import COMPRESSED, Piece, RpcReader
 from egressgate.proxy.gate.ledger import Account
-from egressgate.proxy.http.filters.bodies import check_size, decoded_pieces, media_type
+from egressgate.proxy.http.filters.bodies import check_size, cut, decoded_pieces, media_type
 from egressgate.proxy.http.messages import Body, Headers, Request, Response
 
 _OFFERS = ("grpc-accept-encoding", "connect-accept-encoding")
@@ -65,7 +65,8 @@ async def _decoded_messages(account: Account, coding: str, body: Body) -> Body:
                     message.write(piece)
                 if item.is_last:
                     decoder.finish()
-                    yield bytes([flags]) + message.tell().to_bytes(4) + message.getvalue()
+                    for piece in cut(bytes([flags]) + message.tell().to_bytes(4) + message.getvalue()):
+                        yield piece
                     # It is written by itself, or TLS records would show how well the origin could compress it.
                     await asyncio.sleep(0)
                     account.give_back(2 * message.tell())

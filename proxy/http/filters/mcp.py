@@ -60,10 +60,13 @@ class McpFilter(ContentFilter):
     async def _filtered_events(self, body: Body) -> Body:
         async for events in bodies.events_of(self.permit.account, body):
             if mcp.may_hold_a_list(b"".join(events)):
-                for at, event in enumerate(events):
-                    if data := await self._filtered(data_of(event)):
-                        events[at] = with_data(event, data)
-            yield b"".join(events)
+                events[:] = [await self._filtered_event(each) for each in events]
+            for piece in bodies.cut(b"".join(events)):
+                yield piece
+
+    async def _filtered_event(self, event: bytes) -> bytes:
+        data = await self._filtered(data_of(event))
+        return event if data is None else with_data(event, data)
 
     async def _filtered(self, data: bytes) -> bytes | None:
         """Return a message with its lists filtered, or None if it has none."""

@@ -21,6 +21,7 @@ from egressgate.proxy.http.filters.bodies import (
     UNPACED,
     accept_only_known_codings,
     check_size,
+    cut,
     decoded_pieces,
     decompress,
     events_of,
@@ -155,7 +156,9 @@ class ModelFilter(ContentFilter):
     async def _without_usage(self, body: Body) -> Body:
         """We asked for the chunk with the usage. The client did not, and might fail on it."""
         async for events in events_of(self.permit.account, body):
-            yield b"".join([event for event in events if b"usage" not in event or not Usage().read(data_of(event))])
+            events[:] = [event for event in events if b"usage" not in event or not Usage().read(data_of(event))]
+            for piece in cut(b"".join(events)):
+                yield piece
 
     def _settle(self, used: int | None) -> None:
         """If it is not known what was used, take an estimate, or the whole reservation if that is more."""

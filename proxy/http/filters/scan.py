@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 
 from egressgate.proxy.content import secret_redaction as redaction
+from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.encodings import Decoder
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.frames import MessageDecoder, MessageEnds
@@ -206,14 +207,15 @@ class RedactFilter(Filter):
         if not await self._paced(redaction.has_secret(body, shapes, exempt, account.limit)):
             self._scan.clean = shapes, body
             return body
+        held = await account.adjust(len(body), 2 * len(body) + strict_json.weight(body))  # It is loaded and copied.
         result, kinds = await self._paced(redaction.redact(body, await self._passages(body, syntax), shapes, exempt))
         if kinds and await self._passages(result, syntax):
-            await account.adjust(len(body), len(result))
             self.permit.report_redaction(kinds)
             body = result
         rest = await account.run(partial(redaction.without_signed, body), is_quick=len(body) <= QUICK_SIZE)
         if rest and not await self._paced(redaction.has_secret(rest, shapes, exempt, account.limit)):
             self._scan.spared = redaction.WELL_KNOWN_KINDS
+        await account.adjust(held, len(body))
         return body
 
     async def _passages(self, body: bytes, syntax: redaction.Syntax) -> list[tuple[int, int]]:
