@@ -79,7 +79,7 @@ def http2_head(data):
     changed = (b":authority", b"host", b"te", b"http2-settings")
     written = hpack.Decoder(2**24).decode(write_head(head), raw=True)
     assert sorted(field for field in written if field[0] not in changed) == sorted(
-        (name, value.strip(b" \t")) for name, value in fields if name not in changed
+        field for field in fields if field[0] not in changed
     )
     assert all(value.isdigit() for name, value in fields if name == b"content-length")
     _check_as_forwarded(head)
