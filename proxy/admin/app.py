@@ -95,8 +95,10 @@ class AdminServer(uvicorn.Server):
             await self._task
             return
         self._task.cancel()
-        for each in (*self.servers, *(connection.transport for connection in state.connections)):
-            each.close()
+        for server in self.servers:
+            server.close()
+        for connection in list(state.connections):
+            connection.shutdown()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
