@@ -80,8 +80,8 @@ def test_what_could_be_smuggled_past_a_front_end_is_refused(start, h2_origin, cl
     proxy = start([inspected(origin)])
     peer = client(proxy, origin)
     with suppress(OSError):
-        peer.start(headers=headers)
-        peer.until(lambda: not peer.open)
+        id = peer.start(headers=headers)
+        peer.until(lambda: peer.got[id].over or not peer.open)
     assert (proxy.record(verdict="deny")["reason"], origin.requests) == (reason, [])
 
 
