@@ -49,6 +49,12 @@ def web(cleanup):
 
 
 @pytest.fixture
+def registry(cleanup):
+    """Starts one of `tests.lab.registries`, as in `registry(Npm, prefix="/mirror")`."""
+    return lambda kind, *args, **options: cleanup.enter_context(closing(kind(*args, **options)))
+
+
+@pytest.fixture
 def flavour():
     return "serve"
 

@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
 from tests.lab import wire
 from tests.lab.origins import digest_of, pattern, server_context
 from tests.lab.process import ROOT, clean_environment, rule
+from tests.lab.registries import PyPI
 
 REFUSAL = "egressgate refused denied.test:{} (default_deny)"
 
@@ -47,11 +47,19 @@ class Bench:
 
 
 @pytest.fixture(params=["tunnelled", "inspected"])
-def bench(request, start, web, tmp_path):
-    site, inspected = tmp_path / "site", request.param == "inspected"
-    site.mkdir()
-    origin = web(site, tls=server_context("allowed.test", "denied.test"))
-    return Bench(start([rule("allowed.test", origin.port, inspect=inspected)], flavour="make"), origin, site, inspected)
+def bench_for(request, start, tmp_path):
+    def bench_for(origin):
+        inspected = request.param == "inspected"
+        proxy = start([rule("allowed.test", origin.port, inspect=inspected)], flavour="make")
+        return Bench(proxy, origin, tmp_path / "site", inspected)
+
+    return bench_for
+
+
+@pytest.fixture
+def bench(bench_for, web, tmp_path):
+    (tmp_path / "site").mkdir()
+    return bench_for(web(tmp_path / "site", tls=server_context("allowed.test", "denied.test")))
 
 
 def test_curl(bench, tmp_path):
@@ -70,21 +78,12 @@ def test_python(bench, library):
     bench.is_refused(sys.executable, "-c", code, bench.denied)
 
 
-def publish_sample(site):
-    (site / "simple/sample").mkdir(parents=True)
-    with zipfile.ZipFile(path := site / "simple/sample/sample-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("sample.py", "answer = 42\n")
-        wheel.writestr("sample-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: sample\nVersion: 1.0\n")
-        wheel.writestr("sample-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("sample-1.0.dist-info/RECORD", "")
-    return path
-
-
-def test_pip(bench, tmp_path):
-    publish_sample(bench.site)
+def test_pip(bench_for, registry, tmp_path):
+    bench = bench_for(registry(PyPI, "allowed.test"))
+    bench.origin.add("sample", "1.0")
     pip = (sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--no-cache-dir", "--retries=1")
     bench.works(*pip, "--target=installed", f"--index-url={bench.url}/simple", "sample")
-    assert (tmp_path / "installed/sample.py").read_text() == "answer = 42\n"
+    assert (tmp_path / "installed/sample.py").read_text() == "version = '1.0'\n"
     bench.is_refused(*pip, "--target=refused", f"--index-url={bench.denied}/simple", "sample")
 
 

@@ -9,8 +9,9 @@ import yaml
 
 from tests.lab.origins import server_context
 from tests.lab.process import ROOT, policy_text
+from tests.lab.registries import PyPI
 from tests.lab.smart_git import GitServer
-from tests.system.test_real_clients import Bench, publish_sample
+from tests.system.test_real_clients import Bench
 
 
 @pytest.fixture
@@ -55,9 +56,10 @@ def test_clone_but_not_push(follow, tmp_path, cleanup):
     assert bench.works("git", "-C", "site/acme/repo.git", "branch", "--list", "new") == ""
 
 
-def test_install_but_not_publish(follow, web, tmp_path):
-    origin = web(tmp_path / "site", tls=server_context("allowed.test"))
-    bench, wheel = follow("Install but not publish", origin), publish_sample(tmp_path / "site")
+def test_install_but_not_publish(follow, registry, tmp_path):
+    origin = registry(PyPI, "allowed.test")
+    bench, file = follow("Install but not publish", origin), origin.add("sample", "1.0")
+    (wheel := tmp_path / file.filename).write_bytes(file.data)
     pip = (sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--no-cache-dir")
     bench.works(*pip, "--target=installed", f"--index-url={bench.url}/simple", "sample")
     assert (tmp_path / "installed/sample.py").exists()

@@ -15,13 +15,13 @@ from tests.lab.engine import USER
 from tests.lab.needs import need_programs, unavailable
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import BIN, ROOT, Proxy, clean_environment
+from tests.lab.registries import PyPI
 from tests.lab.repositories import commit, git, put
 from tests.lab.unprivileged import as_user
 from tests.system.agents.programs import PROGRAMS
 from tests.system.agents.providers import Anthropic, Model, OpenAI, Provider
 from tests.system.agents.screen import Screen
 from tests.system.sandboxes.conftest import users_folder
-from tests.system.test_real_clients import publish_sample
 
 INSTALLED = Path(os.environ.get("AGENT_PROGRAMS", ROOT / ".venv/agents")) / "bin"
 INDEX, UNLISTED = "index.pkg.example", "drop.example"
@@ -43,11 +43,11 @@ class Internet:
         self.anthropic = self._serve(Anthropic.hosts, Provider, Anthropic, self.model)
         self.openai = self._serve(OpenAI.hosts, Provider, OpenAI, self.model)
         self.github = self._serve(github.HOSTS, github.GitHub, folder / "github")
-        self.index = self._serve([INDEX], Web, folder / "index", tls=server_context(INDEX))
-        self.unlisted = self._serve([UNLISTED], Web, folder / "index", tls=server_context(UNLISTED))
+        self.index = self._serve([INDEX], PyPI, INDEX)
+        self.unlisted = self._serve([UNLISTED], Web, tls=server_context(UNLISTED))
         # Aider reads a list of prices there, and Codex its announcements.
         self._serve([RAW_FILES], Web, put(folder / "raw", {PRICES: '{"small-1": {}}'}), tls=server_context(RAW_FILES))
-        publish_sample(folder / "index")
+        self.index.add("sample", "1.0", contents={"sample.py": "answer = 42\n"})
 
     def _serve(self, names, server, *arguments, **options):
         self._count += 1

@@ -1,28 +1,25 @@
 import hashlib
-import io
-import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from tests.lab.needs import need_programs, unavailable
 from tests.lab.process import BIN, ROOT
-from tests.system.test_real_clients import publish_sample
+from tests.lab.registries import Cargo, Npm, PyPI
 
 URL, DENIED = "https://allowed.test", "https://denied.test"
 
 
-def tarball(path, files):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w:gz") as archive:
-        for name, text in files.items():
-            (entry := tarfile.TarInfo(name)).size = len(text)
-            archive.addfile(entry, io.BytesIO(text.encode()))
-    return path.read_bytes()
+@pytest.fixture
+def publish(bench, registry):
+    def publish(kind):
+        bench.start(origin := registry(kind, "allowed.test", port=443, tls=bench.tls))
+        origin.add("sample", "1.0.0")
+
+    return publish
 
 
 @pytest.mark.parametrize(
@@ -33,41 +30,30 @@ def tarball(path, files):
     ],
     ids=["pip", "uv"],
 )
-def test_python(site, row, install):
-    publish_sample(site.site)
-    site.works(*install, "--target=installed", f"--index-url={URL}/simple", "sample")
-    assert (site.folder / "installed/sample.py").read_text() == "answer = 42\n"
-    site.is_refused(row, *install, "--target=no", f"--index-url={DENIED}/simple", "sample", UV_HTTP_RETRIES="0")
+def test_python(bench, publish, row, install):
+    publish(PyPI)
+    bench.works(*install, "--target=installed", f"--index-url={URL}/simple", "sample")
+    assert (bench.folder / "installed/sample.py").read_text() == "version = '1.0.0'\n"
+    bench.is_refused(row, *install, "--target=no", f"--index-url={DENIED}/simple", "sample", UV_HTTP_RETRIES="0")
 
 
-def test_npm(site):
-    package = {"name": "sample", "version": "1.0.0"}
-    data = tarball(site.site / "sample.tgz", {"package/package.json": json.dumps(package), "package/index.js": "42"})
-    package["dist"] = {"tarball": f"{URL}/sample.tgz", "shasum": hashlib.sha1(data).hexdigest()}
-    listing = {"name": "sample", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": package}}
-    (site.site / "sample").write_text(json.dumps(listing))
-    (site.folder / "package.json").write_text("{}")
+def test_npm(bench, publish):
+    publish(Npm)
+    (bench.folder / "package.json").write_text("{}")
     install = ("npm", "install", "--no-audit", "--no-update-notifier", "--fetch-retries=0")
-    site.works(*install, f"--registry={URL}", "sample")
-    assert (site.folder / "node_modules/sample/index.js").read_text() == "42"
-    site.is_refused("npm", *install, f"--registry={DENIED}", "other")
+    bench.works(*install, f"--registry={URL}", "sample")
+    assert (bench.folder / "node_modules/sample/index.js").read_text() == "exports.version = '1.0.0'\n"
+    bench.is_refused("npm", *install, f"--registry={DENIED}", "other")
 
 
-def test_cargo(site):
-    manifest = '[package]\nname = "{}"\nversion = "1.0.0"\n[lib]\npath = "lib.rs"\n'
-    files = {"sample-1.0.0/Cargo.toml": manifest.format("sample"), "sample-1.0.0/lib.rs": "// 42"}
-    checksum = hashlib.sha256(tarball(site.site / "crates/sample/1.0.0/download", files)).hexdigest()
-    (site.site / "config.json").write_text(json.dumps({"dl": f"{URL}/crates"}))
-    (site.site / "sa/mp").mkdir(parents=True)
-    entry = {"name": "sample", "vers": "1.0.0", "deps": [], "features": {}, "cksum": checksum}
-    (site.site / "sa/mp/sample").write_text(json.dumps(entry))
-    (site.folder / "Cargo.toml").write_text(
-        manifest.format("mine") + '[dependencies]\nsample = {version = "1", registry = "lab"}\n'
-    )
+def test_cargo(bench, publish):
+    publish(Cargo)
+    manifest = '[package]\nname = "mine"\nversion = "1.0.0"\n[lib]\npath = "lib.rs"\n'
+    (bench.folder / "Cargo.toml").write_text(manifest + '[dependencies]\nsample = {version = "1", registry = "lab"}\n')
     own = {"RUSTUP_HOME": os.environ.get("RUSTUP_HOME", str(Path.home() / ".rustup")), "CARGO_NET_RETRY": "0"}
-    site.works("cargo", "fetch", CARGO_REGISTRIES_LAB_INDEX=f"sparse+{URL}/", **own)
-    assert [path.name for path in site.folder.glob(".cargo/registry/cache/*/*")] == ["sample-1.0.0.crate"]
-    site.is_refused("cargo", "cargo", "fetch", CARGO_REGISTRIES_LAB_INDEX=f"sparse+{DENIED}/", **own)
+    bench.works("cargo", "fetch", CARGO_REGISTRIES_LAB_INDEX=f"sparse+{URL}/index/", **own)
+    assert [path.name for path in bench.folder.glob(".cargo/registry/cache/*/*")] == ["sample-1.0.0.crate"]
+    bench.is_refused("cargo", "cargo", "fetch", CARGO_REGISTRIES_LAB_INDEX=f"sparse+{DENIED}/index/", **own)
 
 
 @pytest.mark.long
