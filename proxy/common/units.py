@@ -46,6 +46,12 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def format_duration(seconds: float) -> str:
+    """Format a duration in the largest unit that it fills exactly, as `parse_duration` reads it."""
+    unit = next((unit for unit in "dhm" if seconds and seconds % _SECONDS[unit] == 0), "s")
+    return f"{seconds / _SECONDS[unit]:.15g}{unit}"
+
+
 def format_time(moment: float) -> str:
     """Format a Unix time in UTC. A time outside the calendar's range is shown as the nearest one inside it."""
     return datetime.fromtimestamp(min(max(moment, _EARLIEST), _LATEST), UTC).isoformat()[:19] + "Z"

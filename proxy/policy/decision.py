@@ -40,6 +40,9 @@ class Reason(StrEnum):
     REQUEST_NOT_ALLOWED = auto()
     AMBIGUOUS_REQUEST = auto()
     CONTENT_NOT_ALLOWED = auto()
+    PACKAGE_NOT_ALLOWED = auto()
+    PACKAGE_TOO_NEW = auto()
+    PACKAGE_MALICIOUS = auto()
     SECRET_DETECTED = auto()
     IDENTITY_REQUIRED = auto()
     TEAM_NOT_LOADED = auto()
@@ -71,6 +74,7 @@ class Reason(StrEnum):
     AUDIT_FAILED = auto()
     STORE_FAILED = auto()
     SECRET_UNAVAILABLE = auto()
+    ADVISORIES_UNAVAILABLE = auto()
     INTERNAL_ERROR = auto()
     # What went wrong beyond it.
     DNS_FAILED = auto()

@@ -39,6 +39,8 @@ class OperationKind(StrEnum):
     """A domain in which, and below which, a model's provider may fetch any URL."""
     STORED_ID = auto()
     """The id of a file, a response or the like at a model's provider, which this agent was not given."""
+    PACKAGE = auto()
+    """A release, as NAME@VERSION, or a package's page in a registry's index, as NAME."""
 
 
 class Operation(Struct, frozen=True):

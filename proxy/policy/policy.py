@@ -24,6 +24,7 @@ from egressgate.proxy.policy.examples import requests_for, with_operations_of_he
 from egressgate.proxy.policy.expectations import Expectation, Failure
 from egressgate.proxy.policy.mode import Mode as Mode
 from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
+from egressgate.proxy.policy.packages import PackagesRule, judge_packages
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
@@ -189,8 +190,12 @@ class Policy:
         if view.team:
             decision = view.team.overrule(decision, destination)
         if call and call.operations and decision.verdict is not Verdict.DENY:
-            reaches = partial(self._provider_may_fetch, now=now, subject=asker)
-            decision = judge_operations(decision, call.operations, reaches, reports=self.reports(decision, asker))
+            reports = self.reports(decision, asker)
+            if decision.matched and isinstance(decision.matched.content, PackagesRule):
+                decision = judge_packages(decision, call.operations, now, reports=reports)
+            else:
+                reaches = partial(self._provider_may_fetch, now=now, subject=asker)
+                decision = judge_operations(decision, call.operations, reaches, reports=reports)
         for address in addresses if view.denies else ():
             if deny := view.deny_of(address_forms(address), port):
                 return _denied(destination, deny, address)
@@ -344,6 +349,8 @@ class Policy:
         for team in self.teams.values():
             entry = asdict(team) | _NOT_IN_DIGEST
             del entry["is_suspended"], entry["unbound_secrets"]
+            if not team.advisories:
+                del entry["advisories"]
             digest.update(DIGEST_ENCODER.encode(entry) + b" suspended" * team.is_suspended)
         return digest.hexdigest()[:16]
 

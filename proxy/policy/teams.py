@@ -15,6 +15,7 @@ from egressgate.proxy.policy.decision import Decision, Reason, Verdict, sentence
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.expectations import Expectation
 from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import RangePattern, covers
 from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule
@@ -32,6 +33,8 @@ class Team(Struct, frozen=True, kw_only=True):
     secrets: tuple[str, ...] = ()
     resolves_to: tuple[Network, ...] = ()
     host_gateway: bool = False
+    advisories: tuple[str, ...] = ()
+    """The lists that its `packages` rules may name. The proxy opens no other path for a team."""
     source: str = ""
     """Where its entry is, as file:line. The fields below come from its own file."""
     allows: RuleSet = _NO_RULES
@@ -61,6 +64,9 @@ class Team(Struct, frozen=True, kw_only=True):
         for credential in rule.credentials:
             if credential.secret not in self.secrets:
                 return "secrets", credential.secret
+        for path in rule.content.advisories if isinstance(rule.content, PackagesRule) else ():
+            if path not in self.advisories:
+                return "advisories", path
         # An address under `host` opens a private network just as one under `resolves_to` does.
         networks = [rule.host.network] if isinstance(rule.host, RangePattern) else rule.resolves_to
         for network in networks:
@@ -74,6 +80,7 @@ class Team(Struct, frozen=True, kw_only=True):
         return (
             self.agents == other.agents
             and {*self.secrets, *self.resolves_to} >= {*other.secrets, *other.resolves_to}
+            and set(self.advisories) >= set(other.advisories)
             and self.host_gateway >= other.host_gateway
         )
 

@@ -5,10 +5,12 @@ from typing import Any
 
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
 from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS, MAX_MESSAGE
 from egressgate.proxy.policy.load.expectations import TEST_KEYS, VERDICTS
 from egressgate.proxy.policy.load.loader import KEYS, SETTINGS
+from egressgate.proxy.policy.load.packages import PACKAGES_KEYS
 from egressgate.proxy.policy.load.scanning import EXEMPTABLE
 from egressgate.proxy.policy.load.teams import TEAM_KEYS
 from egressgate.proxy.policy.load.values import MAX_OWNER
@@ -91,6 +93,17 @@ _MODEL = {
     "hosted_tools": (_TEXTS, "The tools that the provider may run, by type."),
     "shared_ids": ({"type": "boolean"}, "Let requests name stored files and responses that this agent was not given."),
 }
+_PACKAGES = {
+    "ecosystem": (_choice(Ecosystem), "The protocol that the registry speaks."),
+    "index": (_TEXT, "The index's URL, such as https://index.pkg.example/simple/."),
+    "names": (_TEXTS, 'The packages that may be read, as NAME or NAME@VERSION. Default: "*".'),
+    "deny": (_TEXTS, 'The packages that may not, such as "left-*", requests@2.0.0 or "requests@2.*".'),
+    "min_age": (_TEXT, "How old a file must be, such as 3d. Not for Go."),
+    "min_age_except": (_TEXTS, "The packages that may be of any age, as NAME or NAME@VERSION."),
+    "advisories": (_TEXTS, "OSV records of what is refused: files, archives or folders. Relative to this file."),
+    "audit": ({"type": "boolean"}, "Allow `npm audit`."),
+    "credential_to_files": ({"type": "boolean"}, "Send the rule's credential to all its hosts, not only the index's."),
+}
 _RULE = {
     "host": (_TEXT, 'a.org, "*.a.org" (below it), .a.org (both), an address or a range.'),
     "hosts": (_TEXTS, "Several hosts, in place of `host`."),
@@ -116,6 +129,7 @@ _RULE = {
     "graphql": (_mapping(GraphqlRule.__struct_fields__, _GRAPHQL), "GraphQL, by root field."),
     "mcp": (_mapping(McpRule.__struct_fields__, _MCP), "MCP, by tool, resource and prompt."),
     "model": (_mapping(ModelRule.__struct_fields__, _MODEL, "api", "models"), "A model's API, by model and tool."),
+    "packages": (_mapping(PACKAGES_KEYS, _PACKAGES, "ecosystem", "index"), "A package registry, by name and age."),
     "scan": (_choice(["secrets", "redact"]), "secrets refuses a request that holds a key; redact overwrites the key."),
     "scan_except": (_one_or_list("secret_kind"), "The kinds of secret that `scan` lets by."),
     "accept": (_one_or_list("warning"), "Warnings of `egressgate check` that do not apply to this rule."),
@@ -135,6 +149,7 @@ _TEAM = {
     "mode": (_choice(SETTINGS["mode"]), "The mode for this team's agents. Default: the top-level one."),
     "secrets": (_TEXTS, "The secrets that the team's rules may add."),
     "resolves_to": (_TEXTS, "The non-public addresses that the team's rules may reach, or host-gateway."),
+    "advisories": (_TEXTS, "The lists of advisories that the team's `packages` rules may name."),
 }
 _SECTION = {
     "default": (_choice(SETTINGS["default"]), "What becomes of a destination that no rule governs."),

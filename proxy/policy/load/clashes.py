@@ -6,6 +6,7 @@ from msgspec.structs import astuple, replace
 
 from egressgate.proxy.policy.agents import may_overlap
 from egressgate.proxy.policy.load.problems import Problem, quoted
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.rules import Rule, default_id
 
 
@@ -58,6 +59,8 @@ class Allows:
 
 def _may_share_id(one: Rule, other: Rule) -> bool:
     """Return whether two rules come from one entry, or were given no id and so differ in their agents."""
+    if one.source == other.source and isinstance(one.content, PackagesRule):  # Only its index may have the credential.
+        one = replace(one, credential=other.credential, more_credentials=other.more_credentials)
     if replace(one, host=other.host, ports=other.ports, agents=other.agents) == other:
         return True
     return all(rule.id == default_id(rule.host, rule.ports) for rule in (one, other))

@@ -1,4 +1,4 @@
-"""Readers for the keys that judge a request's content: `git`, `graphql`, `mcp` and `model`."""
+"""Readers for the keys that judge a request's content: `git`, `graphql`, `mcp`, `model` and `packages`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -16,10 +16,13 @@ from egressgate.proxy.policy.content_rules import (
 )
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import read_parsed
+from egressgate.proxy.policy.load.packages import read_packages
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_switch
+from egressgate.proxy.policy.packages import PackagesRule
 
-CONTENT_KEYS = (*(kind.key for kind in CONTENT_RULES), "scan", "scan_except")
+_KINDS = (*CONTENT_RULES, PackagesRule)
+CONTENT_KEYS = (*(kind.key for kind in _KINDS), "scan", "scan_except")
 
 _REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[^\s%:;?#,\\]+(?: +[^\s%:;?#,\\]+)*")
 _REF_SEGMENT = re.compile(r"\*\*|(?!\.|.*\*\*|.*\.\.)[^\s~^:?\[\\]+")
@@ -29,13 +32,15 @@ _NAME = re.compile(r"[^,\u2018\u2019\u201c\u201d]{1,1024}")
 
 
 def read_content(fields: Mapping[str, Node]) -> ContentRule | None:
-    given = [kind for kind in CONTENT_RULES if kind.key in fields]
+    given = [kind for kind in _KINDS if kind.key in fields]
     if len(given) > 1:
         problem = f"a rule speaks one protocol, and this has both `{given[0].key}` and `{given[1].key}`"
         raise ParseError(fields[given[1].key].line, f"{problem}. Write a rule for each, with an `id` of its own.")
     if not given:
         return None
     kind, node = given[0], fields[given[0].key]
+    if kind is PackagesRule:
+        return read_packages(node)
     own = read_mapping(node, f"`{kind.key}`", kind.__struct_fields__)
     if kind is GitRule:
         return _read_git(node, own)

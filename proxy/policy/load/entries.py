@@ -17,6 +17,7 @@ from egressgate.proxy.policy.load.governance import (
     read_parsed,
     read_requests,
 )
+from egressgate.proxy.policy.load.packages import place_credentials
 from egressgate.proxy.policy.load.problems import ParseError, quoted
 from egressgate.proxy.policy.load.scanning import read_scan
 from egressgate.proxy.policy.load.values import (
@@ -75,7 +76,13 @@ def read_denies(node: Node, file: str) -> list[Rule]:
 
 def read_allows(node: Node, file: str, audience: Audience = ()) -> list[Rule]:
     """Read an entry of `allow`. `audience` holds the agents that the includes above the entry limit it to."""
-    return [_allow(fields, f"{file}:{node.line}", audience) for fields in _for_each_host(node, "an allow", ALLOW_KEYS)]
+    hosts = _for_each_host(node, "an allow", ALLOW_KEYS)
+    rules, fields = [_allow(each, f"{file}:{node.line}", audience) for each in hosts], hosts[0]
+    if "packages" in fields:
+        rules = place_credentials(rules, fields)
+    if any(rule.credential and only_host(rule.host) is None for rule in rules):
+        raise ParseError(fields["credential"].line, "a credential goes to one exact host. Write a rule for each.")
+    return rules
 
 
 def read_allow(node: Node, file: str) -> Rule:
@@ -113,8 +120,6 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
         line = read_list(fields["resolves_to"])[0].line
         raise ParseError(line, "`resolves_to` is for names, and this host is an address. Remove it.")
     requests, credentials = read_requests(fields.get("requests")), read_credentials(fields.get("credential"))
-    if credentials and only_host(host) is None:
-        raise ParseError(fields["credential"].line, "a credential goes to one exact host. Write a rule for each.")
     content, scan, limits = read_content(fields), read_scan(fields), read_limits(fields.get("limits"))
     if limits and limits.tokens and not isinstance(content, ModelRule):
         raise ParseError(fields["limits"].line, "`tokens` are counted by a `model` rule. Add one, or remove the limit.")

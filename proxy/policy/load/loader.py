@@ -15,6 +15,7 @@ from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, SHORTAGES, Files
 from egressgate.proxy.policy.load.governance import read_audience
 from egressgate.proxy.policy.load.outside import read_policy_file
+from egressgate.proxy.policy.load.packages import from_folder
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted, summarise
 from egressgate.proxy.policy.load.sections import KEYS as KEYS
 from egressgate.proxy.policy.load.sections import SETTINGS as SETTINGS
@@ -138,7 +139,10 @@ class _Load:
             parsed = self._parse(file, self._read(path), audience, bool(parents))
             with self._collecting_problems(file):
                 self._read_settings(parsed.settings, included=bool(parents))
-            self._problems += [*parsed.problems, *self._allows.extend(parsed.allows)]
+            top = self._path.parent
+            folder = path.parent.relative_to(top) if path.is_relative_to(top) else path.parent
+            allows = (from_folder(rule, folder) for rule in parsed.allows) if folder.parts else parsed.allows
+            self._problems += [*parsed.problems, *self._allows.extend(allows)]
             self._denies += parsed.denies
             self._tests += parsed.tests
             for node in parsed.teams:

@@ -15,6 +15,7 @@ from egressgate.proxy.policy.load.clashes import Allows, cancellation
 from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.entries import read_resolves_to
 from egressgate.proxy.policy.load.governance import SECRET_NAME, read_audience, read_parsed
+from egressgate.proxy.policy.load.packages import read_advisories
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
 from egressgate.proxy.policy.load.values import read_choice, read_file_name, read_list, read_mapping, read_owner
@@ -24,7 +25,7 @@ from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.teams import Team, parse_team_name
 
-TEAM_KEYS = ("name", "agents", "file", "owner", "mode", "secrets", "resolves_to")
+TEAM_KEYS = ("name", "agents", "file", "owner", "mode", "secrets", "resolves_to", "advisories")
 _SHARE_OF_ONE_HOST = 200
 """A team's rules for one host may have this fraction of --max-policy-values, which is 10,000 by default."""
 
@@ -48,6 +49,7 @@ def read_team(node: Node, parent: Path, mode: Mode, earlier: Sequence[Team]) -> 
         secrets=tuple(sorted(secrets)),
         resolves_to=resolves_to,
         host_gateway=host_gateway,
+        advisories=read_advisories(fields.get("advisories")),
         source=f"{parent}:{node.line}",
     )
     for other in earlier:

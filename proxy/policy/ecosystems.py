@@ -1,0 +1,172 @@
+"""Each package ecosystem's names and versions, and the lists in which a rule writes them.
+
+Two spellings that a registry takes for one package, or for one version, are equal here. Where registries differ on
+that, as on letter case in npm and Go, a list that refuses covers every spelling and one that allows covers only its own.
+"""
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+
+class Ecosystem(StrEnum):
+    PYPI = auto()
+    NPM = auto()
+    CARGO = auto()
+    GO = auto()
+
+
+type VersionKey = Any
+"""It is hashable, and can be compared with the other keys of its ecosystem."""
+
+_LONGEST = 256
+_NPM_PART = r"(?!\.\.?(?:/|\Z))[\w.~'!()-]+"
+_GO_PART = r"(?!\.)[\w.~+-]+(?<!\.)"
+_NAMES = {
+    Ecosystem.PYPI: re.compile(r"(?![._-])[\w.-]+(?<![._-])", re.ASCII),
+    Ecosystem.NPM: re.compile(rf"(?:@{_NPM_PART}/|(?![._]|-\Z)){_NPM_PART}", re.ASCII),
+    Ecosystem.CARGO: re.compile(r"[\w-]+", re.ASCII),
+    Ecosystem.GO: re.compile(rf"{_GO_PART}(?:/{_GO_PART})*", re.ASCII),
+}
+_GO_CAPITAL = re.compile("!([a-z])")
+_IDENTIFIERS = r"[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*"
+_SEMVER = re.compile(
+    rf"[=v]*([0-9]+)(?:\.([0-9]+)(?:\.([0-9]++)(?:(?:-|(?=[A-Za-z]))({_IDENTIFIERS}))?(?:\+{_IDENTIFIERS})?)?)?"
+)
+"""As loose as npm is with old releases: 1.0.0beta is 1.0.0-beta, and =v01.0.0 is 1.0.0."""
+_SERIES = re.compile(r"v?([0-9]{1,18}(?:\.[0-9]{1,18})?(?:\.[0-9]{1,18})?)\.\*")
+
+
+class Semver(NamedTuple):
+    """A semantic version, in its order of precedence. Build metadata, such as Go's +incompatible, does not count."""
+
+    release: tuple[int, ...]
+    is_final: bool
+    prerelease: tuple[tuple[bool, int | str], ...]
+
+
+def normalise(ecosystem: Ecosystem, name: str) -> str:
+    """Return the one spelling of a name by which it is compared. Raise `ValueError` if it is no name.
+
+    npm and Go keep their letter case. Cargo's `_` becomes `-`, so a path in its index needs the name as it was sent.
+    """
+    plain = _unescaped(name) if ecosystem is Ecosystem.GO else name
+    if len(plain) > _LONGEST or not _NAMES[ecosystem].fullmatch(plain):
+        raise ValueError(f"that is not the name of a package in {ecosystem}")
+    return _folded(ecosystem, plain)
+
+
+def _folded(ecosystem: Ecosystem, text: str) -> str:
+    if ecosystem is Ecosystem.PYPI:
+        return re.sub(r"[-_.]+", "-", text).lower()  # PEP 503
+    if ecosystem is Ecosystem.CARGO:
+        return text.lower().replace("_", "-")
+    return _unescaped(text) if ecosystem is Ecosystem.GO else text
+
+
+def _unescaped(text: str) -> str:
+    """The Go module proxy's paths have `!` and a small letter for each capital."""
+    return _GO_CAPITAL.sub(lambda match: match[1].upper(), text)
+
+
+def version_key(ecosystem: Ecosystem, text: str) -> VersionKey | None:
+    """Return what orders a version, and is equal for all of its spellings. Return None if it is no version."""
+    if len(text) > _LONGEST or not text.isascii():
+        return None
+    if ecosystem is Ecosystem.PYPI:
+        return _python_version(text)
+    if not (match := _SEMVER.fullmatch(_unescaped(text) if ecosystem is Ecosystem.GO else text)):
+        return None
+    *release, prerelease = match.groups()
+    words = prerelease.split(".") if prerelease else ()
+    identifiers = tuple((False, int(word)) if word.isdecimal() else (True, word) for word in words)
+    return Semver(tuple(int(number or 0) for number in release), not prerelease, identifiers)
+
+
+@lru_cache(maxsize=1024)  # An index lists each version once for each of its files.
+def _python_version(text: str) -> VersionKey | None:
+    from packaging.version import InvalidVersion, Version  # It would slow the start of every command.
+
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
+
+
+def split_version(text: str) -> tuple[str, str | None]:
+    """Split NAME@VERSION. The `@` that starts one of npm's scopes is part of the name."""
+    name, at, version = text[1:].partition("@")
+    return text[:1] + name, version if at else None
+
+
+def parse_package_pattern(ecosystem: Ecosystem, text: str) -> str:
+    """Return an entry of a list in its normal form: NAME, NAME@VERSION or NAME@SERIES.*, with any * in the name."""
+    name, version = split_version(text)
+    if not any(_is_name(ecosystem, name.replace("*", filler)) for filler in ("x", "x/x")):
+        raise ValueError(f"write one name of a package in {ecosystem}, in which * stands for anything, or NAME@VERSION")
+    name = _folded(ecosystem, name)
+    if version in (None, "*"):
+        return name
+    assert version is not None
+    if series := _SERIES.fullmatch(version):
+        return f"{name}@{'.'.join(str(int(number)) for number in series[1].split('.'))}.*"
+    # npm and Go read 1.2 as the whole series, and so might whoever wrote it.
+    is_whole = ecosystem is Ecosystem.PYPI or version.count(".") >= 2
+    if not is_whole or version_key(ecosystem, version) is None:
+        raise ValueError("after the @, write one whole version such as 1.2.0, or a series such as 1.2.*")
+    return f"{name}@{version}"
+
+
+def _is_name(ecosystem: Ecosystem, text: str) -> bool:
+    try:
+        return bool(normalise(ecosystem, text))
+    except ValueError:
+        return False
+
+
+class PackageList:
+    """A list of patterns in their normal form. Its exact names cost the same to look up however many there are.
+
+    As in GOPRIVATE, a Go module's path also covers those below it, such as its /v2 and its packages.
+    """
+
+    def __init__(self, ecosystem: Ecosystem, patterns: Iterable[str], *, refuses: bool = False) -> None:
+        self._ecosystem, self._refuses = ecosystem, refuses
+        self._versions: dict[str, list[str | None]] = {}
+        for name, version in map(split_version, patterns):
+            self._versions.setdefault(name.lower() if refuses else name, []).append(version)
+        self._globs = [name for name in self._versions if "*" in name]
+        self.versions_of = lru_cache(maxsize=64)(self._versions_of)
+
+    def _versions_of(self, name: str) -> list[str | None]:
+        """Return the versions that are listed for a normalised name. None stands for all of them."""
+        forms = [name.lower() if self._refuses else name]
+        if self._ecosystem is Ecosystem.GO:
+            if self._refuses:  # The go command takes REPOSITORY.git for the same repository.
+                forms.append(re.sub(r"\.git(?=/|\Z)", "", forms[0]))
+            forms = [form.rsplit("/", cut)[0] for form in forms for cut in range(form.count("/") + 1)]
+        globs = [glob for glob in self._globs if any(fnmatchcase(form, glob) for form in forms)]
+        return [version for each in (*forms, *globs) for version in self._versions.get(each, ())]
+
+    def has(self, name: str, version: str | None) -> bool:
+        """Return whether it covers a release. With no version, a list that refuses must cover all, and another any."""
+        listed = self.versions_of(name)
+        if not listed or None in listed:
+            return bool(listed)
+        if version is None:
+            return not self._refuses
+        if (key := version_key(self._ecosystem, version)) is None:  # A branch or a tag could be any version.
+            return self._refuses
+        return any(self._covers(each, key) for each in listed if each)
+
+    def _covers(self, listed: str, key: VersionKey) -> bool:
+        if listed.endswith(".*"):
+            series = tuple(map(int, listed.split(".")[:-1]))
+            return (*key.release, 0, 0)[: len(series)] == series
+        wanted = version_key(self._ecosystem, listed)
+        if self._refuses and self._ecosystem is Ecosystem.PYPI and key.local:  # To pip, 2.0+cpu is a 2.0.
+            return wanted in (key, _python_version(key.public))
+        return bool(wanted == key)
