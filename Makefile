@@ -83,6 +83,7 @@ lock:
 	$(COMPILE) pyproject.toml --extra aws -c requirements/dev.lock -o requirements/runtime.lock
 	echo python-iptables | $(COMPILE) - -o requirements/legacy.lock
 	echo mitmproxy==12.2.1 | $(COMPILE) - -o requirements/oldest.lock
+	echo poetry | $(COMPILE) - -o requirements/poetry.lock
 	echo atheris | $(COMPILE) - -o requirements/fuzz.lock
 	printf '%s\n' claude-agent-sdk openai-codex-cli-bin | $(COMPILE) - --no-deps -o requirements/agents.lock
 	echo aider-chat | $(COMPILE) - --no-universal --python-platform linux --only-binary :all: -o requirements/aider.lock

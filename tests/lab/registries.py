@@ -208,7 +208,7 @@ class Registry(Web):
             self._documents[path, accept] = self.document(path, accept) or NOT_FOUND
         return self._documents[path, accept]
 
-    def write(self, path):
+    def write(self, path, body):
         """Accept whatever is sent, so that only the proxy can be why a client fails to publish or to log in."""
         return _json({"ok": True, "token": "granted"})
 
@@ -224,7 +224,7 @@ class _Handler(Handler):
             return self.send(NOT_FOUND, {})
         path, host = path.removeprefix(registry.prefix), self.headers["Host"].partition(":")[0]
         if self.command not in ("GET", "HEAD"):
-            return self.send(registry.write(path), {})
+            return self.send(registry.write(path, self.seen.body), {})
         answer = registry.read(host, path, self.headers["Accept"] or "*/*")
         if answer.status != 200:
             return self.send(answer, {})
@@ -393,8 +393,8 @@ class Npm(Registry):
         dist = {"tarball": file.url, "shasum": hashlib.sha1(file.data).hexdigest(), "integrity": integrity}
         return {"name": file.name, "version": file.version, "dependencies": file.requires, "dist": dist} | file.extra
 
-    def write(self, path):
-        return _json({}) if path == "/-/npm/v1/security/advisories/bulk" else super().write(path)
+    def write(self, path, body):
+        return _json({}) if path == "/-/npm/v1/security/advisories/bulk" else super().write(path, body)
 
 
 class Cargo(Registry):
@@ -435,6 +435,12 @@ class Cargo(Registry):
         entry = {"name": file.name, "vers": file.version, "deps": deps, "cksum": file.sha256, "features": {}}
         date = self.date_of(file, "seconds")
         return entry | {"yanked": False} | ({"pubtime": date} if date else {}) | file.extra
+
+    def write(self, path, body):
+        if path == "/api/v1/crates/new":  # Cargo waits until the index has what it published.
+            about = json.loads(body[4 : 4 + int.from_bytes(body[:4], "little")])
+            self.add(about["name"], about["vers"], age=0)
+        return super().write(path, body)
 
 
 class Go(Registry):
