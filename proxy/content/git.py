@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import TooLarge, Unreadable
-from egressgate.proxy.content.routes import loose_paths
+from egressgate.proxy.content.routes import loose_paths, readings_of
 from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.request_rules import HttpRequest
 
@@ -59,13 +59,13 @@ _SIGNATURE_LINE = re.compile(rb"[A-Za-z0-9+/=]*|-----END [A-Z ]+-----|(?:Version
 
 def route_of(request: HttpRequest) -> Route | None:
     """Return None for a request that no origin would take for git's."""
-    paths = loose_paths(request)
+    readings = readings_of(request)
     for method, pattern, service in _ROUTES:
         match = pattern.fullmatch(request.target) if method == request.method else None
         # An origin may look for its routes anywhere in a path, and so find another repository or service.
         if match and not _LOOKS_LIKE_GIT.search(f"/{match[1].lower()}/") and _has_one_reading(unquote(match[1])):
             return Route(unquote(match[1]), service)
-    if any(map(_LOOKS_LIKE_GIT.search, paths)):
+    if any(map(_LOOKS_LIKE_GIT.search, loose_paths(readings))):
         raise Unreadable("it is not a request of git's smart protocol or of LFS, spelled as git spells it")
     return None
 

@@ -218,7 +218,7 @@ def _read_document(text: str) -> _Document:
 
 
 _remembered = lru_cache(maxsize=64)(_read_document)
-"""Programs send the same few documents again and again, with other variables. No account counts these, so few are kept."""
+"""Programs send the same documents again and again, with other variables. No account counts these, so few are kept."""
 
 
 def _root_fields(

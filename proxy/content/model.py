@@ -91,6 +91,9 @@ _JUDGED = frozenset(
         *(*_OTHER_MODEL_KEYS, *_FALLBACKS, *_IDS, *_OBJECTS_WITH_AN_ID),
     )
 )
+_OPTIONS = frozenset((*_SWITCHES, *_OTHER_MODEL_KEYS, *_FALLBACKS, "extra_body", "input", "items"))
+_INERT = frozenset(("role", "content", "type", "text", "id", "name", "description", "tool_use_id", "messages"))
+"""Nearly every key of a conversation is one of these, which ask for nothing."""
 _MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+~\[\]-]+", re.ASCII)
 _SCHEME = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]{0,30}:")
 
@@ -112,7 +115,8 @@ class ModelRequest:
             self._walk(request, None)
         if endpoint.action is Action.SEARCH:
             self._read_search(checked_object(self.value.get("settings") or {}, "`settings`", _JUDGED))
-        images = _inline_images(api, self.value.get("messages") or self.value.get("input"))
+        is_long = len(body) > _BYTES_IN_A_TOKEN * _TOKENS_IN_AN_IMAGE
+        images = _inline_images(api, self.value.get("messages") or self.value.get("input")) if is_long else ()
         self._saved_on_images = sum(max(len(each) // _BYTES_IN_A_TOKEN - _TOKENS_IN_AN_IMAGE, 0) for each in images)
 
     @property
@@ -168,6 +172,8 @@ class ModelRequest:
 
     def _read_options(self, request: JsonObject) -> None:
         """Read the keys that have their meaning only at the top of a request, or in what a gateway merges into it."""
+        if _OPTIONS.isdisjoint(request):
+            return
         for key, name in _SWITCHES.items():
             # In the older completions API, `prompt` is only text.
             if request.get(key) not in (None, []) and (key != "prompt" or isinstance(request[key], dict)):
@@ -209,7 +215,7 @@ class ModelRequest:
     def _walk(self, value: Any, parent: str | None) -> None:
         if isinstance(value, list):
             for item in value:
-                if isinstance(item, dict | list):
+                if isinstance(item, (dict, list)):
                     self._walk(item, parent)
             return
         if parent == "variables":  # A stored prompt's variables may have any names.
@@ -219,8 +225,9 @@ class ModelRequest:
         kind = value.get("type") if is_block else None
         for key, item in value.items():
             if not (key in _DATA or (key == "input" and kind in _CALLS) or (key == "url" and kind in _RESULTS)):
-                self._read_key(key, item)
-                if isinstance(item, dict | list):
+                if key not in _INERT:
+                    self._read_key(key, item)
+                if isinstance(item, (dict, list)):
                     self._walk(item, key)
 
     def _read_key(self, key: str, value: object) -> None:

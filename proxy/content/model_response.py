@@ -11,12 +11,13 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.content.errors import Unreadable
+from egressgate.proxy.content.errors import TooLarge, Unreadable
 from egressgate.proxy.content.event_stream import EventSplitter, data_of
 from egressgate.proxy.content.model import LOADED_BY_ID
 from egressgate.proxy.content.usage import MAX_TOKENS, Usage
 
 _LONGEST_STRING = 1024
+_MOST_OBJECTS = 2**19
 _STRING = re.compile(rb'"(?:([^"\r\n]{0,%d}+)|[^"\r\n]*+)"' % _LONGEST_STRING)
 _NUMBERS = re.compile(rb",[-+.,\deE \n]{64,}+")
 _AWS_EVENTS = "application/vnd.amazon.eventstream"
@@ -39,7 +40,9 @@ class Outline:
         end = data.rfind(b'"') if data.count(b'"', line) % 2 else len(data)
         data, rest = data[:end], data[end:]
         self._rest = rest if len(rest) <= _LONGEST_STRING + 3 else b'"' + b"_" * (_LONGEST_STRING + 1) + rest[-1:]
-        return _NUMBERS.sub(_last_number, _STRING.sub(rb'"\1"', data))
+        if max(map(len, data.split(b'"'))) > _LONGEST_STRING:
+            data = _STRING.sub(rb'"\1"', data)
+        return _NUMBERS.sub(_last_number, data)
 
 
 def _last_number(numbers: re.Match[bytes]) -> bytes:
@@ -145,6 +148,8 @@ class ModelResponse:
         ids: set[str] = set()
         self._events += len(messages)
         for data in messages:
+            if len(data) > _MOST_OBJECTS and data.count(b"{") > _MOST_OBJECTS:
+                raise TooLarge(f"it has over {_MOST_OBJECTS:,} objects")
             self.usage.read(data)
             if self._gives_ids and _MAY_GIVE_IDS(data):
                 with suppress(ValueError, RecursionError):

@@ -215,12 +215,12 @@ class Account:
         if is_quick:
             await self.pace()
             return function()
-        self._job = await self._share.start_job(function)
+        self._job = job = await self._share.start_job(function)
         try:
-            return await asyncio.shield(self._job)
+            return await asyncio.shield(job)
         finally:
-            if self._job.done():
-                self._job = None
+            self._job = None if job.done() else job
+            del job  # Its error refers to this frame.
 
     def close(self) -> None:
         """A thread cannot be stopped, so what it is reading stays in the account until it has finished."""

@@ -27,13 +27,13 @@ class Sifted(tuple[Operation, ...]):
     _lists: object = None
     _doubtful: Sequence[Operation] = ()
 
-    def sift(self, rule: Rule) -> Iterator[None]:
-        """Yield before each step."""
+    def sift(self, rule: Rule) -> Iterator[Sequence[Operation]]:
+        """Before each step, yield the operations that it takes."""
         content, doubtful, has_refused = rule.content, [], False
         assert content
         for start in range(0, len(self), _AT_ONCE):
-            yield
-            for operation in self[start : start + _AT_ONCE]:
+            yield (some := self[start : start + _AT_ONCE])
+            for operation in some:
                 if operation.kind in _FETCHES or content.asks(operation):
                     doubtful.append(operation)
                 elif not (has_refused or content.allows(rule.as_judged(operation))):  # Only the first one is named.

@@ -1,5 +1,6 @@
 """Content rules: which operations a rule allows in one protocol. What is not listed is refused."""
 
+import fnmatch
 import re
 from collections.abc import Iterable
 from enum import StrEnum, auto
@@ -11,7 +12,7 @@ from msgspec import Struct
 
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.policy.operations import Operation, OperationKind
-from egressgate.proxy.policy.request_rules import RequestPattern, Segments, fits_segment, parse_request_pattern
+from egressgate.proxy.policy.request_rules import RequestPattern, Segments, parse_request_pattern
 
 type Names = tuple[str, ...]
 
@@ -211,7 +212,7 @@ class McpRule(ContentRule, frozen=True):
     def asks(self, operation: Operation) -> bool:
         # A server may ignore case, so `tools: ["*"]` must not let DEPLOY past `ask: [deploy]`.
         is_tool = operation.kind is OperationKind.TOOL
-        return is_tool and _fits_name(operation.name.casefold(), map(str.casefold, self.ask))
+        return is_tool and _fits_name(operation.name.casefold(), tuple(map(str.casefold, self.ask)))
 
 
 class ModelRule(ContentRule, frozen=True):
@@ -293,10 +294,15 @@ def _fits_path(name: str, patterns: Iterable[str]) -> bool:
     return any(path_pattern(pattern).covers_path(segments) for pattern in patterns)
 
 
-def _fits_name(name: str, patterns: Iterable[str]) -> bool:
-    """In a name, * stands for anything, slashes included."""
-    plain = name.replace("/", "\0")
-    return any(fits_segment(plain, pattern.replace("/", "\0")) for pattern in patterns)
+def _fits_name(name: str, patterns: Names) -> bool:
+    return _any_of(patterns).match(name) is not None
+
+
+@lru_cache(maxsize=1024)
+def _any_of(patterns: Names) -> re.Pattern[str]:
+    """In a name, * stands for anything, slashes included. No other character is special, and a name is never empty."""
+    choices = [fnmatch.translate(each.replace("[", "[[]").replace("?", "[?]")) for each in patterns]
+    return re.compile(f"(?s:(?=.))(?:{'|'.join(choices) or '(?!)'})")
 
 
 def _patterns(texts: Iterable[str]) -> tuple[RequestPattern, ...]:

@@ -126,6 +126,8 @@ async def read_whole(account: Account, message: Request | Response, *, decodes: 
         check_size(account, data.tell() + len(piece))
         await account.take(len(piece))
         data.write(piece)
+        if UNPACED < len(piece) < data.tell():
+            await account.pace()
     return data.getvalue()  # This makes no copy.
 
 

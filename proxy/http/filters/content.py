@@ -18,7 +18,8 @@ _ABOUT_THE_CLIENTS_BYTES = ("content-encoding", "content-md5", "content-digest",
 """These are wrong once a body is decoded or changed. Without the last, a signature covers the bytes that are sent."""
 _PARSED = 2
 """What a reader's result is taken to weigh until it has been measured, as a multiple of its text."""
-_FEW, _WEIGHED_AT_ONCE = 16, 1024
+_FEW = 16
+_OBJECT = 64
 
 
 class ContentFilter(Filter):
@@ -49,17 +50,17 @@ class ContentFilter(Filter):
 
     async def authorize(self, operations: Sequence[Operation] = (), *, tokens: int = 0, also_kept: int = 0) -> None:
         """Take the decision, or raise `Refused`. The permit keeps the operations until the request ends."""
-        permit, account, kept = self.permit, self.permit.account, also_kept
+        permit, kept = self.permit, also_kept
         if len(operations) > _FEW and (rule := permit.decision.matched):
             operations = Sifted(operations)
-            for _ in operations.sift(rule):
-                await account.pace()
-        for start in range(0, len(operations), _WEIGHED_AT_ONCE):
-            kept += sum(map(_weight, operations[start : start + _WEIGHED_AT_ONCE]))
-            if start:
-                await account.pace()
-        self._kept = await account.adjust(self._kept, kept)
-        await permit.authorize_operations(operations if isinstance(operations, tuple) else tuple(operations), tokens)
+            for some in operations.sift(rule):
+                kept += _weight(some)
+                await permit.account.pace()
+        else:
+            operations = tuple(operations)
+            kept += _weight(operations)
+        self._kept = await permit.account.adjust(self._kept, kept)
+        await permit.authorize_operations(operations, tokens)
 
     def pass_on(self, request: Request, body: bytes, *, is_changed: bool = False) -> None:
         """Let the origin have just what was read."""
@@ -68,5 +69,5 @@ class ContentFilter(Filter):
         request.set_body(sent(self.permit.account, body), len(body))
 
 
-def _weight(operation: Operation) -> int:
-    return getsizeof(operation) + getsizeof(operation.name) + getsizeof(operation.path) + len(operation.arguments or "")
+def _weight(operations: Sequence[Operation]) -> int:
+    return sum([_OBJECT + getsizeof(each.name + each.path) + len(each.arguments or "") for each in operations])

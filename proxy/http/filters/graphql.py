@@ -6,7 +6,7 @@ from functools import partial
 from egressgate.proxy.content import graphql
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.graphql import GraphqlRequest, NoText
-from egressgate.proxy.content.routes import loose_paths
+from egressgate.proxy.content.routes import readings_of
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
@@ -34,7 +34,7 @@ class GraphqlFilter(ContentFilter):
         """The request, if its answer gives ids that are to count as the agent's own."""
 
     async def judge(self, request: Request) -> None:
-        loose_paths(request.for_rules())
+        readings_of(self.permit.http)
         query_string = request.target.partition("?")[2]
         if request.method == "POST":
             body = await self.read_json(request)

@@ -9,7 +9,7 @@ from egressgate.proxy.content import mcp, strict_json
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.event_stream import data_of, with_data
 from egressgate.proxy.content.mcp import McpRequest
-from egressgate.proxy.content.routes import loose_paths
+from egressgate.proxy.content.routes import readings_of
 from egressgate.proxy.http import dialects
 from egressgate.proxy.http.dialects import Wording
 from egressgate.proxy.http.filters import bodies
@@ -23,7 +23,7 @@ class McpFilter(ContentFilter):
     """It is kept, and counted, since a refusal repeats its ids."""
 
     async def judge(self, request: Request) -> None:
-        loose_paths(request.for_rules())
+        readings_of(self.permit.http)
         bodies.accept_only_known_codings(request)
         if request.method == "POST":
             body, get = await self.read_json(request), request.headers.get

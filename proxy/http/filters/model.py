@@ -49,7 +49,7 @@ class ModelFilter(ContentFilter):
         self._is_stored, self._hides_usage = True, False
         self._is_counting = False
         """True from when a call of a model is allowed until its tokens are recorded."""
-        self._input = self._reserved = 0
+        self._input = self._reserved = self._held = 0
         self._answer: ModelResponse | None = None
 
     async def judge(self, request: Request) -> None:
@@ -116,22 +116,17 @@ class ModelFilter(ContentFilter):
 
     async def _read(self, answer: ModelResponse, body: Body, left: int | None, codings: list[str]) -> Body:
         """Read each piece before it goes on, so that a client never has an id that the store lacks."""
-        account, held, decoder, is_reading = self.permit.account, 0, None, True
+        account, decoder, is_reading = self.permit.account, None, True
         async for data in body:
             left = left and left - len(data)
             try:
-                if is_reading and not codings and len(data) <= UNPACED:  # Such is nearly every event of a stream.
-                    if ids := answer.feed(data):
-                        await self.permit.remember_ids(ids)
-                elif is_reading:
+                if is_reading and (codings or len(data) > UNPACED):
                     decoder = decoder or decoder_for(codings)
                     pieces = decoded_pieces(account, decoder, data) if decoder else body_of(data)
                     async for piece in in_slices(account, pieces):
-                        if ids := answer.feed(piece):
-                            await self.permit.remember_ids(ids)
-                        held = await self._count(held, answer)
-                if is_reading and answer.held != held:
-                    held = await self._count(held, answer)
+                        await self._feed(answer, piece)
+                elif is_reading:
+                    await self._feed(answer, data)
             except Unreadable:  # Past the limit it only stops reading.
                 is_reading = False
             if is_reading and left == 0:  # A client that knows the length waits for no end.
@@ -144,9 +139,12 @@ class ModelFilter(ContentFilter):
             await self._finish(answer)
         self._settle(answer.usage.tokens if answer.usage.is_final else None)
 
-    async def _count(self, before: int, answer: ModelResponse) -> int:
-        check_size(self.permit.account, answer.held)
-        return await self.permit.account.adjust(before, answer.held)
+    async def _feed(self, answer: ModelResponse, piece: bytes) -> None:
+        if ids := answer.feed(piece):
+            await self.permit.remember_ids(ids)
+        if (held := answer.held) != self._held:
+            check_size(self.permit.account, held)
+            self._held = await self.permit.account.adjust(self._held, held)
 
     async def _finish(self, answer: ModelResponse) -> None:
         with suppress(Unreadable):

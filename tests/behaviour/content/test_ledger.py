@@ -1,0 +1,196 @@
+"""Whatever clients and origins send, memory stays within the ledger's limits, and a quiet neighbour is served.
+
+Time is told in the neighbour's requests. `python -m bench.neighbours` measures how long they wait.
+"""
+
+import random
+import threading
+from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from tests.behaviour.test_fair_shares import until_still
+from tests.lab import heavy
+from tests.lab.endpoints import Server, connect, fetch, inspected, open_streams, request_head, say_hello
+from tests.lab.heavy import CODINGS, RULES, Call, Content, MiB, answer_to, as_json, request_to, text
+from tests.lab.waiting import eventually
+
+MULTIPLE, FOR_A_CLIENT, FOR_A_CONNECTION = 2, MiB, MiB
+"""As docs/content.md states them."""
+
+
+@pytest.fixture
+def crowd(prepare, cleanup):
+    return partial(heavy.Crowd, prepare, cleanup)
+
+
+def stall(crowd, at_least=0):
+    """Let the proxy take all that it will, while the neighbour is served."""
+
+    def progress():
+        for _ in range(5):
+            crowd.ask_quietly()
+        return crowd.held
+
+    eventually(lambda: progress() > at_least)
+    until_still(progress)
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_every_rule_and_encoding_stays_within_the_ledger_and_serves_a_neighbour(crowd, version, direction):
+    crowd, calls = crowd(version, max_body="8MiB", max_held="32MiB"), []
+    # A compressed request is held decoded, and a compressed file as it is.
+    bulk = text(7 * MiB) if direction == "up" else b64encode(random.Random(1).randbytes(23 * MiB // 4)).decode()
+    for shape in ({"bulk": bulk}, {"parts": 2000}):
+        for path in RULES:
+            content = (request_to if direction == "up" else answer_to)(path, **shape)
+            for each in (content._replace(coding=coding) for coding in CODINGS):
+                if direction == "up":
+                    calls.append(Call(path, each))
+                elif path != "/graphql" or each.coding == "identity":  # That rule asks for no other.
+                    calls.append(Call(path, request_to(path), each))
+    served = crowd.run(calls, clients=6, meanwhile=partial(stall, crowd, at_least=24 * MiB))
+    assert served > 5
+    assert crowd.growth < MULTIPLE * 32 * MiB + FOR_A_CLIENT * 6 + FOR_A_CONNECTION * len(calls)
+    eventually(lambda: crowd.held == 0)
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_an_ordinary_client_is_not_refused_under_the_default_limits(crowd, version):
+    """Together its requests are more than its share, so some of them have to wait."""
+    crowd, large = crowd(version), request_to("/v1/messages", text(20 * MiB))._replace(coding="zstd")
+    crowd.run([Call("/v1/messages", large)] * 9, meanwhile=partial(stall, crowd, at_least=100 * MiB))
+    assert crowd.proxy.records(verdict="deny") == []
+
+
+def test_twelve_brotli_responses_pass_at_once(crowd):
+    crowd = crowd("1.1")
+    crowd.run([Call("/mcp", request_to("/mcp"), answer_to("/mcp", parts=2)._replace(coding="br"))] * 12)
+    assert crowd.proxy.records(verdict="deny") == []
+
+
+def test_a_brotli_window_is_counted_before_it_is_filled(crowd):
+    crowd = crowd("1.1", max_held="32MiB")
+    bomb = as_json({"text": "x" * 17 * MiB})._replace(coding="br")
+    crowd.run([Call("/v1/chat/completions", request_to("/v1/chat/completions"), bomb)] * 12, 12, partial(stall, crowd))
+    assert crowd.growth < MULTIPLE * 32 * MiB + FOR_A_CONNECTION * 12
+
+
+def test_a_file_that_is_not_read_is_counted_until_the_client_has_it(crowd):
+    crowd = crowd("1.1", max_body="8MiB", max_held="32MiB")
+    file = Content(random.Random(1).randbytes(7 * MiB), "application/octet-stream", "gzip")
+
+    def meanwhile():
+        stall(crowd, at_least=28 * MiB)
+        assert 28 * MiB < crowd.held < 32 * MiB + 8 * MiB + 1.1 * MiB * 30
+
+    crowd.run([Call("/scan", Content(), file)] * 30, 30, meanwhile)
+    assert crowd.growth < MULTIPLE * 32 * MiB + (FOR_A_CLIENT + FOR_A_CONNECTION) * 30
+
+
+def test_the_ids_of_open_calls_are_counted(start, cleanup):
+    begun, may_end = [], threading.Event()
+    cleanup.callback(may_end.set)
+
+    def keep_open(origin):
+        begun.append(origin.until().ended)
+        origin.head([(":status", "200"), ("content-type", heavy.EVENTS)])
+        may_end.wait()
+        origin.end()
+
+    def call(id):
+        body = as_json({"jsonrpc": "2.0", "id": id, "method": "ping"}).data
+        with closing(connect(origin, "1.1", proxy)) as client:
+            return fetch(client, "/mcp", "POST", ("content-type", heavy.JSON), body=body).ended
+
+    origin = cleanup.enter_context(closing(Server("1.1", keep_open)))
+    proxy = start([inspected(origin, mcp={})], max_held="16MiB")
+    before = proxy.peak_memory()
+    with ThreadPoolExecutor(20) as pool:
+        replies = pool.map(call, [text(3 * MiB)] * 20)
+        eventually(lambda: begun)
+        until_still(lambda: proxy.metric("egress_held_bytes"))
+        calls, held = len(begun), proxy.metric("egress_held_bytes")
+        may_end.set()
+    assert (3 * MiB * calls <= held < 16 * MiB, list(replies)) == (True, [True] * 20)
+    assert proxy.peak_memory() - before < MULTIPLE * 16 * MiB + FOR_A_CONNECTION * 20
+
+
+@pytest.mark.parametrize("ending", ["unreadable", "refused", "secret", "upload left", "download left"])
+def test_a_body_is_freed_when_its_request_fails(crowd, ending):
+    """The garbage collector counts objects and not bytes, so a large body must not be left to it."""
+    crowd, bulk = crowd("1.1"), text(7 * MiB)
+    file = Content(random.Random(1).randbytes(7 * MiB), coding="zstd")
+    call = {
+        "unreadable": Call("/mcp", Content(as_json(bulk).data + b"}")),
+        "refused": Call("/mcp", as_json({"jsonrpc": "2.0", "id": 1, "method": "other", "params": {"text": bulk}})),
+        "secret": Call("/redact", as_json([bulk, {"type": "base64", "data": heavy.SECRET}])),
+        "upload left": Call("/redact", as_json(bulk)),
+        "download left": Call("/scan", Content(), file),
+    }[ending]
+    crowd.calls.append(call)
+    crowd.go.clear()
+
+    def fail(count):
+        client = crowd.connect("127.0.0.2")
+        crowd.send(len(crowd.calls) - 1, client)
+        if ending == "upload left":
+            eventually(lambda: crowd.origin.connections == len(RULES) + count)
+        else:
+            client.until(lambda: client.got.fields)
+            assert ("proxy-status" in client.got.headers) == (ending != "download left")
+        client.reset()
+        eventually(lambda: crowd.held == 0)
+
+    for count in range(1, 11):
+        fail(count)
+    assert crowd.growth < 7 * len(bulk)
+
+
+def test_a_million_empty_events_stall_no_neighbour(site):
+    proxy, events = site.start(mcp={}), Content(b"\n\n" * 10**6, heavy.EVENTS, "gzip")
+    fields, data = events.on_the_wire()
+    site.reply, reader = (fields, [data]), site.client()
+    reader.begin()
+    reader.head(request_head("/mcp"), end=True)
+    with ThreadPoolExecutor() as pool:
+        reply, served = pool.submit(reader.until), 0
+        eventually(lambda: reader.got.fields)
+        while not reply.done():
+            served += proxy.get("other.test", 80).status == 403
+    assert (reply.result().body == events.data, served > 3) == (True, True)
+
+
+def test_pushes_of_many_refs_stall_no_neighbour(crowd):
+    crowd, path = crowd("1.1"), "/app.git/git-receive-pack"
+    served = crowd.run([Call(path, heavy.push(19_900))] * 32)
+    assert served > 100  # If each were read and judged in one go, it would be about one for every push.
+
+
+def test_sockets_to_an_origin_count_against_the_client(start, cleanup):
+    answer = threading.Event()
+    cleanup.callback(answer.set)
+
+    def slowly(origin):
+        if origin.got.headers[":path"] == "/slow":
+            answer.wait()
+        say_hello(origin)
+
+    origin = cleanup.enter_context(closing(Server("1.1", slowly)))
+    proxy = start([inspected(origin)], max_client_connections=64)
+    with closing(connect(origin, "2", proxy)) as first:
+        assert fetch(first).status == 200
+        before, peers = proxy.sockets(), [open_streams(proxy, origin) for _ in range(8)]
+        streams = [(peer, peer.start("/slow")) for peer in peers for _ in range(32)]
+        eventually(lambda: proxy.sockets() - before >= 2 * 8 + 64 // 4)
+        until_still(proxy.sockets)
+        assert proxy.sockets() - before == 2 * 8 + 64 // 4
+        assert fetch(first).status == 200
+    answer.set()
+    assert {peer.result(id).status for peer, id in streams} == {200}
+    for peer in peers:
+        peer.sock.close()
