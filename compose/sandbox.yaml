@@ -17,6 +17,10 @@ services:
         source: "${EGRESSGATE_STATE_DIR:-../.egressgate}/client/apt.conf"
         target: /etc/apt/apt.conf.d/90egressgate
         read_only: true
+      - type: bind                     # some engines pass no query on to the stub, so this names the stub too
+        source: "${EGRESSGATE_STATE_DIR:-../.egressgate}/client/resolv.conf"
+        target: /etc/resolv.conf
+        read_only: true
     environment:
       HOME: /home/sandbox
       USER: sandbox

@@ -20,6 +20,9 @@ MOUNT_POINT = PurePath("/etc/egressgate")
 APT_FILE, APT_MOUNT_POINT = "apt.conf", PurePath("/etc/apt/apt.conf.d/90egressgate")
 _BUNDLE, _TRUST_STORE, _WGETRC, _CONNECT = "ca-bundle.pem", "truststore.p12", "wgetrc", "connect.sh"
 _GIT_CONFIG = "gitconfig"
+RESOLVERS_FILE = "resolv.conf"
+_RESOLVERS = "nameserver 127.0.0.11\nnameserver {stub}\noptions ndots:0\n"
+"""For a container. Docker's resolver knows other containers, but in some releases passes nothing on to the stub."""
 _NSS_DATABASE, _NSS_MODULES = "cert9.db", "pkcs11.txt"
 # This has no ranges, wildcards or suffixes, because clients disagree on those. Traffic that skips the proxy is dropped
 # with no explanation.
@@ -118,6 +121,7 @@ class Kit:
         """Return the files of the kit's folder, by name."""
         contents = {
             APT_FILE: self.apt_conf.encode(),
+            RESOLVERS_FILE: _RESOLVERS.format(stub=self.proxy.host).encode(),
             "ssh_config": self.ssh_config.encode(),
             _CONNECT: files(__package__).joinpath(_CONNECT).read_bytes(),
         }

@@ -262,7 +262,7 @@ class Stream:
         """Send close_notify. Only that shows that a body which runs to the end of the connection is whole."""
         self.flush()
         if self.tls and not self.is_deaf:
-            with suppress(ssl.SSLError):
+            with suppress(OSError):
                 self.tls.unwrap()
             self._send(self._outgoing.read())
 

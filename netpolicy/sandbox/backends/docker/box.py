@@ -94,7 +94,8 @@ class DockerBox:
             in_memory = () if plan.home else kit.mounts.values()
             options = self._options(*(str(Path(HOME, place).parent) for place in in_memory))
             options["environment"] |= kit.variables
-            mounts = kit_mounts(kit, plan, options["environment"]["PATH"], stack.enter_context(kit_folder()))
+            path, private = options["environment"]["PATH"], stack.enter_context(kit_folder())
+            mounts = kit_mounts(kit, plan, path, private, has_dns_stub=network.fence.dns)
             container = self._start(inner, address, options, mounts)
             lasting.push(stack.pop_all())
             lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.

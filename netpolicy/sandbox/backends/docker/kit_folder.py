@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 import docker.errors
 from docker.types import Mount
 
-from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, Kit
+from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, RESOLVERS_FILE, Kit
 from egressgate.netpolicy.sandbox.backends.base import HOME, Plan
 from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.sandbox.workspace.credentials import KIT_PREFIX
@@ -37,7 +37,7 @@ def kit_folder() -> Iterator[Path]:
             ) from None
 
 
-def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path) -> list[Mount]:
+def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path, *, has_dns_stub: bool) -> list[Mount]:
     """Write the kit into a private folder, and return the mounts that give it to a sandbox with this PATH."""
     kit.write(folder := private / "client")
     passwd = private / "passwd"  # ssh will not run for a user who has no name.
@@ -46,6 +46,8 @@ def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path) -> list[Mount]:
     profile = private / "profile"  # Debian's login shells set a PATH of their own.
     write_public(profile, f"PATH={shlex.quote(path)}:$PATH\n".encode())
     places[PurePath("/etc/profile.d/egressgate.sh")] = profile
+    if has_dns_stub:
+        places[PurePath("/etc", RESOLVERS_FILE)] = folder / RESOLVERS_FILE
     for name, place in kit.mounts.items():
         if plan.home:
             plan.home.link(place, MOUNT_POINT / name)
