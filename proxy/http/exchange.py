@@ -107,6 +107,7 @@ class Exchange:
             outcome, reset = await self._give_up(self._interruption or error)
         finally:
             self._finish(outcome, reset)
+            del reset  # Its traceback refers to this frame, which would keep the connection's buffers in memory.
 
     async def _forward(self) -> None:
         session, client, request = self._session, self._client, self._request

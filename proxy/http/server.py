@@ -22,8 +22,6 @@ from egressgate.proxy.net.stream import Ending, Stream
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Malformed
 
-_MOST_EXCHANGES = 200
-"""A request that is cancelled keeps its place until it has ended, so cancelling makes no room for more at once."""
 _MOST_WAITING = 16
 """When the ledger is full, this many streams may wait for room. A client is told to send any others again."""
 _NO_ADDONS = Addons()
@@ -102,7 +100,7 @@ class HttpServer:
         try:
             while arrived := await client.read_requests():
                 for each, request in arrived:
-                    if len(tasks) >= _MOST_EXCHANGES or (len(tasks) >= _MOST_WAITING and share.is_crowded):
+                    if len(tasks) >= _MOST_WAITING and share.is_crowded:
                         each.close(ErrorCodes.REFUSED_STREAM)
                     else:
                         tasks.add(task := loop.create_task(self._serve_stream(session, each, request)))

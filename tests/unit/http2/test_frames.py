@@ -1,5 +1,6 @@
 """HTTP/2 frame by frame: which faults end a stream, which the connection, and what a peer can make us keep."""
 
+import gc
 import threading
 from collections import defaultdict
 
@@ -19,6 +20,7 @@ from hyperframe.frame import (
     WindowUpdateFrame,
 )
 
+from egressgate.proxy.net.stream import Stream
 from tests.lab import embedded
 from tests.lab.embedded import HOST, inspected
 from tests.lab.origins import server_context
@@ -398,3 +400,23 @@ async def test_a_client_that_reads_no_answers_is_not_read(embed):
         for _ in range(20):
             await proxy.settle()
     assert left > len(PING) * 50_000
+
+
+async def test_nothing_keeps_a_closed_connections_buffers_for_the_collector(embed, http2_origins):
+    def streams():
+        return {id(each) for each in gc.get_objects() if isinstance(each, Stream)}
+
+    proxy = embed(inspected(requests=["GET,POST /"]))
+    gc.disable()
+    try:
+        before = streams()
+        client, origin = await begin(proxy)
+        await proxy.send(client, head(3, [*POST[:3], (":path", "/refused")]) + head(5, GET[1:]))
+        await proxy.send(client, b"".join(head(id, POST) for id in (7, 9, 11, 13)))
+        await proxy.send(origin, head(3, OK) + data(3) + head(5, OK))
+        await proxy.send(origin, reset(3) + reset(7))
+        await proxy.send(client, reset(9) + head(13, [("x", "y")]))
+        await proxy.hang_up()
+        assert streams() <= before
+    finally:
+        gc.enable()
