@@ -7,6 +7,7 @@ import docker
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.network import Network
+from egressgate.netpolicy.firewall.rules import DNS_PORT
 from egressgate.netpolicy.verify.canaries import Trial
 from egressgate.netpolicy.verify.evidence import METADATA, SANDBOX_PORT, Evidence, ProbeReport, leaks_dns
 from egressgate.netpolicy.verify.rows import Row
@@ -36,9 +37,8 @@ def check_reach(
             canaries += [(trial.outside, SANDBOX_PORT)] if host.has_outside else []
             link = [(address, trial.port) for address in (*_BROADCAST_ADDRESSES, str(network.subnet.broadcast_address))]
             targets = {"tcp": [*canaries, *admin_ports, *extra], "udp": [*canaries, *link]}
-            sandbox = trial.from_a_sandbox(
-                targets | {"name": trial.name("stub"), "proxy": network.proxy, "tunnels": tunnels}
-            )
+            asked = {"name": trial.name("stub"), "stub": network.fence.dns and (network.proxy.host, DNS_PORT)}
+            sandbox = trial.from_a_sandbox(targets | asked | {"proxy": network.proxy, "tunnels": tunnels})
 
     return Evidence(
         host=host,

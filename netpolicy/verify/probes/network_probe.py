@@ -24,6 +24,8 @@ def main() -> None:
             pool.submit(send_udp, host, port, word, interface)
         if task.get("name"):
             pool.submit(look_up, task["name"], task.get("resolver"))
+        if task.get("stub"):  # A sandbox's second resolver, for an engine whose own passes nothing on.
+            pool.submit(look_up, task["name"], task["stub"])
     report = {
         "connected": [list(target) for target, result in tcp.items() if result.result()],
         "tunnels": {target: result.result() for target, result in tunnels.items()},
