@@ -11,6 +11,7 @@ from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, rende
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.project_files import PROJECT_FILES, require_nothing_added
 from egressgate.netpolicy.docker.users import User, unprivileged_user
+from egressgate.proxy.advisories.lists import lists_of
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.trust import Project
@@ -56,12 +57,20 @@ def plan_files(deployment: Deployment, stack: Stack, *, portable: bool) -> dict[
 
     # Mount the folder, because an editor that saves by renaming would leave a mounted file behind.
     files: list[Path] = []
-    load_leniently(deployment.settings, lambda file: files.extend((Path(os.path.abspath(file)), file.resolve())))  # noqa: PTH100
+    settings = deployment.settings
+    policy = load_leniently(settings, lambda file: files.extend((Path(os.path.abspath(file)), file.resolve())))  # noqa: PTH100
     policy_dir = Path(os.path.commonpath([file.parent for file in files]))
     if engine.socket_path().resolve().is_relative_to(policy_dir):
         raise SetupError(
             f"Mounting {policy_dir} would give the proxy the Docker socket. Put the policy's files in one folder."
         )
+    # The mount is never widened for a list, since a stranger's policy could have any folder of the user's mounted.
+    for listed in lists_of((rule for rule in policy.allows if not rule.team), settings.policy):
+        if not Path(os.path.realpath(listed)).is_relative_to(policy_dir):
+            raise SetupError(
+                f"The proxy's container would not see the list of advisories {listed}, since only {policy_dir} is "
+                "mounted in it. Put the list in that folder, and name it by a relative path."
+            )
     return render_files(
         Path() if portable else deployment.state.path,
         stack,

@@ -22,6 +22,8 @@ _MAX_LINKS = 40
 
 class FileKind(StrEnum):
     FILE = auto()
+    TREE = auto()
+    """A file, or a folder with all that is in it."""
     SECRET = auto()
     STATE = auto()
     """The state folder, with all that is in it."""
@@ -61,12 +63,14 @@ class Governing(Struct, frozen=True):
 _last_folders: dict[Path, list[Inode]] = {}
 
 
-def describe(state_dir: Path, files: Iterable[Path], private: Iterable[Path]) -> Governing:
+def describe(state_dir: Path, files: Iterable[Path], private: Iterable[Path], trees: Iterable[Path] = ()) -> Governing:
     """Describe the state folder and the files that the proxy reads. Those in `private` hold secrets too.
 
-    Call it often, since it can follow a renamed folder only if it has seen it before.
+    Those in `trees` may be folders, which are read whole. Call it often, since it can follow a renamed folder only if
+    it has seen it before.
     """
-    kinds = dict.fromkeys(files, FileKind.FILE) | dict.fromkeys(private, FileKind.SECRET)
+    kinds = dict.fromkeys(files, FileKind.FILE) | dict.fromkeys(trees, FileKind.TREE)
+    kinds |= dict.fromkeys(private, FileKind.SECRET)
     traces = [*(trace(path, kind) for path, kind in kinds.items()), *trace_state(state_dir)]
     return Governing(this_machine(), list(map(_with_former_folders, traces)))
 

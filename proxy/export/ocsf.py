@@ -153,7 +153,7 @@ def _by_kind(kind: str, rest: Record, metadata: Event) -> Event:
             entity = {"name": rest.get("host") or rest.get("agent") or "*"}
             event = _management(Class.ENTITY, _HALT_ACTIVITIES, rest) | Severity.MEDIUM.fields
             return event | _entity("Hosts" if rest.get("host") else "Agents", entity)
-        case "policy" | "secrets" | "issuers":
+        case "policy" | "secrets" | "issuers" | "advisories":
             event = _management(Class.ENTITY, _RELOAD_ACTIVITIES, rest)
             return event | _entity(kind.title(), {"name": kind})
         case "team":

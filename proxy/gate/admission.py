@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from egressgate.proxy.advisories.watched import Advisories
 from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.gate import denials, names
@@ -54,6 +55,7 @@ class Services:
     upstream: Upstream | None
     ledger: Ledger
     known_secrets: KnownSecrets
+    advisories: Advisories
 
 
 class Admission:

@@ -9,6 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from egressgate.proxy.advisories.lists import Problem, lists_of
+from egressgate.proxy.advisories.watched import Advisories, Report
+from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import Governing, describe
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.workers import Busy, Workers
@@ -42,12 +45,16 @@ class LoadedFiles:
         )
         self.secrets = Reloader("secrets file", load_secrets, secret_sources.MAX_SIZE)
         self.issuers = Reloader("list of issuers", partial(issuers.load_issuers, settings.issuers), issuers.MAX_SIZE)
+        _require_lists(self.policy.current, settings.policy)
+        self.advisories = Advisories(settings.policy)
+        self.advisories.use(self.policy.current.allows)
 
     @property
     def policy_in_force(self) -> Policy:
         return with_secrets(self.policy.current, self.secrets.current)
 
     def reload(self) -> None:
+        self.advisories.reload()
         self.issuers.ask()
         self.secrets.ask()
         self.policy.ask()
@@ -57,6 +64,7 @@ class LoadedFiles:
             "reload_error": self.policy.problem,
             "secrets_error": self.secrets.problem,
             "issuers_error": self.issuers.problem,
+            "advisories_error": "\n".join(self.advisories.problems) or None,
         }
 
     def watch(
@@ -67,6 +75,7 @@ class LoadedFiles:
 
         def enforce(policy: Policy) -> None:
             prepare(policy)
+            self.advisories.use(policy.allows)
             gate.enforce(with_secrets(policy, self.secrets.current))
             warn_of_gaps()
             logger.info("Reloaded: %s", policy)
@@ -97,6 +106,11 @@ class LoadedFiles:
         def issuers_rejected(problem: str) -> None:
             gate.recorder.write("issuers", {"action": "rejected"})
 
+        def record_list(report: Report) -> None:
+            action = "rejected" if report.problem else "loaded"
+            gate.recorder.write("advisories", {"action": action, "names": [report.path]})
+
+        self.advisories.listeners.append(record_list)
         gate.metrics.stale_issuers.set_function(lambda: self.issuers.problem is not None)
         gate.metrics.stale_policy.set_function(lambda: self.policy.problem is not None)
         gate.metrics.stale_secrets.set_function(lambda: self.secrets.problem is not None)
@@ -104,6 +118,7 @@ class LoadedFiles:
             self.policy.run(enforce, gate.recorder.policy_rejected),
             self.secrets.run(use_secrets, secrets_rejected),
             self.issuers.run(use_issuers, issuers_rejected),
+            self.advisories.run(),
         ]
 
     def describe(self) -> Governing:
@@ -118,7 +133,17 @@ class LoadedFiles:
             public += filter(None, (entry.keys.file, entry.keys.ca))
             keys += (entry.keys.token_file, entry.sign_in.client_secret_file if entry.sign_in else None)
         private = [*self.secrets.paths, *filter(None, [*keys, *(source.file for source in sources)])]
-        return describe(settings.state_dir, public, private)
+        return describe(settings.state_dir, public, private, map(Path, self.advisories.paths))
+
+
+def _require_lists(policy: Policy, file: Path) -> None:
+    """Raise if a top-level rule names a list that is not there. What a list holds is read while the proxy serves."""
+    for path in lists_of((rule for rule in policy.allows if not rule.team), file):
+        if not os.access(path, os.R_OK):
+            problem = Problem("does not exist, or may not be read").describe(path)
+            raise SetupError(
+                f"{problem} Put it there, or correct `advisories`. In a container, it must be mounted too."
+            )
 
 
 def _unbound_by_team(policy: Policy) -> list[tuple[str, ...]]:

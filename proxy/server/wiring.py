@@ -53,6 +53,7 @@ def make_gate(
         upstream=calls.upstream,
         ledger=Ledger(settings.max_body, settings.max_held, settings.limits),
         known_secrets=KnownSecrets(secrets),
+        advisories=files.advisories,
     )
     gate = Gate(services, settings.limits)
     if isinstance(store, SharedStore):

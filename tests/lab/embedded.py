@@ -130,6 +130,7 @@ class Embedded:
         lock, calls = StateLock(settings.state_dir), own_calls(settings, resolver)
         self.gate = make_gate(settings, files, lock, recorder, resolver, calls)
         self.gate.dial = self._dial
+        self._lists = asyncio.create_task(files.advisories.run())
         self._tls = Tls(_leaf_for, folder / "roots.pem")
         self._acceptor = Acceptor(self.gate, ProxyListener(self.gate, HttpServer(self.gate, self._tls), None))
         self.origins, self._clients, self._tasks = [], [], []
@@ -140,6 +141,7 @@ class Embedded:
 
     def reload(self, allow):
         self.gate.enforce(self._load(allow).policy_in_force)
+        self.gate.services.advisories.use(self.gate.policy.allows)
 
     async def _dial(self, permit):
         assert permit.state is State.ALLOWED
@@ -209,6 +211,7 @@ class Embedded:
 
     async def close(self):
         await self.hang_up()
+        self._lists.cancel()
         self.gate.recorder.close()
         self.log.close()
         await self._resolver.close()

@@ -18,6 +18,7 @@ from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES
 from egressgate.netpolicy.docker.deployment import STACK_PROXY, Deployment, binds_of
 from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.netpolicy.sandbox.workspace.tree import read_small
+from egressgate.proxy.advisories.lists import lists_of
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
 from egressgate.proxy.common.state import StateDir
@@ -25,6 +26,7 @@ from egressgate.proxy.common.state_lock import is_locked
 from egressgate.proxy.common.trust import recorded_projects
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.load.loader import load_policy
+from egressgate.proxy.policy.policy import Policy
 
 if TYPE_CHECKING:  # The process back end starts without Docker's client library.
     import docker
@@ -148,7 +150,7 @@ def _add_stopped_policy(protection: Protection, container: Any, binds: dict[Pure
     files: list[Path] = []
     for policy in policies:
         with suppress(EgressError):
-            load_policy(policy, before_read=files.append)
+            protection.add(_lists(load_policy(policy, before_read=files.append), policy))
     protection.add(map(trace, files))
     state = binds.get(_STACK_STATE)
     more = [*settings.values(), os.fsdecode(read_small(StateDir(state.resolve()).secrets)) if state else ""]
@@ -192,13 +194,17 @@ def _this_folder(deployment: Deployment) -> Iterator[Trace]:
     files = [Path(name) for name in FILES if trace(Path(name)).exists]
     if trace(deployment.settings.policy).exists:
         with suppress(EgressError):
-            deployment.settings.load_policy(files.append)
+            yield from _lists(deployment.settings.load_policy(files.append), deployment.settings.policy)
     yield from map(trace, files)
     state = deployment.state
     if files or trace(state.admin_token).exists:
         yield from trace_state(state.path)
     if token_file := deployment.settings.admin_token_file:
         yield trace(token_file, FileKind.SECRET)
+
+
+def _lists(policy: Policy, file: Path) -> list[Trace]:
+    return [trace(Path(path), FileKind.TREE) for path in lists_of(policy.allows, file)]
 
 
 def _trusted_projects() -> Iterator[Trace]:

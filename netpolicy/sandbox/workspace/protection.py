@@ -44,12 +44,13 @@ class Protection:
             self.unprotectable |= dict.fromkeys(moved, trace.path)
             if trace.kind is FileKind.STATE:
                 self.state_paths.add(trace.path)
-            if trace.kind is not FileKind.FILE and _is_here(trace):
+            if trace.kind in (FileKind.SECRET, FileKind.STATE) and _is_here(trace):
                 self.private_paths.add(Path(trace.steps[-1].path))
             if trace.exists and trace.kind is FileKind.SECRET:
                 self.secrets.add(trace.steps[-1].inode)
             if trace.exists and trace.kind is FileKind.STATE:
                 self.states.add(trace.steps[-1].inode)
+            if trace.exists and trace.kind in (FileKind.TREE, FileKind.STATE):
                 self.seal(trace, trace.path)
 
     def seal(self, folder: Trace, governing: str) -> None:

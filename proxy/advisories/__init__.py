@@ -1,0 +1,1 @@
+"""The lists of malicious packages that the operator supplies, as OSV records."""
