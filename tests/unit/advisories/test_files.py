@@ -74,7 +74,7 @@ def test_damage_is_reported_and_never_raised(read, form):
         data[rng.randrange(len(data.rstrip(b"\0")))] ^= rng.randrange(1, 256)
         results.append(read(data))
     assert any(isinstance(each, Problem) for each in results)
-    if form in ("zip", "tgz"):  # They have checksums.
+    if form == "tgz":  # Only there does a checksum cover the names too.
         assert all(ids(each) == ["MAL-1", "MAL-2", None] for each in results if not isinstance(each, Problem))
 
 
