@@ -7,7 +7,7 @@ collector nothing, and can come from another process with no work to decode it.
 import zlib
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,17 +52,12 @@ class Table:
 
     def __init__(self, buckets: list[bytes], summary: str) -> None:
         self.buckets, self.summary = buckets, summary
-        self._listed = lru_cache(maxsize=256)(_decode_package)
+        self.listed = lru_cache(maxsize=256)(partial(_look_up, buckets))
+        """Returns what is listed of a package. An index asks about each of its versions in turn."""
 
     def find(self, ecosystem: Ecosystem, name: str, version: str | None) -> str | None:
-        # A mirror of npm may ignore letter case. But a listed `ESLint` is a decoy, and says nothing of `eslint`.
-        found = self._find(ecosystem, listed_name(ecosystem, name), version)
-        return found or (None if name.islower() else self._find(ecosystem, name.lower(), version))
-
-    def _find(self, ecosystem: Ecosystem, name: str, version: str | None) -> str | None:
-        prefix = _prefix(ecosystem, name)
-        bucket = self.buckets[zlib.crc32(prefix) % _BUCKETS]
-        return self._listed(ecosystem, prefix, bucket).find(version) if prefix in bucket else None
+        listed = self.listed(ecosystem, name)
+        return listed.find(version) if listed else None
 
 
 def _prefix(ecosystem: Ecosystem, name: str) -> bytes:
@@ -70,8 +65,14 @@ def _prefix(ecosystem: Ecosystem, name: str) -> bytes:
     return msgspec.json.encode((ecosystem, name))[:-1]
 
 
-def _decode_package(ecosystem: Ecosystem, prefix: bytes, bucket: bytes) -> Listed:
-    return Listed(ecosystem, (_decode_entry(entry) for entry in bucket.split(_END) if entry.startswith(prefix)))
+def _look_up(buckets: list[bytes], ecosystem: Ecosystem, name: str) -> Listed | None:
+    """A mirror of npm may ignore letter case. But a listed `ESLint` is a decoy, and says nothing of `eslint`."""
+    entries: list[bytes] = []
+    for spelling in dict.fromkeys((listed_name(ecosystem, name), name.lower())):
+        prefix = _prefix(ecosystem, spelling)
+        if prefix in (bucket := buckets[zlib.crc32(prefix) % _BUCKETS]):
+            entries += (entry for entry in bucket.split(_END) if entry.startswith(prefix))
+    return Listed(ecosystem, map(_decode_entry, entries)) if entries else None
 
 
 def compile_list(path: str) -> Table | Problem:
@@ -152,6 +153,10 @@ class Lists:
             if found := self._table(path).find(rule.ecosystem, name, version):
                 return found
         return None
+
+    def mentions(self, rule: PackagesRule, name: str) -> bool:
+        """Return whether `find` could give an id for any version of a package."""
+        return any(self._table(path).listed(rule.ecosystem, name) for path in paths_of(rule.advisories, self._policy))
 
     def _table(self, path: str) -> Table:
         if table := self._tables.get(path):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -16,9 +17,11 @@ from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.agents import ANONYMOUS, matches, parse_agent_pattern
 from egressgate.proxy.policy.decision import Reason, Verdict
 from egressgate.proxy.policy.destination import Malformed, parse_address
+from egressgate.proxy.policy.ecosystems import Ecosystem, parse_package_pattern, split_version, version_key
 from egressgate.proxy.policy.patterns import Pattern, covers, parse_pattern
 
 _MAX_VALUE = 1024
+_PACKAGE = "package:"
 _MONTH = re.compile(r"[0-9]{4}-[0-9]{2}")
 
 
@@ -81,7 +84,7 @@ class Filter(Struct, frozen=True):
         if field == "host":
             return _is_host(value, str(wanted))
         if field == "operation":
-            return wanted == value or any(_is_like(each, str(wanted)) for each in value.split(", "))
+            return wanted == value or any(_is_operation(each, str(wanted)) for each in value.split(", "))
         return wanted == value
 
 
@@ -106,6 +109,34 @@ def _is_host(host: str, pattern: str) -> bool:
 @lru_cache(maxsize=64)
 def _host_pattern(text: str) -> Pattern:
     return parse_pattern(text)
+
+
+def _is_operation(text: str, pattern: str) -> bool:
+    if _is_like(text, pattern):
+        return True
+    if not (text.startswith(_PACKAGE) and pattern.startswith(_PACKAGE)):
+        return False
+    name, version = split_version(text.removeprefix(_PACKAGE))
+    spellings, wanted = _package_pattern(pattern)
+    return any(_is_like(name, spelling) and _is_version(each, version, wanted) for each, spelling in spellings)
+
+
+@lru_cache(maxsize=64)
+def _package_pattern(pattern: str) -> tuple[list[tuple[Ecosystem, str]], str | None]:
+    """Return the name as each ecosystem's records would have it, since they do not say which they are of."""
+    name, version = split_version(pattern.removeprefix(_PACKAGE).strip().replace("==", "@"))
+    spellings = []
+    for ecosystem in Ecosystem:
+        with suppress(ValueError):
+            spellings.append((ecosystem, parse_package_pattern(ecosystem, name)))
+    return spellings, version
+
+
+def _is_version(ecosystem: Ecosystem, version: str | None, wanted: str | None) -> bool:
+    if version is None or wanted is None:
+        return version == wanted
+    key = version_key(ecosystem, wanted)
+    return _is_like(version, wanted) if key is None else key == version_key(ecosystem, version)
 
 
 def _is_like(text: str, pattern: str) -> bool:
