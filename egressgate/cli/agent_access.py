@@ -16,13 +16,17 @@ import typer
 from egressgate.agents import home
 from egressgate.agents.keys import Key, SecretsFile, keys_of
 from egressgate.agents.profile import Launch, Profile
-from egressgate.cli import acceptance, foreground
-from egressgate.cli.allow import extend_policy
+from egressgate.cli import acceptance, foreground, terminal
+from egressgate.cli.allow import allow_packages, extend_policy
 from egressgate.cli.policy import start_policy
+from egressgate.indexes.clients import lock_file_of
 from egressgate.netpolicy.admin_client import AdminClient, NoAnswer
 from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.state import write_public
+from egressgate.proxy.policy.ecosystems import Ecosystem
+from egressgate.proxy.policy.needs import indexes_of
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review.editing import rules_in
 from egressgate.proxy.review.presets.models import PRESETS
@@ -31,6 +35,7 @@ from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
 
 _TIME_TO_RELOAD = 3
+_TIME_TO_ANSWER = 60
 
 
 class Access(NamedTuple):
@@ -88,6 +93,9 @@ class AccessSetup:
         if policy is None or added:
             acceptance.require_accepted(settings, yes=self.yes, watch=policy is None)
             policy = load_leniently(settings)
+        if self._offer_packages(policy, self.given_agent or access.name):
+            acceptance.require_accepted(settings, yes=self.yes, watch=False)
+            policy = load_leniently(settings)
         for key in unlisted:
             secrets.add(key)
             foreground.note(f"added to {secrets.path}: {key.entry}")
@@ -118,6 +126,32 @@ class AccessSetup:
             raise SetupError(f"{question} To agree, add --yes.")
         if not self.yes and not typer.confirm(f"{question} Go on?", err=True):
             raise SetupError("Nothing is changed.")
+
+    def _offer_packages(self, policy: Policy, agent: str) -> bool:
+        """Offer a rule for each ecosystem that has a lock file here, once. Return whether any was wanted."""
+        if self.yes or not terminal.has_person() or terminal.is_occupied():
+            return False
+        settings, state, is_wanted = self.deployment.settings, self.deployment.state, False
+        for ecosystem in Ecosystem:
+            lock_file, asked = lock_file_of(ecosystem, self.project), state.path / f"offered-{ecosystem}"
+            if not lock_file or asked.exists() or ecosystem in indexes_of(policy, agent):
+                continue
+            question = f"This project has {lock_file}. Let sandboxes install {ecosystem} packages from your own index?"
+            try:
+                answer = terminal.ask(question, ("yes", "no"), "no", _TIME_TO_ANSWER)
+            except terminal.Unanswered:
+                break
+            state.create()
+            write_public(asked, b"")
+            if answer == "yes":
+                is_wanted = True
+                try:
+                    allow_packages(settings, ecosystem, writable=[str(self.project)])
+                    continue
+                except EgressError as error:
+                    foreground.say(str(error).splitlines())
+            foreground.note(f"to allow that later, run `egressgate allow --packages {ecosystem}`.")
+        return is_wanted
 
     def _require_rules_for_given_agent(self, policy: Policy, own_name: str) -> None:
         for rule in policy.allows if self.given_agent else ():

@@ -15,14 +15,17 @@ from egressgate.cli.acceptance import trust_command
 from egressgate.cli.options import takes
 from egressgate.cli.output import say
 from egressgate.cli.teams import Selection, team_option
+from egressgate.indexes.clients import Clients, Index, parse_index
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import Project
+from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import editing, presets
 from egressgate.proxy.review.editing import Addition, Edit
 from egressgate.proxy.review.host_addition import READ_ONLY, Wish, addition_for
 from egressgate.proxy.review.lint import Code, Finding, lint
+from egressgate.proxy.review.presets import packages as package_rules
 from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
 
@@ -44,10 +47,18 @@ def allow(
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Only for this agent.")] = None,
     purpose: Annotated[str | None, typer.Option(metavar="TEXT", help="Why the host is needed.")] = None,
     preset: Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(presets.PRESETS)}.")] = None,
+    packages: Annotated[
+        Ecosystem | None, typer.Option(help="Installs from the index that your own package manager uses.")
+    ] = None,
+    index: Annotated[str | None, typer.Option(metavar="URL", help="With --packages, another index.")] = None,
     team_name: Annotated[str | None, team_option("Write into this team's file, within its grants.")] = None,
 ) -> None:
     """Add a rule, or a preset's rules and tests, to the policy. Its comments and layout stay."""
-    if preset and not (read_only or request or with_credential or resolves_to or agent or purpose):
+    if packages or index:
+        if not packages or target or preset or read_only or request or with_credential or resolves_to:
+            raise SetupError("Write `allow --packages ECOSYSTEM [--index URL]`, with no host and no host's flags.")
+        allow_packages(settings, packages, index, agent=agent, purpose=purpose, team=team_name)
+    elif preset and not (read_only or request or with_credential or resolves_to or agent or purpose):
         addition = presets.preset(preset, target)
         if _edit_and_report(Selection.of(settings, team_name), addition).rules:
             for name, variable in addition.secrets:
@@ -67,7 +78,10 @@ def allow(
             team=team_name,
         )
     else:
-        raise SetupError("Write `allow HOST`, or `allow --preset NAME`. A preset takes none of a host's flags.")
+        raise SetupError(
+            "Write `allow HOST`, `allow --packages ECOSYSTEM` or `allow --preset NAME`. "
+            "A preset takes none of a host's flags."
+        )
 
 
 def allow_host(
@@ -89,6 +103,44 @@ def allow_host(
     if edit.rules and secrets and not with_credential:
         say(f"It goes without the secret {secrets[0]}. To send that too, remove the rule and add --with-credential.")
     return edit
+
+
+def allow_packages(
+    settings: Settings,
+    ecosystem: Ecosystem,
+    url: str | None = None,
+    *,
+    agent: str | None = None,
+    purpose: str | None = None,
+    team: str | None = None,
+    writable: Sequence[str] = (),
+) -> None:
+    """Do what `allow --packages` does. No program is run from the `writable` folders, which a sandbox has had."""
+    from egressgate.indexes.survey import survey  # Its libraries would slow the start of every agent.
+
+    selection, clients = Selection.of(settings, team), Clients(settings.project, writable)
+    policy, now = selection.load(), time.time()
+    whom = agent or (own_team.example_agent if (own_team := selection.team_in(policy)) else None)
+    index = options.parsed("--index", parse_index, url) or _own_index(clients, ecosystem)
+    if index.had_login:
+        say("The login in its URL is left out: it is not sent, and is written nowhere.")
+    if rule := package_rules.rule_for_index(ecosystem, index.url, policy, whom, now):
+        say(f"The policy already has that, in rule {rule.id} at {rule.source}. Nothing is changed.")
+        return
+    found = survey(ecosystem, index, clients.checksum_database() if ecosystem is Ecosystem.GO else ())
+    package_rules.require_no_way_round(found, policy, whom, now)
+    id = package_rules.free_id(ecosystem, policy)
+    if _edit_and_report(selection, package_rules.addition(ecosystem, found, id, agent, purpose)).rules:
+        for line in package_rules.explanation(ecosystem, found, id):
+            say(line)
+
+
+def _own_index(clients: Clients, ecosystem: Ecosystem) -> Index:
+    client, index, others = clients.index(ecosystem)
+    say(f"Your {client} uses {index.url}")
+    for other in others:
+        say(f"It also uses another index. For that, run: egressgate allow --packages {ecosystem} --index {other.url}")
+    return index
 
 
 def extend_policy(settings: Settings, addition: Addition) -> Edit:

@@ -5,7 +5,7 @@ A question is never put on a terminal that a live sandbox can write to, since th
 
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -18,23 +18,27 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.suggestion import allow_command
 from egressgate.proxy.server.settings import Settings
 
 type Entry = dict[str, Any]
 
-ONCE, HOUR, READ_ONLY, ALWAYS, NO = "once", "hour", "read-only", "always", "no"
+ONCE, HOUR, READ_ONLY, ALWAYS, YES, NO = "once", "hour", "read-only", "always", "yes", "no"
 _MOST_OFFERS = 5
 _TIME_TO_ANSWER = 60
 """After this many seconds an offer lapses, so that a run that nobody watches still ends."""
 _POLL_SECONDS = 0.5
 
 
-def offer(refusals: Iterable[Refusal], settings: Settings, agent: str) -> None:
+def offer(refusals: Sequence[Refusal], settings: Settings, agent: str, writable: Sequence[str] = ()) -> None:
     """Offer to allow the first few of these hosts. Call this only once the sandbox has been removed."""
-    teams = {join_authority(each.host, each.port or 443): each.team for each in refusals}
+    teams = {join_authority(each.host, each.port or 443): each.team for each in refusals if not each.packages}
+    indexes = {(each.packages, each.index): each for each in refusals if each.packages}
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(KeyboardInterrupt, terminal.Unanswered, EgressError):
+        for refusal in indexes.values():
+            _offer_packages(refusal, settings, writable)
         policy = settings.load_policy()  # The user may have given some of them a rule during the run.
         unlisted = (target for target in teams if not policy.explain(target, time.time(), agent=agent).rule)
         for target in islice(unlisted, _MOST_OFFERS):
@@ -44,6 +48,19 @@ def offer(refusals: Iterable[Refusal], settings: Settings, agent: str) -> None:
                     _add_rule(settings, target, answer, teams[target])
                 except EgressError as error:
                     _say_error(error)
+
+
+def _offer_packages(refusal: Refusal, settings: Settings, writable: Sequence[str]) -> None:
+    from egressgate.cli.allow import allow_packages  # The policy's loader would slow `halt` and `token`.
+
+    question = f"Allow installing {refusal.packages} packages from {refusal.index or 'your own index'} from now on?"
+    if terminal.ask(question, (YES, NO), NO, _TIME_TO_ANSWER) == YES:
+        try:
+            allow_packages(
+                settings, Ecosystem(str(refusal.packages)), refusal.index, team=refusal.team, writable=writable
+            )
+        except EgressError as error:
+            _say_error(error)
 
 
 def _add_rule(settings: Settings, target: str, answer: str, team: str | None) -> None:

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path, PurePath
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import msgspec
 
@@ -23,6 +23,7 @@ _GIT_CONFIG = "gitconfig"
 RESOLVERS_FILE = "resolv.conf"
 _RESOLVERS = "nameserver 127.0.0.11\nnameserver {stub}\noptions ndots:0\n"
 """For a container. Docker's resolver knows other containers, but in some releases passes nothing on to the stub."""
+_UV_CONFIG, _NPM_CONFIG, _CARGO_CONFIG = "uv/uv.toml", "npmrc", "cargo.toml"
 _NSS_DATABASE, _NSS_MODULES = "cert9.db", "pkcs11.txt"
 # This has no ranges, wildcards or suffixes, because clients disagree on those. Traffic that skips the proxy is dropped
 # with no explanation.
@@ -84,7 +85,7 @@ class Kit:
             variables["WGETRC"] = str(self.folder / _WGETRC)
         if self.git_config:
             variables["GIT_CONFIG_SYSTEM"] = str(self.folder / _GIT_CONFIG)
-        return variables
+        return variables | self._index_variables
 
     @property
     def mounts(self) -> dict[str, str]:
@@ -93,6 +94,11 @@ class Kit:
         Each is a file, and the sandbox must be able to write to the folder around it.
         """
         return {_NSS_MODULES: f".pki/nssdb/{_NSS_MODULES}"} if self.needs.ca_bundle else {}
+
+    @property
+    def root_mounts(self) -> dict[str, str]:
+        """Map names in the kit's folder to their whole paths in a sandbox. No variable moves Cargo's usual index."""
+        return {_CARGO_CONFIG: "/.cargo/config.toml"} if "cargo" in self.needs.indexes else {}
 
     @property
     def nss_module(self) -> str:
@@ -124,6 +130,7 @@ class Kit:
             RESOLVERS_FILE: _RESOLVERS.format(stub=self.proxy.host).encode(),
             "ssh_config": self.ssh_config.encode(),
             _CONNECT: files(__package__).joinpath(_CONNECT).read_bytes(),
+            **{name: text.encode() for name, text in self._index_files.items()},
         }
         if self.git_config:
             contents[_GIT_CONFIG] = self.git_config
@@ -145,11 +152,41 @@ class Kit:
             modes = {name: 0o600 if is_exposed and name == APT_FILE else 0o644 for name in contents}
             if folder.is_dir():
                 for name, data in contents.items():
+                    _make_parent(folder, name)
                     write_public(folder / name, data, modes[name])
             else:
                 _make_folder(folder, contents, modes)
         except OSError as error:
             raise SetupError(f"Cannot make {folder}: {error.strerror}. Choose another with --files.") from None
+
+    @property
+    def _index_variables(self) -> dict[str, str]:
+        """Where a project can choose an index of its own, ours is in the system-wide settings, and so gives way."""
+        indexes = self.needs.indexes
+        variables: dict[str, str] = {}
+        if index := indexes.get("pypi"):
+            variables |= {"PIP_INDEX_URL": index, "XDG_CONFIG_DIRS": f"{self.folder}:/etc/xdg"}
+            if index.startswith("http:"):
+                variables["PIP_TRUSTED_HOST"] = urlsplit(index).netloc
+        if "npm" in indexes:
+            variables["NPM_CONFIG_GLOBALCONFIG"] = str(self.folder / _NPM_CONFIG)
+        if index := indexes.get("go"):
+            variables["GOPROXY"] = index.removesuffix("/").replace(",", "%2C")
+        return variables
+
+    @property
+    def _index_files(self) -> dict[str, str]:
+        """A policy's `index` has no character that these formats would need to escape."""
+        indexes, texts = self.needs.indexes, {}
+        if index := indexes.get("pypi"):  # uv's lock files have the URL as it was spelled, which is usually so.
+            texts[_UV_CONFIG] = f'index-url = "{index.removesuffix("/")}"\n'
+        if index := indexes.get("npm"):
+            texts[_NPM_CONFIG] = f"registry={index}\n"
+        if index := indexes.get("cargo"):  # As a second `source`, Cargo would refuse the URL of its usual index.
+            texts[_CARGO_CONFIG] = (
+                f'source.crates-io.replace-with = "egressgate"\nregistries.egressgate.index = "sparse+{index}"\n'
+            )
+        return texts
 
     @property
     def _proxy_command(self) -> str:
@@ -170,6 +207,13 @@ def _make_folder(folder: Path, contents: dict[str, bytes], modes: dict[str, int]
     folder.mkdir(parents=True)
     folder.chmod(0o755)
     for name, data in contents.items():
+        _make_parent(folder, name)
         (folder / name).touch(0o600)
         (folder / name).write_bytes(data)
         (folder / name).chmod(modes[name])
+
+
+def _make_parent(folder: Path, name: str) -> None:
+    if (parent := (folder / name).parent) != folder:
+        parent.mkdir(exist_ok=True)
+        parent.chmod(0o755)

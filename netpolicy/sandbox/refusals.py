@@ -35,6 +35,10 @@ class Refusal(Struct, frozen=True):
     """The method and path of the first few requests, if a rule refused them."""
     command: str | None = None
     """The `egressgate allow` command that would allow just this, if there is one. It is safe to give to a shell."""
+    packages: str | None = None
+    """The ecosystem, if `command` is for a package index. Only the command line finds that out."""
+    index: str | None = None
+    """That index, if it is not the one that the user's own client uses."""
 
     @property
     def target(self) -> str:

@@ -59,7 +59,7 @@ class OwnCalls:
             fields["Content-Type"], data = "application/json", msgspec.json.encode(body)
         where = parse_url(url).destination
         try:
-            with interruptible(self._pool(url, ca)) as pool, deadline(_TIMEOUT):
+            with interruptible(self.pool(url, ca)) as pool, deadline(_TIMEOUT):
                 options: dict[str, Any] = {"redirect": False, "retries": False, "preload_content": False}
                 answer = pool.request("GET" if data is None else "POST", url, body=data, headers=fields, **options)
                 with closing(answer):
@@ -89,7 +89,7 @@ class OwnCalls:
         login = base64.b64decode((upstream.authorization or " ").partition(" ")[2])
         return f"http{'s' * bool(upstream.tls)}://{quote(login, safe=':')}{'@' * bool(login)}{upstream.destination}"
 
-    def _pool(self, url: str, ca: Path | None) -> urllib3.PoolManager:
+    def pool(self, url: str, ca: Path | None = None) -> urllib3.PoolManager:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
         for path in [ca] if ca else self.root_files:
             context.load_verify_locations(path)

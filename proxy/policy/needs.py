@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.shortcuts import Service, git_hosts_of, services_of
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ class ClientNeeds(Struct, frozen=True):
     services: list[Service] = field(default_factory=list)
     git_hosts: dict[str, int] = field(default_factory=dict)
     """The hosts whose SSH remotes are to be used through HTTPS, each with its port."""
+    indexes: dict[str, str] = field(default_factory=dict)
+    """The package index that clients are to use, by ecosystem."""
 
 
 def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
@@ -26,4 +29,14 @@ def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: 
     rules = [rule for rule in policy.allows if rule.inspect and rule.is_for(agent)]
     variables = (pair for rule in rules for credential in rule.credentials for pair in credential.variables.items())
     roots = ca_bundle if rules or policy.asks_by_default else origin_roots
-    return ClientNeeds(dict(sorted(variables)), roots, services_of(policy, agent), git_hosts_of(policy, agent))
+    services, git_hosts = services_of(policy, agent), git_hosts_of(policy, agent)
+    return ClientNeeds(dict(sorted(variables)), roots, services, git_hosts, indexes_of(policy, agent))
+
+
+def indexes_of(policy: "Policy", agent: str | None) -> dict[str, str]:
+    """Map each ecosystem to the index of the agent's first rule that allows every name, or else of its first rule."""
+    rules = (rule.content for rule in policy.allows if isinstance(rule.content, PackagesRule) and rule.is_for(agent))
+    indexes: dict[str, str] = {}
+    for rule in sorted(rules, key=lambda each: "*" not in each.names):
+        indexes.setdefault(rule.ecosystem.value, rule.index)
+    return indexes

@@ -14,6 +14,7 @@ from egressgate.proxy.policy.addresses import METADATA_NAMES, AddressKind, class
 from egressgate.proxy.policy.content_rules import GitRule
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Malformed, join_authority, parse_host
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import only_host
 from egressgate.proxy.policy.request_rules import HttpRequest, allows, parse_request_pattern
 from egressgate.proxy.policy.rules import Rule
@@ -74,8 +75,8 @@ def may_allow_route(decision: Decision, route: str) -> bool:
     rule = decision.matched
     if decision.reason is not Reason.REQUEST_NOT_ALLOWED or rule is None:
         return False
-    # A rule for a route would go round the checks of git's refs, and of what else a signed request touches.
-    if isinstance(rule.content, GitRule) or rule.signs_for:
+    # A rule for a route would go round the checks of refs, of packages, and of what else a signed request touches.
+    if isinstance(rule.content, GitRule | PackagesRule) or rule.signs_for:
         return False
     if len(route) > MAX_ROUTE or not _PLAIN_ROUTE.fullmatch(route):
         return False

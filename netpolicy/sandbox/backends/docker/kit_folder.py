@@ -48,6 +48,7 @@ def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path, *, has_dns_stub: 
     places[PurePath("/etc/profile.d/egressgate.sh")] = profile
     if has_dns_stub:
         places[PurePath("/etc", RESOLVERS_FILE)] = folder / RESOLVERS_FILE
+    places |= {PurePath(place): folder / name for name, place in kit.root_mounts.items()}
     for name, place in kit.mounts.items():
         if plan.home:
             plan.home.link(place, MOUNT_POINT / name)

@@ -74,6 +74,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             box.identity, contents = replace(known, kit=kit), kit.contents
             box.variables |= kit.variables
             files |= {str(KIT / name): data for name, data in contents.items()}
+            files |= {place: contents[name] for name, place in kit.root_mounts.items()}
             for name, place in kit.mounts.items():
                 if plan.home:
                     plan.home.link(place, KIT / name)
