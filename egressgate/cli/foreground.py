@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO, NoReturn, TextIO
 
@@ -26,7 +26,7 @@ from egressgate.netpolicy.sandbox.supervision import KILLED
 from egressgate.netpolicy.sandbox.workspace.mounts import some_of
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.text import escape_controls, plural
-from egressgate.proxy.common.traffic import MOST_HOSTS, Traffic
+from egressgate.proxy.common.traffic import MOST_HIDDEN, MOST_HOSTS, Traffic
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.server.settings import Settings, variable
 
@@ -38,6 +38,11 @@ GRACE_SECONDS = 5
 _MOST_ON_A_SCREEN = 20
 _SECONDS_BETWEEN_LOOKS = 1
 _EXPLAINED_BY_COMMAND = (Reason.DEFAULT_DENY, Reason.REQUEST_NOT_ALLOWED, Reason.DIRECT_DNS)
+_WHY_HIDDEN = {
+    Reason.PACKAGE_TOO_NEW: "too new",
+    Reason.PACKAGE_MALICIOUS: "listed as malicious",
+    Reason.PACKAGE_NOT_ALLOWED: "not allowed",
+}
 
 Words = Annotated[list[str], typer.Argument(metavar="CMD", help="The command, after --.")]
 Terminal = Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")]
@@ -65,6 +70,8 @@ class Foreground:
     timeout: str
     """The limits, as the summary words them."""
     memory: str
+    words: Sequence[str] = ()
+    """The command, which may show that a package manager ran."""
 
     def run(self, start: Starter) -> NoReturn:
         """Exit as the command does, with 124 on timeout, and with 125 for a failure of our own."""
@@ -81,6 +88,11 @@ class Foreground:
                     result = self._see_through(command)
                     if self.has_terminal:
                         stdin.stop()
+                if not signals.received and any(refusal.lacked_only_a_rule for refusal in result.refused):
+                    from egressgate.indexes.advice import with_package_advice  # Most runs need not wait for this.
+
+                    refused = with_package_advice(result.refused, command.sandbox.info, self.words)
+                    result = replace(result, refused=refused)
                 if file:
                     _write_refusals(file, result)
             status, deadline = self._status(result, signals), command.deadline
@@ -100,7 +112,8 @@ class Foreground:
         if offered and policy:
             from egressgate.cli.questions import offer  # Most runs ask nothing, and need not wait for this.
 
-            offer(offered, _usual_settings(policy) or Settings.read({"policy": policy}), command.sandbox.info.agent)
+            info = command.sandbox.info
+            offer(offered, _usual_settings(policy) or Settings.read({"policy": policy}), info.agent, info.writable)
         raise ChildStatus(status)
 
     def _see_through(self, command: RunningCommand) -> SandboxResult:
@@ -264,7 +277,13 @@ def refusal_lines(refusals: Sequence[Refusal], policy: str | None = None) -> Ite
 
 
 def traffic_lines(traffic: Traffic | None) -> Iterator[str]:
-    if traffic is None or not traffic.hosts:
+    if traffic is None:
+        return
+    for reason, why in _WHY_HIDDEN.items():
+        if releases := [release for release, its_reason in traffic.hidden.items() if its_reason == reason]:
+            at_least = " at least" * (len(traffic.hidden) == MOST_HIDDEN)
+            yield f"egressgate: hid package versions that are {why}: {some_of(releases)}{at_least}."
+    if not traffic.hosts:
         return
     parts = [f"reached {some_of(traffic.hosts)}" + " at least" * (len(traffic.hosts) == MOST_HOSTS)]
     if traffic.tokens:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
-from egressgate.proxy.common.traffic import MOST_HOSTS, MOST_ROUTES, RefusedRoute, Traffic
+from egressgate.proxy.common.traffic import MOST_HIDDEN, MOST_HOSTS, MOST_ROUTES, RefusedRoute, Traffic
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.suggestion import MAX_ROUTE, may_allow_route
@@ -29,12 +29,17 @@ class _Sums(Struct):
     tokens: int = 0
     tokens_estimated: bool = False
     redacted: set[str] = set()
+    hidden: dict[str, str] = {}
 
     def add(self, record: Record) -> None:
         self.tokens += record.get("tokens", 0)
         self.tokens_estimated |= "tokens_estimated" in record
         if kinds := record.get("redacted"):
             self.redacted.update(kinds.split(", "))
+        for release, reason in reversed(record.get("hidden", {}).items()):
+            self.hidden.pop(release, None)
+            self.hidden[release] = reason
+            _made_room(self.hidden, MOST_HIDDEN)
         if (record["bytes_up"] or record["bytes_down"]) and len(self.hosts) < MOST_HOSTS:
             self.hosts[record["host"]] = None
 
@@ -101,6 +106,7 @@ class Tallies:
             tokens=sums.tokens,
             tokens_estimated=sums.tokens_estimated,
             redacted=sorted(sums.redacted),
+            hidden=dict(reversed(sums.hidden.items())),
             refused_routes=shown,
         )
 

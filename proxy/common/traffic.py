@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 MOST_HOSTS = 100
+MOST_HIDDEN = 100
 MOST_ROUTES = 5
 """This many routes are kept for one destination and reason."""
 
@@ -29,6 +30,8 @@ class Traffic(Struct, kw_only=True):
     """Whether some response did not say how many tokens it used."""
     redacted: list[str] = []
     """The kinds of secret that were overwritten."""
+    hidden: dict[str, str] = {}
+    """Why each NAME@VERSION was left out of a registry's index. These are the last `MOST_HIDDEN`, the latest first."""
     refused_routes: list[RefusedRoute] = []
     approvals: dict[str, str] = {}
     """The destination of each entry that waits for a person, by its id."""
