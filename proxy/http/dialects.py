@@ -6,9 +6,11 @@ from typing import NamedTuple, Self
 
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.content import mcp
-from egressgate.proxy.http.messages import Request
+from egressgate.proxy.http.messages import Fields, Request
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelApi, ModelRule
 from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.ecosystems import Ecosystem
+from egressgate.proxy.policy.packages import PackagesRule
 
 _MODEL_ERRORS = {
     400: "invalid_request_error",
@@ -23,6 +25,9 @@ class Wording(NamedTuple):
     body: bytes
     status: int | None = None
     """The status that the protocol wants, if it is not the usual one for the reason."""
+    phrase: str | None = None
+    """The status line's text, for clients that show nothing else."""
+    fields: Fields = ()
 
     @classmethod
     def as_json(cls, value: object, status: int | None = None) -> Self:
@@ -49,6 +54,15 @@ def _aws_error(request: Request, decision: Decision, status: int) -> Wording:
     return Wording.as_json({"__type": code, "message": text, **decision.to_dict()})
 
 
+def _registry_error(ecosystem: Ecosystem, decision: Decision) -> Wording:
+    """pip, uv, Poetry and pnpm show only the status line, cargo only the body, and npm its `error` and its notice."""
+    text = message(decision)
+    if ecosystem is Ecosystem.NPM:
+        wording = Wording.as_json({"error": text, **decision.to_dict()})
+        return wording._replace(phrase=text, fields=[("npm-notice", text)])
+    return Wording("text/plain; charset=utf-8", f"{text}\n".encode(), phrase=text)
+
+
 def wording_for(request: Request | None, decision: Decision, status: int) -> Wording:
     """Word a refusal from the request's head alone. A JSON object keeps the decision's own fields beside the rest."""
     fields, text = decision.to_dict(), message(decision)
@@ -61,6 +75,8 @@ def wording_for(request: Request | None, decision: Decision, status: int) -> Wor
             return Wording("text/plain", f"{text}\n".encode())
         case GitRule():
             return Wording.as_json({"message": text, **fields})
+        case PackagesRule(ecosystem=ecosystem) if request:
+            return _registry_error(ecosystem, decision)
         case GraphqlRule():
             return Wording.as_json({**graphql_errors(decision), "message": text, **fields})
         case McpRule():

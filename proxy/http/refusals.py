@@ -37,6 +37,7 @@ _ANSWERS = {
     Reason.BAD_TOKEN: _CHALLENGE,
     Reason.STORE_FAILED: _OUR_FAULT,
     Reason.SECRET_UNAVAILABLE: (403, "proxy_configuration_error"),
+    Reason.ADVISORIES_UNAVAILABLE: (503, "proxy_configuration_error"),
     Reason.AUDIT_FAILED: _OUR_FAULT,
     Reason.INTERNAL_ERROR: _OUR_FAULT,
     Reason.DNS_FAILED: (502, "dns_error"),
@@ -62,15 +63,16 @@ def reply_to(request: Request | None, decision: Decision, *, close: bool, wordin
     status, error = _LIMITED if decision.retry_after else _ANSWERS.get(decision.reason, _DENIED)
     # Most clients show only the status line of a refused CONNECT, so the phrase carries the essentials.
     target = re.sub(r"[^\w.:\[\]-]", "?", decision.target, flags=re.ASCII) or "the request"
-    phrase = f"egressgate {'could not reach' if status >= 500 else 'refused'} {target} ({decision.reason})"
+    phrase = f"egressgate {'could not reach' if status in (502, 504) else 'refused'} {target} ({decision.reason})"
     phrase += f"; ask {printable(decision.owner)}" if decision.owner else ""
-    content_type, body, own_status = wording or wording_for(request, decision, status)
+    content_type, body, own_status, own_phrase, own_fields = wording or wording_for(request, decision, status)
     fields = {
         "Proxy-Status": f'egressgate; error={error}; details="{target}: {decision.reason}"',
         "Content-Type": content_type,
         "X-Content-Type-Options": "nosniff",
         "Cache-Control": "no-store",
         "Content-Length": str(len(body)),
+        **dict(own_fields),
     }
     if is_challenge(decision):
         fields["Proxy-Authenticate"] = 'Basic realm="egressgate"'
@@ -81,7 +83,8 @@ def reply_to(request: Request | None, decision: Decision, *, close: bool, wordin
         del fields["Content-Length"]
         fields["Content-Type"], fields["grpc-status"] = "application/grpc", _GRPC_STATUS.get(status, _GRPC_INTERNAL)
         fields["grpc-message"], body = quote(f"{phrase}. {decision.explanation}", safe=" :()"), b""
-    return Reply(Response(own_status or status, Headers(list(fields.items())), len(body), bool(body), phrase), body)
+    headers = Headers(list(fields.items()))
+    return Reply(Response(own_status or status, headers, len(body), bool(body), own_phrase or phrase), body)
 
 
 def http_response(decision: Decision, *, close: bool = True) -> bytes:

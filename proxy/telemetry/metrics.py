@@ -67,6 +67,7 @@ class Metrics:
         self.slowed_clients = gauge("audit_slowed_clients", "Clients that are past their share of the audit log.")
         self.stale_secrets = gauge("secrets_stale", "1 while the secrets file is rejected and an older one holds.")
         self.stale_issuers = gauge("issuers_stale", "1 while the list of issuers is rejected and an older one holds.")
+        self.stale_advisories = gauge("advisories_stale", "1 while a list of advisories cannot be read.")
         self._secret_failures = counter("secret_failures_total", "Fetches of a secret that failed.", "secret")
         self.drops = Drops(self.registry)
         self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
