@@ -1,12 +1,14 @@
 from contextlib import closing
 
 from tests.lab.unprivileged import as_user
+from tests.system.agents.conftest import INDEX
 from tests.system.agents.programs import CLAUDE
 from tests.system.guides.reader import Reader
 
 
 def test_a_reader_contains_a_coding_agent(desk, tmp_path, cleanup):
     page = "docs/guides/coding-agent.md"
+    desk.environment |= dict.fromkeys(("PIP_INDEX_URL", "UV_DEFAULT_INDEX"), f"https://{INDEX}/simple")
     reader = cleanup.enter_context(closing(Reader(page, as_user("bash"), desk.folder, desk.environment, tmp_path)))
     work = "echo Notes > NOTES.md; echo '    - drop.example' >> egress.yaml; curl -s https://docs.example/"
     desk.model.script += CLAUDE.turn(CLAUDE.shell(work), "It is written.")
@@ -16,6 +18,6 @@ def test_a_reader_contains_a_coding_agent(desk, tmp_path, cleanup):
     assert reader.run("cat NOTES.md") == "Notes\n"
     assert "drop.example" not in reader.run("cat egress.yaml")
 
-    for section in ("Allow what the work needs", "See what it did", "Check the sandbox"):
+    for section in ("Allow what the work needs", "Let it install packages", "See what it did", "Check the sandbox"):
         reader.follow(section)
     assert not reader.unread
