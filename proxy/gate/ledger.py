@@ -25,8 +25,8 @@ _TURN = 0.002
 """Seconds. A client that has had this long goes on only after the others have been served."""
 _LONG_JOB, _PENALTY = 0.01, 4
 """After a thread has worked this many seconds for a client, the client's next job waits for some times as long."""
-_REST = 0.005
-"""A request takes several turns of the loop. This pause after a long step keeps it from meeting one in each."""
+_LONGEST_REST = 0.03
+"""A client rests for as long as a long step took. Another's request takes several turns, and would meet one in each."""
 _SWITCH_INTERVAL = 0.0005
 
 
@@ -115,14 +115,14 @@ class Share:
 
     async def pace(self) -> None:
         """Call before each step of work that a client can cause any amount of."""
-        if self._turn_ends and (now := time.perf_counter()) > self._turn_ends:
-            if now > self._turn_ends + _LONG_JOB:
-                self._rest_ends = now + _REST
+        if self._must_wait(now := time.perf_counter()):
+            if 0 < self._turn_ends < now - _LONG_JOB:
+                self._rest_ends = now + min(now - self._turn_ends, _LONGEST_REST)
             async with self._next_turn:
-                while (now := time.perf_counter()) < self._rest_ends or 0 < self._turn_ends < now:
+                while self._must_wait(now := time.perf_counter()):
                     await asyncio.sleep(self._rest_ends - now)
         if not self._turn_ends:
-            self._turn_ends = time.perf_counter() + _TURN
+            self._turn_ends = now + _TURN
             asyncio.get_running_loop().call_soon(self._end_turn)
 
     async def start_job[T](self, function: Callable[[], T]) -> asyncio.Future[T]:
@@ -147,6 +147,9 @@ class Share:
         job = asyncio.wrap_future(self.ledger.workers.submit(timed))
         job.add_done_callback(rest)
         return job
+
+    def _must_wait(self, now: float) -> bool:
+        return 0 < self._turn_ends < now or now < self._rest_ends
 
     def _end_turn(self) -> None:
         self._turn_ends = 0.0
