@@ -19,6 +19,7 @@ _ABOUT_THE_CLIENTS_BYTES = ("content-encoding", "content-md5", "content-digest",
 _PARSED = 2
 """What a reader's result is taken to weigh until it has been measured, as a multiple of its text."""
 _FEW = 16
+"""So many operations are judged in one go."""
 _OBJECT = 64
 
 

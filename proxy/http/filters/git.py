@@ -70,7 +70,8 @@ class GitFilter(ContentFilter):
             return None
 
         own, other = (f"egressgate refused {what}: {decision.reason}" for what in ("it", "the whole push"))
-        start = (decision.operation or "").partition(":")[2].partition("\\")[0].removesuffix("...")
+        # The decision names its cause escaped and cut short. How that begins rules out most of the refs quickly.
+        start = (decision.operation or ":?").partition(":")[2].partition("\\")[0].removesuffix("...")
 
         def reason(operation: Operation) -> str:
             is_the_cause = operation.name.startswith(start) and decision.operation == summarise([operation])
