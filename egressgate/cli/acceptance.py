@@ -18,9 +18,11 @@ from egressgate.netpolicy.sandbox.backends.process.own_proxy import would_start_
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state_lock import is_locked
 from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.units import format_duration
 from egressgate.proxy.policy.addresses import is_public
 from egressgate.proxy.policy.content_rules import GitRule
 from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import RangePattern
 from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
@@ -135,11 +137,22 @@ def _destination(rule: "Rule") -> str:
 def _scope(rules: "list[Rule]") -> Iterator[str]:
     """Say in a few words which requests a host's rules allow."""
     for content in (rule.content for rule in rules if rule.content):
-        pushes = isinstance(content, GitRule) and content.push
-        yield f"git, pushing to {', '.join(pushes)}" if pushes else content.protocol
+        if isinstance(content, PackagesRule):
+            yield _packages(content)
+        elif isinstance(content, GitRule) and content.push:
+            yield f"git, pushing to {', '.join(content.push)}"
+        else:
+            yield content.protocol
     if patterns := [pattern for rule in rules if not rule.content for pattern in rule.requests]:
         methods = {method for pattern in patterns for method in pattern.methods or ("any method",)}
         yield "read-only" if methods <= {"GET", "HEAD"} else ", ".join(sorted(methods))
+
+
+def _packages(rule: PackagesRule) -> str:
+    names = "any package" if "*" in rule.names else ", ".join(rule.names)
+    age = f"at least {format_duration(rule.min_age)} old" if rule.min_age else "of any age"
+    exempt = f" except {', '.join(rule.min_age_except)}" * bool(rule.min_age_except)
+    return f"from {rule.protocol}: {names}, {age}{exempt}{', and `npm audit`' * rule.audit}"
 
 
 def _powers(rule: "Rule") -> Iterator[str]:
@@ -148,6 +161,8 @@ def _powers(rule: "Rule") -> Iterator[str]:
         yield f"reaches the private address {_destination(rule)}"
     for network in (each for each in rule.resolves_to if not is_public(each)):
         yield f"reaches the private address {RangePattern(network)}, as {_destination(rule)}"
+    if isinstance(rule.content, PackagesRule):
+        yield from (f"reads advisories from {path}" for path in rule.content.advisories)
     if rule.host_gateway:
         yield f"reaches this machine, as {_destination(rule)}"
     if rule.listen:
@@ -164,6 +179,7 @@ def _settings(policy: "Policy") -> Iterator[str]:
             yield f"lets EVERY unlisted name through for {', '.join(team.agents)} (team {team.name}, mode: report)"
         grants = [f"the secret {name}" for name in team.secrets]
         grants += [*(str(RangePattern(each)) for each in team.resolves_to), *["this machine"] * team.host_gateway]
+        grants += [f"the advisories in {path}" for path in team.advisories]
         if grants:
             yield f"lets team {team.name} use {', '.join(grants)}"
         if team.problems:

@@ -13,6 +13,7 @@ from egressgate.cli import options
 from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
 from egressgate.cli.teams import Selection, secrets_of_teams, team_option
+from egressgate.proxy.advisories.lists import load_advisories
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls, plural
 from egressgate.proxy.policy.expectations import Expectation
@@ -54,6 +55,9 @@ def check(
         sources = secrets_of_teams(policy, state_dir)
         if unbound := [problem for each in policy.teams.values() for problem in unbound_uses(each, sources).values()]:
             raise PolicyError(unbound)
+        lists = load_advisories(team.allows if team else policy.allows, settings.policy)
+        if lists.problems:
+            raise PolicyError(Problem(str(settings.policy), None, problem) for problem in lists.problems)
     except PolicyError as error:
         if as_json:
             say_json({"ok": False, "errors": msgspec.to_builtins(error.problems)})
@@ -77,6 +81,8 @@ def check(
     level = "error" if strict else "warning"
     remarks = [(level, each.code, each.problem) for each in findings] + [("error", "test", each) for each in failures]
     _annotate(remarks) if github else _list(remarks)
+    for line in lists.summaries:
+        say(("reads ", "green"), line)
     for name, why in report.secrets.items() if report else ():
         say(("error ", "bold red") if why else ("works ", "green"), f"secret {name}" + f": {why}." * bool(why))
     for rule, why in report.gaps.items() if report else ():

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -21,12 +22,14 @@ from egressgate.cli.teams import Selection, secrets_of_teams, team_option
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.subnets import parse_subnet
+from egressgate.proxy.advisories.lists import load_advisories
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.operations import parse_operation
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.targets import parse_target
 from egressgate.proxy.server.acceptance import Acceptance, Snapshot
@@ -92,11 +95,15 @@ def explain(
     """Say whether a destination is allowed, and why. Sends no DNS query."""
     moment = parsed("--at", parse_time, at) or time.time()
     parsed("--operation", parse_operation, operation)
-    policy, agent = _load_for(Selection.of(settings, team_name), agent)
+    selection = Selection.of(settings, team_name)
+    policy, agent = _load_for(selection, agent)
     if team := policy.team_of(agent):
         policy = with_secrets(policy, secrets_of_teams(policy, state_dir))
+    find = partial(_find_advisory, policy, selection.settings.policy)
     try:
-        decision = policy.explain(target, moment, address or (), agent=agent, method=method, operation=operation)
+        decision = policy.explain(
+            target, moment, address or (), agent=agent, method=method, operation=operation, find_advisory=find
+        )
     except Malformed as error:
         raise SetupError(f"Bad value for --address: {error}.") from None
     if as_json:
@@ -119,6 +126,14 @@ def _load_for(selection: Selection, agent: str | None) -> tuple[Policy, str | No
     if (team := policy.team_of(agent)) and team.problems:
         return Selection(selection.settings, team.name).load(), agent
     return policy, agent
+
+
+def _find_advisory(policy: Policy, path: Path, content: PackagesRule, name: str, version: str | None) -> str | None:
+    """Read only this rule's lists, since a long one takes seconds."""
+    lists = load_advisories((rule for rule in policy.allows if rule.content is content), path)
+    if lists.problems:
+        raise SetupError("\n".join(lists.problems))
+    return lists.find(content, name, version)
 
 
 def _teams_with_a_rule(policy: Policy, decision: Decision) -> list[str]:

@@ -37,7 +37,7 @@ _SEMVER = re.compile(
     rf"[=v]*([0-9]+)(?:\.([0-9]+)(?:\.([0-9]++)(?:(?:-|(?=[A-Za-z]))({_IDENTIFIERS}))?(?:\+{_IDENTIFIERS})?)?)?"
 )
 """As loose as npm is with old releases: 1.0.0beta is 1.0.0-beta, and =v01.0.0 is 1.0.0."""
-_SERIES = re.compile(r"v?([0-9]{1,18}(?:\.[0-9]{1,18})?(?:\.[0-9]{1,18})?)\.\*")
+_SERIES = re.compile(r"v?([0-9]{1,18}(?:\.[0-9]{1,18}){0,2})\.\*")
 
 
 class Semver(NamedTuple):
@@ -105,14 +105,13 @@ def split_version(text: str) -> tuple[str, str | None]:
 def parse_package_pattern(ecosystem: Ecosystem, text: str) -> str:
     """Return an entry of a list in its normal form: NAME, NAME@VERSION or NAME@SERIES.*, with any * in the name."""
     name, version = split_version(text)
-    if not any(_is_name(ecosystem, name.replace("*", filler)) for filler in ("x", "x/x")):
+    if not _is_pattern(ecosystem, name):
         raise ValueError(f"write one name of a package in {ecosystem}, in which * stands for anything, or NAME@VERSION")
     name = _folded(ecosystem, name)
-    if version in (None, "*"):
+    if version is None or version == "*":
         return name
-    assert version is not None
     if series := _SERIES.fullmatch(version):
-        return f"{name}@{'.'.join(str(int(number)) for number in series[1].split('.'))}.*"
+        return f"{name}@{series[1]}.*"
     # npm and Go read 1.2 as the whole series, and so might whoever wrote it.
     is_whole = ecosystem is Ecosystem.PYPI or version.count(".") >= 2
     if not is_whole or version_key(ecosystem, version) is None:
@@ -120,11 +119,26 @@ def parse_package_pattern(ecosystem: Ecosystem, text: str) -> str:
     return f"{name}@{version}"
 
 
-def _is_name(ecosystem: Ecosystem, text: str) -> bool:
-    try:
-        return bool(normalise(ecosystem, text))
-    except ValueError:
-        return False
+def _is_pattern(ecosystem: Ecosystem, text: str) -> bool:
+    """Return whether some name fits it. npm's `@acme*` needs a slash in place of its wildcard."""
+    plain = _unescaped(text) if ecosystem is Ecosystem.GO else text
+    examples = (plain.replace("*", "x/x", count).replace("*", "x") for count in (0, 1))
+    return len(plain) <= _LONGEST and any(map(_NAMES[ecosystem].fullmatch, examples))
+
+
+class Versions(NamedTuple):
+    """The versions of one package that a list has."""
+
+    is_all: bool
+    keys: frozenset[VersionKey]
+    series: frozenset[tuple[int, ...]]
+
+    @property
+    def is_some(self) -> bool:
+        return not self.is_all and bool(self.keys or self.series)
+
+    def has_series_of(self, release: tuple[int, ...]) -> bool:
+        return any(release[: len(each)] == each for each in self.series)
 
 
 class PackageList:
@@ -135,38 +149,46 @@ class PackageList:
 
     def __init__(self, ecosystem: Ecosystem, patterns: Iterable[str], *, refuses: bool = False) -> None:
         self._ecosystem, self._refuses = ecosystem, refuses
-        self._versions: dict[str, list[str | None]] = {}
+        self._written: dict[str, list[str | None]] = {}
         for name, version in map(split_version, patterns):
-            self._versions.setdefault(name.lower() if refuses else name, []).append(version)
-        self._globs = [name for name in self._versions if "*" in name]
+            self._written.setdefault(name.lower() if refuses else name, []).append(version)
+        self._globs = [name for name in self._written if "*" in name]
         self.versions_of = lru_cache(maxsize=64)(self._versions_of)
 
-    def _versions_of(self, name: str) -> list[str | None]:
-        """Return the versions that are listed for a normalised name. None stands for all of them."""
+    def _versions_of(self, name: str) -> Versions:
+        """Return what is listed of a normalised name."""
         forms = [name.lower() if self._refuses else name]
         if self._ecosystem is Ecosystem.GO:
             if self._refuses:  # The go command takes REPOSITORY.git for the same repository.
                 forms.append(re.sub(r"\.git(?=/|\Z)", "", forms[0]))
             forms = [form.rsplit("/", cut)[0] for form in forms for cut in range(form.count("/") + 1)]
         globs = [glob for glob in self._globs if any(fnmatchcase(form, glob) for form in forms)]
-        return [version for each in (*forms, *globs) for version in self._versions.get(each, ())]
+        written = {version for each in (*forms, *globs) for version in self._written.get(each, ())}
+        keys = frozenset(version_key(self._ecosystem, each) for each in written if each and "*" not in each)
+        return Versions(None in written, keys, frozenset(_series(each) for each in written if each and "*" in each))
 
     def has(self, name: str, version: str | None) -> bool:
-        """Return whether it covers a release. With no version, a list that refuses must cover all, and another any."""
+        """Return whether it has a release. With no version, a list that refuses must have all, and another any."""
         listed = self.versions_of(name)
-        if not listed or None in listed:
-            return bool(listed)
+        if not listed.is_some:
+            return listed.is_all
         if version is None:
             return not self._refuses
         if (key := version_key(self._ecosystem, version)) is None:  # A branch or a tag could be any version.
             return self._refuses
-        return any(self._covers(each, key) for each in listed if each)
+        if key in listed.keys or listed.has_series_of((*key.release, 0, 0)):
+            return True
+        is_local = self._ecosystem is Ecosystem.PYPI and key.local is not None  # To pip, 2.0+cpu is a 2.0.
+        return self._refuses and is_local and _python_version(key.public) in listed.keys
 
-    def _covers(self, listed: str, key: VersionKey) -> bool:
-        if listed.endswith(".*"):
-            series = tuple(map(int, listed.split(".")[:-1]))
-            return (*key.release, 0, 0)[: len(series)] == series
-        wanted = version_key(self._ecosystem, listed)
-        if self._refuses and self._ecosystem is Ecosystem.PYPI and key.local:  # To pip, 2.0+cpu is a 2.0.
-            return wanted in (key, _python_version(key.public))
-        return bool(wanted == key)
+    def covers(self, pattern: str) -> bool:
+        """Return whether it has all that a pattern stands for. Only a wildcard can match the pattern's wildcards."""
+        name, version = split_version(pattern)
+        if version and "*" not in version:
+            return self.has(name, version)
+        listed = self.versions_of(name)
+        return listed.is_all or (version is not None and listed.has_series_of(_series(version)))
+
+
+def _series(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(".")[:-1]))

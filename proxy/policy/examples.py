@@ -1,17 +1,25 @@
 """Making up the requests that would carry an operation, for `explain` and `tests`, which are given only its name."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
 from urllib.parse import unquote
 
+from egressgate.proxy.policy.package_routes import route_of
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
+from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.ecosystems import normalise, split_version
 from egressgate.proxy.policy.model_endpoints import ENDINGS, endpoint_of
-from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.operations import Operation, OperationKind, split_age
+from egressgate.proxy.policy.packages import Package, PackagesRule, package_operation
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, allows
 from egressgate.proxy.policy.rules import Rule
+
+type FindAdvisory = Callable[[PackagesRule, str, str | None], str | None]
+"""Returns the id of an advisory in the rule's lists that covers a name and a version."""
 
 _USUAL_PATHS = {GitRule: "/any/repository", GraphqlRule: "/graphql", McpRule: "/mcp", ModelRule: "/v1/messages"}
 _UNLISTABLE = {OperationKind.SUBSCRIPTION: GraphqlRule, OperationKind.METHOD: McpRule}
@@ -20,6 +28,10 @@ _SERVICES = ("/git-upload-pack", "/git-receive-pack")
 
 def requests_for(operation: Operation, path: str, rules: Iterable[Rule]) -> list[HttpRequest]:
     """Return the request at this path. If the path is "/", return one for each place that one of `rules` allows."""
+    if operation.kind is OperationKind.PACKAGE:
+        reads = (each for rule in rules if isinstance(rule.content, PackagesRule) for each in rule.written_requests)
+        paths = [path, *(example_of(each.path) for each in reads if path == "/")]
+        return [HttpRequest("GET", each, operations=(operation,)) for each in paths]
     listing = (kind for kind in CONTENT_RULES if operation.kind in kind.lists)
     protocol = next(listing, _UNLISTABLE.get(operation.kind, ModelRule))
     speaking = [rule for rule in rules if isinstance(rule.content, protocol)]
@@ -52,6 +64,29 @@ def with_operations_of_head(request: HttpRequest, rule: Rule | None) -> HttpRequ
         if rule and isinstance(rule.content, ModelRule) and (endpoint := endpoint_of(rule.content.api, request)):
             return replace(request, operations=(*endpoint.operations, *request.operations))
     return request
+
+
+def with_package(
+    request: HttpRequest, destination: Destination, rule: PackagesRule, now: float, find: FindAdvisory | None = None
+) -> HttpRequest | None:
+    """Add what a running proxy would know of the package that is named, or else of the one that the path is for.
+
+    Return None if the request is not one of the registry's reads.
+    """
+    if request.operations:
+        if request.operations[0].kind is not OperationKind.PACKAGE:
+            return request
+        text, age = split_age(request.operations[0].name)
+        name, version = split_version(text)
+    elif (route := route_of(rule, destination, request)) and route.name:
+        name, version, age = route.name, route.version, math.inf
+    else:
+        return request if route else None
+    advisory = None
+    with suppress(ValueError):  # The rule refuses what is no name.
+        name = normalise(rule.ecosystem, name)
+        advisory = find(rule, name, version) if find else None
+    return replace(request, operations=(package_operation(Package(name, version, now - age, advisory)),))
 
 
 def may_carry(request: HttpRequest, operation: Operation) -> bool:

@@ -1,12 +1,15 @@
 """An operation: one thing that a request's content asks an origin to do, such as to push a ref or to call a tool."""
 
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import StrEnum, auto
 
 from msgspec import Struct
 
 from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.destination import Malformed, parse_host
 from egressgate.proxy.policy.targets import parse_url
 
@@ -76,6 +79,16 @@ def fetch_of(url: str) -> Operation:
     return Operation(OperationKind.URL, str(parsed.destination), path=parsed.path.partition("#")[0])
 
 
+def split_age(name: str) -> tuple[str, float]:
+    """Split a package that a person asks about from its age in seconds. With none given, it is as old as can be."""
+    package, _, rest = name.partition(" ")
+    key, _, age = rest.strip().partition("=")
+    with suppress(ValueError):
+        if not rest or (key == "age" and age[-1:].isalpha()):
+            return package, parse_duration(age) if rest else math.inf
+    raise Malformed('write package:NAME or package:NAME@VERSION, and give an age as in "package:left@1.0.0 age=2h"')
+
+
 def parse_operation(text: str) -> Operation:
     kind, _, name = text.partition(":")
     kind, name = kind.strip().lower(), name.strip()
@@ -83,6 +96,8 @@ def parse_operation(text: str) -> Operation:
         raise Malformed(f"write KIND:NAME, such as push:refs/heads/main. The kinds are {', '.join(OperationKind)}")
     if kind in (OperationKind.PUSH, OperationKind.DELETE) and not name.startswith("refs/"):
         raise Malformed(f"write the whole ref, such as {kind}:refs/heads/main")
+    if kind == OperationKind.PACKAGE:
+        split_age(name)
     if kind == OperationKind.URL:
         return fetch_of(name if "://" in name else f"https://{name}")
     return Operation(OperationKind(kind), str(parse_host(name)) if kind == OperationKind.DOMAIN else name)

@@ -51,7 +51,8 @@ class Refusal(NamedTuple):
 
 class PackagesRule(ContentRule, frozen=True, dict=True, cache_hash=True):
     key = "packages"
-    lists: ClassVar[dict[OperationKind, str]] = {OperationKind.PACKAGE: "names"}
+    lists: ClassVar[dict[OperationKind, str]] = {}
+    """No one list decides on a package, so `judge` stands in for `allows`."""
     ecosystem: Ecosystem
     index: str
     """The index's URL, which ends with a slash."""
@@ -69,15 +70,15 @@ class PackagesRule(ContentRule, frozen=True, dict=True, cache_hash=True):
         return parse_url(self.index)
 
     @cached_property
-    def _names(self) -> PackageList:
+    def allowed(self) -> PackageList:
         return PackageList(self.ecosystem, self.names)
 
     @cached_property
-    def _denied(self) -> PackageList:
+    def denied(self) -> PackageList:
         return PackageList(self.ecosystem, self.deny, refuses=True)
 
     @cached_property
-    def _exempt(self) -> PackageList:
+    def exempt(self) -> PackageList:
         return PackageList(self.ecosystem, self.min_age_except)
 
     @property
@@ -98,7 +99,11 @@ class PackagesRule(ContentRule, frozen=True, dict=True, cache_hash=True):
 
     def needs_date(self, name: str) -> bool:
         """Return whether any release of this package is judged by its date."""
-        return self.min_age is not None and None not in self._exempt.versions_of(normalise(self.ecosystem, name))
+        return self.min_age is not None and not self.exempt.versions_of(normalise(self.ecosystem, name)).is_all
+
+    def lists_versions_of(self, name: str) -> bool:
+        """Return whether `names` or `deny` tells one version of this normalised name from another."""
+        return self.allowed.versions_of(name).is_some or self.denied.versions_of(name).is_some
 
     def judge(self, package: Package, now: float) -> Refusal | None:
         """Return why the rule refuses a package at the Unix time `now`, if it does."""
@@ -109,12 +114,12 @@ class PackagesRule(ContentRule, frozen=True, dict=True, cache_hash=True):
         if package.advisory:
             detail = f"The advisory {printable(package.advisory)} lists it. Use another version, or another package."
             return Refusal(Reason.PACKAGE_MALICIOUS, detail)
-        if self._denied.has(name, version):
-            other = "package" if self._denied.has(name, None) else "version"
+        if self.denied.has(name, version):
+            other = "package" if self.denied.has(name, None) else "version"
             return Refusal(Reason.PACKAGE_NOT_ALLOWED, f"It is listed in `deny` under `packages`. Use another {other}.")
-        if not self._names.has(name, version):
+        if not self.allowed.has(name, version):
             return Refusal(Reason.PACKAGE_NOT_ALLOWED, "If it is needed, add it to `names` under `packages`.")
-        if version is None or self.min_age is None or self._exempt.has(name, version):
+        if version is None or self.min_age is None or self.exempt.has(name, version):
             return None
         if package.published is None:
             why = "The registry gives no date for it, so `min_age` cannot be checked."
@@ -125,11 +130,6 @@ class PackagesRule(ContentRule, frozen=True, dict=True, cache_hash=True):
         why = f"It is newer than {format_duration(self.min_age)}, and will be old enough at {format_time(ready)}."
         fix = f"Use an older version, or add {name}@{printable(version)} to `min_age_except`."
         return Refusal(Reason.PACKAGE_TOO_NEW, f"{why} {fix}")
-
-    def allows(self, operation: Operation) -> bool:
-        """Return whether a package would be allowed once it is old enough."""
-        package = replace(package_of(operation), published=0)
-        return operation.kind is OperationKind.PACKAGE and self.judge(package, float("inf")) is None
 
     def __str__(self) -> str:
         if self.min_age is None:

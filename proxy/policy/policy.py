@@ -20,7 +20,7 @@ from egressgate.proxy.policy.content_decision import judge_operations
 from egressgate.proxy.policy.content_rules import GitRule
 from egressgate.proxy.policy.decision import MUST_ASK, SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
-from egressgate.proxy.policy.examples import requests_for, with_operations_of_head
+from egressgate.proxy.policy.examples import FindAdvisory, requests_for, with_operations_of_head, with_package
 from egressgate.proxy.policy.expectations import Expectation, Failure
 from egressgate.proxy.policy.mode import Mode as Mode
 from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
@@ -217,11 +217,13 @@ class Policy:
         agent: str | None = None,
         method: str | None = None,
         operation: str | None = None,
+        find_advisory: FindAdvisory | None = None,
     ) -> Decision:
         """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` for `addresses` or `operation`.
 
         An `operation`, such as push:refs/heads/main, is judged at the URL's path. With no path, the answer is the most
-        open one of all the paths that the host's rules allow.
+        open one of all the paths that the host's rules allow. A package is taken to be old enough unless its operation
+        gives an age, and to be in no advisory unless `find_advisory` finds one.
         """
         resolved = [parse_address(address) for address in addresses]
         try:
@@ -239,8 +241,18 @@ class Policy:
         if call and call.path != "/":
             chosen = self.decide(destination, now, asker=subject, call=calls[0]).matched
             calls = [each and with_operations_of_head(each, chosen) for each in calls]
-        decisions = (self.decide(destination, now, resolved, site, asker=subject, call=each) for each in calls)
-        return max(decisions, key=lambda each: (each.verdict.openness, each.operation is not None))
+
+        def decide(call: HttpRequest | None) -> Decision:
+            head = self.decide(destination, now, asker=subject, call=call and replace(call, operations=()))
+            rule = head.matched if head.verdict is not Verdict.DENY else None
+            if call and rule and isinstance(rule.content, PackagesRule):
+                call = with_package(call, destination, rule.content, now, find_advisory)
+                if call is None:
+                    detail = f"Rule {rule.id} allows only {rule.content.scope}."
+                    return head.overruled(Reason.REQUEST_NOT_ALLOWED, detail)
+            return self.decide(destination, now, resolved, site, asker=subject, call=call)
+
+        return max(map(decide, calls), key=lambda each: (each.verdict.openness, each.operation is not None))
 
     def failures(self, now: float, tests: Iterable[Expectation] | None = None) -> Iterator[Failure]:
         """Run these tests, or else all of the policy's own, and yield those that fail."""

@@ -21,6 +21,8 @@ class Note(Struct):
     what: str
     why: str
     rule: dict[str, object] | None = None
+    names: list[str] | None = None
+    """What to write as a rule's `names` under `packages`."""
 
 
 class Draft(Struct):
@@ -45,6 +47,8 @@ class Draft(Struct):
             yield _comment(f"{aside.what}: {aside.why}")
             if aside.rule:
                 yield f"#   - {_flow(aside.rule)}"
+            if aside.names:
+                yield from ("#   names:", *(f"#     - {_value(name)}" for name in aside.names))
 
 
 def ports_key(ports: list[int]) -> dict[str, object]:

@@ -15,7 +15,7 @@ from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.suggestion import rule_change
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
-from egressgate.proxy.review.learn_content import RefusedContent
+from egressgate.proxy.review.learn_content import AskedPackages, RefusedContent
 from egressgate.proxy.review.obstacles import beyond_team, missing_grant
 from egressgate.proxy.review.risks import WHY, owner_of, rented_below, risks_of
 from egressgate.proxy.review.traffic import Entry
@@ -76,8 +76,9 @@ def learn(
     place = f"add it under `allow` in {team.file}" if team else "`include` this file"
     draft = Draft(f"Drafted from refused traffic. Read each rule, give it a `purpose`, and {place}.")
     content, of_teams = RefusedContent(policy, now, team), RuleIndex(r for r in policy.allows if r.team and not team)
-    needs, unheard = _gather(filter(content.passes_over, attempts), policy, now)
-    draft.asides += content.notes()
+    packages = AskedPackages(policy, team)
+    needs, unheard = _gather(filter(content.passes_over, filter(packages.passes_over, attempts)), policy, now)
+    draft.asides += (*content.notes(), *packages.notes())
     owners = Counter(owner_of(host) for host, _ in needs if isinstance(host, str))
     safe: dict[Pattern, _Need] = {}
     for (host, reason), need in sorted(needs.items(), key=lambda item: -item[1].agents.total()):

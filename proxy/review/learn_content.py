@@ -1,17 +1,22 @@
-"""What `learn` says of refused content. A second rule cannot widen a list, so these are notes on the rule to change."""
+"""What `learn` says of content. A second rule cannot change a list, so these are notes on the rule to change."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.ecosystems import Ecosystem, normalise, split_version
+from egressgate.proxy.policy.packages import PACKAGE_REASONS, Package, PackagesRule
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review.draft import Note
 from egressgate.proxy.review.obstacles import beyond_team
 from egressgate.proxy.review.traffic import Entry
 
 _MOST_KEPT = 1000
+_MOST_PACKAGES = 50_000
 
 
 class RefusedContent:
@@ -49,3 +54,74 @@ class RefusedContent:
                 why = f"rule {by.id} at {by.source} refuses it. {by.content.advice(operation)}"
                 beyond = beyond_team(self._team, [by])
                 yield f"{operation} on {destination}", why.removesuffix(".") + beyond if beyond else why
+
+
+class AskedPackages:
+    """Drafts `names` for each `packages` rule: to add what it refused, or to narrow one that allows every name."""
+
+    def __init__(self, policy: Policy, team: Team | None = None) -> None:
+        self._team = team
+        entries: dict[object, Rule] = {}
+        rules = (rule for rule in policy.allows if isinstance(rule.content, PackagesRule))
+        self._rules = {rule.id: entries.setdefault((rule.source, rule.content), rule) for rule in rules}
+        """By id. All the hosts of one entry lead to the rule of its first."""
+        self._asked: Counter[tuple[str, str, str]] = Counter()
+        self._unheard = 0
+
+    def passes_over(self, entry: Entry) -> bool:
+        """Count the attempt if it names a package, and return whether anything else may be said of it."""
+        if entry.operation and entry.rule in self._rules:
+            for operation in entry.operations:
+                key = (entry.rule, operation.name, entry.reason)
+                if key in self._asked or len(self._asked) < _MOST_PACKAGES:
+                    self._asked[key] += entry.count
+                else:
+                    self._unheard += entry.count
+        return entry.reason not in PACKAGE_REASONS
+
+    def notes(self) -> Iterator[Note]:
+        by_rule = defaultdict[Rule, list[tuple[Package, str, int]]](list)
+        for (id, text, reason), count in self._asked.most_common():
+            rule = self._rules[id]
+            assert isinstance(rule.content, PackagesRule)
+            name, version = split_version(text)
+            with suppress(ValueError):  # What is no name could be a wildcard.
+                by_rule[rule].append((Package(normalise(rule.content.ecosystem, name), version), reason, count))
+        for rule, asked in by_rule.items():
+            yield from self._on_rule(rule, asked)
+        if self._unheard:
+            why = f"left out, as only {_MOST_PACKAGES:,} packages are kept. Try --agent or --since"
+            yield Note(plural(self._unheard, "attempt"), why)
+
+    def _on_rule(self, rule: Rule, asked: list[tuple[Package, str, int]]) -> Iterator[Note]:
+        content, place, beyond = rule.content, f"rule {rule.id} at {rule.source}", beyond_team(self._team, [rule])
+        assert isinstance(content, PackagesRule)
+        is_open, wanted = "*" in content.names, list[Package]()
+        malicious = {package.name for package, reason, _ in asked if reason == Reason.PACKAGE_MALICIOUS}
+        for package, reason, count in asked:
+            what = f"package:{package} ({plural(count, 'attempt')})"
+            if reason == Reason.PACKAGE_MALICIOUS:
+                yield Note(what, f"an advisory of {place} lists it. Find out who asked for it, and why")
+            elif content.denied.has(package.name, package.version):
+                if reason == Reason.PACKAGE_NOT_ALLOWED:
+                    yield Note(what, f"{place} has it in `deny`")
+            elif reason == Reason.PACKAGE_TOO_NEW and content.judge(package, 0):
+                why = "it was too new, or had no date. If it cannot wait, add it to `min_age_except`"
+                yield Note(what, f"under {place}, {why}{beyond}")
+                wanted.append(package)
+            elif package.name not in malicious:
+                wanted.append(package)
+        new = {each.name for each in wanted if is_open or not content.allowed.has(each.name, each.version)}
+        if content.ecosystem is Ecosystem.GO:
+            new -= _only_tried(new | set(content.names), {each.name for each in wanted if each.version})
+        if new and is_open:
+            why = f"{place} allows every name. To allow only these, give it under `packages`{beyond}"
+            yield Note(f"{plural(len(new), 'package')} asked for", why, names=sorted(new))
+        elif new:
+            why = f"{place} does not list {', '.join(sorted(new))}. With them, its list is this{beyond}"
+            yield Note(f"{plural(len(new), 'package')} not in `names`", why, names=sorted({*content.names, *new}))
+
+
+def _only_tried(modules: set[str], downloaded: set[str]) -> set[str]:
+    """Return the paths that go tried on its way to a module. One such as a forge's host would cover all that is below."""
+    return {name.rsplit("/", cut)[0] for name in modules for cut in range(1, name.count("/") + 1)} - downloaded

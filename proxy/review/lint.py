@@ -13,6 +13,7 @@ from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.examples import example_of
 from egressgate.proxy.policy.load.problems import Problem, quoted
 from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import Everything, NamePattern, RangePattern
 from egressgate.proxy.policy.policy import Mode, Policy
 from egressgate.proxy.policy.rules import Rule, default_id
@@ -43,6 +44,7 @@ class Code(StrEnum):
     CONTENT_BYPASS = auto()
     REPORTED_CONTENT = auto()
     OPEN_WEB = auto()
+    MISSING_INDEX = auto()
 
 
 CODES: tuple[str, ...] = (*Code, *Risk)
@@ -66,7 +68,7 @@ def lint(policy: Policy, file: str, now: float, team: str | None = None) -> Iter
         # An entry with `hosts` gives many rules, and most of what is wrong with one is wrong with all.
         if (entry := replace(rule, id="", host=Everything(), ports=None)) not in entries:
             entries.add(entry)
-            yield from _findings(rule, *_upkeep(rule, now), *_spelling(rule))
+            yield from _findings(rule, *_upkeep(rule, now), *_spelling(rule), *_index(policy, rule))
     for rule in (rule for rule in policy.denies if team in (None, rule.team)):
         yield from _findings(rule, *_spelling(rule), *_audience(rule))
     for loss in overlaps.losses():
@@ -122,18 +124,29 @@ def _content(policy: Policy, overlaps: Overlaps, rule: Rule) -> Remarks:
         yield Code.OPEN_WEB, f"`hosted_tools` covers {OPEN_WEB}, so the provider may fetch any URL. List the tools."
     if twin := next((twin for twin in overlaps.twins(rule) if _goes_round(twin, rule)), None):
         message = f"rule {twin.id} at {twin.source} also allows these requests, and does not read them"
-        yield (
-            Code.CONTENT_BYPASS,
-            f"{message}, so another spelling of a path gets round `{rule.content.key}`. Narrow it.",
-        )
+        way = "a download can get" if isinstance(rule.content, PackagesRule) else "another spelling of a path gets"
+        yield Code.CONTENT_BYPASS, f"{message}, so {way} round `{rule.content.key}`. Narrow it."
 
 
 def _goes_round(twin: Rule, rule: Rule) -> bool:
     if twin.content or twin.approval or not any(map(twin.fits, rule.ports or ())):
         return False
+    if isinstance(rule.content, PackagesRule):  # One exact path is taken to be meant.
+        reads = (each for each in twin.requests if not each.methods or "GET" in each.methods)
+        return not twin.requests or any("*" in each.path for each in reads)
     posts = (example_of(each.path) for each in rule.requests if not each.methods or "POST" in each.methods)
     paths = [tuple(path.split("/")[1:]) for path in posts]
     return any(pattern.covers("POST", path) for pattern in twin.requests for path in paths)
+
+
+def _index(policy: Policy, rule: Rule) -> Remarks:
+    if isinstance(content := rule.content, PackagesRule):
+        index, agent = content.index_url.destination, rule.team and policy.teams[rule.team].example_agent
+        if not any(
+            each.content and each.content.protocol == content.protocol for each in policy.governing(index, agent)
+        ):
+            problem = f"no `packages` rule with this `index` governs {index}, so its pages are not filtered or not read"
+            yield Code.MISSING_INDEX, f"{problem}. Add that host and port to `hosts`, or correct `index`."
 
 
 def _death(overlaps: Overlaps, rule: Rule) -> Remarks:

@@ -16,9 +16,11 @@ from egressgate.proxy.policy.agents import Subject, may_overlap
 from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Address, Destination, Host
-from egressgate.proxy.policy.examples import carrying, may_carry
+from egressgate.proxy.policy.ecosystems import split_version
+from egressgate.proxy.policy.examples import carrying, example_of, may_carry
 from egressgate.proxy.policy.model_endpoints import readable_requests
-from egressgate.proxy.policy.operations import OperationKind
+from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import NamePattern, RangePattern
 from egressgate.proxy.policy.policy import Mode, Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -159,6 +161,7 @@ class Probes:
         times: list[float | None] = [None, *sorted(ends)]
         calls: list[HttpRequest | None] = [*samples.calls_for(patterns)] if patterns else [None]
         calls += _with_operations(calls, rules) if patterns else ()
+        calls[:0] = _for_packages(calls, rules)
         if any(rule.ignore_case for rule in rules):
             calls += [_in_other_case(call) for call in calls if call]
         if len(times) * len(calls) > _MOST_FOR_A_HOST:
@@ -258,6 +261,16 @@ def _with_operations(calls: list[HttpRequest | None], rules: list[Rule]) -> list
     ids = [each for each in operations if each.kind is OperationKind.STORED_ID]  # A path can name one too.
     reads = [carrying(call, each) for call in calls if call and call.method != "POST" for each in ids]
     return [carrying(call, each) for call in carriers for each in operations if may_carry(call, each)] + reads
+
+
+def _for_packages(calls: list[HttpRequest | None], rules: list[Rule]) -> list[HttpRequest]:
+    """Return each kind of read with a package that a rule lists, and with one that every `packages` rule refuses.
+
+    The first is an example that `explain` can repeat. The second shows whether the rule is enforced or only reports.
+    """
+    listed = [example_of(rule.content.names[0]) for rule in rules if isinstance(rule.content, PackagesRule)]
+    operations = [Operation(OperationKind.PACKAGE, split_version(name)[0]) for name in (*listed[:1], "*") if listed]
+    return [carrying(call, each) for each in operations for call in calls if call and call.method == "GET"]
 
 
 def _in_other_case(call: HttpRequest) -> HttpRequest:

@@ -1,17 +1,20 @@
 """Which recorded traffic two policies would treat differently."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.proxy.policy.agents import ANONYMOUS
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_address
 from egressgate.proxy.policy.examples import requests_for
-from egressgate.proxy.policy.operations import OperationKind
+from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.packages import package_of, package_operation
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
@@ -81,8 +84,14 @@ def _calls(entry: Entry, rules: Sequence[Rule]) -> list[HttpRequest | None]:
     """Return the request once for each of its operations. Its path is made up if the log does not have it."""
     if entry.operation and (operations := entry.operations):
         path = f"/{entry.repository}" if entry.repository else entry.path or "/"
+        operations = [_as_old(each) if each.kind is OperationKind.PACKAGE else each for each in operations]
         return [requests_for(each, "/" if each.kind is OperationKind.FETCH else path, rules)[0] for each in operations]
     return [HttpRequest(entry.method, entry.path) if entry.method and entry.path else None]
+
+
+def _as_old(operation: Operation) -> Operation:
+    """The log has no package's date, so each is taken to be old enough."""
+    return package_operation(replace(package_of(operation), published=-math.inf))
 
 
 def _requests(decision: Decision) -> set[object]:

@@ -1,15 +1,19 @@
 """Describing how two policies' decisions on the same request differ. In doubt, a difference counts as wider."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum, auto
+from functools import lru_cache
+from itertools import filterfalse
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from egressgate.proxy.common.units import format_duration
 from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.limits import Limits, Rate
+from egressgate.proxy.policy.packages import PACKAGE_REASONS, PackagesRule
 from egressgate.proxy.policy.rules import Protocol, Rule
 from egressgate.proxy.policy.scanning import SecretKind
 from egressgate.proxy.policy.stripping import fold_name
@@ -40,6 +44,7 @@ _CAUSES = {
     Reason.APPROVAL_REQUIRED: ("approval", "no longer needs approval", "now needs approval"),
     Reason.IDENTITY_REQUIRED: ("identity", "anonymous clients are let in", "anonymous clients are refused"),
 }
+_BY_CONTENT = (Reason.CONTENT_NOT_ALLOWED, *PACKAGE_REASONS)
 _ADDRESSES = ("addresses", "reaches more non-public addresses", "reaches fewer non-public addresses")
 _REPORT_MODE = ("report_mode", "report mode lets unlisted names through", "unlisted names are no longer let through")
 _REPORTED_CONTENT = ("content", "only reports what its lists refuse", "enforces its lists")
@@ -53,7 +58,7 @@ def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange
         kind, *words = _CAUSES.get(closed.reason, _ADDRESSES)
         if opened.matched is None and closed.reason is Reason.DEFAULT_DENY:
             kind, *words = _DEFAULT_ASK if opened.verdict is Verdict.ASK else _REPORT_MODE
-        if closed.reason is Reason.CONTENT_NOT_ALLOWED:
+        if closed.reason in _BY_CONTENT:
             kind, words = "content", [f"now allows {closed.operation}", f"no longer allows {closed.operation}"]
             if opened.verdict is Verdict.WOULD_DENY:
                 kind, *words = _REPORTED_CONTENT
@@ -86,7 +91,7 @@ def _deny_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
 
 def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
     old, new = before.matched, after.matched
-    if (before.reason is Reason.CONTENT_NOT_ALLOWED) != (is_dropped := after.reason is Reason.CONTENT_NOT_ALLOWED):
+    if (before.reason in _BY_CONTENT) != (is_dropped := after.reason in _BY_CONTENT):
         what = f"{(after if is_dropped else before).operation}, though report mode lets it by"
         yield _wider_or_narrower(not is_dropped, "content", f"now lists {what}", f"no longer lists {what}")
     elif before.verdict is Verdict.WOULD_DENY and after.verdict is Verdict.ALLOW:
@@ -132,6 +137,34 @@ def _content_changes(old: Rule | None, new: Rule | None) -> Iterator[VerdictChan
     if isinstance(earlier, ModelRule) and isinstance(later, ModelRule) and earlier.shared_ids != later.shared_ids:
         what = "name stored files and responses that the agent was not given"
         yield _wider_or_narrower(later.shared_ids, "content", f"requests may {what}", f"requests may no longer {what}")
+    if isinstance(earlier, PackagesRule) and isinstance(later, PackagesRule) and was == now:
+        yield from _package_changes(earlier, later)
+
+
+@lru_cache(maxsize=16)  # Every request that is tried on a host has the same two rules.
+def _package_changes(old: PackagesRule, new: PackagesRule) -> list[VerdictChange]:
+    """Compare each key by itself. The lists can hold thousands of names, which is too many to try in combination."""
+    changes = []
+
+    def note(is_wider: bool, summary: str, items: Iterable[str]) -> None:
+        if listed := ", ".join(items):
+            changes.append(_wider_or_narrower(is_wider, "content", *[summary.format(listed)] * 2))
+
+    note(True, "now allows the packages {}", filterfalse(old.allowed.covers, new.names))
+    note(False, "no longer allows all of the packages {}", filterfalse(new.allowed.covers, old.names))
+    note(True, "no longer denies all of the packages {}", filterfalse(new.denied.covers, old.deny))
+    note(False, "now denies the packages {}", filterfalse(old.denied.covers, new.deny))
+    if old.min_age != new.min_age:
+        ages = " to ".join(format_duration(rule.min_age) if rule.min_age else "none" for rule in (old, new))
+        note((new.min_age or 0) < (old.min_age or 0), "`min_age` goes from {}", [ages])
+    if old.min_age and new.min_age:
+        note(True, "now exempts {} from `min_age`", filterfalse(old.exempt.covers, new.min_age_except))
+        note(False, "no longer exempts all of {} from `min_age`", filterfalse(new.exempt.covers, old.min_age_except))
+    note(True, "no longer refuses what is listed in {}", sorted({*old.advisories} - {*new.advisories}))
+    note(False, "now refuses what is listed in {}", sorted({*new.advisories} - {*old.advisories}))
+    if old.audit != new.audit:
+        note(new.audit, "{} allows `npm audit`", ["now" if new.audit else "no longer"])
+    return changes
 
 
 def _credential_changes(old: Sequence[Credential], new: Sequence[Credential]) -> Iterator[VerdictChange]:

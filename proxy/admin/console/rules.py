@@ -124,6 +124,7 @@ def _describe(entry: _Entry, use: Counter[str], now: float) -> Record:
     terms = {
         "requests": rule.written_requests,
         **({rule.content.key: True} if rule.content else {}),
+        **{key: getattr(rule.content, key, None) for key in ("min_age", "advisories")},
         "scan": rule.scan,
         "credential": rule.credential,
         "approval": rule.approval,

@@ -20,6 +20,7 @@ from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
 from egressgate.proxy.policy.load.values import read_choice, read_file_name, read_list, read_mapping, read_owner
 from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
@@ -114,7 +115,10 @@ def _crowded_hosts(parsed: ParsedFile, limit: int) -> Iterator[Problem]:
 
 def _terms(rule: Rule) -> int:
     """Count what a decision may have to compare under one rule. Every port counts as one."""
-    return sum(map(len, (rule.ports or [None], *rule.agents, rule.requests, rule.resolves_to)))
+    content = rule.content
+    listed = (*content.names, *content.deny, *content.min_age_except) if isinstance(content, PackagesRule) else ()
+    globs = [pattern for pattern in listed if "*" in pattern]
+    return sum(map(len, (rule.ports or [None], *rule.agents, rule.requests, rule.resolves_to, globs)))
 
 
 def _adopted(team: Team, rule: Rule) -> Rule:

@@ -6,6 +6,7 @@ from egressgate.proxy.policy.content_rules import CONTENT_RULES
 from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS
+from egressgate.proxy.policy.load.packages import PACKAGES_KEYS
 from egressgate.proxy.policy.load.sections import SETTINGS
 from egressgate.proxy.policy.load.teams import TEAM_KEYS
 from egressgate.proxy.review.diff import diff
@@ -13,8 +14,15 @@ from tests.behaviour.review.conftest import NOW
 
 GIT = {"repos": ["acme/app"], "push": ["refs/heads/a"]}
 MODEL = {"api": "anthropic", "models": ["small"]}
+PACKAGES = {"ecosystem": "npm", "index": "https://a.test/"}
 FIRST_ROUTES = ["POST /v1/messages", "POST /v1/messages/count_tokens"]
-PARTS = {kind.key: kind for kind in CONTENT_RULES} | {"credential": Credential, "limits": Limits}
+KINDS = {kind.key: kind for kind in CONTENT_RULES} | {"credential": Credential, "limits": Limits}
+PARTS = {name: kind.__struct_fields__ for name, kind in KINDS.items()} | {"packages": PACKAGES_KEYS}
+AROUND = {
+    "limits.tokens": {"model": MODEL},
+    "packages.audit": {"requests": ["* /**"]},
+    "packages.credential_to_files": {"hosts": ["a.test", "files.test"], "credential": {"secret": "a"}},
+}
 
 WIDENINGS = {
     # Each key has what goes beside it, a value, and a value that opens more. None leaves the key out.
@@ -39,6 +47,7 @@ WIDENINGS = {
     "allow.graphql": ({"requests": ["* /**"]}, {"query": ["*"]}, None),
     "allow.mcp": ({"requests": ["* /**"]}, {"tools": ["*"]}, None),
     "allow.model": ({"requests": FIRST_ROUTES}, MODEL, None),
+    "allow.packages": ({"requests": ["GET,HEAD /**"]}, PACKAGES, None),
     "credential.secret": ({}, "a", "b"),
     "credential.header": ({"secret": "a"}, "X-Key", "X-Other"),
     "credential.value": ({"secret": "a"}, None, "Token {secret}"),
@@ -66,6 +75,15 @@ WIDENINGS = {
     "model.models": (MODEL, ["small"], ["small*"]),
     "model.hosted_tools": (MODEL, ["web_search"], ["web_search", "open_web"]),
     "model.shared_ids": (MODEL, False, True),
+    "packages.ecosystem": (PACKAGES, "npm", "cargo"),
+    "packages.index": (PACKAGES, "https://a.test/ours/", "https://a.test/theirs/"),
+    "packages.names": (PACKAGES, ["a", "b@1.0.0"], ["a", "b@1.*"]),
+    "packages.deny": (PACKAGES | {"names": ["a*"]}, ["*b"], ["*ab"]),
+    "packages.min_age": (PACKAGES, "3d", "71h"),
+    "packages.min_age_except": (PACKAGES | {"min_age": "3d"}, ["a@1.0.0"], ["a"]),
+    "packages.advisories": (PACKAGES, ["a.zip"], ["b.zip"]),
+    "packages.audit": (PACKAGES, False, True),
+    "packages.credential_to_files": (PACKAGES, False, True),
     "deny.host": ({}, ".a.test", "a.test"),
     "deny.hosts": ({"host": None}, ["a.test", "b.test"], ["a.test"]),
     "deny.port": ({}, None, 443),
@@ -75,6 +93,7 @@ WIDENINGS = {
     "team.mode": ({}, "enforce", "report"),
     "team.secrets": ({}, None, ["a"]),
     "team.resolves_to": ({}, ["10.0.0.1"], ["10.0.0.0/8"]),
+    "team.advisories": ({}, None, ["a.zip"]),
     "setting.default": ({}, "deny", "ask"),
     "setting.mode": ({}, "enforce", "report"),
     "setting.identity": ({}, "required", "optional"),
@@ -87,7 +106,7 @@ OPEN_NOTHING = {
 
 def test_every_key_has_a_case():
     keys = {"allow": ALLOW_KEYS, "deny": DENY_KEYS, "team": TEAM_KEYS, "setting": SETTINGS}
-    keys |= {name: kind.__struct_fields__ for name, kind in PARTS.items()}
+    keys |= PARTS
     assert {f"{kind}.{key}" for kind, names in keys.items() for key in names} == WIDENINGS.keys() | OPEN_NOTHING
 
 
@@ -99,7 +118,7 @@ def test_a_wider_value_opens_the_policy(policy, company, name):
         start = {"host": "a.test"} if kind in ("allow", "deny") else {}
         entry = {each: given for each, given in (start | beside | {key: value}).items() if given is not None}
         if kind in PARTS:
-            return policy([{"host": "a.test", kind: entry} | ({"model": MODEL} if key == "tokens" else {})])
+            return policy([{"hosts": ["a.test"], kind: entry} | AROUND.get(name, {})])
         if kind == "team":
             return company({"ml": entry})
         if kind == "setting":

@@ -26,6 +26,7 @@ export function watchStatus(onTeams) {
     ));
     const notices = [
       policy.reload_error && { text: `The policy on disk is rejected, so an older one holds.\n${policy.reload_error}` },
+      policy.advisories_error && { text: `A list of advisories cannot be read.\n${policy.advisories_error}` },
       ...policy.teams.filter((team) => team.problem).map(({ name, problem }) => ({ team: name, text: ` has a file that does not load.\n${problem}` })),
       policy.mode === "report" && { text: "Report mode: names that no rule mentions are let through, as would_deny." },
     ];
