@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import chain
 from urllib.parse import unquote
 
-from egressgate.proxy.policy.package_routes import route_of
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
@@ -14,6 +13,7 @@ from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.ecosystems import normalise, split_version
 from egressgate.proxy.policy.model_endpoints import ENDINGS, endpoint_of
 from egressgate.proxy.policy.operations import Operation, OperationKind, split_age
+from egressgate.proxy.policy.package_routes import route_of
 from egressgate.proxy.policy.packages import Package, PackagesRule, package_operation
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, allows
 from egressgate.proxy.policy.rules import Rule

@@ -1,7 +1,7 @@
 """What `learn` says of content. A second rule cannot change a list, so these are notes on the rule to change."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from egressgate.proxy.common.text import plural
@@ -112,8 +112,10 @@ class AskedPackages:
             elif package.name not in malicious:
                 wanted.append(package)
         new = {each.name for each in wanted if is_open or not content.allowed.has(each.name, each.version)}
-        if content.ecosystem is Ecosystem.GO:
-            new -= _only_tried(new | set(content.names), {each.name for each in wanted if each.version})
+        if content.ecosystem is Ecosystem.GO and (tried := new & _only_tried(wanted, content.names)):
+            new -= tried
+            why = "go tries each prefix of a path, and a name covers all below it. List it only if go.sum has it"
+            yield from (Note(f"{name}, under {place}", why) for name in sorted(tried))
         if new and is_open:
             why = f"{place} allows every name. To allow only these, give it under `packages`{beyond}"
             yield Note(f"{plural(len(new), 'package')} asked for", why, names=sorted(new))
@@ -122,6 +124,12 @@ class AskedPackages:
             yield Note(f"{plural(len(new), 'package')} not in `names`", why, names=sorted({*content.names, *new}))
 
 
-def _only_tried(modules: set[str], downloaded: set[str]) -> set[str]:
-    """Return the paths that go tried on its way to a module. One such as a forge's host would cover all that is below."""
-    return {name.rsplit("/", cut)[0] for name in modules for cut in range(1, name.count("/") + 1)} - downloaded
+def _only_tried(asked: list[Package], listed: Iterable[str]) -> set[str]:
+    """Return the paths that go may only have tried on its way to a longer one, since it asks for each at one version."""
+    tried = {
+        Package(each.name.rsplit("/", cut)[0], version)
+        for each in (*asked, *(Package(*split_version(pattern)) for pattern in listed))
+        for cut in range(1, each.name.count("/") + 1)
+        for version in (None, each.version)
+    }
+    return {each.name for each in tried} - {each.name for each in asked if each not in tried}
