@@ -22,6 +22,8 @@ MAX_DOCUMENT = 256 * 2**20
 MAX_TOTAL = 2 * 2**30
 """The bytes of a whole list, once they are unpacked."""
 MAX_FILES = 1_000_000
+MAX_LINKS = 1000
+"""The proxy follows each link in a folder every second, to keep sandboxes from what it leads to."""
 _MAX_HEADER = 64 * 2**20
 """The bytes of a zip's table of contents, or of one header in a tar archive."""
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -115,7 +117,11 @@ class ListReader:
             raise BadList(f"cannot be read ({error.strerror})") from None
 
     def _in_folder(self) -> Iterator[bytes]:
+        links = 0
         for entry in _walk(self._path):
+            links += entry.is_symlink()
+            if links > MAX_LINKS:
+                raise BadList(f"has more than {MAX_LINKS:,} symbolic links in it")
             self.place = entry.path.removeprefix(f"{self._path}/")
             if not entry.is_dir():
                 yield from self._in_file(entry.path)

@@ -117,7 +117,7 @@ class _Builder:
         if self._ordinary:
             parts.append(f"ignored as ordinary vulnerabilities: {self._ordinary:,}")
         if self._others:
-            parts.append(f"withdrawn, or for other ecosystems: {self._others:,}")
+            parts.append(f"withdrawn, for other ecosystems or with no valid name: {self._others:,}")
         return Table([bytes(bucket) for bucket in self._buckets], "; ".join(parts))
 
 

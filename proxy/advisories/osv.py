@@ -146,6 +146,8 @@ def _is_ordinary(record: Record, affected: list[_Affected]) -> bool:
 def _entry(record: Record, affected: _Affected) -> Entry | None:
     if not (package := affected.package):
         return None
+    if not package.ecosystem.isascii():
+        raise NotOsv("has a record whose `ecosystem` is not in ASCII letters")
     word = _FIRST_WORD.match(package.ecosystem.strip().lower())
     if not (ecosystem := word and _ECOSYSTEMS.get(word[0])):
         return None

@@ -135,8 +135,9 @@ def _package_pattern(pattern: str) -> tuple[list[tuple[Ecosystem, str]], str | N
 def _is_version(ecosystem: Ecosystem, version: str | None, wanted: str | None) -> bool:
     if version is None or wanted is None:
         return version == wanted
-    key = version_key(ecosystem, wanted)
-    return _is_like(version, wanted) if key is None else key == version_key(ecosystem, version)
+    if (key := version_key(ecosystem, wanted)) is None:
+        return _is_like(version, wanted)
+    return key in (version_key(ecosystem, each) for each in (version, version.partition("+")[0]))  # 2.0+cpu is a 2.0.
 
 
 def _is_like(text: str, pattern: str) -> bool:

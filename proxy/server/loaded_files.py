@@ -111,6 +111,7 @@ class LoadedFiles:
             gate.recorder.write("advisories", {"action": action, "names": [report.path]})
 
         self.advisories.listeners.append(record_list)
+        gate.metrics.stale_advisories.set_function(lambda: bool(self.advisories.problems))
         gate.metrics.stale_issuers.set_function(lambda: self.issuers.problem is not None)
         gate.metrics.stale_policy.set_function(lambda: self.policy.problem is not None)
         gate.metrics.stale_secrets.set_function(lambda: self.secrets.problem is not None)

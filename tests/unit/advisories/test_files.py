@@ -78,7 +78,7 @@ def test_damage_is_reported_and_never_raised(read, form):
         assert all(ids(each) == ["MAL-1", "MAL-2", None] for each in results if not isinstance(each, Problem))
 
 
-def test_a_folder_is_read_whole_but_for_hidden_and_other_files(tmp_path):
+def test_a_folder_is_read_whole_but_for_hidden_and_other_files(tmp_path, monkeypatch):
     for name in ("list/deep/er", "list/..2027", "list/.git"):
         (tmp_path / name).mkdir(parents=True)
     folder = tmp_path / "list"
@@ -92,6 +92,8 @@ def test_a_folder_is_read_whole_but_for_hidden_and_other_files(tmp_path):
     assert files.survey(folder).links == [str(folder / "one.JSON")]
     (folder / "z").symlink_to(folder / "deep")
     assert compile_list(str(folder)).describe("list").startswith("In the list of advisories list, z is a link to a")
+    monkeypatch.setattr(files, "MAX_LINKS", 1)
+    assert compile_list(str(folder)).cause == "has more than 1 symbolic links in it"
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,7 @@ def test_a_folder_is_read_whole_but_for_hidden_and_other_files(tmp_path):
         (b'{"id": "a", "details": ' + b"[" * 100_000, "is not JSON"),
         (json.dumps(record("a", id="MAL-1\r\nX: y")).encode(), "whose `id` is not like"),
         (json.dumps(record("a", 1.0)).encode(), "Expected `str`, got `float` - at `$[0].versions[0]`"),
+        (json.dumps(record("a", ecosystem="\uff4epm")).encode(), "not in ASCII letters"),
         (zip_of({"README": "x"}), "has no .json file"),
         (zip_of({"a.json": ARRAY, "b.json": "{"}), "list, b.json is not JSON"),
         (zip_of({"a.json": ARRAY, "b.zip": "x"}), "has another archive in it"),

@@ -121,7 +121,7 @@ def test_withdrawn_records_and_other_ecosystems_cover_nothing(listed):
     records = record("gone", withdrawn="2027-01-02T00:00:00Z"), record("jar", ecosystem="Maven"), record("evil")
     find = listed(*records)
     assert [find("gone", "1.0.0"), find("jar", "1.0.0"), find("evil", "1.0.0", "pypi")] == [None] * 3
-    assert find.summary == "1 record of malware (1 for npm); withdrawn, or for other ecosystems: 2"
+    assert find.summary == "1 record of malware (1 for npm); withdrawn, for other ecosystems or with no valid name: 2"
 
 
 @pytest.mark.parametrize(
