@@ -21,13 +21,13 @@ from egressgate.proxy.policy.request_rules import HttpRequest
 
 _MAX_PATH = 1024
 _HARMLESS_ESCAPE = re.compile(r"%(?:21|2[Bb]|40|7[Ee])")
-_ESCAPED_SCOPE = re.compile(r"((?:\A|/)@[\w.~-]+)%2[Ff]", re.ASCII)
+_ESCAPED_SCOPE = re.compile(r"((?:\A|/)@[\w.~!-]+)%2[Ff]", re.ASCII)
 _PLAIN = re.compile(r"(?:[\w.~@+!-]++(?<![.!])(?:/|\Z))*+", re.ASCII)
 """No segment ends in a dot, which Windows drops, or in `!`, after which Artifactory looks inside an archive."""
 _ARCHIVE = r"\.(?:zip|tar|tgz|tbz|txz|tar\.(?:gz|bz2|xz))"
 _FILE_AS_FOLDER = re.compile(rf"(?:{_ARCHIVE}|\.whl|\.crate|\.metadata)/", re.IGNORECASE)
 """An origin may serve that file, and ignore what follows."""
-_SEMVER = r"\d+\.\d+\.\d+[\w.+-]*"
+_SEMVER = r"\d++\.\d++\.\d[\w.+-]*"
 
 _WHEEL = re.compile(r"([^-]+)-([^-]+)(?:-\d[^-]*)?(?:-[^-]+){3}\.whl")
 _SDIST = re.compile(rf"(.+){_ARCHIVE}")
@@ -55,7 +55,7 @@ _CRATE_FILES = [
 ]
 """What `dl` makes of a crate and its version, with or without a template."""
 
-_GO_MODULE = r"(?P<module>[^/@A-Z]*\.[^@A-Z]+)"
+_GO_MODULE = r"(?P<module>[^/@.A-Z]++\.[^@A-Z]+)"
 _GO_PAGE = re.compile(rf"{_GO_MODULE}/@(?:v/list|latest)")
 _GO_FILE = re.compile(rf"(?P<prefix>(?:[^/@.]+/)*){_GO_MODULE}/@v/(?P<version>[^/@A-Z]+)\.(?P<form>info|mod|zip)")
 _GO_VERSION = re.compile(r"v(?:(?:0|[1-9]\d*)\.){2}(?:0|[1-9]\d*)(?:-[0-9A-Za-z.-]+)?(?:\+incompatible)?")

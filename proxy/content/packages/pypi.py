@@ -86,7 +86,7 @@ class _Files(Index):
         route = self._route_of_link(url)
         named = route or self._route_of_link(_file_name(url))
         if named and named.version:
-            self._add(named.version, read_time(upload_time), [route.key if route else None])
+            self._add(named.version, read_time(upload_time), [named.file, route.key if route else None])
         return named is not None
 
     def _add_json(self, entry: Raw) -> bool:

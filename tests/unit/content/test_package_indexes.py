@@ -105,6 +105,7 @@ def test_a_file_cannot_borrow_a_date():
         file("a-1.0-py2.7.egg"),
     )
     assert page.date_of("/r/files/a-1.0.tar.gz") == page.date_of("/shared/a-2.0.tar.gz") == seconds(OLD)
+    assert page.date_of("https://files.example/redirected/a-2.0.tar.gz") == seconds(OLD)
     assert page.date_of("/strangers/a-1.0.tar.gz") == page.date_of("/r/other-1.0.tar.gz") == "unlisted"
     assert page.date_of("/r/a-3.0.tar.gz") == page.date_of("/r/a-4.0.tar.gz") == seconds(NEW)
     assert len(page.json(PIP, lambda _: True)["files"]) == 5
@@ -153,7 +154,8 @@ def test_a_mirrors_html_is_read_as_clients_read_it():
         <a href=a-2.0.zip data-upload-time="{NEW}">a-1.0.zip</a><a href="a-3.0.zip">a-3.0.zip"""
     page = Page("pypi", text, "text/html; charset=UTF-8")
     dates = {"/shared/a-1.0+x.zip": seconds(OLD), "/shared/a-2.0.zip": seconds(NEW), "/shared/a-3.0.zip": None}
-    assert page.index.dates == dates
+    assert {path: page.date_of(path) for path in dates} == dates
+    assert page.date_of("/shared/a-0.1.zip") == "unlisted"
     given = page.text(PIP)
     link = {"href": "a-1.0%2Bx.zip?a&copy=1#md5=0", "data-requires-python": ">=3,<4", "data-yanked": ""}
     assert links_of(given) == [link | {"data-upload-time": OLD}]
