@@ -1,7 +1,7 @@
 """Each package ecosystem's names and versions, and the lists in which a rule writes them.
 
 Two spellings that a registry takes for one package, or for one version, are equal here. Where registries differ on
-that, as on letter case in npm and Go, a list that refuses covers every spelling and one that allows covers only its own.
+that, as on letter case in npm and Go, a list that refuses covers every spelling, and one that allows only its own.
 """
 
 import re

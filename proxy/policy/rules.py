@@ -103,7 +103,8 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     def handling(self) -> object:
         """Return what decides the filters that a request gets. Those cannot change once it is under way."""
         denied_fields = self.content.deny if isinstance(self.content, GraphqlRule) else ()
-        return self.content and self.content.protocol, denied_fields, self.counts_tokens, self.scan, self.credentials
+        reading = self.content and (self.content.protocol, denied_fields, getattr(self.content, "advisories", ()))
+        return reading, self.counts_tokens, self.scan, self.credentials
 
     @property
     def only_destination(self) -> Destination | None:

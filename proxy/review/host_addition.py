@@ -18,6 +18,7 @@ from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.entries import read_allows
 from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, Files
 from egressgate.proxy.policy.load.values import read_list
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import RangePattern, only_host
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule, default_id
@@ -120,9 +121,14 @@ def _require_granted(wish: Wish, wanted: Rule, rules: Sequence[Rule]) -> None:
     """Raise if the rules allow what is asked for only on other terms, which a rule after them could not change."""
     if all(rule.approval for rule in rules):
         raise SetupError(f"Rule {rules[0].id} at {rules[0].source} asks each time. To stop it, remove its `approval`.")
-    for pattern in wanted.requests if wish.with_credential else ():
+    for pattern in wanted.requests:
         rule = next((rule for rule in rules if is_allowed(pattern, [rule])), None)
-        if rule and not rule.credential:
+        if rule and isinstance(rule.content, PackagesRule):
+            raise SetupError(
+                f"Rule {rule.id} at {rule.source} decides on {pattern}, and allows only a registry's reads. "
+                "For another address, write a rule with `requests` and an `id` above that one."
+            )
+        if rule and wish.with_credential and not rule.credential:
             raise SetupError(f"Rule {rule.id} at {rule.source} sends {pattern} with no secret. Remove it first.")
 
 

@@ -125,7 +125,7 @@ class AskedPackages:
 
 
 def _only_tried(asked: list[Package], listed: Iterable[str]) -> set[str]:
-    """Return the paths that go may only have tried on its way to a longer one, since it asks for each at one version."""
+    """Return the paths that go may only have tried on its way to a longer one, asking for each at one version."""
     tried = {
         Package(each.name.rsplit("/", cut)[0], version)
         for each in (*asked, *(Package(*split_version(pattern)) for pattern in listed))

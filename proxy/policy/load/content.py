@@ -21,7 +21,7 @@ from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_switch
 from egressgate.proxy.policy.packages import PackagesRule
 
-_KINDS = (*CONTENT_RULES, PackagesRule)
+_KINDS: tuple[type[ContentRule], ...] = (*CONTENT_RULES, PackagesRule)
 CONTENT_KEYS = (*(kind.key for kind in _KINDS), "scan", "scan_except")
 
 _REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[^\s%:;?#,\\]+(?: +[^\s%:;?#,\\]+)*")

@@ -33,6 +33,7 @@ _LIKELY_CAUSES = (
         re.compile(r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]"),
         'an IPv6 address needs quotes, as in "[2001:db8::1]:443".',
     ),
+    (re.compile(r"(?:^\s*-\s+|:\s+|[\[,]\s*)@"), 'a value that starts with @ needs quotes, as in "@acme/*".'),
     (re.compile("[\u2018\u2019\u201c\u201d]"), 'curly quotes are not quotes to YAML. Use straight ones: ".'),
     (re.compile(r"^\s*```"), "this is a Markdown fence. Delete it, and the one at the end."),
     (re.compile(r"^(?:<{7}|={7}|>{7})"), "a merge conflict is still open here. Resolve it."),

@@ -202,3 +202,9 @@ def test_the_summary_before_a_policy_is_accepted(policy, run, malware):
     assert "https://index.test/npm/: a, at least 3d old except a@1.0.0, and `npm audit`)" in shown
     assert "reads advisories from bad.json" in shown
     assert ("secret key to index.test" in shown, "secret key to files.test" in shown) == (True, False)
+
+
+def test_allow_does_not_claim_that_a_search_is_allowed_already(policy, run):
+    policy([rule()])
+    result = run("allow", "index.test", "--request", "GET /npm/-/v1/search")
+    assert (result.returncode, "above that one" in result.stderr) == (2, True)

@@ -197,3 +197,14 @@ def test_nobody_is_asked_to_approve_what_the_rule_refuses(registry):
     asking = decide(policy, Package("a", "1", 0))
     assert (asking.verdict, asking.operation) == (Verdict.ASK, "package:a@1")
     assert decide(policy, Package("a", "2", NOW)).verdict is Verdict.DENY
+
+
+def test_a_scope_with_no_quotes_is_told_to_have_them(load):
+    with pytest.raises(PolicyError, match="starts with @ needs quotes"):
+        load("egress:\n  allow:\n    - host: a.test\n      packages: {deny: [a, @acme/x]}\n")
+
+
+def test_a_request_under_way_outlives_a_change_of_names_but_not_a_list_that_it_was_not_looked_up_in(registry):
+    before = registry().allows[0].handling
+    assert registry(deny=["a"], min_age="1d").allows[0].handling == before
+    assert registry(advisories=["bad.zip"]).allows[0].handling != before
