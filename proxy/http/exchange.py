@@ -20,6 +20,7 @@ from egressgate.proxy.gate.permit import Attempt, State
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.addons import Addons
 from egressgate.proxy.http.filters.base import Filter
+from egressgate.proxy.http.filters.bodies import UNPACED
 from egressgate.proxy.http.filters.chain import filters_for
 from egressgate.proxy.http.http1.heads import BadMessage
 from egressgate.proxy.http.http2.streams import STREAM_WINDOW
@@ -253,6 +254,7 @@ class Exchange:
 
 async def _send_body(permit: RequestPermit, message: Message, to: Recipient, *, is_upload: bool = False) -> None:
     body, message.body = message.body, NO_BODY  # A body refers to its message, and a cycle would keep what it holds.
+    is_first = True
     async for data in body:
         for start in range(0, len(data), _PIECE):
             piece = data[start : start + _PIECE]
@@ -261,8 +263,9 @@ async def _send_body(permit: RequestPermit, message: Message, to: Recipient, *, 
             to.send(piece)
             if to.is_backed_up:
                 await permit.account.holding(_COPIES * len(piece), to.drain())
-            elif start:
+            elif not is_first and len(piece) > UNPACED:
                 await permit.account.pace()
+            is_first = False
     if is_upload and message.trailers:
         await _charge(permit, Headers(message.trailers).size)
     to.end(message)

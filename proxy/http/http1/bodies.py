@@ -1,14 +1,16 @@
 """Reading and writing a body, in each of HTTP/1's three framings."""
 
+import re
 from typing import Protocol
 
-import httptools
-
-from egressgate.proxy.http.http1.heads import BadMessage
+from egressgate.proxy.http.http1.heads import HEAD_END, BadMessage, parse_fields
 from egressgate.proxy.http.messages import Fields, Headers, HeadTooLarge
 
-_CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
-_EMPTY_LINE = b"\r\n\r\n"
+_FIRST_SIZE_LINE = re.compile(rb"(?=[0-9A-Fa-f])(0*+[0-9A-Fa-f]{0,16}+)[ \t]*+(?:;[\t -~\x80-\xff]*+)?\r?\n")
+_NEXT_SIZE_LINE = re.compile(rb"\r?\n" + _FIRST_SIZE_LINE.pattern)
+_WHOLE_LINE = re.compile(rb"(?:\r?\n)?+[^\n]*+\n")
+_CHUNKS_AT_ONCE = 1024
+_BAD_CHUNK = "a chunk of the body is not well formed"
 
 
 class BodyReader(Protocol):
@@ -33,59 +35,39 @@ class UntilClose:
 
 
 class Chunked:
-    """llhttp decodes the chunks, as the body of a head that we give it."""
+    """Unless it is strict, a line may end in a bare LF. Clients accept that from an origin, and llhttp cannot."""
 
-    def __init__(self, max_trailers: int, *, strict: bool) -> None:
-        self._fields: list[tuple[str, str]] = []
-        self._max_trailers, self._strict = max_trailers, strict
-        self._chunks: list[bytes] = []
-        self._end: Fields | None = None
-        self._overhead = 0
-        """Bytes since the last of the body's own."""
-        self._has_more = False
-        self._parser = httptools.HttpResponseParser(self)
-        self._parser.set_dangerous_leniencies(
-            lenient_spaces_after_chunk_size=True,
-            lenient_optional_cr_before_lf=not strict,
-            lenient_optional_crlf_after_chunk=not strict,
-        )
-        self._parser.feed_data(_CHUNKED_HEAD)
-        self._fields.clear()
+    def __init__(self, max_line: int, *, strict: bool) -> None:
+        self._max_line, self._strict = max_line, strict
+        self._unread = b""
+        """The start of a size line or of the trailers."""
+        self._left = 0
+        self._size_line = _FIRST_SIZE_LINE
 
     def read(self, data: bytes) -> tuple[bytes, Fields | None, bytes]:
-        start = 0
-        while start < len(data) and self._end is None:
-            stop = _next_possible_end(data, start) if self._strict else len(data)
-            self._feed(data[start:stop])
-            start = stop
-        body = b"".join(self._chunks)
-        self._chunks.clear()
-        return body, self._end, data[-1:] if self._has_more else data[start:]
+        """A sender chooses how many chunks a read holds, so some of them may be left for the next call."""
+        data, self._unread, at, pieces = self._unread + data, b"", 0, list[bytes]()
+        while at < len(data) and len(pieces) < _CHUNKS_AT_ONCE:
+            if self._left:
+                pieces.append(piece := data[at : at + self._left])
+                at, self._left = at + len(piece), self._left - len(piece)
+            elif (line := self._size_line.match(data, at, at + self._max_line)) and (size := int(line[1], 16)):
+                self._check_line_ends(line[0])
+                at, self._left, self._size_line = line.end(), size, _NEXT_SIZE_LINE
+            elif line and (end := HEAD_END.search(data, line.end() - 1, at + self._max_line)):
+                self._check_line_ends(data[at : end.end()])
+                return b"".join(pieces), parse_fields(data[line.end() : end.end()]), data[end.end() :]
+            elif not line and _WHOLE_LINE.match(data, at, at + self._max_line):
+                raise BadMessage(_BAD_CHUNK)
+            elif len(data) - at >= self._max_line:
+                raise HeadTooLarge
+            else:
+                self._unread, at = data[at:], len(data)
+        return b"".join(pieces), None, data[at:]
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name.decode("latin-1"), value.rstrip(b" \t").decode("latin-1")))
-
-    def on_body(self, chunk: bytes) -> None:
-        if self._end is None:
-            self._chunks.append(chunk)
-            self._overhead = 0
-
-    def on_message_complete(self) -> None:
-        self._end = tuple(self._fields) if self._end is None else self._end
-
-    def on_message_begin(self) -> None:
-        self._has_more = self._end is not None
-
-    def _feed(self, data: bytes) -> None:
-        self._overhead += len(data)
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            if self._end is None:
-                raise BadMessage("a chunk of the body is not well formed") from None
-            self._has_more = True
-        if self._overhead > self._max_trailers:
-            raise HeadTooLarge
+    def _check_line_ends(self, lines: bytes) -> None:
+        if self._strict and lines.count(b"\n") != lines.count(b"\r\n"):
+            raise BadMessage(_BAD_CHUNK)
 
 
 class BodyWriter:
@@ -108,11 +90,3 @@ class BodyWriter:
         if self._left:
             raise BadMessage("the body is shorter than its Content-Length")
         return b"0\r\n" + Headers(trailers).text.encode("latin-1") if self._is_chunked else b""
-
-
-def _next_possible_end(data: bytes, start: int) -> int:
-    """llhttp does not say where a message ends, so it is fed up to each empty line, which may have begun earlier."""
-    if (at := data.find(b"\n", start, len(_EMPTY_LINE))) >= 0:
-        return at + 1
-    at = data.find(_EMPTY_LINE, max(start - len(_EMPTY_LINE) + 1, 0))
-    return len(data) if at < 0 else at + len(_EMPTY_LINE)
