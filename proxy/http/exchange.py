@@ -194,6 +194,8 @@ class Exchange:
             return reply.reason, None if self._is_answered else Reset(ErrorCodes.INTERNAL_ERROR)
         self._status = reply.head.status
         await send_reply(client, reply)
+        if self._permit and client.is_backed_up:  # A refusal may repeat much of its request.
+            await self._permit.account.holding(_COPIES * len(reply.body), client.drain())
         return reply.reason, None
 
     def _reset_for(self, error: OriginReset | BadMessage) -> Reset | None:

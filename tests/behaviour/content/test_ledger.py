@@ -120,6 +120,16 @@ def test_the_ids_of_open_calls_are_counted(start, cleanup):
     assert proxy.peak_memory() - before < MULTIPLE * 16 * MiB + FOR_A_CONNECTION * 20
 
 
+def test_a_refusal_that_repeats_an_id_is_counted_until_the_client_has_it(crowd):
+    crowd, id = crowd("1.1"), text(12 * MiB)
+    crowd.calls.append(Call("/mcp", as_json({"jsonrpc": "2.0", "id": id, "method": "other"})))
+    crowd.send(len(crowd.calls) - 1, client := crowd.connect("127.0.0.2"))
+    client.until(lambda: client.got.fields)
+    assert crowd.held > len(id)
+    assert id.encode() in client.until().body
+    eventually(lambda: crowd.held == 0)
+
+
 @pytest.mark.parametrize("ending", ["unreadable", "refused", "secret", "upload left", "download left"])
 def test_a_body_is_freed_when_its_request_fails(crowd, ending):
     """The garbage collector counts objects and not bytes, so a large body must not be left to it."""
