@@ -88,7 +88,7 @@ class Share:
 
     def take_spare(self, count: int) -> bool:
         """Take bytes that a connection can do without, if they are to be had now."""
-        if is_granted := self.is_within_limits(2 * count):
+        if is_granted := self.charged + 2 * count <= _FOR_ANY_CLIENT or self.is_within_limits(2 * count):
             self.ledger.held += count
             self.charge(count)
         return is_granted

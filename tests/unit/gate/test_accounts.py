@@ -69,6 +69,8 @@ def test_a_full_ledger_still_has_room_for_small_requests_and_light_clients():
     heavy, light = ledger.share_of("heavy"), ledger.share_of("light")
     assert Account(heavy).try_to_take(20 * MiB)
     assert [Account(heavy).try_to_take(count) for count in (2**15, 2**16)] == [True, False]
+    assert light.take_spare(2**16)
+    light.give_back(2**16)
     assert [Account(light).try_to_take(count) for count in (2 * MiB, MiB)] == [False, True]
     assert not light.take_spare(2**16)
 
