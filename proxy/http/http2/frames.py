@@ -9,7 +9,7 @@ The connection's window is given back at once, so that no stream can hold up ano
 import asyncio
 import struct
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import hpack
 from h2.errors import ErrorCodes
@@ -31,10 +31,7 @@ from hyperframe.frame import (
 from egressgate.proxy.gate.ledger import Share
 from egressgate.proxy.http.http2.heads import NO_TABLE, Block
 from egressgate.proxy.http.messages import HeadTooLarge
-from egressgate.proxy.net.stream import Stream
-
-if TYPE_CHECKING:
-    from egressgate.proxy.http.http2.streams import Http2Stream
+from egressgate.proxy.net.stream import Stream, Waiter
 
 MOST_STREAMS = 100
 FIRST_WINDOW, MAX_WINDOW = 2**16 - 1, 2**31 - 1
@@ -59,7 +56,24 @@ class ProtocolError(Exception):
         self.code = code
 
 
-class Http2Connection[S: "Http2Stream"]:
+class Receiver(Protocol):
+    """A stream, as its connection needs it."""
+
+    room: Waiter
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def receive_data(self, data: bytes, window: int, *, is_last: bool) -> None: ...
+
+    def receive_window(self, change: int) -> None: ...
+
+    def receive_reset(self, code: int | None) -> None: ...
+
+    def abort(self, code: int) -> None: ...
+
+
+class Http2Connection[S: Receiver]:
     def __init__(self, stream: Stream, share: Share, *, to_origin: bool, max_head: int) -> None:
         self.stream, self.share = stream, share
         self.streams: dict[int, S] = {}
