@@ -31,6 +31,7 @@ def in_foreground(
     if tty:
         sandbox = replace(sandbox, env=terminal.variables() | dict(sandbox.env))
     foreground.Foreground(
+        words=command,
         has_terminal=tty,
         fail_on_refusal=fail_on_refusal,
         refusals_file=refusals,

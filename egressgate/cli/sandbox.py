@@ -66,6 +66,7 @@ def exec_(
         return box.spawn(command, cwd=cwd, env=variables, timeout=seconds, **streams._asdict())
 
     foreground.Foreground(
+        words=command,
         has_terminal=tty,
         fail_on_refusal=fail_on_refusal,
         refusals_file=refusals,

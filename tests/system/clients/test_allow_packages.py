@@ -31,6 +31,7 @@ class Person:
         self.variables = {
             "HOME": str(home),
             "PATH": f"{BIN}:{os.environ['PATH']}",
+            "XDG_STATE_HOME": os.environ["XDG_STATE_HOME"],  # It has the index that makes a sandbox's start quick.
             "RUSTUP_HOME": os.environ.get("RUSTUP_HOME", str(Path.home() / ".rustup")),
             "EGRESSGATE_HOSTS_FILE": str(home / "hosts"),
             "EGRESSGATE_ORIGIN_CA": str(home / "ca.pem"),

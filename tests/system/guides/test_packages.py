@@ -25,7 +25,10 @@ def test_a_reader_installs_only_what_is_old_enough_and_not_malicious(namespace, 
     settings = {".config/pip/pip.conf": f"[global]\nindex-url = {pypi.index}\n"}
     put(home, settings | {"hosts": f"{PUBLIC} {INDEX} {FILES}\n", "ca.pem": CA.cert_pem.bytes().decode()})
     environment = clean_environment(
-        HOME=home, PATH=f"{BIN}:/usr/bin:/bin", EGRESSGATE_HOSTS_FILE=home / "hosts", EGRESSGATE_ORIGIN_CA=home / "ca.pem"
+        HOME=home,
+        PATH=f"{BIN}:/usr/bin:/bin",
+        EGRESSGATE_HOSTS_FILE=home / "hosts",
+        EGRESSGATE_ORIGIN_CA=home / "ca.pem",
     )
     urls = {f"https://{FILES}/packages/{new.filename}": new.url}
     reader = Reader("docs/packages.md", as_user("bash"), folder, environment, tmp_path, urls)
