@@ -83,7 +83,7 @@ def _advice(
 def _locked_hosts(folder: Path, index: Index) -> Iterator[str]:
     """Yield the hosts on which uv's lock file has this index's files, since uv then never asks the index itself."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError), Tree(folder) as tree:
-        for package in tomllib.loads(tree.read("uv.lock", _MAX_LOCK_FILE).decode())["package"]:
+        for package in tomllib.loads(tree.read("uv.lock", _MAX_LOCK_FILE).decode("utf-8-sig"))["package"]:
             registry = package["source"].get("registry", "")
             if "://" in registry and parse_index(registry).url.rstrip("/") == index.url.rstrip("/"):
                 files = package.get("wheels") or [package["sdist"]]

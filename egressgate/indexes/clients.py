@@ -111,9 +111,10 @@ class Clients:
 
     def __init__(self, project: Path, writable: Iterable[str] = ()) -> None:
         self._prefers_uv = os.path.lexists(project / "uv.lock")
-        folders = [project, Path(), users_state_folder(), *writable, *(each.folder for each in recorded_projects())]
+        folders = [project, Path(), users_state_folder(), *map(Path, writable)]
+        folders += (each.folder for each in recorded_projects())
         # No sandbox is given the home folder, or one above it.
-        self._untrusted = set(map(os.path.realpath, folders)) - set(_steps(str(home())))
+        self._untrusted = {os.path.realpath(folder) for folder in folders} - set(_steps(str(home())))
         self._variables = {name: value for name, value in os.environ.items() if self._is_own(value)}
         self._variables["PATH"] = ":".join(filter(self._is_own, filter(os.path.isabs, os.get_exec_path())))
 
@@ -146,7 +147,7 @@ class Clients:
     def _is_own(self, value: str) -> bool:
         """Return whether none of the paths in a text leads through a folder that a sandbox could write."""
         is_named = any(f"{folder}/" in f"{value}/" for folder in self._untrusted if " " in folder)
-        paths = re.findall(r"/[^:\s\"']*", value)
+        paths = re.findall(r"/[^:\s\"']*", re.sub(r"https?://\S+", "", value))
         return not is_named and all(self._untrusted.isdisjoint(_steps(path)) for path in paths)
 
     def _ask(self, client: _Client, as_in_a_sandbox: bool) -> list[str]:

@@ -249,8 +249,9 @@ class _Site:
         headers = {"Host": authority, "Accept": accept, "Accept-Encoding": "gzip", "User-Agent": "egressgate"}
         timeout = urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=_TIMEOUT)
         options: dict[str, Any] = {"redirect": False, "retries": False, "preload_content": False, "timeout": timeout}
+        pools = self._pools()
         try:
-            with interruptible(self._calls.pool(self.index.url)) as pools, deadline(_TIMEOUT):
+            with pools, deadline(_TIMEOUT):
                 for sender, start in self._ways(pools):
                     try:
                         with closing(sender.urlopen(method, start + path, headers=headers, **options)) as answer:
@@ -272,6 +273,13 @@ class _Site:
         except (urllib3.exceptions.HTTPError, OSError, ValueError):
             why = "the connection failed"
         raise SetupError(f"The index at {where} cannot be reached: {why}. Nothing is changed.")
+
+    def _pools(self) -> urllib3.PoolManager:
+        try:
+            return interruptible(self._calls.pool(self.index.url))
+        except OSError:
+            files = ", ".join(map(str, self._calls.root_files[1:]))
+            raise SetupError(f"One of these files is missing, or has no certificate in PEM form: {files}.") from None
 
     def _ways(self, pools: urllib3.PoolManager) -> Iterator[tuple[Any, str]]:
         """Yield what can send a request, with what comes before its path. Only the checked addresses are dialled."""

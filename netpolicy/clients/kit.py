@@ -61,6 +61,8 @@ class Kit:
     """Where the client finds the files."""
     git_config: bytes = b""
     """Settings that take the place of git's system-wide ones."""
+    uv_index: str | None = None
+    """Python's index as a lock file of uv's spells it. Otherwise uv gets it with no last slash, as is usual."""
 
     def __post_init__(self) -> None:
         if not str(self.folder).isprintable() or set(str(self.folder)) & set("\"'$#%\\`"):
@@ -178,8 +180,8 @@ class Kit:
     def _index_files(self) -> dict[str, str]:
         """A policy's `index` has no character that these formats would need to escape."""
         indexes, texts = self.needs.indexes, {}
-        if index := indexes.get("pypi"):  # uv's lock files have the URL as it was spelled, which is usually so.
-            texts[_UV_CONFIG] = f'index-url = "{index.removesuffix("/")}"\n'
+        if index := indexes.get("pypi"):
+            texts[_UV_CONFIG] = f'index-url = "{self.uv_index or index.removesuffix("/")}"\n'
         if index := indexes.get("npm"):
             texts[_NPM_CONFIG] = f"registry={index}\n"
         if index := indexes.get("cargo"):  # As a second `source`, Cargo would refuse the URL of its usual index.

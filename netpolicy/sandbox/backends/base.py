@@ -3,19 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol, cast
 
 from msgspec import Struct
 
+from egressgate.netpolicy.clients.kit import Kit
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.identity import Identity
 from egressgate.netpolicy.sandbox.workspace.mounts import Guest, Mount, SharedFolder
+from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.errors import SetupError
 
 BACKENDS = ("docker", "process")
@@ -90,6 +92,15 @@ class Plan:
     @property
     def home_mounts(self) -> list[Mount]:
         return [Mount(HOME, self.home.folder, writable=True)] if self.home else []
+
+    def with_locked_index(self, kit: Kit) -> Kit:
+        """Spell the kit's index as a folder's `uv.lock` does. To uv, a last slash makes it another index."""
+        if index := kit.needs.indexes.get("pypi"):
+            for share in self.folders:
+                with Tree(share.folder) as tree:
+                    if f'registry = "{index}"'.encode() in tree.read("uv.lock"):
+                        return replace(kit, uv_index=index)
+        return kit
 
     def guest(self, *readable: str) -> Guest:
         """Describe the sandbox to the folders that it is given. It can read these places, beside the programs."""

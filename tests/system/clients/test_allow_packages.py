@@ -222,6 +222,7 @@ def test_an_answer_that_cannot_be_trusted_changes_nothing(me, namespace, mirror,
 def test_the_index_is_reached_through_the_shells_proxy_and_ca(me, mirror, start):
     pypi = mirror(PyPI)
     assert "is not trusted" in me.is_refused(pypi, EGRESSGATE_ORIGIN_CA="")
+    assert "has no certificate" in me.is_refused(pypi, PIP_CERT=str(me.policy))
     corporate = start([rule(INDEX, pypi.port)])
     shell = {"HTTPS_PROXY": f"http://127.0.0.1:{corporate.port}", "SSL_CERT_FILE": str(me.home / "ca.pem")}
     said = me.allow(pypi, EGRESSGATE_ORIGIN_CA="", EGRESSGATE_HOSTS_FILE=os.devnull, **shell)

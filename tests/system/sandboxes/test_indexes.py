@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shlex
+import subprocess
 from base64 import b64encode
 from contextlib import closing
 from pathlib import Path
@@ -71,6 +72,16 @@ def test_a_sandboxs_clients_use_the_rules_index_unless_the_project_names_another
     assert all(served.downloads for served in (*usual.values(), own[PyPI], own[Npm], own[Cargo]))
 
 
+@pytest.mark.parametrize("end", ["", "/"])
+def test_uvs_lock_file_holds_however_it_spells_the_index(me, mirror, end):
+    pypi = mirror(PyPI, "127.0.0.1", tls=None)
+    manifest = '[project]\nname = "a"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = ["pip"]\n'
+    me.put(settings_of("uv", pypi.index.removesuffix("/") + end) | {"app/pyproject.toml": manifest})
+    subprocess.run([BIN / "uv", "lock", "--quiet"], cwd=me.project, env=me.variables, check=True)
+    me.egressgate("allow", "--packages", "pypi")
+    me.egressgate(*RUN, "--workspace", ".", "--", "uv", "lock", "--locked")
+
+
 def test_what_is_printed_for_a_login_makes_it_work(me, mirror):
     token = secrets.token_hex(12)
     pypi = mirror(PyPI, login=f"Basic {b64encode(f'me:{token}'.encode()).decode()}")
@@ -87,7 +98,7 @@ def test_what_is_printed_for_a_login_makes_it_work(me, mirror):
 def test_a_refusal_of_the_clients_usual_index_suggests_a_rule_for_the_users_own(me, mirror):
     pypi = mirror(PyPI)
     me.put(settings_of("pip", pypi.index))
-    script = "curl -s https://other.test/; uv --no-config pip install --target lib pip"
+    script = "curl -s https://other.test/; UV_HTTP_RETRIES=0 uv --no-config pip install --target lib pip"
     said = me.egressgate(*RUN, "--", "sh", "-c", script, status=2)
     commands = re.findall("To allow it: egressgate (.*)", said)
     assert commands == ["allow other.test:443", "allow --packages pypi"]

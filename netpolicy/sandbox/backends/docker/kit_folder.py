@@ -39,7 +39,7 @@ def kit_folder() -> Iterator[Path]:
 
 def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path, *, has_dns_stub: bool) -> list[Mount]:
     """Write the kit into a private folder, and return the mounts that give it to a sandbox with this PATH."""
-    kit.write(folder := private / "client")
+    plan.with_locked_index(kit).write(folder := private / "client")
     passwd = private / "passwd"  # ssh will not run for a user who has no name.
     write_public(passwd, _PASSWD.format(user=plan.user, home=HOME).encode())
     places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE, PurePath("/etc/passwd"): passwd}

@@ -71,7 +71,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             known = stack.enter_context(identity(deployment.admin, PROXY, address, seconds=plan.limits.seconds, **who))
             kit = with_https_remotes(replace(known.kit, folder=KIT), plan.folders, sharing.variables)
             names = {service.name: service.address for service in kit.needs.services if service.name}
-            box.identity, contents = replace(known, kit=kit), kit.contents
+            box.identity, contents = replace(known, kit=kit), plan.with_locked_index(kit).contents
             box.variables |= kit.variables
             files |= {str(KIT / name): data for name, data in contents.items()}
             files |= {place: contents[name] for name, place in kit.root_mounts.items()}
