@@ -83,10 +83,11 @@ def survey(ecosystem: Ecosystem, index: Index, checksum_database: Sequence[str] 
                 f"{index.url} is public, but keeps its files on {host}, which is not. "
                 "If you trust that, write the rule by hand, with `resolves_to`."
             )
+    names = [host for host in hosts if isinstance(host.host, str)]
     return Survey(
         url=index.url,
         places=places,
-        addresses=list(dict.fromkeys(str(address) for each in private.values() for address in each)),
+        addresses=list(dict.fromkeys(str(address) for host in names for address in private[host])),
         has_dates=sample.has_dates,
         has_files=bool(sample.files) or (ecosystem is Ecosystem.GO and not needs_login),
         needs_login=needs_login,

@@ -13,7 +13,7 @@ from egressgate.proxy.policy.patterns import only_host
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest, allows
 from egressgate.proxy.policy.rules import Rule
-from egressgate.proxy.policy.targets import Url, parse_url
+from egressgate.proxy.policy.targets import Url, parse_target, parse_url
 from egressgate.proxy.review.editing import Addition
 
 MIN_AGE = "3d"
@@ -26,7 +26,7 @@ class Survey(NamedTuple):
     places: Sequence[Url]
     """The index, and then one file on each host that has files, or Go's checksums."""
     addresses: Sequence[str]
-    """Those of the hosts' addresses that are private."""
+    """The private addresses that the hosts' names have."""
     has_dates: bool | None
     """None if no package was there to tell from."""
     has_files: bool
@@ -69,19 +69,26 @@ def free_id(ecosystem: Ecosystem, policy: Policy) -> str:
 
 def addition(ecosystem: Ecosystem, survey: Survey, id: str, agent: str | None, purpose: str | None) -> Addition:
     """Return the rule. Every value is in quotes, since the index or a client chose it."""
-    keys = {"hosts": survey.hosts, "purpose": purpose or "installing packages"}
-    keys |= {"agents": [agent] if agent else [], "resolves_to": list(survey.addresses)}
-    lines = [
-        "# Installs alone: no publishing and no logins. `names`, `deny` and `advisories` narrow it further.",
-        f"- id: {id}",
-        *(f"  {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value),
-        *[f"  # {_credential(ecosystem, id)}"] * survey.needs_login,
-        "  packages:",
-        f"    ecosystem: {ecosystem}",
-        f"    index: {json.dumps(survey.url)}",
-        *[f"    min_age: {MIN_AGE}"] * _has_min_age(ecosystem, survey),
-    ]
-    return Addition(["".join(f"{line}\n" for line in lines)], [])
+
+    def entry(id: str, hosts: Sequence[str], addresses: Sequence[str]) -> str:
+        keys = {"hosts": hosts, "purpose": purpose or "installing packages"}
+        keys |= {"agents": [agent] if agent else [], "resolves_to": addresses}
+        lines = [
+            "# Installs alone: no publishing and no logins. `names`, `deny` and `advisories` narrow it further.",
+            f"- id: {id}",
+            *(f"  {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value),
+            *[f"  # {_credential(ecosystem, id)}"] * survey.needs_login,
+            "  packages:",
+            f"    ecosystem: {ecosystem}",
+            f"    index: {json.dumps(survey.url)}",
+            *[f"    min_age: {MIN_AGE}"] * _has_min_age(ecosystem, survey),
+        ]
+        return "".join(f"{line}\n" for line in lines)
+
+    # A host that is an address cannot share an entry with `resolves_to`.
+    numbered = [host for host in survey.hosts if survey.addresses and not isinstance(parse_target(host).host, str)]
+    named = entry(id, [host for host in survey.hosts if host not in numbered], survey.addresses)
+    return Addition([named, entry(f"{id}-by-address", numbered, ())] if numbered else [named], [])
 
 
 def explanation(ecosystem: Ecosystem, survey: Survey, id: str) -> Iterator[str]:

@@ -164,6 +164,12 @@ def test_files_are_found_through_the_list_of_projects_and_through_a_redirect(me,
     assert not pypi.downloads
 
 
+@pytest.mark.parametrize("files_host", [None, FILES])
+def test_an_index_may_be_at_a_private_address_with_no_name(me, mirror, files_host):
+    me.allow(mirror(PyPI, "127.0.0.1", files_host=files_host, tls=None))
+    assert [each.get("resolves_to") for each in me.rules] == [*[["127.0.0.1"]] * bool(files_host), None]
+
+
 def test_an_index_with_nothing_to_look_at_keeps_its_min_age(me, registry):
     said = me.allow(registry(Npm))
     assert "No package could be looked at" in said
