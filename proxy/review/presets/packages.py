@@ -109,6 +109,7 @@ def explanation(ecosystem: Ecosystem, survey: Survey, id: str) -> Iterator[str]:
         yield "Then set INDEX_TOKEN to your token or password, and add this to the secrets file:"
         yield "  secrets:"
         yield f"    {id}: {{env: INDEX_TOKEN, hosts: [{json.dumps(str(survey.places[0].destination.host))}]}}"
+        yield "If you use `egressgate agent`, it will ask you to accept that change."
     if not survey.has_files:
         yield "No package could be looked at. If a download is refused on another host, add that to the rule's `hosts`."
     if survey.has_dates is None and ecosystem is not Ecosystem.GO:

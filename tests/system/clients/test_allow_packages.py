@@ -99,7 +99,7 @@ def test_it_asks_the_users_own_client_and_never_the_project(me, mirror, client, 
     has_login = client in ("pip", "uv", "go")
     me.put(settings_of(client, own.index.replace("://", f"://me:{PASSWORD}@") if has_login else own.index))
     planted = settings_of("npm", strangers.index) | settings_of("cargo", strangers.index)
-    planted |= {"uv.toml": f'index-url = "{strangers.index}"', "package.json": "{}"}
+    planted |= {"uv.toml": settings_of("uv", strangers.index).popitem()[1], "package.json": "{}"}
     put(me.project, planted | ({"uv.lock": ""} if client == "uv" else {}))
 
     said = me.egressgate("allow", "--packages", kind.ecosystem)
