@@ -71,13 +71,13 @@ def _advice(
 ) -> Iterator[tuple[str, tuple[Ecosystem, str | None]]]:
     """Yield each destination that a rule would cover, with the values of --packages and --index. The last counts."""
     policy = settings.load_policy()
-    indexes = (*own.others, usual.index, own.index)
+    indexes = (*own.others, usual.main, own.main)
     lacking = [each for each in indexes if not rule_for_index(ecosystem, each.url, policy, agent, time.time())]
     for index in lacking:
-        flags = (ecosystem, None if index == own.index else index.url)
+        flags = (ecosystem, None if index == own.main else index.url)
         yield from ((host, flags) for folder in folders for host in _locked_hosts(folder, index))
         # With a rule for the user's own index, a sandbox uses that in place of the client's usual one.
-        yield str(index.destination), (ecosystem, None) if index == usual.index and own.index in lacking else flags
+        yield str(index.destination), (ecosystem, None) if index == usual.main and own.main in lacking else flags
 
 
 def _locked_hosts(folder: Path, index: Index) -> Iterator[str]:

@@ -46,7 +46,7 @@ class Index(NamedTuple):
 
 class Answer(NamedTuple):
     client: str
-    index: Index
+    main: Index
     others: Sequence[Index]
     """The indexes that it uses as well."""
 

@@ -124,7 +124,7 @@ def test_a_client_with_no_settings_tells_its_built_in_index(me, monkeypatch, eco
     me.put(settings_of(client, f"https://{INDEX}/"))
     monkeypatch.setattr(os, "environ", me.variables)
     answer = Clients(me.project).index(ecosystem, as_in_a_sandbox=True)
-    assert (answer.index.destination.port, answer.index.destination.host == INDEX) == (443, False)
+    assert (answer.main.destination.port, answer.main.destination.host == INDEX) == (443, False)
 
 
 def test_nothing_that_a_sandbox_could_have_written_is_run(me, mirror):
