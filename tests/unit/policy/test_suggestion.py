@@ -107,6 +107,7 @@ READS = "{host: a.example, requests: ['GET /open']}"
         (READS, "/" + "a" * 300, False),
         ("{host: '*.example.org', requests: ['GET /open']}", "/x", True),
         ("{host: a.example, git: {repos: [acme/app]}}", "/other/app/git-receive-pack", False),
+        ("{host: a.example, packages: {ecosystem: pypi, index: 'https://a.example/simple/'}}", "/legacy/", False),
     ],
 )
 def test_a_route_is_offered_only_if_a_rule_for_it_allows_just_that(load, rule, path, expected):
