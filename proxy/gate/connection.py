@@ -38,6 +38,8 @@ class Via(StrEnum):
     SOCKS = auto()
     DIRECT = auto()
     LISTEN = auto()
+    LOOKUP = auto()
+    """It did not: the proxy itself asks, in the client's name."""
 
 
 class Peer(Protocol):

@@ -11,7 +11,7 @@ from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.admission import Admission, Services
-from egressgate.proxy.gate.connection import Connection
+from egressgate.proxy.gate.connection import Connection, Via
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.permit import Attempt, Permit, Route, State, TunnelPermit
 from egressgate.proxy.gate.request_permit import RequestPermit
@@ -52,6 +52,14 @@ class Gate:
     def enter(self, connection: Connection) -> None:
         """Count a new connection, or raise `Refused` if there is no room for it."""
         self.connections.identify(connection, self.store.tokens.bound_to(connection.client, time.time()))
+        self._count(connection)
+
+    def enter_for(self, asker: Connection, connection: Connection) -> None:
+        """Do the same for a connection of the proxy's own, on which it acts for a client."""
+        self._count(connection)
+        self.connections.identify(connection, asker.token)
+
+    def _count(self, connection: Connection) -> None:
         if why := self.connections.add(connection):
             raise self.refuse(connection, Decision.refusal(Reason.TOO_MANY_CONNECTIONS, why))
 
@@ -66,7 +74,7 @@ class Gate:
     async def _admit[P: Permit](self, kind: type[P], connection: Connection, attempt: Attempt, /, **more: Any) -> P:
         services, started = self.services, time.perf_counter()
         try:
-            if not attempt.in_tunnel:
+            if not (attempt.in_tunnel or connection.via is Via.LOOKUP):
                 await self._identify(connection, attempt)
             tunnel = connection.tunnel
             route, approval = (tunnel.route, tunnel.approval) if tunnel else (self._new_route(attempt), None)

@@ -13,12 +13,13 @@ from egressgate.proxy.gate.admission import Admission, Services
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.ledger import Account
-from egressgate.proxy.gate.permit import Attempt, Permit, State
+from egressgate.proxy.gate.permit import Attempt, Permit, Route, State
 from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.scanning import SecretKind
+from egressgate.proxy.policy.targets import Url
 from egressgate.proxy.secrets.known import KnownSecrets
 
 _NOT_REDACTED = " where it cannot be overwritten, as in the URL, a header, an attachment or a model's signed reasoning"
@@ -48,6 +49,12 @@ class RequestPermit(Permit, kw_only=True, eq=False):
     def known_secrets(self) -> KnownSecrets:
         return self.services.known_secrets
 
+    @property
+    def only_reports(self) -> bool:
+        """Whether content that its rule refuses passes all the same, and is only recorded."""
+        token = self.connection.token
+        return self.services.judge.policy.reports(self.decision, token.subject if token else NOBODY)
+
     # Its content.
 
     async def authorize_operations(self, operations: Sequence[Operation] = (), tokens: int = 0) -> None:
@@ -62,6 +69,11 @@ class RequestPermit(Permit, kw_only=True, eq=False):
         request = replace(self.http, operations=(operation,))
         decision = self.services.judge.decide(self.connection, self.route, request, None, vet=False)
         return decision.verdict is not Verdict.DENY
+
+    def decide_on(self, url: Url) -> Decision:
+        """Return what the same client would be told of a GET of this URL, from its head. Nothing is recorded."""
+        route = Route(url.destination, self.route.context)
+        return self.services.judge.decide(self.connection, route, HttpRequest("GET", url.path), None, vet=False)
 
     def reconsider(self, changed: Attempt) -> None:
         """Raise `Refused` unless a request that was changed after its admission is still allowed by the same rule."""
@@ -110,13 +122,13 @@ class RequestPermit(Permit, kw_only=True, eq=False):
 
     def report_secret(self, kind: SecretKind) -> None:
         """Record that a scan found a secret. Raise `Refused`, unless that is only to be reported."""
-        rule, token, is_ours = self.decision.matched, self.connection.token, kind is SecretKind.PROXY_SECRET
+        rule, is_ours = self.decision.matched, kind is SecretKind.PROXY_SECRET
         fix = "Take it out." if is_ours else f"Take it out, or add {kind} to the rule's `scan_except`."
         where = _NOT_REDACTED if rule and rule.scan and rule.scan.redacts else ""
         detail = f"Rule {self.decision.rule} scans for secrets, and this request holds a {kind}{where}. {fix}"
         decision = replace(self.decision.overruled(Reason.SECRET_DETECTED, detail), secret_kind=kind)
         self.recorder.metrics.secrets_detected[kind, decision.rule or ""] += 1
-        if is_ours or not self.services.judge.policy.reports(decision, token.subject if token else NOBODY):
+        if is_ours or not self.only_reports:
             raise self.refuse(decision)
         self.report(replace(decision, verdict=Verdict.WOULD_DENY))
 

@@ -24,6 +24,7 @@ from egressgate.proxy.http.filters.bodies import UNPACED
 from egressgate.proxy.http.filters.chain import filters_for
 from egressgate.proxy.http.http1.heads import BadMessage
 from egressgate.proxy.http.http2.streams import STREAM_WINDOW
+from egressgate.proxy.http.indexes import Indexes
 from egressgate.proxy.http.messages import (
     NO_BODY,
     Body,
@@ -38,7 +39,7 @@ from egressgate.proxy.http.messages import (
     Response,
 )
 from egressgate.proxy.http.origins import Origins
-from egressgate.proxy.http.peers import Client, Origin, Recipient
+from egressgate.proxy.http.peers import Client, NoOrigin, Origin, Recipient
 from egressgate.proxy.http.refusals import is_challenge, reply_to
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination
@@ -54,8 +55,10 @@ _CONTINUE = Response(100, Headers(), has_body=False, reason="Continue")
 class Session:
     """What the exchanges of one client's connection have in common."""
 
-    def __init__(self, gate: Gate, connection: Connection, origins: Origins, addons: Addons, *, tls: bool) -> None:
-        self.gate, self.connection, self.origins, self.addons = gate, connection, origins, addons
+    def __init__(
+        self, gate: Gate, connection: Connection, origins: Origins, addons: Addons, indexes: Indexes, *, tls: bool
+    ) -> None:
+        self.gate, self.connection, self.origins, self.addons, self.indexes = gate, connection, origins, addons, indexes
         self._tunnel, self._tls = connection.tunnel.destination if connection.tunnel else None, tls
 
     def describe(self, request: Request) -> Attempt:
@@ -89,6 +92,7 @@ class Exchange:
         self._interruption: BaseException | None = None
         self._status: int | None = None
         self._is_answered = False
+        self.refusal: Decision | None = None
 
     async def serve(self) -> None:
         """Forward the request, or tell the client why not. However that ends, it is put on record."""
@@ -118,13 +122,18 @@ class Exchange:
         if request.has_body and request.headers.words("expect") == ["100-continue"]:
             request.body = self._invited(request.body)
 
-        filters = self._filters = filters_for(permit, request, session.addons.filter_for(permit, session.describe))
+        addons = session.addons.filter_for(permit, session.describe)
+        filters = self._filters = filters_for(permit, request, session.indexes, addons)
         for each in filters:
             await each.request(request)
 
         assert permit.state is State.ALLOWED  # A connection that is open already needs no dial.
-        await _charge(permit, request.size)
-        origin = self._origin = await session.origins.send_head(permit, request, prefers_http2=client.is_multiplexed)
+        if request.needs_origin:
+            await _charge(permit, request.size)
+            origin = await session.origins.send_head(permit, request, prefers_http2=client.is_multiplexed)
+        else:
+            origin = NoOrigin()
+        self._origin = origin
         if request.has_body:
             self._start_upload(permit, origin)
 
@@ -231,7 +240,7 @@ class Exchange:
             tunnel.failure = decision.reason
         wording = next(filter(None, (each.wording(decision) for each in self._filters)), None)
         reply = reply_to(request, decision, close=close, wording=wording)
-        reply.reason = decision.reason
+        reply.reason, self.refusal = decision.reason, decision
         return reply
 
     def _stop_forwarding(self) -> None:

@@ -106,6 +106,8 @@ class Request(Message, eq=False):
     """HTTP/2's :authority."""
     pool_key: Hashable = None
     """Only requests with equal keys may follow one another on an HTTP/1 connection to the origin."""
+    needs_origin: bool = True
+    """A filter that has the answer already turns this off. It then gets an empty 200 to fill in."""
 
     @property
     def size(self) -> int:

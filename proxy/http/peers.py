@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from egressgate.proxy.http.messages import Body, Message, Request, Reset, Response
+from egressgate.proxy.http.messages import Body, Headers, Message, Request, Reset, Response
 
 
 class Meter(Protocol):
@@ -52,3 +52,22 @@ class Origin(Recipient, Protocol):
 
     def finish(self) -> None:
         """The exchange is over, whole or not."""
+
+
+class NoOrigin:
+    """The `Origin` of a request that a filter answers, and that has no body."""
+
+    is_backed_up = False
+
+    async def read_response(self, meter: Meter) -> Response:
+        return Response(200, Headers(), 0, has_body=False, reason="OK")
+
+    def send(self, data: bytes) -> None: ...
+
+    def end(self, message: Message) -> None: ...
+
+    async def drain(self) -> None: ...
+
+    def when_gone(self, callback: Callable[[], object]) -> None: ...
+
+    def finish(self) -> None: ...

@@ -14,6 +14,7 @@ from egressgate.proxy.http.addons import Addons
 from egressgate.proxy.http.exchange import Exchange, Session, denial_for, send_reply
 from egressgate.proxy.http.http1.connections import Http1Client
 from egressgate.proxy.http.http2.connections import ClientStream, Http2Client
+from egressgate.proxy.http.lookups import Lookups
 from egressgate.proxy.http.messages import HeadTooLarge, Request
 from egressgate.proxy.http.origins import Origins, OriginVersions
 from egressgate.proxy.http.refusals import reply_to
@@ -32,7 +33,8 @@ type AddonsFor = Callable[[Connection, socket.socket], Addons]
 class HttpServer:
     def __init__(self, gate: Gate, tls: Tls, addons_for: AddonsFor | None = None) -> None:
         self._gate, self._tls, self._addons_for = gate, tls, addons_for
-        self._versions = OriginVersions()
+        self._versions = versions = OriginVersions()
+        self._indexes = Lookups(gate, lambda own: Origins(gate, tls, versions, own, _NO_ADDONS, None)).indexes
 
     async def serve(
         self, connection: Connection, stream: Stream, dialled: socket.socket | None, *, tls: bool
@@ -43,7 +45,7 @@ class HttpServer:
         """
         addons = self._addons_for(connection, stream.socket) if self._addons_for else _NO_ADDONS
         origins = Origins(self._gate, self._tls, self._versions, connection, addons, dialled)
-        session = Session(self._gate, connection, origins, addons, tls=tls)
+        session = Session(self._gate, connection, origins, addons, self._indexes, tls=tls)
         try:
             if tls and not await self._accept_tls(connection, stream, addons):
                 return Ending.RAGGED

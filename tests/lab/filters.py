@@ -68,7 +68,7 @@ class Filtered:
         permit = await self._gate.admit_request(connection, attempt)
         permit.account.close()  # No test need end its exchange, and the ledger still never fills.
         permit.account.pace = self._count_turn  # The real one reads the clock, so no two runs would be alike.
-        self._filters = filters_for(permit, head)
+        self._filters = filters_for(permit, head, None)
         return await self._pass((head, *parts), [each.request for each in self._filters])
 
     async def _count_turn(self):

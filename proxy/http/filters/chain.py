@@ -7,22 +7,25 @@ from egressgate.proxy.http.filters.git import GitFilter
 from egressgate.proxy.http.filters.hop_by_hop import HopByHop
 from egressgate.proxy.http.filters.mcp import McpFilter
 from egressgate.proxy.http.filters.model import ModelFilter
+from egressgate.proxy.http.filters.packages import PackagesFilter
 from egressgate.proxy.http.filters.ranges import WidenRanges
 from egressgate.proxy.http.filters.redaction import Redact
 from egressgate.proxy.http.filters.scan import with_scan
 from egressgate.proxy.http.filters.smuggling import GuardBody
 from egressgate.proxy.http.filters.upstream import ThroughUpstream
+from egressgate.proxy.http.indexes import Indexes
 from egressgate.proxy.http.messages import Request
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelRule
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.rules import Rule
 
 
-def filters_for(permit: RequestPermit, request: Request, first: Filter | None = None) -> list[Filter]:
+def filters_for(permit: RequestPermit, request: Request, indexes: Indexes, first: Filter | None = None) -> list[Filter]:
     """`first` may change a request, so all that judges content comes after it."""
     filters: list[Filter] = [first, HopByHop(permit)] if first else [HopByHop(permit)]
     if rule := permit.decision.matched:
         if rule.content or rule.scan:
-            filters += with_scan(permit, rule, [_for_content(permit, rule)] if rule.content else [])
+            filters += with_scan(permit, rule, [_for_content(permit, rule, indexes)] if rule.content else [])
         if rule.credential:
             add = SignAgain if rule.signs_for else AddCredentials
             filters += (WidenRanges(permit), add(permit, rule.credentials), Redact(permit, rule))
@@ -33,7 +36,9 @@ def filters_for(permit: RequestPermit, request: Request, first: Filter | None = 
     return filters
 
 
-def _for_content(permit: RequestPermit, rule: Rule) -> Filter:
+def _for_content(permit: RequestPermit, rule: Rule, indexes: Indexes) -> Filter:
+    if isinstance(rule.content, PackagesRule):
+        return PackagesFilter(permit, rule.content, indexes)
     if isinstance(rule.content, ModelRule):
         return ModelFilter(permit, rule.content.api, has_budget=rule.counts_tokens)
     if isinstance(rule.content, GraphqlRule):

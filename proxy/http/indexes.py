@@ -1,0 +1,133 @@
+"""What the proxy has learnt from package registries, for all its clients: dates, redirects, and what is being read.
+
+A page is known by its address and by the rule and the credential that fetched it. So an agent gets only what it could
+have fetched itself. Nothing here comes from a request whose headers a sandbox chose.
+"""
+
+import asyncio
+import hashlib
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import NamedTuple, Protocol
+from urllib.parse import unquote
+
+from egressgate.proxy.content.packages import Index
+from egressgate.proxy.gate.connection import Connection
+from egressgate.proxy.gate.request_permit import RequestPermit
+from egressgate.proxy.http.messages import Headers, Response
+from egressgate.proxy.policy.package_routes import PackageRoute
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.targets import Url
+
+type Dates = Mapping[str, float | None]
+"""When each file that a page lists was published, if the page says."""
+type Reader[T] = Callable[[RequestPermit, Response], Awaitable[T]]
+
+_ROOM_FOR_DATES = 2**26
+_FOR_A_PAGE, _FOR_A_DATE = 2**10, 110
+"""Bytes of memory, beside the text."""
+_LOOK_AGAIN = 5
+"""Seconds. A file that its page lacked causes a fresh look only this long after the last."""
+_MOST_REDIRECTS = 2**14
+
+
+class Fetch(Protocol):
+    async def __call__[T](self, asker: Connection, url: Url, headers: Headers, read: Reader[T]) -> T:
+        """GET a URL in a client's name, and return what `read` makes of the response. Raise `Refused`."""
+
+
+class Page(NamedTuple):
+    url: Url
+    accept: str
+    audience: Hashable
+    """It is equal for those to whom the registry would give the same page."""
+
+    @classmethod
+    def under(cls, rule: Rule, agent: str, url: Url, accept: str) -> "Page":
+        return cls(url, accept, (rule.team, rule.id, rule.credentials, rule.approval and agent))
+
+
+class Listing(NamedTuple):
+    """What a page says of one file."""
+
+    is_listed: bool
+    published: float | None
+
+    @classmethod
+    def of(cls, key: str, dates: Dates) -> "Listing":
+        return cls(key in dates, dates.get(key))
+
+
+class _Kept(NamedTuple):
+    dates: Dates
+    weight: int
+    read_at: float
+
+
+class Reading(NamedTuple):
+    """One client's fetch of a page, for which others may wait."""
+
+    page: Page
+    client: Hashable
+    result: asyncio.Future[Index | None]
+
+
+class Indexes:
+    def __init__(self, fetch: Fetch) -> None:
+        self.fetch = fetch
+        self.readings: dict[Page, Reading] = {}
+        self._kept: OrderedDict[Page, _Kept] = OrderedDict()
+        self._weight = 0
+        self._redirects: OrderedDict[bytes, PackageRoute] = OrderedDict()
+
+    # Dates. They never change, so they go only to make room, those that were used longest ago first.
+
+    def listing(self, page: Page, key: str, *, needs_date: bool) -> Listing | None:
+        """Return what is kept of a file, or None if its page should be read."""
+        if (kept := self._kept.get(page)) is None:
+            return None
+        self._kept.move_to_end(page)
+        listing = Listing.of(key, kept.dates)
+        is_known = listing.published is not None if needs_date else listing.is_listed
+        return listing if is_known or time.monotonic() < kept.read_at + _LOOK_AGAIN else None
+
+    def keep(self, page: Page, dates: Dates) -> None:
+        weight = _FOR_A_PAGE + len(page.url.path) + _FOR_A_DATE * len(dates) + sum(map(len, dates))
+        if earlier := self._kept.pop(page, None):
+            self._weight -= earlier.weight
+        if weight <= _ROOM_FOR_DATES:
+            self._kept[page] = _Kept(dates, weight, time.monotonic())
+            self._weight += weight
+        while self._weight > _ROOM_FOR_DATES:
+            self._weight -= self._kept.popitem(last=False)[1].weight
+
+    # Pages that are being read.
+
+    def begin_reading(self, page: Page, client: Hashable) -> Reading:
+        reading = self.readings[page] = Reading(page, client, asyncio.get_running_loop().create_future())
+        return reading
+
+    def end_reading(self, reading: Reading, index: Index | None) -> None:
+        reading.result.set_result(index)
+        if self.readings.get(reading.page) is reading:
+            del self.readings[reading.page]
+
+    # Redirects. A registry may send a client to an address that does not say which file it is.
+
+    def note_redirect(self, connection: Connection, index: str, url: Url, route: PackageRoute) -> None:
+        key = _redirect_key(connection, index, url)
+        self._redirects[key] = route
+        self._redirects.move_to_end(key)
+        if len(self._redirects) > _MOST_REDIRECTS:
+            self._redirects.popitem(last=False)
+
+    def redirected(self, connection: Connection, index: str, url: Url) -> PackageRoute | None:
+        """Return the route of the request that the registry answered by sending this client to this URL."""
+        return self._redirects.get(_redirect_key(connection, index, url)) if self._redirects else None
+
+
+def _redirect_key(connection: Connection, index: str, url: Url) -> bytes:
+    """Clients differ in which characters of a Location they escape. A signed URL is long, so only a digest is kept."""
+    parts = (connection.client, connection.agent, index, url.scheme, str(url.destination), unquote(url.path))
+    return hashlib.sha256(ascii(parts).encode()).digest()
