@@ -163,11 +163,14 @@ class PackagesFilter(ContentFilter):
         return replace(package, published=listing.published)
 
     def _refuse(self, package: Package, reason: Reason, why: str, retry_after: int | None = None) -> None:
-        """Raise `Refused`. In report mode the request goes on instead, to be judged as a file with no date."""
+        """Raise `Refused`. In report mode the request goes on instead, as a file with no date."""
         permit, operation = self.permit, summarise([package_operation(package)])
+        refusal = permit.decision.overruled(reason, f"Rule {permit.decision.rule} cannot judge {operation}. {why}")
+        refusal = replace(refusal, operation=operation, retry_after=retry_after)
         if not permit.only_reports:
-            refusal = permit.decision.overruled(reason, f"Rule {permit.decision.rule} cannot judge {operation}. {why}")
-            raise permit.refuse(replace(refusal, operation=operation, retry_after=retry_after))
+            raise permit.refuse(refusal)
+        if not self._rule.judge(package, time.time()):  # Or its own decision will report it.
+            permit.report(replace(refusal, verdict=Verdict.WOULD_DENY))
 
     async def _listing(self, key: str, *, needs_date: bool) -> Listing:
         """What is kept is used only if this client could fetch the page now, so a halt or a deny holds for it too."""

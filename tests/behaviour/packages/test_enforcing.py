@@ -154,9 +154,11 @@ def test_a_file_that_its_page_lacks_causes_one_fresh_look_at_a_bounded_rate(regi
 def test_a_file_outside_the_repository_passes_only_if_the_index_lists_it(registry, start, client):
     npm = registry(Npm, prefix="/ours")
     file = npm.add("sample", "1.0.0")
-    http = client(start([npm.rule()]))
-    assert outcome(http.get(file.url.replace("/ours", "/theirs"))) == (403, "package_not_allowed")
-    assert paths(npm) == ["/ours/sample"]
+    proxy, theirs = start([npm.rule()]), file.url.replace("/ours", "/theirs")
+    assert (outcome(client(proxy).get(theirs)), paths(npm)) == ((403, "package_not_allowed"), ["/ours/sample"])
+    proxy.reload(policy_text([npm.rule()], mode="report"))
+    assert outcome(client(proxy).get(theirs)) == (404, None)
+    assert proxy.record(verdict="would_deny")["reason"] == "package_not_allowed"
 
 
 def test_a_download_follows_the_registrys_redirect_to_an_address_that_names_no_package(registry, start, client):
