@@ -20,6 +20,7 @@ from tests.behaviour.test_sandbox_traffic import sandbox_of
 from tests.behaviour.test_upstream import corporate
 from tests.lab import advisories, wire
 from tests.lab.endpoints import endpoint
+from tests.lab.origins import server_context
 from tests.lab.process import policy_text, rule
 from tests.lab.registries import ABBREVIATED, DAY, FILES, HOUR, INDEX, PYPI_JSON, Answer, Cargo, Go, Npm, PyPI
 from tests.lab.waiting import PATIENCE, eventually
@@ -228,6 +229,7 @@ def test_a_halt_a_deny_and_an_address_check_hold_for_a_look_up(registry, start, 
         proxy.call("halts", host=INDEX)
         assert outcome(reply.result()) == (403, "halted")
     go.set()
+    assert outcome(http.get(file.url)) == (403, "halted")
 
     dns.answers[INDEX] = ["127.0.0.9"]
     private = pypi.rule(min_age="3d") | {"resolves_to": ["127.0.0.1/32"]}
@@ -264,17 +266,19 @@ def test_a_look_up_goes_through_the_upstream_proxy(registry, start, client, tcp,
 
 
 def test_a_look_up_follows_a_redirect_only_within_the_rule(registry, start, client, web):
-    npm, elsewhere = registry(Npm, files_host=FILES), web()
-    moved, away, looping = (npm.add(name, "1.0.0") for name in ("moved", "away", "looping"))
+    npm, elsewhere = registry(Npm, files_host=FILES), web(tls=server_context("elsewhere.test"))
+    moved, away, plain, looping = (npm.add(name, "1.0.0") for name in ("moved", "away", "plain", "looping"))
     npm.overrides |= {
         "/moved": redirect(f"{npm.url_on(FILES)}/pages/1?signature=2"),
         "/pages/1": npm.document("/moved", "*/*"),
-        "/away": redirect(f"http://elsewhere.test:{elsewhere.port}/away"),
+        "/away": redirect(f"https://elsewhere.test:{elsewhere.port}/away"),
+        "/plain": redirect(f"http://{INDEX}:{npm.port}/moved"),
         "/looping": redirect("/looping", 301),
     }
     http = client(start([npm.rule(min_age="3d"), rule("elsewhere.test", elsewhere.port)]))
     assert http.get(moved.url).status_code == 200
-    assert "It redirects to http://elsewhere.test" in http.get(away.url).text
+    assert "It redirects to https://elsewhere.test" in http.get(away.url).text
+    assert f"It redirects to http://{INDEX}" in http.get(plain.url).text
     assert outcome(http.get(looping.url)) == (502, "origin_error")
     assert (elsewhere.connections, npm.downloads) == (0, [moved])
 
