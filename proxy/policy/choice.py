@@ -1,5 +1,7 @@
 """Choosing among the equally specific allows that govern a destination."""
 
+from os.path import commonprefix
+
 from msgspec.structs import replace
 
 from egressgate.proxy.common.text import printable
@@ -9,6 +11,8 @@ from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.decision import MUST_ASK, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.model_endpoints import endpoint_of, is_websocket
+from egressgate.proxy.policy.package_routes import registry_of, route_of
+from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.stripping import stripper_for
@@ -28,6 +32,8 @@ def choose(
 ) -> Decision:
     """Decide by the first of `rules` that fits. If none does, refuse: a wider rule is never tried."""
     mismatches = []
+    if request and len(rules) > 1:
+        rules = _nearest_registry_first(rules, destination, request)
     for rule in rules:
         if request and isinstance(rule.content, ModelRule) and _declines_websocket(rule, now, subject, request):
             detail = f"Rule {rule.id} cannot read a WebSocket. Send the same requests over plain HTTP."
@@ -49,6 +55,24 @@ def choose(
         mismatches.append((mismatch, rule))
     (reason, detail), rule = max(mismatches, key=lambda pair: _MISMATCH_ORDER.index(pair[0][0]))
     return replace(Decision.refusal(reason, detail, destination), matched=rule)
+
+
+def _nearest_registry_first(rules: list[Rule], destination: Destination, request: HttpRequest) -> list[Rule]:
+    """One mirror may hold several registries. Their rules trade places, and every other rule keeps its own."""
+
+    def nearness(rule: Rule) -> tuple[int, bool, bool]:
+        assert isinstance(rule.content, PackagesRule)
+        registry = registry_of(rule.content.ecosystem, rule.content.index)
+        is_home = destination == registry.destination
+        folders = commonprefix([registry.root, request.path]).count("/") if is_home else 1
+        has_route = route_of(rule.content, destination, request) is not None
+        return folders, has_route, is_home and request.path.startswith(registry.root)
+
+    registries = [rule for rule in rules if isinstance(rule.content, PackagesRule)]
+    if len(registries) < 2:
+        return rules
+    nearest = iter(sorted(registries, key=nearness, reverse=True))
+    return [next(nearest) if isinstance(rule.content, PackagesRule) else rule for rule in rules]
 
 
 def _declines_websocket(rule: Rule, now: float, subject: Subject, request: HttpRequest) -> bool:

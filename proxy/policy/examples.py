@@ -29,8 +29,7 @@ _SERVICES = ("/git-upload-pack", "/git-receive-pack")
 def requests_for(operation: Operation, path: str, rules: Iterable[Rule]) -> list[HttpRequest]:
     """Return the request at this path. If the path is "/", return one for each place that one of `rules` allows."""
     if operation.kind is OperationKind.PACKAGE:
-        reads = (each for rule in rules if isinstance(rule.content, PackagesRule) for each in rule.written_requests)
-        paths = [path, *(example_of(each.path) for each in reads if path == "/")]
+        paths = [path] if path != "/" else [place for rule in rules for place in _registry_places(rule)] or [path]
         return [HttpRequest("GET", each, operations=(operation,)) for each in paths]
     listing = (kind for kind in CONTENT_RULES if operation.kind in kind.lists)
     protocol = next(listing, _UNLISTABLE.get(operation.kind, ModelRule))
@@ -98,6 +97,12 @@ def may_carry(request: HttpRequest, operation: Operation) -> bool:
 
 def _repository_of(path: str) -> str:
     return unquote(path).rpartition("/")[0].removesuffix(".git").strip("/")
+
+
+def _registry_places(rule: Rule) -> list[str]:
+    if not isinstance(rule.content, PackagesRule):
+        return []
+    return [example_of(each.path) for each in rule.written_requests] or [rule.content.index_url.path]
 
 
 def _places(rule: Rule) -> list[str]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from egressgate.proxy.policy import request_rules
 from egressgate.proxy.policy.destination import Host
-from egressgate.proxy.policy.patterns import NamePattern, Pattern, RangePattern, covers
+from egressgate.proxy.policy.packages import PackagesRule
+from egressgate.proxy.policy.patterns import NamePattern, Pattern, RangePattern, covers, only_host
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.review import samples
@@ -52,7 +53,7 @@ class Overlaps:
         def before(tier: RuleList) -> list[Rule]:
             twins = tier.meeting(rule.agents) if tier.place_of(rule) else []
             earlier = (twin for twin in twins if (tier.place_of(twin) or 0) < (tier.place_of(rule) or 0))
-            return _covering([twin for twin in earlier if _outlives(twin, rule)], rule)
+            return _covering([twin for twin in earlier if _outlives(twin, rule) and not _yields(twin, rule)], rule)
 
         return _of_every_part(before(self._tier_of(rule, part)) for part in _parts(rule.host))
 
@@ -126,6 +127,15 @@ def _of_every_part(answers: Iterable[list[Rule]]) -> list[Rule]:
 
 def _outlives(twin: Rule, rule: Rule) -> bool:
     return twin.expires is None or (rule.expires is not None and twin.expires >= rule.expires)
+
+
+def _yields(twin: Rule, rule: Rule) -> bool:
+    """Return whether two `packages` rules are told apart by their requests, whichever comes first."""
+    one, other = twin.content, rule.content
+    if not (isinstance(one, PackagesRule) and isinstance(other, PackagesRule)):
+        return False
+    is_home = only_host(rule.host) == other.index_url.destination.host
+    return one.ecosystem != other.ecosystem or (is_home and one.index != other.index)
 
 
 def _covering(others: list[Rule], rule: Rule) -> list[Rule]:

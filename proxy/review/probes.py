@@ -16,10 +16,11 @@ from egressgate.proxy.policy.agents import Subject, may_overlap
 from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Address, Destination, Host
-from egressgate.proxy.policy.ecosystems import split_version
+from egressgate.proxy.policy.ecosystems import Ecosystem, split_version
 from egressgate.proxy.policy.examples import carrying, example_of, may_carry
 from egressgate.proxy.policy.model_endpoints import readable_requests
 from egressgate.proxy.policy.operations import Operation, OperationKind
+from egressgate.proxy.policy.package_routes import registry_of
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import NamePattern, RangePattern
 from egressgate.proxy.policy.policy import Mode, Policy
@@ -31,6 +32,12 @@ from egressgate.proxy.review.host_rules import HostRules, Lookup, RuleList, with
 
 _MOST_FOR_A_HOST = 200_000
 _LONGEST_NAME = 253
+_DOWNLOADS = {
+    Ecosystem.PYPI: "files/any-1.0.0.tar.gz",
+    Ecosystem.NPM: "any/-/any-1.0.0.tgz",
+    Ecosystem.CARGO: "any/1.0.0/download",
+    Ecosystem.GO: "any.example/any/@v/v1.0.0.zip",
+}
 
 
 class Probe(Struct, frozen=True):
@@ -161,6 +168,7 @@ class Probes:
         times: list[float | None] = [None, *sorted(ends)]
         calls: list[HttpRequest | None] = [*samples.calls_for(patterns)] if patterns else [None]
         calls += _with_operations(calls, rules) if patterns else ()
+        calls += _for_each_registry(rules)
         calls[:0] = _for_packages(calls, rules)
         if any(rule.ignore_case for rule in rules):
             calls += [_in_other_case(call) for call in calls if call]
@@ -261,6 +269,17 @@ def _with_operations(calls: list[HttpRequest | None], rules: list[Rule]) -> list
     ids = [each for each in operations if each.kind is OperationKind.STORED_ID]  # A path can name one too.
     reads = [carrying(call, each) for call in calls if call and call.method != "POST" for each in ids]
     return [carrying(call, each) for call in carriers for each in operations if may_carry(call, each)] + reads
+
+
+def _for_each_registry(rules: list[Rule]) -> list[HttpRequest]:
+    """Return a download of each ecosystem in each folder that tells one of a mirror's registries from another."""
+    registries = {(each.ecosystem, each.index) for rule in rules if isinstance(each := rule.content, PackagesRule)}
+    if len(registries) < 2:
+        return []
+    roots = [registry_of(*each).root for each in registries]
+    folders = sorted({root[: at + 1] for root in roots for at, letter in enumerate(root) if letter == "/"})
+    files = sorted({_DOWNLOADS[ecosystem] for ecosystem, _ in registries})
+    return [HttpRequest("GET", folder + file) for folder in reversed(folders) for file in files]
 
 
 def _for_packages(calls: list[HttpRequest | None], rules: list[Rule]) -> list[HttpRequest]:

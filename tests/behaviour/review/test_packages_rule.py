@@ -208,3 +208,39 @@ def test_allow_does_not_claim_that_a_search_is_allowed_already(policy, run):
     policy([rule()])
     result = run("allow", "index.test", "--request", "GET /npm/-/v1/search")
     assert (result.returncode, "above that one" in result.stderr) == (2, True)
+
+
+def mirror(**indexes):
+    """Return a rule for each registry of one mirror. Its id starts with its ecosystem."""
+    return [
+        rule({"id": id}, ecosystem=id.partition("_")[0], index=f"https://index.test{path}")
+        for id, path in indexes.items()
+    ]
+
+
+def test_each_registry_of_a_mirror_gets_its_own_requests_in_any_order(policy):
+    rules = mirror(pypi="/simple/", npm="/npm/", npm_own="/npm/own/", cargo="/c/all/index/", cargo_own="/c/own/index/")
+    expected = {
+        "index.test/simple/a/": "pypi",
+        "index.test/packages/a-1.0.tar.gz": "pypi",
+        "index.test/npm/own": "npm",
+        "index.test/npm/own/a": "npm_own",
+        "index.test/c/all/v1/crates/a/1.0.0/download": "cargo",
+        "index.test/c/own/v1/crates/a/1.0.0/download": "cargo_own",
+        "files.test/a-1.0-py3-none-any.whl": "pypi",
+    }
+    for loaded in (policy(rules), policy(rules[::-1])):
+        decisions = {url: loaded.explain(f"https://{url}", NOW) for url in expected}
+        assert {url: each.passes and each.rule for url, each in decisions.items()} == expected
+    # On a host of files, nothing tells two registries of one ecosystem apart.
+    dead = {(each.rule.id, str(each.rule.host)) for each in lint(policy(rules), "", NOW) if each.code == "dead_rule"}
+    assert dead == {("npm_own", "files.test"), ("cargo_own", "files.test")}
+
+
+def test_diff_sees_every_registry_of_a_mirror(policy):
+    own, public = mirror(cargo_own="/c/own/index/", cargo="/c/all/index/")
+    strict = public | {"packages": public["packages"] | {"min_age": "3d"}}
+    opened = {each.shift.summary for each in diff(policy([own, strict]), policy([own, public]), NOW) if each.opens}
+    assert "`min_age` goes from 3d to none" in opened
+    assert any(each.opens for each in diff(policy([own, strict]), policy([own]), NOW))
+    assert not any(each.opens for each in diff(policy([own, public]), policy([own, strict]), NOW))
