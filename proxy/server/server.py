@@ -5,6 +5,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -265,6 +266,8 @@ async def _every(seconds: float, chore: Callable[[], Awaitable[object] | None]) 
 
 async def serve(settings: Settings) -> None:
     """Run until SIGTERM, which drains, or SIGINT or a second SIGTERM, which do not."""
+    # Every body is an async generator. The loop would keep a set of them, only to close those that are left at exit.
+    sys.set_asyncgen_hooks(firstiter=None)
     try:
         await _serve(settings)
     finally:

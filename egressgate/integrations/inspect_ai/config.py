@@ -35,6 +35,9 @@ class EgressgateConfig(BaseModel, frozen=True, extra="forbid"):
     mounts: _OneOrMore[str] | None = None
     publish: _OneOrMore[str | int] | None = None
     output: Path | None = None
+    home: str | None = None
+    host_tools: bool | None = None
+    programs: _OneOrMore[str] | None = None
     timeout: float | str = LIFETIME
     cpus: float | None = None
     memory: int | str | None = None

@@ -106,7 +106,7 @@ class EgressgateEnvironment(SandboxEnvironment):
             )
         warn_once(result.warning)
         if result.refused:
-            record = {"agent": self.box.agent, "refused": msgspec.to_builtins(result.refused)}
+            record = {"agent": self.box.agent, "refused": msgspec.json.decode(msgspec.json.encode(result.refused))}
             transcript().info(record, source="egressgate")
         stdout, stderr = out.text(), followed_by(err.text(), notes(result, refusals=self._show_refusals))
         if result.timed_out:

@@ -64,7 +64,7 @@ def test_the_manuals_step_is_contained_and_its_refusals_are_in_the_summary(runne
 
     assert step.status == 1, step.log
     assert [(runner.workspace / name).read_text() for name in ("page", "seen")] == ["hello", "true debug\n"]
-    assert Rendered(step.summary).cells[-4:] == [REFUSED, "default_deny", "1", f'"{REFUSED}"']
+    assert Rendered(step.summary).cells[-4:] == [REFUSED, "default_deny", "1", f"egressgate allow {REFUSED}"]
     assert step.commands == ["::warning title=egressgate::The policy refused 1 of this step's destinations."]
     assert (step.outputs.keys(), step.outputs["refused"]) == (ACTION["outputs"].keys(), "1")
     assert [each["port"] for each in json.loads(Path(step.outputs["refusals-file"]).read_text())] == [8002]
