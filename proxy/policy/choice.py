@@ -64,9 +64,9 @@ def _nearest_registry_first(rules: list[Rule], destination: Destination, request
         assert isinstance(rule.content, PackagesRule)
         registry = registry_of(rule.content.ecosystem, rule.content.index)
         is_home = destination == registry.destination
-        folders = commonprefix([registry.root, request.path]).count("/") if is_home else 1
+        shared = commonprefix([registry.root, request.path]) if is_home else "/"  # noqa: RUF071 - Only slashes count.
         has_route = route_of(rule.content, destination, request) is not None
-        return folders, has_route, is_home and request.path.startswith(registry.root)
+        return shared.count("/"), has_route, is_home and request.path.startswith(registry.root)
 
     registries = [rule for rule in rules if isinstance(rule.content, PackagesRule)]
     if len(registries) < 2:
