@@ -19,7 +19,7 @@ from egressgate.proxy.common.units import format_time
 from tests.behaviour.test_sandbox_traffic import sandbox_of
 from tests.behaviour.test_upstream import corporate
 from tests.lab import advisories, wire
-from tests.lab.endpoints import endpoint
+from tests.lab.endpoints import HOST, Server, endpoint, inspected
 from tests.lab.origins import server_context
 from tests.lab.process import policy_text, rule
 from tests.lab.registries import ABBREVIATED, DAY, FILES, HOUR, INDEX, PYPI_JSON, Answer, Cargo, Go, Npm, PyPI
@@ -198,6 +198,46 @@ def test_look_ups_share_connections_and_a_page_and_leave_nothing_open(registry, 
         assert ({reply.status_code for reply in replies}, paths(npm).count("/sample")) == ({200}, 1)
     eventually(lambda: npm.finished == npm.connections)
     eventually(lambda: proxy.metric("egress_open_connections") == proxy.metric("egress_held_bytes") == 0)
+
+
+def test_look_ups_share_one_connection_to_a_registry_that_speaks_http2(registry, start, client, cleanup):
+    npm = registry(Npm)
+    files = [file for name in ("first", "second", "third") for file in two_releases(npm, name)]
+
+    def answer(origin):
+        origin.until()
+        origin.head([(":status", "200")])
+        origin.data(npm.read(INDEX, origin.got.headers[":path"], "*/*").body)
+        origin.end()
+
+    index = cleanup.enter_context(closing(Server("2", answer)))
+    keys = {"packages": {"ecosystem": "npm", "index": f"https://{HOST}:{index.port}/", "min_age": "3d"}}
+    http = client(start([inspected(index, **keys), npm.plain_rule() | keys]))
+    assert [http.get(file.url).status_code for file in files] == [200, 403] * 3
+    assert (index.connections, npm.downloads) == (1, files[::2])
+
+
+def test_an_agent_whose_look_up_stalls_holds_up_no_other_for_long(registry, start, client):
+    npm, go = registry(Npm), threading.Event()
+    file, document = npm.add("sample", "1.0.0"), npm.document
+    npm.document = lambda *arguments: (len(npm.requests) > 1 or go.wait(PATIENCE)) and document(*arguments)
+    prelude = "from egressgate.proxy.http.filters import packages; packages._PATIENCE = 0.2"
+    proxy = start([npm.rule(min_age="3d")], prelude=prelude)
+    with ThreadPoolExecutor() as pool:
+        stalled = pool.submit(client(proxy, proxy.login("one")).get, file.url)
+        eventually(lambda: npm.requests)
+        assert (client(proxy, proxy.login("two")).get(file.url).status_code, stalled.done()) == (200, False)
+        go.set()
+        assert stalled.result().status_code == 200
+
+
+def test_the_dates_that_were_used_longest_ago_make_room(registry, start, client):
+    npm = registry(Npm)
+    files = {name: npm.add(name, "1.0.0") for name in "abc"}
+    prelude = "from egressgate.proxy.http import indexes; indexes._ROOM_FOR_DATES = 3000"  # For two pages.
+    http = client(start([npm.rule(min_age="3d")], prelude=prelude))
+    assert {http.get(files[name].url).status_code for name in "abacab"} == {200}
+    assert [path for path in paths(npm) if len(path) == 2] == ["/a", "/b", "/c", "/b"]
 
 
 def test_a_look_up_survives_a_connection_that_the_registry_has_just_dropped(registry, start, client):
