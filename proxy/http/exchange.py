@@ -93,6 +93,7 @@ class Exchange:
         self._status: int | None = None
         self._is_answered = False
         self.refusal: Decision | None = None
+        """What the client was told, if the proxy refused the request or could not deliver it."""
 
     async def serve(self) -> None:
         """Forward the request, or tell the client why not. However that ends, it is put on record."""

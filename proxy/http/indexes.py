@@ -6,6 +6,7 @@ have fetched itself. Nothing here comes from a request whose headers a sandbox c
 
 import asyncio
 import hashlib
+import re
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Mapping
@@ -30,6 +31,7 @@ _FOR_A_PAGE, _FOR_A_DATE = 2**10, 110
 _LOOK_AGAIN = 5
 """Seconds. A file that its page lacked causes a fresh look only this long after the last."""
 _MOST_REDIRECTS = 2**14
+_ESCAPE, _DELIMITERS = re.compile("%[0-9A-Fa-f]{2}"), "%/?&=;#+"
 
 
 class Fetch(Protocol):
@@ -128,6 +130,15 @@ class Indexes:
 
 
 def _redirect_key(connection: Connection, index: str, url: Url) -> bytes:
-    """Clients differ in which characters of a Location they escape. A signed URL is long, so only a digest is kept."""
-    parts = (connection.client, connection.agent, index, url.scheme, str(url.destination), unquote(url.path))
+    """Clients differ in which characters of a Location they escape, but an escaped delimiter makes another URL.
+
+    A signed URL is long, so only a digest is kept.
+    """
+    path = _ESCAPE.sub(_in_one_spelling, url.path)
+    parts = (connection.client, connection.agent, index, url.scheme, str(url.destination), path)
     return hashlib.sha256(ascii(parts).encode()).digest()
+
+
+def _in_one_spelling(escape: re.Match[str]) -> str:
+    character = unquote(escape[0], "latin-1")
+    return escape[0].upper() if character in _DELIMITERS else character

@@ -114,11 +114,9 @@ class PackagesFilter(ContentFilter):
         """Only a download or a refusal is on record under its version, so that a search finds who installed it."""
         operation = package_operation(package)
         is_download = self._route.kind is RouteKind.DOWNLOAD and request.method == "GET"
-        return (
-            operation
-            if is_download or self._rule.judge(package, time.time())
-            else replace(operation, name=package.name)
-        )
+        if is_download or self._rule.judge(package, time.time()):
+            return operation
+        return replace(operation, name=package.name)
 
     def _why_no_route(self, request: Request) -> str:
         detail = f"Rule {self.permit.decision.rule} allows only {self._rule.scope}."
@@ -156,11 +154,14 @@ class PackagesFilter(ContentFilter):
             self._refuse(package, cause.reason, detail, cause.retry_after)
             return package
         if not listing.is_listed:
-            reason = Reason.PACKAGE_NOT_ALLOWED if route.must_be_listed else Reason.PACKAGE_TOO_NEW
             what = "it may be another package's" if route.must_be_listed else "its age cannot be told"
             fix = "Check the rule's `index`. If the package is private, give the rule a `credential`."
-            self._refuse(package, reason, f"The index does not list this file, so {what}. {fix}")
+            self._refuse(package, self._reason_if_unknown, f"The index does not list this file, so {what}. {fix}")
         return replace(package, published=listing.published)
+
+    @property
+    def _reason_if_unknown(self) -> Reason:
+        return Reason.PACKAGE_NOT_ALLOWED if self._route.must_be_listed else Reason.PACKAGE_TOO_NEW
 
     def _refuse(self, package: Package, reason: Reason, why: str, retry_after: int | None = None) -> None:
         """Raise `Refused`. In report mode the request goes on instead, as a file with no date."""
@@ -188,18 +189,24 @@ class PackagesFilter(ContentFilter):
             return kept() or Listing.of(key, await self._look_up(page))
 
     async def _look_up(self, page: Page) -> Dates:
+        """Raise `Refused`, with a reason that makes clients try again only if that could help."""
         self._reading, url = self._indexes.begin_reading(page, self._client), page.url
         try:
             for _ in range(_MOST_REDIRECTS):
                 read = partial(self._read_dates, page, url)
                 answer = await self._indexes.fetch(self.permit.connection, url, _own_headers(url, page.accept), read)
+                if answer in (401, 403):
+                    why = f"It answered {answer}. If it needs a login, give the rule a `credential`."
+                    raise _failure(url, self._reason_if_unknown, why)
+                if isinstance(answer, int):
+                    raise _failure(url, Reason.ORIGIN_ERROR, f"It answered {answer}.")
                 if not isinstance(answer, Url):
                     return answer
                 if not self._is_within_rule(answer) or (url.scheme, answer.scheme) == ("https", "http"):
-                    fix = "Add that host to the rule's `hosts`, or correct its `index`."
-                    raise _failure(url, f"It redirects to {answer.scheme}://{answer.destination}. {fix}")
+                    why = f"It redirects to {answer.scheme}://{answer.destination}, which is not in the rule."
+                    raise _failure(url, self._reason_if_unknown, f"{why} Check its `hosts` and its `index`.")
                 url = answer
-            raise _failure(url, "It redirects again and again. Check the rule's `index`.")
+            raise _failure(url, self._reason_if_unknown, "It redirects again and again. Check the rule's `index`.")
         finally:
             self._end_reading(None)
 
@@ -209,16 +216,15 @@ class PackagesFilter(ContentFilter):
         is_for_registry = bool(rule and rule.content and rule.content.protocol == self._rule.protocol)
         return is_for_registry or url.destination == self._rule.index_url.destination
 
-    async def _read_dates(self, page: Page, url: Url, lookup: RequestPermit, response: Response) -> Dates | Url:
-        """Return the dates that a look-up has brought, or where to look next."""
+    async def _read_dates(self, page: Page, url: Url, lookup: RequestPermit, response: Response) -> Dates | Url | int:
+        """Return the dates that a look-up has brought, or where to look next, or else its status."""
         if location := _location(url, response):
             return location
         if response.status in _NO_SUCH_PACKAGE:
             self._indexes.keep(page, {})
             return {}
         if response.status != 200:
-            fix = " If it needs a login, give the rule a `credential`." * (response.status in (401, 403))
-            raise lookup.fail(Reason.ORIGIN_ERROR, f"it answered with status {response.status}.{fix}".rstrip("."))
+            return response.status
         index = await self._read_page(lookup.account, response)
         self._share(index)
         return index.dates
@@ -375,5 +381,5 @@ def _location(url: Url, response: Response) -> Url | None:
         return None
 
 
-def _failure(url: Url, why: str) -> Refused:
-    return Refused(Decision.refusal(Reason.ORIGIN_ERROR, why, url.destination))
+def _failure(url: Url, reason: Reason, why: str) -> Refused:
+    return Refused(Decision.refusal(reason, why, url.destination))

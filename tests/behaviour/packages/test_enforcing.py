@@ -174,6 +174,7 @@ def test_a_download_follows_the_registrys_redirect_to_an_address_that_names_no_p
     reply = http.get(old.url, follow_redirects=True, headers={"X-Forwarded-Prefix": "/other"})
     assert (reply.content, any("X-Forwarded-Prefix" in seen.headers for seen in npm.requests)) == (old.data, False)
     assert proxy.record(host=FILES, verdict="allow", method="GET")["operation"] == "package:sample@1.0.0"
+    assert [http.get(blob.replace(*change)).status_code for change in [("=", "%3D"), ("a%2F", "%61%2f")]] == [403, 200]
     assert (stranger.get(blob).status_code, http.get(other.url, follow_redirects=True).status_code) == (403, 403)
     proxy.reload(policy_text([npm.rule(deny=["sample@1.0.0"])]))
     assert outcome(client(proxy, proxy.login("one")).get(blob)) == (403, "package_not_allowed")
@@ -319,7 +320,9 @@ def test_a_look_up_follows_a_redirect_only_within_the_rule(registry, start, clie
     assert http.get(moved.url).status_code == 200
     assert "It redirects to https://elsewhere.test" in http.get(away.url).text
     assert f"It redirects to http://{INDEX}" in http.get(plain.url).text
-    assert outcome(http.get(looping.url)) == (502, "origin_error")
+    assert outcome(http.get(looping.url)) == (403, "package_too_new")
+    npm.overrides["/looping"] = Answer(status=500)
+    assert outcome(http.get(looping.url)) == (502, "origin_error")  # So a client tries again.
     assert (elsewhere.connections, npm.downloads) == (0, [moved])
 
 
@@ -332,6 +335,7 @@ def test_what_a_credential_fetched_is_not_for_agents_without_it(registry, start_
         assert client(proxy, proxy.login(agent)).get(old.url).status_code == 200
     assert paths(npm).count("/sample") == 1
     refusal = client(proxy, proxy.login("outsider")).get(new.url)
+    assert outcome(refusal) == (403, "package_too_new")
     assert ("give the rule a `credential`" in refusal.text, "old enough" in refusal.text) == (True, False)
     assert KEY not in proxy.stop_and_read()
 
