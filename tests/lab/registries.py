@@ -6,7 +6,7 @@
     ...
     assert pypi.downloads == [old]
 
-Every package has a value `version`, so that a test can see which release was installed.
+Every package's code has its version, so that a test can see which release was installed.
 """
 
 import base64
@@ -368,6 +368,8 @@ class Npm(Registry):
     def document(self, path, accept):
         if path in ("/-/ping", "/-/whoami", "/-/npm/v1/keys", "/-/v1/search"):
             return _json({"username": "someone", "keys": [], "objects": [], "total": 0})
+        if asked := re.fullmatch("/-/package/(.*)/dist-tags", path):
+            return _json(self.tags[asked[1]]) if asked[1] in self.packages else None
         name, version = re.fullmatch(r"/((?:@[^/]*/)?[^/]*)/?(.*)", path).groups()
         if not (files := self.packages.get(name)):
             return None
@@ -394,6 +396,9 @@ class Npm(Registry):
         return {"name": file.name, "version": file.version, "dependencies": file.requires, "dist": dist} | file.extra
 
     def write(self, path, body):
+        if path.startswith("/-/npm/v1/security/audits"):
+            counts = dict.fromkeys(("info", "low", "moderate", "high", "critical"), 0)
+            return _json({"actions": [], "advisories": {}, "muted": [], "metadata": {"vulnerabilities": counts}})
         return _json({}) if path == "/-/npm/v1/security/advisories/bulk" else super().write(path, body)
 
 
@@ -456,7 +461,8 @@ class Go(Registry):
         return f"module {file.name}\n\ngo 1.19\n{requires}"
 
     def build(self, file, contents):
-        source = f'package {file.name.rpartition("/")[2].lower()}\n\nconst Version = "{file.version}"\n'
+        imports = "".join(f'import _ "{name}"\n' for name in file.requires)
+        source = f'package {file.name.rpartition("/")[2].lower()}\n\n{imports}const Version = "{file.version}"\n'
         files = {"go.mod": self.metadata(file), "version.go": source, **contents}
         data = zipped({f"{file.name}@{file.version}/{name}": text for name, text in files.items()})
         return f"/{self.normalise(file.name)}/@v/{self.normalise(file.version)}.zip", data
