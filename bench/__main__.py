@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from bench import agents, content, history, network, reloads, results, sandboxes, scale, teams, workspace
+from bench import agents, content, history, network, packages, reloads, results, sandboxes, scale, teams, workspace
 from bench.fairness import check_same_work
 from bench.loads import Loads, Post, take_turns
 from bench.programs import unpack_packages
@@ -33,7 +33,7 @@ _STREAMS = Race("streams", 200, "200 streamed model answers")
 _PARTS = [
     *(race.work for race in (*_RACES, _STREAMS)),
     *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "own-proxy", "agent", "workspace"),
-    *("teams", "reloads"),
+    *("teams", "reloads", "packages"),
 ]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
@@ -50,6 +50,7 @@ def main() -> int:
         "workspace": in_a_copy,
         "teams": teams.measure,
         "reloads": reloads.measure,
+        "packages": packages.measure,
     }
     for part, measure in apart.items():
         if part in given.only:
