@@ -187,21 +187,11 @@ def _large_document(lab: Lab, rounds: int) -> Iterator[Result]:
         def read(rule: dict[str, Any], clients: int) -> Reading:
             with lab.proxy(rule) as proxy, _asking(proxy, small) as ask:
                 process, saved = Process(proxy.process.pid), proxy.folder / "saved"
-                curl = [
-                    "curl",
-                    "-sSf",
-                    "--compressed",
-                    "--proxy",
-                    proxy.url,
-                    "--cacert",
-                    proxy.ca,
-                    f"{registry.url}/large",
-                ]
                 registry.forget()
                 memory, cpu = process.resident_bytes(), process.cpu_seconds()
-                outputs = [saved, *[os.devnull] * (clients - 1)]
                 with ThreadPoolExecutor(clients) as pool:
-                    running = [pool.submit(subprocess.run, [*curl, "-o", each], check=True) for each in outputs]
+                    url = f"{registry.url}/large"
+                    running = [pool.submit(_fetch, proxy, url, number, saved) for number in range(clients)]
                     pause = _longest_request(ask, lambda: all(each.done() for each in running))
                     for each in running:
                         each.result()
@@ -221,6 +211,13 @@ def _large_document(lab: Lab, rounds: int) -> Iterator[Result]:
     yield Result("The same: the proxy's CPU time, against that for one client", *cpus, all_.cpu / one.cpu, _ONCE)
     counts = f"{plain.fetches:.0f}", f"{all_.fetches:.0f}"
     yield Result("The same: fetches from the registry", *counts, all_.fetches, 1, "{:.0f}")
+
+
+def _fetch(proxy: Any, url: str, number: int, saved: Path) -> None:
+    """Each two clients share an address, as in one sandbox. Only the first keeps what it gets."""
+    output = ["--header", "Accept-Encoding: gzip", "-o", os.devnull] if number else ["--compressed", "-o", str(saved)]
+    way = ["--interface", f"127.0.1.{1 + number // 2}", "--proxy", proxy.url, "--cacert", proxy.ca]
+    subprocess.run(["nice", "curl", "-sSf", *way, *output, url], check=True)
 
 
 def _many_advisories(lab: Lab, rounds: int) -> Iterator[Result]:
@@ -260,9 +257,8 @@ def _pause(work: str, plain: float, ruled: float) -> Result:
 @contextmanager
 def _asking(proxy: Any, usual: Any) -> Iterator[Callable[..., bytes | None]]:
     """Give a function that downloads a file over one connection. It returns the text of the refusal, if any."""
-    with closing(
-        HTTPSConnection("127.0.0.1", proxy.port, timeout=120, context=ssl.create_default_context(cafile=proxy.ca))
-    ) as connection:
+    trust = ssl.create_default_context(cafile=proxy.ca)
+    with closing(HTTPSConnection("127.0.0.1", proxy.port, timeout=120, context=trust)) as connection:
         connection.set_tunnel(usual.url.split("/")[2])
 
         def ask(file: Any = usual) -> bytes | None:
