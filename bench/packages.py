@@ -200,7 +200,8 @@ def _large_document(lab: Lab, rounds: int) -> Iterator[Result]:
                 fetches = len(registry.asked_about("large"))
                 return Reading(process.cpu_seconds() - cpu, pause, proxy.peak_memory() - memory, fetches)
 
-        read(ruled, 1)  # The registry writes and compresses its document now, untimed.
+        for rule in (registry.plain_rule(), ruled):  # The registry writes and compresses its documents now, untimed.
+            read(rule, 1)
         ways = [(registry.plain_rule(), _WAITING), (ruled, 1), (ruled, _WAITING)]
         taken = [[read(*way) for way in ways] for _ in range(rounds)]
     plain, one, all_ = (Reading(*map(statistics.median, zip(*each, strict=True))) for each in zip(*taken, strict=True))
