@@ -357,10 +357,13 @@ async def _holding_nothing(account: Account) -> AsyncIterator[None]:
 
 
 async def _pieces(account: Account, index: Index, filtered: Filtered) -> Body:
-    """The index is here so that it lives on, for requests that wait for room to borrow it."""
+    """Yield the answer. Then keep the index alive until a request that waits for its room has borrowed it."""
     for piece in filtered.pieces():
         yield piece
         await account.pace()
+    account.give_back(index.weight)
+    await asyncio.sleep(0)  # The ledger grants the room in the next turn of the loop,
+    await asyncio.sleep(0)  # and the request that waited runs in the turn after that.
 
 
 def _own_headers(url: Url, accept: str) -> Headers:

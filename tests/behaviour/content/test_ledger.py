@@ -261,7 +261,8 @@ def test_a_page_of_fifty_megabytes_is_read_once_for_all_who_wait_and_stalls_no_n
     npm, go = registry(Npm), threading.Event()
     file, read = large_page(npm, "large", 50 * MiB), npm.read
     npm.read = lambda *arguments: go.wait() and read(*arguments)
-    crowd, served = crowd("1.1", npm.rule(min_age="3d")), 0
+    # The page fills a client's share, so that client's second request has to wait for its first to end.
+    crowd, served = crowd("1.1", npm.rule(min_age="3d"), max_held="384MiB"), 0
     with ThreadPoolExecutor(7) as pool:
         pages = [pool.submit(ask_registry, crowd, npm, "/large", f"127.0.0.{2 + at % 2}") for at in range(3)]
         eventually(lambda: len(crowd.proxy.records(operation="package:large")) == 3)
