@@ -14,6 +14,7 @@ from egressgate.proxy.common.workers import Workers
 
 HTTP1, HTTP2 = "http/1.1", "h2"
 MOST_CONTEXTS = 512
+_MOST_SESSIONS = 64
 _DAY = 86400
 CIPHERS = "HIGH:!aNULL:!eNULL:!PSK:!SRP"
 """Python's own choice leaves out suites that curl accepts, and that some old servers need."""
@@ -72,7 +73,8 @@ class Tls:
 class _Contexts[K]:
     """The newest contexts. A thread makes them, since a burst of new hosts would otherwise hold up every client.
 
-    Each is made again every day, so that none is kept until its certificate expires.
+    Each is made again every day, so that none is kept until its certificate expires. So is one that has gathered
+    many sessions: OpenSSL keeps up to 20 MiB of TLS 1.2's in each context, and Python cannot turn that off.
     """
 
     def __init__(self, make: Callable[[K], ssl.SSLContext]) -> None:
@@ -82,10 +84,15 @@ class _Contexts[K]:
 
     async def get(self, name: K) -> ssl.SSLContext:
         key = (name, time.time() // _DAY)
-        return self._made.get(key) or await self._thread.run(self._keep, key)
+        return self._usable(key) or await self._thread.run(self._keep, key)
+
+    def _usable(self, key: tuple[K, float]) -> ssl.SSLContext | None:
+        context = self._made.get(key)
+        return context if context and context.session_stats()["number"] < _MOST_SESSIONS else None
 
     def _keep(self, key: tuple[K, float]) -> ssl.SSLContext:
-        if key not in self._made:
+        if not self._usable(key):
+            self._made.pop(key, None)
             if len(self._made) >= MOST_CONTEXTS:
                 del self._made[next(iter(self._made))]
             self._made[key] = self._make(key[0])

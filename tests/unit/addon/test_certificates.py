@@ -1,8 +1,10 @@
 """The contexts for inspected hosts: how many are kept, for how long, and that making them holds nobody up."""
 
 import asyncio
+import ssl
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -52,6 +54,21 @@ def test_each_is_made_again_the_next_day(signer, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     signer.ask("a.test")
     assert signer.signed == ["a.test"] * 2
+
+
+@pytest.mark.parametrize(("version", "made"), [(ssl.TLSVersion.TLSv1_2, 3), (ssl.TLSVersion.TLSv1_3, 1)])
+def test_sessions_do_not_pile_up_in_one(signer, monkeypatch, version, made):
+    monkeypatch.setattr(tls, "_MOST_SESSIONS", 4)
+    theirs = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    theirs.check_hostname, theirs.verify_mode, theirs.maximum_version = False, ssl.CERT_NONE, version
+    for _ in range(10):
+        (ours,), up, down = signer.ask("a.test"), ssl.MemoryBIO(), ssl.MemoryBIO()
+        client, server = theirs.wrap_bio(down, up), ours.wrap_bio(up, down, server_side=True)
+        for step in [client.do_handshake, server.do_handshake] * 2 + [server.unwrap]:
+            with suppress(ssl.SSLWantReadError):
+                step()
+        assert ours.session_stats()["number"] <= 4
+    assert len(signer.signed) == made
 
 
 def test_a_failure_is_not_kept(signer, monkeypatch):
