@@ -90,6 +90,15 @@ class Message(Struct, kw_only=True, eq=False):
     tick_wanters: int = 0
     """While this is above zero, the body gives a *tick*, an empty piece, for each 20 ms that it awaits its sender."""
 
+    def change_trailers(self, change: Callable[[Fields], Fields]) -> None:
+        """Have them changed once they have come."""
+        self.body = self._with_changed_trailers(self.body, change)
+
+    async def _with_changed_trailers(self, body: Body, change: Callable[[Fields], Fields]) -> Body:
+        async for piece in body:
+            yield piece
+        self.trailers = self.trailers and change(self.trailers)
+
 
 class Request(Message, eq=False):
     method: str
@@ -126,14 +135,9 @@ class Request(Message, eq=False):
         self.body, self.length, self.has_body, self.trailers = body, length, True, ()
 
     def change_trailers(self, change: Callable[[Fields], Fields]) -> None:
-        """Have them changed once they have come. In HTTP/1, only a body in chunks can have any."""
+        """In HTTP/1, only a body in chunks can have any."""
         if self.length is None or self.version == HTTP_2:
-            self.body = self._with_changed_trailers(self.body, change)
-
-    async def _with_changed_trailers(self, body: Body, change: Callable[[Fields], Fields]) -> Body:
-        async for piece in body:
-            yield piece
-        self.trailers = self.trailers and change(self.trailers)
+            super().change_trailers(change)
 
     def for_rules(self) -> HttpRequest:
         """The rules learn of a body from the headers, as HTTP/1 has them."""

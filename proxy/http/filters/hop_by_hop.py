@@ -23,7 +23,8 @@ class HopByHop(Filter):
     _is_websocket = False
 
     async def request(self, request: Request) -> None:
-        permit, headers = self.permit, _end_to_end(request.headers.without(_FOR_THE_PROXY))
+        _drop_named_fields(request)
+        permit, headers = self.permit, request.headers.without(_FOR_THE_PROXY)
         if "host" not in headers:  # Or the origin would choose the site.
             usual_port = ":443" if permit.attempt.secure else ":80"
             headers = Headers(
@@ -51,21 +52,24 @@ class HopByHop(Filter):
         if response.status == 101 and not (self._is_websocket and response.headers.words("upgrade") == ["websocket"]):
             detail = "The origin switched to a protocol other than WebSocket. For that, set `protocol: tcp`."
             raise self.permit.refuse(Denial(Reason.PROTOCOL_MISMATCH, detail))
-        response.headers = _end_to_end(response.headers)
+        _drop_named_fields(response)
 
 
-def _end_to_end(headers: Headers) -> Headers:
-    """Drop the headers that Connection names, as RFC 9110 section 7.6.1 says, and their names with them.
+def _drop_named_fields(message: Request | Response) -> None:
+    """Drop the headers and trailers that Connection names, as RFC 9110 section 7.6.1 says, and their names with them.
 
     Otherwise a client could have the next hop drop the framing, the host, or a secret that we add.
     """
+    headers = message.headers
     if headers.get("connection", "close") in _OPTIONS:
-        return headers
+        return
     if _OPTIONS.issuperset(named := headers.words("connection")):
-        return headers
-    headers = headers.without({"connection", *named} - (_OPTIONS | _NEVER_DROPPED))
-    options = [name for name in named if name in _OPTIONS]
-    return headers.replacing("Connection", ", ".join(options)) if options else headers
+        return
+    dropped = {"connection", *named} - (_OPTIONS | _NEVER_DROPPED)
+    headers, options = headers.without(dropped), [name for name in named if name in _OPTIONS]
+    message.headers = headers.replacing("Connection", ", ".join(options)) if options else headers
+    if message.has_body:
+        message.change_trailers(lambda trailers: Headers(trailers).without(dropped).fields)
 
 
 def _cleaned(trailers: Fields) -> Fields:

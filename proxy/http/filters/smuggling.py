@@ -49,7 +49,10 @@ class GuardBody(Filter):
 
     async def response(self, response: Response) -> None:
         if self._asked_to_close and self._is_sent and not response.until_close:
-            response.headers = response.headers.without(("connection",))  # The client's own may stay open.
+            # The client's own connection may stay open. The other names stay, so that `HopByHop` drops their fields.
+            named = ", ".join(word for word in response.headers.words("connection") if word != "close")
+            headers = response.headers.without(("connection",))
+            response.headers = headers.replacing("Connection", named) if named else headers
 
     async def _read_start(self, request: Request) -> tuple[bytes, bool]:
         """Return the first bytes of the body, and whether they may be those of a request."""

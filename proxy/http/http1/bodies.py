@@ -9,6 +9,7 @@ from egressgate.proxy.http.messages import Fields, Headers, HeadTooLarge
 _FIRST_SIZE_LINE = re.compile(rb"(?=[0-9A-Fa-f])(0*+[0-9A-Fa-f]{0,16}+)[ \t]*+(?:;[\t -~\x80-\xff]*+)?\r?\n")
 _NEXT_SIZE_LINE = re.compile(rb"\r?\n" + _FIRST_SIZE_LINE.pattern)
 _WHOLE_LINE = re.compile(rb"(?:\r?\n)?+[^\n]*+\n")
+_LINE_END = re.compile(rb"\n")
 _CHUNKS_AT_ONCE = 1024
 _BAD_CHUNK = "a chunk of the body is not well formed"
 
@@ -41,12 +42,18 @@ class Chunked:
         self._max_line, self._strict = max_line, strict
         self._unread = b""
         """The start of a size line or of the trailers."""
+        self._awaited = _LINE_END
+        """Until this comes, that start is not read again. Otherwise each byte of a long one would cost milliseconds."""
         self._left = 0
         self._size_line = _FIRST_SIZE_LINE
 
     def read(self, data: bytes) -> tuple[bytes, Fields | None, bytes]:
         """A sender chooses how many chunks a read holds, so some of them may be left for the next call."""
-        data, self._unread, at, pieces = self._unread + data, b"", 0, list[bytes]()
+        searched, data = len(self._unread), self._unread + data
+        if searched and len(data) < self._max_line and not self._awaited.search(data, searched - 2):
+            self._unread = data
+            return b"", None, b""
+        self._unread, at, pieces = b"", 0, list[bytes]()
         while at < len(data) and len(pieces) < _CHUNKS_AT_ONCE:
             if self._left:
                 pieces.append(piece := data[at : at + self._left])
@@ -62,7 +69,7 @@ class Chunked:
             elif len(data) - at >= self._max_line:
                 raise HeadTooLarge
             else:
-                self._unread, at = data[at:], len(data)
+                self._unread, self._awaited, at = data[at:], HEAD_END if line else _LINE_END, len(data)
         return b"".join(pieces), None, data[at:]
 
     def _check_line_ends(self, lines: bytes) -> None:

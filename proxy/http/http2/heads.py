@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 from hpack.hpack import encode_integer
 
-from egressgate.proxy.http.http1.heads import BadMessage, parse_length, parse_request_head
+from egressgate.proxy.http.http1.heads import BadMessage, parse_fields, parse_length, parse_request_head
 from egressgate.proxy.http.messages import HTTP_2, Fields, Headers, Request, Response
 from egressgate.proxy.policy.destination import Malformed, recordable_host
 from egressgate.proxy.policy.targets import decode, encode
@@ -71,9 +71,10 @@ def read_response(block: Block, method: str, *, is_last: bool) -> Response:
 
 
 def read_trailers(block: Block, *, is_last: bool) -> Fields:
+    """These too are held to all that HTTP/1's are."""
     if not is_last:
         raise BadMessage("trailers must end their message")
-    return _as_headers(_split(block, ())[1]).fields
+    return parse_fields(_as_headers(_split(block, ())[1]).text.encode("latin-1"))
 
 
 def write_head(head: Request | Response) -> bytes:

@@ -2,10 +2,12 @@
 
 import asyncio
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 from h2.connection import H2Connection
 
+from egressgate.proxy.http.http1.bodies import Chunked
 from tests.lab import wire
 from tests.lab.embedded import HOST, inspected
 
@@ -74,6 +76,37 @@ async def test_the_headers_that_connection_names_are_dropped_but_never_the_frami
     kept = {name: value for name, value in HEADERS.items() if name not in dropped}
     got = headers_and_body(proxy.sent if direction == "request" else client.heard)
     assert got == (kept | ({"connection": left} if left else {}), b"{}")
+
+
+@pytest.mark.parametrize("direction", ["request", "response"])
+async def test_so_are_the_trailers_that_it_names(embed, direction):
+    rest = b"\r\nConnection: x-hop\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\nX-Hop: 1\r\nX-Other: 2\r\n\r\n"
+    proxy = embed(inspected(80))
+    client = await proxy.tunnel()
+    await proxy.send(client, f"POST / HTTP/1.1\r\nHost: {HOST}".encode() + rest if direction == "request" else GET)
+    if direction == "response":
+        await proxy.send(proxy.origins[0], b"HTTP/1.1 200 OK" + rest)
+    assert (proxy.sent if direction == "request" else client.heard).endswith(b"a\r\n0\r\nX-Other: 2\r\n\r\n")
+
+
+async def test_they_are_dropped_too_when_it_was_the_proxy_that_asked_to_close(embed):
+    proxy = embed(inspected(80))
+    client = await proxy.tunnel()
+    await proxy.send(client, wire.request("/", HOST, "DELETE", "Content-Length: 2") + b"{}")
+    assert headers_and_body(proxy.sent)[0]["connection"] == "close"
+    await proxy.send(proxy.origins[0], message("HTTP/1.1 200 OK", "close, X-Hop"))
+    assert (set(headers_and_body(client.heard)[0]), client.has_ended) == (HEADERS.keys() - {"x-hop"}, False)
+
+
+@pytest.mark.parametrize(
+    ("start", "piece", "end"), [(b"1;", b"a", b"\r\nb\r\n0\r\n\r\n"), (b"0\r\n", b"a:\r\n", b"\r\n")]
+)
+def test_a_size_line_or_trailers_that_come_byte_by_byte_are_not_read_again_each_time(start, piece, end):
+    reader = Chunked(2**20, strict=True)
+    reader._size_line = pattern = Mock(wraps=reader._size_line)
+    results = [reader.read(bytes([byte])) for byte in start + piece * 1000 + end]
+    assert [trailers is not None for _, trailers, _ in results] == [False] * (len(results) - 1) + [True]
+    assert pattern.match.call_count < 10
 
 
 async def test_connection_cannot_take_off_a_secret_or_hide_its_echo(embed):

@@ -157,6 +157,16 @@ async def test_a_malformed_head_fails_only_its_stream_and_reaches_no_origin(embe
     await assert_stream_1_goes_on(proxy, client, origin)
 
 
+@pytest.mark.parametrize(
+    "fields", [[*GET, ("host", "")], changed(":authority", f"x@{HOST}"), changed(":authority", f"\uff41{HOST[1:]}")]
+)
+async def test_an_authority_that_an_origin_could_read_as_another_is_refused(embed, fields):
+    proxy = embed(inspected())
+    client = await connect(proxy)
+    await proxy.send(client, head(1, fields, end=True))
+    assert (outcome(client, 1) in ("400", "403"), proxy.sent) == (True, b"")
+
+
 OF_TWO = head(3, [*POST, ("content-length", "2")])
 BAD_REQUEST_STREAMS = {
     "a longer body": (OF_TWO, data(3, b"abc", end=True), "400"),
@@ -165,6 +175,7 @@ BAD_REQUEST_STREAMS = {
     "trailers that do not end it": (head(3, POST), head(3, [("x", "y")]) + data(3, end=True), "400"),
     "a pseudo-header in trailers": (head(3, POST), head(3, [(":path", "/")], end=True), "400"),
     "a line in trailers": (head(3, POST), head(3, [("x", "a\r\nb: c")], end=True), "400"),
+    "a control in trailers": (head(3, POST), head(3, [("x", "a\x0bb: c")], end=True), "400"),
     "data after its end": (b"", head(3, GET, end=True) + data(3), CLOSED),
     "a head after its end": (b"", head(3, GET, end=True) + head(3, GET, end=True), CLOSED),
     "no window": (head(3, POST), window(3, 0), PROTOCOL),
