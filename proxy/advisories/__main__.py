@@ -55,6 +55,7 @@ class _Watch:
         if isinstance(result, Problem):
             self._send(Report(self._path, problem=result))
             return
+        self._parent.send(msgspec.json.encode(self._path))
         for bucket in result.buckets:
             self._parent.send(bucket)
         self._send(Report(self._path, result.summary, links))

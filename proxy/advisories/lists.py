@@ -75,6 +75,13 @@ def _look_up(buckets: list[bytes], ecosystem: Ecosystem, name: str) -> Listed | 
     return Listed(ecosystem, map(_decode_entry, entries)) if entries else None
 
 
+def merged(earlier: bytes, later: bytes) -> bytes:
+    """Return a bucket with the entries of two versions of it."""
+    if earlier == later:
+        return later
+    return b"".join(entry + _END for entry in dict.fromkeys((later + earlier).split(_END)) if entry)
+
+
 def compile_list(path: str) -> Table | Problem:
     """Read a whole list. This takes seconds for a long one, and holds the interpreter meanwhile."""
     reader, builder, is_blank = ListReader(Path(path)), _Builder(), True

@@ -2,6 +2,9 @@
 
 No reload of the policy waits for a list, since it may be an emergency deny. A rule whose list has never been loaded
 lets nothing pass. Once one has been, it stays in force until a whole new one takes its place.
+
+What a user accepts of a policy has only the paths of its lists. So while a sandbox runs under an accepted policy, a new
+list is added to the one in force, and no pull can take a record away.
 """
 
 import asyncio
@@ -14,8 +17,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.advisories.lists import Lists, Problem, Table, lists_of, paths_of
+from egressgate.proxy.advisories.lists import Lists, Problem, Table, lists_of, merged, paths_of
 from egressgate.proxy.common.child import Child
+from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.rules import Rule
 
@@ -23,10 +27,12 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT = 60
 """Seconds for which a request waits for the first load of a list."""
+_POLL = 0.25
+"""Seconds. It is less than a list takes to be read again."""
 
 
 class Report(Struct):
-    """The child's word on one list. Unless it has a problem, it follows the table's buckets, one to a message."""
+    """The child's word on one list. Unless it has a problem, it follows the path, and then each bucket of the table."""
 
     path: str
     summary: str = ""
@@ -46,6 +52,9 @@ class Advisories(Lists):
         self._must_send = asyncio.Event()
         self._first_loads: dict[str, asyncio.Event] = {}
         self._buckets: list[bytes] = []
+        self._earlier: Table | None = None
+        """The table to which the one that is arriving is added."""
+        self._only_grows = self._has_merged = False
         self._links: dict[str, list[str]] = {}
         self.paths: list[str] = []
         """The lists, and the links in them. Any thread may read this."""
@@ -85,6 +94,16 @@ class Advisories(Lists):
         finally:
             self._child.stop()
 
+    async def keep_records_while(self, is_needed: Callable[[], bool]) -> None:
+        """Let no list lose a record for as long as this is true. It may block."""
+        thread = Workers("the lists of advisories")
+        while True:
+            self._only_grows = bool(self._wanted) and await thread.run(is_needed)
+            if self._has_merged and not self._only_grows:
+                self._has_merged = False
+                self.reload()
+            await asyncio.sleep(_POLL)
+
     def _ask(self, wanted: dict[str, int]) -> None:
         if wanted != self._wanted:
             self._wanted = wanted
@@ -94,7 +113,12 @@ class Advisories(Lists):
     def _receive(self, message: bytes) -> None:
         if message.startswith(b"{"):
             self._accept(msgspec.json.decode(message, type=Report))
-            self._buckets = []
+            self._buckets, self._earlier = [], None
+        elif message.startswith(b'"'):
+            self._earlier = self._tables.get(msgspec.json.decode(message, type=str)) if self._only_grows else None
+            self._has_merged |= self._earlier is not None
+        elif self._earlier:
+            self._buckets.append(merged(self._earlier.buckets[len(self._buckets)], message))
         else:
             self._buckets.append(message)
 

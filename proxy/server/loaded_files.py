@@ -21,6 +21,7 @@ from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.secrets import sources as secret_sources
 from egressgate.proxy.secrets.sources import Source
+from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.policy_reader import PolicyReader
 from egressgate.proxy.server.reload import Reloader
 from egressgate.proxy.server.settings import Settings
@@ -72,6 +73,7 @@ class LoadedFiles:
     ) -> list[Coroutine[Any, Any, None]]:
         """Return the work that keeps each in force. `prepare` makes ready for a policy, or raises."""
         gaps_thread = Workers("the rules' secrets", backlog=1)
+        acceptance = Acceptance(self._settings)
 
         def enforce(policy: Policy) -> None:
             prepare(policy)
@@ -120,6 +122,7 @@ class LoadedFiles:
             self.secrets.run(use_secrets, secrets_rejected),
             self.issuers.run(use_issuers, issuers_rejected),
             self.advisories.run(),
+            self.advisories.keep_records_while(lambda: acceptance.is_required),
         ]
 
     def describe(self) -> Governing:

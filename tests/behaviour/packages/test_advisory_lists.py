@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import ssl
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -13,6 +14,8 @@ from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.plan import plan_files
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.server.acceptance import Acceptance
+from egressgate.proxy.server.settings import Settings
 from tests.behaviour.controls.test_governing import LIMITS, flags, verdict
 from tests.lab.advisories import record, zipped
 from tests.lab.process import policy_text
@@ -80,6 +83,20 @@ def test_the_last_whole_list_holds_until_there_is_another(prepare, npm):
 
     assert read_again(proxy, lambda: path.write_bytes(zipped([OTHER]))) == "loaded"
     assert (refused(proxy, npm), problem(proxy), proxy.metric("egress_advisories_stale")) == (["other"], None, 0)
+
+
+def test_a_list_only_grows_while_a_sandbox_runs_under_an_accepted_policy(prepare, npm):
+    proxy = prepare([npm.rule(advisories=["list.json"])])
+    put(path := proxy.folder / "list.json", json.dumps(EVIL))
+    assert refused(proxy.start(), npm) == ["evil"]
+    acceptance = Acceptance(Settings(policy=proxy.policy, state_dir=Path(proxy.settings["state_dir"])))
+    acceptance.accept(acceptance.review().files)
+    lock = acceptance.require()
+    for records in ([OTHER], []):
+        assert read_again(proxy, partial(path.write_text, json.dumps(records))) == "loaded"
+        assert refused(proxy, npm) == ["evil", "other"]
+    assert read_again(proxy, lambda: os.close(lock)) == "loaded"
+    assert refused(proxy, npm) == []
 
 
 def test_a_list_that_has_never_loaded_lets_nothing_pass(prepare, npm):
