@@ -70,10 +70,10 @@ class RequestPermit(Permit, kw_only=True, eq=False):
         decision = self.services.judge.decide(self.connection, self.route, request, None, vet=False)
         return decision.verdict is not Verdict.DENY
 
-    def decide_on(self, url: Url) -> Decision:
+    def decide_on(self, url: Url, sent_by: str | None = None) -> Decision:
         """Return what the same client would be told of a GET of this URL, from its head. Nothing is recorded."""
-        route = Route(url.destination, self.route.context)
-        return self.services.judge.decide(self.connection, route, HttpRequest("GET", url.path), None, vet=False)
+        route, request = Route(url.destination, self.route.context), HttpRequest("GET", url.path, sent_by=sent_by)
+        return self.services.judge.decide(self.connection, route, request, None, vet=False)
 
     def reconsider(self, changed: Attempt) -> None:
         """Raise `Refused` unless a request that was changed after its admission is still allowed by the same rule."""

@@ -77,7 +77,8 @@ class Session:
         else:
             raise Malformed("the request has no Host header, and so names no destination")
         login = None if tunnel else request.headers.get("proxy-authorization")
-        return Attempt(destination, request.method, request.for_rules(), authorities, login, bool(tunnel), secure)
+        attempt = Attempt(destination, request.method, request.for_rules(), authorities, login, bool(tunnel), secure)
+        return self.indexes.with_sender(self.connection, attempt)
 
 
 class Exchange:

@@ -13,8 +13,11 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote
 
+from msgspec.structs import replace
+
 from egressgate.proxy.content.packages import Index
 from egressgate.proxy.gate.connection import Connection
+from egressgate.proxy.gate.permit import Attempt
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.messages import Headers, Response
 from egressgate.proxy.policy.package_routes import PackageRoute
@@ -81,7 +84,7 @@ class Indexes:
         self.readings: dict[Page, Reading] = {}
         self._kept: OrderedDict[Page, _Kept] = OrderedDict()
         self._weight = 0
-        self._redirects: OrderedDict[bytes, PackageRoute] = OrderedDict()
+        self._redirects: OrderedDict[bytes, tuple[str, PackageRoute]] = OrderedDict()
 
     # Dates. They never change, so they go only to make room, those that were used longest ago first.
 
@@ -118,24 +121,33 @@ class Indexes:
     # Redirects. A registry may send a client to an address that does not say which file it is.
 
     def note_redirect(self, connection: Connection, index: str, url: Url, route: PackageRoute) -> None:
-        key = _redirect_key(connection, index, url)
-        self._redirects[key] = route
+        key = _redirect_key(connection, url)
+        self._redirects[key] = index, route
         self._redirects.move_to_end(key)
         if len(self._redirects) > _MOST_REDIRECTS:
             self._redirects.popitem(last=False)
 
     def redirected(self, connection: Connection, index: str, url: Url) -> PackageRoute | None:
         """Return the route of the request that the registry answered by sending this client to this URL."""
-        return self._redirects.get(_redirect_key(connection, index, url)) if self._redirects else None
+        noted = self._redirects.get(_redirect_key(connection, url)) if self._redirects else None
+        return noted[1] if noted and noted[0] == index else None
+
+    def with_sender(self, connection: Connection, attempt: Attempt) -> Attempt:
+        """Add which registry has sent this client here, since several may keep their files on one host."""
+        if not (self._redirects and attempt.http):
+            return attempt
+        url = Url("https" if attempt.secure else "http", attempt.destination, attempt.http.target)
+        noted = self._redirects.get(_redirect_key(connection, url))
+        return replace(attempt, http=replace(attempt.http, sent_by=noted[0])) if noted else attempt
 
 
-def _redirect_key(connection: Connection, index: str, url: Url) -> bytes:
+def _redirect_key(connection: Connection, url: Url) -> bytes:
     """Clients differ in which characters of a Location they escape, but an escaped delimiter makes another URL.
 
     A signed URL is long, so only a digest is kept.
     """
     path = _ESCAPE.sub(_in_one_spelling, url.path)
-    parts = (connection.client, connection.agent, index, url.scheme, str(url.destination), path)
+    parts = (connection.client, connection.agent, url.scheme, str(url.destination), path)
     return hashlib.sha256(ascii(parts).encode()).digest()
 
 

@@ -135,7 +135,8 @@ class _OwnConnection:
 class _OwnSession(Session):
     def describe(self, request: Request) -> Attempt:
         assert request.url
-        return Attempt(request.url.destination, "GET", request.for_rules(), secure=request.url.scheme == "https")
+        attempt = Attempt(request.url.destination, "GET", request.for_rules(), secure=request.url.scheme == "https")
+        return self.indexes.with_sender(self.connection, attempt)
 
 
 class _Lookup[T](Addons):

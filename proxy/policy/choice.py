@@ -65,7 +65,7 @@ def _nearest_registry_first(rules: list[Rule], destination: Destination, request
         registry = registry_of(rule.content.ecosystem, rule.content.index)
         is_home = destination == registry.destination
         shared = commonprefix([registry.root, request.path]) if is_home else "/"  # noqa: RUF071 - Only slashes count.
-        has_route = route_of(rule.content, destination, request) is not None
+        has_route = rule.content.index == request.sent_by or route_of(rule.content, destination, request) is not None
         return shared.count("/"), has_route, is_home and request.path.startswith(registry.root)
 
     registries = [rule for rule in rules if isinstance(rule.content, PackagesRule)]

@@ -27,6 +27,8 @@ _PLAIN = re.compile(r"(?:[\w.~@+!-]++(?<![.!])(?:/|\Z))*+", re.ASCII)
 _ARCHIVE = r"\.(?:zip|tar|tgz|tbz|txz|tar\.(?:gz|bz2|xz))"
 _FILE_AS_FOLDER = re.compile(rf"(?:{_ARCHIVE}|\.whl|\.crate|\.metadata)/", re.IGNORECASE)
 """An origin may serve that file, and ignore what follows."""
+_OF_NPM_OR_GO = re.compile(r"(?:\A|/)(?:@|-/[^/]*\Z)")
+"""One host may have the files of several ecosystems, and npm's `a-1.0.0.tgz` is also the name of an sdist."""
 _SEMVER = r"\d++\.\d++\.\d[\w.+-]*"
 
 _WHEEL = re.compile(r"([^-]+)-([^-]+)(?:-\d[^-]*)?(?:-[^-]+){3}\.whl")
@@ -183,7 +185,7 @@ class _PyPI(Registry):
         path = path.removesuffix(".metadata")
         *folders, file = path.split("/")
         release = _wheel_release(file) or _sdist_release(file)
-        if release is None or _FILE_AS_FOLDER.search(path):
+        if release is None or _FILE_AS_FOLDER.search(path) or _OF_NPM_OR_GO.search(path):
             return None
         name, version = release
         # Many registries keep a file in NAME/VERSION/, or beside its page. Those folders must then agree with it.
@@ -246,7 +248,7 @@ class _Cargo(Registry):
 
     def _file(self, path: str, is_home: bool, is_inside: bool) -> PackageRoute | None:
         match = next(filter(None, (form.fullmatch(path) for form in _CRATE_FILES)), None)
-        if match is None or _FILE_AS_FOLDER.search(path):
+        if match is None or _FILE_AS_FOLDER.search(path) or _OF_NPM_OR_GO.search(path):
             return None
         spelling, version = match["name"], self._checked(match["version"])
         folder = _crate_folder(spelling)

@@ -69,6 +69,8 @@ class HttpRequest(Struct, frozen=True, dict=True):
     headers: Sequence[tuple[str, str]] = ()
     operations: Sequence[Operation] = ()
     """What its content asks for, once that has been read."""
+    sent_by: str | None = None
+    """The index of the package registry whose redirect has sent the client to this address."""
 
     @property
     def path(self) -> str:
