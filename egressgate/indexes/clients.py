@@ -98,8 +98,7 @@ def parse_index(text: str) -> Index:
         raise ValueError("it is not an https:// or http:// URL with a plain host") from None
     if not _PLAIN_PATH.fullmatch(url.path):
         raise ValueError("it has a query, or a character that needs a percent-escape")
-    port = f":{443 if url.scheme == 'https' else 80}"
-    return Index(f"{url.scheme}://{str(url.destination).removesuffix(port)}{url.path}", bool(logins))
+    return Index(f"{url.scheme}://{url.authority}{url.path}", bool(logins))
 
 
 def lock_file_of(ecosystem: Ecosystem, project: Path) -> str | None:

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from egressgate.proxy.policy.ecosystems import Ecosystem, VersionKey, normalise, version_key
+from egressgate.proxy.policy.ecosystems import Ecosystem, VersionKey, go_repository, normalise, version_key
 
 _ECOSYSTEMS = {each.value: each for each in Ecosystem} | {"crates": Ecosystem.CARGO}
 """By the first word of OSV's name, in lower case."""
 _FIRST_WORD = re.compile("[a-z]*")
-_GIT_SUFFIX = re.compile(r"\.git(?=/|\Z)")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,99}")
 _MALICIOUS_CWES = tuple(f"CWE-{number}" for number in (*range(506, 513), 912))
 """Embedded malicious code, its kinds, and hidden functionality."""
@@ -163,8 +162,8 @@ def _entry(record: Record, affected: _Affected) -> Entry | None:
 
 
 def listed_name(ecosystem: Ecosystem, name: str) -> str:
-    """Return what a normalised name is listed under. Go fetches one repository by several spellings of its path."""
-    return _GIT_SUFFIX.sub("", name.lower()) if ecosystem is Ecosystem.GO else name
+    """Return what a normalised name is listed under."""
+    return go_repository(name) if ecosystem is Ecosystem.GO else name
 
 
 def _spans(ecosystem: Ecosystem, events: list[_Event]) -> list[Span]:

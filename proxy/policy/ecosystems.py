@@ -72,6 +72,11 @@ def _unescaped(text: str) -> str:
     return _GO_CAPITAL.sub(lambda match: match[1].upper(), text)
 
 
+def go_repository(name: str) -> str:
+    """Go fetches one repository by several spellings of its path, in any letter case and with `.git`. Return one."""
+    return re.sub(r"\.git(?=/|\Z)", "", name.lower())
+
+
 def version_key(ecosystem: Ecosystem, text: str) -> VersionKey | None:
     """Return what orders a version, and is equal for all of its spellings. Return None if it is no version."""
     if len(text) > _LONGEST or not text.isascii():
@@ -159,8 +164,8 @@ class PackageList:
         """Return what is listed of a normalised name."""
         forms = [name.lower() if self._refuses else name]
         if self._ecosystem is Ecosystem.GO:
-            if self._refuses:  # The go command takes REPOSITORY.git for the same repository.
-                forms.append(re.sub(r"\.git(?=/|\Z)", "", forms[0]))
+            if self._refuses:
+                forms.append(go_repository(name))
             forms = [form.rsplit("/", cut)[0] for form in forms for cut in range(form.count("/") + 1)]
         globs = [glob for glob in self._globs if any(fnmatchcase(form, glob) for form in forms)]
         written = {version for each in (*forms, *globs) for version in self._written.get(each, ())}

@@ -26,6 +26,11 @@ class Url(Struct, frozen=True):
     path: str
     """The path with its query, exactly as it was sent."""
 
+    @property
+    def authority(self) -> str:
+        """The host, with the port unless that is the scheme's own."""
+        return str(self.destination).removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
+
 
 def could_be_http(start: bytes | bytearray) -> bool:
     """Return whether these bytes could be the start of a request, so that other protocols are refused at once."""

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.content_rules import Names
-from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.ecosystems import Ecosystem, parse_package_pattern
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import read_parsed
@@ -81,9 +80,7 @@ def _read_index(node: Node) -> str:
         raise ParseError(node.line, "`index` takes a whole URL, such as https://index.pkg.example/simple/.") from None
     if not _PLAIN_FOLDER.fullmatch(path := url.path.removesuffix("/") + "/"):
         raise ParseError(node.line, "`index` takes a plain path, with no query, wildcard or dot segment.")
-    host, port = url.destination.host, url.destination.port
-    is_usual = port == (443 if url.scheme == "https" else 80)
-    return f"{url.scheme}://{join_authority(str(host), port).removesuffix(f':{port}' * is_usual)}{path}"
+    return f"{url.scheme}://{url.authority}{path}"
 
 
 def _parse_age(text: str) -> float:
