@@ -274,3 +274,14 @@ print(pwd.getpwuid(os.getuid()).pw_name, os.environ["HTTP_PROXY"] in open("/etc/
     policy.write_text(before)
     eventually(lambda: transparent_ports() == {"3128", "53", "80", "443"})
     assert len(stack.records("firewall")) == drift
+
+
+def test_a_sandbox_can_read_the_settings_that_name_its_indexes(stack, cleanup):
+    policy, loads = stack.folder / "egress.yaml", len(stack.records("policy"))
+    indexes = {each: f"https://{each}.test/index" for each in ("pypi", "npm", "cargo")}
+    rules = [{"host": f"{each}.test", "packages": {"ecosystem": each, "index": url}} for each, url in indexes.items()]
+    cleanup.callback(policy.write_text, policy.read_text())
+    policy.write_text(policy_text([ORIGIN, *rules]))
+    eventually(lambda: len(stack.records("policy")) > loads)
+    script = "cat ${XDG_CONFIG_DIRS%%:*}/uv/uv.toml $NPM_CONFIG_GLOBALCONFIG /.cargo/config.toml"
+    assert re.findall(r"https://[\w./]+index", stack.ok("run", "--", "sh", "-ec", script)) == [*indexes.values()]
