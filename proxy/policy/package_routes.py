@@ -91,11 +91,8 @@ class PackageRoute(Struct, frozen=True):
     """The path, on the index's host, of the page that has its date. For an index, it is the page to answer from."""
     part: str | None = None
     """What is asked for in place of the usual page: an npm tag, `ALL_TAGS`, or the `JSON_API` of PyPI or Go."""
-
-    @property
-    def must_be_listed(self) -> bool:
-        """Whether only its page can show that the file is this package's, since its address is unusual."""
-        return self.key is not None and self.key.startswith("/")
+    must_be_listed: bool = False
+    """Whether only its page can show that the file is this registry's, since its address is unusual."""
 
 
 ALL_TAGS, JSON_API = "*", "/json"
@@ -195,7 +192,7 @@ class _PyPI(Registry):
         elif is_inside and folders and path.startswith(self._simple):
             is_usual &= _pypi_release(folders[-1], version) == release
         key = file if is_usual else self._address(path, is_inside)
-        return PackageRoute(kind, name, version, file, key, f"{self.index}{name}/")
+        return PackageRoute(kind, name, version, file, key, f"{self.index}{name}/", must_be_listed=not is_usual)
 
 
 class _Npm(Registry):
@@ -228,8 +225,9 @@ class _Npm(Registry):
     def _release(
         self, kind: RouteKind, spelling: str, version: str, file: str | None = None, address: str | None = None
     ) -> PackageRoute:
-        name = normalise(self.ecosystem, spelling)
-        return PackageRoute(kind, name, self._checked(version), file, address or version, self._page_of(spelling))
+        name, page = normalise(self.ecosystem, spelling), self._page_of(spelling)
+        key = address or version
+        return PackageRoute(kind, name, self._checked(version), file, key, page, must_be_listed=bool(address))
 
     def _page_of(self, spelling: str) -> str:
         return self.index + spelling.replace("/", "%2f")
@@ -256,7 +254,10 @@ class _Cargo(Registry):
         if crates and between not in ("", folder):  # The registry would take that for the crate.
             return None
         name, page = normalise(self.ecosystem, spelling), self.index + folder + spelling.lower()
-        return PackageRoute(RouteKind.DOWNLOAD, name, version, f"{spelling}-{version}.crate", version, page)
+        # A page has no addresses, but it does show that the crate is not only another repository's on this host.
+        repository, file = re.sub(r"(?<=/)index/\Z", "", self.index), f"{spelling}-{version}.crate"
+        is_outside = is_home and not self._address(path, is_inside).startswith(repository)
+        return PackageRoute(RouteKind.DOWNLOAD, name, version, file, version, page, must_be_listed=is_outside)
 
 
 class _Go(Registry):

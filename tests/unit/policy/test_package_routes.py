@@ -169,6 +169,10 @@ ROUTES = {
         "/index/ab/cd/ABCD": None,
         **dict.fromkeys(("/index/", "/me", "/api/v1/crates", "/api/v1/crates/new", "/api/v1/crates/a/owners")),
     },
+    "cargo /cargo/ours/index/": {
+        "/cargo/ours/v1/crates/a/1.0.0/download": "download a 1.0.0",
+        "/cargo/theirs/v1/crates/a/1.0.0/download": "download a 1.0.0 listed",
+    },
     "go /go/": {
         "/go/m.example/!a/b/@v/list": "index m.example/A/b",
         "/go/m.example/%21a/@latest": "index m.example/A",
