@@ -3,7 +3,6 @@
 import gzip
 import json
 import socket
-import ssl
 import struct
 import threading
 import time
@@ -11,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import urlsplit
 
-import httpx
 import pytest
 
 from egressgate.cli.foreground import traffic_lines
@@ -27,16 +25,6 @@ from tests.lab.waiting import PATIENCE, eventually
 
 KEY = "a-secret-for-the-mirror"
 LOGIN = f"Bearer {KEY}"
-
-
-@pytest.fixture
-def client(cleanup):
-    def client(proxy, login=None):
-        through = httpx.Proxy(proxy.url, headers=[login.split(": ")] if login else None)
-        trust = ssl.create_default_context(cafile=proxy.ca)
-        return cleanup.enter_context(httpx.Client(proxy=through, verify=trust, trust_env=False, timeout=PATIENCE))
-
-    return client
 
 
 @pytest.fixture
@@ -120,6 +108,7 @@ def test_a_refused_name_never_reaches_the_registry(registry, start_with, client,
         assert http.get(npm.index + name).status_code == 403
     for method, path in [("PUT", "ok-new"), ("GET", "-/whoami"), ("GET", "blobs/12/34"), ("GET", "ok-a?b=c")]:
         assert outcome(http.request(method, npm.index + path)) == (403, "request_not_allowed")
+    assert outcome(http.post(f"{npm.index}-/npm/v1/security/audits", json={})) == (403, "request_not_allowed")
     assert (npm.connections, dns.questions) == (0, [])
 
 
@@ -162,6 +151,23 @@ def test_a_file_outside_the_repository_passes_only_if_the_index_lists_it(registr
     assert proxy.record(verdict="would_deny")["reason"] == "package_not_allowed"
 
 
+def test_a_mirrors_credential_fetches_no_crate_of_another_repository(registry, start_with, client):
+    cargo = registry(Cargo, login=LOGIN, dates=False)
+    ours, private = cargo.add("sample", "1.0.0"), cargo.add("private", "1.0.0")
+    cargo.overrides[f"/ours{cargo.page_of('sample')}"] = cargo.document(cargo.page_of("sample"), "*/*")
+    http = client(start_with([cargo.rule(index=f"{cargo.url}/ours/index/") | {"credential": {"secret": "key"}}]))
+    assert [outcome(http.get(file.url)) for file in (private, ours)] == [(403, "package_not_allowed"), (200, None)]
+    assert cargo.downloads == [ours]
+
+
+def test_a_credential_goes_to_the_index_and_not_to_its_files(registry, start_with, client):
+    npm = registry(Npm, files_host=FILES)
+    file = npm.add("sample", "1.0.0")
+    http = client(start_with([npm.rule(min_age="3d") | {"credential": {"secret": "key"}}]))
+    assert http.get(file.url).content == file.data
+    assert [seen.headers["Authorization"] for seen in npm.requests] == [LOGIN, None]
+
+
 def test_a_download_follows_the_registrys_redirect_to_an_address_that_names_no_package(registry, start, client):
     npm = registry(Npm, files_host=FILES, redirects=True)
     old, new = two_releases(npm)
@@ -179,6 +185,15 @@ def test_a_download_follows_the_registrys_redirect_to_an_address_that_names_no_p
     proxy.reload(policy_text([npm.rule(deny=["sample@1.0.0"])]))
     assert outcome(client(proxy, proxy.login("one")).get(blob)) == (403, "package_not_allowed")
     assert (paths(npm).count("/blobs/12ab?signature=a%2Fb"), npm.downloads) == (1, [])
+
+
+def test_a_tarball_of_npms_does_not_pass_as_an_sdist(registry, start, client):
+    npm = registry(Npm, files_host=FILES)
+    old, new = two_releases(npm)
+    python = npm.rule(ecosystem="pypi", index="https://other.test/simple/") | {"id": "python", "hosts": [FILES]}
+    http = client(start([python, npm.rule(min_age="3d")]))
+    assert [outcome(http.get(file.url)) for file in (new, old)] == [(403, "package_too_new"), (200, None)]
+    assert npm.downloads == [old]
 
 
 # Look-ups.

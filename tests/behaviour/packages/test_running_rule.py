@@ -1,22 +1,10 @@
 """A `packages` rule on a running proxy: reloads, a mirror of two registries, the console, and `learn` from its log."""
 
-import ssl
-
 import httpx
 import pytest
 
 from tests.lab.process import policy_text
 from tests.lab.registries import DAY, Npm
-from tests.lab.waiting import PATIENCE
-
-
-@pytest.fixture
-def client(cleanup):
-    def client(proxy):
-        trust = ssl.create_default_context(cafile=proxy.ca)
-        return cleanup.enter_context(httpx.Client(proxy=proxy.url, verify=trust, trust_env=False, timeout=PATIENCE))
-
-    return client
 
 
 def test_a_download_is_cut_only_if_the_new_rule_refuses_it(registry, start, client):

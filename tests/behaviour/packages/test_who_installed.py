@@ -1,9 +1,8 @@
 """One search says which agents got a release."""
 
 import json
-import ssl
+from contextlib import closing
 
-import httpx
 import pytest
 
 from egressgate.proxy.audit.filter import parse_filter
@@ -29,7 +28,7 @@ def test_any_spelling_finds_a_release(typed, found, not_found):
     assert [each for each in recorded if wanted.accepts("operation", f"package:{each}")] == found.split()
 
 
-def test_only_a_download_that_passed_counts(start, registry, dns):
+def test_only_a_download_that_passed_counts(start, registry, dns, client):
     pypi = registry(PyPI)
     dns.answers[pypi.name] = ["127.0.0.1"]
     bad, good = pypi.add("Foo_Bar", "1.0.0"), pypi.add("Foo_Bar", "1.0.1")
@@ -43,9 +42,8 @@ def test_only_a_download_that_passed_counts(start, registry, dns):
         "other": [("GET", good.url)],
         "careful": [("GET", bad.url)],
     }.items():
-        login = httpx.Proxy(proxy.url, headers=[proxy.login(agent).split(": ", 1)])
-        with httpx.Client(proxy=login, verify=ssl.create_default_context(cafile=proxy.ca), trust_env=False) as client:
-            assert {client.request(*each).is_success for each in requests} == {agent != "careful"}
+        with closing(client(proxy, proxy.login(agent))) as http:
+            assert {http.request(*each).is_success for each in requests} == {agent != "careful"}
 
     def counts(rows):
         return {row["agent"]: (row["passed"], row["refused"]) for row in rows}
