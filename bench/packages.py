@@ -39,11 +39,14 @@ _DOCUMENT_SIZE, _WAITING = 50 * 10**6, 8
 _ADVISORIES, _REQUESTS = 300_000, 1000
 _LONGEST_PAUSE = 0.1
 """The seconds that another client's request may take before it counts as stalled."""
-_ONCE = 2
-"""Eight parses would take eight times the CPU of one. Sending one result to eight clients takes less than this."""
+_ONCE = _WAITING / 2
+"""Eight parses would take eight times the CPU of one. With one parse, each client's answer is still made and sent."""
 _NOISE = 1.1
 _MAX_HELD = 512 * 2**20
 _MANIFEST_SIZE, _FILE_SIZE, _FILES = 1200, 2000, 10
+
+type Timing = tuple[float, float]
+"""Seconds on the clock, and of CPU time."""
 
 
 class Result(NamedTuple):
@@ -98,7 +101,10 @@ class Lab(NamedTuple):
 
 
 def _installs(lab: Lab, title: str, manager: Any, count: int, rounds: int) -> Iterator[Result]:
-    """Time an install from a lock file, into an empty folder and with an empty cache."""
+    """Time an install from a lock file, into an empty folder and with an empty cache.
+
+    Each proxy serves two. Its first is compared with the other proxy's first, and its second with the other's second.
+    """
     with closing(PyPI(files_host=FILES) if manager is Uv else Npm()) as registry:
         names = [f"package-{number}" for number in range(count)]
         for number, name in enumerate(names):
@@ -109,7 +115,7 @@ def _installs(lab: Lab, title: str, manager: Any, count: int, rounds: int) -> It
         def through(proxy: Any) -> None:
             client.environment |= json.loads(proxy.cli("env", "--json").stdout)
 
-        def install(proxy: Any) -> tuple[float, float]:
+        def install(proxy: Any) -> Timing:
             client.clean(keep_lock=True)
             client.empty_cache()
             registry.forget()
@@ -120,22 +126,21 @@ def _installs(lab: Lab, title: str, manager: Any, count: int, rounds: int) -> It
                 raise SystemExit(f"{title} did not install them all.")
             return seconds
 
-        times: dict[str, list[tuple[float, float]]] = {"plain": [], "cold": [], "known": []}
-        ways = [(registry.plain_rule(), ["plain"]), (registry.rule(min_age="3d"), ["cold", "known"])]
+        plain, ruled = list[list[Timing]](), list[list[Timing]]()
+        ways = [(registry.plain_rule(), plain), (registry.rule(min_age="3d"), ruled)]
         with lab.proxy(registry.rule(min_age="3d")) as proxy:  # The registry writes its documents now, untimed.
             through(proxy)
             client.lock().worked()
         for number in range(rounds):
-            for rule, runs in ways[:: -1 if number % 2 else 1]:
+            for rule, times in ways[:: -1 if number % 2 else 1]:
                 with lab.proxy(rule) as proxy:
                     through(proxy)
-                    for run in runs:
-                        times[run].append(install(proxy))
-    walls, cpus = ({run: [each[kind] for each in taken] for run, taken in times.items()} for kind in (0, 1))
-    for run, words, limit in (("known", "their dates known", _KNOWN_TARGET), ("cold", "from cold", _COLD_TARGET)):
-        plain, ruled = (f"{statistics.median(walls[each]):.2f} s" for each in ("plain", run))
-        by_wall, by_cpu = (median_ratio(each[run], each["plain"]) for each in (walls, cpus))
-        yield Result(f"{title}, {words}", plain, ruled, by_wall, limit, aside=f" ({by_cpu:.2f} by CPU time)")
+                    times.append([install(proxy), install(proxy)])
+    for run, words, limit in ((1, "their dates known", _KNOWN_TARGET), (0, "from cold", _COLD_TARGET)):
+        walls, cpus = ([[each[run][kind] for each in times] for times in (ruled, plain)] for kind in (0, 1))
+        with_rule, without = (f"{statistics.median(each):.2f} s" for each in walls)
+        aside = f" ({median_ratio(*cpus):.2f} by CPU time)"
+        yield Result(f"{title}, {words}", without, with_rule, median_ratio(*walls), limit, aside=aside)
 
 
 def _cpu_seconds(proxy: Any) -> float:
