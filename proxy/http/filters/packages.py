@@ -5,6 +5,7 @@ the index, which the proxy fetches itself if no client has asked for it.
 """
 
 import asyncio
+import re
 import time
 import weakref
 from collections.abc import AsyncIterator
@@ -47,6 +48,9 @@ _PASSED_ON = frozenset(
     )
 )
 """Others, such as X-Forwarded-Prefix, could let a sandbox choose where the registry's redirect leads."""
+_CLIENT = re.compile(r"[A-Za-z-]{1,16}[/ ][0-9]{1,3}(?:\.[0-9]{1,3}){0,2}")
+"""The start of a User-Agent. Python's index publishes the rest in its statistics, where anyone could read it."""
+_OWN_AGENT = f"egressgate/{__version__}"
 _REDIRECTS, _NO_SUCH_PACKAGE = (301, 302, 303, 307, 308), (404, 410, 451)
 _MOST_REDIRECTS = 5
 _PATIENCE = 10
@@ -89,6 +93,8 @@ class PackagesFilter(ContentFilter):
         await self.authorize([self._operation(package, request)] if package else ())
         if route.kind is not RouteKind.AUDIT:
             request.headers = request.headers.without(request.headers.keys() - _PASSED_ON)
+            client = _CLIENT.match(request.headers.get("user-agent", ""))
+            request.headers = request.headers.replacing("User-Agent", client[0] if client else _OWN_AGENT)
         if package and route.kind is RouteKind.INDEX and not is_lookup and self._may_hide(package.name):
             await self._ask_for_page(request, package.name, is_redirected=redirected is not None)
 
@@ -212,7 +218,7 @@ class PackagesFilter(ContentFilter):
 
     def _is_within_rule(self, url: Url) -> bool:
         """Each host has a rule of its own, so this is whether that is one for the same registry."""
-        rule = self.permit.decide_on(url).matched
+        rule = self.permit.decide_on(url, self._rule.index).matched
         is_for_registry = bool(rule and rule.content and rule.content.protocol == self._rule.protocol)
         return is_for_registry or url.destination == self._rule.index_url.destination
 
@@ -367,9 +373,9 @@ async def _pieces(account: Account, index: Index, filtered: Filtered) -> Body:
 
 
 def _own_headers(url: Url, accept: str) -> Headers:
-    host = str(url.destination).removesuffix(":443" if url.scheme == "https" else ":80")
-    agent = f"egressgate/{__version__}"
-    return Headers([("Host", host), ("User-Agent", agent), ("Accept", accept), ("Accept-Encoding", "gzip")])
+    return Headers(
+        [("Host", url.authority), ("User-Agent", _OWN_AGENT), ("Accept", accept), ("Accept-Encoding", "gzip")]
+    )
 
 
 def _location(url: Url, response: Response) -> Url | None:

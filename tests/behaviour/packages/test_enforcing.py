@@ -187,6 +187,23 @@ def test_a_download_follows_the_registrys_redirect_to_an_address_that_names_no_p
     assert (paths(npm).count("/blobs/12ab?signature=a%2Fb"), npm.downloads) == (1, [])
 
 
+@pytest.mark.parametrize("first", [PyPI, Npm])
+def test_two_registries_redirect_to_one_host_of_files(registry, start, client, first):
+    npm = registry(Npm, files_host=FILES, redirects=True)
+    (old, new), store = two_releases(npm), npm.url_on(FILES)
+    npm.overrides |= {"/sample": redirect(f"{store}/blobs/1"), "/blobs/1": npm.document("/sample", "*/*")}
+    npm.overrides |= {old.path: redirect(f"{store}/blobs/2"), "/blobs/2": Answer(old.data)}
+    other = npm.rule(ecosystem=first.ecosystem, index="https://other.test/") | {"id": "other", "hosts": [FILES]}
+    proxy = start([other, npm.rule(min_age="3d") | {"id": "ours"}])
+    http = client(proxy, proxy.login("one"))
+    assert http.get(old.url, follow_redirects=True).content == old.data
+    assert proxy.record(operation="package:sample@1.0.0", host=FILES)["rule"] == "ours"
+    npm.forget()
+    assert outcome(http.get(new.url)) == (403, "package_too_new")
+    assert outcome(client(proxy, proxy.login("two")).get(f"{store}/blobs/2")) == (403, "request_not_allowed")
+    assert npm.requests == []
+
+
 def test_a_tarball_of_npms_does_not_pass_as_an_sdist(registry, start, client):
     npm = registry(Npm, files_host=FILES)
     old, new = two_releases(npm)
@@ -194,6 +211,14 @@ def test_a_tarball_of_npms_does_not_pass_as_an_sdist(registry, start, client):
     http = client(start([python, npm.rule(min_age="3d")]))
     assert [outcome(http.get(file.url)) for file in (new, old)] == [(403, "package_too_new"), (200, None)]
     assert npm.downloads == [old]
+
+
+def test_a_user_agent_carries_no_text_into_a_registrys_public_statistics(registry, start, client):
+    pypi = registry(PyPI)
+    file, http = pypi.add("sample", "1.0.0"), client(start([pypi.rule()]))
+    for agent in ('pip/25.0.1 {"distro":{"name":"private"}}', "private"):
+        assert http.get(file.url, headers={"User-Agent": agent}).content == file.data
+    assert [seen.headers["User-Agent"][:11] for seen in pypi.requests] == ["pip/25.0.1", "egressgate/"]
 
 
 # Look-ups.
