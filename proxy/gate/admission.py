@@ -110,7 +110,9 @@ class Admission:
                 await self._await_approval()
             if rule and rule.limits:
                 self._check_budgets()
-            if not permit.route.addresses or services.local_addresses.bears_on(permit.decision):
+            if services.local_addresses.bears_on(permit.decision) or not (
+                permit.route.addresses or self._take_addresses()
+            ):
                 await self._resolve()
             if rule and permit.attempt.http and permit.decision.matched is rule:
                 if rule.credential and not self._take_secrets(rule):
@@ -293,6 +295,16 @@ class Admission:
             connection.active_at = time.monotonic()
             if not connection.waiters:
                 connection.peer.when_left(None)
+
+    def _take_addresses(self) -> bool:
+        """Return whether the name's addresses could be had without a wait. Then only they are left to judge."""
+        permit, services = self._permit, self._services
+        route, host = permit.route, permit.route.destination.host
+        if route.upstream or not isinstance(host, str) or not (addresses := services.resolver.at_hand(host)):
+            return False
+        route.addresses, route.context = addresses, services.local_addresses.context
+        self._accept(services.judge.vet(self._connection, route, permit.decision))
+        return True
 
     async def _resolve(self) -> None:
         route = self._permit.route

@@ -122,8 +122,8 @@ class Gate:
             if upstream and route.upstream:
                 return await upstream.connect(None if permit.attempt.plain_http else route.destination)
             is_web = permit.attempt.http is not None or permit.decision.protocol is Protocol.WEB
-            timeout = self.limits.connect_timeout
-            origin = await dialer.connect(route.addresses, route.destination.port, timeout, we_speak_first=is_web)
+            port, timeout = route.destination.port, self.limits.connect_timeout
+            origin, route.address = await dialer.connect(route.addresses, port, timeout, we_speak_first=is_web)
         except UpstreamError as error:
             raise permit.fail(error.reason, str(error)) from None
         except OSError as error:
@@ -131,11 +131,6 @@ class Gate:
             raise permit.fail(reason, dialer.why_not(error)) from None
         finally:
             self.metrics.dial_seconds.observe(time.perf_counter() - started)
-        try:
-            route.address = origin.getpeername()[0]
-        except OSError:
-            origin.close()
-            raise permit.fail(Reason.CONNECT_FAILED, "it closed the connection at once") from None
         return origin
 
     def leave(self, connection: Connection) -> None:

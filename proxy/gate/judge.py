@@ -52,6 +52,13 @@ class Judge:
             return replace(decision, verdict=Verdict.ALLOW, reason=Reason.APPROVED, detail="")
         return decision
 
+    def vet(self, connection: Connection, route: Route, decision: Decision) -> Decision:
+        """Judge the addresses that a route has been given, if there has been no wait since `decision`."""
+        token, destination, addresses = connection.token, route.destination, route.addresses
+        agent = token.agent if token else None
+        refusal = self.check_controls(connection.client, token, destination, time.time(), addresses)
+        return refusal or self.policy.vet(decision, destination, addresses, route.context, agent)
+
     def check_controls(
         self, client: str, token: Token | None, destination: Destination, now: float, addresses: Sequence[Address] = ()
     ) -> Decision | None:

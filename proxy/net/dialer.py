@@ -21,8 +21,8 @@ _UNDER_WAY = (errno.EINPROGRESS, errno.EALREADY)
 
 async def connect(
     addresses: Sequence[Address], port: int, timeout: float, *, we_speak_first: bool = False
-) -> socket.socket:
-    """A connection to the first address that answers. Raises `TimeoutError` or another `OSError`."""
+) -> tuple[socket.socket, str]:
+    """A connection to the first address that answers, and that address. Raises `TimeoutError` or another `OSError`."""
     untried, deadline = _in_turn(addresses), time.monotonic() + timeout
     under_way: dict[socket.socket, Watch] = {}
     failure = OSError()
@@ -34,8 +34,8 @@ async def connect(
                 except OSError as error:
                     failure = error
                     continue
-                if _is_connected(sock):  # A near origin has answered already.
-                    return sock
+                if peer := _peer_of(sock):  # A near origin has answered already.
+                    return sock, peer
                 under_way[sock] = Watch(sock.fileno())
             news = poller().signal(min(deadline, time.monotonic() + _HEAD_START) if untried else deadline)
             for watch in under_way.values():
@@ -43,9 +43,9 @@ async def connect(
             if not await news and time.monotonic() >= deadline:
                 raise TimeoutError
             for sock in list(under_way):
-                if _is_connected(sock):
+                if peer := _peer_of(sock):
                     under_way.pop(sock).stop()
-                    return sock
+                    return sock, peer
                 if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                     under_way.pop(sock).stop()
                     sock.close()
@@ -89,9 +89,8 @@ def _start(address: Address, port: int, we_speak_first: bool) -> socket.socket:
     return sock
 
 
-def _is_connected(sock: socket.socket) -> bool:
+def _peer_of(sock: socket.socket) -> str | None:
     try:
-        sock.getpeername()
+        return str(sock.getpeername()[0])
     except OSError:
-        return False
-    return True
+        return None

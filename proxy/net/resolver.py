@@ -45,12 +45,16 @@ class Resolver:
         self._cache: dict[str, tuple[float, tuple[Address, ...]]] = {}
         self._pending: dict[str, asyncio.Task[tuple[Address, ...] | str]] = {}
 
-    async def resolve(self, name: str) -> tuple[Address, ...]:
-        """At least one address. Clients that ask for one name at the same time share one lookup."""
+    def at_hand(self, name: str) -> tuple[Address, ...]:
+        """Return a name's addresses if they need no lookup, and otherwise none."""
         if addresses := self._hosts.get(name):
             return addresses
         good_until, addresses = self._cache.get(name, (0, ()))
-        if time.monotonic() < good_until:
+        return addresses if time.monotonic() < good_until else ()
+
+    async def resolve(self, name: str) -> tuple[Address, ...]:
+        """At least one address. Clients that ask for one name at the same time share one lookup."""
+        if addresses := self.at_hand(name):
             return addresses
         if name not in self._pending:
             self._pending[name] = asyncio.create_task(self._look_up(name))

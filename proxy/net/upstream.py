@@ -68,7 +68,8 @@ class Upstream:
     async def _dial(self) -> socket.socket:
         host = self.destination.host
         addresses = await self._resolver.resolve(host) if isinstance(host, str) else (host,)
-        return await dialer.connect(addresses, self.destination.port, self._timeout)
+        sock, _ = await dialer.connect(addresses, self.destination.port, self._timeout)
+        return sock
 
     async def _ask_for_tunnel(self, sock: socket.socket, to: Destination) -> None:
         loop, head = asyncio.get_running_loop(), bytearray()

@@ -64,6 +64,12 @@ class _View:
                             return rule
         return None
 
+    def vet(self, decision: Decision, to: Destination, addresses: Sequence[Address], site: NetworkContext) -> Decision:
+        for address in addresses if self.denies else ():
+            if deny := self.deny_of(address_forms(address), to.port):
+                return _denied(to, deny, address)
+        return vet(decision, addresses, to.port, site)
+
     def mentions(self, host: Host) -> bool:
         return any(index.tiers(host) for index in (*self.allows, *self.denies))
 
@@ -196,10 +202,18 @@ class Policy:
             else:
                 reaches = partial(self._provider_may_fetch, now=now, subject=asker)
                 decision = judge_operations(decision, call.operations, reaches, reports=reports)
-        for address in addresses if view.denies else ():
-            if deny := view.deny_of(address_forms(address), port):
-                return _denied(destination, deny, address)
-        return vet(decision, addresses, port, site) if addresses else decision
+        return view.vet(decision, destination, addresses, site) if addresses else decision
+
+    def vet(
+        self,
+        decision: Decision,
+        destination: Destination,
+        addresses: Sequence[Address],
+        site: NetworkContext,
+        agent: str | None,
+    ) -> Decision:
+        """Take the last step of `decide`, for a name that was judged without its addresses."""
+        return self._view(agent).vet(decision, destination, addresses, site)
 
     def reports(self, decision: Decision, subject: Subject) -> bool:
         """Return whether content that the rule refuses is only reported. No secret of the proxy's is lent to it."""

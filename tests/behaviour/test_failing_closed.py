@@ -60,8 +60,9 @@ def attempt(route, proxy, origin, *headers, then=b""):
 def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
     steps = [
         "egressgate.proxy.policy.policy.Policy.decide",
-        "egressgate.proxy.net.resolver.Resolver.resolve",
-        "egressgate.proxy.gate.local_addresses.LocalAddresses.context_for",
+        "egressgate.proxy.net.resolver.Resolver.at_hand",
+        "egressgate.proxy.gate.local_addresses.LocalAddresses.bears_on",
+        "egressgate.proxy.policy.policy.vet",
         "egressgate.proxy.gate.recorder.Recorder.allowed",
         "egressgate.proxy.gate.gate.Gate._admit",
         "egressgate.proxy.net.dialer.connect",

@@ -175,6 +175,8 @@ class Waiting:
         real = getattr(owner, name)
         if self._wait == "turn":
             gate.recorder.shares.exceeded.add((CLIENT, connection_of(self.proxy).agent))
+        elif self._wait == "resolver":
+            self._monkeypatch.setattr(services.resolver, "at_hand", lambda name: ())
         elif self._wait == "budget":
             self._monkeypatch.setattr(Budget, "must_report", True)
 
