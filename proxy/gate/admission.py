@@ -61,12 +61,12 @@ class Services:
 class Admission:
     """The steps that bring a permit, which has had its first judgement, to its next state. They raise `Refused`."""
 
-    __slots__ = ("_connection", "_handling", "_permit", "_services", "waited")
+    __slots__ = ("_connection", "_filtered_by", "_permit", "_services", "waited")
 
     def __init__(self, services: Services, connection: Connection, permit: Permit) -> None:
         self._services, self._connection, self._permit = services, connection, permit
-        self._handling: object = None
-        """That of the rule by which a request got its filters, once it has them."""
+        self._filtered_by: Rule | None = None
+        """The rule by which a request got its filters, once it has them."""
         self.waited = 0.0
         """Seconds spent waiting for a person, or for a turn."""
 
@@ -77,6 +77,7 @@ class Admission:
         try:
             if (connection.client, connection.agent) in self._services.recorder.shares.exceeded:
                 await self._await_turn()
+            self._check_names()
             self._check_attempt()
             if state := _awaited_by(permit):
                 permit.decision = replace(permit.decision, verdict=Verdict.ALLOW, reason=Reason.ALLOWED, detail="")
@@ -94,7 +95,7 @@ class Admission:
     async def resume(self, tokens: int) -> None:
         """Take the steps that a request has left, now that its content is known."""
         permit = self._permit
-        permit.approval, self._handling = None, permit.decision.matched and permit.decision.matched.handling
+        permit.approval, self._filtered_by = None, permit.decision.matched
         self._judge()
         self._check_attempt()
         await self._settle()
@@ -181,16 +182,20 @@ class Admission:
             decision = decision.overruled(*denials.STORE_UNREACHABLE)
         if decision.verdict is Verdict.DENY:
             raise permit.refuse(decision)
-        if self._handling and not (decision.matched and decision.matched.handling == self._handling):
+        rule, earlier = decision.matched, self._filtered_by
+        if earlier and rule is not earlier and not (rule and rule.handling == earlier.handling):
             raise permit.refuse(decision.overruled(*denials.RULE_CHANGED))
         permit.decision = decision
+
+    def _check_names(self) -> None:
+        permit, attempt = self._permit, self._permit.attempt
+        for authority in attempt.authorities:
+            if refusal := names.check_authority(permit.decision, attempt.destination, authority):
+                raise permit.refuse(refusal)
 
     def _check_attempt(self) -> None:
         permit = self._permit
         attempt, rule = permit.attempt, permit.decision.matched
-        for authority in attempt.authorities:
-            if refusal := names.check_authority(permit.decision, attempt.destination, authority):
-                raise permit.refuse(refusal)
         if attempt.http:
             if rule and rule.credential:
                 if not attempt.secure:
