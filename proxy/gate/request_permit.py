@@ -60,13 +60,13 @@ class RequestPermit(Permit, kw_only=True, eq=False):
     async def authorize_operations(self, operations: Sequence[Operation] = (), tokens: int = 0) -> None:
         """Take the decision that has waited for the content, and reserve a model's tokens. Raise `Refused`."""
         assert self.state is State.AWAITING_CONTENT
-        self.attempt = replace(self.attempt, http=replace(self.http, operations=operations))
+        self.attempt = replace(self.attempt, http=self.http.with_operations(operations))
         await Admission(self.services, self.connection, self).resume(tokens)
         self.recorder.metrics.count_operations(self.decision, operations)
 
     def would_allow(self, operation: Operation) -> bool:
         """Return whether a like request could ask for this, if need be with an approval. Nothing is recorded."""
-        request = replace(self.http, operations=(operation,))
+        request = self.http.with_operations((operation,))
         decision = self.services.judge.decide(self.connection, self.route, request, None, vet=False)
         return decision.verdict is not Verdict.DENY
 

@@ -117,6 +117,7 @@ class Request(Message, eq=False):
     """Only requests with equal keys may follow one another on an HTTP/1 connection to the origin."""
     needs_origin: bool = True
     """A filter that has the answer already turns this off. It then gets an empty 200 to fill in."""
+    _for_rules: HttpRequest | None = None
 
     @property
     def size(self) -> int:
@@ -142,7 +143,10 @@ class Request(Message, eq=False):
     def for_rules(self) -> HttpRequest:
         """The rules learn of a body from the headers, as HTTP/1 has them."""
         fields = [*self.headers.fields, _CHUNKED] if self.length is None else self.headers.fields
-        return HttpRequest(self.method, self.target, fields)
+        now = HttpRequest(self.method, self.target, fields)
+        if self._for_rules is None or now != self._for_rules:  # Otherwise its path has been read already.
+            self._for_rules = now
+        return self._for_rules
 
 
 class Response(Message, eq=False):

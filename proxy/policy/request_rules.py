@@ -72,6 +72,12 @@ class HttpRequest(Struct, frozen=True, dict=True):
     sent_by: str | None = None
     """The index of the package registry whose redirect has sent the client to this address."""
 
+    def with_operations(self, operations: Sequence[Operation]) -> "HttpRequest":
+        """What has been worked out from its head is kept."""
+        request = replace(self, operations=operations)
+        request.__dict__.update(self.__dict__)
+        return request
+
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
@@ -115,6 +121,8 @@ class HttpRequest(Struct, frozen=True, dict=True):
 
     def readings(self) -> Readings:
         """Return each method and path that an origin might act on. Raise `Ambiguous` if that is not safe to tell."""
+        if isinstance(readings := self.__dict__.get("_readings"), Readings):
+            return readings
         method_with_body = self.method.upper() if self.has_body else None
         if method_with_body == "HEAD":
             raise Ambiguous("an origin may ignore the body of a HEAD, and then read it as another request")
@@ -125,7 +133,10 @@ class HttpRequest(Struct, frozen=True, dict=True):
         if len(methods) > 2:
             raise Ambiguous("it overrides its method more than once")
         paths, as_sent = _path_readings(self.path)
-        return Readings(methods, paths, as_sent, method_with_body == "GET")
+        readings = Readings(methods, paths, as_sent, method_with_body == "GET")
+        if len(paths) == 1:  # Many readings could take far more memory than the head that they came from.
+            self.__dict__["_readings"] = readings
+        return readings
 
 
 class RequestPattern(Struct, frozen=True, dict=True):
