@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sys
 import time
 
 _BUSY = 0.1
@@ -13,7 +12,6 @@ class Heap:
     def __init__(self) -> None:
         gc.freeze()  # What is loaded by now stays for good, and need never be scanned again.
         gc.set_threshold(20_000)
-        sys.set_asyncgen_hooks(firstiter=None)  # asyncio would list every body, only to close it as the process ends.
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc keeps what was freed, unless it is asked.
         self._cpu = time.process_time()
         self._was_busy = False

@@ -60,6 +60,8 @@ def attempt(route, proxy, origin, *headers, then=b""):
 def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
     steps = [
         "egressgate.proxy.policy.policy.Policy.decide",
+        "egressgate.proxy.net.resolver.Resolver.resolve",
+        "egressgate.proxy.gate.local_addresses.LocalAddresses.context_for",
         "egressgate.proxy.net.resolver.Resolver.at_hand",
         "egressgate.proxy.gate.local_addresses.LocalAddresses.bears_on",
         "egressgate.proxy.policy.policy.vet",
