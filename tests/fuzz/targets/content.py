@@ -166,6 +166,15 @@ def secret_scan(data):
     return found
 
 
+def _masks_across_messages(data, masked):
+    """A whole message goes on at once, so a secret that runs on into the next one's length loses only its end."""
+    end = 0
+    while (end := end + 5 + int.from_bytes(data[end + 1 : end + 5])) < len(data):
+        if masked[end - 1 : end + 1] != data[end - 1 : end + 1] and not masked[end - 1 : end + 1].strip(b"REDACT*"):
+            return True
+    return False
+
+
 @target(b"\x01\x03a/b\x89\x00\x80\x02+c", b"\0\0\0\0\x09a%2Fb%2bc", words="a/b+c %2F \\/ &#43; \\u002b &amp; YS9iK2M")
 def redaction(data):
     search = SecretSearch(["a/b+c"])
@@ -179,6 +188,6 @@ def redaction(data):
     )
     assert len(plain) == len(data)
     assert b"a/b+c" not in plain
-    assert in_messages in (None, plain)
+    assert in_messages in (None, plain) or (_masks_across_messages(data, plain) and b"a/b+c" not in in_messages)
     assert len(in_frames or b"") <= len(data)
     return plain != data or in_frames
