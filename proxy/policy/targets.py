@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, recordable_host
 
+NOT_HTTP = "this is not an HTTP/1.1 request"
 _TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}"
 _START = re.compile(rb"[\r\n]*(?:" + _TOKEN + rb"(?: |\Z)|\Z)")
 _LINE = re.compile(rb"(" + _TOKEN + rb") ([^\x00-\x20\x7f]+) (HTTP/1\.[01])")
@@ -53,6 +54,8 @@ def is_http(start: bytes | bytearray) -> bool:
 def parse_request_line(line: bytes) -> RequestLine:
     match = _LINE.fullmatch(line)
     if not match:
+        if not could_be_http(line):
+            raise Malformed(NOT_HTTP)
         method, _, rest = decode(line).partition(" ")
         host = recordable_host(rest) if method == "CONNECT" or _URL.match(rest) else ""
         raise Malformed("the request line is not METHOD TARGET HTTP/1.1", host)

@@ -65,6 +65,7 @@ def test_what_names_no_destination_is_refused_at_once(namespace, start, tcp):
         (443, wire.request("/", "a.test"), "protocol_mismatch", "takes TLS"),
         (80, wire.request("/", None), "malformed", "no Host"),
         (80, wire.client_hello("a.test"), "malformed", "not an HTTP"),
+        (80, wire.client_hello("a.test") + b"\n\n", "malformed", "not an HTTP"),  # Its random bytes may hold these.
     ):
         with dial(port) as sock:
             sock.sendall(data)

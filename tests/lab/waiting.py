@@ -1,16 +1,19 @@
 import socket
 import time
+from contextlib import suppress
 
 PATIENCE = 20
 
 
 def eventually(check, timeout=PATIENCE):
-    """The first true result of `check`."""
+    """The first true result of `check`. The change that it waits for may cut a request, so a reset means "not yet"."""
     deadline = time.monotonic() + timeout
-    while not (result := check()):
+    while True:
+        with suppress(ConnectionResetError):
+            if result := check():
+                return result
         assert time.monotonic() < deadline, f"{check} did not come true in {timeout} s"
         time.sleep(0.02)
-    return result
 
 
 def listens(port):

@@ -38,7 +38,7 @@ from egressgate.proxy.http.peers import Meter
 from egressgate.proxy.http.tls import explain_failure
 from egressgate.proxy.net.stream import Ending, Stream
 from egressgate.proxy.policy.destination import Malformed
-from egressgate.proxy.policy.targets import could_be_http
+from egressgate.proxy.policy.targets import NOT_HTTP, could_be_http
 
 _MAX_RESPONSE_HEAD = 2**20
 
@@ -125,7 +125,7 @@ class Http1Client(_Http1):
                 if len(data) > limits.max_head:
                     raise HeadTooLarge
                 if not could_be_http(data):
-                    raise Malformed("this is not an HTTP/1.1 request")
+                    raise Malformed(NOT_HTTP)
                 deadline, searched = deadline or monotonic() + limits.head_timeout, len(data)
             if stream.ending or (self._is_draining and not deadline):
                 if data.strip(b"\r\n") and stream.ending is not Ending.RESET:
