@@ -77,9 +77,12 @@ def explain(
     agent: str | None = None,
     method: str | None = None,
     operation: str | None = None,
+    taints: Iterable[str] = (),
 ) -> "Decision":
     """Decide on `host:port` or a URL, now and with no DNS.
 
     `addresses` are what the name resolves to, and `operation` is what the content asks for, as in "tool:deploy".
     """
-    return policy.explain(target, time.time(), addresses, agent=agent, method=method, operation=operation)
+    return policy.explain(
+        target, time.time(), addresses, agent=agent, method=method, operation=operation, taints=taints
+    )

@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -50,8 +51,8 @@ class AdminClient:
                 "Run `egressgate up`, or start `serve` again."
             )
 
-    def get(self, route: str, **query: str | int) -> Any:
-        return self.call("GET", f"{route}?{urlencode(query)}")
+    def get(self, route: str, **query: str | int | Sequence[str]) -> Any:
+        return self.call("GET", f"{route}?{urlencode(query, doseq=True)}")
 
     def call(self, method: str, route: str, body: object = None) -> Any:
         connection = http.client.HTTPConnection(*self.endpoint, timeout=self._timeout)

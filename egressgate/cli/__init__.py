@@ -52,6 +52,7 @@ GROUPS = {
         "token": "access:token_app",
         "approvals": "access:approvals_app",
         "halt": "access:halt",
+        "taint": "taints:app",
         "admin": "access:admin_app",
     },
     "Investigate": {"console": "console:console", "audit": "audit:app"},

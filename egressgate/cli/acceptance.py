@@ -131,7 +131,8 @@ def _is_at_terminal() -> bool:
 
 def _destination(rule: "Rule") -> str:
     ports = rule.ports or ()
-    return str(rule.host) if ports == (443,) else f"{rule.host} on port {', '.join(map(str, ports))}"
+    host = "ANY public host" if rule.public else str(rule.host)
+    return host if ports == (443,) else f"{host} on port {', '.join(map(str, ports))}"
 
 
 def _scope(rules: "list[Rule]") -> Iterator[str]:
@@ -163,6 +164,8 @@ def _powers(rule: "Rule") -> Iterator[str]:
         yield f"reaches the private address {RangePattern(network)}, as {_destination(rule)}"
     if isinstance(rule.content, PackagesRule):
         yield from (f"reads advisories from {path}" for path in rule.content.advisories)
+    if rule.tolerated:
+        yield f"lets an agent with the taint {' or '.join(rule.tolerated)} use {_destination(rule)}"
     if rule.host_gateway:
         yield f"reaches this machine, as {_destination(rule)}"
     if rule.listen:
@@ -174,12 +177,15 @@ def _settings(policy: "Policy") -> Iterator[str]:
         yield "lets EVERY unlisted name through (mode: report)"
     if policy.asks_by_default:
         yield "lets any unlisted host be approved (default: ask)"
+    if policy.asks_when_tainted:
+        yield "lets a tainted agent's requests be approved (when_tainted: ask)"
     for team in policy.teams.values():
         if team.mode is Mode.REPORT:
             yield f"lets EVERY unlisted name through for {', '.join(team.agents)} (team {team.name}, mode: report)"
         grants = [f"the secret {name}" for name in team.secrets]
         grants += [*(str(RangePattern(each)) for each in team.resolves_to), *["this machine"] * team.host_gateway]
         grants += [f"the advisories in {path}" for path in team.advisories]
+        grants += [f"data with the taint {name}" for name in team.tolerates]
         if grants:
             yield f"lets team {team.name} use {', '.join(grants)}"
         if team.problems:

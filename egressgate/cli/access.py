@@ -40,11 +40,16 @@ def issue(
     ttl: Annotated[str, typer.Option(metavar="TIME", help="How long it lasts.")] = "15m",
     rule: Annotated[list[str] | None, typer.Option(metavar="ID", help="Narrow it to these rules.")] = None,
     address: Annotated[str | None, typer.Option(metavar="IP", help="Also identify a client by this address.")] = None,
+    only_host: options.OnlyHosts = None,
+    taint: options.Taints = None,
     as_json: Json = False,
 ) -> None:
     """Print a new token, for http://AGENT:TOKEN@proxy."""
     asked = {"agent": agent, "principal": principal, "rules": rule or None, "address": address}
-    issued = api.call("POST", "tokens", asked | {"ttl": parsed("--ttl", parse_duration, ttl)})
+    more = {name: values for name, values in (("only_hosts", only_host), ("taints", taint)) if values}
+    issued = api.call("POST", "tokens", {**asked, **more, "ttl": parsed("--ttl", parse_duration, ttl)})
+    if warning := issued.get("warning"):
+        print(warning, file=sys.stderr)
     say_json(issued) if as_json else print(issued["token"])
 
 

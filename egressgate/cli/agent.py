@@ -19,17 +19,19 @@ from egressgate.cli.options import takes
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox
-from egressgate.netpolicy.sandbox.settings import parse_ports
+from egressgate.netpolicy.sandbox.settings import listed, parse_ports
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, require_safe_location
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import find_project
-from egressgate.proxy.policy.agents import parse_agent
+from egressgate.proxy.policy.agents import Subject, parse_agent
 from egressgate.proxy.policy.content_rules import ModelRule
 from egressgate.proxy.policy.mode import Mode as PolicyMode
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.taints import Taint
 
 _MAX_TASKS = 8192
 _MAX_HOSTS = 12
+_PRIVATE = "private"
 _IN_FOLDER = ("/bin/sh", "-c", 'cd "./$0" && exec "$@"')
 
 
@@ -81,6 +83,10 @@ def agent(
         Path | None, typer.Option("--profile", metavar="FILE", help="In place of NAME, for any other program.")
     ] = None,
     review: Annotated[bool, typer.Option(help="Hold its changes until you apply them.")] = False,
+    private: Annotated[
+        bool | None,
+        typer.Option(help="Whether this project holds private data, which closes the public web. Default: ask once."),
+    ] = None,
     yes: acceptance.Yes = False,
     tty: Annotated[
         bool | None, typer.Option("--tty/--no-tty", "-t", help="Give it a terminal. Default: if you are at one.")
@@ -104,6 +110,7 @@ def agent(
         sandbox,
         agent=sandbox.agent or access.name,
         home=home.name,
+        taints=sandbox.taints or [_PRIVATE] * setup.is_private(access, private),
         programs=install.paths,
         env={**lacking, **access.launch.variables, **sandbox.env},
         workspace=workspace,
@@ -140,7 +147,7 @@ def _find_project(sandbox: Sandbox) -> tuple[Path, Deployment]:
 def _introduction(profile: Profile, access: Access, sandbox: Sandbox) -> Iterator[str]:
     """Say what the agent may reach, what it holds, and what becomes of its changes."""
     if access.policy:
-        yield f"{profile.name} may reach {_reach(access.policy, sandbox.agent)}"
+        yield f"{profile.name} may reach {_reach(access.policy, sandbox.agent, listed(sandbox.taints))}"
     if access.keys:
         yield f"the proxy adds your {' and '.join(key.variable for key in access.keys)}, which the sandbox never holds."
     elif access.is_subscription:
@@ -155,14 +162,17 @@ def _introduction(profile: Profile, access: Access, sandbox: Sandbox) -> Iterato
         yield f"{profile.name}: {profile.note}"
 
 
-def _reach(policy: Policy, agent: str | None) -> str:
-    team = policy.team_of(agent)
-    if (team or policy).mode is PolicyMode.REPORT:
+def _reach(policy: Policy, agent: str | None, taints: Sequence[str]) -> str:
+    team, subject = policy.team_of(agent), Subject(agent, taints=tuple(Taint(name.lower()) for name in taints))
+    if (team or policy).mode is PolicyMode.REPORT and not taints:
         return "ANY public host that is not denied, because the policy is in report mode."
     models_first = sorted(policy.allows, key=lambda rule: not isinstance(rule.content, ModelRule))
-    every = list(dict.fromkeys(str(rule.host) for rule in models_first if rule.is_for(agent)))
+    rules = (rule for rule in models_first if rule.is_for(agent) and not policy.untolerated(rule, subject))
+    every = list(dict.fromkeys("ANY public host" if rule.public else str(rule.host) for rule in rules))
     hosts = ", ".join(every[:_MAX_HOSTS]) or "no host"
     if rest := every[_MAX_HOSTS:]:
         hosts += f", and {len(rest):,} more that the policy lists"
     otherwise = "waits for your answer in `egressgate approvals watch`" if policy.asks_by_default else "is refused"
+    if taints:
+        return f"{hosts}, since only those rules say `tolerates: [{', '.join(taints)}]`."
     return f"{hosts}. Anything else {otherwise}."

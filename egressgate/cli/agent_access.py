@@ -23,10 +23,12 @@ from egressgate.indexes.clients import lock_file_of
 from egressgate.netpolicy.admin_client import AdminClient, NoAnswer
 from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.sandbox.workspace.storage import key_of
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state import write_public
+from egressgate.proxy.common.trust import make_record_folder, users_state_folder
 from egressgate.proxy.policy.ecosystems import Ecosystem
-from egressgate.proxy.policy.needs import indexes_of
+from egressgate.proxy.policy.needs import has_public_rule, indexes_of
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review.editing import rules_in
 from egressgate.proxy.review.presets.models import PRESETS
@@ -36,6 +38,10 @@ from egressgate.proxy.server.state_folder import open_trusted_state
 
 _TIME_TO_RELOAD = 3
 _TIME_TO_ANSWER = 60
+_IS_IT_PRIVATE = (
+    "The policy lets the agent read the public web, and any request there can carry data out. If the project is "
+    "private, the agent starts tainted, which closes the web. Does this project hold anything private?"
+)
 
 
 class Access(NamedTuple):
@@ -47,6 +53,7 @@ class Access(NamedTuple):
     is_subscription: bool
     policy: Policy | None = None
     """None for a proxy that was named, whose policy is its operator's."""
+    has_public_rule: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,9 +68,10 @@ class AccessSetup:
     def ask_named_proxy(self) -> Access:
         """Use the keys that the proxy's policy adds, and write nothing."""
         agent = self.given_agent or home.name_for(self.profile.name, self.project, subscription=False)
-        placeholders, wanted = ask_needs(self.deployment.admin, agent).placeholders, keys_of(self.profile.presets)
+        needs, wanted = ask_needs(self.deployment.admin, agent), keys_of(self.profile.presets)
         fix = f"Ask the proxy's operator for the preset {' or '.join(key.preset for key in wanted)}."
-        return self._choose([key for key in wanted if key.variable in placeholders], fix)
+        access = self._choose([key for key in wanted if key.variable in needs.placeholders], fix)
+        return access._replace(has_public_rule=needs.has_public_rule)
 
     def prepare_project(self) -> Access:
         """Write what this project lacks, and return once any proxy that it has running has loaded that."""
@@ -105,7 +113,31 @@ class AccessSetup:
                 admin.require_current_version()
                 for key in access.keys:
                     _require_key_at(admin, key)
-        return access._replace(policy=policy)
+        agent = self.given_agent or access.name
+        return access._replace(policy=policy, has_public_rule=has_public_rule(policy, agent))
+
+    def is_private(self, access: Access, given: bool | None) -> bool:
+        """Return whether the agent is to start tainted, since no proxy sees it read the project's files.
+
+        The user is asked once, if the agent has a public rule. Until they answer, the project counts as private.
+        """
+        if given is None and not access.has_public_rule:
+            return False
+        answer = users_state_folder() / "projects-private" / key_of(self.project)  # No repository can bring one.
+        if given is None and answer.exists():
+            return answer.read_text() != "no"
+        if given is None and not self.yes and terminal.has_person() and not terminal.is_occupied():
+            with suppress(terminal.Unanswered):
+                given = terminal.ask(_IS_IT_PRIVATE, ("yes", "no"), "yes", _TIME_TO_ANSWER) == "yes"
+        if given is None:
+            foreground.note("this project counts as private, which closes the public web. If not, add --no-private.")
+            return True
+        try:
+            make_record_folder(answer.parent)
+        except OSError as error:
+            raise SetupError(f"Cannot record the answer in {answer.parent}: {error.strerror}.") from None
+        write_public(answer, b"yes" if given else b"no")
+        return given
 
     def _choose(self, keys: Sequence[Key], fix: str) -> Access:
         """A key wins over a subscription, as it does in the agents themselves."""

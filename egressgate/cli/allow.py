@@ -19,7 +19,9 @@ from egressgate.indexes.clients import Clients, Index, parse_index
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import Project
+from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.ecosystems import Ecosystem
+from egressgate.proxy.policy.patterns import only_host
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.review import editing, presets
 from egressgate.proxy.review.editing import Addition, Edit
@@ -160,8 +162,10 @@ def _edit_and_report(selection: Selection, wanted: Addition | Wish) -> Edit:
         old_keys = {rule.key for rule in before.policy.allows}
         verb = "Changed in" if all(rule.key in old_keys for rule in edit.rules) else "Added to"
         say(f"{verb} {path}: {', '.join(dict.fromkeys(rule.id for rule in edit.rules))}.")
-        earlier = _warnings(before.policy, selection, now := time.time())
-        for key, finding in _warnings(selection.load(), selection, now).items():
+        earlier, after = _warnings(before.policy, selection, now := time.time()), selection.load()
+        if lost := _taken_from_the_public(before.policy, after, edit, selection):
+            say(("warning ", "yellow"), f"a public rule covers no name that has a rule, so {lost} is now refused.")
+        for key, finding in _warnings(after, selection, now).items():
             if key not in earlier and finding.code is not Code.MISSING_PURPOSE:
                 say(("warning ", "yellow"), str(finding.problem))
     else:
@@ -171,6 +175,14 @@ def _edit_and_report(selection: Selection, wanted: Addition | Wish) -> Edit:
     if before.widenings:
         say(f"The policy has other changes that you have not accepted. See `{trust_command(selection.settings)}`.")
     return edit
+
+
+def _taken_from_the_public(old: Policy, new: Policy, edit: Edit, selection: Selection) -> str:
+    agent = team.example_agent if (team := selection.team_in(old)) else None
+    ports = {port for rule in old.allows if rule.public for port in rule.ports or ()}
+    hosts = dict.fromkeys(filter(None, (only_host(rule.host) for rule in edit.rules)))
+    places = (Destination(host, port) for host in hosts for port in sorted(ports))
+    return ", ".join(str(each) for each in places if old.governing(each, agent) and not new.governing(each, agent))
 
 
 def _edit(selection: Selection, wanted: Addition | Wish) -> _Outcome:

@@ -21,6 +21,7 @@ from egressgate.proxy.policy.load.problems import PolicyError, Problem
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review import schema as model
+from egressgate.proxy.review.flows import flows
 from egressgate.proxy.review.lint import lint
 from egressgate.proxy.server.settings import SPECS, Settings, variable
 from egressgate.proxy.server.team_secrets import unbound_uses
@@ -42,6 +43,7 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     github: Annotated[bool, typer.Option("--github", help="Print GitHub Actions annotations.")] = False,
     secrets: Annotated[bool, typer.Option("--secrets", help="Also fetch each secret once, as `serve` would.")] = False,
+    show_flows: Annotated[bool, typer.Option("--flows", help="List where a tainted agent can still send.")] = False,
     state_dir: options.StateFolder = None,
     as_json: Json = False,
 ) -> None:
@@ -75,12 +77,18 @@ def check(
     if as_json:
         warnings = [{"code": finding.code, **msgspec.to_builtins(finding.problem)} for finding in findings]
         results = {"tests": len(tests), "failures": msgspec.to_builtins(failures), "warnings": warnings}
+        if show_flows:
+            results["flows"] = [
+                flow._asdict() | {"outlets": [each._asdict() for each in flow.outlets]} for flow in flows(policy)
+            ]
         subject = _team_fields(team) if team else policy.to_dict()
         say_json({"ok": ok, "errors": [], **subject, **results, **(report._asdict() if report else {})})
         raise typer.Exit(not ok)
     level = "error" if strict else "warning"
     remarks = [(level, each.code, each.problem) for each in findings] + [("error", "test", each) for each in failures]
     _annotate(remarks) if github else _list(remarks)
+    if show_flows:
+        _list_flows(policy)
     for line in lists.summaries:
         say(("reads ", "green"), line)
     for name, why in report.secrets.items() if report else ():
@@ -133,6 +141,18 @@ def _list(remarks: list[tuple[str, str, Problem]]) -> None:
     for code, count in shown.items():
         if count > _MAX_PER_KIND:
             say((f"... and {count - _MAX_PER_KIND:,} more [{code}]; --json has them all", "dim"))
+
+
+def _list_flows(policy: Policy) -> None:
+    found = list(flows(policy))
+    for flow in found:
+        say((f"taint {flow.taint}", "bold"), f", from {', '.join(flow.given_by) or '--taint'}, can still go to:")
+        for each in flow.outlets:
+            say(f"  {', '.join(each.hosts)}: {each.carries}", (f" [{each.rule}, at {each.source}]", "dim"))
+        if policy.asks_when_tainted:
+            say("  any other allowed host: each request that a person approves", (" [when_tainted: ask]", "dim"))
+    if not found:
+        say("No rule has `taint` or `tolerates`, so whatever an agent reads can go to every host that it may reach.")
 
 
 def _annotate(remarks: list[tuple[str, str, Problem]]) -> None:

@@ -37,6 +37,10 @@ Backend = Annotated[
     BackendName,
     typer.Option("--backend", envvar="EGRESSGATE_BACKEND", help="Docker, or a process under bubblewrap on Linux."),
 ]
+OnlyHosts = Annotated[
+    list[str] | None, typer.Option("--only-host", metavar="PATTERN", help="Only these of the allowed hosts.")
+]
+Taints = Annotated[list[str] | None, typer.Option("--taint", metavar="NAME", help="Start the agent with this taint.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 PolicyFile = Annotated[str | None, setting("policy")]
 MaxPolicySize = Annotated[str | None, setting("max_policy_size")]

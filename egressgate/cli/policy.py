@@ -31,6 +31,7 @@ from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.taints import parse_taint_name
 from egressgate.proxy.policy.targets import parse_target
 from egressgate.proxy.server.acceptance import Acceptance, Snapshot
 from egressgate.proxy.server.settings import Settings
@@ -88,6 +89,7 @@ def explain(
     operation: Annotated[
         str | None, typer.Option(metavar="KIND:NAME", help="What its content asks for, as in push:refs/heads/main.")
     ] = None,
+    taint: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A taint that the agent has.")] = None,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="A date or a time. Default: now.")] = None,
     state_dir: options.StateFolder = None,
     as_json: Json = False,
@@ -95,6 +97,7 @@ def explain(
     """Say whether a destination is allowed, and why. Sends no DNS query."""
     moment = parsed("--at", parse_time, at) or time.time()
     parsed("--operation", parse_operation, operation)
+    taints = [str(parsed("--taint", parse_taint_name, name)) for name in taint or ()]
     selection = Selection.of(settings, team_name)
     policy, agent = _load_for(selection, agent)
     if team := policy.team_of(agent):
@@ -102,7 +105,14 @@ def explain(
     find = partial(_find_advisory, policy, selection.settings.policy)
     try:
         decision = policy.explain(
-            target, moment, address or (), agent=agent, method=method, operation=operation, find_advisory=find
+            target,
+            moment,
+            address or (),
+            agent=agent,
+            method=method,
+            operation=operation,
+            taints=taints,
+            find_advisory=find,
         )
     except Malformed as error:
         raise SetupError(f"Bad value for --address: {error}.") from None
@@ -166,6 +176,8 @@ def _describe(decision: Decision, team: str | None) -> None:
         "secret": decision.passes and rule and ", ".join(each.secret for each in rule.credentials),
         "keeps": decision.passes and rule and ", ".join(name for each in rule.credentials for name in each.keep),
         "limits": decision.passes and rule and rule.limits and str(rule.limits),
+        "taints": decision.passes and rule and rule.taint,
+        "despite": decision.passes and rule and ", ".join(rule.tolerates),
         "why": decision.detail,
         **_contacts(decision),
     }

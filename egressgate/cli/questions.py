@@ -132,8 +132,10 @@ class _Watcher:
         say((entry["agent"], "bold"), " asks for ", (describe(entry), "bold"))
         if entry["purpose"]:
             say(f"  The rule's purpose: {entry['purpose']}")
-        say((f"  An hour covers {entry['scopes'][scope]}.", "dim"))
-        answer = terminal.ask("Allow it?", (ONCE, HOUR, READ_ONLY, ALWAYS, NO) if takes_a_rule else (ONCE, HOUR, NO))
+        if entry["scopes"]:
+            say((f"  An hour covers {entry['scopes'][scope]}.", "dim"))
+        lasting = () if not entry["scopes"] else (HOUR, READ_ONLY, ALWAYS) if takes_a_rule else (HOUR,)
+        answer = terminal.ask("Allow it?", (ONCE, *lasting, NO))
         _require_own_terminal()
         try:
             if answer in (READ_ONLY, ALWAYS):
@@ -172,8 +174,9 @@ def route(id: str, action: str) -> str:
 def describe(entry: Entry) -> str:
     where = join_authority(entry["host"], entry["port"]) + entry.get("path", "")
     warnings = (f"[overridden by {header}]" for header in entry.get("overrides", ()))
+    taints = (f"[tainted: {each}]" for each in entry.get("taints", ()))
     calls = [f"{call['tool']}({call['json']})" for call in entry.get("arguments", ())]
-    return " ".join(filter(None, (entry.get("method"), where, *warnings, entry.get("operation"), *calls)))
+    return " ".join(filter(None, (entry.get("method"), where, *warnings, entry.get("operation"), *calls, *taints)))
 
 
 def say_approved(entry: Entry, duration: str | None) -> None:

@@ -23,6 +23,10 @@ def describe(record: Record) -> list[Part]:
     elif event == "firewall":
         action = str(record.get("action"))
         parts += [(action, "yellow" if action == "repaired" else "bold red"), (str(record.get("detail")), "")]
+    elif event == "taint":
+        about = (record.get(key) for key in ("agent", "taint", "folder", "detail"))
+        parts += [(str(record.get("action")), "yellow"), *((str(each), "") for each in about if each)]
+        parts.append((f"by {record['actor']}" if "actor" in record else "", "dim"))
     elif event in ("token", "halt", "approval", "secrets"):
         parts += _action(record)
     else:

@@ -27,6 +27,8 @@ def sandbox(
     image: Annotated[str, typer.Option("--image", metavar="IMAGE", envvar=_IMAGE_VARIABLE)] = DEFAULT_IMAGE,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Its identity. Default: a new name.")] = None,
     principal: Annotated[str | None, typer.Option(metavar="WHO", help="Whom it acts for. Default: you.")] = None,
+    only_host: options.OnlyHosts = None,
+    taint: options.Taints = None,
     env: Variables = None,
     workspace: Annotated[
         str | None, typer.Option(metavar="DIR[:MODE]", help="At /workspace: read-only, or :rw, :review or :direct.")
@@ -71,6 +73,8 @@ def sandbox(
         backend=backend.value,
         agent=agent,
         principal=principal,
+        only_hosts=only_host or None,
+        taints=taint or (),
         env=assignments(env or ()),
         workspace=folder or None,
         workspace_mode=mode,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.sandbox import change_diff
+from egressgate.netpolicy.sandbox import change_diff, kept_taints
 from egressgate.netpolicy.sandbox.change_summary import (
     GIT_KINDS,
     Change,
@@ -121,6 +121,7 @@ class Changes:
 
         def in_folder(record: Record, host: Tree) -> None:
             folder = record.origin.folder
+            kept_taints.receive(record.origin.id, folder)
             with record.trading(host):
                 if not is_partial:
                     _apply_commits(record, host, included[folder])

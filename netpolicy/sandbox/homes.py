@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.kept_taints import clear_marks, load_marks, place_of
 from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.mounts import refusal
 from egressgate.netpolicy.sandbox.workspace.tree import Entry, Tree
@@ -85,6 +86,7 @@ class Home:
         try:
             with self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB), self._explained("remove it"):
                 storage.remove(self.folder)
+                clear_marks([mark for mark in load_marks() if mark.place == place_of(self.folder)])
         except BlockingIOError:
             raise SetupError(f"A sandbox is using the home {self.name}. Stop it first.") from None
 

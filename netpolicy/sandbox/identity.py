@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
 from egressgate.netpolicy.clients.kit import Kit, ask_needs
@@ -13,6 +14,9 @@ from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.netpolicy.sandbox.refusals import RefusalLog
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
+
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.backends.base import Plan
 
 _TIME_TO_START_AND_STOP = 120
 
@@ -42,16 +46,21 @@ def default_principal() -> str:
 
 
 @contextmanager
-def identity(
-    admin: AdminClient, proxy: Endpoint, address: str, *, agent: str, principal: str, container: str, seconds: float
-) -> Iterator[Identity]:
+def identity(admin: AdminClient, proxy: Endpoint, address: str, plan: "Plan") -> Iterator[Identity]:
     """Issue a token, and revoke it when the block ends. It is bound to the address too, for clients with no login.
 
     `proxy` is where the sandbox finds the proxy.
     """
     admin.require_current_version()
-    ttl = seconds + _TIME_TO_START_AND_STOP
-    asked = {"agent": agent, "principal": principal, "address": address, "container": container, "ttl": ttl}
+    agent, custody, ttl = plan.agent, plan.custody, plan.limits.seconds + _TIME_TO_START_AND_STOP
+    asked: dict[str, object] = {
+        "agent": agent,
+        "principal": plan.principal,
+        "address": address,
+        "container": plan.name,
+        "ttl": ttl,
+    }
+    asked |= {"only_hosts": plan.only_hosts or None, "taints": custody.declared, **custody.folders_for_the_proxy()}
     before = time.time()
     try:
         issued = admin.call("POST", "tokens", asked)
@@ -63,12 +72,15 @@ def identity(
     where = str(admin.endpoint), str(admin.token_file.absolute())
     try:
         with if_orphaned(release, *where, issued["id"]):
+            if "warning" in issued:
+                raise SetupError(f"This proxy cannot keep the sandbox to its own hosts. {issued['warning']}")
             kit = Kit(proxy, ask_needs(admin, agent), (agent, issued["token"]))
             theirs = issued["now"]  # A proxy in a virtual machine has a clock of its own.
             ahead = 0 if before <= theirs <= after else theirs - after
             urls = {name: url for name, url in kit.variables.items() if url == kit.url}
             log = RefusalLog(*where, agent, address, ahead, urls, issued["id"])
-            yield Identity(admin, agent, address, issued["id"], kit, log)
+            with custody.under(admin, kit.needs.taints):
+                yield Identity(admin, agent, address, issued["id"], kit, log)
     finally:
         with suppress(SetupError):  # With the proxy down, the token ends by its own time limit.
             release(*where, issued["id"])

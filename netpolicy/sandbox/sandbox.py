@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -19,10 +20,11 @@ from egressgate.netpolicy.sandbox.command import Aftermath, Input, RunningComman
 from egressgate.netpolicy.sandbox.handle import Handle, SandboxInfo
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.identity import default_principal
+from egressgate.netpolicy.sandbox.kept_taints import Claim, Custody, place_of
 from egressgate.netpolicy.sandbox.ports import Ports
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.settings import StrPath, listed
-from egressgate.netpolicy.sandbox.workspace import mounts
+from egressgate.netpolicy.sandbox.workspace import mounts, storage
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode
 from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
 from egressgate.proxy.common.errors import SetupError
@@ -49,6 +51,10 @@ class Sandbox:
     """The agent's name. By default each sandbox gets a name of its own."""
     principal: str | None = None
     """The person whom the agent acts for. By default it is the user who runs this."""
+    only_hosts: str | Sequence[str] | None = None
+    """Host patterns, as in a deny. The sandbox may reach only those of them that the policy allows."""
+    taints: str | Sequence[str] = ()
+    """The taints that its agent starts with, as when its workspace is private."""
     env: Mapping[str, str] = field(default_factory=dict)
     workspace: StrPath | None = None
     writable_workspace: bool = False
@@ -171,6 +177,9 @@ def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle
         ports = stack.enter_context(closing(Ports(wanted_ports)))
         if plan.home:
             stack.enter_context(plan.home.used_by(plan.user))
+        stack.enter_context(plan.custody.kept(partial(_places_with_changes, plan)))
+        if not plan.networked:
+            plan.custody.inherit()
         box = stack.enter_context(starter.start(plan, main))
         ports.lead_to(box)
         info = SandboxInfo(
@@ -191,6 +200,22 @@ def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle
         return box, Handle(info, box, stack.pop_all().close)
 
 
+def _places_with_changes(plan: Plan) -> dict[str, bool]:
+    """Return where a tainted sandbox's changes are, and whether they have arrived. A copy may hide more."""
+    from egressgate.netpolicy.sandbox.changes import Changes
+
+    changes, places = Changes.of(plan.id), {place_of(plan.home.folder): True} if plan.home else {}
+    entries = changes.entries() if changes else ()
+    for share in (share for share in plan.folders if share.mode is not Mode.READ_ONLY):
+        own = [each for each in entries if each.folder == str(share.folder)]
+        has_arrived = any(each.state != "waiting" or each.ref for each in own)  # Commits wait in the user's repository.
+        if has_arrived or share.mode is Mode.DIRECT or not storage.retire_copies(share.folder):
+            places[place_of(share.folder)] = True
+        elif own:
+            places[place_of(share.folder)] = False
+    return places
+
+
 def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -> Plan:
     given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
     deployment = Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
@@ -205,18 +230,24 @@ def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -
         mounts.require_safe_location(output)
         ReservedPlaces().require_outside(output, writable=True)
         mounts.prepare_output(output, user)
-    own_name = f"sandbox-{secrets.token_hex(6)}"
+    own_name, home = f"sandbox-{secrets.token_hex(6)}", None if sandbox.home is None else Home(sandbox.home)
+    agent, homes = sandbox.agent or own_name, [home.folder] if home else []
+    reads = [*homes, *(share.folder for share in folders)]
+    writes = [*homes, *(share.folder for share in folders if share.mode is not Mode.READ_ONLY)]
+    claim = Claim(id=own_name, agent=agent, reads=[*map(place_of, reads)], writes=[*map(place_of, writes)])
     return Plan(
         name=f"egressgate-{own_name}",
         given_name=name,
         progress=progress,
-        agent=sandbox.agent or own_name,
+        agent=agent,
+        custody=Custody(claim, settings.checked_taints(sandbox.taints)),
+        only_hosts=settings.checked_hosts(sandbox.only_hosts),
         principal=sandbox.principal or default_principal(),
         user=user,
         deployment=deployment,
         networked=sandbox.network != "none",
         folders=folders,
-        home=None if sandbox.home is None else Home(sandbox.home),
+        home=home,
         host_tools=sandbox.host_tools,
         programs=[Path(program).expanduser().absolute() for program in listed(sandbox.programs)],
         limits=ResourceLimits(float(sandbox.cpus), memory, int(sandbox.pids), seconds),

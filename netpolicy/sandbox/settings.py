@@ -12,6 +12,8 @@ from egressgate.netpolicy.sandbox.backends.base import HOME, is_free
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder, split_mode
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_duration, parse_size
+from egressgate.proxy.policy.only_hosts import parse_only_host
+from egressgate.proxy.policy.taints import parse_taint_name
 
 type StrPath = str | os.PathLike[str]
 
@@ -48,6 +50,22 @@ def checked_variables(given: Mapping[str, str]) -> dict[str, str]:
         if not name or "=" in name or "\0" in name + value:
             raise SetupError(f"{name!r} cannot be a variable: a name has no '=', and neither it nor its value a NUL.")
     return variables
+
+
+def checked_taints(given: str | Sequence[str]) -> list[str]:
+    try:
+        return [*map(parse_taint_name, listed(given))]
+    except ValueError as error:
+        raise SetupError(f"Bad taint: {error}.") from None
+
+
+def checked_hosts(given: str | Sequence[str] | None) -> list[str]:
+    if given is not None and not given:  # A list that a program has filtered down to nothing must not mean all.
+        raise SetupError('only_hosts is empty. For no host, give network="none"; for all that are allowed, None.')
+    try:
+        return [*map(parse_only_host, listed(given or ()))]
+    except ValueError as error:
+        raise SetupError(f"Bad --only-host: {error}.") from None
 
 
 def parse_mount(text: str) -> SharedFolder:

@@ -21,6 +21,7 @@ from egressgate.proxy.admin.browsers import is_cross_site
 from egressgate.proxy.admin.firewall import FirewallReports
 from egressgate.proxy.admin.halts import HaltRoutes
 from egressgate.proxy.admin.people import People
+from egressgate.proxy.admin.taints import TaintRoutes
 from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.chain import Record, parse_record
 from egressgate.proxy.audit.feed import KEPT, Feed
@@ -33,13 +34,20 @@ from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.needs import ClientNeeds
 from egressgate.proxy.policy.operations import parse_operation
+from egressgate.proxy.policy.taints import parse_taint_name
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.telemetry.drops import Dropped
 
 _HEARTBEAT = 15
 _PROBLEM_WITHHELD = "The file on disk is not in force. An admin whose scope is not limited can see why."
-_ABILITIES = {"read": [auth.READ], "approve": [auth.APPROVE], "halt": [auth.HALT], "revoke": [auth.ISSUE, auth.HALT]}
+_ABILITIES = {
+    "read": [auth.READ],
+    "approve": [auth.APPROVE],
+    "halt": [auth.HALT],
+    "revoke": [auth.ISSUE, auth.HALT],
+    "clear": [auth.CLEAR],
+}
 
 
 class LoadedFiles(Protocol):
@@ -88,6 +96,7 @@ class Api:
             *TokenRoutes(gate, actions).routes,
             *ApprovalRoutes(gate, actions).routes,
             *HaltRoutes(gate, actions).routes,
+            *TaintRoutes(gate, actions).routes,
             *more_routes,
         ]
         self._urgent = [route for route in routes if isinstance(route, UrgentRoute)]
@@ -141,6 +150,7 @@ class Api:
                 agent=query.get("agent"),
                 method=query.get("method"),
                 operation=operation,
+                taints=[checked("taint", parse_taint_name, name) for name in query.getlist("taint")],
             )
         except Malformed as error:
             raise HTTPException(400, f"Bad `address`: {error}.") from None

@@ -45,6 +45,8 @@ class ApprovalRoutes:
         scope = (asked.scope or entry.default_scope) if asked.seconds else None
         if asked.scope and not asked.seconds:
             raise HTTPException(400, "A `scope` needs a time for which it holds. With none, one request is approved.")
+        if scope and not entry.scopes:
+            raise HTTPException(400, "This agent is tainted, so only one request at a time can be approved.")
         if scope and scope not in entry.scopes:
             raise HTTPException(400, f"This can be approved only as: {'; '.join(entry.scopes.values())}.")
         grant = self._approvals.grant_for(entry, asked.seconds)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from egressgate.proxy.identity.scopes import ALL, APPROVE, HALT, ISSUE, READ, REPORT, Reach, reach_of
+from egressgate.proxy.identity.scopes import ALL, APPROVE, CLEAR, HALT, ISSUE, READ, REPORT, Reach, reach_of
 from egressgate.proxy.policy.agents import ANONYMOUS
 from egressgate.proxy.store.store import Admin
 from egressgate.proxy.store.tokens import key_of
 
-__all__ = ["APPROVE", "HALT", "ISSUE", "READ", "REPORT", "Reach"]
+__all__ = ["APPROVE", "CLEAR", "HALT", "ISSUE", "READ", "REPORT", "Reach"]
 
 ROOT = Admin("admin", (ALL,))
 """Whoever has the token in the state folder."""

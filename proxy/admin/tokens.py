@@ -15,12 +15,15 @@ from starlette.routing import Route
 
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body
+from egressgate.proxy.admin.taints import give_taints
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.units import format_time
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.identity.scopes import parse_scope, team_in
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import join_authority, parse_address
+from egressgate.proxy.policy.only_hosts import parse_only_host
+from egressgate.proxy.policy.taints import Taint, parse_taint_name
 from egressgate.proxy.store import tokens
 from egressgate.proxy.store.database import StoreError
 from egressgate.proxy.store.store import BARRED_FOR, Admin, Bar
@@ -30,8 +33,13 @@ from egressgate.proxy.store.writer import WriteConflict
 _ADMIN_PREFIX = "ega_"
 _LISTED_AT_ONCE = 256
 _LONGEST_TTL = 30 * 86400
+_COULD_LEAVE_IT_OUT = (
+    "A client that leaves this token out may use every rule that is for everyone. Give the policy `identity: required`."
+)
 
 type Label = Annotated[str, Meta(min_length=1, max_length=200)]
+
+type Folders = Annotated[tuple[Annotated[str, Meta(min_length=32, max_length=8192)], ...], Meta(max_length=1000)]
 
 
 class Issue(Struct, forbid_unknown_fields=True):
@@ -41,6 +49,10 @@ class Issue(Struct, forbid_unknown_fields=True):
     rules: Annotated[frozenset[str], Meta(min_length=1, max_length=1000)] | None = None
     address: str | None = None
     container: Label | None = None
+    only_hosts: Annotated[list[str], Meta(min_length=1, max_length=1000)] | None = None
+    taints: Annotated[list[str], Meta(max_length=100)] = []
+    reads: Folders = ()
+    writes: Folders = ()
 
 
 class Revoke(Struct, forbid_unknown_fields=True):
@@ -93,6 +105,9 @@ class TokenRoutes:
         holder = self._tokens.bound_to(address, time.time()) if address else None
         if holder and not (holder.revoked and auth.reach(request, auth.ISSUE).has(holder.agent)):
             raise HTTPException(409, f"{address} is bound to the token {holder.id}. Revoke that first.")
+        hosts = [checked("only_hosts", parse_only_host, text) for text in asked.only_hosts or ()]
+        taints = [Taint(checked("taints", parse_taint_name, name)) for name in asked.taints]
+        await give_taints(self._gate, asked.agent, taints)
         secret, key = tokens.new_secret(tokens.PREFIX)
         token = Token(
             id=key[:12],
@@ -102,10 +117,15 @@ class TokenRoutes:
             rules=asked.rules,
             address=address,
             container=asked.container,
+            only_hosts=frozenset(hosts) or None,
+            reads=asked.reads,
+            writes=asked.writes,
         )
         record = {"action": "issued", **_record(token), "actor": actor}
         await self._actions.open("token", record, ("address", address or key), partial(self._tokens.issue, key, token))
-        return JSONResponse({**_describe(token), "token": secret, "now": time.time()}, 201)
+        issued = {**_describe(token), "token": secret, "now": time.time()}
+        could_hide = hosts and not (address or self._gate.policy.requires_identity)
+        return JSONResponse(issued | {"warning": _COULD_LEAVE_IT_OUT} if could_hide else issued, 201)
 
     async def traffic(self, request: Request) -> Response:
         """Sum up a sandbox's traffic. It has paths, so it is only for those who may start that agent's sandboxes."""
@@ -208,6 +228,7 @@ def _describe(token: Token) -> Record:
         "principal": token.principal,
         "expires": format_time(token.expires),
         "rules": None if token.rules is None else sorted(token.rules),
+        "only_hosts": None if token.only_hosts is None else sorted(token.only_hosts),
         "address": token.address,
         "container": token.container,
         "issuer": token.issuer,

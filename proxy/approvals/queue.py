@@ -53,6 +53,7 @@ class ApprovalKey:
         what += ascii(request.operations) if request and request.operations else ""
         # A standing approval of a tool covers only that tool, and one of its host covers no tool that asks.
         target = " ".join([decision.target, *sorted({ascii(each.name) for each in _asking(decision, request)})])
+        target += "".join(f" taint:{taint.key}" for taint in decision.taints)  # No earlier approval saw the taint.
         path = _hash(_without_query(decision, request)) if request else ""
         return cls(token.agent if token else f"@{client}", target, _hash(what), path)
 
@@ -87,6 +88,8 @@ class Pending:
     def scopes(self) -> dict[GrantScope, str]:
         """Say in words what each kind of lasting approval would let through, so that none is wider than it looks."""
         about, where = self.about, join_authority(self.about["host"], self.about["port"])
+        if "taints" in about:  # Each request could carry out something else, so each needs its own look.
+            return {}
         if "method" not in about:
             return {GrantScope.DESTINATION: f"every connection to {where}"}
         if tools := ", ".join(dict.fromkeys(call["tool"] for call in about.get("arguments", ()))):
@@ -138,7 +141,8 @@ def _describe(decision: Decision, request: HttpRequest) -> Record:
     overrides = sorted({name for name, _ in request.overrides})
     if not overrides and len(request.methods) > 1:
         overrides = ["a parameter in the query"]
-    about: Record = {"method": request.method, "path": printable(request.path, _MAX_PATH)}
+    path = request.target if decision.taints else request.path  # The query is where private data would be.
+    about: Record = {"method": request.method, "path": printable(path, _MAX_PATH)}
     if decision.operation:
         about["operation"] = decision.operation
     if tools := _asking(decision, request):
@@ -184,8 +188,11 @@ class Approvals:
         if (entry := self._pending.get(key)) is None:
             if len(self._by_agent.get(who["agent"], ())) >= self._most_per_agent:
                 return None
-            about = {"host": decision.host, "port": decision.port, "rule": decision.rule, "purpose": decision.purpose}
+            about: Record = {"host": decision.host, "port": decision.port}
+            about |= {"rule": decision.rule, "purpose": decision.purpose}
             about |= _describe(decision, request) if request else {}
+            if decision.taints:
+                about["taints"] = [f"{taint.name}, because {taint.cause}" for taint in decision.taints]
             self._add(entry := Pending(key, about | who, time.time() + self._timeout))
             self._begin(entry)
         entry.attempts += 1

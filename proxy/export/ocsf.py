@@ -57,6 +57,7 @@ _TOKEN_ACTIVITIES = {
 }
 _APPROVAL_ACTIVITIES = {"requested": "Create", "approved": "Activate", "denied": "Deactivate", "expired": "Delete"}
 _HALT_ACTIVITIES = {"halted": "Suspend", "lifted": "Resume"}
+_TAINT_ACTIVITIES = {"tainted": "Create", "cleared": "Delete", "folder_cleared": "Delete"}
 _RELOAD_ACTIVITIES = {"loaded": "Update", "rejected": "Update"}
 
 type _Count = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -79,6 +80,7 @@ class _Types(Struct):
     action: str | None = None
     approval: str | None = None
     name: str | None = None
+    taint: str | None = None
     verdict: str | None = None
     reason: str | None = None
     detail: str | None = None
@@ -153,6 +155,11 @@ def _by_kind(kind: str, rest: Record, metadata: Event) -> Event:
             entity = {"name": rest.get("host") or rest.get("agent") or "*"}
             event = _management(Class.ENTITY, _HALT_ACTIVITIES, rest) | Severity.MEDIUM.fields
             return event | _entity("Hosts" if rest.get("host") else "Agents", entity)
+        case "taint":
+            entity = {"name": rest.pop("taint", "")} | _present(user=_agent_as_user(rest))
+            return (
+                _management(Class.ENTITY, _TAINT_ACTIVITIES, rest) | Severity.MEDIUM.fields | _entity("Taint", entity)
+            )
         case "policy" | "secrets" | "issuers" | "advisories":
             event = _management(Class.ENTITY, _RELOAD_ACTIVITIES, rest)
             return event | _entity(kind.title(), {"name": kind})

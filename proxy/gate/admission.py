@@ -1,7 +1,7 @@
 """One decision on live traffic, from the request to the record.
 
-The order is the promise: judge the name, wait for approval, resolve once, vet, fetch the secret, spend, record. It is
-judged again after every wait. Nothing leaves before the step that allows it, and a refusal at any step is recorded.
+The order is the promise: judge the name, wait for approval, resolve once, vet, fetch the secret, taint, spend, record.
+It is judged again after every wait. Nothing leaves before the step that allows it, and any refusal is recorded.
 
 Under a content rule, the steps from the approval on wait until a filter has read the content, which is judged too.
 """
@@ -35,6 +35,7 @@ from egressgate.proxy.policy.destination import format_address
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.stripping import stripper_for
+from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.secrets.fetching import SecretUnavailable
 from egressgate.proxy.secrets.known import KnownSecrets
@@ -124,7 +125,9 @@ class Admission:
             if rule and rule.limits:
                 await self._await_budget()
             if permit.decision.matched is rule and permit.decision.passes:
-                return
+                if not (rule and rule.taint and services.judge.lacks_taint(self._connection.agent, rule)):
+                    return
+                await self._take_taint(rule)
             permit.secrets = {}
             self._check_attempt()
 
@@ -257,13 +260,14 @@ class Admission:
                 raise permit.refuse(denials.LEFT_UNANSWERED)
             if entry and entry.refusal:
                 raise permit.refuse(denials.NOT_APPROVED[entry.refusal])
-            key = ApprovalKey.of(connection.token, connection.client, permit.decision, permit.attempt.http)
+            asked = permit.decision
+            key = ApprovalKey.of(connection.token, connection.client, asked, permit.attempt.http)
             try:
                 grant = await approvals.use_grant(key)
             except StoreError:
                 raise permit.refuse(denials.STORE_UNREACHABLE) from None
             if grant:
-                permit.approval = Approval(*grant, permit.decision.rule)
+                permit.approval = Approval(*grant, asked.rule, asked.taints)
             else:
                 entry = entry if entry and not entry.has_ended and entry.key == key else self._ask(key)
                 await self._wait_for(entry)
@@ -312,12 +316,12 @@ class Admission:
         return True
 
     async def _resolve(self) -> None:
-        route = self._permit.route
+        route, rule = self._permit.route, self._permit.decision.matched
         host, addresses = route.destination.host, route.addresses
         try:
             if not isinstance(host, str):
                 addresses = (host,)
-            elif route.upstream:
+            elif route.upstream and not (rule and rule.public):  # A sandbox's own choice of name must prove public.
                 addresses = well_known_addresses(host)
             elif not addresses:
                 addresses = await self._services.resolver.resolve(host)
@@ -349,6 +353,16 @@ class Admission:
                 detail = f"The secret {credential.secret} cannot be added: {error}. Tell the proxy's operator."
                 raise permit.refuse(Denial(Reason.SECRET_UNAVAILABLE, detail)) from None
         permit.secrets = secrets
+        self._judge()
+
+    async def _take_taint(self, rule: Rule) -> None:
+        """Return once the agent's taint is saved, and every connection that it forbids is cut at every replica."""
+        assert rule.taint
+        taint = Taint(rule.taint, rule.team, read=str(self._permit.destination), rule=rule.id)
+        try:
+            await self._services.judge.store.taint(self._connection.agent, taint)
+        except StoreError:
+            raise self._permit.refuse(denials.TAINT_UNSAVED) from None
         self._judge()
 
     async def _await_budget(self) -> None:
@@ -383,4 +397,5 @@ def _awaited_by(permit: Permit) -> State | None:
         return None
     if permit.attempt.http:
         return State.AWAITING_CONTENT if rule.content else None
-    return State.AWAITING_REQUEST if rule.inspect and (rule.requests or rule.approval) else None
+    judges_each = rule.requests or rule.approval or permit.decision.taints
+    return State.AWAITING_REQUEST if rule.inspect and judges_each else None

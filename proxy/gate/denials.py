@@ -58,6 +58,9 @@ STORE_FAILED = Denial(Reason.STORE_FAILED, "What is spent cannot be saved, so no
 STORE_UNREACHABLE = Denial(
     Reason.STORE_FAILED, "The store cannot be reached, so no token, approval or budget can be checked. Try again soon."
 )
+TAINT_UNSAVED = Denial(
+    Reason.STORE_FAILED, "Reading this taints the agent, and the store cannot save that now. Try again soon."
+)
 UNSAFE_FOR_CREDENTIAL = Denial(Reason.UNSAFE_FOR_CREDENTIAL, "This rule adds a secret, so the request must use HTTPS.")
 TOO_MANY_APPROVALS = Denial(
     Reason.TOO_MANY_APPROVALS,

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.gate.connection import who
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_host
 
@@ -18,7 +17,7 @@ def admit_query(gate: Gate, client: str, name: str, kind: str, ports: Iterable[i
     token, now = gate.store.tokens.bound_to(client, time.time()), time.time()
     forwarded = (to.port for to in gate.policy.forwards.values() if to.host == name)
     places = [Destination(name, port) for port in (*ports, *forwarded)] if _is_name(name) else []
-    asker = token.subject if token else NOBODY
+    asker = gate.services.judge.subject(token)
     decisions = [
         gate.services.judge.check_controls(client, token, to, now) or gate.policy.decide(to, now, asker=asker)
         for to in places

@@ -12,6 +12,7 @@ from egressgate.proxy.common.units import format_time
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.denials import Denial
+from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.identity.federation import Federation, Verified
 from egressgate.proxy.identity.issuers import fill
@@ -21,18 +22,20 @@ from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.store import tokens
 from egressgate.proxy.store.database import StoreError
-from egressgate.proxy.store.store import Store
 from egressgate.proxy.store.tokens import Token
 from egressgate.proxy.store.writer import WriteConflict
 
 _OURS = re.compile(f"{tokens.PREFIX}[0-9a-f]{{48}}")
 _BARRED = Denial(Reason.REVOKED, "This agent's token was revoked. `token revoke --agent NAME --release` lets it back.")
+_HAS_A_NAME = Denial(
+    Reason.BAD_TOKEN, "This sandbox has an identity already. A second would free it of its taints, or of its own hosts."
+)
 _NOT_ITS_OWN = Denial(Reason.BAD_TOKEN, "The token to renew is not one that this identity was given.")
 
 
 class TokenExchange:
-    def __init__(self, federation: Federation, store: Store, recorder: Recorder) -> None:
-        self._federation, self._store, self._recorder = federation, store, recorder
+    def __init__(self, federation: Federation, judge: Judge, recorder: Recorder) -> None:
+        self._federation, self._judge, self._store, self._recorder = federation, judge, judge.store, recorder
         self._by_client, self._by_agent = RateLimit(100, 0.2), RateLimit(20, 5)
 
     async def trade(self, connection: Connection, offered: str, renewed: str | None) -> Record:
@@ -52,7 +55,7 @@ class TokenExchange:
         self._check_rate(who, self._by_agent, agent)
         self._store.halts.note_address(agent, connection.client)
         await self._store.catch_up()
-        if denial := self._why_not(agent):
+        if denial := self._why_not(agent, connection.token):
             raise self._refuse(who, denial)
         # A token that expired while the proxy was away is made again, since its workload may be unable to take another.
         secret, key = (renewed, tokens.key_of(renewed)) if renewed else tokens.new_secret(tokens.PREFIX)
@@ -74,11 +77,16 @@ class TokenExchange:
             self._recorder.write("token", record | {"action": "undone"})
             raise self._refuse(who, denials.STORE_UNREACHABLE) from None
 
-    def _why_not(self, agent: str) -> Denial | None:
+    def _why_not(self, agent: str, bound: Token | None) -> Denial | None:
+        """`bound` is the token of the client's address."""
         if self._store.failing or self._store.stale:
             return denials.STORE_UNREACHABLE
         if self._store.halts.stops_agent(agent):
             return denials.HALTED
+        if bound and bound.agent != agent:
+            subject = self._judge.subject(bound)
+            if self._judge.policy.gives_taints or subject.taints or subject.hosts:
+                return _HAS_A_NAME
         return _BARRED if self._store.is_barred(agent) else None
 
     def _check_rate(self, who: Record, limit: RateLimit, key: str) -> None:

@@ -34,6 +34,8 @@ class Gate:
         self.metrics.open_connections.set_function(lambda: len(self.connections))
         self.metrics.pending_approvals.set_function(lambda: len(services.approvals))
         self.metrics.halts.set_function(lambda: len(self.store.halts))
+        self.metrics.tainted_agents.set_function(lambda: len(self.store.taints.by_agent))
+        self.store.taints.on_given = self.recorder.tainted
         self.metrics.held_bytes.set_function(lambda: services.ledger.held)
         self.metrics.store_ok.set_function(lambda: not self.store.failing)
         self.enforce(self.policy)

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.permit import Approval, Route
-from egressgate.proxy.policy.agents import NOBODY, matches
+from egressgate.proxy.policy.agents import NOBODY, Subject, matches
 from egressgate.proxy.policy.content_decision import fetched_hosts
 from egressgate.proxy.policy.decision import SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination
 from egressgate.proxy.policy.limits import LimitKind
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.store.budgets import Budget
 from egressgate.proxy.store.store import Store
 from egressgate.proxy.store.tokens import Token
@@ -22,6 +24,11 @@ from egressgate.proxy.store.tokens import Token
 _MAY_BE_HALTED = denials.Denial(
     Reason.IDENTITY_REQUIRED,
     f"An agent that has used this address is halted, so clients here must say who they are. {SEND_A_TOKEN}",
+)
+
+_MAY_BE_TAINTED = denials.Denial(
+    Reason.IDENTITY_REQUIRED,
+    f"A tainted agent could be at this address, so clients here must say who they are. {SEND_A_TOKEN}",
 )
 
 
@@ -36,7 +43,7 @@ class Judge:
     ) -> Decision:
         """With `vet`, the route's addresses are judged too."""
         now, token = time.time(), connection.token
-        subject, addresses = token.subject if token else NOBODY, route.addresses if vet else ()
+        subject, addresses = self.subject(token) if token else NOBODY, route.addresses if vet else ()
         if refusal := self.check_controls(connection.client, token, route.destination, now, addresses):
             return refusal
         decision = self.policy.decide(route.destination, now, addresses, route.context, asker=subject, call=request)
@@ -46,11 +53,21 @@ class Judge:
                 return decision.overruled(*denials.HOST_HALTED)
             if token is None and any(halts.stops_any(each, fetched) for each in halts.halted_at(connection.client)):
                 return decision.overruled(*_MAY_BE_HALTED)
-        if self.store.lost and needs_store(token, decision):
+        is_cut_off = self.store.lost or (self.policy.gives_taints and not self.store.has_lease())
+        if is_cut_off and needs_store(token, decision):
             return decision.overruled(*denials.STORE_UNREACHABLE)
-        if approval and decision.verdict is Verdict.ASK and approval.rule == decision.rule and now < approval.until:
+        if approval and decision.verdict is Verdict.ASK and approval.covers(decision, now):
             return replace(decision, verdict=Verdict.ALLOW, reason=Reason.APPROVED, detail="")
         return decision
+
+    def subject(self, token: Token | None) -> Subject:
+        if token is None:
+            return NOBODY
+        return Subject(token.agent, token.rules, token.only_hosts, self.store.taints.by_agent.get(token.agent, ()))
+
+    def lacks_taint(self, agent: str, rule: Rule) -> bool:
+        """Return whether the rule has a taint that is not yet confirmed for the agent, who so may not read by it."""
+        return bool(rule.taint) and (agent, Taint(str(rule.taint), rule.team).key) not in self.store.taints.confirmed
 
     def vet(self, connection: Connection, route: Route, decision: Decision) -> Decision:
         """Judge the addresses that a route has been given, if there has been no wait since `decision`."""
@@ -62,10 +79,12 @@ class Judge:
     def check_controls(
         self, client: str, token: Token | None, destination: Destination, now: float, addresses: Sequence[Address] = ()
     ) -> Decision | None:
-        """Return the refusal that a revocation or a halt causes, whatever the policy says, if there is one."""
+        """Return the refusal that a revocation, a halt or a hidden taint causes, whatever the policy says."""
         agent, halts = token.agent if token else None, self.store.halts
         if token and (not token.holds(now) or (token.issuer and self._is_withdrawn(token.issuer, token.agent))):
             return Decision.refusal(*denials.BAD_TOKEN, destination)
+        if token is None and self.store.taints.by_agent and self.store.taints.may_hide_at(client):
+            return Decision.refusal(*_MAY_BE_TAINTED, destination)
         if not halts:
             return None
         if halts.stops_agent(agent):

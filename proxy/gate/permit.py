@@ -5,7 +5,7 @@ record while the permit lasts, or else by its closing record.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.destination import Address, Destination
 from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.store.budgets import Budget, Reservation
 
@@ -65,6 +66,11 @@ class Approval(NamedTuple):
     id: str
     until: float
     rule: str | None
+    taints: tuple[Taint, ...] = ()
+    """Those that its approver was shown."""
+
+    def covers(self, decision: Decision, now: float) -> bool:
+        return self.rule == decision.rule and now < self.until and set(decision.taints) <= set(self.taints)
 
 
 class State(Enum):
@@ -94,6 +100,10 @@ class Permit(Struct, eq=False):
     tokens: Reservation | None = None
     """What has been reserved of a model's budget."""
     upload: Budget | None = None
+    has_lease: Callable[[], bool] | None = None
+    """Set if another replica could taint the agent at any moment."""
+    is_charged: bool = False
+    """Whether either of those two is set, so that `charge` must be called."""
     failure: Reason | None = None
     """Why it will have ended, if that is known already."""
     bytes_up: int = 0
@@ -128,7 +138,7 @@ class Permit(Struct, eq=False):
             replace(self.decision, reason=reason, detail=f"The policy allows {self.destination}, but {why}.")
         )
 
-    # Its upload budget.
+    # What it sends.
 
     @property
     def must_wait(self) -> bool:
@@ -141,6 +151,8 @@ class Permit(Struct, eq=False):
 
     def charge(self, count: int) -> None:
         """Call before bytes go to the origin. If this raises, they may not."""
+        if self.has_lease and not self.has_lease():  # No timer would do, since this process may have been paused.
+            raise self.refuse(denials.STORE_UNREACHABLE)
         if self.upload and not self.upload.take(count):
             raise self.refuse(denials.over_budget(self.decision, "upload", self.upload))
 

@@ -13,9 +13,10 @@ from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.audit.shares import Shares
 from egressgate.proxy.audit.tallies import Tallies
 from egressgate.proxy.common.text import plural, printable
-from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.decision import Decision, Reason, sentence
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.suggestion import MOST_ADDRESSES, rule_change
+from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.telemetry.metrics import Metrics
 
@@ -61,6 +62,15 @@ class Recorder(Journal):
         self.metrics.count_query(decision)
         record = {**decision.to_dict(), "type": kind, **client}
         self._write_or_count("dns", decision, record)
+
+    def tainted(self, agent: str, taint: Taint) -> None:
+        self.metrics.taints[(taint.name,)] += 1
+        self.write("taint", self.describe_taint(agent, taint, "tainted"))
+
+    def describe_taint(self, agent: str, taint: Taint, action: str) -> Record:
+        about = {"taint_team": taint.team, "read": taint.read, "rule": taint.rule}
+        about |= {"inherited_from": taint.inherited_from, "detail": sentence(taint.cause)}
+        return {"action": action, "agent": agent, "taint": taint.name} | {k: v for k, v in about.items() if v}
 
     def wants_progress(self, client: Record, moved: int) -> bool:
         """Return whether to report these bytes now. Past its share, a client's trickles wait for a later record."""

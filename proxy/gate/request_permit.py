@@ -14,7 +14,6 @@ from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.ledger import Account
 from egressgate.proxy.gate.permit import Attempt, Permit, Route, State
-from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -52,8 +51,8 @@ class RequestPermit(Permit, kw_only=True, eq=False):
     @property
     def only_reports(self) -> bool:
         """Whether content that its rule refuses passes all the same, and is only recorded."""
-        token = self.connection.token
-        return self.services.judge.policy.reports(self.decision, token.subject if token else NOBODY)
+        judge = self.services.judge
+        return judge.policy.reports(self.decision, judge.subject(self.connection.token))
 
     # Its content.
 

@@ -1,4 +1,4 @@
-"""Keeping open connections true to the policy, the tokens and the halts."""
+"""Keeping open connections true to the policy, the tokens, the halts and the taints."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from egressgate.proxy.policy.halted import EVERYONE, Halted
 from egressgate.proxy.policy.rules import Protocol
 from egressgate.proxy.store.tokens import Token
 
-_OWN_REASONS = (Reason.HALTED, Reason.STORE_FAILED, Reason.IDENTITY_REQUIRED, Reason.TEAM_NOT_LOADED)
+_OWN_REASONS = (Reason.HALTED, Reason.TAINTED, Reason.STORE_FAILED, Reason.IDENTITY_REQUIRED, Reason.TEAM_NOT_LOADED)
 """A connection that is cut for any other reason has lost its rule, token or approval, and is closed as `revoked`."""
 
 
@@ -24,6 +24,9 @@ class Revalidator:
         judge.store.tokens.on_end = lambda token: self._revalidate(connections.with_token(token))
         judge.store.tokens.on_renewal = self._renewed
         judge.store.bars.listeners.append(lambda agent, old, new: self._revalidate(connections.of_agents(agent)))
+        judge.store.taints.on_change = lambda agent: self._revalidate(
+            [*connections.of_agents(agent), *connections.anonymous()]
+        )
         judge.store.halts.on_begin(self._halted)
         judge.store.halts.on_halted_address = lambda address: self._revalidate(connections.anonymous(address))
 
@@ -31,6 +34,9 @@ class Revalidator:
         """Give a permit the budget that holds now, and note when its token or its approval will expire."""
         has_limits = decision.matched and decision.matched.limits
         permit.upload = self._judge.budget(connection.agent, decision, "upload") if has_limits else None
+        store = self._judge.store
+        permit.has_lease = store.has_lease if store.shared and self._judge.policy.gives_taints else None
+        permit.is_charged = bool(permit.upload or permit.has_lease)
         if permit.approval:
             self._next_expiry = min(self._next_expiry, permit.approval.until)
         if connection.token and connection.token.expires < self._next_expiry:
@@ -67,7 +73,9 @@ class Revalidator:
                 now = self._judge.decide(
                     connection, permit.route, permit.attempt.http, permit.approval, vet=permit.state is State.ALLOWED
                 )
-                if _still_holds(permit, now):
+                # What is read from here on must taint too, even if the rule is new or a person has cleared the taint.
+                rule = now.matched if permit.state is State.ALLOWED else None
+                if _still_holds(permit, now) and not (rule and self._judge.lacks_taint(connection.agent, rule)):
                     self.watch(connection, permit, now)
                 else:
                     connection.cut(now.reason if now.reason in _OWN_REASONS else Reason.REVOKED)

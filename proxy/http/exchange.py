@@ -285,7 +285,7 @@ async def _send_body(permit: RequestPermit, message: Message, to: Recipient, *, 
 
 
 async def _charge(permit: RequestPermit, count: int) -> None:
-    if permit.upload:
+    if permit.is_charged:
         await permit.wait_for_budget()
         permit.charge(count)
     permit.bytes_up += count

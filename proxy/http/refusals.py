@@ -51,6 +51,7 @@ _ANSWERS = {
 _DENIED = (403, "http_request_denied")
 _GRPC_STATUS = {403: "7", 407: "16", 429: "8", 502: "14", 504: "14"}
 _GRPC_INTERNAL = "13"
+_LONGEST_PHRASE = 1000
 
 
 def is_challenge(decision: Decision) -> bool:
@@ -65,6 +66,7 @@ def reply_to(request: Request | None, decision: Decision, *, close: bool, wordin
     target = re.sub(r"[^\w.:\[\]-]", "?", decision.target, flags=re.ASCII) or "the request"
     phrase = f"egressgate {'could not reach' if status in (502, 504) else 'refused'} {target} ({decision.reason})"
     phrase += f"; ask {printable(decision.owner)}" if decision.owner else ""
+    phrase += f". {printable(decision.detail, _LONGEST_PHRASE)}" if decision.reason is Reason.TAINTED else ""
     content_type, body, own_status, own_phrase, own_fields = wording or wording_for(request, decision, status)
     fields = {
         "Proxy-Status": f'egressgate; error={error}; details="{target}: {decision.reason}"',

@@ -10,8 +10,8 @@ from msgspec import Struct
 from egressgate.proxy.policy.agents import ANONYMOUS, covers, parse_agent_pattern
 from egressgate.proxy.policy.teams import Team, parse_team_name
 
-READ, APPROVE, HALT, ISSUE, REPORT, ALL = "read", "approve", "halt", "issue", "report", "all"
-SYNTAX = "read, approve or halt, each alone or with :PATTERN or :team=NAME; issue with one of those; report; or all"
+READ, APPROVE, HALT, CLEAR, ISSUE, REPORT, ALL = "read", "approve", "halt", "clear", "issue", "report", "all"
+SYNTAX = "read, approve, halt or clear, alone or with :PATTERN or :team=NAME; issue with one of those; report; or all"
 _TEAM = "team="
 
 
@@ -28,7 +28,7 @@ class Reach(Struct, frozen=True):
 
 def parse_scope(text: str) -> str:
     action, colon, limit = text.partition(":")
-    if action not in ((READ, APPROVE, HALT, ISSUE) if colon else (READ, APPROVE, HALT, REPORT, ALL)):
+    if action not in (READ, APPROVE, HALT, CLEAR, *((ISSUE,) if colon else (REPORT, ALL))):
         raise ValueError(f"a scope is {SYNTAX}")
     if limit.startswith(_TEAM):
         parse_team_name(limit.removeprefix(_TEAM))

@@ -33,8 +33,7 @@ class Account(Protocol):
     bytes_down: int
 
     @property
-    def upload(self) -> object:
-        """Its budget, if it has one."""
+    def is_charged(self) -> bool: ...
 
     @property
     def must_wait(self) -> bool: ...
@@ -112,7 +111,7 @@ class _Pump:
             self._pause.cancel()
 
     def _read(self) -> None:
-        if self._upward and self._relay.account.upload and self._relay.account.must_wait:
+        if self._upward and self._relay.account.is_charged and self._relay.account.must_wait:
             self._from.on_readable = None
             self._pause = asyncio.create_task(self._after_report())
             return
@@ -145,7 +144,7 @@ class _Pump:
 
     def _send(self, data: bytes) -> None:
         """The short way for a small message, which the sink nearly always takes whole."""
-        if self._upward and self._relay.account.upload and not self._may_send(len(data)):
+        if self._upward and self._relay.account.is_charged and not self._may_send(len(data)):
             return
         try:
             sent = self._sink.send(data)

@@ -40,7 +40,7 @@ class Upstream:
         self._exceptions = RuleIndex(Rule(id="", host=pattern, ports=None) for pattern in exceptions)
 
     def carries(self, host: Host) -> bool:
-        return self._exceptions.closest(host) is None
+        return not self._exceptions.tiers(host)
 
     async def connect(self, tunnel_to: Destination | None) -> socket.socket:
         """A tunnel; or without one, a connection for plain HTTP, which few proxies let CONNECT carry."""

@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
+from egressgate.proxy.policy.taints import Taint
+
 ANONYMOUS = "anonymous"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 """There is room for a service account's name with a pod's, and it still fits a file's name and a SOCKS login."""
@@ -22,6 +24,9 @@ class Subject(Struct, frozen=True):
     """The agent's name. None means an anonymous client, which matches no pattern."""
     rules: frozenset[str] | None = None
     """The ids of the rules that the client's token is limited to, or None if it is not limited."""
+    hosts: frozenset[str] | None = None
+    """The same for the patterns of its hosts."""
+    taints: tuple[Taint, ...] = ()
 
 
 NOBODY = Subject()

@@ -103,6 +103,9 @@ def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | 
             return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only {rule.content.scope}."
         listed = printable(", ".join(map(str, rule.requests)))
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} allows only these `requests`: {listed}."
+    if rule.public and rule.requests and _sends_more_than_a_read(rule, request):
+        detail = f"Rule {rule.id} only reads this path, so a request may have no body, and may not open a WebSocket."
+        return Reason.REQUEST_NOT_ALLOWED, detail
     if isinstance(rule.content, ModelRule) and endpoint_of(rule.content.api, request) is None:
         fix = "To let it pass unread, allow it in another rule, with no `model`."
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} cannot read this route as {rule.content.protocol}. {fix}"
@@ -110,6 +113,12 @@ def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | 
         detail = "does not allow what else this request needs: a copy's source, or PUT on the bucket to grant access"
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} {detail}."
     return None
+
+
+def _sends_more_than_a_read(rule: Rule, request: HttpRequest) -> bool:
+    """Where POST is allowed, the sandbox can already send this path whatever it likes."""
+    is_more = request.method.upper() in request_rules.READS and (request.has_body or is_websocket(request))
+    return is_more and not rule.lists(HttpRequest("POST", request.path))
 
 
 def _danger_to_credential(rule: Rule, request: HttpRequest) -> str | None:

@@ -18,6 +18,10 @@ type Names = tuple[str, ...]
 
 OPEN_WEB = "open_web"
 """This stands among the hosted tools for a provider's fetching any URL at all."""
+_CONTAINED_TOOLS = re.compile(
+    r"code_execution|code_interpreter|file_search|image_generation|tool_search.*|web_fetch|mcp"
+)
+"""These hosted tools stay with the provider, or reach only the URLs and domains that their request names."""
 _DATED = re.compile(r"_20\d\d_?\d\d_?\d\d\Z")
 _FETCH_ROUTES = (
     *("GET {}/info/refs", "POST {}/git-upload-pack", "POST {}/git-receive-pack"),
@@ -258,6 +262,15 @@ class ModelRule(ContentRule, frozen=True):
             return None
         tools = (tool for tool, sign in _TOOLS_IN_A_NAME.items() if sign.search(operation.name))
         return next((tool for tool in tools if not _fits_name(tool, self.hosted_tools)), None)
+
+    def reaches_out(self, operation: Operation) -> bool:
+        """Return whether this is a hosted tool that may send data to hosts which the request does not name.
+
+        OpenAI's search is not one: unless it keeps to the provider's own index, it comes with domains or `open_web`.
+        """
+        name = undated(operation.name)
+        is_contained = _CONTAINED_TOOLS.fullmatch(name) or (name == "web_search" and self.api is ModelApi.OPENAI)
+        return operation.kind is OperationKind.HOSTED_TOOL and not is_contained
 
     def advice(self, operation: Operation) -> str:
         if super().allows(operation) and (tool := self._unlisted_tool_of(operation)):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from egressgate.proxy.policy.destination import Destination, Malformed, join_authority
 from egressgate.proxy.policy.rules import Protocol, Rule
+from egressgate.proxy.policy.taints import Taint
 
 MUST_ASK = "It waits until someone runs `egressgate approvals approve`."
 SEND_A_TOKEN = "Put a token in the proxy's URL: http://AGENT:TOKEN@proxy."
@@ -44,6 +45,7 @@ class Reason(StrEnum):
     PACKAGE_TOO_NEW = auto()
     PACKAGE_MALICIOUS = auto()
     SECRET_DETECTED = auto()
+    TAINTED = auto()
     IDENTITY_REQUIRED = auto()
     TEAM_NOT_LOADED = auto()
     APPROVAL_REQUIRED = auto()
@@ -116,6 +118,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     """Seconds until a limit has room again."""
     team_owner: str | None = None
     """The owner of the agent's team, if no rule governs the destination."""
+    taints: tuple[Taint, ...] = ()
+    """The agent's taints that close this, unless a person lets it through."""
 
     @classmethod
     def refusal(cls, reason: Reason, detail: str, destination: Destination | None = None) -> "Decision":
@@ -190,6 +194,8 @@ class Decision(Struct, frozen=True, kw_only=True):
             fields["operation"] = self.operation
         if self.secret_kind is not None:
             fields["secret_kind"] = self.secret_kind
+        if self.taints:
+            fields["taint"] = ", ".join(dict.fromkeys(taint.name for taint in self.taints))
         if self.detail:
             fields["detail"] = self.explanation
         if self.verdict is not Verdict.ALLOW:

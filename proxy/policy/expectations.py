@@ -15,6 +15,7 @@ class Expectation(Struct, frozen=True):
     operation: str | None = None
     team: str | None = None
     """The team whose file it is in."""
+    taints: tuple[str, ...] = ()
 
 
 class Failure(Struct, frozen=True):
@@ -27,7 +28,8 @@ class Failure(Struct, frozen=True):
 
     def __str__(self) -> str:
         test, decision = self.test, self.decision
-        asked = " ".join(filter(None, (test.operation, test.method, test.target, test.agent and f"for {test.agent}")))
+        who = (test.agent and f"for {test.agent}", test.taints and f"with the taint {', '.join(test.taints)}")
+        asked = " ".join(str(part) for part in (test.operation, test.method, test.target, *who) if part)
         cause = f", by rule {decision.rule}" if decision.rule else ""
         said = f"{decision.verdict} ({decision.reason}{cause})"
         return f"the test expects {test.verdict} of {asked}, and the policy says {said}. Mend the rules or the test."

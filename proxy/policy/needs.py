@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.shortcuts import Service, git_hosts_of, services_of
+from egressgate.proxy.policy.taints import Taint
 
 if TYPE_CHECKING:
     from egressgate.proxy.policy.policy import Policy
@@ -22,6 +23,9 @@ class ClientNeeds(Struct, frozen=True):
     """The hosts whose SSH remotes are to be used through HTTPS, each with its port."""
     indexes: dict[str, str] = field(default_factory=dict)
     """The package index that clients are to use, by ecosystem."""
+    taints: list[Taint] = field(default_factory=list)
+    """The taints that the agent's rules could give it."""
+    has_public_rule: bool = False
 
 
 def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: str | None = None) -> ClientNeeds:
@@ -30,7 +34,13 @@ def needs_of(policy: "Policy", agent: str | None, ca_bundle: str, origin_roots: 
     variables = (pair for rule in rules for credential in rule.credentials for pair in credential.variables.items())
     roots = ca_bundle if rules or policy.asks_by_default else origin_roots
     services, git_hosts = services_of(policy, agent), git_hosts_of(policy, agent)
-    return ClientNeeds(dict(sorted(variables)), roots, services, git_hosts, indexes_of(policy, agent))
+    indexes, taints = indexes_of(policy, agent), policy.taints_for(agent)
+    placeholders = dict(sorted(variables))
+    return ClientNeeds(placeholders, roots, services, git_hosts, indexes, taints, has_public_rule(policy, agent))
+
+
+def has_public_rule(policy: "Policy", agent: str | None) -> bool:
+    return any(rule.public and rule.is_for(agent) for rule in policy.allows)
 
 
 def indexes_of(policy: "Policy", agent: str | None) -> dict[str, str]:

@@ -28,7 +28,7 @@ class RangePattern(Struct, frozen=True):
 
 
 class Everything(Struct, frozen=True):
-    """The pattern `*`, which only a deny may use."""
+    """The pattern `*`, which only a deny or a public rule may use."""
 
     def __str__(self) -> str:
         return "*"

@@ -17,13 +17,14 @@ from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
 from egressgate.proxy.policy.choice import choose
 from egressgate.proxy.policy.content_decision import judge_operations
-from egressgate.proxy.policy.content_rules import GitRule
+from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.decision import MUST_ASK, SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
 from egressgate.proxy.policy.examples import FindAdvisory, requests_for, with_operations_of_head, with_package
 from egressgate.proxy.policy.expectations import Expectation, Failure
 from egressgate.proxy.policy.mode import Mode as Mode
-from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation
+from egressgate.proxy.policy.only_hosts import is_among
+from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation, summarise
 from egressgate.proxy.policy.packages import PackagesRule, judge_packages
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -31,10 +32,14 @@ from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.suggestion import USE_HTTPS, how_to_allow
+from egressgate.proxy.policy.taints import Taint, why_closed
 from egressgate.proxy.policy.targets import parse_target, parse_url
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
+_TAINT_NEEDS_IDENTITY = "A rule with `taint` needs every client to have a token. Remove `identity: optional`."
+_NOT_ITS_HOST = "This token is only for some hosts, and this is not one. Issue one with that --only-host."
+_NOT_ITS_TOOL = "This token is only for some hosts, and that hosted tool could reach others."
 _REMEMBERED_AGENTS = 16384
 _NOT_IN_DIGEST = {"file": "", "source": "", "allows": (), "denies": (), "tests": (), "problems": ()}
 
@@ -42,18 +47,40 @@ _NOT_IN_DIGEST = {"file": "", "source": "", "allows": (), "denies": (), "tests":
 class _View:
     """The rules that can concern one agent: the top-level ones, and then its team's. No other team's ever do."""
 
-    __slots__ = ("agent", "allows", "denies", "team")
+    __slots__ = ("_sets", "agent", "allows", "denies", "public", "team")
 
     def __init__(self, agent: str | None, allows: RuleSet, denies: RuleSet, team: Team | None) -> None:
         self.agent, self.team = agent, team
-        self.allows = [rules.by_host for rules in (allows, team and team.allows) if rules]
+        self._sets = [rules for rules in (allows, team and team.allows) if rules]
+        self.allows = [rules.by_host for rules in self._sets]
+        self.public = [index.public for index in self.allows if index.public]
         self.denies = [rules.by_host for rules in (denies, team and team.denies) if rules]
 
     def governing(self, host: Host, port: int) -> list[Rule]:
         for index in self.allows:
             if rules := index.governing(host, port):
                 return rules
+        for tier in self.tiers(host) if self.public else ():
+            if rules := [rule for rule in tier if rule.fits(port)]:
+                return rules
         return []
+
+    def tiers(self, host: Host) -> list[list[Rule]]:
+        """A name that any allow covers, on whatever port and for whichever agents, is never left to a public rule."""
+        named = [tier for index in self.allows for tier in index.tiers(host)]
+        return self.public if isinstance(host, str) and not named else named
+
+    def tolerant(self) -> Iterator[Rule]:
+        return (rule for rules in self._sets for rule in rules.tolerant if rule.is_for(self.agent))
+
+    def untolerated(self, rule: Rule | None, taints: Iterable[Taint]) -> tuple[Taint, ...]:
+        """Whatever a team's rule says, it tolerates only what the team gave itself, or was granted."""
+        tolerated, team = rule.tolerated if rule else (), self.team if rule and rule.team else None
+        return tuple(
+            taint
+            for taint in taints
+            if taint.name not in tolerated or (team and taint.team != team.name and taint.name not in team.tolerates)
+        )
 
     def deny_of(self, forms: Sequence[Host], port: int) -> Rule | None:
         for index in self.denies:
@@ -71,7 +98,7 @@ class _View:
         return vet(decision, addresses, to.port, site)
 
     def mentions(self, host: Host) -> bool:
-        return any(index.tiers(host) for index in (*self.allows, *self.denies))
+        return bool(self.tiers(host)) or any(index.tiers(host) for index in self.denies)
 
 
 class Policy:
@@ -84,19 +111,22 @@ class Policy:
         mode: Mode = Mode.ENFORCE,
         *,
         asks_by_default: bool = False,
+        asks_when_tainted: bool = False,
         requires_identity: bool | None = None,
         tests: Iterable[Expectation] = (),
         teams: Iterable[Team] = (),
     ) -> None:
         """`allows`, `denies` and `tests` are the top-level ones. The attributes of those names add the teams'.
 
-        If `requires_identity` is None, a token is required wherever an agent could escape a deny by leaving it out.
+        If `requires_identity` is None, a token is required wherever an agent could escape a deny or a taint without.
         """
         self._allows, self._denies = RuleSet.of(allows), RuleSet.of(denies)
         self.top_level_tests = tuple(tests)
         self.teams = {team.name: team for team in teams}
         self.mode = mode
         self.asks_by_default = asks_by_default
+        self.asks_when_tainted = asks_when_tainted
+        self.gives_taints = any(rule.taint for rules in self._allow_sets for rule in rules.tolerant)
         self._written_identity = requires_identity
         self._identity_implied_by = self._what_implies_identity() if requires_identity is None else None
         self.requires_identity = bool(requires_identity or self._identity_implied_by)
@@ -153,6 +183,7 @@ class Policy:
             self._denies,
             self.mode,
             asks_by_default=self.asks_by_default,
+            asks_when_tainted=self.asks_when_tainted,
             requires_identity=self._written_identity,
             tests=self.top_level_tests,
             teams=teams,
@@ -167,6 +198,21 @@ class Policy:
 
     def team_of(self, agent: str | None) -> Team | None:
         return self._view(agent).team
+
+    def taints_for(self, agent: str | None) -> list[Taint]:
+        """Return each taint that an agent can get by using a rule."""
+        given = (Taint(rule.taint, rule.team) for rule in self._view(agent).tolerant() if rule.taint)
+        return list(dict.fromkeys(given))
+
+    def untolerated(self, rule: Rule, subject: Subject) -> tuple[Taint, ...]:
+        return self._view(subject.agent).untolerated(rule, subject.taints)
+
+    def subject(self, agent: str | None, taints: Iterable[str] = ()) -> Subject:
+        """Return whom a question is about. A taint that only the agent's team gives is taken to be that team's."""
+        names = [taints] if isinstance(taints, str) else list(taints)
+        givers = {taint.name: taint for taint in reversed(self.taints_for(agent))} if names else {}
+        held = tuple(givers.get(name, Taint(name)) for name in names)
+        return Subject(None if agent == agents.ANONYMOUS else agent, taints=held)
 
     def decide(
         self,
@@ -191,17 +237,20 @@ class Policy:
             addresses = (host,)
         elif view.denies and (deny := view.deny_of((host,), port)):
             return _denied(destination, deny)
+        if asker.hosts is not None and not is_among(destination, asker.hosts):
+            return Decision.refusal(Reason.OUT_OF_SCOPE, _NOT_ITS_HOST, destination)
         rules = view.governing(host, port)
         decision = choose(rules, destination, now, asker, call) if rules else self._by_default(destination, asker)
+        if asker.taints and decision.verdict is not Verdict.DENY and view.untolerated(decision.matched, asker.taints):
+            tolerant = [rule for rule in rules if not view.untolerated(rule, asker.taints)]
+            other = choose(tolerant, destination, now, asker, call) if tolerant else None
+            decision = other if other and other.verdict is not Verdict.DENY else self._closed_by_taints(decision, asker)
         if view.team:
             decision = view.team.overrule(decision, destination)
+            if not self.requires_identity and decision.matched and decision.matched.taint:
+                return decision.overruled(Reason.TEAM_NOT_LOADED, _TAINT_NEEDS_IDENTITY)
         if call and call.operations and decision.verdict is not Verdict.DENY:
-            reports = self.reports(decision, asker)
-            if decision.matched and isinstance(decision.matched.content, PackagesRule):
-                decision = judge_packages(decision, call.operations, now, reports=reports)
-            else:
-                reaches = partial(self._provider_may_fetch, now=now, subject=asker)
-                decision = judge_operations(decision, call.operations, reaches, reports=reports)
+            decision = self._judge_content(decision, call.operations, now, asker)
         return view.vet(decision, destination, addresses, site) if addresses else decision
 
     def vet(
@@ -219,7 +268,8 @@ class Policy:
         """Return whether content that the rule refuses is only reported. No secret of the proxy's is lent to it."""
         rule, team = decision.matched, self.team_of(subject.agent)
         mode = team.mode if team and rule and rule.team else self.mode
-        return mode is Mode.REPORT and subject.rules is None and not (rule and rule.credential)
+        is_narrowed = subject.rules is not None or subject.hosts is not None or subject.taints
+        return mode is Mode.REPORT and not is_narrowed and not (rule and rule.credential)
 
     def explain(
         self,
@@ -231,6 +281,7 @@ class Policy:
         agent: str | None = None,
         method: str | None = None,
         operation: str | None = None,
+        taints: Iterable[str] = (),
         find_advisory: FindAdvisory | None = None,
     ) -> Decision:
         """Decide on a URL or `host:port` as a person gives it. Raises `Malformed` for `addresses` or `operation`.
@@ -247,7 +298,7 @@ class Policy:
                 call = HttpRequest((method or "GET").upper(), path)
         except Malformed as error:
             return Decision.malformed(error)
-        subject = Subject(None if agent == agents.ANONYMOUS else agent)
+        subject = self.subject(agent, taints)
         calls = [call]
         if operation:
             rules = self.governing(destination, subject.agent)
@@ -272,7 +323,13 @@ class Policy:
         """Run these tests, or else all of the policy's own, and yield those that fail."""
         for test in self.tests if tests is None else tests:
             decision = self.explain(
-                test.target, now, test.addresses, agent=test.agent, method=test.method, operation=test.operation
+                test.target,
+                now,
+                test.addresses,
+                agent=test.agent,
+                method=test.method,
+                operation=test.operation,
+                taints=test.taints,
             )
             if decision.verdict.openness != test.verdict.openness:
                 yield Failure(test, decision)
@@ -284,7 +341,7 @@ class Policy:
         """
         forms, view = (host,) if isinstance(host, str) else address_forms(host), self._view(agent)
         denies = [rule for index in view.denies for form in forms for tier in index.tiers(form) for rule in tier]
-        return [tier for index in view.allows for tier in index.tiers(host)], denies
+        return view.tiers(host), denies
 
     def governing(self, destination: Destination, agent: str | None = None) -> list[Rule]:
         """Return the allows that decide on a destination. The agent's team has a say only if no top-level one does."""
@@ -308,12 +365,15 @@ class Policy:
     def _what_implies_identity(self) -> str | None:
         if self.teams:
             return "`teams`"
+        if self.gives_taints:
+            return "a rule with `taint`"
         return "a deny with `agents`" if any(rule.agents for rule in self._denies) else None
 
     def _why_identity(self) -> str:
         if self._identity_implied_by is None:
             return f"This proxy needs an identity. {SEND_A_TOKEN}"
-        cause = f"its policy has {self._identity_implied_by} and does not say `identity: optional`"
+        cause = f"its policy has {self._identity_implied_by}"
+        cause += "" if self.gives_taints else " and does not say `identity: optional`"
         return f"This proxy needs an identity, because {cause}. {SEND_A_TOKEN}"
 
     def _view(self, agent: str | None) -> _View:
@@ -324,14 +384,41 @@ class Policy:
             view = self._views[agent] = _View(agent, self._allows, self._denies, team)
         return view
 
+    def _closed_by_taints(self, decision: Decision, subject: Subject) -> Decision:
+        """Overrule what would pass but for the agent's taints. If its rule tolerates them, the content is at fault."""
+        view = self._view(subject.agent)
+        taints = view.untolerated(decision.matched, subject.taints) or subject.taints
+        still_open = (rule for rule in view.tolerant() if not view.untolerated(rule, subject.taints))
+        detail = why_closed(subject.agent, taints, (str(rule.host) for rule in still_open))
+        verdict, detail = (Verdict.ASK, f"{detail} {MUST_ASK}") if self.asks_when_tainted else (Verdict.DENY, detail)
+        return replace(decision, verdict=verdict, reason=Reason.TAINTED, detail=detail, taints=taints)
+
+    def _judge_content(self, head: Decision, operations: Sequence[Operation], now: float, subject: Subject) -> Decision:
+        content, reports = head.matched and head.matched.content, self.reports(head, subject)
+        if isinstance(content, PackagesRule):
+            return judge_packages(head, operations, now, reports=reports)
+        reaches = partial(self._provider_may_fetch, now=now, subject=subject)
+        decision = judge_operations(head, operations, reaches, reports=reports)
+        if not isinstance(content, ModelRule) or not (subject.taints or subject.hosts is not None):
+            return decision
+        if decision.verdict is not Verdict.DENY:
+            if (tool := next(filter(content.reaches_out, operations), None)) is None:
+                return decision
+            decision = replace(decision, operation=summarise([tool]))
+            if subject.hosts is not None:
+                return decision.overruled(Reason.OUT_OF_SCOPE, _NOT_ITS_TOOL)
+        elif not subject.taints or not self._judge_content(head, operations, now, replace(subject, taints=())).passes:
+            return decision
+        return self._closed_by_taints(decision, subject)
+
     def _provider_may_fetch(self, operation: Operation, now: float, subject: Subject) -> bool:
         """Return whether the agent could itself fetch all that a provider would for this URL or domain."""
 
         def is_open(destination: Destination, request: HttpRequest | None) -> bool:
             decision = self.decide(destination, now, asker=subject, call=request)
             rule = decision.matched
-            # Nobody reads the provider's request, so a rule that would have to read it allows nothing.
-            return decision.passes and not (rule and (rule.content or (rule.requests and request is None)))
+            # Nobody sees the provider's request, so a rule that would have to read it, or to taint, allows nothing.
+            return decision.passes and not (rule and (rule.content or rule.taint or (rule.requests and not request)))
 
         if operation.kind is OperationKind.URL:
             return is_open(parse_target(operation.name), HttpRequest("GET", operation.path))
@@ -368,6 +455,7 @@ class Policy:
         digest = hashlib.sha256(
             self.mode.encode() + b" ask" * self.asks_by_default + b" identity" * bool(self._written_identity)
         )
+        digest.update(b" ask when tainted" * self.asks_when_tainted)
         for sets in (self._allow_sets, self._deny_sets):
             digest.update(b"\n")
             for rules in sets:
@@ -375,20 +463,21 @@ class Policy:
         for team in self.teams.values():
             entry = asdict(team) | _NOT_IN_DIGEST
             del entry["is_suspended"], entry["unbound_secrets"]
-            if not team.advisories:
-                del entry["advisories"]
+            for newer in ("advisories", "tolerates"):
+                if not entry[newer]:
+                    del entry[newer]
             digest.update(DIGEST_ENCODER.encode(entry) + b" suspended" * team.is_suspended)
         return digest.hexdigest()[:16]
 
 
 def _why_no_rule(view: _View, destination: Destination) -> str:
-    rules = (rule for index in view.allows for tier in index.tiers(destination.host) for rule in tier)
+    rules = [rule for tier in view.tiers(destination.host) for rule in tier]
     if destination.port == 22 and any(isinstance(rule.content, GitRule) for rule in rules):
         return USE_HTTPS
     fix = how_to_allow(str(destination.host), destination.port, view.team.name if view.team else None)
+    if rules:
+        return f"Rule {rules[0].id} allows this host, but not on port {destination.port}. {fix}"
     for index in view.allows:
-        if rule := index.closest(destination.host):
-            return f"Rule {rule.id} allows this host, but not on port {destination.port}. {fix}"
         if rule := index.wildcard_under(destination.host):
             return f"Rule {rule.id} covers the names below {destination.host}, but not that name itself. {fix}"
     return f"No rule allows it. {fix}"

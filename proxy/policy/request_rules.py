@@ -21,6 +21,7 @@ from egressgate.proxy.policy.operations import Operation
 
 type Segments = tuple[str, ...]
 
+READS = frozenset(("GET", "HEAD", "OPTIONS"))
 _MAX_PATH = 4096
 _MAX_DECODINGS = 3
 _PATTERN = re.compile(r"(\*|[A-Za-z-]+(?:\s*[,|]\s*[A-Za-z-]+)*)\s+(/\S*)")

@@ -36,6 +36,11 @@ class RuleSet(tuple[Rule, ...]):
         return found
 
     @cached_property
+    def tolerant(self) -> list[Rule]:
+        """The rules that some tainted agent may use."""
+        return [rule for rule in self if rule.taint or rule.tolerates]
+
+    @cached_property
     def expiries(self) -> list[float]:
         """The Unix times at which rules end, in order."""
         return sorted({rule.expires.timestamp() for rule in self if rule.expires})
@@ -47,7 +52,7 @@ class RuleSet(tuple[Rule, ...]):
 
     def prepare(self) -> None:
         """Derive everything now, so that neither a reload nor a client waits for it."""
-        _ = self.by_host, self.by_secret, self.expiries, self.meaning
+        _ = self.by_host, self.by_secret, self.tolerant, self.expiries, self.meaning
 
 
 def _for_digest(rule: Rule) -> Rule:

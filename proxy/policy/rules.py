@@ -67,6 +67,11 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """The codes of the warnings of `check` that the rule's author has accepted."""
     source: str = ""
     """Where it was written, as file:line."""
+    public: bool = False
+    """Whether this is an allow of `*`, which covers every name that no other allow does."""
+    taint: str | None = None
+    """The taint that an agent gets by using it."""
+    tolerates: tuple[str, ...] = ()
 
     @property
     def key(self) -> tuple[str, Pattern, tuple[int, ...] | None, Audience]:
@@ -87,12 +92,17 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def restricted(self) -> bool:
-        return bool(self.requests or self.approval or self.limits or self.scan)
+        return bool(self.requests or self.approval or self.limits or self.scan or self.taint)
 
     @property
     def written_requests(self) -> tuple[RequestPattern, ...]:
         """Return `requests`, unless they are only the protocol's own."""
         return () if self.content and self.requests == self.content.own_requests() else self.requests
+
+    @property
+    def tolerated(self) -> tuple[str, ...]:
+        """Return the taints that an agent may have and still use it. It tolerates its own."""
+        return (self.taint, *self.tolerates) if self.taint else self.tolerates
 
     @property
     def counts_tokens(self) -> bool:
@@ -155,6 +165,8 @@ class RuleIndex:
         self._exact: dict[str, list[Rule]] = {}
         self._below: dict[str, list[Rule]] = {}
         self._everything: list[Rule] = []
+        self.public: list[Rule] = []
+        """The public rules. They are in no host's tiers, since whether they apply depends on other indexes too."""
         ranges: dict[tuple[int, int], dict[int, list[Rule]]] = {}
         for rule in rules:
             match rule.host:
@@ -168,7 +180,7 @@ class RuleIndex:
                     by_prefix = ranges.setdefault((network.version, free_bits), {})
                     by_prefix.setdefault(int(network.network_address) >> free_bits, []).append(rule)
                 case Everything():
-                    self._everything.append(rule)
+                    (self.public if rule.public else self._everything).append(rule)
         self._ranges = sorted(ranges.items())
 
     def tiers(self, host: Host) -> list[list[Rule]]:
@@ -190,8 +202,7 @@ class RuleIndex:
         yield from self._below.values()
         for _, by_prefix in self._ranges:
             yield from by_prefix.values()
-        if self._everything:
-            yield self._everything
+        yield from filter(None, (self._everything, self.public))
 
     def governing(self, host: Host, port: int) -> list[Rule]:
         """Return the most specific rules that match the host and the port, in the policy's order."""
@@ -199,10 +210,6 @@ class RuleIndex:
             if fitting := [rule for rule in tier if rule.fits(port)]:
                 return fitting
         return []
-
-    def closest(self, host: Host) -> Rule | None:
-        """Return the most specific rule for this host on any port."""
-        return next((tier[0] for tier in self.tiers(host)), None)
 
     def wildcard_under(self, host: Host) -> Rule | None:
         """Return a wildcard rule for the names below this one, if there is one."""

@@ -123,7 +123,7 @@ def rule_change(rule: Rule | None, addresses: Sequence[str]) -> str | None:
 
     This is for the operator. It shows the policy's path and the rule's other ranges, which no sandbox is told.
     """
-    if rule is None or not addresses:
+    if rule is None or rule.public or not addresses:
         return None
     addresses = addresses[:MOST_ADDRESSES]
     ranges = json.dumps([*map(str, rule.resolves_to), *["host-gateway"] * rule.host_gateway, *addresses])

@@ -35,6 +35,8 @@ class Team(Struct, frozen=True, kw_only=True):
     host_gateway: bool = False
     advisories: tuple[str, ...] = ()
     """The lists that its `packages` rules may name. The proxy opens no other path for a team."""
+    tolerates: tuple[str, ...] = ()
+    """The taints from outside the team that its rules may tolerate."""
     source: str = ""
     """Where its entry is, as file:line. The fields below come from its own file."""
     allows: RuleSet = _NO_RULES
@@ -59,6 +61,10 @@ class Team(Struct, frozen=True, kw_only=True):
     def has(self, agent: str | None) -> bool:
         return agent != ANONYMOUS and any(matches(agent, pattern) for pattern in self.agents)
 
+    @property
+    def own_taints(self) -> set[str]:
+        return {rule.taint for rule in self.allows.tolerant if rule.taint}
+
     def missing_grant(self, rule: Rule) -> tuple[str, str] | None:
         """Return the key and the value that the team's entry would need for this allow, if it lacks any."""
         for credential in rule.credentials:
@@ -81,6 +87,7 @@ class Team(Struct, frozen=True, kw_only=True):
             self.agents == other.agents
             and {*self.secrets, *self.resolves_to} >= {*other.secrets, *other.resolves_to}
             and set(self.advisories) >= set(other.advisories)
+            and set(self.tolerates) >= set(other.tolerates)
             and self.host_gateway >= other.host_gateway
         )
 

@@ -61,7 +61,7 @@ def _vet_one(decision: Decision, address: Address, port: int, context: NetworkCo
         return None
     elif rule is None and decision.host == str(address):
         reason, why = Reason.PRIVATE_ADDRESS, "is not public, so it needs a rule under `allow`."
-    elif rule is None:
+    elif rule is None or rule.public:
         reason, why = (
             Reason.PRIVATE_ADDRESS,
             "is not public. Allow the name, with that address in `resolves_to`.",

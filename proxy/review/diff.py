@@ -20,6 +20,8 @@ from egressgate.proxy.review.verdict_changes import EVERYWHERE, Direction, Verdi
 _UNDECIDED = VerdictChange(
     Direction.WIDER, "undecided", "has too many overlapping patterns to compare, so review it by hand"
 )
+_ASKS_WHEN_TAINTED = VerdictChange(Direction.WIDER, "when_tainted", "what a taint closes can be approved")
+_DENIES_WHEN_TAINTED = VerdictChange(Direction.NARROWER, "when_tainted", "what a taint closes is refused at once")
 _OWN_BUDGET = VerdictChange(Direction.WIDER, "limits", "has a budget of its own, where it shared one")
 
 
@@ -39,7 +41,7 @@ class Example(Struct, frozen=True):
 class Change(Struct, kw_only=True):
     shift: VerdictChange
     example: Example | None = None
-    """None if it is a change to a team's entry that decides nothing by itself."""
+    """None if it is a change to a setting or a team's entry that decides nothing by itself."""
     rule: Rule | None = None
     """The rule to look at."""
     source: str | None = None
@@ -85,6 +87,7 @@ class _Comparison:
     def __init__(self, old: Policy, new: Policy, now: float, team: str | None) -> None:
         self._old, self._new, self._now, self._team = old, new, now, team
         self._probes = Probes(old, new, now, team)
+        self._known_taints = {name for rule in old.allows for name in rule.tolerated}
         self._found: dict[object, Change] = {}
         self._crowds: defaultdict[object, Crowd] = defaultdict(Crowd)
         self._heirs: defaultdict[str, dict[Rule, tuple[Example, AgentKind]]] = defaultdict(dict)
@@ -92,6 +95,8 @@ class _Comparison:
 
     def changes(self) -> Iterator[Change]:
         self._compare_teams()
+        if self._old.asks_when_tainted != self._new.asks_when_tainted:
+            yield Change(shift=_ASKS_WHEN_TAINTED if self._new.asks_when_tainted else _DENIES_WHEN_TAINTED)
         for host, authors in self._probes.hosts().items():
             try:
                 if kinds := self._probes.agents(host, authors):
@@ -187,7 +192,7 @@ class _Comparison:
 
     def _between(self, inquiry: Inquiry, example: Example, old: Rule | None = None, new: Rule | None = None) -> _Found:
         before, after = example.before, example.after
-        yield from ((shift, example) for shift in verdict_changes(before, after))
+        yield from ((shift, example) for shift in verdict_changes(before, after, self._known_taints))
         if before.verdict.openness and after.verdict.openness:
             were, are = (set(answer.matched.resolves_to if answer.matched else ()) for answer in (before, after))
             for network in sorted(were ^ are, key=str):

@@ -31,6 +31,7 @@ from egressgate.proxy.review.obstacles import missing_grant, top_level_obstacle
 from egressgate.proxy.review.overlaps import Overlaps
 
 _TEST_AGENT = "any-agent"
+_TOLERATES = "  tolerates: [private]\n"
 
 
 class Addition(NamedTuple):
@@ -97,7 +98,8 @@ def add(
     old = load(_Edited(path, data))
     if addition.addresses:
         return _add_addresses(addition, path, data, old, load)
-    wanted = {text: rules_in(text, team) for text in addition.rules}
+    texts = addition.rules if addition.existing else [_within_grants(text, team) for text in addition.rules]
+    wanted = {text: rules_in(text, team) for text in texts}
 
     by_id = {(rule.id, rule.host): rule for rule in old.allows}
 
@@ -160,6 +162,11 @@ def rules_in(text: str, team: Team | None, read: Callable[[Node, str], list[Rule
     return [replace(r, id=f"{team.name}/{r.id}", team=team.name, agents=(team.agents, *r.agents)) for r in rules]
 
 
+def _within_grants(text: str, team: Team | None) -> str:
+    """A team that may not tolerate a preset's taint still gets the preset."""
+    return text.replace(_TOLERATES, "") if team and "private" not in team.tolerates else text
+
+
 def is_allowed(wanted: RequestPattern, rules: Sequence[Rule]) -> bool:
     """Return whether these rules plainly allow every request that fits the pattern."""
 
@@ -175,7 +182,7 @@ def is_allowed(wanted: RequestPattern, rules: Sequence[Rule]) -> bool:
 def _already_allowing(rule: Rule, policy: Policy, now: float) -> Rule | None:
     """For a rule that has nothing but `requests`, return one that allows them today. It would hide or cancel that."""
     bare = Rule(id=rule.id, host=rule.host, ports=rule.ports, inspect=True, requests=rule.requests)
-    if without_prose(rule) != bare or not (destination := rule.only_destination):
+    if replace(without_prose(rule), tolerates=()) != bare or not (destination := rule.only_destination):
         return None
     rules = [each for each in policy.governing(destination) if not (each.agents or each.expired(now))]
     return rules[0] if rules and all(is_allowed(pattern, rules) for pattern in rule.requests) else None
@@ -256,7 +263,7 @@ def _same_as(rule: Rule, policy: Policy, team: Team | None) -> Rule | None:
     """
 
     def meaning(each: Rule) -> Rule:
-        return replace(without_prose(each), id="", host=rule.host, ports=None, agents=(), team=None)
+        return replace(without_prose(each), id="", host=rule.host, ports=None, agents=(), team=None, tolerates=())
 
     def is_for_all(each: Rule) -> bool:
         for_team = (team and all(agents.covers(listed, own) for own in team.agents) for listed in each.agents)

@@ -27,7 +27,7 @@ from egressgate.proxy.review.editing import Addition, is_allowed, rules_in
 
 READ_ONLY = "GET,HEAD /**"
 _LOOPBACK = ("127.0.0.1", "::1")
-_CONDITIONS = ("agents", "resolves_to", "expires", "approval", "limits", "scan", "scan_except", "owner")
+_CONDITIONS = ("agents", "resolves_to", "expires", "approval", "limits", "scan", "scan_except", "owner", "taint")
 
 type _Entry = dict[str, Any]
 
@@ -53,6 +53,8 @@ def addition_for(wish: Wish, policy: Policy, files: Files, now: float, team: Tea
     wanted = _rule_of(entry, team)
     _require_possible(wanted)
     rules = _rules_now(wanted, wish.agent, policy, now, team)
+    if rules and rules[0].public and (wish.resolves_to or not wish.requests):
+        rules = []  # The whole host is wanted, or an address that no public rule reaches.
     if wish.with_credential and not (wish.requests and any(rule.credential for rule in rules)):
         raise SetupError("--with-credential is for a --request to a host whose rule has a `credential`. Remove it.")
     if not rules:
@@ -72,7 +74,10 @@ def addition_for(wish: Wish, policy: Policy, files: Files, now: float, team: Tea
     if not wish.agent and len({rule.agents for rule in rules}) > 1:
         raise SetupError(f"{wish.target} has different rules for different agents. Say whose with --agent NAME.")
     # A rule for one name hides the wildcard's rules from that name, so it needs a copy of each.
-    entries = [] if is_own else [_without(each, "host", "hosts", "port", "ports", "id") for each in written]
+    entries = [] if is_own else [_without(each, "host", "hosts", "port", "ports", "id", "public") for each in written]
+    if rules[0].public:  # Once the name has a rule, the public one leaves it alone on every port.
+        for each, rule in zip(entries, rules, strict=True):
+            each |= {"host": str(wanted.host), "ports": rule.ports}
     if not has_requests:
         entries.append(_conditions(written, wish.with_credential) | _without(entry, "resolves_to"))
     for each in entries if addresses else ():

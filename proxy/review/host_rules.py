@@ -85,6 +85,7 @@ class HostRules:
             of(None, denies),
             policy.mode,
             asks_by_default=policy.asks_by_default,
+            asks_when_tainted=policy.asks_when_tainted,
             requires_identity=policy.requires_identity,
             teams=[replace(team, allows=of(team.name, allows), denies=of(team.name, denies)) for team in teams],
         )

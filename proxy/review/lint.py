@@ -7,8 +7,9 @@ from itertools import filterfalse
 from msgspec import Struct
 from msgspec.structs import replace
 
-from egressgate.proxy.policy.addresses import AddressKind, classify
-from egressgate.proxy.policy.content_rules import OPEN_WEB
+from egressgate.proxy.policy.addresses import AddressKind, classify, is_public
+from egressgate.proxy.policy.agents import may_overlap
+from egressgate.proxy.policy.content_rules import OPEN_WEB, ModelRule
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.examples import example_of
 from egressgate.proxy.policy.load.problems import Problem, quoted
@@ -45,6 +46,9 @@ class Code(StrEnum):
     REPORTED_CONTENT = auto()
     OPEN_WEB = auto()
     MISSING_INDEX = auto()
+    MISSING_TAINT = auto()
+    PUBLIC_MIRRORS = auto()
+    PUBLIC_TUNNEL = auto()
 
 
 CODES: tuple[str, ...] = (*Code, *Risk)
@@ -62,6 +66,7 @@ type Remarks = Iterator[tuple[str, str]]
 def lint(policy: Policy, file: str, now: float, team: str | None = None) -> Iterator[Finding]:
     """Yield the warnings. With `team`, yield only those about that team's entry and its file."""
     overlaps, entries = Overlaps(policy), set[Rule]()
+    public = [rule for rule in policy.allows if rule.public]
     yield from _settings(policy, file, team)
     for rule in (rule for rule in policy.allows if team in (None, rule.team)):
         yield from _findings(rule, *_reach(overlaps, rule), *_death(overlaps, rule), *_content(policy, overlaps, rule))
@@ -69,6 +74,7 @@ def lint(policy: Policy, file: str, now: float, team: str | None = None) -> Iter
         if (entry := replace(rule, id="", host=Everything(), ports=None)) not in entries:
             entries.add(entry)
             yield from _findings(rule, *_upkeep(rule, now), *_spelling(rule), *_index(policy, rule))
+            yield from _findings(rule, *_beside_the_public(policy, public, rule)) if public else ()
     for rule in (rule for rule in policy.denies if team in (None, rule.team)):
         yield from _findings(rule, *_spelling(rule), *_audience(rule))
     for loss in overlaps.losses():
@@ -99,7 +105,7 @@ def _reach(overlaps: Overlaps, rule: Rule) -> Remarks:
     host = rule.host
     if isinstance(host, NamePattern) and host.below and (suffix := rented_below(host.name)):
         yield Code.RENTABLE_WILDCARD, f"anyone can get a name under {suffix}, and {host} covers it. List exact hosts."
-    risks = {risk: listed for risk, listed in risks_of(host) if not overlaps.denies_of(rule, listed)}
+    risks = {risk: listed for risk, listed in risks_of(host) if not (rule.public or overlaps.denies_of(rule, listed))}
     for risk, listed in risks.items():
         if not rule.requests:
             yield risk, f"{listed} {WHY[risk]}. Narrow the rule with `requests`, or deny that host."
@@ -126,6 +132,33 @@ def _content(policy: Policy, overlaps: Overlaps, rule: Rule) -> Remarks:
         message = f"rule {twin.id} at {twin.source} also allows these requests, and does not read them"
         way = "a download can get" if isinstance(rule.content, PackagesRule) else "another spelling of a path gets"
         yield Code.CONTENT_BYPASS, f"{message}, so {way} round `{rule.content.key}`. Narrow it."
+
+
+def _beside_the_public(policy: Policy, public: list[Rule], rule: Rule) -> Remarks:
+    if rule.public:
+        if not rule.inspect:
+            problem = "a tunnel to any name can reach a denied site that shares a CDN with it (domain fronting)"
+            yield Code.PUBLIC_TUNNEL, f"{problem}, and can upload anything. Give this rule `requests`."
+        return
+    if (web := next((each for each in public if may_overlap(each.agents, rule.agents)), None)) is None:
+        return
+    if isinstance(rule.content, PackagesRule):
+        problem = f"the public rule {web.id} lets the same agents download from any other mirror, unchecked"
+        yield Code.PUBLIC_MIRRORS, f"{problem}. Give that rule other `agents`, or deny the mirrors that you know."
+    if not rule.taint and (sign := _sign_of_privacy(policy, rule)):
+        problem = f"rule {rule.id} {sign}, and what an agent reads there can leave by the public rule {web.id}"
+        yield Code.MISSING_TAINT, f"{problem}. Give it `taint: private`."
+
+
+def _sign_of_privacy(policy: Policy, rule: Rule) -> str | None:
+    """A model's provider has a key, but holds nothing that its agent has not sent."""
+    destination, agent = rule.only_destination, rule.team and policy.teams[rule.team].example_agent
+    if destination and any(isinstance(each.content, ModelRule) for each in policy.governing(destination, agent)):
+        return None
+    networks = [rule.host.network] if isinstance(rule.host, RangePattern) else rule.resolves_to
+    if rule.host_gateway or not all(map(is_public, networks)):
+        return "reaches a private address"
+    return "adds a credential" if rule.credential else None
 
 
 def _goes_round(twin: Rule, rule: Rule) -> bool:

@@ -239,7 +239,8 @@ class _Side:
         """Return the rules about a host of each team that has any."""
         forms = (host,) if isinstance(host, str) else address_forms(host)
         found: dict[str | None, list[Rule]] = {}
-        for tier in itertools.chain(self._allows.tiers(host), *map(self._denies.tiers, forms)):
+        public = [self._allows.public] if isinstance(host, str) else []
+        for tier in itertools.chain(self._allows.tiers(host), public, *map(self._denies.tiers, forms)):
             for rule in tier:
                 found.setdefault(rule.team, []).append(rule)
         return found

@@ -124,6 +124,9 @@ _RULE = {
     "credential": (_one_or_list("credential"), "Secrets that the proxy adds."),
     "approval": (_choice(["required"]), "Hold each use until a person approves it."),
     "limits": (_mapping(Limits.__struct_fields__, _LIMITS), "Budgets for each agent."),
+    "public": ({"type": "boolean"}, 'With host: "*", cover every public name that no other allow names.'),
+    "taint": (_TEXT, "Using this rule gives the agent this taint, which closes the rules that do not tolerate it."),
+    "tolerates": (_TEXTS, "The taints that an agent may have and still use this rule."),
     "listen": (_PORT, "A port of the proxy that leads to this host and port."),
     "git": (_mapping(GitRule.__struct_fields__, _GIT, "repos"), "Git, by repository and ref."),
     "graphql": (_mapping(GraphqlRule.__struct_fields__, _GRAPHQL), "GraphQL, by root field."),
@@ -139,6 +142,7 @@ _TEST = {str(verdict): (_TEXT, f"A host:port or URL whose verdict must be {verdi
     "method": (_TEXT, "Default, for a URL: GET."),
     "operation": (_TEXT, "What the request's content asks for, such as push:refs/heads/main."),
     "address": (_TEXTS, "What the name resolves to."),
+    "taint": (_TEXTS, "The taints that the agent has."),
 }
 _INCLUDE = {"file": (_TEXT, "Relative to this file."), "agents": (_TEXTS, "Whom its allows may be for.")}
 _TEAM = {
@@ -150,14 +154,16 @@ _TEAM = {
     "secrets": (_TEXTS, "The secrets that the team's rules may add."),
     "resolves_to": (_TEXTS, "The non-public addresses that the team's rules may reach, or host-gateway."),
     "advisories": (_TEXTS, "The lists of advisories that the team's `packages` rules may name."),
+    "tolerates": (_TEXTS, "The taints from outside the team that its rules may tolerate."),
 }
 _SECTION = {
     "default": (_choice(SETTINGS["default"]), "What becomes of a destination that no rule governs."),
     "mode": (_choice(SETTINGS["mode"]), "report lets through, and records, names that no rule mentions."),
     "identity": (
         _choice(SETTINGS["identity"]),
-        "Whether clients need a token. Default: required with `teams` or a deny that has `agents`, else optional.",
+        "Whether clients need a token. Default: required with `teams`, `taint` or a deny that has `agents`.",
     ),
+    "when_tainted": (_choice(SETTINGS["when_tainted"]), "What becomes of a request that a taint closes."),
     "include": (_one_or_list("include"), "More files of rules."),
     "teams": (_one_or_list("team"), "Groups of agents, each with a file of rules of its own."),
     "allow": (_one_or_list("allow"), "What sandboxes may reach."),

@@ -35,6 +35,7 @@ def _grants_beyond(team: Team, other: Team | None) -> Iterator[str]:
     """Yield each grant of `team` that `other` lacks, in whole or in part."""
     yield from (f"the secret {name}" for name in team.secrets if not (other and name in other.secrets))
     yield from (f"the advisories in {path}" for path in team.advisories if not (other and path in other.advisories))
+    yield from (f"data with the taint {name}" for name in team.tolerates if not (other and name in other.tolerates))
     networks = other.resolves_to if other else ()
     granted: list[Network] = [
         *collapse_addresses(each for each in networks if isinstance(each, IPv4Network)),

@@ -1,6 +1,6 @@
 """Describing how two policies' decisions on the same request differ. In doubt, a difference counts as wider."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from enum import StrEnum, auto
 from functools import lru_cache
 from itertools import filterfalse
@@ -48,10 +48,12 @@ _BY_CONTENT = (Reason.CONTENT_NOT_ALLOWED, *PACKAGE_REASONS)
 _ADDRESSES = ("addresses", "reaches more non-public addresses", "reaches fewer non-public addresses")
 _REPORT_MODE = ("report_mode", "report mode lets unlisted names through", "unlisted names are no longer let through")
 _REPORTED_CONTENT = ("content", "only reports what its lists refuse", "enforces its lists")
+_PUBLIC = ("reachable", "any public host is newly reachable", "the public web is no longer reachable")
 _DEFAULT_ASK = ("default_ask", "anything unlisted can be approved", "what is unlisted can no longer be approved")
 
 
-def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange]:
+def verdict_changes(before: Decision, after: Decision, known_taints: Container[str] = ()) -> Iterator[VerdictChange]:
+    """`known_taints` are those that the old policy names, so that an agent may have them already."""
     was, now = before.verdict.openness, after.verdict.openness
     if was != now:
         closed, opened = (before, after) if was < now else (after, before)
@@ -64,9 +66,12 @@ def verdict_changes(before: Decision, after: Decision) -> Iterator[VerdictChange
                 kind, *words = _REPORTED_CONTENT
         elif closed.reason is Reason.APPROVAL_REQUIRED and closed.matched and not closed.matched.approval:
             words = [f"{each} for {closed.operation}" for each in words]
+        elif opened.matched and opened.matched.public and closed.reason is Reason.DEFAULT_DENY:
+            kind, *words = _PUBLIC
         yield _wider_or_narrower(was < now, kind, *words)
     if was and now:
         yield from _condition_changes(before, after)
+        yield from _taint_changes(before.matched, after.matched, known_taints)
     elif now and after.matched and after.matched.credential:
         yield from _credential_changes((), after.matched.credentials)
     elif was == now and (before.reason is Reason.EXPLICIT_DENY) != (after.reason is Reason.EXPLICIT_DENY):
@@ -104,6 +109,8 @@ def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictCha
         )
     yield from _credential_changes(old.credentials if old else (), new.credentials if new else ())
     yield from _content_changes(old, new)
+    if new and new.public and new.requests and old and old.requests and not old.public:
+        yield VerdictChange(Direction.NEITHER, "listed", "no longer has a rule, and is left to the public one")
     for what in Limits.__struct_fields__:
         limits = [getattr(rule.limits, what) if rule and rule.limits else None for rule in (old, new)]
         if limits[0] != limits[1]:
@@ -116,6 +123,23 @@ def _condition_changes(before: Decision, after: Decision) -> Iterator[VerdictCha
         )
     if (port := new and new.listen) != (old and old.listen):
         yield VerdictChange(Direction.NEITHER, "listen", f"listens on {f'port {port}' if port else 'no port'}")
+
+
+def _taint_changes(old: Rule | None, new: Rule | None, known: Container[str]) -> Iterator[VerdictChange]:
+    was, now = (rule.taint if rule else None for rule in (old, new))
+    if was and was != now:
+        yield VerdictChange(Direction.WIDER, "taint", f"no longer gives the taint {was}")
+    if now and was != now:
+        yield VerdictChange(Direction.NARROWER, "taint", f"now gives the taint {now}")
+    if was and was == now and old and new and new.team and not old.team:
+        yield VerdictChange(Direction.WIDER, "taint", f"gives the taint {now} as a team's own, which it may tolerate")
+    were, are = (set(rule.tolerated if rule else ()) for rule in (old, new))
+    for name in sorted(were ^ are):
+        if name in known or name != now:  # A new taint's own rule tolerates it, which opens nothing.
+            words = f"now takes data from agents with the taint {name}", f"no longer tolerates the taint {name}"
+            yield _wider_or_narrower(name in are, "tolerates", *words)
+    if are and were and old and new and old.team and not new.team:
+        yield VerdictChange(Direction.WIDER, "tolerates", "tolerates its taints whoever gave them, and needs no grant")
 
 
 def _content_changes(old: Rule | None, new: Rule | None) -> Iterator[VerdictChange]:

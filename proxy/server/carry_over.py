@@ -16,12 +16,18 @@ from egressgate.proxy.audit.chain import Record, parse_record
 from egressgate.proxy.audit.files import open_all, read_lines, size_of
 from egressgate.proxy.audit.times import to_milliseconds
 from egressgate.proxy.policy.halted import Halted
+from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.store.database import EntryId, Rows
 from egressgate.proxy.store.halts import KINDS as HALT_KINDS
 from egressgate.proxy.store.halts import Halt
 from egressgate.proxy.store.sqlite import Contents
 from egressgate.proxy.store.store import BARRED_FOR, Admin, Bar
+from egressgate.proxy.store.taints import KIND as TAINTS
 from egressgate.proxy.store.tokens import Token
+
+type Closing = Halt | Bar | Taint
+
+_CAUSE_OF_A_TAINT = ("read", "rule", "inherited_from")
 
 
 class Closings:
@@ -33,8 +39,8 @@ class Closings:
         self.admins_added: dict[str, str] = {}
         self.admins_removed: dict[str, str] = {}
         """When each name was last added, and last removed."""
-        self.in_force: dict[EntryId, Halt | Bar] = {}
-        self._lifted: dict[EntryId, Halt | Bar] = {}
+        self.in_force: dict[EntryId, Closing] = {}
+        self._lifted: dict[EntryId, Closing] = {}
         for record in _actions_in(log):
             try:
                 self._read(record)
@@ -47,6 +53,9 @@ class Closings:
             halted = Halted(record["agent"], record.get("host"))
             halt = Halt(record["actor"], moment) if action == "halted" else None
             self._follow((HALT_KINDS[bool(halted.host)], halted.key), action, halt)
+        elif record["event"] == "taint" and "folder" not in record:
+            taint = Taint(record["taint"], record.get("taint_team"), moment, *map(record.get, _CAUSE_OF_A_TAINT))
+            self._follow((TAINTS, f"{record['agent']} {taint.key}"), action, taint if action == "tainted" else None)
         elif action == "revoked":
             self.revoked.add(record["token"])
             if record.get("issuer"):
@@ -56,7 +65,7 @@ class Closings:
         elif action in ("released", "undone") and "token" not in record:
             self._follow(("bar", record["agent"]), action, None)
 
-    def _follow(self, name: EntryId, action: str, closing: Halt | Bar | None) -> None:
+    def _follow(self, name: EntryId, action: str, closing: Closing | None) -> None:
         if closing:
             self.in_force[name] = closing
         elif action == "undone" and name in self._lifted:
@@ -70,7 +79,7 @@ def _actions_in(log: Path) -> Iterable[Record]:
         with open_all(log) as files:
             lines = (line for file in files for line in read_lines(file) if b'"action"' in line)
             records = filter(None, map(parse_record, lines))
-            yield from (record for record in records if record["event"] in ("token", "halt"))
+            yield from (record for record in records if record["event"] in ("token", "halt", "taint"))
 
 
 class CarryOver:
@@ -119,6 +128,9 @@ class CarryOver:
                 self.rows[name] = _encode(replace(token, revoked=True))
         elif kind in HALT_KINDS:
             self._close(name, _encode(_decode(text, Halt) or Halt("restore", time.time())), "halt" * is_new)
+        elif kind == TAINTS:
+            team, _, label = name[1].partition(" ")[2].rpartition("/")
+            self._close(name, _encode(_decode(text, Taint) or Taint(label, team or None)), "taint" * is_new)
         elif kind == "bar":
             self._close(name, _encode(_decode(text, Bar) or Bar(time.time() + BARRED_FOR)), "barred agent" * is_new)
         elif kind not in ("admin", "grant"):  # Spent budgets, and the addresses at which agents were seen.

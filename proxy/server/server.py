@@ -115,7 +115,7 @@ class Server:
         people = People(self._federation)
         self._history, self._exports = History(settings, log, gate), Exports(settings, log, gate, calls)
         http = HttpServer(gate, tls, host.addons_for)
-        proxy_port = ProxyListener(gate, http, TokenExchange(self._federation, gate.store, recorder).trade)
+        proxy_port = ProxyListener(gate, http, TokenExchange(self._federation, gate.services.judge, recorder).trade)
         self.acceptor = Acceptor(gate, proxy_port)
         self._handovers = Handovers(gate, proxy_port, self.state.path)
         self._transparent = TransparentPorts(

@@ -4,7 +4,7 @@ A halted agent could leave out its token. So the store also remembers the addres
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -45,14 +45,14 @@ class Halts:
         self._by_has_wildcard = self._of_agents.index(lambda pattern, _: "*" in pattern)
         self._index_hosts()
         self._of_hosts.listeners.append(lambda key, old, new: self._index_hosts())
-        self._sightings = Table(
+        self.sightings = Table(
             writer, SIGHTINGS, Sighting, routine=True, stand_in=lambda: Sighting(time.time() + _LATELY)
         )
-        self._sightings_by_agent = self._sightings.index(lambda key, _: key.partition(" ")[0])
-        self._sightings_by_address = self._sightings.index(lambda key, _: key.partition(" ")[2])
+        self._sightings_by_agent = self.sightings.index(lambda key, _: key.partition(" ")[0])
+        self._sightings_by_address = self.sightings.index(lambda key, _: key.partition(" ")[2])
         self._halted_by_address: dict[str, set[str]] = {}
         """The answers of `halted_at`, since one address may have had any number of agents."""
-        self._sightings.listeners.append(self._sighting_changed)
+        self.sightings.listeners.append(self._sighting_changed)
         for table in (self._of_agents, self._of_hosts):
             table.listeners.append(lambda key, old, new: self._halted_by_address.clear())
         self.on_halted_address: Callable[[str], object] = lambda address: None
@@ -103,29 +103,33 @@ class Halts:
     def note_address(self, agent: str, address: str) -> None:
         """Remember that an agent has used a client address."""
         key, expires = f"{agent} {address}", time.time() + _LATELY
-        if (known := self._sightings.get(key)) and known.expires >= expires:
+        if (known := self.sightings.get(key)) and known.expires >= expires:
             return
-        self._sightings.close(key, Sighting(expires + _RENEWAL))
+        self.sightings.close(key, Sighting(expires + _RENEWAL))
         if len(own := self._sightings_by_agent.find(agent)) > _MOST_ADDRESSES:
-            self._sightings.close(next(iter(own)), None)
+            self.sightings.close(next(iter(own)), None)
+
+    def agents_at(self, address: str) -> Iterator[str]:
+        """Yield the agents that have used this address lately."""
+        return (key.partition(" ")[0] for key in self._sightings_by_address.find(address))
 
     def halted_at(self, address: str) -> Collection[str]:
         """Return the `agent` of each halt that covers an agent which has used this address lately.
 
         The other methods take such a pattern in place of a name, since only a pattern that is as wide matches it.
         """
-        if not (len(self) and (sightings := self._sightings_by_address.find(address))):
+        if not (len(self) and self._sightings_by_address.find(address)):
             return ()
         if address not in self._halted_by_address:
-            self._halted_by_address[address] = self._patterns_covering(key.partition(" ")[0] for key in sightings)
+            self._halted_by_address[address] = self._patterns_covering(self.agents_at(address))
         return self._halted_by_address[address]
 
     async def sweep(self, now: float) -> None:
         """Forget old sightings. Those of a halted agent stay, or it could wait for its addresses to open."""
-        for key, sighting in self._sightings.items():
+        for key, sighting in self.sightings.items():
             if now >= sighting.expires and self._patterns_covering([key.partition(" ")[0]]):
-                self._sightings.close(key, Sighting(now + _RENEWAL))
-        await self._sightings.sweep(lambda sighting: now >= sighting.expires)
+                self.sightings.close(key, Sighting(now + _RENEWAL))
+        await self.sightings.sweep(lambda sighting: now >= sighting.expires)
 
     def _patterns_covering(self, agents: Iterable[str]) -> set[str]:
         names = set(agents)

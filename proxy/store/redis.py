@@ -24,7 +24,7 @@ from redis.retry import Retry
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.workers import Busy, Workers
-from egressgate.proxy.store import halts
+from egressgate.proxy.store import halts, taints
 from egressgate.proxy.store.database import EntryId, OnChange, Rows, StoreError
 
 SCHEMA_VERSION = 1
@@ -40,7 +40,10 @@ _DELETIONS_KEPT = 3600
 
 A replica that was away for longer sends only what closes access, since its other entries may have been deleted.
 """
-CLOSING = (*halts.KINDS, halts.SIGHTINGS, "bar")
+_LEASE = 5
+"""A replica has a lease for this many seconds from the start of each exchange that succeeds."""
+_NEVER_OUTRANKED = (*halts.KINDS, taints.KIND)
+CLOSING = (*_NEVER_OUTRANKED, halts.SIGHTINGS, "bar")
 _OPENING = ("token", "admin", "grant")
 
 
@@ -106,6 +109,9 @@ class RedisDatabase:
         self._label = label
         self.replica = secrets.token_hex(6)
         self._in_touch_at = time.monotonic()
+        self.leased_until = self._in_touch_at + _LEASE
+        self._acknowledged = 0
+        """The latest change that every other replica with a lease has put in force, as far as the server knows."""
         self._known: Versions = {}
         self._undelivered: set[EntryId] = set()
         """The entries whose known version the server may lack. Each exchange sends them, with the stamps they have."""
@@ -121,6 +127,19 @@ class RedisDatabase:
             raise SetupError(f"Cannot use the store {label}: {str(error).rstrip('.')}. {fix}") from None
         for name, version in versions.items():
             self._remember(name, version)
+        self._compared_at = time.monotonic()
+
+    @property
+    def latest_change(self) -> int:
+        return int(self._cursor)
+
+    def is_in_force_everywhere(self, change: int, saved_at: float) -> bool:
+        """Return whether each other replica has acknowledged a change, or else has no lease from before it.
+
+        A server that has lost data has forgotten the leases too. That cannot be ruled out just after this one's start.
+        """
+        long_ago = time.monotonic() - _LEASE
+        return self._compared_at <= long_ago and (self._acknowledged >= change or saved_at <= long_ago)
 
     def load[T](self, kind: str, decode: Callable[[str], T]) -> dict[str, T]:
         texts = {key: each.text for (of_kind, key), each in self._known.items() if of_kind == kind}
@@ -136,7 +155,7 @@ class RedisDatabase:
             await self._thread.run(self._call, self._server.set, key, text, _PREPARED_FOR)
 
     async def save(self, rows: Rows, on_change: OnChange) -> None:
-        changes = self._stamped(rows)
+        changes, started = self._stamped(rows), time.monotonic()
         with self._translated():
             answer = await self._thread.run(self._call, self._exchange, self._cursor, changes)
             self._undelivered = set() if answer else self._undelivered
@@ -146,7 +165,7 @@ class RedisDatabase:
         for name, version in theirs.items():
             known = self._known.get(name)
             if known is None or (version.stamp >= known.stamp and version != known):
-                if name[0] in halts.KINDS and rows.get(name) and not version.text:
+                if name[0] in _NEVER_OUTRANKED and rows.get(name) and not version.text:
                     outranked[name] = rows[name]
                 elif version.text != (known and known.text):
                     try:
@@ -158,8 +177,9 @@ class RedisDatabase:
         if unreadable:
             raise unreadable
         self._cursor, self._in_touch_at = cursor, time.monotonic()
+        self.leased_until = started + _LEASE
         self._forget_old_deletions()
-        if outranked:  # A halt must not lose to an earlier lift that a faster clock has stamped.
+        if outranked:  # A halt or a taint must not lose to an earlier deletion that a faster clock has stamped.
             await self.save(outranked, on_change)
 
     def save_last(self, rows: Rows) -> None:
@@ -190,6 +210,7 @@ class RedisDatabase:
         away = time.monotonic() - self._in_touch_at
         offer = {name: each for name, each in self._known.items() if away < _DELETIONS_KEPT or name[0] in CLOSING}
         cursor, theirs = await self._thread.run(self._call, self._exchange, "0", offer | changes) or ("0", {})
+        self._compared_at = time.monotonic()
         # An entry this old that we do not know was deleted long ago, and a snapshot has brought it back.
         long_ago = (time.time() - away - _DELETIONS_KEPT / 2) * 10**6
         for name, each in theirs.items():
@@ -218,13 +239,13 @@ class RedisDatabase:
         """
         if cursor == "0":
             self._allowance.renew(_LOAD_TIMEOUT)
-        keys = ("entries", "changes", "deletions", "counter", "schema", f"receipt:{self.replica}")
+        keys = ("entries", "changes", "deletions", "counter", "schema", f"receipt:{self.replica}", "leases", "cursors")
         given = [part for name, each in changes.items() for part in (" ".join(name), each.stamp, each.text or "")]
-        answer = self._script([_PREFIX + key for key in keys], [SCHEMA_VERSION, cursor, _DELETIONS_KEPT, *given])
-        if not answer:
+        arguments = [SCHEMA_VERSION, cursor, _DELETIONS_KEPT, self.replica, _LEASE, *given]
+        if not (answer := self._script([_PREFIX + key for key in keys], arguments)):
             return None
-        theirs = {}
-        for name, held in zip(answer[1::2], answer[2::2], strict=True):
+        theirs, self._acknowledged = {}, answer[1]
+        for name, held in zip(answer[2::2], answer[3::2], strict=True):
             (kind, _, key), (stamp, _, text) = name.partition(" "), held.partition(" ")
             theirs[kind, key] = _Version(int(stamp), text or None)
         return answer[0], theirs

@@ -1,5 +1,6 @@
 """The store that replicas share. Each decides from its own copy, which it refreshes ten times a second."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _GRACE = 5
 """Open connections survive a store outage of this many seconds, so that restarting the store cuts none."""
+_ASK_AGAIN = 0.02
 
 
 class SharedApproval(Struct, frozen=True):
@@ -68,6 +70,15 @@ class SharedStore(Store):
     @property
     def lost(self) -> bool:
         return self.stale and time.monotonic() - self.writer.saved_at > _GRACE
+
+    def has_lease(self) -> bool:
+        return time.monotonic() < self._server.leased_until
+
+    async def _await_replicas(self) -> None:
+        server, started, change = self._server, time.monotonic(), self._server.latest_change
+        while not server.is_in_force_everywhere(change, started):
+            await asyncio.sleep(_ASK_AGAIN)
+            await self.writer.save()
 
     async def use_up(self, key: str, grant: Grant) -> bool:
         claimed = await self._server.claim(grant.approval, grant.expires - time.time())

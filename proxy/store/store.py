@@ -1,14 +1,16 @@
-"""The store: the tables of tokens, halts, grants, admins, budgets and the ids that agents were given."""
+"""The store: the tables of tokens, halts, taints, grants, admins, budgets and the ids that agents were given."""
 
 from contextlib import suppress
 
 from msgspec import Struct
 
+from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.store.budgets import Budgets
 from egressgate.proxy.store.database import StoreError
 from egressgate.proxy.store.given_ids import GivenIds
 from egressgate.proxy.store.halts import Halts
 from egressgate.proxy.store.table import Table
+from egressgate.proxy.store.taints import Taints
 from egressgate.proxy.store.tokens import Tokens
 from egressgate.proxy.store.writer import Writer
 
@@ -44,6 +46,7 @@ class Store:
         self.tokens = Tokens(writer, instance)
         self.budgets = budgets or Budgets(writer)
         self.halts = Halts(writer)
+        self.taints = Taints(writer, self.tokens, self.halts)
         self.given_ids = GivenIds(writer)
         self.bars = Table(writer, "bar", Bar)
         """The bars, by agent."""
@@ -70,6 +73,25 @@ class Store:
     def lost(self) -> bool:
         """Return whether the store has been stale for so long that open connections must be cut."""
         return False
+
+    def has_lease(self) -> bool:
+        """Return whether every taint that any replica has confirmed is sure to be in force here."""
+        return True
+
+    async def taint(self, agent: str, taint: Taint) -> None:
+        """Taint an agent, and return once that is confirmed. If this raises `StoreError`, it may be in force anyway."""
+        if self.writer.failure:
+            raise StoreError(self.writer.failure)
+        saved = None
+        # Meanwhile a person may clear it, or another replica may start a sandbox that gets this agent's files.
+        while (entries := self.taints.give(agent, taint)) != saved:
+            await self.writer.save(entries.keys())
+            await self._await_replicas()
+            saved = entries
+        self.taints.confirmed.add((agent, taint.key))
+
+    async def _await_replicas(self) -> None:
+        """Wait until every replica that has a lease has put in force all that is saved."""
 
     async def catch_up(self) -> None:
         """Receive the other replicas' changes, and find out whether a failing store works again."""

@@ -72,6 +72,8 @@ class Metrics:
         self.drops = Drops(self.registry)
         self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
         self.halts = gauge("halts", "Halts in force.")
+        self.tainted_agents = gauge("tainted_agents", "Agents that have a taint.")
+        self.taints = own(Tally("taints_total", "Taints that this proxy gave to agents.", "taint")).counts
         self.store_ok = gauge("store_ok", "1 while the store can be reached and written.")
         self.dns_queries = counter("dns_queries_total", "Queries that sandboxes sent to the DNS stub.", "reason")
         self.firewall_ok = gauge("firewall_ok", "1 while a guard reports, and reports no drift.", "bridge")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol, cast
@@ -16,6 +16,7 @@ from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.identity import Identity
+from egressgate.netpolicy.sandbox.kept_taints import Custody
 from egressgate.netpolicy.sandbox.workspace.mounts import Guest, Mount, SharedFolder
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.errors import SetupError
@@ -77,6 +78,8 @@ class Plan:
     image: str | None
     """The image, if the user named one."""
     runtime: str | None
+    custody: Custody = field(default_factory=Custody)
+    only_hosts: Sequence[str] = ()
     home: Home | None = None
     """The lasting home, which is ready for `user`. With none, the home is in memory."""
     host_tools: bool = False

@@ -138,6 +138,16 @@ def retire(place: Path) -> None:
     remove(place)
 
 
+def retire_copies(folder: str | Path) -> bool:
+    """Remove a folder's copies, with whatever sandboxes have hidden in them. Return whether none had to stay."""
+    for place in copies_of(folder):
+        if lock := take(place):
+            with lock:
+                if not Origin.read(place):
+                    retire(place)
+    return not copies_of(folder)
+
+
 def seal(copy: Path) -> None:
     """Note that a copy matches its base and that no sandbox has it, so the next start need not read all of it."""
     (copy / "seal").write_bytes(_BOOT_ID.read_bytes())

@@ -100,7 +100,7 @@ class RuleBook:
 
 def _text(kind: str, rule: Rule, hosts: list[str], agents: Audience) -> str:
     patterns = [pattern for each in agents for pattern in each]
-    about = (str(each) for each in (rule.purpose, rule.owner, rule.content) if each)
+    about = (str(each) for each in (rule.purpose, rule.owner, rule.content, *rule.tolerated) if each)
     return " ".join([kind, rule.id, *hosts, *about, *patterns]).lower()
 
 
@@ -125,6 +125,9 @@ def _describe(entry: _Entry, use: Counter[str], now: float) -> Record:
         "requests": rule.written_requests,
         **({rule.content.key: True} if rule.content else {}),
         **{key: getattr(rule.content, key, None) for key in ("min_age", "advisories")},
+        "public": rule.public,
+        f"taint: {rule.taint}": rule.taint,
+        f"tolerates: {', '.join(rule.tolerates)}": rule.tolerates,
         "scan": rule.scan,
         "credential": rule.credential,
         "approval": rule.approval,

@@ -16,6 +16,7 @@ from egressgate.proxy.policy.load.governance import (
     read_limits,
     read_parsed,
     read_requests,
+    read_taints,
 )
 from egressgate.proxy.policy.load.packages import place_credentials
 from egressgate.proxy.policy.load.problems import ParseError, quoted
@@ -42,6 +43,7 @@ from egressgate.proxy.policy.patterns import (
 )
 from egressgate.proxy.policy.request_rules import lower_case
 from egressgate.proxy.policy.rules import Protocol, Rule, default_id
+from egressgate.proxy.policy.taints import parse_taint_name
 
 MAX_MESSAGE = 500
 _COMMON_KEYS = ("host", "hosts", "port", "ports", "id", "purpose", "owner", "message", "agents", "accept")
@@ -58,8 +60,12 @@ ALLOW_KEYS = (
     "approval",
     "limits",
     "listen",
+    "public",
+    "taint",
+    "tolerates",
     *CONTENT_KEYS,
 )
+_NOT_FOR_THE_PUBLIC = ("credential", "resolves_to", "listen", "git", "graphql", "mcp", "model", "packages")
 _TAKEN_PORTS = (53, 80, 443)
 _HOST_GATEWAY = "host-gateway"
 _ID = re.compile(r"[!-~]{1,128}")
@@ -113,7 +119,11 @@ def _deny(fields: dict[str, Node], source: str) -> Rule:
 
 def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
     host, ports = _host_and_ports(fields)
-    _refuse_too_wide(host, fields["host"].line)
+    is_public = "public" in fields and read_switch(fields["public"], "public")
+    if is_public:
+        _check_public(host, fields)
+    else:
+        _refuse_too_wide(host, fields["host"].line)
     ports = ports or (443,)
     resolves_to, host_gateway = read_resolves_to(fields.get("resolves_to"))
     if (resolves_to or host_gateway) and isinstance(host, RangePattern):
@@ -165,6 +175,9 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
         accept=_accept(fields),
         listen=_listen(fields.get("listen"), host, ports),
         source=source,
+        public=is_public,
+        taint=read_parsed(fields["taint"], "taint", parse_taint_name) if "taint" in fields else None,
+        tolerates=read_taints(fields.get("tolerates"), "tolerates"),
     )
 
 
@@ -225,6 +238,14 @@ def _listen(node: Node | None, host: Pattern, ports: tuple[int, ...]) -> int | N
     return port
 
 
+def _check_public(host: Pattern, fields: dict[str, Node]) -> None:
+    if not isinstance(host, Everything):
+        raise ParseError(fields["public"].line, 'a public rule has host: "*". For this one host, remove `public`.')
+    for key in _NOT_FOR_THE_PUBLIC:
+        if key in fields:
+            raise ParseError(fields[key].line, f"a public rule cannot have `{key}`. Give that to a rule for one host.")
+
+
 def _refuse_too_wide(host: Pattern, line: int) -> None:
     match host:
         case NamePattern(name, below=True) if "." not in name:
@@ -236,6 +257,7 @@ def _refuse_too_wide(host: Pattern, line: int) -> None:
         case _:
             return
     fix = "List the hosts that are needed; `mode: report` helps to find them."
+    fix += " To read the public web, use `egressgate allow --preset web`." * isinstance(host, Everything)
     raise ParseError(line, f"{quoted(str(host))} would allow {what}. {fix}")
 
 

@@ -5,14 +5,14 @@ from egressgate.proxy.policy.decision import Verdict
 from egressgate.proxy.policy.destination import Malformed, parse_address
 from egressgate.proxy.policy.expectations import Expectation
 from egressgate.proxy.policy.load.document import Node
-from egressgate.proxy.policy.load.governance import read_parsed
+from egressgate.proxy.policy.load.governance import read_parsed, read_taints
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
 from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.targets import parse_target
 
 VERDICTS = (Verdict.ALLOW, Verdict.DENY, Verdict.ASK)
-TEST_KEYS = (*VERDICTS, "agent", "method", "address", "operation")
+TEST_KEYS = (*VERDICTS, "agent", "method", "address", "operation", "taint")
 
 
 def read_test(node: Node, file: str) -> Expectation:
@@ -33,6 +33,7 @@ def read_test(node: Node, file: str) -> Expectation:
         tuple(str(read_parsed(item, "address", parse_address)) for item in read_list(fields.get("address"))),
         f"{file}:{node.line}",
         read_parsed(fields["operation"], "operation", _checked_operation) if "operation" in fields else None,
+        taints=read_taints(fields.get("taint"), "taint"),
     )
 
 

@@ -1,4 +1,4 @@
-"""Readers for the keys that govern an allow: `agents`, `requests`, `credential` and `limits`."""
+"""Readers for the keys that govern an allow: `agents`, `requests`, `credential`, `limits` and `tolerates`."""
 
 import re
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from egressgate.proxy.policy.load.problems import ParseError, quoted
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
 from egressgate.proxy.policy.request_rules import RequestPattern, parse_request_pattern
 from egressgate.proxy.policy.stripping import fold_name
+from egressgate.proxy.policy.taints import parse_taint_name
 
 SECRET_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _HEADER = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -35,6 +36,10 @@ def read_audience(node: Node | None) -> Audience:
 
 def read_requests(node: Node | None) -> tuple[RequestPattern, ...]:
     return () if node is None else tuple(_read_non_empty(node, "requests", parse_request_pattern))
+
+
+def read_taints(node: Node | None, key: str) -> tuple[str, ...]:
+    return tuple(sorted({read_parsed(item, key, parse_taint_name) for item in read_list(node)}))
 
 
 def read_limits(node: Node | None) -> Limits | None:

@@ -28,6 +28,7 @@ from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
 
 _MAX_INCLUDE_DEPTH = 16
+_TAINT_NEEDS_IDENTITY = "an agent could shed this `taint` by leaving out its token. Remove `identity: optional`."
 
 
 def load_policy(
@@ -97,7 +98,7 @@ class _Load:
         self._tests: list[Expectation] = []
         self._teams: list[Team] = []
         self._mode = Mode.ENFORCE
-        self._asks = self._starved = False
+        self._asks = self._asks_when_tainted = self._starved = False
         self._requires_identity: bool | None = None
         self.team_files: dict[str, bytes] = {}
 
@@ -116,11 +117,15 @@ class _Load:
             self._denies,
             self._mode,
             asks_by_default=self._asks,
+            asks_when_tainted=self._asks_when_tainted,
             requires_identity=self._requires_identity,
             tests=self._tests,
             teams=teams,
         )
         self._problems += [cancellation(*pair) for pair in policy.cancellations()]
+        if self._requires_identity is False:
+            rules = policy.allows if strict else self._allows  # Otherwise a team's rule only refuses its own traffic.
+            self._problems += (Problem.at(rule.source, _TAINT_NEEDS_IDENTITY) for rule in rules if rule.taint)
         if self._problems:
             raise PolicyError(self._problems, transient=self._starved)
         return policy
@@ -184,11 +189,12 @@ class _Load:
             )
         for key, text in given.items():
             read_choice(fields[key], key, SETTINGS[key])
-            if included and text != "deny":
+            if included and (key, text) != ("default", "deny"):
                 raise ParseError(fields[key].line, f"an included file cannot set `{key}`. Set it in the main file.")
         if not included:
             self._mode = Mode(given.get("mode", Mode.ENFORCE))
             self._asks = given.get("default") == "ask"
+            self._asks_when_tainted = given.get("when_tainted") == "ask"
             self._requires_identity = given["identity"] == "required" if "identity" in given else None
             if self._asks and self._mode is Mode.REPORT:
                 raise ParseError(

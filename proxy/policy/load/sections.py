@@ -15,7 +15,12 @@ from egressgate.proxy.policy.load.values import read_list, read_mapping
 from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.rules import Rule
 
-SETTINGS = {"default": ("deny", "ask"), "mode": tuple(Mode), "identity": ("optional", "required")}
+SETTINGS = {
+    "default": ("deny", "ask"),
+    "mode": tuple(Mode),
+    "identity": ("optional", "required"),
+    "when_tainted": ("deny", "ask"),
+}
 KEYS = (*SETTINGS, "include", "teams", "allow", "deny_explicit", "tests")
 _CHARACTERS_IN_A_VALUE = 256
 

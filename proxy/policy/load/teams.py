@@ -14,7 +14,7 @@ from egressgate.proxy.policy.agents import may_overlap
 from egressgate.proxy.policy.load.clashes import Allows, cancellation
 from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.entries import read_resolves_to
-from egressgate.proxy.policy.load.governance import SECRET_NAME, read_audience, read_parsed
+from egressgate.proxy.policy.load.governance import SECRET_NAME, read_audience, read_parsed, read_taints
 from egressgate.proxy.policy.load.packages import read_advisories
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
@@ -26,7 +26,7 @@ from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.teams import Team, parse_team_name
 
-TEAM_KEYS = ("name", "agents", "file", "owner", "mode", "secrets", "resolves_to", "advisories")
+TEAM_KEYS = ("name", "agents", "file", "owner", "mode", "secrets", "resolves_to", "advisories", "tolerates")
 _SHARE_OF_ONE_HOST = 200
 """A team's rules for one host may have this fraction of --max-policy-values, which is 10,000 by default."""
 
@@ -51,6 +51,7 @@ def read_team(node: Node, parent: Path, mode: Mode, earlier: Sequence[Team]) -> 
         resolves_to=resolves_to,
         host_gateway=host_gateway,
         advisories=read_advisories(fields.get("advisories")),
+        tolerates=read_taints(fields.get("tolerates"), "tolerates"),
         source=f"{parent}:{node.line}",
     )
     for other in earlier:
@@ -118,7 +119,7 @@ def _terms(rule: Rule) -> int:
     content = rule.content
     listed = (*content.names, *content.deny, *content.min_age_except) if isinstance(content, PackagesRule) else ()
     globs = [pattern for pattern in listed if "*" in pattern]
-    return sum(map(len, (rule.ports or [None], *rule.agents, rule.requests, rule.resolves_to, globs)))
+    return sum(map(len, (rule.ports or [None], *rule.agents, rule.requests, rule.resolves_to, rule.tolerates, globs)))
 
 
 def _adopted(team: Team, rule: Rule) -> Rule:
@@ -134,7 +135,10 @@ def _oversteps(team: Team, parsed: ParsedFile) -> Iterator[Problem]:
             yield Problem(team.file, node.line, f"a team's file cannot set `{key}`. {ask} to set it there.")
     for node in (*parsed.includes, *parsed.teams):
         yield Problem(team.file, node.line, "a team's file cannot have `include` or `teams`. Write the rules in it.")
+    may_tolerate = {*team.tolerates, *(rule.taint for rule in parsed.allows)}
     for rule in parsed.allows:
+        for name in (name for name in rule.tolerates if name not in may_tolerate):
+            yield Problem.at(rule.source, f"team {team.name} is not granted {name}. {ask} to add it to `tolerates`.")
         if rule.listen:
             yield Problem.at(rule.source, f"`listen` opens a port for every team. {ask} for a top-level rule.")
         if missing := team.missing_grant(rule):

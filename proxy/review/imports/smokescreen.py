@@ -9,9 +9,9 @@ from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_docu
 from egressgate.proxy.policy.load.files import MAX_VALUES
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_list, read_mapping, read_text
-from egressgate.proxy.policy.patterns import Pattern, covers, parse_pattern
+from egressgate.proxy.policy.patterns import Everything, Pattern, covers, parse_pattern
 from egressgate.proxy.review.draft import Note
-from egressgate.proxy.review.imports.translate import ImportedEntry, ImportedRule
+from egressgate.proxy.review.imports.translate import ImportedEntry, ImportedRule, PublicRule
 
 _KEYS = ("version", "services", "default", "global_allow_list", "global_deny_list")
 _UNDERSTOOD = ("name", "project", "action", "allowed_domains")
@@ -34,9 +34,17 @@ def read_acl(text: str) -> Iterator[ImportedEntry]:
         reach[agent] = [pattern for imported in (*own, *for_all) if (pattern := _pattern(imported))]
         yield from own
         yield from _notes(service, f"line {node.line}, service {agent}")
+        if _action(service) == "open":
+            reach[agent] = [Everything()]
+            yield PublicRule(f"line {node.line}", agent)
     if "default" in acl and acl["default"].value:
         default = _fields(acl["default"])
-        yield from _notes(default, f"line {acl['default'].line}, the default")
+        where = f"line {acl['default'].line}, the default"
+        yield from _notes(default, where)
+        if _action(default) == "open" and all(Everything() in patterns for patterns in reach.values()):
+            yield PublicRule(where)
+        elif _action(default) == "open":
+            yield Note(where, "narrowed: a public rule for every client would also be for the services that have lists")
         for imported in _imported_rules(default.get("allowed_domains")):
             if _pattern(imported) is None:
                 yield Note(str(imported), "dropped: it is not a name or a wildcard")
@@ -67,8 +75,12 @@ def _pattern(imported: ImportedRule) -> Pattern | None:
     return None
 
 
+def _action(service: dict[str, Node]) -> object:
+    return service["action"].value if "action" in service else "enforce"
+
+
 def _notes(service: dict[str, Node], what: str) -> Iterator[Note]:
-    if (action := service["action"].value if "action" in service else "enforce") != "enforce":
+    if (action := _action(service)) not in ("enforce", "open"):
         yield Note(what, f"narrowed: `action: {action}` lets unlisted hosts through, and here only its list passes")
     for key in sorted(service.keys() - _UNDERSTOOD):
         yield Note(what, f"dropped `{key}`, which has no equivalent")

@@ -12,7 +12,7 @@ from egressgate.proxy.policy.destination import recordable_host, split_authority
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.entries import read_allow, read_deny
 from egressgate.proxy.policy.load.problems import ParseError
-from egressgate.proxy.policy.patterns import Pattern, RangePattern, covers, overlap
+from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, covers, overlap
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
 
@@ -38,7 +38,16 @@ class ImportedRule(Struct, frozen=True):
         return f"{self.where}, {recordable_host(self.text) if re.search('[@?;]|://', self.text) else self.text}"
 
 
-type ImportedEntry = ImportedRule | Note
+class PublicRule(Struct, frozen=True):
+    """An entry that lets an agent, or everyone, reach every public host."""
+
+    where: str
+    agent: str | None = None
+
+
+type ImportedEntry = ImportedRule | PublicRule | Note
+
+_WEB_PORTS = (80, 443)
 
 
 def unless_a_word(imported: ImportedRule) -> ImportedEntry:
@@ -54,11 +63,15 @@ def translate(found: Iterable[ImportedEntry], title: str) -> Draft:
     for each in found:
         if isinstance(each, Note):
             draft.asides.append(each)
+        elif isinstance(each, PublicRule):
+            draft.asides.append(Note(each.where, "narrowed from any port of every public host to 80 and 443"))
+            public = Rule(id="", host=Everything(), ports=_WEB_PORTS)
+            allows.append((ImportedRule("*", each.where, agent=each.agent), public))
         elif each.deny:
             denies.append((each, _as_deny(each, draft.asides)))
         elif rule := _as_allow(each, draft.asides):
             allows.append((each, rule))
-    for imported, rule in allows:
+    for imported, rule in (pair for pair in allows if pair[1].host != Everything()):
         clashes = (
             deny for other, deny in denies if other.agent in (None, imported.agent) and overlap(deny.host, rule.host)
         )
@@ -124,6 +137,10 @@ def _merged(entries: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[
             agents[rule.host, port].add(imported.agent)
             for host in (host for host in asked if covers(rule.host, host)):
                 agents[host, port].add(imported.agent)
+    # A name that has a rule on any port is no longer the public rule's on the others.
+    for host in {host for host, _ in agents if inherit and isinstance(host, NamePattern)}:
+        for port in (port for port in _WEB_PORTS if (Everything(), port) in agents):
+            agents.setdefault((host, port), set())
     index = RuleIndex(Rule(id="", host=host, ports=None) for host in {host for host, _ in agents})
     ports: defaultdict[tuple[Pattern, frozenset[str | None]], list[int | None]] = defaultdict(list)
     for (host, port), own in agents.items():
@@ -136,13 +153,15 @@ def _merged(entries: list[tuple[ImportedRule, Rule]], *, inherit: bool) -> list[
         requests = (
             {"requests": ["GET,HEAD,OPTIONS /**"]} if inherit and any(covers(each, host) for each in read) else {}
         )
-        drafts.append(DraftRule(_rule(host, listed, names) | requests | approval | purpose))
+        public = {"public": True} if inherit and host == Everything() else {}
+        drafts.append(DraftRule(_rule(host, listed, names) | public | requests | approval | purpose))
     return drafts
 
 
 def _covering(index: RuleIndex, host: Pattern) -> list[Pattern]:
     example = host.network[0] if isinstance(host, RangePattern) else f"*.{str(host).lstrip('*.')}"
-    return [rule.host for tier in index.tiers(example) for rule in tier if covers(rule.host, host)]
+    wider = [rule.host for tier in index.tiers(example) for rule in tier if covers(rule.host, host)]
+    return [each for each in wider if each != Everything() or not isinstance(host, RangePattern)]
 
 
 def _rule(host: Pattern, ports: list[int | None], agents: frozenset[str | None]) -> dict[str, object]:

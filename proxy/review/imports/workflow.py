@@ -28,7 +28,7 @@ def read_workflow(text: str) -> Iterator[ImportedEntry]:
     """Read a workflow's endpoints. Jobs with different lists become agents, since one list for all would widen each."""
     lists: defaultdict[str, list[ImportedRule]] = defaultdict(list)
     for job, entry in _Workflow(text).entries():
-        if isinstance(entry, Note):
+        if not isinstance(entry, ImportedRule):
             yield entry
         else:
             lists[job].append(entry)

@@ -5,10 +5,10 @@ from string import Template
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.review.editing import Addition
-from egressgate.proxy.review.presets import github, models
+from egressgate.proxy.review.presets import github, models, web
 
 _REPOSITORY = re.compile(r"(?:https://github\.com/)?([A-Za-z0-9][\w-]*/(?!\.\.?\Z)[\w.-]+?)(?:\.git)?/?", re.ASCII)
-PRESETS = github.PRESETS | models.PRESETS
+PRESETS = github.PRESETS | models.PRESETS | web.PRESETS
 
 
 def preset(name: str, argument: str | None) -> Addition:

@@ -2,7 +2,8 @@
 
 An agent's routes are those that the real program asks for in tests/system/agents. Its preset serves both a key and a
 subscription, which `egressgate agent` tells apart by the identity that it gives the sandbox. The rules for a
-subscription come first, and add no credential.
+subscription come first, and add no credential. The provider sees all that an agent reads, so its rules tolerate the
+taint `private`.
 """
 
 from egressgate.proxy.review.editing import Addition
@@ -19,6 +20,7 @@ _ANTHROPIC = Addition(
   model: {api: anthropic, models: ["*"], hosted_tools: []}
   credential: {secret: anthropic, header: X-Api-Key, placeholder: ANTHROPIC_API_KEY}
   scan: redact
+  tolerates: [private]
 """
     ],
     [
@@ -40,6 +42,7 @@ _OPENAI = Addition(
   model: {api: openai, models: ["*"], hosted_tools: [web_search]}
   credential: {secret: openai, header: Authorization, placeholder: OPENAI_API_KEY}
   scan: redact
+  tolerates: [private]
 """
     ],
     [
@@ -60,6 +63,7 @@ _CLAUDE_CODE = Addition(
   agents: ["claude.subscription-*"]
   model: {api: anthropic, models: ["*"], hosted_tools: []}
   scan: redact
+  tolerates: [private]
 """,
         """\
 # Reads alone. Other routes of the account make API keys, upload files and start sessions on other machines.
@@ -73,6 +77,7 @@ _CLAUDE_CODE = Addition(
     - GET /api/claude_code/settings
     - GET /api/claude_code/policy_limits
   scan: redact
+  tolerates: [private]
 """,
         """\
 - id: claude-code-sign-in
@@ -81,6 +86,7 @@ _CLAUDE_CODE = Addition(
   agents: ["claude.subscription-*"]
   requests: ["POST /v1/oauth/token", "POST /v1/oauth/token/revoke"]
   scan: redact
+  tolerates: [private]
 """,
         *_ANTHROPIC.rules,  # A refused route names the first rule, and its command lends it that rule's key.
         """\
@@ -89,12 +95,14 @@ _CLAUDE_CODE = Addition(
   purpose: Claude Code's check of its connection, and WebFetch's check of a domain
   requests: ["GET /api/hello", "GET /api/web/domain_info"]
   scan: redact
+  tolerates: [private]
 """,
         """\
 - id: claude-code-first-start
   host: platform.claude.com
   purpose: Claude Code's check of its connection, at its first start
   requests: ["GET /v1/oauth/hello"]
+  tolerates: [private]
 """,
         """\
 - id: claude-code-settings
@@ -103,6 +111,7 @@ _CLAUDE_CODE = Addition(
   requests: ["GET /api/claude_code/settings", "GET /api/claude_code/policy_limits"]
   credential: {secret: anthropic, header: X-Api-Key, placeholder: ANTHROPIC_API_KEY}
   scan: redact
+  tolerates: [private]
 """,
     ],
     [
@@ -132,6 +141,7 @@ _CODEX = Addition(
   requests: ["POST /backend-api/codex/responses", "POST /backend-api/codex/alpha/search"]
   model: {api: openai, models: ["*"], hosted_tools: [web_search]}
   scan: redact
+  tolerates: [private]
 """,
         """\
 # Reads alone. Other routes of the account start tasks on other machines, and reach its connected services.
@@ -148,6 +158,7 @@ _CODEX = Addition(
     - GET /backend-api/wham/settings/user
     - GET /backend-api/wham/usage
   scan: redact
+  tolerates: [private]
 """,
         """\
 - id: codex-sign-in
@@ -160,6 +171,7 @@ _CODEX = Addition(
     - POST /oauth/token
     - POST /oauth/revoke
   scan: redact
+  tolerates: [private]
 """,
         """\
 - id: codex-announcements

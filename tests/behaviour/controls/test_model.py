@@ -29,6 +29,7 @@ from hypothesis.stateful import (
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.server.backup import back_up
 from tests.lab import hostile, wire
+from tests.lab.process import raw
 from tests.lab.stores import Redis, Wire
 from tests.lab.waiting import PATIENCE, eventually
 
@@ -42,6 +43,7 @@ class Closed:
     halts: set = field(default_factory=set)
     tokens: set = field(default_factory=set)
     admins: set = field(default_factory=set)
+    taints: set = field(default_factory=set)
 
 
 class Controls(RuleBasedStateMachine):
@@ -104,6 +106,24 @@ class Controls(RuleBasedStateMachine):
         if self.was_done(self.call("POST", "halts/lift", agent=halt[0], host=halt[1])):
             for view in (self.saved, self.in_force, self.in_doubt):
                 view.halts.discard(halt)
+
+    @rule(data=st.data())
+    def read_something_private(self, data):
+        """Only a read that was let through has to have tainted. One that was refused may have."""
+        login = data.draw(st.sampled_from(list(self.logins)))
+        self.in_doubt.taints.add(agent := self.logins[login])
+        with suppress(ConnectionResetError):
+            if self.proxy.connect(f"private.test:{self.origin.port}", login).status == 200:
+                self.saved.taints.add(agent)
+                self.in_force.taints.add(agent)
+
+    @precondition(lambda self: self.in_doubt.taints and not self.is_broken)
+    @rule(data=st.data())
+    def clear_a_taint(self, data):
+        agent = data.draw(st.sampled_from(sorted(self.in_doubt.taints)))
+        assert self.call("POST", "taints/clear", agent=agent).is_success
+        for view in (self.saved, self.in_force, self.in_doubt):
+            view.taints.discard(agent)
 
     @rule()
     def add_admin(self):
@@ -196,13 +216,17 @@ class Controls(RuleBasedStateMachine):
         saved, in_doubt, logins, admins, approved = self.at_backup
         self.saved.halts |= saved.halts
         self.in_doubt.halts |= in_doubt.halts
+        self.saved.taints |= saved.taints
+        self.in_doubt.taints |= in_doubt.taints
         self.approved &= approved
         for view in (self.saved, self.in_doubt):
             view.tokens |= self.logins.keys() - logins.keys()
             view.admins |= self.admins.keys() - admins.keys()
 
     def is_closed(self, view, login):
-        return login in view.tokens or any(agent in ("*", self.logins.get(login)) for agent, _ in view.halts)
+        if login is None or login in view.tokens or self.logins[login] in view.taints:  # A taint needs identity.
+            return True
+        return any(agent in ("*", self.logins[login]) for agent, _ in view.halts)
 
     def surely_passes(self, login):
         return not self.is_closed(self.in_doubt, login) and not (self.shared and self.is_broken and login)
@@ -236,7 +260,7 @@ class Controls(RuleBasedStateMachine):
 @pytest.mark.parametrize("store", ["sqlite", "redis"])
 def test_traffic_is_never_more_open_than_what_was_acknowledged(prepare, allow, origin, web, store):
     model = web(handler=hostile.Reporting)
-    allow.append(hostile.model_rule(model))
+    allow += (hostile.model_rule(model), raw("private.test", origin, taint="private"))
 
     def machine():
         return Controls(lambda **settings: prepare(allow, **settings), origin, model, store == "redis")

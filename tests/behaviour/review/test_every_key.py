@@ -39,6 +39,8 @@ WIDENINGS = {
     "allow.ignore_case": ({"requests": ["GET /a"]}, False, True),
     "allow.approval": ({}, "required", None),
     "allow.listen": ({}, None, 5432),
+    "allow.taint": ({}, "private", None),
+    "allow.tolerates": ({}, ["a"], ["a", "b"]),
     "allow.scan": ({}, "secrets", "redact"),
     "allow.scan_except": ({"scan": "redact"}, None, ["npm_token"]),
     "allow.credential": ({"inspect": True}, None, {"secret": "a"}),
@@ -94,6 +96,8 @@ WIDENINGS = {
     "team.secrets": ({}, None, ["a"]),
     "team.resolves_to": ({}, ["10.0.0.1"], ["10.0.0.0/8"]),
     "team.advisories": ({}, None, ["a.zip"]),
+    "team.tolerates": ({}, None, ["private"]),
+    "setting.when_tainted": ({}, "deny", "ask"),
     "setting.default": ({}, "deny", "ask"),
     "setting.mode": ({}, "enforce", "report"),
     "setting.identity": ({}, "required", "optional"),
@@ -101,6 +105,7 @@ WIDENINGS = {
 OPEN_NOTHING = {
     *(f"{kind}.{key}" for kind in ("allow", "deny") for key in ("id", "purpose", "owner", "message", "accept")),
     *("deny.quiet", "team.name", "team.owner", "team.file"),  # What a team's file holds is compared as rules.
+    "allow.public",  # It only confirms `host: "*"`, which does not load without it.
 }
 
 

@@ -93,13 +93,14 @@ def test_smokescreen(imported):
     allowed, draft = imported(ACL)
     targets = "x.lab.test api.lab.test lab.test bad.test shared.test all.test sly.test other.test"
     assert allowed(targets, "builder") == "x.lab.test api.lab.test all.test"
-    assert allowed(targets, "tester") == "api.lab.test shared.test all.test"
+    assert allowed(targets, "tester") == targets.replace(" bad.test", "")  # Its action is `open`.
+    assert allowed("other.test:80 x.lab.test:80 other.test:22 10.0.0.1", "tester") == "other.test:80 x.lab.test:80"
     assert (allowed(targets), allowed(targets, "ci-1")) == ("", "shared.test all.test")
     for said in (
         "clients with no token: narrowed",
         "bad.test: narrowed: here the deny",
         "a.*.test: dropped",
-        "action: open",
+        "every public host to 80 and 443",
         "external_proxies",
         "this service",
     ):

@@ -40,16 +40,16 @@ class Internet:
     def __init__(self, add_address, folder, cleanup):
         self._add_address, self._cleanup, self._count = add_address, cleanup, 0
         self.dns, self.model = cleanup.enter_context(closing(Dns())), Model()
-        self.anthropic = self._serve(Anthropic.hosts, Provider, Anthropic, self.model)
-        self.openai = self._serve(OpenAI.hosts, Provider, OpenAI, self.model)
-        self.github = self._serve(github.HOSTS, github.GitHub, folder / "github")
-        self.index = self._serve([INDEX], PyPI, INDEX)
-        self.unlisted = self._serve([UNLISTED], Web, tls=server_context(UNLISTED))
+        self.anthropic = self.serve(Anthropic.hosts, Provider, Anthropic, self.model)
+        self.openai = self.serve(OpenAI.hosts, Provider, OpenAI, self.model)
+        self.github = self.serve(github.HOSTS, github.GitHub, folder / "github")
+        self.index = self.serve([INDEX], PyPI, INDEX)
+        self.unlisted = self.serve([UNLISTED], Web, tls=server_context(UNLISTED))
         # Aider reads a list of prices there, and Codex its announcements.
-        self._serve([RAW_FILES], Web, put(folder / "raw", {PRICES: '{"small-1": {}}'}), tls=server_context(RAW_FILES))
+        self.serve([RAW_FILES], Web, put(folder / "raw", {PRICES: '{"small-1": {}}'}), tls=server_context(RAW_FILES))
         self.index.add("sample", "1.0", contents={"sample.py": "answer = 42\n"})
 
-    def _serve(self, names, server, *arguments, **options):
+    def serve(self, names, server, *arguments, **options):
         self._count += 1
         self._add_address(address := f"203.0.114.{self._count}")
         self.dns.answers |= dict.fromkeys(names, (address,))

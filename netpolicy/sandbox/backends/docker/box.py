@@ -64,6 +64,7 @@ class DockerBox:
                 container = at_a_free_address(client, network, lambda at: self._start_as_agent(stack, network, at))
             else:
                 container = self._start(stack, None, self._options(), [])
+        self._sharing.notes += plan.custody.notes
         self.main = container if main else None
         self._lasting = None if main else stack.enter_context(closing(LastingContainer(container)))
 
@@ -84,11 +85,8 @@ class DockerBox:
 
     def _start_as_agent(self, lasting: ExitStack, network: Network, address: IPv4Address) -> Container:
         plan = self._plan
-        who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
         with ExitStack() as stack, ExitStack() as inner:
-            self.identity = stack.enter_context(
-                identity(plan.deployment.admin, network.proxy, str(address), seconds=plan.limits.seconds, **who)
-            )
+            self.identity = stack.enter_context(identity(plan.deployment.admin, network.proxy, str(address), plan))
             kit = with_https_remotes(self.identity.kit, plan.folders, self._sharing.variables)
             # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
             in_memory = () if plan.home else kit.mounts.values()

@@ -67,8 +67,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
         files, names = dict(tools.files), {}
         if plan.networked:
             address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
-            who = {"agent": plan.agent, "principal": plan.principal, "container": plan.name}
-            known = stack.enter_context(identity(deployment.admin, PROXY, address, seconds=plan.limits.seconds, **who))
+            known = stack.enter_context(identity(deployment.admin, PROXY, address, plan))
             kit = with_https_remotes(replace(known.kit, folder=KIT), plan.folders, sharing.variables)
             names = {service.name: service.address for service in kit.needs.services if service.name}
             box.identity, contents = replace(known, kit=kit), plan.with_locked_index(kit).contents
@@ -82,7 +81,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
                     files[f"{HOME}/{place}"] = contents[name]
         mounts = [*python.mounts, *plan.home_mounts, *sharing.mounts]
         private = sharing.protection.private_paths | private_in_system()
-        sharing.notes += notes
+        sharing.notes += [*notes, *plan.custody.notes]
         private |= {share.folder / path for share in plan.folders for path in share.hidden}  # It may be in /opt.
         sizes = plan.limits.folder_sizes(has_lasting_home=bool(plan.home))
         layout = filesystem.arguments(plan.user, sizes, files, mounts, private, tools, names)

@@ -71,6 +71,10 @@ def a_proxy(
         yield replace(deployment)  # A copy looks for the proxy afresh.
 
 
+def has_had_own_proxy(deployment: Deployment) -> bool:
+    return (deployment.state.path / _FOLDER).exists()
+
+
 def would_start_proxy(deployment: Deployment) -> bool:
     """Return whether `a_proxy` would start a proxy, or share one that another sandbox has started."""
     is_shared = _is_locked(deployment.state.path / _FOLDER / "policy")

@@ -62,6 +62,7 @@ export function watchApprovals(onCount) {
       element("div", { id },
         element("strong", {}, agentLink(entry.agent)), " asks for ", entry.method && code(`${entry.method} `), hostLink(entry), code(entry.path),
         entry.overrides && element("p", { class: "deny" }, `Its method or path may be replaced by: ${entry.overrides.join(", ")}`),
+        (entry.taints ?? []).map((taint) => element("p", { class: "deny" }, `This could carry private data out. The agent has the taint ${taint}.`)),
         entry.operation && element("p", {}, code(entry.operation)),
         (entry.arguments ?? []).map((call) => element("pre", { class: "arguments", tabindex: 0 }, `${call.tool}(${call.json})`)),
         element("p", { class: "quiet" }, about),

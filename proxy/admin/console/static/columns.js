@@ -13,6 +13,7 @@ export const DESTINATION = { title: "Destination", style: "main", cell: hostLink
 const below = (...parts) => parts.some(Boolean) && element("div", { class: "quiet small" }, dotted(...parts));
 
 function asked(record) {
+  if (record.event === "taint") return joined(record.taint, record.folder ?? record.detail);
   if (record.event === "dns") return joined("DNS", record.type);
   return [record.method, record.path, record.secret_kind ?? record.operation].filter(Boolean).join(" ");
 }

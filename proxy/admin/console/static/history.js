@@ -9,6 +9,7 @@ import { replicaWarning, withZone } from "./format.js";
 import { teamLink, timeOf } from "./links.js";
 import { PAGE, showRecords } from "./records.js";
 import { showSummary, TOP } from "./summary.js";
+import { showTaints } from "./taints.js";
 import { aboutTeam } from "./teams.js";
 import { teamNamed, teamOf, viewer } from "./viewer.js";
 
@@ -75,6 +76,7 @@ export function showHeading() {
 async function search() {
   const { agent, cursor, filters } = asked();
   const results = byId("results");
+  showTaints(agent);
   clearTimeout(timer);
   searching?.abort();
   const { signal } = (searching = new AbortController());

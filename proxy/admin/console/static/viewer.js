@@ -10,7 +10,7 @@ export function covers(pattern, agents) {
   return new RegExp(`^${pattern.replaceAll(".", "\\.").replace(/\*+/g, ".*")}$`).test(agents);
 }
 
-// `action` is read, approve, halt or revoke.
+// `action` is read, approve, halt, revoke or clear.
 export const mayAtAll = (action) => viewer.reach[action].length > 0;
 export const may = (action, agents) => viewer.reach[action].some((pattern) => covers(pattern, agents));
 
