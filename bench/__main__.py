@@ -11,7 +11,20 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from bench import agents, content, history, network, packages, reloads, results, sandboxes, scale, teams, workspace
+from bench import (
+    agents,
+    content,
+    history,
+    network,
+    packages,
+    public_web,
+    reloads,
+    results,
+    sandboxes,
+    scale,
+    teams,
+    workspace,
+)
 from bench.fairness import check_same_work
 from bench.loads import Loads, Post, take_turns
 from bench.programs import unpack_packages
@@ -33,7 +46,7 @@ _STREAMS = Race("streams", 200, "200 streamed model answers")
 _PARTS = [
     *(race.work for race in (*_RACES, _STREAMS)),
     *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "own-proxy", "agent", "workspace"),
-    *("teams", "reloads", "packages"),
+    *("teams", "reloads", "packages", "web"),
 ]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
@@ -92,6 +105,10 @@ def _measure_proxies(given: argparse.Namespace) -> bool:
         met = [race.met for race in races]
         if "content" in given.only:
             table, is_met = content.measure(contenders, loads, folder, given.rounds, given.seconds)
+            _print(table)
+            met.append(is_met)
+        if "web" in given.only:
+            table, is_met = public_web.measure(ours, loads, folder, given.rounds, given.seconds)
             _print(table)
             met.append(is_met)
         if "memory" in given.only:

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,10 +69,16 @@ class Loads:
         self._generator = with_libraries(folder / "load")
 
     def measure(
-        self, work: str, clients: int, proxy: Running | None, seconds: float, post: Post | None = None
+        self,
+        work: str,
+        clients: int,
+        proxy: Running | None,
+        seconds: float,
+        post: Post | None = None,
+        hosts: Sequence[str] = (),
     ) -> Sample:
         """With no proxy, the generator goes straight to the origin."""
-        with self.connected(work, clients, proxy, seconds, post) as generator:
+        with self.connected(work, clients, proxy, seconds, post, hosts) as generator:
 
             def cpu() -> tuple[float, float]:
                 load = Process(generator.pid).cpu_seconds() + self._origin.cpu_seconds()
@@ -86,10 +92,16 @@ class Loads:
 
     @contextmanager
     def connected(
-        self, work: str, clients: int, proxy: Running | None, seconds: float = 0, post: Post | None = None
+        self,
+        work: str,
+        clients: int,
+        proxy: Running | None,
+        seconds: float = 0,
+        post: Post | None = None,
+        hosts: Sequence[str] = (),
     ) -> Iterator[subprocess.Popen[str]]:
         """Hold the connections that the work keeps. Each has carried one exchange, and is idle."""
-        port, hosts = (INSPECTED_PORT, [post.host]) if post else _DESTINATIONS[work]
+        port, usual = (INSPECTED_PORT, [post.host]) if post else _DESTINATIONS[work]
         env = {
             "SSL_CERT_FILE": str(proxy.ca if proxy else self._folder / "origin-ca.pem"),
             "MODEL_PORT": str(MODEL_PORT),
@@ -97,7 +109,9 @@ class Loads:
         if post:
             env |= {"POST_PATH": post.path, "POST_TYPE": post.content_type, "POST_BODY": str(post.body)}
             env["POST_LOGIN"] = post.login
-        command = map(str, (*self._generator, work, proxy.port if proxy else 0, port, clients, seconds, *hosts))
+        command = map(
+            str, (*self._generator, work, proxy.port if proxy else 0, port, clients, seconds, *(hosts or usual))
+        )
         with subprocess.Popen([*command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as load:
             _read_line(load, work, proxy)
             yield load

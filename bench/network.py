@@ -15,12 +15,15 @@ TUNNELLED_HOSTS, TUNNELLED_PORT = [f"www.site-{number:03}.test" for number in ra
 INSPECTED_HOST, INSPECTED_PORT = "api.inspected.test", 8443
 HTTP2_HOST, STREAMING_HOST, POSTED_HOST = (f"{name}.{INSPECTED_HOST}" for name in ("http2", "streaming", "plain"))
 CLEARTEXT_HOST, CLEARTEXT_PORT = "www.cleartext.test", 8080
+PUBLIC_DOMAIN, _PUBLIC_ADDRESS = "web.test", "203.0.114.1"
+"""A public rule needs a public address. This one exists only in the benchmark's namespace."""
 MODEL_PORT = 8081
 """Where the load generator plays the model, behind nginx."""
 
 # With no TIME_WAIT, one run cannot leave the next short of ports.
-_SET_UP = """
+_SET_UP = f"""
 ip link set lo up
+ip address add {_PUBLIC_ADDRESS} dev lo
 sysctl -qw net.ipv4.tcp_max_tw_buckets=0
 mount --make-rprivate /
 mount --bind "$0" /etc/resolv.conf
@@ -57,6 +60,8 @@ http {
     server {
         listen 127.0.0.1:%(port)d ssl;
         listen 127.0.0.1:%(cleartext_port)d;
+        listen %(public)s:%(port)d ssl;
+        listen %(public)s:%(cleartext_port)d;
         location /v1/items/ { default_type application/json; try_files /small =404; }
         location /v1/files/ { default_type application/octet-stream; try_files /large =404; }
         # The mirror makes it read the whole body before it answers. Squid may hang up after an early answer.
@@ -102,15 +107,16 @@ def servers(folder: Path) -> Iterator[Process]:
     """Run dnsmasq and nginx, and give the latter. It records in `origin.log` each request that is not the load's."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "origin-ca.pem")
-    certificate = authority.issue_cert(INSPECTED_HOST, f"*.{INSPECTED_HOST}")
+    certificate = authority.issue_cert(INSPECTED_HOST, f"*.{INSPECTED_HOST}", f"*.{PUBLIC_DOMAIN}")
     certificate.private_key_and_cert_chain_pem.write_to_path(folder / "origin.pem")
     (folder / "reply").write_text('{"usage": {"input_tokens": 300, "output_tokens": 250}, "text": "' + "x" * 958 + '"}')
     (folder / "small").write_text('{"text": "' + "x" * 1012 + '"}')
     (folder / "large").write_bytes(os.urandom(64 * 2**20))
     ports = {"port": INSPECTED_PORT, "cleartext_port": CLEARTEXT_PORT, "model_port": MODEL_PORT}
-    hosts = {"http2_host": HTTP2_HOST, "streaming_host": STREAMING_HOST}
+    hosts = {"http2_host": HTTP2_HOST, "streaming_host": STREAMING_HOST, "public": _PUBLIC_ADDRESS}
     (folder / "nginx.conf").write_text(_NGINX % {**ports, **hosts})
     dnsmasq = [*with_libraries("usr/sbin/dnsmasq"), *_DNSMASQ.split(), "--local-ttl=60"]
+    dnsmasq.append(f"--address=/{PUBLIC_DOMAIN}/{_PUBLIC_ADDRESS}")
     nginx = [*with_libraries("usr/sbin/nginx"), "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
     with (
         serving(dnsmasq, port=53, core=LOAD_CORE, output=folder / "dnsmasq.out"),

@@ -18,6 +18,7 @@ from bench.network import (
     INSPECTED_HOST,
     INSPECTED_PORT,
     POSTED_HOST,
+    PUBLIC_DOMAIN,
     STREAMING_HOST,
     TUNNELLED_HOSTS,
     TUNNELLED_PORT,
@@ -42,6 +43,7 @@ acl posted dstdomain -n {POSTED_HOST}
 acl streaming dstdomain -n {STREAMING_HOST}
 acl cleartext dstdomain -n {CLEARTEXT_HOST}
 acl cleartext_port port {CLEARTEXT_PORT}
+acl public dstdomain -n .{PUBLIC_DOMAIN}
 acl reads method GET
 acl posts method POST
 acl messages urlpath_regex ^/v1/messages
@@ -53,6 +55,8 @@ http_access allow inspected_port api_host reads api
 http_access allow cleartext_port cleartext reads api
 http_access allow inspected_port streaming posts messages
 http_access allow inspected_port posted posts
+http_access allow CONNECT inspected_port public
+http_access allow inspected_port public reads api
 http_access deny all
 ssl_bump splice tunnelled_port
 ssl_bump peek step1

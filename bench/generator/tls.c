@@ -7,7 +7,7 @@
 
 static SSL_CTX *context;
 
-// A run has one host, whose certificate need not be traced to the CA twice. Every handshake still proves the key.
+// A host's certificate need not be traced to the CA twice in a row. Every handshake still proves the key.
 static int verify_once(X509_STORE_CTX *chain, void *unused) {
     static X509 *verified;
     X509 *leaf = X509_STORE_CTX_get0_cert(chain);

@@ -1,7 +1,7 @@
 """A filter as SQL. The filter itself tests each value, so that the index and the log agree on what it means."""
 
 import sqlite3
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 from egressgate.proxy.audit.filter import Filter
@@ -15,6 +15,8 @@ _MEDIUM_RUN = 200_000
 """Up to this many records are read in order, which is quicker than to choose an index."""
 _FEW_MATCHES = 400_000
 """Up to this many records are found through an index. For more, it is quicker to read the table in order."""
+_REMEMBERED = 4096
+"""How many of a field's values keep their verdict. A sandbox may choose any number of hosts."""
 
 
 class Selection:
@@ -25,7 +27,7 @@ class Selection:
         self.since = to_milliseconds(wanted.since) if wanted.since else -ENDLESS
         self.until = to_milliseconds(wanted.until) if wanted.until else ENDLESS
         for field in wanted.fields:
-            database.create_function(f"accepts_{field}", 1, cache(partial(wanted.accepts, field)))
+            database.create_function(f"accepts_{field}", 1, lru_cache(_REMEMBERED)(partial(wanted.accepts, field)))
         self.tests = {
             table: " AND ".join(f"accepts_{field}({field})" for field in tested)
             for table, fields in DIMENSIONS.items()
