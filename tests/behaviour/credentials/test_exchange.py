@@ -190,3 +190,24 @@ def test_a_person_has_their_groups_scopes_and_is_the_actor(platform, trusting):
     assert issue(person("security")) < 300
     proxy.settings["issuers"].write_text("issuers: []")
     eventually(lambda: issue(person("security")) == 401)
+
+
+@pytest.mark.parametrize("narrowed", [{"taints": ["private"]}, {"only_hosts": ["other.test"]}])
+def test_a_sandbox_cannot_trade_for_a_name_that_is_free_of_its_limits(platform, trusting, narrowed):
+    proxy = trusting(platform.entry()).start()
+    assert proxy.call("tokens", agent="box", principal="p", address="127.0.0.1", **narrowed).status_code == 201
+    refusal = trade(proxy, platform.token())
+    assert (refusal.is_success, "has an identity already" in refusal.text) == (False, True)
+    assert proxy.records("token", agent="ci-74") == []
+
+
+def test_a_job_that_trades_again_keeps_its_taint(platform, trusting, web):
+    wiki, other = web(), web()
+    allow = [rule("wiki.test", wiki.port, taint="private"), rule("other.test", other.port)]
+    proxy = trusting(platform.entry(), allow=allow).start()
+
+    def login():
+        return wire.basic("ci-74", trade(proxy, platform.token()).json()["token"])
+
+    assert proxy.get("wiki.test", wiki.port, "/", login()).status == 200
+    assert (proxy.get("other.test", other.port, "/", login()).json["reason"], other.connections) == ("tainted", 0)

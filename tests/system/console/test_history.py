@@ -236,6 +236,23 @@ def test_a_mistyped_halt_warns_and_each_banners_command_lifts_it(company, visit)
     expect(commands).to_have_count(0)
 
 
+def test_an_agents_page_says_why_it_is_tainted_and_only_the_scope_clears_that(company, visit):
+    proxy = company.proxy
+    proxy.call("taints", agent="ml-1", taints=[{"name": "private", "read": MARKUP, "rule": "wiki"}])
+    page = visit(proxy, company.admin("read", "halt", "clear:team=web"), view="/agent/ml-1")
+    expect(page.locator("#taints")).to_contain_text(f"because it read {MARKUP} under rule wiki")
+    expect(page.locator("#taints").locator("button, img")).to_have_count(0)
+    go(page, "/agent/ml-2")
+    expect(page.locator("#taints")).to_be_empty()
+    assert company.get("ml-1", "model.example").json["reason"] == "tainted"
+
+    page = visit(proxy, company.admin("read", "clear:team=ml"), view="/agent/ml-1")
+    page.get_by_role("button", name="Clear the taint private").click()
+    confirm(page, "Clear", "Cleared the taint private of ml-1.")
+    expect(page.locator("#taints")).to_be_empty()
+    assert company.get("ml-1", "model.example").status == 200
+
+
 def test_a_view_says_what_it_does_not_cover(start, visit):
     page = visit(start(flavour="redis", instance="east-1"))
     expect(page.locator("#replica")).to_contain_text("only the traffic of the replica east-1")
