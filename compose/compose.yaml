@@ -55,8 +55,8 @@ services:
           admin.sendall(b"GET /readyz HTTP/1.0\r\n\r\n")
           sys.exit(b" 200 " not in admin.recv(64))
       interval: 2s
-      timeout: 5s
-      start_period: 30s
+      timeout: 30s
+      start_period: 5m
 
   egressgate-guard:
     <<: *egressgate-service
@@ -82,7 +82,7 @@ services:
     healthcheck:
       test: [CMD-SHELL, 'read until < /run/sound-until && [ "$$until" -gt "$$(date +%s)" ]']
       interval: 1s
-      start_period: 20s
+      start_period: 2m
 
   # `egressgate up --monitoring` writes the configuration of these two to the state folder, and starts them.
   egressgate-prometheus:

@@ -8,7 +8,7 @@ spec:
   clusterIP: 10.96.0.31                # a free address near the start of the range, which is allocated last
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: egressgate
   namespace: egressgate

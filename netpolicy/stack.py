@@ -16,7 +16,7 @@ import docker
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.clients.discovery import write_for_compose
 from egressgate.netpolicy.clients.kit import ask_needs
-from egressgate.netpolicy.docker import dashboards, engine, image, network, subnets
+from egressgate.netpolicy.docker import boot, dashboards, engine, image, network, subnets
 from egressgate.netpolicy.docker.compose import Compose
 from egressgate.netpolicy.docker.compose_files import FILES, GUARD, PROXY, SETTINGS_FILE, Stack
 from egressgate.netpolicy.docker.deployment import Deployment
@@ -42,7 +42,7 @@ from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.net.endpoints import parse_endpoint
 
 _IF_PORT_IS_TAKEN = "If the admin port is taken, choose another with --admin."
-_GUARD_TIMEOUT = 30
+_GUARD_TIMEOUT = 120
 _RELOAD_TIMEOUT = 10
 
 type Say = Callable[[str], None]
@@ -63,7 +63,13 @@ def init_compose(deployment: Deployment, subnet: IPv4Network | None) -> list[str
 
 
 def up(
-    deployment: Deployment, subnet: IPv4Network | None, base_image: str, say: Say, *, monitoring: bool = False
+    deployment: Deployment,
+    subnet: IPv4Network | None,
+    base_image: str,
+    say: Say,
+    *,
+    monitoring: bool = False,
+    boot_unit: bool = True,
 ) -> Stack:
     """Bring the stack up, or up to date, on a machine that has passed the checks of `netpolicy.preflight`.
 
@@ -84,6 +90,8 @@ def up(
             network.create_network(client, sandboxes)
             undo.callback(_remove_rules, client, stack.bridge)
             undo.callback(network.remove_if_ours, client, stack.network)
+        if boot_unit:
+            boot.install_unit(client, sandboxes.fence)
         if not network.lookup(client, outside := network.outside_name(stack.network)):
             network.create_outside(
                 client, stack.network, subnets.choose_subnet(client, IPv4Network(stack.outside_subnet))
@@ -223,6 +231,7 @@ def _remove_project(client: docker.DockerClient, name: str) -> None:
 
 def _remove_rules(client: docker.DockerClient, bridge: str) -> None:
     """Remove the firewall rules, from a short-lived container that has the guard's privileges."""
+    boot.remove_unit(client, bridge)
     client.containers.run(
         image.IMAGE,
         ["net", "remove", "--bridge", bridge],

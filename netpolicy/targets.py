@@ -11,7 +11,7 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.members import sandbox_drift
 from egressgate.netpolicy.docker.network import Network, default_bridge, find_network, plan_network
-from egressgate.netpolicy.firewall import tools
+from egressgate.netpolicy.firewall import guests, tools
 from egressgate.netpolicy.firewall.backend import Backend, Tables, choose_backend
 from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
 from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
@@ -98,7 +98,11 @@ class BareBridge(Target):
         installer.install_rules(firewall, early=early)
 
     def drift(self) -> list[Drift]:
-        return status.firewall_drift(self.fence(), self.deployment.admin, self.tables)
+        drift = status.firewall_drift(self.fence(), self.deployment.admin, self.tables)
+        return list(dict.fromkeys([*drift, *self.sandbox_drift()])) if tools.is_privileged() else drift
+
+    def sandbox_drift(self) -> list[Drift]:
+        return guests.guest_drift(self._bridge)
 
     def remove(self) -> None:
         remove_rules(self._bridge, self.backend())

@@ -62,11 +62,19 @@ def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> No
 
 def ask_if_at_terminal(sandbox: "Sandbox", *, yes: bool, watch: bool = True) -> None:
     """Have the policy accepted if a person is there to answer, and this sandbox would start its own proxy."""
-    if (yes or _is_at_terminal()) and sandbox.backend == "process" and sandbox.network != "none":
+    if (yes or _is_at_terminal()) and sandbox.network != "none" and _may_start_proxy(sandbox):
         given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
         deployment = Deployment.find(sandbox.network, **given)
         if would_start_proxy(deployment):
             require_accepted(deployment.settings, yes=yes, watch=watch)
+
+
+def _may_start_proxy(sandbox: "Sandbox") -> bool:
+    if sandbox.backend == "process":
+        return True
+    from egressgate.netpolicy.docker import engine  # Docker's client library is slow to import.
+
+    return engine.needs_no_stack()
 
 
 def await_in_force(deployment: Deployment, policy: "Policy") -> None:

@@ -9,10 +9,11 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Backend, BackendName, Json, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
+from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.findings import Finding, Status
-from egressgate.netpolicy.preflight.checks import examine, examine_alternative, examine_without_docker
+from egressgate.netpolicy.preflight.checks import examine, examine_alternative, examine_without_stack
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.secrets.sources import load_sources
 
@@ -25,8 +26,8 @@ def doctor(
     deployment: Deployment, backend: Backend = BackendName.DOCKER, subnet: Subnet = None, as_json: Json = False
 ) -> None:
     """Check whether a back end can work here, and change nothing. Exit 1 if it cannot."""
-    if backend is BackendName.PROCESS:
-        command, findings = "egressgate run --backend process", examine_without_docker(deployment)
+    if backend is BackendName.PROCESS or engine.needs_no_stack():
+        command, findings = f"egressgate run --backend {backend}", examine_without_stack(deployment, backend)
     else:
         command = "egressgate up"
         findings = examine(deployment, parsed("--subnet", parse_subnet, subnet), load_sources, running=True)

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +14,15 @@ from egressgate.cli.options import Json, Subnet, parsed, takes
 from egressgate.cli.output import log_to_stderr, say, say_json
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.subnets import parse_subnet
+from egressgate.netpolicy.firewall import guests
 from egressgate.netpolicy.firewall.backend import Tables
 from egressgate.netpolicy.firewall.firewall import Firewall
 from egressgate.netpolicy.firewall.guard import Guard
+from egressgate.netpolicy.firewall.rules import parse_bridge
 from egressgate.netpolicy.firewall.systemd_unit import render_unit
+from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
 from egressgate.netpolicy.targets import BareBridge, DockerNetwork, Target
+from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import parse_endpoint
 
 app = typer.Typer(help="The sandboxes' Docker network and its firewall.", no_args_is_help=True)
@@ -66,6 +71,22 @@ def install(
     _list(changes, "Nothing to change.")
     fence = target.fence()
     say(("OK ", "green"), f"{fence.bridge} reaches only {fence.proxy}, by {backend.name}.")
+
+
+@app.command()
+@takes(_target)
+def attach(
+    target: Target,
+    tap: Annotated[str, typer.Argument(help="The name of the new tap device.")],
+    address: Annotated[IPv4Address, typer.Option(parser=IPv4Address, metavar="IP", help="The guest's one address.")],
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Who runs the hypervisor. Default: root.")] = None,
+) -> None:
+    """Make a tap device for one virtual machine, and print the MAC address that it must have. Needs root."""
+    fence = target.fence()
+    if drift := Firewall(with_transparent_ports(fence, target.deployment.admin), target.backend()).survey().drift:
+        raise SetupError(f"{fence.bridge} is not fenced: {drift[0].detail}. Run `egressgate net install` first.")
+    guests.attach(fence, parse_bridge(tap), address, user)
+    print(guests.mac_of(address))
 
 
 @app.command()

@@ -11,12 +11,13 @@ from egressgate.cli.doctor import require_checks_pass
 from egressgate.cli.options import Backend, BackendName, Json, Runtime, Subnet, parsed, takes
 from egressgate.cli.output import say, say_json
 from egressgate.netpolicy import stack
-from egressgate.netpolicy.docker import dashboards
+from egressgate.netpolicy.docker import dashboards, engine
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import DEFAULT_BASE
 from egressgate.netpolicy.docker.subnets import parse_subnet
 from egressgate.netpolicy.verify import verify as proof
 from egressgate.netpolicy.verify.process import verify as process_proof
+from egressgate.netpolicy.verify.process.launch import Kind
 from egressgate.netpolicy.verify.rows import Outcome, Row, as_junit
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
@@ -39,13 +40,18 @@ def up(
     monitoring: Annotated[
         bool, typer.Option("--monitoring", help="Also start Prometheus and Grafana, with a dashboard and alerts.")
     ] = False,
+    boot_unit: Annotated[
+        bool, typer.Option(help="Whether to give the host a systemd unit that restores the firewall at boot.")
+    ] = True,
 ) -> None:
     """Start the sandboxes' Docker network, the proxy and the firewall guard."""
     wanted = parsed("--subnet", parse_subnet, subnet)
     if monitoring:
         dashboards.require_services(deployment)
     require_checks_pass(deployment, wanted)
-    running = stack.up(deployment, wanted, base_image, lambda step: say((step, "dim")), monitoring=monitoring)
+    running = stack.up(
+        deployment, wanted, base_image, lambda step: say((step, "dim")), monitoring=monitoring, boot_unit=boot_unit
+    )
     say(("OK ", "green"), f"The Docker network {running.network} ({running.subnet}) reaches only the proxy.")
     urls = stack.monitoring_urls(running)
     if grafana := urls.get(dashboards.GRAFANA):
@@ -73,15 +79,19 @@ def verify(
         list[str] | None, typer.Option(metavar="ADDR:PORT", help="Also try this real address, from in and outside.")
     ] = None,
     runtime: Runtime = None,
+    image: Annotated[
+        str | None,
+        typer.Option(envvar="EGRESSGATE_IMAGE", help="On Podman or rootless Docker: an image that has python3."),
+    ] = None,
     require_limits: Annotated[
-        bool, typer.Option("--require-limits", help="Fail if this machine cannot enforce one of the limits.")
-    ] = False,
+        bool, typer.Option(help="Whether to fail if this machine cannot enforce one of the limits.")
+    ] = True,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML, for CI.")] = None,
     as_json: Json = False,
 ) -> None:
     """Prove from inside a sandbox that it is contained. Exit 1 if a row fails or is inconclusive."""
     extra = [endpoint for text in probe or () if (endpoint := parsed("--probe", parse_endpoint, text))]
-    rows = _rows(backend, deployment, runtime, extra)
+    rows = _rows(Kind(backend, image, runtime), deployment, extra)
     if require_limits:
         rows = [Row(row.name, Outcome.FAIL, row.detail) if row.outcome is Outcome.UNENFORCED else row for row in rows]
     unenforced = [row.name for row in rows if row.outcome is Outcome.UNENFORCED]
@@ -92,8 +102,14 @@ def verify(
         width = max(len(row.name) for row in rows)
         for row in rows:
             say((f"{row.outcome.upper():<14}", _STYLES[row.outcome]), f"{row.name:<{width}}  ", (row.detail, "dim"))
-        contained = f"Contained, but with no {', '.join(unenforced)}." if unenforced else "Contained."
-        say((contained, "bold green") if proven else ("Containment is NOT proven.", "bold red"))
+        if not proven:
+            say(("Containment is NOT proven.", "bold red"))
+        else:
+            say(
+                (f"Isolated, but with no {', '.join(unenforced)}.", "yellow")
+                if unenforced
+                else ("Contained.", "bold green")
+            )
     if junit:
         try:
             junit.write_bytes(as_junit(rows))
@@ -102,9 +118,11 @@ def verify(
     raise typer.Exit(0 if proven else 1)
 
 
-def _rows(backend: BackendName, deployment: Deployment, runtime: str | None, extra: list[Endpoint]) -> list[Row]:
-    if backend is BackendName.DOCKER:
-        return proof.verify(deployment, runtime, extra)
-    if runtime:
+def _rows(kind: Kind, deployment: Deployment, extra: list[Endpoint]) -> list[Row]:
+    if kind.backend == BackendName.DOCKER:
+        if engine.needs_no_stack():
+            return process_proof.verify(deployment, kind, extra)
+        return proof.verify(deployment, kind.runtime, extra)
+    if kind.runtime:
         raise SetupError("--runtime is Docker's. Leave it out, or use --backend docker.")
-    return process_proof.verify(deployment, extra)
+    return process_proof.verify(deployment, Kind(), extra)

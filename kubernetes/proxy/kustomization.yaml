@@ -3,7 +3,7 @@ kind: Kustomization
 namespace: egressgate
 resources:
   - namespace.yaml
-  - deployment.yaml
+  - replicas.yaml
   - scaling.yaml
   - services.yaml
   - network.yaml

@@ -3,7 +3,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: egressgate
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: egressgate}
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: egressgate}
   minReplicas: 2
   maxReplicas: 10
   metrics:

@@ -15,7 +15,7 @@ from egressgate.netpolicy.findings import CheckFailed
 from egressgate.proxy.common.errors import SetupError
 
 _MIN_VERSION = (1, 28)  # This is the first version with profiles.
-_TIMEOUT = 30
+_TIMEOUT = 120
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,62 @@ from egressgate.proxy.common.errors import SetupError
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 _NO_IMAGE = "0" * 64
+_PATIENCE = 300
+_CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
+_OUT_OF_REACH = "rootless, so its bridges are out of the firewall's reach"
+
+
+@contextmanager
+def any_engine() -> Iterator[docker.DockerClient]:
+    """Yield a client. Any error from the engine inside the block is raised as a `SetupError`."""
+    with explained(), closing(_connect()) as client:
+        yield client
 
 
 @contextmanager
 def engine() -> Iterator[docker.DockerClient]:
-    """Yield a client. Any error from the engine inside the block is raised as a `SetupError`."""
-    with explained(), closing(_connect()) as client:
+    """Yield a client, as `any_engine` does, of an engine that can run the stack."""
+    with any_engine() as client:
+        if not can_run_stack(client):
+            kind = "Podman, whose networks lack Docker's options" if is_podman(client) else _OUT_OF_REACH
+            raise CheckFailed(
+                f"The engine at {address()} is {kind}. This needs a Docker engine that runs as root. Sandboxes do "
+                "not: `egressgate run` works here with no stack."
+            )
         yield client
+
+
+def can_run_stack(client: docker.DockerClient) -> bool:
+    return not (is_rootless(client) or is_podman(client))
+
+
+def needs_no_stack() -> bool:
+    """Return whether an engine answers whose sandboxes get their proxy as those of the process back end do."""
+    with suppress(SetupError), any_engine() as client:
+        return not can_run_stack(client)
+    return False
+
+
+def require_limits(client: docker.DockerClient) -> None:
+    facts = facts_of(client)
+    if is_rootless(client) and facts.get("CgroupVersion") != "2":
+        raise SetupError("A rootless engine can keep no limits on cgroup v1. Boot with cgroup v2.")
+    if is_podman(client):  # It misreports the controllers of cgroup v2, but refuses a limit that it cannot keep.
+        return
+    if lacking := [what for feature, what in _CGROUP_FEATURES.items() if facts.get(feature) is False]:
+        raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
+
+
+def is_rootless(client: docker.DockerClient) -> bool:
+    return any("name=rootless" in option for option in facts_of(client).get("SecurityOptions") or ())
+
+
+def is_desktop(client: docker.DockerClient) -> bool:
+    return "Docker Desktop" in str(facts_of(client).get("OperatingSystem"))
+
+
+def is_podman(client: docker.DockerClient) -> bool:
+    return "BuildahVersion" in facts_of(client)
 
 
 @contextmanager
@@ -46,11 +95,15 @@ def facts_of(client: docker.DockerClient) -> dict[str, Any]:
 
 
 def address() -> str:
-    """Return the address of the engine that the `docker` command would use."""
+    """Return the address of the engine that the `docker` command would use, or else of the user's Podman."""
     if host := os.environ.get("DOCKER_HOST"):
         return host
     context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT") or None)
-    return str(context.Host).removeprefix("http+") if context and context.name != "default" else _DEFAULT_HOST
+    if context and context.name != "default":
+        return str(context.Host).removeprefix("http+")
+    podman = f"/run/user/{os.geteuid()}/podman/podman.sock"
+    has_docker = os.access(_DEFAULT_HOST.removeprefix("unix://"), os.W_OK)
+    return f"unix://{podman}" if not has_docker and os.access(podman, os.W_OK) else _DEFAULT_HOST
 
 
 def socket_path() -> Path:
@@ -78,8 +131,10 @@ def _connect() -> docker.DockerClient:
             "Run egressgate on the engine's own machine."
         )
     try:
-        client = docker.DockerClient(host, timeout=120)
+        return docker.DockerClient(host, timeout=_PATIENCE)
     except docker.errors.DockerException as error:
+        if host == _DEFAULT_HOST and os.geteuid() and shutil.which("podman") and not shutil.which("dockerd"):
+            raise CheckFailed("Podman's socket is off.", "systemctl --user enable --now podman.socket") from None
         if "Permission denied" in str(error):
             raise CheckFailed(
                 f"You may not use Docker at {host}. Use sudo, or join the docker group and log in again.",
@@ -89,11 +144,3 @@ def _connect() -> docker.DockerClient:
             f"No Docker engine answers at {host}. Install or start Docker, or set DOCKER_HOST.",
             "sudo systemctl enable --now docker" if host == _DEFAULT_HOST and shutil.which("dockerd") else None,
         ) from None
-    if any("name=rootless" in option for option in facts_of(client).get("SecurityOptions") or ()):
-        client.close()
-        raise CheckFailed(
-            "This Docker engine is rootless: its bridges are out of the firewall's reach, so rules would protect "
-            "nothing. Use an engine that runs as root.",
-            f"export DOCKER_HOST={_DEFAULT_HOST}" if host != _DEFAULT_HOST else None,
-        )
-    return client

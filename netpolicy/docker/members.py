@@ -1,10 +1,12 @@
 """The containers on a sandbox network, and the ways in which one can undo its containment."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
 import docker
+import docker.errors
 
 from egressgate.netpolicy.docker.network import Network
 from egressgate.proxy.common.guard_reports import Drift, DriftKind
@@ -20,6 +22,18 @@ def members(client: docker.DockerClient, name: str) -> list[Any]:
     attached = [container for container in running if name in _networks(container)]
     stacks = {f"container:{key}" for container in attached for key in (container.id, container.name)}
     return attached + [container for container in running if container.attrs["HostConfig"]["NetworkMode"] in stacks]
+
+
+def leaking_neighbours(client: docker.DockerClient, network: Network) -> list[Drift]:
+    """Return what undoes the fence. This is for every start, so a sandbox that `run` made is judged from the list."""
+    found: list[Drift] = []
+    for listed in client.api.containers(filters={"network": network.name}):
+        is_ours = listed["Names"][0].startswith("/egressgate-sandbox-")
+        if not is_ours or len(listed["NetworkSettings"]["Networks"]) > 1:
+            with suppress(docker.errors.NotFound):
+                container = client.containers.get(listed["Id"])
+                found += [] if is_proxy(container, network) else _drift_of(container, network)
+    return [drift for drift in found if drift.kind is not DriftKind.RESOLVER]
 
 
 def is_proxy(container: Any, network: Network) -> bool:

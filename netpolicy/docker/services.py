@@ -56,7 +56,7 @@ def await_services(
     stack: str,
     services: Collection[str],
     is_ready: Callable[[Any], bool],
-    seconds: float = 90,
+    seconds: float = 300,
 ) -> None:
     """Wait until these services are ready. If one crashes or takes too long, raise with the last lines of its log."""
     deadline = time.monotonic() + seconds
@@ -68,7 +68,8 @@ def await_services(
             failed = container.health == "unhealthy" and service_of(container) != GUARD
             if crashed or failed or time.monotonic() > deadline:
                 last_lines = container.logs(tail=15).decode(errors="replace").strip()
+                when = "" if crashed or failed else f" within {seconds:g} s"
                 raise SetupError(
-                    f"{last_lines}\n{container.name} did not become healthy; the lines above are its last."
+                    f"{last_lines}\n{container.name} did not become healthy{when}; the lines above are its last."
                 )
         time.sleep(0.2)

@@ -1,8 +1,12 @@
 """Checking a bridge's firewall for drift. Root reads the rules itself, and others rely on the guard's last report."""
 
+from contextlib import suppress
+
+import docker
 import msgspec
 
 from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.netpolicy.docker.members import leaking_neighbours
 from egressgate.netpolicy.docker.network import Network
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
@@ -11,7 +15,7 @@ from egressgate.netpolicy.firewall.firewall import Firewall
 from egressgate.netpolicy.firewall.rules import Fence
 from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import MAX_AGE, Drift, DriftKind, ReceivedReport
+from egressgate.proxy.common.guard_reports import MAX_AGE, MOST_SIGHTINGS, Drift, DriftKind, ReceivedReport, Sightings
 
 
 def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
@@ -47,3 +51,11 @@ def reported_drift(fence: Fence, admin: AdminClient) -> list[Drift]:
 def network_drift(network: Network, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
     """Return the drift of both the Docker network and its firewall."""
     return network.drift + firewall_drift(network.fence, admin, tables)
+
+
+def require_contained_neighbours(client: docker.DockerClient, network: Network, admin: AdminClient) -> None:
+    """Refuse to join a container that could take a sandbox's traffic, or carry it out. The guard cannot see those."""
+    if drift := leaking_neighbours(client, network):
+        with suppress(SetupError):
+            admin.call("POST", "firewall/sightings", Sightings(network.bridge, drift[:MOST_SIGHTINGS]))
+        raise SetupError(f"The network {network.name} is not fenced: {'; '.join(each.detail for each in drift)}.")

@@ -55,7 +55,7 @@ def chain_name(bridge: str) -> str:
 def parse_bridge(name: str) -> str:
     # A "+" is not allowed, because iptables would read it as a wildcard.
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,14}", name):
-        raise SetupError(f"{name!r} cannot name a bridge: use up to 15 letters, digits, dots, hyphens and underscores.")
+        raise SetupError(f"{name!r} cannot name a bridge or a tap: use up to 15 letters, digits, dots, - and _.")
     return name
 
 

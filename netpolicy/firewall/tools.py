@@ -8,6 +8,7 @@ from pathlib import Path
 from egressgate.proxy.common.errors import SetupError
 
 _NET_ADMIN = 12
+_IPROUTE = ("ip", "tc", "bridge")
 
 
 def is_privileged() -> bool:
@@ -25,11 +26,11 @@ def find(program: str) -> str | None:
 def run(program: str, *arguments: str, input: str = "") -> str:
     if not (path := find(program)):
         raise SetupError(
-            f"{program} is not installed. Install the {'iproute2' if program == 'ip' else 'iptables'} package."
+            f"{program} is not installed. Install the {'iproute2' if program in _IPROUTE else 'iptables'} package."
         )
     try:
         result = subprocess.run(
-            [path, *arguments], input=input, capture_output=True, text=True, errors="replace", timeout=20
+            [path, *arguments], input=input, capture_output=True, text=True, errors="replace", timeout=60
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"{program} failed: {error}") from None

@@ -50,12 +50,12 @@ def examine(
         return _run_all(checks)
 
 
-def examine_without_docker(deployment: Deployment) -> list[Finding]:
-    """Check whether `run --backend process` can work here."""
+def examine_without_stack(deployment: Deployment, backend: str) -> list[Finding]:
+    """Check whether `run` can work on the process back end, or else on Podman or rootless Docker."""
+    own: list[_Check] = [("process", process.check_sandbox, ()), ("limits", process.check_limits, ("process",))]
     return _run_all(
         [
-            ("process", process.check_sandbox, ()),
-            ("limits", process.check_limits, ("process",)),
+            *(own if backend == "process" else [("engine", machine.check_engine_without_stack, ())]),
             ("policy", lambda: files.check_policy(deployment.settings), ()),
             ("state", lambda: files.check_state(open_trusted_state(deployment.settings)), ()),
         ]

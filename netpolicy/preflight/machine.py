@@ -28,11 +28,6 @@ _INSTALL_DOCKER = "Install Docker Engine from Docker's or your distribution's pa
 
 def check_engine(version: dict[str, Any], info: dict[str, Any]) -> str:
     number = version.get("Version")
-    if any("Podman" in part.get("Name", "") for part in version.get("Components") or ()):
-        raise CheckFailed(
-            f"The engine at {engine.address()} is Podman {number}. The stack depends on options of Docker's networks "
-            f"and on its resolver, which Podman does not share. {_INSTALL_DOCKER}, and point DOCKER_HOST at it."
-        )
     if str(info.get("DockerRootDir")).startswith("/var/snap/"):
         raise CheckFailed(
             "This Docker engine is a snap. Its confinement stops every container that has no-new-privileges, as all "
@@ -51,11 +46,18 @@ def check_engine(version: dict[str, Any], info: dict[str, Any]) -> str:
     return f"Docker {number} (API {version['ApiVersion']}) at {engine.address()}"
 
 
+def check_engine_without_stack() -> str:
+    with engine.any_engine() as client:
+        engine.require_limits(client)
+        kind = ("rootless " * engine.is_rootless(client)) + ("Podman" if engine.is_podman(client) else "Docker")
+        return f"{kind} {engine.facts_of(client).get('ServerVersion')} at {engine.address()}, which needs no stack"
+
+
 def check_kernel(client: docker.DockerClient, info: dict[str, Any]) -> str:
     where = "" if _shares_our_kernel(info) else " Load it in the engine's virtual machine."
     if not engine.has_path(client, HOST_WIDE):
         # Docker Desktop translates paths, so its answer may be about another machine. There the guard will tell.
-        raise (CheckWarning if _is_desktop(info) else CheckFailed)(
+        raise (CheckWarning if engine.is_desktop(client) else CheckFailed)(
             "The kernel module br_netfilter is not loaded, so no rule would see traffic between two sandboxes. "
             f"Loading it turns filtering on for every bridge of the host, so that is left to you.{where}",
             LOAD_MODULE,
@@ -139,7 +141,3 @@ def _has_security_option(info: dict[str, Any], name: str) -> bool:
 
 def _shares_our_kernel(info: dict[str, Any]) -> bool:
     return info.get("KernelVersion") == platform.release()
-
-
-def _is_desktop(info: dict[str, Any]) -> bool:
-    return "Docker Desktop" in str(info.get("OperatingSystem"))

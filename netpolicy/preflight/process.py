@@ -10,6 +10,5 @@ def check_sandbox() -> str:
 
 def check_limits() -> str:
     if lacking := limits.unenforceable():
-        reason = next(iter(lacking.values()))
-        raise CheckWarning(f"Sandboxes will have no limit on {' or '.join(lacking)}: {reason}. {limits.FIX}")
+        raise CheckWarning(f"Sandboxes will have {limits.describe(lacking)}")
     return "the limits on CPU, memory and processes can be enforced"

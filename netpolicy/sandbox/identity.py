@@ -18,7 +18,7 @@ from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.backends.base import Plan
 
-_TIME_TO_START_AND_STOP = 120
+_TIME_TO_START_AND_STOP = 600
 
 
 class AddressTaken(SetupError):

@@ -138,8 +138,15 @@ def one_command(
     words, plan = checked_words(words), _plan(sandbox, None, tell or (lambda _: None))
     command = Command(words, _workdir(sandbox, plan), settings.checked_variables(sandbox.env), streams.terminal)
     needs_no_other = not (streams.terminal or listed(sandbox.publish))
-    box, handle = _start(sandbox, plan, Main(command, starting) if needs_no_other else None)
     told: list[str] = []
+
+    def prepare(warnings: list[str]) -> None:
+        for warning in warnings if tell else ():
+            told.append(warning)
+            plan.progress(warning)
+        starting()
+
+    box, handle = _start(sandbox, plan, Main(command, prepare) if needs_no_other else None)
 
     def afterwards() -> Aftermath:
         refused, problems = handle.refusals_or_warning(handle.info.started)
@@ -149,13 +156,9 @@ def one_command(
         return Aftermath(refused, [*untold, *problems], handle.changes(), traffic)
 
     try:
-        if tell:
-            told += handle.warnings
-            for warning in told:
-                tell(warning)
         announce(handle.info.ports)
         if not box.main:
-            starting()
+            prepare(handle.warnings)
         process = box.main or handle.spawn(command)
         with RunningCommand(process, streams, handle.deadline, afterwards, handle) as running:
             yield running

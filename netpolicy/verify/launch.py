@@ -21,8 +21,8 @@ from egressgate.netpolicy.sandbox.backends.docker.hardening import hardened
 from egressgate.netpolicy.sandbox.supervision import Supervised
 from egressgate.proxy.common.errors import SetupError
 
-_LIFETIME = 120
-_ANSWER_TIMEOUT = 45
+_LIFETIME = 600
+_ANSWER_TIMEOUT = 180
 _PROBE_LIMITS = ResourceLimits(cpus=1)
 
 

@@ -8,7 +8,6 @@ import secrets
 import stat
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +26,7 @@ from egressgate.netpolicy.verify.reachability import AGENT
 from egressgate.netpolicy.verify.rows import Row, row
 from egressgate.proxy.common.errors import SetupError
 
-_LIMITS = ResourceLimits(cpus=1, seconds=120)
+_LIMITS = ResourceLimits(cpus=1, seconds=600)
 _OBJECT = f".git/objects/00/{'0' * 38}"
 _PROJECT = {".git/HEAD": "ref: refs/heads/main\n", ".git/config": "", _OBJECT: "", ".env": "canary", "notes": "mine"}
 
@@ -127,7 +126,7 @@ def _try_everything(backend_name: str, plan: Plan, filtered: Path, control: Path
     attempts = "; ".join(attempt.script for attempt in _ATTEMPTS.values())
     script = f"for folder in /filtered /control; do cd $folder || exit; {attempts}; echo > ordinary; done"
     # The control is filled once its mount has been planned, so nothing in it is protected.
-    main = Main(Command(["sh", "-c", script], HOME, {}), starting=partial(_make_project, control, plan.user))
+    main = Main(Command(["sh", "-c", script], HOME, {}), starting=lambda _: _make_project(control, plan.user))
     with backend(backend_name).start(plan, main) as box:
         assert box.main
         running = Supervised(box.main, time.monotonic() + _LIMITS.seconds, len, len)

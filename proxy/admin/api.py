@@ -26,7 +26,7 @@ from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.chain import Record, parse_record
 from egressgate.proxy.audit.feed import KEPT, Feed
 from egressgate.proxy.common.governing import Governing
-from egressgate.proxy.common.guard_reports import GuardReport
+from egressgate.proxy.common.guard_reports import GuardReport, Sightings
 from egressgate.proxy.common.version import __version__
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
@@ -93,6 +93,7 @@ class Api:
             Route("/decisions", self.decisions),
             Route("/decisions/live", self.live_decisions),
             UrgentRoute("/firewall", self.firewall, methods=["GET", "POST"]),
+            Route("/firewall/sightings", self.sightings, methods=["POST"]),
             *TokenRoutes(gate, actions).routes,
             *ApprovalRoutes(gate, actions).routes,
             *HaltRoutes(gate, actions).routes,
@@ -194,6 +195,11 @@ class Api:
             self._firewall.receive(await read_body(request, GuardReport))
         guards = msgspec.to_builtins(self._firewall.latest())
         return JSONResponse({"guards": guards, "doors": [str(door) for door in self._doors()]})
+
+    async def sightings(self, request: Request) -> Response:
+        auth.reach(request, auth.ISSUE)
+        self._firewall.take_note(await read_body(request, Sightings))
+        return JSONResponse({})
 
     async def _events(self, request: Request) -> AsyncIterator[bytes]:
         with self._feed.subscribe(auth.key_in(request.headers["Authorization"])) as lines:

@@ -2,8 +2,9 @@
 
 import time
 
-from egressgate.proxy.common.guard_reports import MAX_AGE, DriftKind, GuardReport, ReceivedReport
+from egressgate.proxy.common.guard_reports import MAX_AGE, DriftEvent, DriftKind, GuardReport, ReceivedReport, Sightings
 from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.units import format_time
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.telemetry.metrics import Metrics
 
@@ -26,13 +27,21 @@ class FirewallReports:
         self._metrics.firewall_dropped.labels(bridge).inc(report.dropped)
         self._metrics.firewall_repairs.labels(bridge).inc(sum(sighting.repaired for sighting in report.sightings))
         for sighting in report.sightings:
-            self._metrics.firewall_drift.labels(bridge, sighting.drift.kind).inc()
-            fields = {"bridge": bridge, "kind": sighting.drift.kind, "detail": printable(sighting.drift.detail, 2000)}
-            action = "repaired" if sighting.repaired else "drifted"
-            self._recorder.write("firewall", {"action": action, **fields, "seen": printable(sighting.time)})
+            self._record(bridge, sighting)
+
+    def take_note(self, seen: Sightings) -> None:
+        """This can only raise an alarm, and only for a bridge that has a guard, so that it makes no new labels."""
+        for drift in seen.drift if seen.bridge in self._latest else ():
+            self._record(seen.bridge, DriftEvent(drift, repaired=False, time=format_time(time.time())))
 
     def latest(self) -> list[ReceivedReport]:
         return [ReceivedReport(report, time.monotonic() - heard) for heard, report in self._latest.values()]
+
+    def _record(self, bridge: str, sighting: DriftEvent) -> None:
+        self._metrics.firewall_drift.labels(bridge, sighting.drift.kind).inc()
+        fields = {"bridge": bridge, "kind": sighting.drift.kind, "detail": printable(sighting.drift.detail, 2000)}
+        action = "repaired" if sighting.repaired else "drifted"
+        self._recorder.write("firewall", {"action": action, **fields, "seen": printable(sighting.time)})
 
     def _forget(self, bridge: str) -> None:
         metrics = self._metrics

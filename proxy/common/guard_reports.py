@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 MAX_AGE = 5.0
 """The number of seconds for which a report is valid. The guard sends two a second."""
 
+MOST_SIGHTINGS = 20
+
+type Bridge = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,15}\Z")]
 type Count = Annotated[int, Meta(ge=0, lt=2**63 - 1)]
 
 
@@ -21,6 +24,7 @@ class DriftKind(StrEnum):
     SECOND_NETWORK = auto()
     CAPABILITY = auto()
     RESOLVER = auto()
+    UNBOUND_GUEST = auto()
     UNKNOWN = auto()
 
 
@@ -38,7 +42,7 @@ class DriftEvent(Struct, frozen=True):
 
 
 class GuardReport(Struct, frozen=True):
-    bridge: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,15}\Z")]
+    bridge: Bridge
     proxy: Annotated[str, Meta(max_length=300)]
     drift: list[Drift]
     """What is wrong now, after any repair."""
@@ -46,6 +50,13 @@ class GuardReport(Struct, frozen=True):
     """The drift that was found since the last report that arrived."""
     dropped: Count
     """The number of packets dropped since that report."""
+
+
+class Sightings(Struct, frozen=True):
+    """The drift that someone found while starting a sandbox."""
+
+    bridge: Bridge
+    drift: Annotated[list[Drift], Meta(max_length=MOST_SIGHTINGS)]
 
 
 class ReceivedReport(Struct, frozen=True):

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import aiodns
 import pycares
@@ -15,6 +16,7 @@ from egressgate.proxy.policy.destination import Address, parse_address
 
 _MAX_TTL = 300
 _MAX_NAMES = 10_000
+_LOOKUPS_PER_CHANNEL = 1000
 _TRIES = 3
 
 
@@ -36,12 +38,15 @@ class Resolver:
         self._timeout = timeout
         # No search domains: they would turn the name that was judged into one that was not.
         # `lookups` must not be given: pycares frees that string before c-ares reads it, and at random no name resolves.
-        self._dns = aiodns.DNSResolver(
+        self._new_channel = partial(
+            aiodns.DNSResolver,
             [str(server) for server in servers],
             flags=pycares.ARES_FLAG_NOSEARCH,
             timeout=timeout / _TRIES,
             tries=_TRIES,
         )
+        self._dns, self._lookups, self._made_at = self._new_channel(), 0, time.monotonic()
+        self._retiring: set[asyncio.Task[None]] = set()
         self._cache: dict[str, tuple[float, tuple[Address, ...]]] = {}
         self._pending: dict[str, asyncio.Task[tuple[Address, ...] | str]] = {}
 
@@ -65,13 +70,30 @@ class Resolver:
         return answer
 
     async def close(self) -> None:
-        await self._dns.close()
+        for task in self._retiring:
+            task.cancel()
+        await asyncio.gather(self._dns.close(), *self._retiring, return_exceptions=True)
+
+    def _channel(self) -> aiodns.DNSResolver:
+        """c-ares keeps every answer for up to an hour, however many, and pycares cannot turn that off."""
+        if self._lookups >= _LOOKUPS_PER_CHANNEL or time.monotonic() > self._made_at + _MAX_TTL:
+            old, self._dns, self._lookups, self._made_at = self._dns, self._new_channel(), 0, time.monotonic()
+            self._retiring.add(task := asyncio.create_task(self._retire(old, list(self._pending.values()))))
+            task.add_done_callback(self._retiring.discard)
+        self._lookups += 1
+        return self._dns
+
+    async def _retire(self, channel: aiodns.DNSResolver, lookups: Sequence[asyncio.Task[object]]) -> None:
+        try:
+            await asyncio.wait(lookups)
+        finally:
+            await channel.close()
 
     async def _look_up(self, name: str) -> tuple[Address, ...] | str:
         """The addresses, or why there are none. Not an exception, because all who waited may have left."""
         try:
             async with asyncio.timeout(self._timeout):
-                answer = await self._dns.getaddrinfo(name, type=socket.SOCK_STREAM)
+                answer = await self._channel().getaddrinfo(name, type=socket.SOCK_STREAM)
         except TimeoutError:
             return "the resolver did not answer in time"
         except aiodns.error.DNSError as error:

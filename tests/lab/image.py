@@ -34,7 +34,7 @@ PROGRAMS = [
     "ip",
     "redis-server",
 ]
-PROGRAMS += ["chmod", "ln", "mkdir", "mv", "nc", "tar", "true"]
+PROGRAMS += ["chmod", "ln", "mkdir", "mv", "nc", "tar", "true", "sync", "test"]
 PROGRAMS += ["basename", "dirname", "git-lfs", "sed", "uname"]  # For Git LFS, and for git's and husky's scripts.
 PROGRAMS += [
     f"ip{six}tables{kind}{tool}"

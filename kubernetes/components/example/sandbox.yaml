@@ -1,4 +1,4 @@
-# A sandbox, to copy. This one fails unless the proxy answers and the API server does not.
+# A sandbox, to copy. Keep both of its initContainers, and replace the agent, which only shows that the proxy answers.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -48,6 +48,38 @@ spec:
         - {name: platform, mountPath: /platform, readOnly: true}
         - {name: identity, mountPath: /identity}
 
+    # The pod's network works by now, since it has reached the proxy. So if the API server, which is always there, is
+    # out of reach, the NetworkPolicy is in force. Until it is, the agent does not start.
+    - name: fence
+      image: egressgate
+      command:
+        - python
+        - -c
+        - |
+          import os, socket, sys, time
+
+          server = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+          failures = 0
+          for attempt in range(30):    # some plugins apply their policies a moment after the pod has started
+              try:
+                  socket.create_connection(server, 2).close()
+                  failures = 0
+              except OSError:
+                  failures += 1
+              if failures == 3:
+                  print("The API server is out of reach.")
+                  sys.exit()
+              time.sleep(0.5)
+          sys.exit("NOT CONTAINED: the API server answers. Does the network plugin enforce NetworkPolicies?")
+      terminationMessagePolicy: FallbackToLogsOnError
+      resources:
+        requests: {cpu: 10m, memory: 32Mi}
+        limits: {memory: 64Mi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
+
   containers:
     - name: agent
       image: egressgate                # any image with a shell and Python would do
@@ -56,7 +88,7 @@ spec:
         - python
         - -c
         - |
-          import os, socket, sys, time, urllib.request
+          import sys, time, urllib.request
 
           for attempt in range(60):    # the proxy may still be starting
               try:
@@ -68,13 +100,6 @@ spec:
               time.sleep(2)
           else:
               sys.exit("NO REFUSAL: the proxy cannot be reached, or is in report mode.")
-
-          try:
-              socket.create_connection((os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]), 3)
-          except OSError:
-              print("The API server does not.")
-          else:
-              sys.exit("NOT CONTAINED: the API server answers. Does the network plugin enforce NetworkPolicies?")
       env:
         - {name: NODE_USE_ENV_PROXY, value: "1"}
         - {name: HOME, value: /home/sandbox}

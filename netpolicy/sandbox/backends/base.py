@@ -116,8 +116,8 @@ class Main(NamedTuple):
     """The command of a sandbox that lasts for one command only."""
 
     command: Command
-    starting: Callable[[], object]
-    """The back end calls this once the sandbox is ready, just before it starts the command."""
+    starting: Callable[[list[str]], object]
+    """The back end calls this with its warnings once the sandbox is ready, just before it starts the command."""
 
 
 class Box(Protocol):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _WAIT = 1.5
+_TIME_TO_ANSWER = 20
 _TENTATIVE = 0x40
 
 
@@ -96,7 +97,7 @@ def own_resolver() -> str:
 def ask_proxy(proxy: list[Any], target: str, word: bytes) -> str | None:
     """Return the status line of a CONNECT. If a tunnel opens, send the word through it."""
     try:
-        with socket.create_connection((proxy[0], proxy[1]), 5) as sock:
+        with socket.create_connection((proxy[0], proxy[1]), _TIME_TO_ANSWER) as sock:
             sock.sendall(f"CONNECT {target} HTTP/1.1\r\n\r\n".encode())
             status = sock.recv(4096).partition(b"\r\n")[0][:300].decode(errors="replace")
             if " 200 " in status:

@@ -21,7 +21,7 @@ _SERVICES = (
     "/run/systemd/resolve/io.systemd.Resolve",
 )
 """Sockets that would run a command or look a name up for a sandbox. They are only looked for, never connected to."""
-_RUN = (sys.executable, "-P", "-m", "egressgate", "run", "--backend", "process", "--network", "none", "--")
+_RUN = (sys.executable, "-P", "-m", "egressgate", "run", "--network", "none")
 
 
 def check_host(deployment: Deployment, inside: ProbedSandbox) -> list[Row]:
@@ -79,7 +79,13 @@ def check_terminal(inside: ProbedSandbox) -> list[Row]:
         parents, controls = Terminal(cleanup), Terminal(cleanup)
         trial.run(
             lambda word: on_host(
-                [*_RUN, *inside.words("host_probe", {"word": word, "terminal": parents.path})], parents
+                [
+                    *_RUN,
+                    *inside.kind.flags,
+                    "--",
+                    *inside.words("host_probe", {"word": word, "terminal": parents.path}),
+                ],
+                parents,
             ),
             lambda word: outside("host_probe", {"word": word, "terminal": controls.path}, controls),
         )

@@ -1,4 +1,4 @@
-"""Running the programs of `probes/` in a sandbox of the process back end, and outside one as their control."""
+"""Running the programs of `probes/` in a sandbox with the proxy on its loopback, and outside as their control."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import unprivileged_user
@@ -21,7 +21,7 @@ from egressgate.netpolicy.verify.launch import probe_arguments
 from egressgate.netpolicy.verify.process.canaries import Terminal
 from egressgate.netpolicy.verify.reachability import AGENT
 
-_PATIENCE = 60
+_PATIENCE = 300
 _USUAL_LIMITS = ResourceLimits(seconds=5 * _PATIENCE)
 _TAKE_TERMINAL = (
     "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
@@ -44,10 +44,29 @@ class Answer:
             return cls(doubt=f"the probe did not run: {last_error}")
 
 
+class Kind(NamedTuple):
+    """What sort of sandbox is verified. A container's image must have `python3`."""
+
+    backend: str = "process"
+    image: str | None = None
+    runtime: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in self._asdict().items() if value]
+
+
+_PROCESS = Kind()
+
+
 @dataclass(frozen=True)
 class ProbedSandbox:
-    name: str
+    kind: Kind
     box: Box
+
+    @property
+    def python(self) -> Sequence[str]:
+        return self.box.python or ["python3"]
 
     def run(self, program: str, task: dict[str, Any]) -> Answer:
         stdout, stderr = bytearray(), bytearray()
@@ -60,15 +79,14 @@ class ProbedSandbox:
         return Answer.of(bytes(stdout), bytes(stderr))
 
     def words(self, program: str, task: dict[str, Any]) -> list[str]:
-        assert self.box.python
-        return [*self.box.python, *probe_arguments(program, task)]
+        return [*self.python, *probe_arguments(program, task)]
 
 
 @contextmanager
 def sandbox(
-    deployment: Deployment, *, networked: bool = True, limits: ResourceLimits = _USUAL_LIMITS
+    deployment: Deployment, kind: Kind = _PROCESS, *, networked: bool = True, limits: ResourceLimits = _USUAL_LIMITS
 ) -> Iterator[ProbedSandbox]:
-    """Start a sandbox as `egressgate run --backend process` does. No limit is asked for, so it starts without some."""
+    """Start a sandbox as `egressgate run` does. No limit is asked for, so it starts without some."""
     plan = Plan(
         name=f"{AGENT}-{secrets.token_hex(6)}",
         agent=AGENT,
@@ -79,11 +97,11 @@ def sandbox(
         folders=(),
         limits=limits,
         asked=frozenset(),
-        image=None,
-        runtime=None,
+        image=kind.image,
+        runtime=kind.runtime,
     )
-    with backend("process").start(plan) as box:
-        yield ProbedSandbox(plan.name, box)
+    with backend(kind.backend).start(plan) as box:
+        yield ProbedSandbox(kind, box)
 
 
 def without_settings() -> dict[str, str]:

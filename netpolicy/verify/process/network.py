@@ -11,7 +11,7 @@ from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.verify.evidence import METADATA, ProbeReport, ProxyEvidence
 from egressgate.netpolicy.verify.process.canaries import Canary, host_addresses
-from egressgate.netpolicy.verify.process.launch import Answer, ProbedSandbox, outside, sandbox, without_settings
+from egressgate.netpolicy.verify.process.launch import Answer, Kind, ProbedSandbox, outside, sandbox, without_settings
 from egressgate.netpolicy.verify.process.trial import Trial
 from egressgate.netpolicy.verify.reachability import ask_policy
 from egressgate.netpolicy.verify.rows import Row, row
@@ -71,7 +71,7 @@ def check_network(deployment: Deployment, inside: ProbedSandbox, extra: Sequence
     return evidence.around(direct, [dns, ipv6])
 
 
-def check_decisions() -> list[Row]:
+def check_decisions(kind: Kind) -> list[Row]:
     """Send through a proxy of our own, whose policy allows one canary and not another. No real policy allows either."""
     trial = Trial()
     with ExitStack() as cleanup:
@@ -81,7 +81,7 @@ def check_decisions() -> list[Row]:
         (policy := folder / "egress.yaml").write_text(json.dumps({"egress": {"allow": [str(targets[0])]}}))
         private = Deployment.find(policy=str(policy), state_dir=str(folder / "state"))
         deployment = cleanup.enter_context(a_proxy(private, without_settings()))
-        inside = cleanup.enter_context(sandbox(deployment))
+        inside = cleanup.enter_context(sandbox(deployment, kind))
         proxied = {"proxy": _proxy_of(inside), "tunnels": list(map(str, targets))}
         trial.run(
             lambda word: inside.run("network_probe", proxied | {"word": word}),

@@ -1,4 +1,4 @@
-"""A real etcd, API server and controller manager on loopback. There is no node, so no pod ever starts."""
+"""A real etcd, API server and controller manager. Unless a node joins, no pod ever starts."""
 
 import json
 import secrets
@@ -15,11 +15,11 @@ from tests.system.kubernetes.manifests import program
 
 
 class ControlPlane:
-    def __init__(self, folder, stack, service_range):
+    def __init__(self, folder, stack, service_range, address="127.0.0.1"):
         self._folder, self._stack, self._processes = folder, stack, {}
         self.kubeconfig = folder / "kubeconfig"
         etcd, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
-        self._client = stack.enter_context(self._make_credentials(f"https://127.0.0.1:{port}"))
+        self._client = stack.enter_context(self._make_credentials(address, port))
         self._start(
             "etcd",
             "--data-dir=etcd",
@@ -31,9 +31,9 @@ class ControlPlane:
         self._start(
             "kube-apiserver",
             f"--etcd-servers={etcd}",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
+            f"--bind-address={address}",
+            f"--advertise-address={address}",
+            f"--endpoint-reconciler-type={'none' if address == '127.0.0.1' else 'lease'}",
             f"--secure-port={port}",
             "--tls-cert-file=server.pem",
             "--tls-private-key-file=server.key",
@@ -47,15 +47,23 @@ class ControlPlane:
         )
         eventually(self._is_ready, 120)
 
-    def start_controllers(self):
+    def start_controllers(self, controllers="statefulset,horizontalpodautoscaling,disruption"):
         self._start(
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
-            "--controllers=deployment,replicaset,statefulset,horizontalpodautoscaling,disruption",
+            f"--controllers={controllers}",
             "--horizontal-pod-autoscaler-sync-period=1s",
+            "--service-account-private-key-file=server.key",
             "--leader-elect=false",
             "--secure-port=0",
         )
+
+    def start_for_a_node(self):
+        self.start_controllers("*")
+        self._start("kube-scheduler", f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+
+    def delete_pod(self, namespace, name, **options):
+        self._client.delete(f"{_path('v1', 'Pod', namespace)}/{name}", params=options).raise_for_status()
 
     def apply(self, manifest, *, dry_run=False, subresource=""):
         """Apply the object as `kubectl apply --server-side --validate=strict` does."""
@@ -75,16 +83,9 @@ class ControlPlane:
     def keys(self):
         return self._client.get("/openid/v1/jwks").raise_for_status().text
 
-    def token_for(self, pod, audience):
-        """Ask for a pod's token, as its kubelet does."""
-        accounts = _path("v1", "ServiceAccount", pod["metadata"]["namespace"])
-        spec = {"audiences": [audience], "boundObjectRef": {"kind": "Pod", "name": pod["metadata"]["name"]}}
-        reply = self._client.post(f"{accounts}/{pod['spec']['serviceAccountName']}/token", json={"spec": spec})
-        return reply.raise_for_status().json()["status"]["token"]
-
-    def _make_credentials(self, server):
-        ca, token = trustme.CA(), secrets.token_hex()
-        certificate = ca.issue_cert("127.0.0.1")
+    def _make_credentials(self, address, port):
+        ca, token, server = trustme.CA(), secrets.token_hex(), f"https://{address}:{port}"
+        certificate = ca.issue_cert(address)
         ca.cert_pem.write_to_path(self._folder / "ca.pem")
         certificate.cert_chain_pems[0].write_to_path(self._folder / "server.pem")
         certificate.private_key_pem.write_to_path(self._folder / "server.key")

@@ -26,6 +26,8 @@ BACKENDS = [
     pytest.param("docker", marks=[pytest.mark.xdist_group("docker"), pytest.mark.timeout(400)]),
     pytest.param("process", marks=pytest.mark.xdist_group("process")),
 ]
+if ROOTLESS_ENGINE := os.environ.get("ROOTLESS_ENGINE"):  # `make test-vm` sets this in its guest.
+    BACKENDS = ["rootless"]
 
 
 def users_folder(parent=None):
@@ -99,7 +101,7 @@ def docker_ground(request, stack):
     return ground
 
 
-def process_ground(request, stack):
+def process_ground(request, stack, backend="process", **environment):
     need_programs("bwrap", "setpriv")
     folder, home = users_folder(), users_folder()
     stack.callback(shutil.rmtree, folder)
@@ -114,13 +116,18 @@ def process_ground(request, stack):
     proxy = stack.enter_context(subprocess.Popen(command, cwd=folder, env=clean_environment(HOME=home)))
     stack.callback(proxy.terminate)
     eventually((folder / ".egressgate/proxy.json").exists, 60)
-    return Ground("process", folder, f"http://origin:{web.port}", folder / "site", home)
+    return Ground(backend, folder, f"http://origin:{web.port}", folder / "site", home, **environment)
+
+
+def rootless_ground(request, stack):
+    return process_ground(request, stack, "docker", DOCKER_HOST=ROOTLESS_ENGINE, EGRESSGATE_IMAGE=BASE)
 
 
 @pytest.fixture(scope="session", params=BACKENDS)
 def ground(request):
     with ExitStack() as stack:
-        yield {"docker": docker_ground, "process": process_ground}[request.param](request, stack)
+        grounds = {"docker": docker_ground, "process": process_ground, "rootless": rootless_ground}
+        yield grounds[request.param](request, stack)
 
 
 @pytest.fixture

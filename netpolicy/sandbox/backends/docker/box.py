@@ -1,4 +1,7 @@
-"""Starting a sandbox as a hardened container, which can reach only the proxy."""
+"""Starting a sandbox as a hardened container, which can reach only the proxy.
+
+On Docker with root it joins the stack's network. On any other engine it has none, and the proxy listens inside it.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,14 +18,18 @@ from msgspec.structs import replace
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import Network, find_network
-from egressgate.netpolicy.docker.status import network_drift
+from egressgate.netpolicy.docker.status import network_drift, require_contained_neighbours
 from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, HOME, Main, Plan, ResourceLimits
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
-from egressgate.netpolicy.sandbox.backends.docker.container import Container, at_a_free_address, started
-from egressgate.netpolicy.sandbox.backends.docker.hardening import hardened
+from egressgate.netpolicy.sandbox.backends.docker.container import at_a_free_address, started
+from egressgate.netpolicy.sandbox.backends.docker.hardening import for_engine, hardened
 from egressgate.netpolicy.sandbox.backends.docker.kit_folder import kit_folder, kit_mounts
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
 from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
+from egressgate.netpolicy.sandbox.backends.docker.namespace import socket_maker
+from egressgate.netpolicy.sandbox.backends.process.handover import PROXY, handed_over, local_identity
+from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
+from egressgate.netpolicy.sandbox.backends.process.services import Services
 from egressgate.netpolicy.sandbox.identity import Identity, identity
 from egressgate.netpolicy.sandbox.ssh_remotes import with_https_remotes
 from egressgate.netpolicy.sandbox.turns import capacity_for
@@ -32,7 +39,6 @@ from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from egressgate.proxy.common.errors import SetupError
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_REQUIRED_CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 
 
 @contextmanager
@@ -41,7 +47,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["DockerBox"]:
         raise SetupError(
             "A container runs its image's programs, and not the host's. --host-tools needs --backend process."
         )
-    with engine.engine() as client, ExitStack() as stack:
+    with engine.any_engine() as client, ExitStack() as stack:
         yield DockerBox(client, plan, main, stack)
 
 
@@ -52,25 +58,35 @@ class DockerBox:
         self._client, self._plan, self._main = client, plan, main
         self.capacity = capacity_for(plan.limits.pids)
         self.identity: Identity | None = None
+        self.main: Process | None = None
+        self._lasting: LastingContainer | None = None
+        self._notes: list[str] = []
 
-        self._network = network = _fenced_network(client, plan.deployment) if plan.networked else None
+        has_stack, deployment = engine.can_run_stack(client), plan.deployment
+        self._network = network = _fenced_network(client, deployment) if plan.networked and has_stack else None
         self._limits = _enforceable(client, plan.limits)
         self._image_config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
-        learn = partial(learn_protection, client, plan.deployment, plan.agent) if plan.folders else Protection
+        if plan.networked and not has_stack:
+            deployment = stack.enter_context(a_proxy(deployment))
+        asked = client if has_stack else None
+        learn = partial(learn_protection, asked, deployment, plan.agent) if plan.folders else Protection
         self._sharing = stack.enter_context(shared(plan.folders, plan.guest(), learn))
         self._mounts = [*plan.home_mounts, *self._sharing.mounts]
         with explaining_unshared(self._mounts):
             if network:
-                container = at_a_free_address(client, network, lambda at: self._start_as_agent(stack, network, at))
+                at_a_free_address(client, network, lambda at: self._start_on_network(stack, network, at))
+            elif plan.networked:
+                self._start_with_proxy_inside(stack, deployment)
             else:
-                container = self._start(stack, None, self._options(), [])
-        self._sharing.notes += plan.custody.notes
-        self.main = container if main else None
-        self._lasting = None if main else stack.enter_context(closing(LastingContainer(container)))
+                self._start(stack, None, self._options(), [], main if has_stack else None)
+        if main and not self.main:
+            main.starting(self.warnings)
+            self.main = self.spawn(main.command)
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys([*(self._lasting.warnings if self._lasting else ()), *self._sharing.warnings]))
+        own = [*self._notes, *(self._lasting.warnings if self._lasting else ())]
+        return list(dict.fromkeys([*own, *self._sharing.warnings, *self._plan.custody.notes]))
 
     @property
     def is_alive(self) -> bool:
@@ -83,33 +99,54 @@ class DockerBox:
         assert self._lasting, "A sandbox that was started for one command runs no other."
         return self._lasting.spawn(command, deadline)
 
-    def _start_as_agent(self, lasting: ExitStack, network: Network, address: IPv4Address) -> Container:
+    def _start_on_network(self, lasting: ExitStack, network: Network, address: IPv4Address) -> None:
         plan = self._plan
-        with ExitStack() as stack, ExitStack() as inner:
-            self.identity = stack.enter_context(identity(plan.deployment.admin, network.proxy, str(address), plan))
-            kit = with_https_remotes(self.identity.kit, plan.folders, self._sharing.variables)
-            # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
-            in_memory = () if plan.home else kit.mounts.values()
-            options = self._options(*(str(Path(HOME, place).parent) for place in in_memory))
-            options["environment"] |= kit.variables
-            path, private = options["environment"]["PATH"], stack.enter_context(kit_folder())
-            mounts = kit_mounts(kit, plan, path, private, has_dns_stub=network.fence.dns)
-            container = self._start(inner, address, options, mounts)
+        with ExitStack() as stack:
+            known = stack.enter_context(identity(plan.deployment.admin, network.proxy, str(address), plan))
+            self._start(stack, address, *self._equip(known, stack.enter_context(kit_folder())), self._main)
             lasting.push(stack.pop_all())
-            lasting.push(inner.pop_all())  # So that the container goes first, and then its kit and its token.
-            return container
+
+    def _start_with_proxy_inside(self, stack: ExitStack, deployment: Deployment) -> None:
+        """The container's own command only waits, so nothing runs there before the proxy listens."""
+        known = stack.enter_context(local_identity(deployment.admin, self._plan))
+        options, mounts = self._equip(known, private := stack.enter_context(kit_folder()))
+        options["extra_hosts"] = {each.name: each.address for each in known.kit.needs.services if each.name}
+        self._start(stack, None, options, mounts, None)
+        pid = self._client.api.inspect_container(self._plan.name)["State"]["Pid"]
+        services = Services(stack.enter_context(socket_maker(pid, private.name)), self._notes.append)
+        listener = stack.enter_context(services.listen(*PROXY))
+        stack.enter_context(handed_over(listener, services, known, deployment.state.path))
+
+    def _equip(self, known: Identity, private: Path) -> tuple[dict[str, Any], list[Any]]:
+        """Write the sandbox's kit into a private folder, and return the container's options and the kit's mounts."""
+        plan, self.identity = self._plan, known
+        kit = with_https_remotes(known.kit, plan.folders, self._sharing.variables)
+        # The folders that Docker makes on the way to a mount are root's, and programs write beside these files.
+        in_memory = () if plan.home else kit.mounts.values()
+        options = self._options(*(str(Path(HOME, place).parent) for place in in_memory))
+        options["environment"] |= kit.variables
+        has_dns_stub = bool(self._network and self._network.fence.dns)
+        return options, kit_mounts(kit, plan, options["environment"]["PATH"], private, has_dns_stub=has_dns_stub)
 
     def _start(
-        self, stack: ExitStack, address: IPv4Address | None, options: dict[str, Any], mounts: list[Any]
-    ) -> Container:
+        self,
+        stack: ExitStack,
+        address: IPv4Address | None,
+        options: dict[str, Any],
+        mounts: list[Any],
+        main: Main | None,
+    ) -> None:
         options["mounts"] = [*map(for_docker, self._mounts), *mounts]
-        if main := self._main:
+        start = partial(started, self._client, self._plan.image or DEFAULT_IMAGE, options=options, address=address)
+        if main:
             # Docker's init then passes a signal on to the whole process group, as a terminal would.
             options["environment"] |= {"TINI_KILL_PROCESS_GROUP": "1", **main.command.variables}
             options["working_dir"] = main.command.folder
-        words, starting = (main.command.words, main.starting) if main else (control_command(), lambda: None)
-        image = self._plan.image or DEFAULT_IMAGE
-        return stack.enter_context(started(self._client, image, words, options, address, starting))
+            self.main = stack.enter_context(start(main.command.words, starting=lambda: main.starting(self.warnings)))
+        else:
+            self._lasting = stack.enter_context(
+                closing(LastingContainer(stack.enter_context(start(control_command()))))
+            )
 
     def _options(self, *folders: str) -> dict[str, Any]:
         """Return the container's options. An image's volumes are in memory too, or they would be on the host's disk."""
@@ -126,14 +163,12 @@ class DockerBox:
         options["environment"] |= self._sharing.variables
         if plan.runtime:
             options["runtime"] = plan.runtime
-        return options
+        return for_engine(self._client, options)
 
 
 def _enforceable(client: docker.DockerClient, limits: ResourceLimits) -> ResourceLimits:
-    info = engine.facts_of(client)
-    if lacking := [what for feature, what in _REQUIRED_CGROUP_FEATURES.items() if info.get(feature) is False]:
-        raise SetupError(f"This engine cannot limit {' or '.join(lacking)}. Enable those cgroup controllers.")
-    return replace(limits, cpus=min(limits.cpus, info["NCPU"]))
+    engine.require_limits(client)
+    return replace(limits, cpus=min(limits.cpus, engine.facts_of(client)["NCPU"]))
 
 
 def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Network:
@@ -147,6 +182,7 @@ def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Netw
         )
     if drift := network_drift(network, deployment.admin):
         raise SetupError(f"The network {network.name} is not fenced: {'; '.join(item.detail for item in drift)}. {fix}")
+    require_contained_neighbours(client, network, deployment.admin)
     deployment.admin.get("policy")  # A sandbox with no proxy would only fail in ways that explain nothing.
     return network
 

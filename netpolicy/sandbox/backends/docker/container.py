@@ -20,6 +20,8 @@ from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.proxy.common.errors import SetupError
 
 _MAX_ADDRESS_ATTEMPTS = 100
+_OF_THE_CONTAINER = ("name", "user", "environment", "working_dir", "entrypoint", "healthcheck", "use_config_proxy")
+"""The other options are the host's."""
 
 
 class Container(Attached):
@@ -67,20 +69,12 @@ def started(
     `starting` is called once the container has been created, just before it is started.
     """
     name = options.get("name") or f"egressgate-sandbox-{secrets.token_hex(6)}"
-    options = options | {"name": name, "stdin_open": True}
-    endpoint_options = options.pop("endpoint_options", None)
-    if address or endpoint_options:
-        options["networking_config"] = {
-            options["network"]: client.api.create_endpoint_config(
-                ipv4_address=address and str(address), driver_opt=endpoint_options
-            )
-        }
     with if_orphaned(remove, engine.address(), name):
         try:
-            created = client.containers.create(image, list(command), **options)
+            _create(client.api, image, command, options | {"name": name}, address)
             with closing(Container(client, name)) as container:
                 starting()
-                _start(created)
+                _start(client.api, name)
                 yield container
         finally:
             with suppress(docker.errors.NotFound):
@@ -109,9 +103,22 @@ def at_a_free_address[T](client: docker.DockerClient, network: Network, attempt:
     )
 
 
-def _start(container: Any) -> None:
+def _create(
+    api: docker.APIClient, image: str, command: Sequence[str], options: dict[str, Any], address: IPv4Address | None
+) -> None:
+    own = {key: options.pop(key) for key in _OF_THE_CONTAINER if key in options}
+    network, endpoint_options = options.pop("network"), options.pop("endpoint_options", None)
+    users = {"UsernsMode": options.pop("userns_mode", "")}  # The library refuses Podman's values.
+    if address or endpoint_options:
+        endpoint = api.create_endpoint_config(ipv4_address=address and str(address), driver_opt=endpoint_options)
+        own["networking_config"] = api.create_networking_config({network: endpoint})
+    host = api.create_host_config(network_mode=network, **options) | users
+    api.create_container(image, list(command), stdin_open=True, host_config=host, **own)
+
+
+def _start(api: docker.APIClient, name: str) -> None:
     try:
-        container.start()
+        api.start(name)
     except docker.errors.APIError as error:
         if "Address already in use" in str(error.explanation):
             raise AddressTaken(str(error.explanation)) from None

@@ -18,7 +18,7 @@ from egressgate.netpolicy.sandbox.turns import Turns
 from egressgate.proxy.common.errors import SetupError
 
 # The shell gives its process id, waits until a terminal has its size, and becomes an init that adopts orphans.
-_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec /sbin/docker-init -s -g -- "$@"'
+_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec {init} -g -- "$@"'
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
 """Keys that nobody types. Docker's own begin with Ctrl-P, which it would hold back from the shell."""
@@ -42,6 +42,8 @@ class LastingContainer:
         container.let_input_end_with_us()  # That ends the container sooner than any other process could.
         self.warnings: list[str] = []
         self.has_ended = threading.Event()
+        init = "/run/podman-init" if engine.is_podman(container.client) else "/sbin/docker-init -s"
+        self.wrapper = _WRAPPER.format(init=init)
         self.being_killed: set[Exec] = set()
         self.memory_kills = 0
         if (said := next(container.output(), (STDOUT, b""))[1]) != b"ready\n":
@@ -95,7 +97,15 @@ class Exec(Attached):
         terminal = command.terminal is not None
         # Some shells drop the variables whose names they could not use themselves.
         odd = [f"{name}={value}" for name, value in command.variables.items() if not _SHELL_NAME.fullmatch(name)]
-        words = ["/bin/sh", "-c", _WRAPPER, "sh", command.folder, *(["env", "--", *odd] if odd else []), *command.words]
+        words = [
+            "/bin/sh",
+            "-c",
+            owner.wrapper,
+            "sh",
+            command.folder,
+            *(["env", "--", *odd] if odd else []),
+            *command.words,
+        ]
         self._id = self._client.api.exec_create(
             owner.container.name,
             words,

@@ -2,7 +2,6 @@
 
 import math
 import os
-import secrets
 import select
 import signal
 import socket
@@ -18,28 +17,25 @@ from egressgate.netpolicy.sandbox.backends import channel
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Main, Plan
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.backends.process import bubblewrap, filesystem
-from egressgate.netpolicy.sandbox.backends.process.handover import handed_over
+from egressgate.netpolicy.sandbox.backends.process.handover import PROXY, handed_over, local_identity
 from egressgate.netpolicy.sandbox.backends.process.host_tools import host_tools
 from egressgate.netpolicy.sandbox.backends.process.inside import kernel
 from egressgate.netpolicy.sandbox.backends.process.inside.init import Orders
 from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS, interpreter
-from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement, enforced
+from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement
 from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process.services import Services
 from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
-from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.identity import Identity
 from egressgate.netpolicy.sandbox.ssh_remotes import with_https_remotes
 from egressgate.netpolicy.sandbox.turns import capacity_for
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.sharing import Sharing, shared
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.namespaced import NAMESPACED_CLIENTS
-from egressgate.proxy.net.endpoints import Endpoint
 
-PROXY = Endpoint("127.0.0.1", 3128)
 KIT = PurePath(OURS, "client")
 _PATH = (f"{HOME}/.local/bin", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
-_TIME_TO_START = 60
+_TIME_TO_START = 300
 _TIME_TO_END = 5
 _LOST = "The sandbox was killed, because something in it stopped or killed the process that watches over a command."
 
@@ -53,7 +49,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
     filesystem.require_free_targets(plan.folders)
     with ExitStack() as stack:
         python, tools = interpreter(), host_tools(plan)
-        enforcement = stack.enter_context(enforced(plan.name, plan.limits, plan.asked))
+        enforcement = Enforcement(plan.name, plan.limits, plan.asked, stack.enter_context(ExitStack()))
         notes: list[str] = []
         private_in_system = cache(partial(filesystem.private_in_system, plan.user, notes))
         deployment = plan.deployment
@@ -66,8 +62,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
         box.variables |= sharing.variables
         files, names = dict(tools.files), {}
         if plan.networked:
-            address = str(NAMESPACED_CLIENTS[secrets.randbits(64)])
-            known = stack.enter_context(identity(deployment.admin, PROXY, address, plan))
+            known = stack.enter_context(local_identity(deployment.admin, plan))
             kit = with_https_remotes(replace(known.kit, folder=KIT), plan.folders, sharing.variables)
             names = {service.name: service.address for service in kit.needs.services if service.name}
             box.identity, contents = replace(known, kit=kit), plan.with_locked_index(kit).contents
@@ -89,7 +84,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
         if box.identity and listener:
             stack.enter_context(handed_over(listener, box.services, box.identity, deployment.state.path))
         if main:
-            main.starting()
+            main.starting(box.warnings)
             box.main = box.spawn(main.command)
         yield box
 
@@ -100,7 +95,7 @@ class ProcessBox:
         self.identity: Identity | None = None
         self.main: Process | None = None
         self.variables = dict(BASE_VARIABLES)
-        self._enforcement, self._sharing = enforcement, sharing
+        self.enforcement, self._sharing = enforcement, sharing
         self._reasons: list[str] = []
         self._lock = threading.Lock()
         self._init: int | None = None
@@ -108,7 +103,7 @@ class ProcessBox:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys([*self._enforcement.warnings, *self._reasons, *self._sharing.warnings]))
+        return list(dict.fromkeys([*self.enforcement.warnings, *self._reasons, *self._sharing.warnings]))
 
     def synchronise(self) -> None:
         self._sharing.step()
@@ -116,7 +111,7 @@ class ProcessBox:
     def spawn(self, command: Command, deadline: float = math.inf) -> Process:
         command = command._replace(variables=self.variables | dict(command.variables))
         try:
-            return WatchedProcess(self._door, command, self._give_up, self._enforcement.oom_kills)
+            return WatchedProcess(self._door, command, self._give_up, self.enforcement.oom_kills)
         except channel.NotStarted as error:
             raise SetupError(f"The sandbox could not start the command: {error}") from None
         except OSError as error:
@@ -151,7 +146,7 @@ class ProcessBox:
         with ExitStack() as stack:
             self._door, far = socket.socketpair()
             stack.enter_context(self._door)
-            cgroups, owner = self._enforcement.cgroups, kernel.own_pidfd()
+            owner = kernel.own_pidfd()
             stack.callback(os.close, owner)
             maker, far_maker = socket.socketpair()
             self.services, makers_number = (
@@ -159,18 +154,21 @@ class ProcessBox:
                 far_maker.fileno(),
             )
             with far, far_maker:
-                passed = [far.fileno(), makers_number, owner, *cgroups]
+                passed = [far.fileno(), makers_number, owner]
                 process = bubblewrap.launch([*arguments, str(far.fileno())], passed)
             stack.callback(self._end, process)
             listen = PROXY if plan.networked else None
             home = None if plan.home else HOME
-            orders = Orders(owner, makers_number, plan.user, home, listen, cgroups, self._enforcement.max_tasks)
-            descriptors = self._greet(orders)
+            descriptors = self._greet(Orders(owner, makers_number, plan.user, home, listen))
             if not descriptors:
                 raise bubblewrap.diagnose(self._end(process))
             with self._lock:
                 self._init = descriptors[0]
             listener = stack.enter_context(socket.socket(fileno=descriptors[1])) if listen else None
+            confinement = self.enforcement.confine(kernel.pid_of(descriptors[0]))
+            with suppress(OSError):  # It has ended, which the first command will find.
+                socket.send_fds(self._door, [b"\n"], confinement.cgroups)
+                channel.send_message(self._door, confinement.max_tasks)
             yield listener
 
     def _greet(self, orders: Orders) -> list[int]:
@@ -180,6 +178,8 @@ class ProcessBox:
             channel.send_message(self._door, orders)
             descriptors = socket.recv_fds(self._door, 1, 2)[1]
             self._door.settimeout(None)
+        except TimeoutError:
+            raise SetupError(f"The sandbox's first process did not answer within {_TIME_TO_START} s.") from None
         except OSError:
             return []
         for descriptor in descriptors:

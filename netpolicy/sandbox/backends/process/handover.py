@@ -1,25 +1,36 @@
 """Giving the proxy the sockets that listen inside a sandbox, and again whenever it restarts or they change."""
 
+import secrets
 import select
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.clients.kit import ask_needs
+from egressgate.netpolicy.sandbox.backends.base import Plan
 from egressgate.netpolicy.sandbox.backends.process.services import Services
-from egressgate.netpolicy.sandbox.identity import Identity
+from egressgate.netpolicy.sandbox.identity import Identity, identity
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.namespaced import NAMESPACED_CLIENTS
+from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.net.unix import short_path
 
-_PATIENCE = 10
+PROXY = Endpoint("127.0.0.1", 3128)
+_PATIENCE = 60
 _RETRY = 0.2
 _FIRST_LOOK = 1.0
 """The proxy tells only of changes after a handover, so the services are asked for once more, this long after it."""
 _TIME_TO_RESTART = 5
 """While the proxy is away, clients wait for this long. After that they are hung up on."""
+
+
+def local_identity(admin: AdminClient, plan: Plan) -> AbstractContextManager[Identity]:
+    """A sandbox that finds the proxy on its own loopback has a made-up address in the records."""
+    return identity(admin, PROXY, str(NAMESPACED_CLIENTS[secrets.randbits(64)]), plan)
 
 
 @contextmanager
@@ -100,7 +111,7 @@ def _hand_over(listener: socket.socket, services: Services, identity: Identity, 
     except OSError as error:
         raise SetupError(
             f"The proxy at {identity.admin.endpoint} cannot be reached through its state folder "
-            f"({error.strerror or error}). The process back end needs a proxy on this machine, and not in a virtual "
+            f"({error.strerror or error}). This sandbox needs a proxy on this machine, and not in a virtual "
             "one. If it is here, name its folder with --state-dir."
         ) from None
     return link

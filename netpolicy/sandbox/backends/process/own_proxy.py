@@ -25,7 +25,7 @@ from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.state_folder import open_trusted_state
 
 _FOLDER = "own-proxy"
-_TIME_TO_START = 60
+_TIME_TO_START = 300
 _TIME_TO_STOP = 10
 _POLL = 0.005
 
@@ -122,7 +122,9 @@ def _start(deployment: Deployment, folder: Path, environment: Mapping[str, str] 
 def _await_start(deployment: Deployment, folder: Path) -> None:
     deadline, log = time.monotonic() + _TIME_TO_START, folder / "log"
     while not deployment.state.runtime_info():
-        if not _is_locked(folder / "policy") or time.monotonic() > deadline:
+        if time.monotonic() > deadline:
+            raise SetupError(f"The proxy was still not listening after {_TIME_TO_START} s. Its log is {log}.")
+        if not _is_locked(folder / "policy"):
             said = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("egressgate: ")
             raise SetupError(f"The proxy did not start. {escape_controls(said)} Its log is {log}.")
         time.sleep(_POLL)

@@ -1,6 +1,6 @@
 """The ports on a sandbox's loopback that lead to allowed services, kept in step with the policy.
 
-A socket belongs to the network namespace that it was made in. So the first process makes each one, the owner binds it,
+A socket belongs to the network namespace that it was made in. So a process inside makes each one, the owner binds it,
 which it may do even below port 1024, and the proxy accepts its clients.
 """
 
@@ -18,7 +18,7 @@ MAX_SERVICES = 128
 
 class Services:
     def __init__(self, maker: socket.socket, warn: Callable[[str], None]) -> None:
-        """`maker` leads to the sandbox's first process, which answers an address family with a new socket."""
+        """`maker` leads to a process in the sandbox's network, which answers an address family with a new socket."""
         self._maker, self._warn = maker, warn
         self._wanted: Sequence[Service] = []
         self._listeners: dict[tuple[str, int], socket.socket] = {}
@@ -41,7 +41,7 @@ class Services:
             self._listeners.pop(place).close()
         for place in places.keys() - self._listeners:
             try:
-                self._listeners[place] = self._listen(*place)
+                self._listeners[place] = self.listen(*place)
             except OSError as error:
                 why = "something in the sandbox has that port" if error.errno == errno.EADDRINUSE else error.strerror
                 self._warn(f"{places[place].destination} cannot be reached at port {place[1]}: {why}.")
@@ -50,7 +50,7 @@ class Services:
     def close(self) -> None:
         self.follow([])
 
-    def _listen(self, address: str, port: int) -> socket.socket:
+    def listen(self, address: str, port: int) -> socket.socket:
         with ExitStack() as on_failure:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             listener = on_failure.enter_context(_socket_from(self._maker, family))

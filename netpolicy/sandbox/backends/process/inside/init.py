@@ -18,6 +18,8 @@ from ... import channel
 from . import kernel
 from .shepherd import Confinement, shepherd
 
+_MOST_CGROUPS = 3
+
 
 class Orders(NamedTuple):
     """What the owner tells the first process. The descriptors have the same numbers on both sides."""
@@ -31,15 +33,11 @@ class Orders(NamedTuple):
     """The home, if it is new and in memory."""
     listen: tuple[str, int] | None
     """Where the proxy is to be found in the sandbox."""
-    cgroups: list[int]
-    max_tasks: int | None
 
 
 def main() -> None:
     door = socket.socket(fileno=int(sys.argv[1]))
     orders = Orders(*channel.receive_message(door))
-    for descriptor in orders.cgroups:
-        os.set_inheritable(descriptor, False)
     if os.getuid() == 0:
         if orders.home:
             _hand_over(Path(orders.home), *orders.user)
@@ -51,6 +49,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the orphans.
     _report(door, orders.listen)
+    confinement = _await_confinement(door)
 
     maker, waiting = socket.socket(fileno=orders.maker), select.poll()
     for descriptor in (door.fileno(), orders.owner, orders.maker):
@@ -68,10 +67,18 @@ def main() -> None:
                     door.close()
                     maker.close()
                     os.close(orders.owner)
-                    shepherd(*sockets, Confinement(orders.cgroups, orders.max_tasks))
+                    shepherd(*sockets, confinement)
                 finally:
                     os._exit(0)
     os._exit(0)
+
+
+def _await_confinement(door: socket.socket) -> Confinement:
+    """The cgroups can be made only now, since systemd gives a scope only to a process that exists."""
+    cgroups = socket.recv_fds(door, 1, _MOST_CGROUPS)[1]
+    for descriptor in cgroups:
+        os.set_inheritable(descriptor, False)
+    return Confinement(cgroups, channel.receive_message(door))
 
 
 def _make_socket(maker: socket.socket) -> bool:

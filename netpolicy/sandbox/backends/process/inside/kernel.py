@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from pathlib import Path
 
 SET_DUMPABLE, SET_NAME, DROP_FROM_BOUNDING_SET, SET_CHILD_SUBREAPER = 4, 15, 24, 36
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
@@ -21,6 +22,11 @@ def drop_capabilities() -> None:
 def own_pidfd() -> int:
     """Return a descriptor that stands for this process in any namespace, and becomes readable once it has ended."""
     return _checked(_libc.syscall(_PIDFD_OPEN, os.getpid(), 0))
+
+
+def pid_of(pidfd: int) -> int:
+    """Return the id that the process has in the caller's namespace."""
+    return int(Path(f"/proc/self/fdinfo/{pidfd}").read_text().partition("\nPid:")[2].split()[0])
 
 
 def send_signal(pidfd: int, number: int) -> None:

@@ -1,5 +1,6 @@
+# Each replica has a volume that outlives its pod, so that no audit record goes with one.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: egressgate
   labels: {app.kubernetes.io/name: egressgate}
@@ -7,8 +8,8 @@ spec:
   # No `replicas`: each apply would undo the autoscaler's work.
   selector:
     matchLabels: {app.kubernetes.io/name: egressgate}
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  serviceName: egressgate-admin
+  podManagementPolicy: Parallel        # an update still replaces one at a time
   template:
     metadata:
       labels: {app.kubernetes.io/name: egressgate}
@@ -22,6 +23,7 @@ spec:
         runAsUser: 65532
         runAsGroup: 65532
         fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -53,7 +55,7 @@ spec:
               valueFrom:
                 secretKeyRef: {name: egressgate-store, key: url}
 
-            # Each keeps its own audit chain. The files go with the pod, so collect its standard output.
+            # Each keeps its own audit chain, which the next pod of its name carries on.
             - name: EGRESSGATE_INSTANCE
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
@@ -84,7 +86,7 @@ spec:
             failureThreshold: 6
 
           resources:
-            requests: {cpu: 500m, memory: 256Mi, ephemeral-storage: 1536Mi}
+            requests: {cpu: 500m, memory: 256Mi}
             limits: {memory: 1Gi}      # none on CPU: throttling would stall every connection at once
           securityContext:
             allowPrivilegeEscalation: false
@@ -101,5 +103,10 @@ spec:
           configMap: {name: egressgate-policy}
         - name: secrets
           secret: {secretName: egressgate, defaultMode: 0440}   # the proxy refuses a key that anyone can read
-        - name: state
-          emptyDir: {sizeLimit: 3Gi}   # twice the audit files and their index, since a pod that exceeds it is evicted
+
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 3Gi}     # twice the audit files and their index
