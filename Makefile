@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 .PHONY: setup run up down test test-all test-fast test-oldest-mitmproxy test-current-engine test-old-iptables
-.PHONY: test-agents test-latest-agents lint format lock bench soak fuzz
+.PHONY: test-agents test-latest-agents test-vm lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -45,6 +45,10 @@ test-agents: $(READY)
 test-latest-agents: $(READY)
 	scripts/install-agents .venv/latest-agents --latest
 	AGENT_PROGRAMS=$(CURDIR)/.venv/latest-agents $(BIN)/pytest -n 3 tests/system/agents $(ARGS)
+
+# Whole machines: a Debian 13 guest, a microVM and a Kubernetes node. docs/development.md says what it needs.
+test-vm: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile tests/machines $(ARGS)
 
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)

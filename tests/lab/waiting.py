@@ -1,13 +1,16 @@
+import os
 import socket
 import time
 from contextlib import suppress
 
+SLOWDOWN = int(os.environ.get("SLOWDOWN", 1))
+"""How many times as slow this machine is, as an emulated one is."""
 PATIENCE = 20
 
 
 def eventually(check, timeout=PATIENCE):
     """The first true result of `check`. The change that it waits for may cut a request, so a reset means "not yet"."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout * SLOWDOWN
     while True:
         with suppress(ConnectionResetError):
             if result := check():

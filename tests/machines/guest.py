@@ -1,5 +1,6 @@
 """A Debian 13 machine under QEMU, which is reached only by SSH. Its own network leads nowhere."""
 
+import fcntl
 import hashlib
 import os
 import shlex
@@ -22,8 +23,11 @@ def built():
     need_programs("mmdebstrap", "qemu-system-x86_64", "ssh")
     recipe = b"".join((ROOT / name).read_bytes() for name in ("scripts/build-guest", "requirements/dev.lock"))
     folder = Path(os.environ.get("GUEST_CACHE", ROOT / ".venv/guests")) / hashlib.sha256(recipe).hexdigest()[:12]
-    if not (folder / "complete").exists():
-        subprocess.run([ROOT / "scripts/build-guest", folder], check=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "complete").exists():
+            subprocess.run([ROOT / "scripts/build-guest", folder], check=True)
     return folder
 
 

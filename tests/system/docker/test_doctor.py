@@ -108,7 +108,7 @@ def test_every_problem_is_told_at_once(project):
 @pytest.mark.parametrize(
     ("facts", "words"),
     [
-        ({"Components": [{"Name": "Podman Engine"}], "Version": "5.4.2"}, "is Podman 5.4.2"),
+        ({"BuildahVersion": "1.39.3"}, "is Podman"),
         ({"DockerRootDir": "/var/snap/docker/common/var-lib-docker"}, "Run: sudo snap remove docker"),
         ({"SecurityOptions": ["name=seccomp,profile=builtin", "name=userns"]}, "userns-remap"),
         ({"ApiVersion": "1.40", "Version": "19.03.15"}, "Docker 19.03.15 is too old"),

@@ -116,7 +116,7 @@ def test_an_engine_whose_bridges_are_elsewhere_is_refused(engine):
     assert host_state(engine) == before
 
 
-def test_no_engine_a_remote_one_and_a_rootless_one_are_refused(engine, tmp_path, cleanup):
+def test_no_engine_a_remote_one_and_a_rootless_one_that_cannot_limit_are_refused(engine, tmp_path, cleanup):
     class Rootless(BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"ApiVersion": "1.47", "SecurityOptions": ["name=rootless"]}')

@@ -1,6 +1,7 @@
 """The stack that `egressgate up` starts, used with no flags and no root."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.verify.confinement import judge
 from tests.lab.engine import USER
 from tests.lab.image import BASE
+from tests.lab.namespaces import Namespace
 from tests.lab.needs import need_programs
 from tests.lab.origins import Web
 from tests.lab.process import ROOT, policy_text
@@ -154,33 +156,26 @@ def test_restarts_open_no_moment(stack, container, udp_canary):
     assert udp_canary.recv(1) == b"x"
 
 
-def test_the_unit_fences_sandboxes_that_start_with_the_engine(stack, container, udp_canary, tmp_path):
+def test_the_unit_is_valid_and_has_the_guards_rules(stack, tmp_path):
     need_programs("systemd-analyze")
-    unit = stack.ok("net", "unit")
-    (tmp_path / "egressgate-firewall.service").write_text(unit)
-    analysis = subprocess.run(
-        ["systemd-analyze", "verify", tmp_path / "egressgate-firewall.service"], capture_output=True, text=True
-    )
+    (file := tmp_path / "egressgate-firewall.service").write_text(unit := stack.ok("net", "unit"))
+    analysis = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
     assert (analysis.returncode, "egressgate" in analysis.stderr) == (0, False), analysis.stderr
-    assert {"Before=docker.service", "RequiredBy=docker.service"} <= set(unit.splitlines())
+    (tmp_path / "rules").write_text("".join(re.findall(r"^StandardInputText=(.*\n)", unit, re.M)))
+    firewall = stack.firewall
+    with closing(Namespace()) as booted, booted.entered():
+        booted.sh(f"iptables-restore {tmp_path}/rules; ip6tables-restore {tmp_path}/rules")
+        assert firewall.survey().to_write == []
 
-    sandbox = container("python", "-c", FLOOD, init=True, restart_policy={"Name": "always"}, **PLAIN)
-    stack.service("guard").stop()
-    stack.engine.stop()
-    try:  # As a reboot leaves it.
-        stack.engine.host.sh(
-            "ip link delete eg-egressgate; for t in iptables ip6tables; do $t -t mangle -F; $t -t mangle -X; done"
-        )
-        stack.engine.host.sh(unit.partition("\nExecStart=")[2].partition("\n")[0])
-    finally:
-        stack.engine.start()
-    try:
-        eventually(lambda: stack.engine.client.containers.get(sandbox.id).logs().count(b"\n") >= 2)
-        eventually(lambda: sum(table.dropped for table in stack.firewall.survey().installed.values()) > 100)
-        with pytest.raises(BlockingIOError):
-            udp_canary.recv(1)
-    finally:
-        stack.service("guard").start()
+
+def test_run_refuses_to_join_a_container_that_undoes_the_fence(stack, container):
+    leaky = container(**PLAIN | {"cap_add": ["NET_RAW"]})
+    stack.engine.client.networks.get("bridge").connect(leaky)
+    result = stack.egressgate("run", "--", "echo", "ran")
+    assert (result.returncode, result.stdout) == (125, "")
+    assert ("is also on bridge" in result.stderr, "has NET_RAW" in result.stderr) == (True, True)
+    assert all(f'kind="{kind}"' in stack.metrics() for kind in ("second_network", "capability"))
+    assert leaky.name in stack.record("firewall", kind="capability")["detail"]
 
 
 def test_the_example_sandbox_waits_for_both_and_is_as_confined_as_run_makes_one(stack):

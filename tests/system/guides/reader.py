@@ -69,7 +69,7 @@ class Reader:
                 self.run(f"cat > {file[1]} <<'END OF FILE'\n{text}END OF FILE")
                 continue
             assert language in ("sh", "console"), text
-            for command, shown in _commands(language, text):
+            for command, shown in commands_in(language, text):
                 if shown is None:
                     self.run(command)
                 else:
@@ -113,7 +113,7 @@ class Reader:
         return int(status), printed
 
 
-def _commands(language, text):
+def commands_in(language, text):
     """Return each command with the output that is shown for it, if any. A command goes on after a backslash."""
     command = r"((?:.*\\\n)*.+)\n"
     if language == "sh":

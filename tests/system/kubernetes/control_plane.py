@@ -83,6 +83,13 @@ class ControlPlane:
     def keys(self):
         return self._client.get("/openid/v1/jwks").raise_for_status().text
 
+    def token_for(self, pod, audience):
+        """Ask for a pod's token, as its kubelet does."""
+        accounts = _path("v1", "ServiceAccount", pod["metadata"]["namespace"])
+        spec = {"audiences": [audience], "boundObjectRef": {"kind": "Pod", "name": pod["metadata"]["name"]}}
+        reply = self._client.post(f"{accounts}/{pod['spec']['serviceAccountName']}/token", json={"spec": spec})
+        return reply.raise_for_status().json()["status"]["token"]
+
     def _make_credentials(self, address, port):
         ca, token, server = trustme.CA(), secrets.token_hex(), f"https://{address}:{port}"
         certificate = ca.issue_cert(address)

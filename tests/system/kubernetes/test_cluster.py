@@ -17,7 +17,7 @@ from tests.system.kubernetes.manifests import FOLDER, PROXY, container, program,
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
-PODS = {"proxy": ("Deployment",), "store": ("StatefulSet", "egressgate-store"), "sandbox": ("Pod", "example")}
+PODS = {"proxy": ("StatefulSet",), "store": ("StatefulSet", "egressgate-store"), "sandbox": ("Pod", "example")}
 WEAKENINGS = {
     "host namespaces": lambda pod: pod["spec"].update(hostNetwork=True),
     "hostPath": lambda pod: pod["spec"]["volumes"].append({"name": "node", "hostPath": {"path": "/srv"}}),
@@ -35,7 +35,7 @@ def assert_accepted(reply):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, full):
-    service_range = variables(full.pod("Deployment"))["EGRESSGATE_SANDBOX_SUBNET"].split(",")[0]
+    service_range = variables(full.pod("StatefulSet"))["EGRESSGATE_SANDBOX_SUBNET"].split(",")[0]
     with ExitStack() as stack:
         cluster = ControlPlane(tmp_path_factory.mktemp("cluster"), stack, service_range)
         for definition in yaml.safe_load_all(Path(__file__).with_name("operator.yaml").read_text()):
@@ -65,7 +65,7 @@ def test_everything_passes_strict_validation_with_no_warning(cluster, variant):
         assert_accepted(cluster.apply(manifest, dry_run=True))
 
 
-@pytest.mark.parametrize("kind", ["Deployment", "NetworkPolicy", "PodMonitor"])
+@pytest.mark.parametrize("kind", ["StatefulSet", "NetworkPolicy", "PodMonitor"])
 def test_an_unknown_field_would_be_refused(cluster, full, kind):
     manifest = deepcopy(full.one(kind))
     manifest["spec"]["selectr"] = {}

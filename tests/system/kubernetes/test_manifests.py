@@ -35,7 +35,7 @@ def test_a_new_policy_changes_the_config_map_and_restarts_nothing(default, tmp_p
     changed = [each for each in Manifests.build(copy) if each not in default]
     before = default.one("ConfigMap", "egressgate-policy")
     assert changed == [before | {"data": before["data"] | {"egress.yaml": "egress: {default: deny}\n"}}]
-    assert not [mount for mount in container(default.pod("Deployment"))["volumeMounts"] if "subPath" in mount]
+    assert not [mount for mount in container(default.pod("StatefulSet"))["volumeMounts"] if "subPath" in mount]
 
 
 def test_a_sandbox_follows_the_address_in_cluster_yaml(tmp_path, default):
@@ -48,23 +48,23 @@ def test_a_sandbox_follows_the_address_in_cluster_yaml(tmp_path, default):
 
 def test_the_agent_has_no_secret_and_cannot_read_the_platforms_token(full):
     pod, (port,) = full.pod("Pod", "example"), full.one("Service")["spec"]["ports"]
-    (sidecar,) = pod["spec"]["initContainers"]
+    sidecar, _ = pod["spec"]["initContainers"]
     assert sidecar["env"] == [{"name": "HTTPS_PROXY", "value": f"http://egressgate:{port['port']}"}]
     assert {key for volume in pod["spec"]["volumes"] for key in volume} == {"name", "projected", "emptyDir"}
     assert "platform" not in [mount["name"] for mount in container(pod)["volumeMounts"]]
 
 
 def test_the_drain_ends_before_the_kubelet_kills(default):
-    pod = default.pod("Deployment")
+    pod = default.pod("StatefulSet")
     drain = sum(parse_duration(variables(pod)[f"EGRESSGATE_DRAIN_{part}"]) for part in ("DELAY", "TIMEOUT"))
     assert drain + 5 <= pod["spec"]["terminationGracePeriodSeconds"]
 
 
 def test_the_audit_files_fit_their_volume(default):
-    pod = default.pod("Deployment")
-    (state,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == "state")
+    pod = default.pod("StatefulSet")
+    (state,) = default.one("StatefulSet")["spec"]["volumeClaimTemplates"]
     size, kept = variables(pod)["EGRESSGATE_AUDIT_MAX_SIZE"], variables(pod)["EGRESSGATE_AUDIT_KEEP"]
-    assert 2 * parse_size(size) * (int(kept) + 1) <= parse_size(state["emptyDir"]["sizeLimit"] + "B")
+    assert 2 * parse_size(size) * (int(kept) + 1) <= parse_size(state["spec"]["resources"]["requests"]["storage"] + "B")
 
 
 def test_the_alerts_are_those_of_compose(full, tmp_path):
@@ -76,7 +76,7 @@ def test_the_alerts_are_those_of_compose(full, tmp_path):
 
 
 def test_the_pod_monitor_scrapes_the_admin_port_as_the_job_of_the_alerts(full):
-    monitor, pod = full.one("PodMonitor")["spec"], full.pod("Deployment")
+    monitor, pod = full.one("PodMonitor")["spec"], full.pod("StatefulSet")
     labels, (endpoint,) = pod["metadata"]["labels"], monitor["podMetricsEndpoints"]
     assert monitor["selector"]["matchLabels"].items() <= labels.items()
     assert {"name": endpoint["port"], "containerPort": 9128} in container(pod)["ports"]

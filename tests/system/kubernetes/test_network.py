@@ -83,7 +83,7 @@ def world(full):
         namespace = namespaces.get(name, {}) | {"kubernetes.io/metadata.name": name}
         return Peer(f"10.244.0.{number}", namespace, metadata.get("labels", {}))
 
-    proxy = full.pod("Deployment")["metadata"]
+    proxy = full.pod("StatefulSet")["metadata"]
     return {
         "proxy": pod(1, proxy),
         "replica": pod(2, proxy),

@@ -68,7 +68,7 @@ def sources(full, start):
 def replica(full, sources, tmp_path, cleanup):
     need_programs("redis-server")
     Store(full.pod("StatefulSet", "egressgate-store"), tmp_path / "store", sources).start(cleanup, "redis-server")
-    pod = full.pod("Deployment")
+    pod = full.pod("StatefulSet")
     replica = Replica(pod, tmp_path / "replica", sources).start(cleanup, BIN / "egressgate")
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         eventually(lambda probe=probe: replica.passes(container(pod)[probe]), 60)
@@ -76,7 +76,7 @@ def replica(full, sources, tmp_path, cleanup):
 
 
 def test_a_replica_follows_its_config_map_records_to_stdout_and_drains(full, replica, web):
-    origin, pod = web(), full.pod("Deployment")
+    origin, pod = web(), full.pod("StatefulSet")
     assert replica.get("127.0.0.1", origin.port).outcome == (403, "default_deny")
 
     replica.update_policy(policy_text([f"127.0.0.1:{origin.port}"], identity="required"))
@@ -130,7 +130,7 @@ def cluster(full, sources, tmp_path, cleanup):
 @pytest.fixture
 def sidecar(namespace, full, cluster, replica, tmp_path, cleanup):
     pod = full.pod("Pod", "example")
-    (alias,), (spec,) = pod["spec"]["hostAliases"], pod["spec"]["initContainers"]
+    (alias,), (spec, _) = pod["spec"]["hostAliases"], pod["spec"]["initContainers"]
     namespace(alias["ip"])
     sidecar = Container(pod, tmp_path / "pod", {}, spec)
     sidecar.environment["HTTPS_PROXY"] = sidecar.environment["HTTPS_PROXY"].replace("egressgate", alias["ip"])
@@ -165,22 +165,6 @@ def test_a_pod_with_no_secret_keeps_working_past_its_tokens_expiry(full, cluster
     project(sidecar.volume("platform"), {"token": cluster.token_for(full.pod("Pod", "example"), "another-audience")})
     eventually(lambda: replica.get("127.0.0.1", origin.port, login).status == 407)
     eventually(lambda: "bad_token" in sidecar.output)
-
-
-def test_the_example_passes_only_while_the_api_server_is_out_of_reach(full, sidecar, tcp, cleanup):
-    def run():
-        sandbox = Container(full.pod("Pod", "example"), sidecar.root, {})
-        sandbox.environment |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": 6443, "PATH": BIN}
-        return sandbox.start(cleanup, "/bin/sh").process.wait(PATIENCE), sandbox.output
-
-    status, output = run()
-    assert status == 0, output
-    assert "egressgate refused unlisted.example:443 (default_deny)" in output
-
-    tcp(port=6443)
-    status, output = run()
-    assert status == 1
-    assert "NOT CONTAINED" in output
 
 
 def test_valkey_wants_its_password_and_survives_a_kill(full, tmp_path, cleanup):

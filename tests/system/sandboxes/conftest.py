@@ -46,7 +46,7 @@ class Ground:
     def __init__(self, backend, proxy_folder, origin, site, home, entered=nullcontext, **environment):
         self.backend, self.origin, self.site, self.home, self.entered = backend, origin, site, home, entered
         self.policy, self.state = proxy_folder / "egress.yaml", proxy_folder / ".egressgate"
-        self.log = self.state / "audit.jsonl"
+        self.log, self.has_stack = self.state / "audit.jsonl", False
         self.environment = clean_environment(HOME=home, EGRESSGATE_BACKEND=backend, **environment)
 
     def sandbox(self, **settings):
@@ -95,7 +95,7 @@ def docker_ground(request, stack):
     engine, running = request.getfixturevalue("running_engine"), request.getfixturevalue("running_stack")
     places = running.folder, "http://origin:8000", running.folder / "site", engine.folder / "home"
     ground = Ground("docker", *places, engine.host.entered, DOCKER_HOST=engine.url, EGRESSGATE_IMAGE=BASE)
-    ground.engine = engine
+    ground.engine, ground.has_stack = engine, True
     with engine.host.entered():
         running.settle()
     return ground
@@ -138,6 +138,7 @@ def place(ground, monkeypatch):
         monkeypatch.setenv("DOCKER_HOST", ground.environment["DOCKER_HOST"])
     with ground.entered():
         yield Place(ground, folder)
+    subprocess.run(["chmod", "-R", "u+rwX", folder], check=True)
     shutil.rmtree(folder)
 
 

@@ -37,7 +37,7 @@ def test_a_sandbox_starts_and_no_token_is_sent(place, project, stranger):
     project.ok("run", "--network", "none", "--workspace", "work:rw", "touch", "made")
     assert Path("work/made").exists()
     networked = project.egressgate("run", "--workspace", "work:rw", "true")
-    if place.backend == "process":
+    if not place.has_stack:
         assert networked.returncode == 0, networked.stderr
     else:
         assert (networked.returncode, "No proxy answers for this folder" in networked.stderr) == (125, True)

@@ -40,7 +40,7 @@ def get(port, path="/"):
 
 def test_a_port_is_on_the_hosts_loopback_while_the_sandbox_lasts(place):
     def rules():
-        saved = subprocess.check_output(["iptables-save"], text=True) if place.backend == "docker" else ""
+        saved = subprocess.check_output(["iptables-save"], text=True) if place.has_stack else ""
         return [line for line in saved.splitlines() if line.startswith("-A")]
 
     before = rules()

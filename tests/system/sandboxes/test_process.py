@@ -47,7 +47,7 @@ def test_a_limit_that_cannot_be_kept_is_reported_and_refused_if_it_was_asked_for
     asked = user.egressgate(*ALONE, "--memory", "100MiB", "--", "echo", "ran")
     assert (asked.returncode, asked.stdout) == (125, "")
     assert "--memory cannot be enforced" in asked.stderr
-    assert "systemd-run" in asked.stderr
+    assert "enable-linger" in asked.stderr
     assert user.egressgate(*ALONE, "--pids", "20", "--", "sh", "-c", FORKS).stdout == ""
     assert user.egressgate(*ALONE, "--pids", "200", "--", "sh", "-c", FORKS).stdout == "all\n"
 

@@ -73,6 +73,8 @@ def test_what_is_hidden_in_a_mount_does_not_show_through_the_systems_folders(pla
 
 @pytest.mark.parametrize("ground", BACKENDS[:1], indirect=True)
 def test_an_engine_that_cannot_see_the_copy_gets_a_message_that_names_the_fix(place):
+    if not place.has_stack:
+        pytest.skip("only an engine with root can be in another machine")
     place.run("mkdir", "project", "unshared")
     inside, unshared = ["nsenter", "--target", str(place.engine.process.pid), "--mount"], place.folder / "unshared"
     subprocess.run([*inside, "mount", "-t", "tmpfs", "none", unshared], check=True)

@@ -58,7 +58,7 @@ class SlowEngine(ThreadingUnixStreamServer):
         super().__init__(str(path := place.home / "slow.sock"), None)
         path.chmod(0o666)
         self.url, self.requests, self.is_answered = f"unix://{path}", b"", threading.Event()
-        self._engine, self._request = place.engine.url.removeprefix("unix://"), request
+        self._engine, self._request = place.environment["DOCKER_HOST"].removeprefix("unix://"), request
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def finish_request(self, client, _):
@@ -124,6 +124,8 @@ def test_a_signal_before_the_start_means_that_the_command_never_starts(place, tr
 
 @only_on_docker
 def test_a_signal_ends_run_although_the_engine_never_says_that_the_command_started(place, traces):
+    if not place.has_stack:
+        pytest.skip("with no stack, the command starts only after that answer")
     command = place.command("run", "--agent", traces.agent, "--", "sleep", traces.mark)
     with SlowEngine(place, b"/start ") as engine, started(place, command, DOCKER_HOST=engine.url) as run:
         traces.appear()

@@ -12,7 +12,7 @@ from egressgate.netpolicy.sandbox.backends.process import limits
 from egressgate.netpolicy.verify.process import network
 from egressgate.netpolicy.verify.process.confinement import check_confinement
 from egressgate.netpolicy.verify.process.host import check_host
-from egressgate.netpolicy.verify.process.launch import Answer, sandbox
+from egressgate.netpolicy.verify.process.launch import Answer, Kind, sandbox
 from tests.lab.needs import need_programs, unavailable
 from tests.lab.process import BIN
 from tests.lab.unprivileged import as_user
@@ -50,13 +50,13 @@ def not_passing(rows):
 
 
 def test_it_passes_with_no_root_docker_or_proxy_and_leaves_nothing(user):
-    *lines, verdict = user.ok("verify", "--junit", "proof.xml", EGRESSGATE_BACKEND="process").splitlines()
+    *lines, verdict = user.ok("verify", "--backend=process", "--no-require-limits", "--junit=proof.xml").splitlines()
     outcomes = {line.split()[1]: line.split()[0] for line in lines}
     unenforced = {name for name, outcome in outcomes.items() if outcome != "PASS"}
     assert (len(outcomes), unenforced <= LIMIT_ROWS) == (37, True)
     assert all(outcomes[name] == "UNENFORCED" and name in verdict for name in unenforced)
     if os.geteuid() == 0:  # The tests' own user has no cgroup.
-        assert verdict == "Contained, but with no memory_limit, swap_limit, cpu_limit."
+        assert verdict == "Isolated, but with no memory_limit, swap_limit, cpu_limit."
     suite = ElementTree.parse(user.folder / "proof.xml").getroot()
     assert (suite.get("failures"), suite.get("errors"), len(suite.findall("*/skipped"))) == ("0", "0", len(unenforced))
     assert (list(user.home.iterdir()), (user.state / "proxy.json").exists()) == ([user.home / ".local"], False)
@@ -67,7 +67,7 @@ def test_what_is_let_in_fails(user):
     shutil.chown(user.state, user.folder.stat().st_uid)
     let_in = ["--bind", user.home, user.home, "--ro-bind", user.state, user.state, "--dev-bind", "/dev/pts", "/dev/pts"]
     path = weakened(user.folder, ["--add-seccomp-fd", "--disable-userns"], let_in)
-    result = user.egressgate("verify", "--backend", "process", "--json", "--require-limits", PATH=path)
+    result = user.egressgate("verify", "--backend", "process", "--json", PATH=path)
     report = json.loads(result.stdout)
     outcomes = {row["name"]: row["outcome"] for row in report["rows"] if row["outcome"] != "pass"}
     files = {"home", "admin_token", "unix_sockets", "read_only_system"}
@@ -102,9 +102,9 @@ def test_limits_pass_only_if_they_hold(tmp_path, monkeypatch):
     if limits.unenforceable():
         unavailable("This user can make no cgroups.")
     deployment = Deployment.find(policy=str(tmp_path / "egress.yaml"), state_dir=str(tmp_path / "state"))
-    assert not_passing(check_confinement(deployment)) == {}
+    assert not_passing(check_confinement(deployment, Kind())) == {}
     monkeypatch.setattr(limits, "_settings", lambda *_: {})
-    assert not_passing(check_confinement(deployment)) == dict.fromkeys(LIMIT_ROWS, "fail")
+    assert not_passing(check_confinement(deployment, Kind())) == dict.fromkeys(LIMIT_ROWS, "fail")
 
 
 def test_doctor_needs_no_docker_and_gives_the_fix(user):
@@ -115,7 +115,7 @@ def test_doctor_needs_no_docker_and_gives_the_fix(user):
     status, checks = doctor("--backend", "process")
     assert (status, list(checks), checks["process"]["status"]) == (0, ["process", "limits", "policy", "state"], "ok")
     if os.geteuid() == 0:
-        assert (checks["limits"]["status"], "systemd-run" in checks["limits"]["detail"]) == ("warn", True)
+        assert (checks["limits"]["status"], "enable-linger" in checks["limits"]["detail"]) == ("warn", True)
     status, checks = doctor()
     assert (status, checks["engine"]["status"], checks["process"]["status"]) == (1, "fail", "ok")
 

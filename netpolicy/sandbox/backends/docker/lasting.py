@@ -6,7 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
+from typing import Any
 
+import docker
 import docker.errors
 import requests
 
@@ -18,7 +21,11 @@ from egressgate.netpolicy.sandbox.turns import Turns
 from egressgate.proxy.common.errors import SetupError
 
 # The shell gives its process id, waits until a terminal has its size, and becomes an init that adopts orphans.
-_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec {init} -g -- "$@"'
+_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec {init} "$@"'
+_DOCKER_INIT = "/sbin/docker-init -s -g --"
+# Podman's init exits 1 for a command that cannot run, and blocks the signals of job control. dash unblocks them when
+# it has run any program.
+_PODMAN_INIT = """/run/podman-init -g -- /bin/sh -c '[ -t 0 ] && /bin/sh -c :; exec "$@"' sh"""
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
 """Keys that nobody types. Docker's own begin with Ctrl-P, which it would hold back from the shell."""
@@ -42,8 +49,8 @@ class LastingContainer:
         container.let_input_end_with_us()  # That ends the container sooner than any other process could.
         self.warnings: list[str] = []
         self.has_ended = threading.Event()
-        init = "/run/podman-init" if engine.is_podman(container.client) else "/sbin/docker-init -s"
-        self.wrapper = _WRAPPER.format(init=init)
+        self.is_podman = engine.is_podman(container.client)
+        self.wrapper = _WRAPPER.format(init=_PODMAN_INIT if self.is_podman else _DOCKER_INIT)
         self.being_killed: set[Exec] = set()
         self.memory_kills = 0
         if (said := next(container.output(), (STDOUT, b""))[1]) != b"ready\n":
@@ -144,7 +151,7 @@ class Exec(Attached):
         return ExitStatus(code, self._owner.memory_kills > self._memory_kills)
 
     def is_running(self) -> bool:
-        return says_running(self._client, lambda api: api.exec_inspect(self._id))
+        return says_running(self._client, self._state)
 
     def signal(self, number: int) -> None:
         if number == 9:
@@ -173,10 +180,17 @@ class Exec(Attached):
         super().close()
         self._ended.set()
 
+    def _state(self, api: docker.APIClient) -> dict[str, Any]:
+        """Podman calls a command running until all of its output has been read, so there the kernel is asked."""
+        state: dict[str, Any] = api.exec_inspect(self._id)
+        if self._owner.is_podman and state["Running"] and state["Pid"]:
+            state["Running"] = _is_alive(state["Pid"])
+        return state
+
     def _insist(self) -> None:
         """Kill the whole sandbox if the command still runs, as it may have stopped the shell that was to kill it."""
         with suppress(requests.RequestException):
-            if self._client.api.exec_inspect(self._id)["Running"]:
+            if self._state(self._client.api)["Running"]:
                 self._owner.warnings.append("A command could not be killed, so the whole sandbox was.")
                 self._owner.container.kill()
         self._owner.being_killed.discard(self)
@@ -203,3 +217,9 @@ class Exec(Attached):
             if (stream == STDOUT and newline) or len(said) + sum(len(data) for _, data in self._early) > _MAX_GREETING:
                 break
         return said
+
+
+def _is_alive(pid: int) -> bool:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    return False
