@@ -18,7 +18,7 @@ REGISTRY_IMAGE, STORE_IMAGE = "registry.corp.example/egressgate:0.3.0", "valkey/
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    """A folder of saved images. They are built outside the guest, where that is ten times as fast."""
+    """A folder of saved images. No image can be pulled, so they are made of this machine's files."""
     folder = tmp_path_factory.mktemp("images")
     engine = Engine(folder).start()
     try:
@@ -31,7 +31,7 @@ def images(tmp_path_factory):
         }
         for tag, recipe in made.items():
             engine.client.images.build(fileobj=BytesIO(recipe.encode()), tag=tag, rm=True)
-        for name, tags in {"base": [image.BASE], "stack": [image.BASE, IMAGE], "node": list(made)}.items():
+        for name, tags in {"base": [image.BASE], "node": list(made)}.items():
             subprocess.run(["docker", "-H", engine.url, "save", "-o", folder / f"{name}.tar", *tags], check=True)
     finally:
         engine.stop()

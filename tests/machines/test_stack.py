@@ -5,7 +5,6 @@ import shlex
 
 import pytest
 
-from egressgate.netpolicy.docker.image import IMAGE
 from tests.lab.image import BASE
 from tests.lab.waiting import eventually
 
@@ -55,13 +54,9 @@ def is_guarded(guest):
 
 @pytest.fixture(scope="module")
 def stack(guest, images):
-    guest.feed(images / "stack.tar", "systemctl enable --now docker; docker load")
+    guest.feed(images / "base.tar", "systemctl enable --now docker; docker load")
     facts = guest.ok("docker info --format '{{.CgroupVersion}} {{.SecurityOptions}}'; iptables --version")
     assert (facts.startswith("2 "), "apparmor" in facts, "nf_tables" in facts) == (True, True, True)
-    # With the cache of this build, that of `up` does not install the dependencies again.
-    context = "from egressgate.netpolicy.docker.image import _context; sys.stdout.buffer.write(_context().read())"
-    build = f"docker build --build-arg BASE={BASE} --cache-from {IMAGE} --tag {IMAGE} -"
-    guest.ok(f"/opt/egressgate/bin/python -c 'import sys; {context}' | gzip -1 | DOCKER_BUILDKIT=0 {build}")
     must(guest, "egressgate init")
     return guest
 
