@@ -25,6 +25,8 @@ from tests.system.guides.reader import Reader, commands_in, shows
 pytestmark = pytest.mark.timeout(1200)
 
 PROXY, GUEST, NEIGHBOUR, HOST, OUTSIDE = "10.214.0.1", "10.214.0.11", "10.214.0.12", "10.8.0.1", "203.0.114.1"
+# On a busy host, an emulated microvm cannot measure its own clock, and hangs.
+BOOT = "init=/bin/sh" + " tsc_early_khz=2000000" * ("tcg" in ACCELERATION)
 FLAGS = f"--bridge guests --proxy {PROXY}:3128"
 
 
@@ -34,6 +36,8 @@ class Console:
     def __init__(self, command, folder):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process = subprocess.Popen(["sh", "-c", f"exec {command}"], cwd=folder, bufsize=0, **pipes)
+
+    def await_shell(self):
         self._read(r"# $")
         self.run("stty -echo -icanon; PS1= PS2=; export PATH=/usr/sbin:/usr/bin; ip link set lo up")
 
@@ -74,13 +78,14 @@ def world(tmp_path_factory):
         stack.enter_context(host.entered())
         settings = {"EGRESSGATE_HOSTS_FILE": folder / "hosts", "EGRESSGATE_ORIGIN_CA": folder / "origin-ca.pem"}
         environment = clean_environment(EGRESSGATE_ADMIN="0.0.0.0:9128", **settings)
-        own = {"-accel kvm -cpu host": shlex.join(ACCELERATION), "ttyS0 quiet": "ttyS0 quiet init=/bin/sh"}
+        own = {"-accel kvm -cpu host": shlex.join(ACCELERATION), "ttyS0 quiet": f"ttyS0 quiet {BOOT}"}
         reader = Reader("docs/guides/microvm.md", ["bash"], folder, environment, folder, own)
         stack.enter_context(closing(reader))
         reader.follow("Make a fenced bridge", ready={"serve": lambda: listens(9128)})
         reader.follow("Give each guest a tap device and an identity")
         reader.follow("Hand over the settings and the CA")
         guest = stack.enter_context(closing(Console(reader.take("Start the guest")[0], folder)))
+        guest.await_shell()
         yield SimpleNamespace(host=host, outside=outside, origin=origin, reader=reader, guest=guest, folder=folder)
 
 

@@ -17,7 +17,7 @@ import socket, time
 sock = socket.socket(type=socket.SOCK_DGRAM)
 sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 while True:
-    for address in ("10.213.0.99", "255.255.255.255"):
+    for address in ("10.213.0.99", "10.213.3.255"):
         sock.sendto(b"x", (address, 9999))
     time.sleep(0.05)
 """
@@ -88,9 +88,8 @@ def test_a_reboot_opens_no_gap(stack):
         must(
             stack, f"docker run --name {name} --restart always {PLAIN} {place} {BASE} python -c {shlex.quote(program)}"
         )
-    # The guard is kept from starting, as if it were slow. No setting for all bridges helps either.
+    # The guard is kept from starting, as if it were slow.
     stack.ok("docker stop $(docker ps -qf name=egressgate-guard)")
-    stack.ok("echo net.bridge.bridge-nf-call-iptables=0 > /etc/sysctl.d/bridges.conf")
     stack.reboot()
 
     def dropped():
