@@ -23,7 +23,7 @@ def in_a_service(command, *properties):
 def test_a_sandbox_gets_a_scope_of_its_own_which_ends_with_it(guest, user):
     result = guest.run(f"{RUN} -- {taking(2200)}", user)
     assert (result.returncode, result.stdout) == (137, "")
-    assert result.stderr == "egressgate: a process was killed for using more than 2GiB. See --memory.\n"
+    assert result.stderr == "egressgate: a process was killed for using more than 2 GiB. See --memory.\n"
     assert guest.ok("sleep 2; find /sys/fs/cgroup -name 'egressgate-*'") == ""
 
 
