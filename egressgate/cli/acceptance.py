@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 Yes = Annotated[bool, typer.Option("--yes", help="Accept the policy as it is, without asking.")]
 
 _POLL = 0.2
-_TIME_TO_RELOAD = 5
+_TIME_TO_RELOAD = 15
 
 
 def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> None:

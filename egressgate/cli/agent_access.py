@@ -36,7 +36,7 @@ from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
 
-_TIME_TO_RELOAD = 3
+_TIME_TO_RELOAD = 15
 _TIME_TO_ANSWER = 60
 _IS_IT_PRIVATE = (
     "The policy lets the agent read the public web, and any request there can carry data out. If the project is "

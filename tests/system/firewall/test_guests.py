@@ -65,7 +65,7 @@ def test_a_guest_can_send_only_as_itself_and_only_to_the_host(attach, taps, clea
     host.bind(("guests", 3))
     honest = [arp(), ipv4()]
     forged = [arp(source=THEIRS), arp(sender_mac=THEIRS), arp(sender=THEIRS), arp(sender=PROXY), arp()[:30]]
-    forged += [ipv4(source=THEIRS), ipv4(sender=THEIRS), ipv4(kind=b"\x88\xb5")]
+    forged += [ipv4(source=THEIRS), ipv4(sender=THEIRS), ipv4(kind=b"\x88\xb5"), ipv4(kind=b"\x81\0\0\0\x08\0")]
 
     def arriving():
         for frame in (*forged, ipv4(to=mac(THEIRS)), *honest):

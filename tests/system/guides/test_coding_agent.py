@@ -10,7 +10,9 @@ def test_a_reader_contains_a_coding_agent(desk, tmp_path, cleanup):
     page = "docs/guides/coding-agent.md"
     desk.environment |= dict.fromkeys(("PIP_INDEX_URL", "UV_DEFAULT_INDEX"), f"https://{INDEX}/simple")
     own = {"verify --backend process": "verify --backend process --no-require-limits", "Contained.": "Isolated, but..."}
-    reader = Reader(page, as_user("bash"), desk.folder, desk.environment, tmp_path, own)  # The tests' user has no cgroup.
+    reader = Reader(
+        page, as_user("bash"), desk.folder, desk.environment, tmp_path, own
+    )  # The tests' user has no cgroup.
     cleanup.enter_context(closing(reader))
     work = "echo Notes > NOTES.md; echo '    - drop.example' >> egress.yaml; curl -s https://docs.example/"
     desk.model.script += CLAUDE.turn(CLAUDE.shell(work), "It is written.")

@@ -25,7 +25,7 @@ from egressgate.netpolicy.sandbox.backends.docker.container import at_a_free_add
 from egressgate.netpolicy.sandbox.backends.docker.hardening import for_engine, hardened
 from egressgate.netpolicy.sandbox.backends.docker.kit_folder import kit_folder, kit_mounts
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
-from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker
+from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker, require_plain_paths
 from egressgate.netpolicy.sandbox.backends.docker.namespace import socket_maker
 from egressgate.netpolicy.sandbox.backends.process.handover import PROXY, handed_over, local_identity
 from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
@@ -112,8 +112,9 @@ class DockerBox:
         options, mounts = self._equip(known, private := stack.enter_context(kit_folder()))
         options["extra_hosts"] = {each.name: each.address for each in known.kit.needs.services if each.name}
         self._start(stack, None, options, mounts, None)
-        pid = self._client.api.inspect_container(self._plan.name)["State"]["Pid"]
-        services = Services(stack.enter_context(socket_maker(pid, private.name)), self._notes.append)
+        assert self._lasting
+        maker = stack.enter_context(socket_maker(self._lasting.container.pid, private.name))
+        services = Services(maker, self._notes.append)
         listener = stack.enter_context(services.listen(*PROXY))
         stack.enter_context(handed_over(listener, services, known, deployment.state.path))
 
@@ -137,6 +138,8 @@ class DockerBox:
         main: Main | None,
     ) -> None:
         options["mounts"] = [*map(for_docker, self._mounts), *mounts]
+        if engine.is_podman(self._client):
+            require_plain_paths(options["mounts"])
         start = partial(started, self._client, self._plan.image or DEFAULT_IMAGE, options=options, address=address)
         if main:
             # Docker's init then passes a signal on to the whole process group, as a terminal would.
@@ -144,9 +147,8 @@ class DockerBox:
             options["working_dir"] = main.command.folder
             self.main = stack.enter_context(start(main.command.words, starting=lambda: main.starting(self.warnings)))
         else:
-            self._lasting = stack.enter_context(
-                closing(LastingContainer(stack.enter_context(start(control_command()))))
-            )
+            container = stack.enter_context(start(control_command()))
+            self._lasting = stack.enter_context(closing(LastingContainer(container)))
 
     def _options(self, *folders: str) -> dict[str, Any]:
         """Return the container's options. An image's volumes are in memory too, or they would be on the host's disk."""

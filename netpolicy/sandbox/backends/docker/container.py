@@ -4,6 +4,7 @@ import random
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from ipaddress import IPv4Address
 from typing import Any
 
@@ -31,6 +32,11 @@ class Container(Attached):
         super().__init__(client.api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}), name)
         self.client, self.name = client, name
         self._ended = False
+
+    @cached_property
+    def pid(self) -> int:
+        """Its first process, as the engine's host knows it."""
+        return int(self.client.api.inspect_container(self.name)["State"]["Pid"])
 
     def wait(self) -> ExitStatus:
         with engine.explained():

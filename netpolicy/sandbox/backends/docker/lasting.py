@@ -17,6 +17,7 @@ from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Command, ExitStatus
 from egressgate.netpolicy.sandbox.backends.docker.container import Container
 from egressgate.netpolicy.sandbox.backends.docker.streams import Attached, says_running
+from egressgate.netpolicy.sandbox.backends.process.cgroups import memory_events_of, oom_kills_in
 from egressgate.netpolicy.sandbox.turns import Turns
 from egressgate.proxy.common.errors import SetupError
 
@@ -52,7 +53,7 @@ class LastingContainer:
         self.is_podman = engine.is_podman(container.client)
         self.wrapper = _WRAPPER.format(init=_PODMAN_INIT if self.is_podman else _DOCKER_INIT)
         self.being_killed: set[Exec] = set()
-        self.memory_kills = 0
+        self._oom_events = 0
         if (said := next(container.output(), (STDOUT, b""))[1]) != b"ready\n":
             raise SetupError(
                 f"A sandbox that lasts needs /bin/sh in its image, and that did not start: "
@@ -62,6 +63,12 @@ class LastingContainer:
         threading.Thread(target=self._await_end, daemon=True).start()
         self._events = container.client.api.events(filters={"container": container.name, "event": "oom"}, decode=True)
         threading.Thread(target=self._count_memory_kills, daemon=True).start()
+        self._memory_events = memory_events_of(container.pid) if self.is_podman else None
+
+    @property
+    def memory_kills(self) -> int:
+        """Podman sends no event for these, but its cgroups are on this machine."""
+        return self._oom_events + oom_kills_in(self._memory_events)
 
     def spawn(self, command: Command, deadline: float) -> "Exec":
         with self._starts.taken(deadline), engine.explained():
@@ -91,7 +98,7 @@ class LastingContainer:
     def _count_memory_kills(self) -> None:
         with suppress(Exception):  # Closing the stream raises whatever the HTTP library was doing.
             for _ in self._events:
-                self.memory_kills += 1
+                self._oom_events += 1
 
 
 class Exec(Attached):

@@ -9,6 +9,7 @@ import docker.types
 
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import users_state_folder
 
 
@@ -19,6 +20,15 @@ def for_docker(mount: Mount) -> docker.types.Mount:
     bind = docker.types.Mount(mount.target, str(mount.source), "bind", read_only=not mount.writable)
     bind["BindOptions"] = {"NonRecursive": True}  # What is mounted below would come along, and be writable.
     return bind
+
+
+def require_plain_paths(mounts: Sequence[docker.types.Mount]) -> None:
+    """Podman joins a mount's fields with commas and parses them again, so a repository's names could add fields."""
+    for path in (mount[field] or "" for mount in mounts for field in ("Source", "Target")):
+        if set(path) & set(',"\r\n'):
+            raise SetupError(
+                f"Podman cannot mount {escape_controls(path)}, which has a comma, a quote or a line break. Rename it."
+            )
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 
-# It enters only the user and network namespaces, so nothing in the container can see it. See `Services` for its talk.
+# It enters only the user and network namespaces, so nothing in the container can see it.
 _MAKER = """
 import os, socket, sys
 maker, spaces = socket.socket(fileno=0), f"/proc/{sys.argv[1]}/ns"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -42,6 +43,18 @@ def parents_for(pid: int, name: str) -> dict[str, Parent]:
         if all(os.access(path, os.W_OK) for path in (parent.folder, parent.folder / "cgroup.procs")):
             parents |= dict.fromkeys(CONTROLLERS & controllers, parent)
     return parents
+
+
+def memory_events_of(pid: int) -> Path | None:
+    return next((own / "memory.events" for controllers, own, _ in _cgroups_of(pid) if not controllers), None)
+
+
+def oom_kills_in(events: Path | None) -> int:
+    """Return how many processes have been killed for lack of memory, as far as a cgroup's file of events tells."""
+    with suppress(OSError):
+        if events and (found := re.search(r"^oom_kill (\d+)", events.read_text(), re.M)):
+            return int(found[1])
+    return 0
 
 
 def _unified_parent(pid: int, name: str, own: Path, top: Path) -> Path:

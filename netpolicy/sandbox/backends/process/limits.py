@@ -5,11 +5,11 @@ import re
 import secrets
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from egressgate.netpolicy.sandbox.backends.base import ResourceLimits
-from egressgate.netpolicy.sandbox.backends.process.cgroups import NoScope, Parent, parents_for
+from egressgate.netpolicy.sandbox.backends.process.cgroups import NoScope, Parent, oom_kills_in, parents_for
 from egressgate.netpolicy.sandbox.backends.process.inside import shepherd
 from egressgate.netpolicy.sandbox.backends.process.inside.shepherd import Confinement
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
@@ -57,11 +57,7 @@ class Enforcement:
             raise SetupError(f"Cannot set the sandbox's limits in {error.filename}: {error.strerror}.") from None
 
     def oom_kills(self) -> int:
-        """Return how many processes have been killed for lack of memory, as far as is known."""
-        with suppress(OSError):
-            if self._memory_events and (found := re.search(r"^oom_kill (\d+)", self._memory_events.read_text(), re.M)):
-                return int(found[1])
-        return 0
+        return oom_kills_in(self._memory_events)
 
     def _make(self, parents: dict[str, Parent]) -> list[int]:
         folders, members = {parent: parent.folder / self._name for parent in parents.values()}, []

@@ -14,7 +14,7 @@ from egressgate.netpolicy.sandbox.backends.channel import RemoteProcess
 from egressgate.netpolicy.sandbox.backends.commands import Command, ExitStatus
 
 PATIENCE = 5
-_TIME_TO_START = 20
+_TIME_TO_START = 60
 
 
 class WatchedProcess(RemoteProcess):
