@@ -2,27 +2,36 @@
 
 import getpass
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
 from egressgate.netpolicy.clients.kit import Kit, ask_needs
+from egressgate.netpolicy.sandbox.kept_taints import Custody
 from egressgate.netpolicy.sandbox.reaper import if_orphaned
 from egressgate.netpolicy.sandbox.refusals import RefusalLog
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
-
-if TYPE_CHECKING:
-    from egressgate.netpolicy.sandbox.backends.base import Plan
 
 _TIME_TO_START_AND_STOP = 600
 
 
 class AddressTaken(SetupError):
     """Another container or token already has this IP address."""
+
+
+class Applicant(NamedTuple):
+    """What a sandbox's token is to say."""
+
+    agent: str
+    principal: str
+    container: str
+    seconds: float
+    only_hosts: Sequence[str]
+    custody: Custody
 
 
 @dataclass(frozen=True)
@@ -46,21 +55,21 @@ def default_principal() -> str:
 
 
 @contextmanager
-def identity(admin: AdminClient, proxy: Endpoint, address: str, plan: "Plan") -> Iterator[Identity]:
+def identity(admin: AdminClient, proxy: Endpoint, address: str, who: Applicant) -> Iterator[Identity]:
     """Issue a token, and revoke it when the block ends. It is bound to the address too, for clients with no login.
 
     `proxy` is where the sandbox finds the proxy.
     """
     admin.require_current_version()
-    agent, custody, ttl = plan.agent, plan.custody, plan.limits.seconds + _TIME_TO_START_AND_STOP
+    agent, custody, ttl = who.agent, who.custody, who.seconds + _TIME_TO_START_AND_STOP
     asked: dict[str, object] = {
         "agent": agent,
-        "principal": plan.principal,
+        "principal": who.principal,
         "address": address,
-        "container": plan.name,
+        "container": who.container,
         "ttl": ttl,
     }
-    asked |= {"only_hosts": plan.only_hosts or None, "taints": custody.declared, **custody.folders_for_the_proxy()}
+    asked |= {"only_hosts": who.only_hosts or None, "taints": custody.declared, **custody.folders_for_the_proxy()}
     before = time.time()
     try:
         issued = admin.call("POST", "tokens", asked)

@@ -15,7 +15,7 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.homes import Home
-from egressgate.netpolicy.sandbox.identity import Identity
+from egressgate.netpolicy.sandbox.identity import Applicant, Identity
 from egressgate.netpolicy.sandbox.kept_taints import Custody
 from egressgate.netpolicy.sandbox.workspace.mounts import Guest, Mount, SharedFolder
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
@@ -91,6 +91,10 @@ class Plan:
     @property
     def id(self) -> str:
         return self.name.removeprefix("egressgate-")
+
+    @property
+    def applicant(self) -> Applicant:
+        return Applicant(self.agent, self.principal, self.name, self.limits.seconds, self.only_hosts, self.custody)
 
     @property
     def home_mounts(self) -> list[Mount]:

@@ -42,7 +42,7 @@ def main() -> None:
     lines = (line.partition(":") for line in Path("/proc/self/status").read_text().splitlines())
     status = {key: value.strip() for key, _, value in lines}
     report = {
-        "uid": os.getuid(),
+        "uid": os.getuid() or int(Path("/proc/self/uid_map").read_text().split()[1]),  # Its id on the host.
         "root_writable": not os.statvfs("/").f_flag & os.ST_RDONLY,
         "capabilities": [key for key in ("CapEff", "CapPrm", "CapBnd", "CapAmb") if int(status.get(key, "0"), 16)],
         "no_new_privileges": ctypes.CDLL(None).prctl(39, 0, 0, 0, 0) == 1,  # PR_GET_NO_NEW_PRIVS

@@ -102,7 +102,7 @@ class DockerBox:
     def _start_on_network(self, lasting: ExitStack, network: Network, address: IPv4Address) -> None:
         plan = self._plan
         with ExitStack() as stack:
-            known = stack.enter_context(identity(plan.deployment.admin, network.proxy, str(address), plan))
+            known = stack.enter_context(identity(plan.deployment.admin, network.proxy, str(address), plan.applicant))
             self._start(stack, address, *self._equip(known, stack.enter_context(kit_folder())), self._main)
             lasting.push(stack.pop_all())
 

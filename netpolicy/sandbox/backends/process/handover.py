@@ -30,7 +30,7 @@ _TIME_TO_RESTART = 5
 
 def local_identity(admin: AdminClient, plan: Plan) -> AbstractContextManager[Identity]:
     """A sandbox that finds the proxy on its own loopback has a made-up address in the records."""
-    return identity(admin, PROXY, str(NAMESPACED_CLIENTS[secrets.randbits(64)]), plan)
+    return identity(admin, PROXY, str(NAMESPACED_CLIENTS[secrets.randbits(64)]), plan.applicant)
 
 
 @contextmanager
