@@ -26,6 +26,8 @@ class EgressgateConfig(BaseModel, frozen=True, extra="forbid"):
     image: str | None = None
     agent: str | None = None
     principal: str | None = None
+    only_hosts: _OneOrMore[str] | None = None
+    taints: _OneOrMore[str] | None = None
     env: dict[str, str] | None = None
     workspace: Path | None = None
     writable_workspace: bool | None = None
