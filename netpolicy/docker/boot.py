@@ -20,7 +20,7 @@ printf %s "$1" > ".$0"; sync ".$0"; mv ".$0" "$0"
 mkdir -p docker.service.requires; ln -sf "../$0" docker.service.requires/; sync -f .
 """
 _REMOVE = 'rm -f "docker.service.requires/$0" "$0"'
-_NEEDED = ("modprobe", "ip", "iptables-restore", "ip6tables-restore")
+_NEEDED = ("ip", "iptables-restore", "ip6tables-restore")
 
 
 def install_unit(client: docker.DockerClient, fence: Fence) -> None:

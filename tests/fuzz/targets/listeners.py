@@ -10,6 +10,7 @@ from mitmproxy.proxy.layers.tls import parse_client_hello
 
 from egressgate.proxy.listeners.client_hello import HelloReader
 from egressgate.proxy.listeners.dns import DnsStub
+from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, parse_host
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.entries import read_allow
@@ -96,7 +97,9 @@ class _Queries(list):
 
     policy = Policy([read_allow(Node(1, "a.test"), "egress.yaml")], [])
     store = SimpleNamespace(tokens=SimpleNamespace(bound_to=lambda client, now: None))
-    services = SimpleNamespace(judge=SimpleNamespace(check_controls=lambda *arguments: None))
+    services = SimpleNamespace(
+        judge=SimpleNamespace(check_controls=lambda *arguments: None, subject=lambda token: NOBODY)
+    )
     recorder = property(lambda self: self)
 
     def queried(self, who, decision, kind):
