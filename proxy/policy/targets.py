@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, recordable_host
 
-NOT_HTTP = "this is not an HTTP/1.1 request"
+NOT_HTTP = "this is not an HTTP/1.1 request line"
 _TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}"
 _START = re.compile(rb"[\r\n]*(?:" + _TOKEN + rb"(?: |\Z)|\Z)")
 _LINE = re.compile(rb"(" + _TOKEN + rb") ([^\x00-\x20\x7f]+) (HTTP/1\.[01])")
