@@ -27,7 +27,7 @@ from egressgate.proxy.common.places import overlap
 from egressgate.proxy.common.state import write_public
 from egressgate.proxy.common.state_lock import is_locked
 from egressgate.proxy.common.text import escape_controls
-from egressgate.proxy.common.trust import make_record_folder, users_state_folder
+from egressgate.proxy.common.trust import users_state_folder
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.taints import Taint
 
@@ -97,6 +97,7 @@ class Custody:
             return
         with _explained(), ExitStack() as stack:
             (lock := _folder() / claim.id).mkdir()
+            _match_owner(lock)
             stack.callback(os.close, descriptor := os.open(lock, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             _save(claim)
@@ -281,8 +282,19 @@ def _once_each(taints: Iterable[Taint]) -> Iterable[Taint]:
 
 
 def _folder() -> Path:
-    make_record_folder(folder := users_state_folder() / "taints")
+    folder = users_state_folder() / "taints"
+    for missing in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+        missing.mkdir(0o700, exist_ok=True)
+        _match_owner(missing)
     return folder
+
+
+def _match_owner(path: Path) -> None:
+    """Under `sudo -E`, root keeps the same marks as the user, who must still be able to use them."""
+    if os.geteuid() == 0:
+        with suppress(FileNotFoundError):
+            around = path.parent.stat()
+            os.chown(path, around.st_uid, around.st_gid, follow_symlinks=False)
 
 
 def _machine_name() -> str:
@@ -291,6 +303,7 @@ def _machine_name() -> str:
         with _locked():
             if not path.exists():
                 write_public(path, secrets.token_hex(16).encode(), 0o600)
+                _match_owner(path)
     return path.read_text()
 
 
@@ -298,6 +311,7 @@ def _save(claim: Claim) -> None:
     """Only a claim that can lead to a mark has to survive a loss of power, and to sync takes milliseconds."""
     path, data = _folder() / claim.id / "claim", msgspec.json.encode(claim)
     write_public(path, data, 0o600) if claim.taints or claim.possible else write_whole(path, data)
+    _match_owner(path)
 
 
 def _claims() -> list[Claim]:
@@ -320,11 +334,13 @@ def _change_marks(change: Callable[[list[Mark]], list[Mark]]) -> None:
         for mark in change(load_marks()):
             first.setdefault((mark.place, mark.agent, mark.taint.key, mark.waits_for), mark)
         write_public(_folder() / "marks", msgspec.json.encode([*first.values()]), 0o600)
+        _match_owner(_folder() / "marks")
 
 
 @contextmanager
 def _locked() -> Iterator[None]:
     with (_folder() / "lock").open("w") as lock:
+        _match_owner(_folder() / "lock")
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -101,6 +101,7 @@ def test_only_what_anyone_may_read_is_shown_and_no_credential(system, root):
     (system.folder / "opt/unlisted").chmod(0o711)
     (system.folder / "usr/src/link").symlink_to("/opt/top")
     assert system.readable([*private, *public, "usr/src/link"], root=root, CODEX_HOME="/opt/moved-agent") == [*public]
+    assert {path.stat().st_uid for path in system.user.home.glob(".local/state/egressgate/taints/**")} == {USER}
 
 
 def test_the_entries_of_an_opt_that_is_itself_private_are_not_shown(system):
