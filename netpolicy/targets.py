@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 
 import docker
 
@@ -51,6 +51,12 @@ class Target(ABC):
 
     def backend(self) -> Backend:
         return choose_backend(self.tables)
+
+    def attach(self, tap: str, address: IPv4Address, owner: str | None) -> None:
+        fence = self.fence()
+        if drift := self._firewall(fence, self.backend()).survey().drift:
+            raise SetupError(f"{fence.bridge} is not fenced: {drift[0].detail}. Run `egressgate net install` first.")
+        guests.attach(fence, parse_bridge(tap), address, owner)
 
     def _firewall(self, fence: Fence, backend: Backend) -> Firewall:
         return Firewall(with_transparent_ports(fence, self.deployment.admin), backend)

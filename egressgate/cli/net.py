@@ -18,11 +18,8 @@ from egressgate.netpolicy.firewall import guests
 from egressgate.netpolicy.firewall.backend import Tables
 from egressgate.netpolicy.firewall.firewall import Firewall
 from egressgate.netpolicy.firewall.guard import Guard
-from egressgate.netpolicy.firewall.rules import parse_bridge
 from egressgate.netpolicy.firewall.systemd_unit import render_unit
-from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
 from egressgate.netpolicy.targets import BareBridge, DockerNetwork, Target
-from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import parse_endpoint
 
 app = typer.Typer(help="The sandboxes' Docker network and its firewall.", no_args_is_help=True)
@@ -82,10 +79,7 @@ def attach(
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Who runs the hypervisor. Default: root.")] = None,
 ) -> None:
     """Make a tap device for one virtual machine, and print the MAC address that it must have. Needs root."""
-    fence = target.fence()
-    if drift := Firewall(with_transparent_ports(fence, target.deployment.admin), target.backend()).survey().drift:
-        raise SetupError(f"{fence.bridge} is not fenced: {drift[0].detail}. Run `egressgate net install` first.")
-    guests.attach(fence, parse_bridge(tap), address, user)
+    target.attach(tap, address, user)
     print(guests.mac_of(address))
 
 

@@ -104,12 +104,10 @@ def verify(
             say((f"{row.outcome.upper():<14}", _STYLES[row.outcome]), f"{row.name:<{width}}  ", (row.detail, "dim"))
         if not proven:
             say(("Containment is NOT proven.", "bold red"))
+        elif unenforced:
+            say((f"Isolated, but with no {', '.join(unenforced)}.", "yellow"))
         else:
-            say(
-                (f"Isolated, but with no {', '.join(unenforced)}.", "yellow")
-                if unenforced
-                else ("Contained.", "bold green")
-            )
+            say(("Contained.", "bold green"))
     if junit:
         try:
             junit.write_bytes(as_junit(rows))

@@ -116,7 +116,7 @@ class _Checks:
 
     @cached_property
     def info(self) -> dict[str, Any]:
-        return dict(self.client.info())
+        return engine.facts_of(self.client)
 
     @cached_property
     def compose(self) -> Compose:
