@@ -61,10 +61,6 @@ class Team(Struct, frozen=True, kw_only=True):
     def has(self, agent: str | None) -> bool:
         return agent != ANONYMOUS and any(matches(agent, pattern) for pattern in self.agents)
 
-    @property
-    def own_taints(self) -> set[str]:
-        return {rule.taint for rule in self.allows.tolerant if rule.taint}
-
     def missing_grant(self, rule: Rule) -> tuple[str, str] | None:
         """Return the key and the value that the team's entry would need for this allow, if it lacks any."""
         for credential in rule.credentials:
