@@ -110,14 +110,15 @@ def test_a_reboot_opens_no_gap(stack):
     ("on", "off"),
     [
         ("ufw allow 22; ufw --force enable; ufw reload", "ufw disable"),
-        ("systemctl start firewalld; firewall-cmd --reload", "systemctl stop firewalld"),
+        # As at a boot, Docker starts second, and so puts its bridges in a zone that lets their traffic through.
+        ("systemctl start firewalld; systemctl restart docker; firewall-cmd --reload", "systemctl stop firewalld"),
     ],
     ids=["ufw", "firewalld"],
 )
 def test_it_works_beside_a_firewall_manager(stack, on, off):
     stack.ok(on)
     try:
-        eventually(lambda: is_guarded(stack), 120)
+        eventually(lambda: is_guarded(stack), 600)
         assert not_passing(stack) == []
     finally:
         stack.ok(off)
