@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from egressgate.cli.logs import reading
 from egressgate.cli.teams import note
+from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.audit.filter import Filter
 from egressgate.proxy.policy.teams import Team
-from egressgate.proxy.review.traffic import Entry
 
 
 @contextmanager
@@ -19,8 +19,8 @@ def attempts_in(logs: Sequence[Path], wanted: Filter, teams: Sequence[Team]) -> 
     """Read the wanted attempts. With `teams`, read only their agents', whichever team each was in at the time."""
     if teams:
         wanted = replace(wanted, reach=tuple(pattern for team in teams for pattern in team.agents))
-    with reading(logs) as traffic:
-        attempts = traffic.attempts(wanted)
+    with reading(logs) as entries:
+        attempts = entries.attempts(wanted)
         first = list(islice(attempts, 1))
         yield chain(first, attempts)
     if not first and wanted != Filter():

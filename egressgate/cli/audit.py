@@ -18,7 +18,7 @@ from egressgate.cli.records import describe
 from egressgate.cli.report import report
 from egressgate.proxy.audit import spreadsheet
 from egressgate.proxy.audit.chain import Line, read_key
-from egressgate.proxy.audit.tail import tail_lines
+from egressgate.proxy.audit.reading import tail_records
 from egressgate.proxy.audit.verify import Report, verify_log
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import plural
@@ -55,7 +55,7 @@ def tail(
     count = _DEFAULT_LINES if lines is None and not wanted.since else lines
     skipped, shown, oldest = Counter[str](), 0, None
     with suppress(KeyboardInterrupt):
-        for line in tail_lines(logs, wanted, count, follow=follow, on_foreign=lambda: skipped.update(["lines"])):
+        for line in tail_records(logs, wanted, count, follow=follow, on_foreign=lambda: skipped.update(["lines"])):
             if as_csv:
                 print(spreadsheet.HEADER * (not shown) + spreadsheet.rows([line.record]), end="", flush=True)
             else:

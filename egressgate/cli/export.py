@@ -15,7 +15,7 @@ import typer
 from egressgate.cli.logs import Search, given_search
 from egressgate.cli.options import takes
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.tail import tail_together
+from egressgate.proxy.audit.reading import tail_records
 from egressgate.proxy.common.text import plural
 
 _RECORDS_IN_A_REQUEST = 100
@@ -36,9 +36,8 @@ def export(
 ) -> None:
     """Print the records of one log or several for a SIEM, oldest first."""
     skipped = Counter[str]()
-    records = tail_together(
-        search.logs, search.wanted, None, follow=follow, on_foreign=lambda: skipped.update(["lines"])
-    )
+    found = tail_records(search.logs, search.wanted, None, follow=follow, on_foreign=lambda: skipped.update(["lines"]))
+    records = (line.record for line in found)
     lines = _as_ocsf(records) if format is Format.OCSF else _as_otlp(records, 1 if follow else _RECORDS_IN_A_REQUEST)
     with suppress(KeyboardInterrupt):
         for line in lines:

@@ -12,8 +12,8 @@ from rich.progress import Progress
 
 from egressgate.cli.filters import given_filter
 from egressgate.cli.options import AuditLogFile, StateFolder, read_settings, takes
+from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.audit.filter import Filter
-from egressgate.proxy.review.traffic import Traffic
 from egressgate.proxy.server.state_folder import is_trusted, open_state
 
 Logs = Annotated[
@@ -48,10 +48,10 @@ def given_search(
 
 
 @contextmanager
-def reading(logs: Sequence[Path]) -> Iterator[Traffic]:
+def reading(logs: Sequence[Path]) -> Iterator[Entries]:
     """Read the logs, with a progress bar on a terminal. Afterwards, say how many lines were skipped."""
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         bar = progress.add_task("Reading the log")
-        yield (traffic := Traffic(logs, lambda done, total: progress.update(bar, completed=done, total=total)))
-    if traffic.warning:
-        print(traffic.warning, file=sys.stderr)
+        yield (entries := Entries(logs, lambda done, total: progress.update(bar, completed=done, total=total)))
+    if entries.warning:
+        print(entries.warning, file=sys.stderr)

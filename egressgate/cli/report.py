@@ -1,24 +1,30 @@
 """`audit report`."""
 
 import csv
+import sqlite3
 import sys
+from collections.abc import Collection
 from typing import Annotated
 
-import msgspec
 import typer
 
 from egressgate.cli.logs import Search, given_search, reading
 from egressgate.cli.options import Json, PolicyFile, optional_policy, takes
 from egressgate.cli.output import say, say_json, say_table
+from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.index.queries import AGENTS, OPERATIONS, UPLOADERS, USE, Ranking
+from egressgate.proxy.audit.index.summary import By, Row, Summary
+from egressgate.proxy.audit.index.tables import temporary_index
 from egressgate.proxy.audit.spreadsheet import cell
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.review import report as reporting
-from egressgate.proxy.review.report import By, Report
+from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.policy import Policy
 
 _TITLES = {
     "teams": "Teams",
     "agents": "Agents",
+    "operations": "What they did",
     "destinations": "Top destinations",
     "refusals": "Refusals",
     "uploaders": "Top uploaders",
@@ -27,10 +33,20 @@ _TITLES = {
     "first_seen": "Hosts that are new for everyone",
     "unused_rules": "Unused rules",
 }
-"""The sections that the text has. It leaves out `uploads`, since `uploaders` says the same in more detail."""
+_MOVED = ("passed", "bytes_up", "bytes_down")
+_RANKINGS = {
+    "teams": Ranking(("team",), USE, needs="team"),
+    "agents": AGENTS,
+    "operations": OPERATIONS,
+    "destinations": Ranking(("host", "port"), _MOVED),
+    "refusals": Ranking(("host", "port", "verdict", "reason"), ("count",)),
+    "uploaders": UPLOADERS,
+    "rules": Ranking(("rule",), _MOVED),
+}
 _COLUMNS = (
     *("section", "period", "agent", "target", "host", "verdict", "reason", "count", "passed", "refused"),
     *("bytes_up", "bytes_down", "time", "rule", "source", "purpose", "team", "principal"),
+    *("kind", "operation", "repository", "tokens"),
 )
 
 
@@ -45,21 +61,55 @@ def report(
 ) -> None:
     """Sum up a log and its rotated files: destinations, refusals, uploaders, new destinations and unused rules."""
     current = optional_policy(policy)
-    with reading(search.logs) as traffic:
-        found = reporting.report(traffic, search.wanted, by=by or (), top=top, policy=current)
+    with reading(search.logs) as entries, temporary_index(entries) as index:
+        extent, sections = sum_up(index, search.wanted, by or (), top, current)
     if as_json:
-        fields = msgspec.to_builtins(found)
-        say_json({**fields.pop("sections"), **fields, "skipped": traffic.skipped, "skipped_at": traffic.skipped_at})
+        say_json({**sections, **extent, "skipped": entries.skipped, "skipped_at": entries.skipped_at})
+    elif as_csv:
+        _write_csv(sections)
     else:
-        _write_csv(found) if as_csv else _write_text(found)
-    if found.approximate:
-        print("There were too many different rows to keep all. Small sums may be missing or low.", file=sys.stderr)
+        _write_text(extent, sections)
 
 
-def _write_text(found: Report) -> None:
-    say(plural(found.records, "record"), f", from {found.first} to {found.last}." if found.records else ".")
+def sum_up(
+    index: sqlite3.Connection, wanted: Filter, by: Collection[By], top: int, policy: Policy | None
+) -> tuple[Row, dict[str, list[Row]]]:
+    """Return how many records there are and when, and the report's sections."""
+    summary = Summary(index, wanted, by)
+    sections = {name: list(map(_with_target, summary.rank(ranking, top))) for name, ranking in _RANKINGS.items()}
+    sections["first_seen"] = [
+        {"host": row["host"], "time": row["first_seen"], "agent": row["agent"]}
+        for row in summary.firsts(("host",), top)
+    ]
+    sections["new_destinations"] = [_with_target(row) for row in summary.firsts(("agent", "host", "port"), top)]
+    for row in sections["new_destinations"]:
+        row["time"] = row.pop("first_seen")
+    extent = summary.extent()
+    if policy:
+        sections["unused_rules"] = _unused_rules(index, wanted, policy)
+    return extent, sections
+
+
+def _unused_rules(index: sqlite3.Connection, wanted: Filter, policy: Policy) -> list[Row]:
+    """List each id once, although several rules may share it. For a team, list only its own rules."""
+    summary = Summary(index, Filter(agent=wanted.agent, since=wanted.since, until=wanted.until))
+    used = {row["rule"] for row in summary.rank(_RANKINGS["rules"], sys.maxsize)}
+    unused = {rule.id: rule for rule in policy.allows if rule.id not in used and wanted.team in (None, rule.team)}
+    return [{"rule": rule.id, "source": rule.source, "purpose": rule.purpose} for rule in unused.values()]
+
+
+def _with_target(row: Row) -> Row:
+    """Put the host and the port together."""
+    if "host" in row:
+        row["host"] = join_authority(row["host"], row.pop("port"))
+    return {"target" if key == "host" else key: value for key, value in row.items()}
+
+
+def _write_text(extent: Row, sections: dict[str, list[Row]]) -> None:
+    span = f", from {extent['first']} to {extent['last']}." if extent["records"] else "."
+    say(plural(extent["records"], "record"), span)
     for name, title in _TITLES.items():
-        if (rows := found.sections.get(name)) is None or (name == "teams" and not rows):
+        if (rows := sections.get(name)) is None or (name in ("teams", "operations") and not rows):
             continue
         say()
         say((title, "bold"))
@@ -76,8 +126,8 @@ def _for_people(key: str, value: str | int | None) -> str | None:
     return value
 
 
-def _write_csv(found: Report) -> None:
+def _write_csv(sections: dict[str, list[Row]]) -> None:
     writer = csv.DictWriter(sys.stdout, _COLUMNS, lineterminator="\n")
     writer.writeheader()
-    for name, rows in found.sections.items():
+    for name, rows in sections.items():
         writer.writerows({"section": name} | {key: cell(value) for key, value in row.items()} for row in rows)

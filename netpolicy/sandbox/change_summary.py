@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from egressgate.netpolicy.sandbox.workspace import record as records
 from egressgate.netpolicy.sandbox.workspace.filter import Reason
-from egressgate.netpolicy.sandbox.workspace.history import REWRITTEN, History, short
+from egressgate.netpolicy.sandbox.workspace.git_moves import REWRITTEN
+from egressgate.netpolicy.sandbox.workspace.history import History, short
 from egressgate.netpolicy.sandbox.workspace.mounts import some_of
 from egressgate.netpolicy.sandbox.workspace.record import Kind, Record, State
 from egressgate.netpolicy.sandbox.workspace.tree import Entry, Tree

@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from egressgate.proxy.admin import auth
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.feed import KEPT
+from egressgate.proxy.audit.index.queries import MOST_ROWS
 from egressgate.proxy.common.units import format_size, parse_count
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.store.database import StoreError
@@ -51,7 +51,7 @@ def checked[T](name: str, parse: Callable[[str], T], text: str) -> T:
 
 
 def read_limit(request: Request) -> int:
-    return min(checked("limit", parse_count, request.query_params.get("limit", "100")), KEPT)
+    return min(checked("limit", parse_count, request.query_params.get("limit", "100")), MOST_ROWS)
 
 
 class Actions:

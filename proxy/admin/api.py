@@ -15,7 +15,7 @@ from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
 from egressgate.proxy.admin import auth
-from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body, read_limit
+from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body
 from egressgate.proxy.admin.approvals import ApprovalRoutes
 from egressgate.proxy.admin.browsers import is_cross_site
 from egressgate.proxy.admin.firewall import FirewallReports
@@ -24,7 +24,7 @@ from egressgate.proxy.admin.people import People
 from egressgate.proxy.admin.taints import TaintRoutes
 from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.chain import Record, parse_record
-from egressgate.proxy.audit.feed import KEPT, Feed
+from egressgate.proxy.audit.feed import Feed
 from egressgate.proxy.common.governing import Governing
 from egressgate.proxy.common.guard_reports import GuardReport, Sightings
 from egressgate.proxy.common.version import __version__
@@ -90,7 +90,6 @@ class Api:
             Route("/sandbox", self.sandbox),
             Route("/governing", self.governing),
             Route("/secrets/{name}", self.secret),
-            Route("/decisions", self.decisions),
             Route("/decisions/live", self.live_decisions),
             UrgentRoute("/firewall", self.firewall, methods=["GET", "POST"]),
             Route("/firewall/sightings", self.sightings, methods=["POST"]),
@@ -177,12 +176,6 @@ class Api:
         if people and people.patterns is not None:  # A message may quote another team's entry.
             problems = {name: problem and _PROBLEM_WITHHELD for name, problem in problems.items()}
         return JSONResponse({**policy.to_dict(), **problems, "teams": teams})
-
-    async def decisions(self, request: Request) -> Response:
-        reach = auth.reach(request, auth.READ)
-        lines = [line for line in self._feed.recent(KEPT) if _may_see(reach, line)]
-        records = b",".join(line.rstrip() for line in lines[-read_limit(request) :])
-        return Response(b'{"decisions":[%s]}' % records, media_type="application/json")
 
     async def live_decisions(self, request: Request) -> Response:
         auth.reach(request, auth.READ)

@@ -12,16 +12,36 @@ from starlette.routing import Route
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import checked, read_limit
 from egressgate.proxy.audit import spreadsheet
+from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.filter import NAMES, BadFilter, Filter, parse_filter
+from egressgate.proxy.audit.index.queries import (
+    AGENTS,
+    MOST_ROWS,
+    OPERATIONS,
+    UPLOADERS,
+    USE,
+    Answer,
+    Format,
+    Query,
+    Ranking,
+    Search,
+    Summarise,
+    Unanswered,
+)
+from egressgate.proxy.audit.index.searcher import Searcher
 from egressgate.proxy.common.text import printable
-from egressgate.proxy.common.units import parse_count
-from egressgate.proxy.history.queries import Answer, Format, Query, Search, Summarise, Unanswered
-from egressgate.proxy.history.searcher import Searcher
+from egressgate.proxy.common.units import parse_count, parse_switch
 
-_MOST_ROWS = 1000
 _EXPORT_PAGE = 5000
 _MEDIA_TYPES = {Format.JSON: "application/json", Format.CSV: "text/csv"}
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+RANKINGS = {
+    "agents": AGENTS,
+    "uploaders": UPLOADERS,
+    "destinations": Ranking(("host", "port", "rule"), USE),
+    "refusals": Ranking(("host", "port", "rule", "verdict", "reason"), ("count",)),
+    "credentials": Ranking(("credential", "host"), ("passed",), needs="credential"),
+}
 
 
 class RecordRoutes:
@@ -32,16 +52,18 @@ class RecordRoutes:
             Route("/records", self.records),
             Route("/records/export", self.export),
             Route("/records/summary", self.summary),
+            Route("/decisions", self.decisions),
         ]
 
     async def records(self, request: Request) -> Response:
         query = request.query_params
         # Whoever starts a sandbox reads its refusals here, with a scope that only issues the agent's tokens.
         scopes = (auth.READ, auth.ISSUE) if "agent" in query else (auth.READ,)
-        wanted, format = _read_filter(request, scopes, "limit", "cursor", "format"), _read_format(request)
+        wanted, format = _read_filter(request, scopes, "limit", "cursor", "format", "folded"), _read_format(request)
         if "cursor" in query:
             wanted = replace(wanted, before=checked("cursor", _parse_cursor, query["cursor"]))
-        answer = await self._ask(Search(wanted, read_limit(request), format))
+        folded = checked("folded", parse_switch, query.get("folded", "false"))
+        answer = await self.ask(Search(wanted, read_limit(request), format, folded=folded))
         next = None if answer.next is None else str(answer.next)
         if format is Format.CSV:
             headers = _HEADERS | ({"X-Next-Cursor": next} if next else {})
@@ -50,14 +72,25 @@ class RecordRoutes:
 
     async def summary(self, request: Request) -> Response:
         wanted = _read_filter(request, (auth.READ,), "top")
-        top = min(checked("top", parse_count, request.query_params.get("top", "10")), _MOST_ROWS)
-        answer = await self._ask(Summarise(wanted, top))
-        sections = msgspec.json.decode(answer.body, type=dict[str, msgspec.Raw])
-        return _json({"covers": self._covers(answer), **sections})
+        top = min(checked("top", parse_count, request.query_params.get("top", "10")), MOST_ROWS)
+        rankings = RANKINGS | {"operations": OPERATIONS} if wanted.agent else RANKINGS
+        summary = await self.summarise(Summarise(wanted, top, rankings, USE, with_new_destinations=True))
+        for row in summary["credentials"]:
+            row["count"] = row.pop("passed")
+        return _json(summary)
+
+    async def decisions(self, request: Request) -> Response:
+        wanted = Filter(event="decision", reach=auth.reach(request, auth.READ).patterns)
+        answer = await self.ask(Search(wanted, read_limit(request)))
+        return _json({"decisions": msgspec.Raw(f"[{answer.body}]")})
+
+    async def summarise(self, query: Summarise) -> Record:
+        answer = await self.ask(query)
+        return {"covers": self._covers(answer), **msgspec.json.decode(answer.body)}
 
     async def export(self, request: Request) -> Response:
         search = Search(_read_filter(request, (auth.READ,), "format"), _EXPORT_PAGE, _read_format(request), after=0)
-        first = await self._ask(search)
+        first = await self.ask(search)
         return StreamingResponse(
             self._download(request, search, first),
             headers=_HEADERS | {"Content-Disposition": f'attachment; filename="egressgate-records.{search.format}"'},
@@ -74,13 +107,13 @@ class RecordRoutes:
         wanted = replace(search.wanted, before=page.newest + 1)
         while (cursor := page.next) is not None:
             wanted = replace(wanted, reach=auth.reach(request, auth.READ).patterns)
-            page = await self._ask(replace(search, wanted=wanted, after=cursor))
+            page = await self.ask(replace(search, wanted=wanted, after=cursor))
             if page.oldest > cursor + 1:
                 raise HTTPException(503, "Rotation deleted records before the download reached them.")
             yield "," * (is_json and page.body != "") + page.body
         yield "]}\n" * is_json
 
-    async def _ask(self, query: Query) -> Answer:
+    async def ask(self, query: Query) -> Answer:
         try:
             return await self._searcher.ask(query)
         except Unanswered as error:

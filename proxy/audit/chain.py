@@ -1,13 +1,14 @@
 """The format of one line of the log.
 
-A line is a JSON object whose last field seals the bytes before it: `hash` is their SHA-256, or `hmac`
-their HMAC-SHA256 if the log has a key. `prev`, inside those bytes, is the seal of the record before.
+A line is a JSON object whose last field seals the bytes before it: `hash` is their SHA-256, or `hmac` their HMAC-SHA256
+if the log has a key. `prev`, inside those bytes, is the seal of the record before. Times are in UTC, and sort as text.
 """
 
 import codecs
 import hashlib
 import hmac
 import re
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ _MIN_KEY = 16
 _SEAL = re.compile(rb',"(hash|hmac)":"([0-9a-f]{64})"\}\r?\n?')
 _SEAL_START = b',"h'
 _ENCODER = msgspec.json.Encoder()
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 class Line(Struct, frozen=True):
@@ -113,3 +117,19 @@ def _stand_in(value: object) -> str | None:
 
 def _digest(body: bytes, key: bytes | None) -> str:
     return hashlib.sha256(body).hexdigest() if key is None else hmac.digest(key, body, "sha256").hex()
+
+
+def format_moment(moment: datetime) -> str:
+    return moment.replace(tzinfo=None).isoformat(timespec="milliseconds") + "Z"
+
+
+def to_milliseconds(time: str) -> int:
+    """Convert a record's time. One that is no time, or names no zone, counts as the start of 1970."""
+    try:
+        return (datetime.fromisoformat(time) - _EPOCH) // _MILLISECOND
+    except (ValueError, TypeError):
+        return 0
+
+
+def from_milliseconds(milliseconds: int) -> str:
+    return format_moment(_EPOCH + milliseconds * _MILLISECOND)

@@ -1,34 +1,27 @@
-"""The latest decisions in memory, for the admin API."""
+"""Passing each new decision to the admin API's live readers."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from egressgate.proxy.audit.chain import Record
 
-KEPT = 1000
+_BACKLOG = 1000
 
 
 class Feed:
     def __init__(self, on_drop: Callable[[], None]) -> None:
         self._on_drop = on_drop
-        self._recent: deque[bytes] = deque(maxlen=KEPT)
         self._subscribers: dict[asyncio.Queue[bytes], str] = {}
 
     def offer(self, record: Record, line: bytes) -> None:
-        if record["event"] == "decision":
-            self._recent.append(line)
-            if self._subscribers:
-                self._publish(line)
-
-    def recent(self, count: int) -> list[bytes]:
-        return list(self._recent)[-count:]
+        if self._subscribers and record["event"] == "decision":
+            self._publish(line)
 
     @contextmanager
     def subscribe(self, reader: str) -> Iterator[asyncio.Queue[bytes]]:
         """Yield a queue of new lines, ended by an empty one. A reader that falls behind loses the oldest."""
-        lines: asyncio.Queue[bytes] = asyncio.Queue(KEPT)
+        lines: asyncio.Queue[bytes] = asyncio.Queue(_BACKLOG)
         self._subscribers[lines] = reader
         try:
             yield lines

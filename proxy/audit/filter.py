@@ -10,8 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.times import format_moment
+from egressgate.proxy.audit.chain import Record, format_moment
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.agents import ANONYMOUS, matches, parse_agent_pattern

@@ -14,9 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from egressgate.proxy.audit.chain import MAX_LINE, Record, parse_record
+from egressgate.proxy.audit.chain import MAX_LINE, Record, parse_record, to_milliseconds
 from egressgate.proxy.audit.files import rotated_files
-from egressgate.proxy.audit.times import to_milliseconds
 
 logger = logging.getLogger(__name__)
 

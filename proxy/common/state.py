@@ -39,6 +39,8 @@ class StateDir:
         self.ca_certificate = path / "ca.pem"
         self.ca_bundle = path / "ca-bundle.pem"
         self.store = path / "store.sqlite"
+        self.index = path / "history"
+        """The index of the audit log. It is here wherever the log is, because no sandbox can reach this folder."""
         self.secrets = path / "secrets.yaml"
         self.origin_roots = path / "origin-roots.pem"
         self._runtime_info = path / "proxy.json"

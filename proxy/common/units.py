@@ -55,3 +55,9 @@ def format_duration(seconds: float) -> str:
 def format_time(moment: float) -> str:
     """Format a Unix time in UTC. A time outside the calendar's range is shown as the nearest one inside it."""
     return datetime.fromtimestamp(min(max(moment, _EARLIEST), _LATEST), UTC).isoformat()[:19] + "Z"
+
+
+def parse_switch(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1", "yes")

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.cursor import Batch, Cursor, Position
+from egressgate.proxy.audit.reading import Batch, Cursor, Position
 from egressgate.proxy.common.child import Parent
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import write_public

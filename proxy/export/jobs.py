@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.audit.cursor import Position
+from egressgate.proxy.audit.reading import Position
 from egressgate.proxy.export.targets import ToCollector, ToFile
 
 FINISH = b"finish"

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.cursor import Position
+from egressgate.proxy.audit.reading import Position
 from egressgate.proxy.common.version import __version__
 from egressgate.proxy.export.ocsf_names import (
     OTHER,

@@ -9,7 +9,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.cursor import Position, end_of
+from egressgate.proxy.audit.reading import Position, end_of
 from egressgate.proxy.common.child import Child
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.export.jobs import FINISH, REJECTED, ROTATED, Failed, Job, Lost, Reached, Ready, Report

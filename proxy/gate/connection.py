@@ -66,6 +66,7 @@ class Connection(Struct, eq=False):
     """One for each of its requests that waits for approval."""
     subtasks: set[asyncio.Task[None]] = field(default_factory=set)
     """Those that serve its HTTP/2 streams. A cut stops them at once, since each may be about to send."""
+    requests_so_far: int = 0
     cut_for: Reason | None = None
     on_drain: Callable[[], None] | None = None
     """Set by a protocol that has natural pauses, so that the connection ends at the next."""
@@ -85,6 +86,11 @@ class Connection(Struct, eq=False):
         if self.label:
             record["label"] = self.label
         return record
+
+    def note_refusal(self) -> None:
+        """Have the tunnel's closing record say that something in it was refused."""
+        if self.tunnel:
+            self.tunnel.was_refused = True
 
     def close_tunnel(self, reason: Reason) -> None:
         if self.tunnel:

@@ -71,7 +71,9 @@ class Gate:
 
     async def admit_request(self, connection: Connection, attempt: Attempt) -> RequestPermit:
         """Do the same for a request. Under a content rule, the permit then awaits the content."""
-        return await self._admit(RequestPermit, connection, attempt, services=self.services, connection=connection)
+        connection.requests_so_far += 1
+        more = {"services": self.services, "connection": connection, "number": connection.requests_so_far}
+        return await self._admit(RequestPermit, connection, attempt, **more)
 
     async def _admit[P: Permit](self, kind: type[P], connection: Connection, attempt: Attempt, /, **more: Any) -> P:
         services, started = self.services, time.perf_counter()
@@ -158,6 +160,7 @@ class Gate:
         if attempt:
             self.recorder.add_request(more, attempt.method, attempt.http.target if attempt.http else None)
         self.recorder.refused(connection.describe(), why, more)
+        connection.note_refusal()
         return Refused(why)
 
     # The policy, and the clock.

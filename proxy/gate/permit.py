@@ -106,6 +106,7 @@ class Permit(Struct, eq=False):
     """Whether either of those two is set, so that `charge` must be called."""
     failure: Reason | None = None
     """Why it will have ended, if that is known already."""
+    was_refused: bool = False
     bytes_up: int = 0
     bytes_down: int = 0
     opened_at: float = 0.0
@@ -126,7 +127,7 @@ class Permit(Struct, eq=False):
         """Put a refusal on record, whether or not this was allowed before."""
         decision = self.decision.overruled(*why) if isinstance(why, Denial) else why
         self.report(decision)
-        self.failure = decision.reason
+        self.failure, self.was_refused = decision.reason, True
         if self.state in (State.DECIDING, State.AWAITING_CONTENT):
             self.state = State.REFUSED
         return Refused(decision)
@@ -195,6 +196,8 @@ class Permit(Struct, eq=False):
         record["bytes_up"], record["bytes_down"] = self.bytes_up, self.bytes_down
         if self._reported != (0, 0):
             record["reported_up"], record["reported_down"] = self._reported
+        if self.was_refused:
+            record["refused"] = True
         record["seconds"] = int((time.monotonic() - self.opened_at) * 1000) / 1000
         return record
 

@@ -16,6 +16,7 @@ from egressgate.proxy.gate.ledger import Account
 from egressgate.proxy.gate.permit import Attempt, Permit, Route, State
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.operations import Operation
+from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.scanning import SecretKind
 from egressgate.proxy.policy.targets import Url
@@ -27,6 +28,8 @@ _NOT_REDACTED = " where it cannot be overwritten, as in the URL, a header, an at
 class RequestPermit(Permit, kw_only=True, eq=False):
     services: Services
     connection: Connection
+    number: int
+    """Which of its connection's requests this is, counted from 1."""
     status: int | None = None
     """That of the final response, once its head has gone to the client."""
     _notes: Record | None = None
@@ -126,7 +129,7 @@ class RequestPermit(Permit, kw_only=True, eq=False):
         where = _NOT_REDACTED if rule and rule.scan and rule.scan.redacts else ""
         detail = f"Rule {self.decision.rule} scans for secrets, and this request holds a {kind}{where}. {fix}"
         decision = replace(self.decision.overruled(Reason.SECRET_DETECTED, detail), secret_kind=kind)
-        self.recorder.metrics.secrets_detected[kind, decision.rule or ""] += 1
+        self.recorder.metrics.count_secret(kind, decision)
         if is_ours or not self.only_reports:
             raise self.refuse(decision)
         self.report(replace(decision, verdict=Verdict.WOULD_DENY))
@@ -143,16 +146,27 @@ class RequestPermit(Permit, kw_only=True, eq=False):
         self._notes = (self._notes or {}) | {field: value}
 
     def describe(self) -> Record:
-        record: Record = {"via": self.via} if self.via else {}
+        record: Record = {"request_number": self.number}
+        if self.via:
+            record["via"] = self.via
         http = self.http
         if http.operations and (repository := http.operations[0].repository):
             record["repository"] = self.recorder.conceal(printable(repository))
         return self.recorder.add_request(record, http.method, http.target)
 
+    def refuse(self, why: Denial | Decision) -> Refused:
+        self.connection.note_refusal()
+        return super().refuse(why)
+
     def report(self, decision: Decision, **more: object) -> None:
         super().report(decision, **more)
         if decision.verdict is not Verdict.ASK:
             self.recorder.tallies.note_refusal(self.client, decision, self.http)
+
+    def _subject(self) -> Record:
+        record = super()._subject()
+        record["request_number"] = self.number
+        return record
 
     def close(self, reason: Reason) -> None:
         """Closing it again does nothing."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.agents import ANONYMOUS, Subject, parse_agent
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
@@ -18,7 +19,6 @@ from egressgate.proxy.review.draft import Draft, DraftRule, Note, ports_key
 from egressgate.proxy.review.learn_content import AskedPackages, RefusedContent
 from egressgate.proxy.review.obstacles import beyond_team, missing_grant
 from egressgate.proxy.review.risks import WHY, owner_of, rented_below, risks_of
-from egressgate.proxy.review.traffic import Entry
 
 _MOST_HOSTS = 50_000
 _MOST_AGENTS_SHOWN = 5

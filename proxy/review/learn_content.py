@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.ecosystems import Ecosystem, normalise, split_version
@@ -13,7 +14,6 @@ from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.review.draft import Note
 from egressgate.proxy.review.obstacles import beyond_team
-from egressgate.proxy.review.traffic import Entry
 
 _MOST_KEPT = 1000
 _MOST_PACKAGES = 50_000

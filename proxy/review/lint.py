@@ -13,10 +13,11 @@ from egressgate.proxy.policy.content_rules import OPEN_WEB, ModelRule
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.examples import example_of
 from egressgate.proxy.policy.load.problems import Problem, quoted
+from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import Everything, NamePattern, RangePattern
-from egressgate.proxy.policy.policy import Mode, Policy
+from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule, default_id
 from egressgate.proxy.policy.stripping import Stripper
 from egressgate.proxy.review.agent_kinds import spell

@@ -18,12 +18,13 @@ from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Address, Destination, Host
 from egressgate.proxy.policy.ecosystems import Ecosystem, split_version
 from egressgate.proxy.policy.examples import carrying, example_of, may_carry
+from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.model_endpoints import readable_requests
 from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.package_routes import registry_of
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import NamePattern, RangePattern
-from egressgate.proxy.policy.policy import Mode, Policy
+from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.review import samples

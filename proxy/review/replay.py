@@ -9,6 +9,7 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.policy.agents import ANONYMOUS
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_address
@@ -19,7 +20,6 @@ from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.review.probes import Probe
-from egressgate.proxy.review.traffic import Entry
 from egressgate.proxy.review.verdict_changes import Direction, verdict_changes
 
 _MAY_BREAK = "may be refused: its `requests` change, and the log does not have the path (--audit-paths)"

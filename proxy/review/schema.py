@@ -9,9 +9,9 @@ from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS, MAX_MESSAGE
 from egressgate.proxy.policy.load.expectations import TEST_KEYS, VERDICTS
-from egressgate.proxy.policy.load.loader import KEYS, SETTINGS
 from egressgate.proxy.policy.load.packages import PACKAGES_KEYS
 from egressgate.proxy.policy.load.scanning import EXEMPTABLE
+from egressgate.proxy.policy.load.sections import KEYS, SETTINGS
 from egressgate.proxy.policy.load.teams import TEAM_KEYS
 from egressgate.proxy.policy.load.values import MAX_OWNER
 from egressgate.proxy.policy.rules import Protocol

@@ -12,9 +12,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from egressgate.proxy.audit.chain import Record, parse_record
+from egressgate.proxy.audit.chain import Record, parse_record, to_milliseconds
 from egressgate.proxy.audit.files import open_all, read_lines, size_of
-from egressgate.proxy.audit.times import to_milliseconds
 from egressgate.proxy.policy.halted import Halted
 from egressgate.proxy.policy.taints import Taint
 from egressgate.proxy.store.database import EntryId, Rows

@@ -23,7 +23,6 @@ from egressgate.proxy.common.state import StateDir, read_token
 from egressgate.proxy.common.state_lock import FolderInUse, StateLock
 from egressgate.proxy.server.backup import DRAFT, LOG, REPLACED, copy_state, keep_owners_and_sync
 from egressgate.proxy.server.carry_over import CarryOver, Closings
-from egressgate.proxy.server.history import INDEX_FOLDER
 from egressgate.proxy.store.sqlite import COMPANIONS, Contents, read_database, write_database
 
 _KEYS = ("admin-token", "guard/token", "ca.key", "webhook.key")
@@ -136,7 +135,7 @@ class _Restore:
         """Put the backup's log in the place of one that is another chain, or that has lost its end."""
         for path in reversed(_with_log(self._state.path)):
             self._remove(path.name)
-        shutil.rmtree(self._state.path / INDEX_FOLDER, ignore_errors=True)
+        shutil.rmtree(self._state.index, ignore_errors=True)
         for path in _with_log(self._draft.path):
             self._put(path.name)
 

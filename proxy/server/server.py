@@ -17,12 +17,13 @@ from egressgate.proxy.addon import ca
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.api import Api
 from egressgate.proxy.admin.app import AdminServer, make_app
-from egressgate.proxy.admin.console.activity import Activity
 from egressgate.proxy.admin.console.routes import ConsoleRoutes
 from egressgate.proxy.admin.handover import handover_route
 from egressgate.proxy.admin.people import People
+from egressgate.proxy.admin.records import RecordRoutes
 from egressgate.proxy.audit.chain import read_key
 from egressgate.proxy.audit.feed import Feed
+from egressgate.proxy.audit.index.searcher import Searcher
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.common.crashes import report_crash
 from egressgate.proxy.common.errors import SetupError
@@ -47,11 +48,10 @@ from egressgate.proxy.net.ports import bind
 from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import parse_address
+from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.needs import needs_of
-from egressgate.proxy.policy.policy import Mode
 from egressgate.proxy.server.exports import Exports
 from egressgate.proxy.server.heap import Heap
-from egressgate.proxy.server.history import History
 from egressgate.proxy.server.loaded_files import LoadedFiles
 from egressgate.proxy.server.outbound import own_calls
 from egressgate.proxy.server.settings import Settings
@@ -93,7 +93,7 @@ class Server:
         metrics = Metrics()
         dropped = metrics.drops.counter
         unblock_stderr(dropped(Dropped.LOG_LINE))
-        self._feed, activity = Feed(dropped(Dropped.LIVE_FEED)), Activity()
+        self._feed = Feed(dropped(Dropped.LIVE_FEED))
         self._mirror = LineWriter(1, dropped(Dropped.AUDIT_STDOUT)) if settings.audit_stdout else None
         log = AuditLog(
             settings.audit_path,
@@ -102,7 +102,7 @@ class Server:
             keep=settings.audit_keep,
             key=read_key(settings.audit_key_file),
         )
-        log.listeners += [self._feed.offer, activity.offer]
+        log.listeners.append(self._feed.offer)
         if mirror := self._mirror:
             log.listeners.append(lambda record, line: mirror.write(line))
         recorder = Recorder(log, metrics, paths=settings.audit_paths, refusal_burst=settings.audit_refusal_burst)
@@ -113,7 +113,8 @@ class Server:
         self.gate = gate = make_gate(settings, self._files, self._lock, recorder, resolver, calls)
         self._federation = Federation(self._files.issuers.current, calls)
         people = People(self._federation)
-        self._history, self._exports = History(settings, log, gate), Exports(settings, log, gate, calls)
+        self._searcher = Searcher(log.path, self.state.index, recorder.write_counts_of)
+        self._exports = Exports(settings, log, gate, calls)
         http = HttpServer(gate, tls, host.addons_for)
         proxy_port = ProxyListener(gate, http, TokenExchange(self._federation, gate.services.judge, recorder).trade)
         self.acceptor = Acceptor(gate, proxy_port)
@@ -121,7 +122,8 @@ class Server:
         self._transparent = TransparentPorts(
             gate, TransparentListener(gate, http, lambda port: gate.policy.forwards.get(port))
         )
-        console = ConsoleRoutes(self.gate, activity)
+        records = RecordRoutes(self._searcher, settings.instance_name, has_replicas=gate.store.shared)
+        console = ConsoleRoutes(gate, records)
         origin_roots = roots.read_text() if settings.origin_ca else None
         api = Api(
             {key_of(self.state.ensure_guard_token()): auth.GUARD, key_of(token): auth.ROOT},
@@ -131,7 +133,7 @@ class Server:
             lambda agent: needs_of(self.gate.policy, agent, bundle, origin_roots),
             lambda: self._transparent.endpoints,
             people,
-            [*console.routes, *self._history.routes, handover_route(gate, self._handovers.expect)],
+            [*console.routes, *records.routes, handover_route(gate, self._handovers.expect)],
         )
         self._app = make_app(api, people, gate, settings.admin_host)
 
@@ -149,6 +151,7 @@ class Server:
         store = self.gate.store
         chores = (
             *self._files.watch(self.gate, self._federation, self._transparent.follow),
+            self._searcher.index_when_needed(),
             _every(0.25, self.gate.revalidator.check_expiries),
             _every(0.25, partial(self._hold_state_folder, Workers("the state folder's lock"))),
             _every(0.1 if store.shared else 1, store.try_to_save),
@@ -160,7 +163,6 @@ class Server:
             _every(10, lambda: store.sweep(time.time())),
         )
         self._chores = [asyncio.create_task(chore) for chore in chores]
-        self._history.start()
         self._exports.start()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._files.reload)
         log = self._settings.audit_log
@@ -205,7 +207,7 @@ class Server:
         self.gate.store.writer.save_last()
         self.gate.services.secrets.close()
         self._feed.close()
-        self._history.close()
+        self._searcher.stop()
         self._exports.close()
         self.gate.metrics.drops.log(last=True)
         if self._mirror:

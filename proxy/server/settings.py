@@ -18,7 +18,7 @@ from urllib.parse import unquote_to_bytes
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.trust import find_project
-from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size
+from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size, parse_switch
 from egressgate.proxy.export.otel_variables import PUBLIC_FILES, SECRET_FILES, OtelVariables
 from egressgate.proxy.export.topics import Topic, parse_topic
 from egressgate.proxy.export.urls import parse_own_url
@@ -57,12 +57,6 @@ def _parse_fake_ip_range(text: str) -> Network:
     if not (isinstance(network := parse_network(text), IPv4Network) and network.subnet_of(FAKE_IP_RANGE)):
         raise ValueError(f"write {FAKE_IP_RANGE} or a part of it. Any other range needs `resolves_to` in a rule")
     return network
-
-
-def parse_switch(text: str) -> bool:
-    if text.lower() not in ("true", "false", "1", "0", "yes", "no"):
-        raise ValueError(f"{text!r} is neither true nor false")
-    return text.lower() in ("true", "1", "yes")
 
 
 def _parse_log(text: str) -> Path:

@@ -46,7 +46,9 @@ class Metrics:
             Tally("operations_total", "Operations that content rules let by.", "kind", "rule")
         ).counts
         self.model_tokens = own(Tally("model_tokens_total", "Tokens that calls of models used.", "rule")).counts
-        self.secrets_detected = own(Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")).counts
+        self._secrets_detected = own(
+            Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")
+        ).counts
         self.secrets_redacted = own(
             Tally("secrets_redacted_total", "Requests in which a scan overwrote a secret.", "kind", "rule")
         ).counts
@@ -85,6 +87,7 @@ class Metrics:
         self._team_refusals = own(Tally("team_refusals_total", "Decisions to deny a team's agents.", "team")).counts
         self._uploads = own(Tally("upload_bytes_total", "Bytes to origins, under any rule.")).counts
         self._metadata_attempts = counter("metadata_attempts_total", "Refused attempts on a cloud metadata service.")
+        self._secret_attempts = counter("secret_attempts_total", "Requests in which a scan found a secret.")
         for reason in (Reason.DEFAULT_DENY, Reason.METADATA_ADDRESS):
             self._decisions[Verdict.DENY, reason, "", ""] = 0
 
@@ -100,6 +103,10 @@ class Metrics:
     def count_operations(self, decision: Decision, operations: Iterable[Operation]) -> None:
         for operation in operations:
             self._operations[operation.kind, decision.rule or ""] += 1
+
+    def count_secret(self, kind: str, decision: Decision) -> None:
+        self._secrets_detected[kind, decision.rule or ""] += 1
+        self._secret_attempts.inc()
 
     def count_fetch(self, secret: str, worked: bool) -> None:
         self._secret_failures.labels(secret).inc(not worked)

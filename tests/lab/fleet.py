@@ -7,9 +7,8 @@ Half of the jobs run under a name that no other job has, as in CI.
 import random
 from itertools import chain, count, islice
 
-from egressgate.proxy.audit.chain import GENESIS, seal
+from egressgate.proxy.audit.chain import GENESIS, from_milliseconds, seal
 from egressgate.proxy.audit.files import rotated_name
-from egressgate.proxy.audit.times import from_milliseconds
 
 SHARED_HOSTS = ["packages.example", "git.corp.example", "api.model.example", "mcp.corp.example", "10.20.0.7"]
 OPERATIONS = {

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import git, storage
-from egressgate.netpolicy.sandbox.workspace.git import Checkout, GitFailed
+from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, stamp_of
+from egressgate.proxy.common.git import GitFailed
 
 PATTERNS = "info/sparse-checkout"
 

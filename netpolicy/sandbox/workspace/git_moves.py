@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Self
 
 from egressgate.netpolicy.sandbox.workspace import git, git_index, git_writes
-from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, GitFailed, Ref
+from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, Ref
 from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
+from egressgate.proxy.common.git import GitFailed
 
 WAITING_REFS, UNDO_REFS = "refs/egressgate/", "refs/egressgate-undo/"
 REWRITTEN = "rewritten"

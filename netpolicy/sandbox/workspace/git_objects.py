@@ -14,10 +14,11 @@ from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import git, storage
 from egressgate.netpolicy.sandbox.workspace.entry import UNSURE
-from egressgate.netpolicy.sandbox.workspace.git import Checkout, GitFailed
+from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.git_folder import GitFolder
 from egressgate.netpolicy.sandbox.workspace.record import Record
 from egressgate.netpolicy.sandbox.workspace.tree import Stamp, Tree, join, stamp_of
+from egressgate.proxy.common.git import GitFailed
 
 BORROWED = "objects/pack/borrowed"
 """The start of the names of the packs that hold what a `--shared` clone uses of another repository's objects."""

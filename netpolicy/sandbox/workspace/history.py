@@ -15,13 +15,14 @@ import msgspec
 
 from egressgate.netpolicy.sandbox.workspace import git, git_objects, git_writes, storage
 from egressgate.netpolicy.sandbox.workspace.filter import Filter, Hold
-from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, GitFailed, Ref
+from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, Ref
 from egressgate.netpolicy.sandbox.workspace.git_folder import Description
 from egressgate.netpolicy.sandbox.workspace.git_moves import REWRITTEN as REWRITTEN
 from egressgate.netpolicy.sandbox.workspace.git_moves import UNDO_REFS, WAITING_REFS, Moves, Obstacle
 from egressgate.netpolicy.sandbox.workspace.git_moves import Why as Why
 from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
+from egressgate.proxy.common.git import GitFailed
 
 
 def short(ref: str) -> str:

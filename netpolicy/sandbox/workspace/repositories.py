@@ -14,13 +14,14 @@ from pathlib import Path
 import msgspec
 
 from egressgate.netpolicy.sandbox.workspace import git, git_objects
-from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, TAGS, Checkout, GitFailed
+from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, TAGS, Checkout
 from egressgate.netpolicy.sandbox.workspace.git_copy import Mirror
 from egressgate.netpolicy.sandbox.workspace.git_copy import Pair as Pair
 from egressgate.netpolicy.sandbox.workspace.git_folder import Description, GitFolder
-from egressgate.netpolicy.sandbox.workspace.history import Why
+from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
 from egressgate.netpolicy.sandbox.workspace.tree import FOLDER_STAMP, Tree, is_within, join
+from egressgate.proxy.common.git import GitFailed
 
 
 class Repositories:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import git, git_folder, in_place, storage, upkeep
 from egressgate.netpolicy.sandbox.workspace.filter import RUN_ON_HOST
-from egressgate.netpolicy.sandbox.workspace.git import Checkout, GitFailed
+from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.mounts import (
     WORKSPACE,
     Guest,
@@ -30,6 +30,7 @@ from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.storage import Origin
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.netpolicy.sandbox.workspace.tree import join, lineage
+from egressgate.proxy.common.git import GitFailed
 from egressgate.proxy.common.governing import inode_of
 from egressgate.proxy.common.text import escape_controls
 

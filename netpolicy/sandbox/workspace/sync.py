@@ -10,16 +10,17 @@ from pathlib import Path
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base
-from egressgate.netpolicy.sandbox.workspace.git import GitFailed
+from egressgate.netpolicy.sandbox.workspace.git_copy import Pair
 from egressgate.netpolicy.sandbox.workspace.mirror import MAX_ENTRIES, mirror
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode
 from egressgate.netpolicy.sandbox.workspace.passes import Backlog, Pass
 from egressgate.netpolicy.sandbox.workspace.record import Record
-from egressgate.netpolicy.sandbox.workspace.repositories import Pair, Repositories
+from egressgate.netpolicy.sandbox.workspace.repositories import Repositories
 from egressgate.netpolicy.sandbox.workspace.scanner import Difference, Phase, Scanner
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.storage import Origin
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
+from egressgate.proxy.common.git import GitFailed
 from egressgate.proxy.common.text import escape_controls
 
 MAX_CHANGES = 2 * MAX_ENTRIES

@@ -6,6 +6,7 @@ Each takes `team`, and each answers only about the agents that the caller may re
 import time
 from collections import Counter
 
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -13,11 +14,13 @@ from starlette.routing import Route
 
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import checked, read_limit
-from egressgate.proxy.admin.console.activity import BARS, LONGEST_SPAN, TICK, Activity, Tally
-from egressgate.proxy.admin.console.rules import Order, RuleBook
-from egressgate.proxy.admin.console.selection import EVERYONE, Selection
-from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.common.units import format_time, parse_duration
+from egressgate.proxy.admin.console.rules import RULE_USE, UNLIMITED, Order, RuleBook, Viewpoint
+from egressgate.proxy.admin.records import RecordRoutes
+from egressgate.proxy.audit.chain import Record, from_milliseconds
+from egressgate.proxy.audit.filter import Filter, parse_moment
+from egressgate.proxy.audit.index.queries import Latest, Ranking, Summarise
+from egressgate.proxy.audit.index.tables import OUTCOMES
+from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
@@ -25,12 +28,16 @@ from egressgate.proxy.policy.destination import join_authority
 from egressgate.proxy.policy.suggestion import command_for, explanation, suggestion
 
 _MAX_WORDS = 10
+_RECENT = "24h"
+_BARS, _SHORTEST_SPAN, _LONGEST_SPAN = 60, 300, 3600
+_REFUSED = Ranking(
+    ("host", "port", "verdict", "reason", "operation", "team"), ("count",), needs="host", with_record=True
+)
 
 
 class ConsoleRoutes:
-    def __init__(self, gate: Gate, activity: Activity) -> None:
-        self._gate = gate
-        self._activity = activity
+    def __init__(self, gate: Gate, records: RecordRoutes) -> None:
+        self._gate, self._records = gate, records
         self._book: RuleBook | None = None
         self._thread = Workers("the console's queries", backlog=40)
         self.routes = [
@@ -41,73 +48,77 @@ class ConsoleRoutes:
         ]
 
     async def activity(self, request: Request) -> Response:
-        selection = self._selection(request)
+        wanted = self._filter(request)
         verdicts = {checked("verdict", Verdict, text) for text in request.query_params.getlist("verdict") if text}
-        teams = [] if selection == EVERYONE else self._teams_in(selection)
-        records = self._activity.latest.find(
-            verdicts or Verdict, _words(request), read_limit(request), selection, teams
+        answer = await self._records.ask(
+            Latest(wanted, read_limit(request), tuple(verdicts or Verdict), _words(request))
         )
-        return JSONResponse({"records": records})
+        return Response(f'{{"records":[{answer.body}]}}', media_type="application/json")
 
     async def traffic(self, request: Request) -> Response:
-        selection = self._selection(request)
+        wanted = self._filter(request)
         span = checked("span", parse_duration, request.query_params.get("span", "5m"))
-        if span > LONGEST_SPAN or span % (BARS * TICK):
+        if span > _LONGEST_SPAN or span % _SHORTEST_SPAN:
             raise HTTPException(400, "Bad `span`: write a multiple of 5m, up to 1h.")
-        traffic, step, now = self._activity.traffic, int(span // BARS), time.time()
-        is_cut_short = selection != EVERYONE and traffic.by_agent_from > now - span
+        step = int(span * 1000) // _BARS
+        end = (time.time_ns() // 10**6 // step + 1) * step
+        wanted = replace(wanted, since=from_milliseconds(end - _BARS * step), until=from_milliseconds(end))
+        summary = await self._records.summarise(Summarise(wanted, 0, timeline=OUTCOMES, step=step))
         return JSONResponse(
             {
-                "step": step,
-                "bars": await self._thread.run(traffic.bars, step, now, selection),
-                "counted_from": format_time(traffic.by_agent_from) if is_cut_short else None,
-                "open_connections": self._open_connections(selection),
-                "covers": {"instance": self._activity.instance, "others": self._gate.store.shared},
+                "step": step // 1000,
+                "bars": list(map(_by_verdict, summary["timeline"]["bars"])),
+                "open_connections": self._open_connections(self._viewpoint(request)),
+                "covers": summary["covers"],
             }
         )
 
     async def refused(self, request: Request) -> Response:
-        selection = self._selection(request)
-        refusals = self._activity.refusals if selection.readable is None else self._activity.refusals_by_agent
-        return JSONResponse({"refused": list(map(self._describe, refusals.top(read_limit(request), selection)))})
+        summary = await self._records.summarise(
+            Summarise(self._filter(request), read_limit(request), {"rows": _REFUSED})
+        )
+        return JSONResponse({"refused": list(map(self._describe, summary["rows"]))})
 
     async def rules(self, request: Request) -> Response:
         """Return a page of rules. The search runs in a thread, so that a large policy does not hold up traffic."""
-        selection = self._selection(request)
+        viewpoint, words, limit = self._viewpoint(request), _words(request), read_limit(request)
         order = checked("order", Order, request.query_params.get("order", Order.MOST_USED))
         if (book := self._book) is None or book.policy is not self._gate.policy:
             book = self._book = await self._thread.run(RuleBook, self._gate.policy)
-        self._gate.meter()
-        registry, words, limit = self._gate.metrics.registry, _words(request), read_limit(request)
-        return JSONResponse(await self._thread.run(book.page, selection, registry, words, order, limit, time.time()))
+        use = await self._records.summarise(Summarise(Filter(reach=viewpoint.readable), 2**31, {"rows": RULE_USE}))
+        return JSONResponse(await self._thread.run(book.page, viewpoint, use["rows"], words, order, limit, time.time()))
 
-    def _selection(self, request: Request) -> Selection:
-        readable = Selection(auth.reach(request, auth.READ).patterns)
+    def _filter(self, request: Request) -> Filter:
+        readable, team = self._viewpoint(request).readable, request.query_params.get("team") or None
+        return Filter(since=parse_moment(_RECENT), team=team, reach=readable)
+
+    def _viewpoint(self, request: Request) -> Viewpoint:
+        readable = Viewpoint(auth.reach(request, auth.READ).patterns)
         if not (name := request.query_params.get("team")):
             return readable
         if name not in self._teams_in(readable):
             raise HTTPException(400, "Bad `team`: the policy has no team of that name which this token may see.")
-        return Selection(readable.readable, self._gate.policy.teams[name].agents)
+        return Viewpoint(readable.readable, self._gate.policy.teams[name].agents)
 
-    def _teams_in(self, selection: Selection) -> list[str]:
-        return [name for name, team in self._gate.policy.teams.items() if selection.has_some((team.agents,))]
+    def _teams_in(self, viewpoint: Viewpoint) -> list[str]:
+        return [name for name, team in self._gate.policy.teams.items() if viewpoint.has_some((team.agents,))]
 
-    def _open_connections(self, selection: Selection) -> int:
-        if selection == EVERYONE:
+    def _open_connections(self, viewpoint: Viewpoint) -> int:
+        if viewpoint == UNLIMITED:
             return len(self._gate.connections)
         by_agent = Counter(connection.agent for connection in self._gate.connections)
-        return sum(count for agent, count in by_agent.items() if selection.has(agent))
+        return sum(count for agent, count in by_agent.items() if viewpoint.has(agent))
 
-    def _describe(self, tally: Tally) -> Record:
-        record = tally.record
+    def _describe(self, row: Record) -> Record:
+        record = row["record"]
         changed, team = self._changed(record), self._gate.policy.teams.get(record.get("team", ""))
         return {
             **{field: record.get(field) for field in ("host", "port", "verdict", "reason", "cause", "rule", "agent")},
             "operation": record.get("operation"),
             "team": record.get("team"),
             "file": team and team.file,
-            "count": tally.count,
-            "last": tally.last,
+            "count": row["count"],
+            "last": record["time"],
             "detail": explanation(record),
             "now": changed and changed.to_dict(),
             "suggestion": None if changed else suggestion(record),
@@ -118,7 +129,7 @@ class ConsoleRoutes:
         """Return today's decision on a destination that was refused by default, if the policy now has a rule for it."""
         reason = record.get("cause", record["reason"])
         lacked_a_rule = reason == Reason.DEFAULT_DENY or "unlisted" in record
-        if not lacked_a_rule or record["policy"] == self._gate.policy.digest:
+        if not lacked_a_rule or record.get("policy") == self._gate.policy.digest:
             return None
         decision = self._gate.policy.explain(
             join_authority(record["host"], record["port"] or 443),
@@ -130,5 +141,10 @@ class ConsoleRoutes:
         return None if decision.reason == reason else decision
 
 
-def _words(request: Request) -> list[str]:
-    return request.query_params.get("q", "").lower().split()[:_MAX_WORDS]
+def _by_verdict(bar: Record) -> Record:
+    counts = {"allow": bar["passed"] - bar["reported"], "deny": bar["refused"], "would_deny": bar["reported"]}
+    return {"time": bar["time"], **counts, "ask": bar["waiting"]}
+
+
+def _words(request: Request) -> tuple[str, ...]:
+    return tuple(request.query_params.get("q", "").lower().split()[:_MAX_WORDS])

@@ -1,4 +1,4 @@
-"""One page of the policy's rules, with how much each was used since the proxy started.
+"""One page of the policy's rules, with how much each was used, as one caller may see it.
 
 Use is counted by id, for all agents together. A caller sees a count only if it may read about every agent in it.
 """
@@ -6,25 +6,58 @@ Use is counted by id, for all agents together. A caller sees a count only if it 
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry
+from msgspec import Struct
 
-from egressgate.proxy.admin.console.selection import Selection
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.audit.index.queries import USE, Ranking
 from egressgate.proxy.common.units import format_time
-from egressgate.proxy.policy.agents import Audience
-from egressgate.proxy.policy.decision import Reason, Verdict
+from egressgate.proxy.policy.agents import ANONYMOUS, Audience, covers, includes, may_overlap
+from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule
 
-_DECISIONS, _BYTES = "egress_decisions_total", "egress_bytes_total"
+RULE_USE = Ranking(("rule", "reason"), USE, needs="rule")
 _USES = ("allowed", "refused", "bytes_up", "bytes_down")
 _MOST_HOSTS = 10
-_REMEMBERED_SELECTIONS = 16
+_REMEMBERED_VIEWPOINTS = 16
+
+
+class Viewpoint(Struct, frozen=True):
+    readable: tuple[str, ...] | None = None
+    """The patterns of the caller's `read` scopes, or None if it may read everything."""
+    team: tuple[str, ...] | None = None
+    """The patterns of the team that the view is narrowed to, if there is one."""
+
+    @property
+    def audience(self) -> Audience:
+        """Return the lists of patterns that an agent must match. There are none if the view is about every client."""
+        return tuple(patterns for patterns in (self.readable, self.team) if patterns is not None)
+
+    def has(self, agent: str | None) -> bool:
+        return includes(self.audience, None if agent == ANONYMOUS else agent)
+
+    def has_some(self, agents: Audience) -> bool:
+        return self.readable != () and may_overlap(agents, self.audience)
+
+    def may_read_all(self, agents: Audience) -> bool:
+        """Return whether the caller may read about every one of these agents."""
+        if (readable := self.readable) is None:
+            return True
+        return any(all(covers(readable, pattern) for pattern in patterns) for patterns in agents)
+
+    def readable_part(self, agents: Audience) -> Audience:
+        """Leave out the patterns that name only agents whom the caller may not read about."""
+        if (readable := self.readable) is None:
+            return agents
+        return tuple(tuple(each for each in patterns if may_overlap(((each,),), (readable,))) for patterns in agents)
+
+
+UNLIMITED = Viewpoint()
 
 
 class Order(StrEnum):
@@ -58,12 +91,12 @@ class RuleBook:
                 if not same_entry:
                     self._written.append((kind, same_entry))
                 same_entry.append(rule)
-        self._entries = lru_cache(_REMEMBERED_SELECTIONS)(self._select)
+        self._entries = lru_cache(_REMEMBERED_VIEWPOINTS)(self._select)
 
     def page(
-        self, selection: Selection, registry: CollectorRegistry, words: list[str], order: Order, limit: int, now: float
+        self, viewpoint: Viewpoint, rows: list[Record], words: Sequence[str], order: Order, limit: int, now: float
     ) -> Record:
-        found, use = self._entries(selection), _read_use(registry)
+        found, use = self._entries(viewpoint), _by_rule(rows)
         for word in words:
             found = [entry for entry in found if word in entry.text]
 
@@ -81,17 +114,17 @@ class RuleBook:
         rules = [_describe(entry, use[entry.kind, entry.rule.id], now) for entry in first]
         return {"rules": rules, "matching": len(found)}
 
-    def _select(self, selection: Selection) -> list[_Entry]:
+    def _select(self, viewpoint: Viewpoint) -> list[_Entry]:
         """Return the rules that may apply to a selected agent."""
         readable_ids = {
             id
             for id, entries in self._by_id.items()
-            if all(selection.may_read_all(rules[0].agents) for rules in entries.values())
+            if all(viewpoint.may_read_all(rules[0].agents) for rules in entries.values())
         }
         found = []
         for kind, rules in self._written:
-            if selection.has_some((rule := rules[0]).agents):
-                hosts, agents = [str(each.host) for each in rules], selection.readable_part(rule.agents)
+            if viewpoint.has_some((rule := rules[0]).agents):
+                hosts, agents = [str(each.host) for each in rules], viewpoint.readable_part(rule.agents)
                 shows_use = (kind, rule.id) in readable_ids
                 shares_id = shows_use and len(self._by_id[kind, rule.id]) > 1
                 found.append(_Entry(kind, rule, hosts, agents, shares_id, shows_use, _text(kind, rule, hosts, agents)))
@@ -104,18 +137,12 @@ def _text(kind: str, rule: Rule, hosts: list[str], agents: Audience) -> str:
     return " ".join([kind, rule.id, *hosts, *about, *patterns]).lower()
 
 
-def _read_use(registry: CollectorRegistry) -> defaultdict[tuple[str, str], Counter[str]]:
-    """Return the usage counts by kind and id, since an allow and a deny may share an id."""
+def _by_rule(rows: Iterable[Record]) -> defaultdict[tuple[str, str], Counter[str]]:
+    """Return the rows of `RULE_USE` by kind and id, since an allow and a deny may share an id."""
     use: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for family in registry.restricted_registry([_DECISIONS, _BYTES]).collect():
-        for sample in family.samples:
-            labels = sample.labels
-            if sample.name == _BYTES:
-                use["allow", labels["rule"]][f"bytes_{labels['direction']}"] += int(sample.value)
-            elif labels["verdict"] in (Verdict.ALLOW, Verdict.DENY):
-                kind = "deny" if labels["reason"] == Reason.EXPLICIT_DENY else "allow"
-                outcome = "allowed" if labels["verdict"] == Verdict.ALLOW else "refused"
-                use[kind, labels["rule"]][outcome] += int(sample.value)
+    for row in rows:
+        kind = "deny" if row["reason"] == Reason.EXPLICIT_DENY else "allow"
+        use[kind, row["rule"]].update(dict(zip(_USES, map(row.__getitem__, USE), strict=True)))
     return use
 
 

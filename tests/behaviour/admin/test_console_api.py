@@ -9,11 +9,11 @@ from dnslib import DNSRecord
 from typer.testing import CliRunner
 
 from egressgate.cli.console import console
-from egressgate.proxy.admin.console.activity import Activity, Traffic
-from egressgate.proxy.admin.console.selection import Selection
+from egressgate.proxy.audit.log import timestamp
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.decision import Verdict
 from egressgate.proxy.server.settings import Settings
+from tests.lab import fleet
 from tests.lab.company import Company
 from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
@@ -29,6 +29,22 @@ def read(proxy, route, token=None, **query):
 
 def counted(traffic):
     return {verdict: total for verdict in Verdict if (total := sum(bar[verdict] for bar in traffic["bars"]))}
+
+
+@pytest.fixture
+def with_decisions(prepare):
+    """Starts a proxy whose log has these decisions, and waits until they are indexed."""
+
+    def with_decisions(*decisions):
+        usual = {"v": 1, "time": timestamp(), "event": "decision", "verdict": "allow", "reason": "default_deny"}
+        usual |= {"host": "a.example", "port": 443}
+        (proxy := prepare()).state.mkdir(0o700)
+        fleet.write(proxy.log, (usual | each | {"seq": seq} for seq, each in enumerate(decisions, start=1)))
+        proxy.start()
+        eventually(lambda: read(proxy, "traffic")["covers"]["complete"])
+        return proxy
+
+    return with_decisions
 
 
 @pytest.fixture
@@ -109,16 +125,12 @@ def test_a_flood_is_counted_in_full(start):
     assert sum(bar["deny"] for bar in read(proxy, "traffic", span="1h")["bars"]) == 100
 
 
-def test_a_flood_of_names_pushes_out_neither_the_commonest_nor_other_verdicts():
-    activity = Activity()
-    decisions = [("allow", "api.example"), *[("deny", "often.example")] * 3]
-    for seq, (verdict, host) in enumerate([*decisions, *(("deny", f"n{n}.example") for n in range(10_000))]):
-        fields = {"verdict": verdict, "host": host, "port": 443, "reason": "", "seq": seq, "time": ""}
-        activity.offer({"event": "decision", **fields}, b"")
-    tallies = activity.refusals.top(10_000)
-    assert (tallies[0].record["host"], tallies[0].count, len(tallies) <= 2000) == ("often.example", 3, True)
-    assert len(activity.latest.find(Verdict, [], 10_000)) == 1001
-    assert [record["seq"] for record in activity.latest.find(Verdict, ["api.example:443"], 10)] == [0]
+def test_a_flood_of_names_pushes_out_neither_the_commonest_nor_other_verdicts(with_decisions):
+    flood = ({"verdict": "deny", "host": f"n{n}.example"} for n in range(10_000))
+    proxy = with_decisions({"host": "api.example"}, *[{"verdict": "deny", "host": "often.example"}] * 3, *flood)
+    assert [(row["host"], row["count"]) for row in read(proxy, "refused", limit=1)["refused"]] == [("often.example", 3)]
+    assert len(read(proxy, "activity", limit=10_000)["records"]) == 1000
+    assert [record["seq"] for record in read(proxy, "activity", q="api.example:443")["records"]] == [1]
 
 
 def test_rules_are_searched_sorted_and_limited_by_the_proxy(start, web):
@@ -216,22 +228,10 @@ def test_rules_that_share_an_id_are_listed_apart_and_counted_together(start, web
     assert listed(proxy.call("admins", name="a", scopes=["read:a-*"]).json()["token"]) == [([["a-*"]], None, False)]
 
 
-def test_a_busy_team_does_not_push_out_a_quiet_ones_decisions():
-    activity = Activity()
-    for seq, team in enumerate(["quiet", *["busy"] * 2000, "quiet"]):
-        fields = {"verdict": "allow", "host": "a.example", "port": 443, "seq": seq, "team": team, "agent": f"{team}-1"}
-        activity.offer({"event": "decision", **fields}, b"")
-    found = activity.latest.find(Verdict, [], 10, Selection(team=("quiet-*",)), ["quiet"])
-    assert [record["seq"] for record in found] == [2001, 0]
-
-
-def test_the_oldest_counts_by_agent_are_forgotten_and_the_totals_are_not(monkeypatch):
-    monkeypatch.setattr("egressgate.proxy.admin.console.activity.MOST_AGENT_COUNTS", 20)
-    traffic = Traffic()
-    for now in range(50):
-        traffic.add("allow", f"ci-{now}", 1, now)
-    totals = [sum(bar["allow"] for bar in traffic.bars(5, 50, each)) for each in (Selection(), Selection(("ci-*",)))]
-    assert (totals, traffic.by_agent_from) == ([50, 25], 25)
+def test_a_busy_team_does_not_push_out_a_quiet_ones_decisions(with_decisions):
+    proxy = with_decisions(*({"agent": f"{team}-1"} for team in ["quiet", *["busy"] * 2000, "quiet"]))
+    token = proxy.call("admins", name="quiet", scopes=["read:quiet-*"]).json()["token"]
+    assert [record["seq"] for record in read(proxy, "activity", token)["records"]] == [2002, 1]
 
 
 def test_the_command_prints_or_opens_the_link(start, tmp_path, monkeypatch):

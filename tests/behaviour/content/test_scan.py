@@ -17,6 +17,7 @@ from egressgate.proxy.policy.scanning import MARKER
 from tests.lab.endpoints import HOST, Server, inspected, open_streams, request_head, say_hello
 from tests.lab.keys import fake_key
 from tests.lab.origins import pattern
+from tests.lab.process import egressgate
 from tests.lab.waiting import eventually
 
 KEY = fake_key("github_token")
@@ -197,3 +198,33 @@ def test_a_content_rule_judges_the_body_as_it_is_after_redaction(site):
     site.start(scan="redact", mcp={"tools": ["ghp_*"]})
     site.post("/mcp", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": KEY}})
     assert site.seen == []
+
+
+@BOTH
+def test_a_call_that_is_refused_for_a_secret_counts_once_as_refused(site):
+    model, credential = {"api": "anthropic", "models": ["*"]}, {"secret": "key", "header": "x-api-key"}
+    proxy = site.start(scan="secrets", model=model, credential=credential, secret=secrets.token_urlsafe(20))
+    for text in ("one", KEY, "two", KEY, "three", KEY, "four"):
+        site.post("/v1/messages", {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": text}]})
+    eventually(lambda: len(proxy.records("request")) == 7)
+
+    def read(route, **query):
+        return proxy.admin(f"/api/v1/{route}", proxy.token, **query).json()
+
+    summary, rows = read("records/summary", agent="anonymous"), read("activity")["records"]
+    (reported,) = json.loads(egressgate("audit", "report", proxy.log, "--json", cwd=proxy.folder).stdout)["agents"]
+    (rule,), bars = read("rules")["rules"], read("traffic")["bars"]
+    assert {
+        (summary["totals"]["passed"], summary["totals"]["refused"]),
+        (reported["passed"], reported["refused"]),
+        (rule["allowed"], rule["refused"]),
+        (sum(bar["allow"] for bar in bars), sum(bar["deny"] for bar in bars)),
+    } == {(4, 3)}
+    assert [(row["credential"], row["count"]) for row in summary["credentials"]] == [("key", 4)]
+    assert [(row["kind"], row["operation"], row["passed"]) for row in summary["operations"]] == [
+        ("models", "model:m", 4)
+    ]
+    assert [row["verdict"] for row in rows] == ["allow", "deny"] * 3 + ["allow"]
+    assert [each.get("verdict", each["event"]) for each in rows[1]["records"]] == ["allow", "deny", "request"]
+    assert [row for row in read("records", folded=True)["records"] if "verdict" in row] == rows[::-1]
+    assert (len(site.seen), proxy.metric("egress_secret_attempts_total")) == (4, 3)

@@ -188,9 +188,9 @@ def test_what_a_webhook_refuses_or_has_no_room_for_is_counted_and_logged(start, 
 
 def test_queries_of_the_log_have_a_bound_of_their_own(start, allow, outcome):
     stuck = """
-import time, egressgate.proxy.history.searcher, egressgate.proxy.common.workers
-egressgate.proxy.history.searcher.scan = lambda *args: time.sleep(600)
-egressgate.proxy.history.searcher.Workers = lambda name, **size: egressgate.proxy.common.workers.Workers(name)
+import time, egressgate.proxy.audit.index.searcher, egressgate.proxy.common.workers
+egressgate.proxy.audit.index.searcher.scan = lambda *args: time.sleep(600)
+egressgate.proxy.audit.index.searcher.Workers = lambda name, **size: egressgate.proxy.common.workers.Workers(name)
 """
     proxy = start(allow, prelude=stuck)
     with ThreadPoolExecutor(2) as pool:

@@ -44,7 +44,7 @@ def indexer():
         with suppress(FileNotFoundError, ProcessLookupError):
             for children in Path(f"/proc/{proxy.process.pid}/task").glob("*/children"):
                 for pid in children.read_text().split():
-                    if b"proxy.history" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    if b"audit.index" in Path(f"/proc/{pid}/cmdline").read_bytes():
                         return int(pid)
         return None
 

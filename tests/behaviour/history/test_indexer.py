@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from egressgate.proxy.audit.files import rotated_files
-from egressgate.proxy.history.index import Index
+from egressgate.proxy.audit.index.upkeep import Index
 from tests.lab import wire
 from tests.lab.needs import need_programs, need_root
 from tests.lab.origins import echo

@@ -23,12 +23,12 @@ SEARCH, _, EXPORT = ROUTES
 SMALL_PAGES = "from egressgate.proxy.admin import records; records._EXPORT_PAGE = 50"
 ROTATION_IN_MID_EXPORT = f"""{SMALL_PAGES}
 import pathlib
-ask = records.RecordRoutes._ask
+ask = records.RecordRoutes.ask
 def ask_after_a_rotation(self, query):
     if getattr(query, "after", None):
         pathlib.Path("state/audit.jsonl.000000000001").unlink(missing_ok=True)
     return ask(self, query)
-records.RecordRoutes._ask = ask_after_a_rotation
+records.RecordRoutes.ask = ask_after_a_rotation
 """
 
 

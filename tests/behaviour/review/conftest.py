@@ -8,6 +8,10 @@ import yaml
 
 from egressgate import EgressError, load_policy
 from egressgate.cli import app
+from egressgate.cli.report import sum_up
+from egressgate.proxy.audit.attempts import Entries
+from egressgate.proxy.audit.filter import parse_filter
+from egressgate.proxy.audit.index.tables import temporary_index
 from egressgate.proxy.review.imports.formats import import_file
 from tests.lab.process import policy_text
 
@@ -87,3 +91,9 @@ def imported(tmp_path):
         return allowed, draft
 
     return imported
+
+
+def sections(path, since=None, until=None, policy=None, top=10):
+    """The sections of a report on a log."""
+    with temporary_index(Entries([path])) as index:
+        return sum_up(index, parse_filter({"since": since, "until": until}), (), top, policy)[1]

@@ -1,18 +1,18 @@
 """Whatever reads the log counts each request and each byte once."""
 
 import json
-import time
+
+import pytest
 
 from egressgate.cli.records import describe
-from egressgate.proxy.admin.console.activity import Activity
 from egressgate.proxy.audit import attempts
+from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.audit.filter import Filter
-from egressgate.proxy.review import report
+from egressgate.proxy.audit.log import timestamp
 from egressgate.proxy.review.learn import learn
 from egressgate.proxy.review.replay import replay
-from egressgate.proxy.review.traffic import Traffic
-from tests.behaviour.review.conftest import NOW
-from tests.lab import wire
+from tests.behaviour.review.conftest import NOW, sections
+from tests.lab import fleet, wire
 from tests.lab.process import egressgate
 from tests.lab.routes import Route
 
@@ -39,10 +39,6 @@ INTERLEAVED = [
 ]
 
 
-def sections(path, since="", until="", policy=None):
-    return report.report(Traffic([path]), Filter(since=since, until=until), by=(), top=10, policy=policy).sections
-
-
 def test_seven_inspected_requests_in_seven_tunnels_are_seven(start, web):
     route = Route("inspected")
     origin = web(tls=route.tls)
@@ -61,25 +57,72 @@ def test_a_tunnel_is_an_attempt_only_if_it_carries_no_request(log, policy):
     found = sections(path)
     assert [(row["passed"], row["refused"]) for row in found["agents"]] == [(7, 1)]
     assert {row["target"]: row["count"] for row in found["refusals"]} == {"a.test:443": 1, "new.test:443": 1}
-    replayed = replay(policy(["a.test"]), policy(), NOW, Traffic([path]).attempts(Filter()))
+    replayed = replay(policy(["a.test"]), policy(), NOW, Entries([path]).attempts(Filter()))
     assert (replayed.attempts, [agents.total() for agents in replayed.effects.values()]) == (8, [7])
-    assert "1 attempt by" in str(learn(Traffic([path]).attempts(Filter()), policy(["a.test"]), NOW).allow)
+    assert "1 attempt by" in str(learn(Entries([path]).attempts(Filter()), policy(["a.test"]), NOW).allow)
 
 
-def test_the_console_counts_as_the_report_does():
-    activity = Activity()
-    for record in INTERLEAVED:
-        activity.offer(record, b"")
-    bars = activity.traffic.bars(60, time.time())
+def test_the_console_counts_as_the_report_does(prepare):
+    (proxy := prepare()).state.mkdir(0o700)
+    records = (each | {"v": 1, "seq": seq, "time": timestamp()} for seq, each in enumerate(INTERLEAVED, start=1))
+    fleet.write(proxy.log, records)
+    bars = proxy.start().admin("/api/v1/traffic", proxy.token).json()["bars"]
     assert [sum(bar[verdict] for bar in bars) for verdict in ("allow", "deny", "would_deny")] == [6, 1, 1]
-    assert [tally.count for tally in activity.refusals.top(10)] == [1, 1]
+    assert [row["count"] for row in proxy.admin("/api/v1/refused", proxy.token).json()["refused"]] == [1, 1]
 
 
 def test_tunnels_that_never_close_are_not_kept_and_not_lost(log, monkeypatch):
-    monkeypatch.setattr(attempts, "MOST_OPEN_TUNNELS", 3)
-    path = log(*(TUNNEL | {"id": str(id)} for id in range(10)), CLOSE | {"id": "other"})
-    assert [entry.event for entry in Traffic([path])].index("close") == 7
+    monkeypatch.setattr(attempts, "MOST_OPEN", 3)
+    path = log(*(TUNNEL | {"id": str(id)} for id in range(10)), {"host": "last.test"})
+    assert [entry.host for entry in Entries([path]).attempts(Filter())].index("last.test") == 7
     assert sections(path)["agents"][0]["passed"] == 10
+
+
+def numbered(number, record, **fields):
+    return record | {"request_number": number} | fields
+
+
+SECRET = GET | {"verdict": "deny", "reason": "secret_detected", "secret_kind": "github_token"}
+ASK = GET | {"verdict": "ask", "reason": "approval_required"}
+ENDED = CLOSE | {"event": "request", "method": "GET"}
+FLOOD = {"id": None, "count": 1, "host": "a.test", "method": None}
+STORIES = {
+    "a name that does not match": ([TUNNEL, SECRET | {"method": None, "secret_kind": None}, CLOSE], 0, 1),
+    "a tunnel that is cut": ([TUNNEL, CLOSE | {"reason": "halted"}], 1, 0),
+    "approved": ([numbered(1, ASK), numbered(1, GET), numbered(1, ENDED)], 1, 0),
+    "not approved": ([numbered(1, ASK), numbered(1, SECRET, reason="approval_denied")], 0, 1),
+    "a secret in report mode": (
+        [numbered(1, GET), numbered(1, SECRET, verdict="would_deny"), numbered(1, ENDED)],
+        1,
+        0,
+    ),
+    "streams side by side": (
+        [TUNNEL, *(numbered(n, GET) for n in (1, 2)), *(numbered(n, SECRET) for n in (3, 1))],
+        1,
+        2,
+    ),
+    "a late refusal in a flood": ([numbered(1, GET), numbered(1, ENDED, refused=True), FLOOD], 0, 1),
+    "a tunnel's only request in a flood": ([TUNNEL, CLOSE | {"refused": True}, FLOOD], 0, 1),
+    "a secret in 0.2.0": ([TUNNEL, GET, ENDED, GET, SECRET, ENDED | {"reason": "secret_detected"}, CLOSE], 1, 1),
+    "a secret in a flood in 0.2.0": ([GET, ENDED | {"reason": "secret_detected"}, FLOOD], 0, 1),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 100], ids=["record by record", "at once"])
+@pytest.mark.parametrize(("records", "passed", "refused"), STORIES.values(), ids=STORIES)
+def test_an_attempt_has_one_outcome(log, monkeypatch, batch, records, passed, refused):
+    monkeypatch.setattr("egressgate.proxy.audit.index.tables.BATCH", batch)
+    path = log(*({"id": "1"} | record for record in records))
+    found = sections(path)
+    assert [(row["passed"], row["refused"]) for row in found["agents"]] == [(passed, refused)]
+    assert len(found["new_destinations"]) == min(passed, 1)
+    assert len(list(Entries([path]).attempts(Filter()))) == passed + refused
+
+
+def test_what_was_cut_after_it_sent_something_has_reached_its_destination(log):
+    over = numbered(1, SECRET, reason="upload_limit", secret_kind=None)
+    path = log(*({"id": "1"} | each for each in (numbered(1, GET), over, numbered(1, ENDED, bytes_up=9, refused=True))))
+    assert [row["target"] for row in sections(path)["new_destinations"]] == ["a.test:443"]
 
 
 def test_each_byte_counts_once_under_its_own_rule_and_in_its_own_hour(log, policy):
@@ -95,10 +138,10 @@ def test_each_byte_counts_once_under_its_own_rule_and_in_its_own_hour(log, polic
     )
     by_rule = {row["rule"]: (row["bytes_up"], row["bytes_down"]) for row in sections(path)["rules"]}
     assert by_rule == {"write": (3000, 50), "read": (100, 700), "tunnel": (400, 0)}
-    assert sections(path)["uploads"][0]["bytes_up"] == 3500
+    assert sections(path)["agents"][0]["bytes_up"] == 3500
     rules = policy([{"id": name, "host": f"{name}.test"} for name in ("write", "read")])
     early = sections(path, since="2030-01-01T00:30", until="2030-01-01T01:30", policy=rules)
-    assert (early["uploads"][0]["bytes_up"], [row["rule"] for row in early["unused_rules"]]) == (2000, ["read"])
+    assert (early["uploaders"][0]["bytes_up"], [row["rule"] for row in early["unused_rules"]]) == (2000, ["read"])
 
 
 def test_tail_shows_requests_and_progress():

@@ -8,13 +8,13 @@ from ipaddress import ip_address
 import pytest
 
 from egressgate import PolicyError
+from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.agents import Subject
 from egressgate.proxy.policy.destination import Destination, parse_host
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.review.diff import diff
 from egressgate.proxy.review.replay import replay
-from egressgate.proxy.review.traffic import Traffic
 from tests.behaviour.review.conftest import NOW
 from tests.lab.process import egressgate, policy_text
 
@@ -239,7 +239,7 @@ def test_replay_says_whose_traffic_would_change(policy, log):
     records += [{"host": host} for host in ("b.test", "c.test", "d.test", "f.test", "bad\\nname")]
     records += [{"host": "d.test", "method": "GET", "path": path} for path in ("/docs/x", "/admin")]
     records += [{"host": "e.test", "event": "dns", "port": None, "count": 7}]
-    result = replay(old, new, NOW, Traffic([log(*records)]))
+    result = replay(old, new, NOW, Entries([log(*records)]))
     assert [(each.target, each.summary[:18], dict(agents)) for each, agents in result.effects.items()] == [
         ("e.test:443", "newly reachable", {"anonymous": 7}),
         ("a.test:443", "reachable by fewer", {"ci-2": 2}),

@@ -3,9 +3,9 @@
 import pytest
 
 from egressgate import explain, load_policy
+from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.review.diff import diff
 from egressgate.proxy.review.learn_content import RefusedContent
-from egressgate.proxy.review.traffic import Entry
 from tests.lab.process import policy_text
 
 

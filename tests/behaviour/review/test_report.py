@@ -4,9 +4,7 @@ import os
 import pty
 import subprocess
 
-from egressgate.proxy.audit.filter import Filter
-from egressgate.proxy.review import report
-from egressgate.proxy.review.traffic import Traffic
+from tests.behaviour.review.conftest import sections
 from tests.lab import wire
 from tests.lab.process import BIN, clean_environment, egressgate, rule
 
@@ -26,7 +24,7 @@ def test_real_traffic_over_rotated_logs(start, web):
     proxy.stop()
     assert len(list(proxy.state.glob("audit.jsonl.*"))) >= 2
     found = json.loads(egressgate("audit", "report", "--json", "--state-dir", proxy.state, cwd=proxy.folder).stdout)
-    ((top,), (refused,), (uploaded,)) = (found[name] for name in ("destinations", "refusals", "uploads"))
+    ((top,), (refused,), (uploaded,)) = (found[name] for name in ("destinations", "refusals", "uploaders"))
     assert (top["target"], top["passed"], top["bytes_up"] // 5000) == (f"used.test:{origin.port}", 4, 4)
     assert (refused["target"], refused["count"], uploaded["agent"]) == ("denied.test:443", 30, "ci-1")
     assert [row["host"] for row in found["first_seen"]] == ["used.test"]
@@ -65,13 +63,10 @@ def test_bad_lines_are_named_and_hostile_text_stays_text(log):
     assert {row["target"] for row in rows if row["section"] == "refusals"} == {"a.test:443", "'" + hostile["host"]}
 
 
-def test_a_flood_of_names_neither_fills_memory_nor_hides_a_large_upload(log, monkeypatch):
-    monkeypatch.setattr(report, "_MOST_ROWS", 100)
+def test_a_flood_of_names_does_not_hide_a_large_upload(log):
     noise = [CLOSE | {"host": f"n{number}.test", "bytes_up": 1} for number in range(500)]
-    path = log(*noise, CLOSE | {"host": "sink.test", "bytes_up": 10**9}, *noise)
-    found = report.report(Traffic([path]), Filter(), by=(), top=1000, policy=None)
-    uploads = found.sections["uploads"]
-    assert (found.approximate, uploads[0]["target"], len(uploads) <= 100) == (True, "sink.test:443", True)
+    found = sections(log(*noise, CLOSE | {"host": "sink.test", "bytes_up": 10**9}, *noise), top=2)
+    assert [row["bytes_up"] for row in found["uploaders"]] == [10**9, 2]
 
 
 def test_a_terminal_gets_a_progress_bar(log):

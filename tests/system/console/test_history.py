@@ -10,7 +10,8 @@ from urllib.parse import parse_qsl
 import pytest
 from playwright.sync_api import expect
 
-from tests.lab import wire
+from egressgate.proxy.audit.log import timestamp
+from tests.lab import fleet, wire
 from tests.lab.waiting import eventually
 from tests.system.console.conftest import go
 
@@ -74,7 +75,7 @@ def test_a_leak_is_traced_from_an_alerts_link_and_stopped(leak, page):
     expect(page.locator("#new_destinations tbody tr")).to_contain_text(["drop.store.example"])
     expect(page.locator("#coverage")).to_contain_text(proxy.record("policy")["instance"])
     expect(page.locator("#caveats")).to_be_empty()
-    expect(page.locator("#record-table tbody tr", has_text="in total, with earlier records")).to_have_count(3)
+    expect(page.locator("#record-table tbody tr", has_text="drop.store.example")).to_contain_text(["2 records"] * 3)
     assert page.url == link
 
     uploaders.get_by_role("link", name="ml-1").click()
@@ -169,7 +170,7 @@ def test_records_are_paged_and_exported_and_stay_text(start, visit):
     expect(rows).to_have_count(10)
     expect(rows.first).to_contain_text("n8.example")
     expect(rows.last).to_contain_text("<b>bold")
-    rows.first.get_by_role("button", name="JSON").click()
+    rows.first.get_by_text("1 record").click()
     assert json.loads(page.locator("#record-table pre").inner_text()) == proxy.record(host="n8.example")
     expect(rows.first).to_contain_text(MARKUP)
     expect(page.locator("main img, main b")).to_have_count(0)
@@ -312,3 +313,40 @@ def test_every_view_is_readable_on_a_phone_in_both_themes(leak, visit):
         assert (host["height"] < 20, agent["height"] < 20, agent["x"] + agent["width"] < 390) == (True, True, True)
     page.get_by_label("Filter decisions").fill("paste")
     expect(page.locator("#decision-rows tr")).to_have_count(1)
+
+
+def test_an_agents_page_lists_what_it_did(prepare, visit):
+    deeds = {
+        "push:refs/heads/a, push:refs/heads/b": {"repository": "acme/app"},
+        "mutation:createPullRequest": {},
+        "tool:search": {},
+        "model:small-1": {"tokens": 1200},
+        "package:left-pad@1.3.0": {},
+        "package:only-looked-at": {},
+    }
+    usual = {
+        "v": 1,
+        "time": timestamp(),
+        "agent": "ci-1",
+        "host": "a.example",
+        "port": 443,
+        "id": "1",
+        "method": "POST",
+    }
+    records = [
+        usual | {"operation": operation, "request_number": number} | step | more
+        for number, (operation, more) in enumerate(deeds.items(), start=1)
+        for step in ({"event": "decision", "verdict": "allow"}, {"event": "request", "bytes_up": 1, "bytes_down": 1})
+    ]
+    (proxy := prepare()).state.mkdir(0o700)
+    fleet.write(proxy.log, (record | {"seq": seq} for seq, record in enumerate(records, start=1)))
+    page = visit(indexed(proxy.start()), view="/agent/ci-1")
+    expect(page.locator("#pushes tbody td")).to_contain_text(["refs/heads/a", "acme/app", "refs/heads/b", "acme/app"])
+    expect(page.locator("#pull_requests tbody tr")).to_contain_text(["createPullRequest"])
+    expect(page.locator("#tools tbody tr")).to_contain_text(["search"])
+    expect(page.locator("#models tbody td")).to_have_text(["small-1", "a.example:443", "1", "1,200"])
+    expect(page.locator("#packages tbody tr")).to_have_text([re.compile("left-pad@1.3.0")])
+    expect(page.locator("#mutations")).to_be_hidden()
+    expect(page.locator("#record-table tbody tr")).to_have_count(6)
+    page.get_by_text("2 records").first.click()
+    expect(page.locator("#record-table pre")).to_contain_text(['"event": "decision"', '"event": "request"'])

@@ -148,7 +148,7 @@ def test_the_live_view_narrows_to_a_team(company, visit):
         assert page.url.endswith("/#/?team=ml&q=wanted")
         expect(page.locator("#approvals-note")).to_have_text("Nothing is waiting · 1 outside this team")
     expect(page.locator("#team-note")).to_contain_text("#ml-team")
-    expect(page.get_by_role("img", name="Allowed 0, Refused 1, Would refuse 0, Asked 0")).to_be_visible()
+    expect(page.get_by_role("img", name="Allowed 0, Refused 1, Would refuse 0, Waiting 0")).to_be_visible()
     expect(page.locator("#decision-rows tr")).to_have_text([re.compile("wanted-by-ml-1")])
     expect(page.locator("#rule-rows tr", has_text="ml/store")).to_contain_text("#ml-team")
     expect(page.locator("#panels")).not_to_contain_text("ops")

@@ -130,6 +130,7 @@ CASES = {
         Case("a store that restarts", 1, [of("egress_store_ok", "1 0 1 1")]),
     ],
     "EgressMetadataAttempt": single_events("egress_metadata_attempts_total"),
+    "EgressSecretDetected": single_events("egress_secret_attempts_total"),
     "EgressRefusalSpike": spikes("egress_refusals_total", 60),
     "EgressTeamRefusalBurst": [
         Case("beside a noisy team", 72, [refusals("0x70 80x9"), refusals("0+900x80", team="web")], ML),

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressgate.proxy.audit import blocks
-from egressgate.proxy.audit import tail as tailing
+from egressgate.proxy.audit import files
+from egressgate.proxy.audit import reading as tailing
 from egressgate.proxy.audit.filter import Filter, parse_moment
 from egressgate.proxy.audit.log import AuditLog
-from egressgate.proxy.audit.tail import tail_together
+from egressgate.proxy.audit.reading import tail_records
 from tests.lab.process import BIN, clean_environment, egressgate
 
 HOUR = 3600
@@ -33,7 +33,7 @@ def write_aged(log, ages, name="h", max_size=2**30, pad=0):
 
 def hosts(logs, count=None, since="1h"):
     wanted = Filter(since=parse_moment(since) if since else "")
-    return [record["host"] for record in tail_together(logs, wanted, count, follow=False, on_foreign=pytest.fail)]
+    return [line.record["host"] for line in tail_records(logs, wanted, count, follow=False, on_foreign=pytest.fail)]
 
 
 def test_every_command_sees_the_records_before_one_that_is_dated_back(log, tmp_path):
@@ -88,7 +88,7 @@ def test_passing_over_blocks_loses_nothing_wherever_their_edges_fall(tmp_path_fa
     recent = write_aged(log, [age for age, length in runs for _ in range(length)], max_size=8000)
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"_BLOCK": block, "_FINGERPRINT": 200, "MAX_LINE": 500, "_newest": {}}.items():
-            patch.setattr(blocks, name, value)
+            patch.setattr(files, name, value)
         expected = recent if count is None else recent[::-1][:count][::-1]
         assert hosts([log], count) == hosts([log], count) == expected
 
@@ -96,10 +96,10 @@ def test_passing_over_blocks_loses_nothing_wherever_their_edges_fall(tmp_path_fa
 def test_old_records_are_not_parsed_and_are_searched_only_once(log, monkeypatch):
     recent = write_aged(log, [0] + [2 * HOUR] * 20_000 + [0], pad=1000)
     parsed, read = [], []
-    parse, read_block = tailing.parse_record, blocks._read_block
+    parse, read_block = tailing.parse_record, files._read_block
     monkeypatch.setattr(tailing, "parse_record", lambda line: parsed.append(line) or parse(line))
     assert (hosts([log], 1000), len(parsed) < 2000) == (recent, True)
-    monkeypatch.setattr(blocks, "_read_block", lambda *place: read.append(place) or read_block(*place))
+    monkeypatch.setattr(files, "_read_block", lambda *place: read.append(place) or read_block(*place))
     assert (hosts([log], 1000), len(read) <= 4) == (recent, True)
     log.unlink()
     assert write_aged(log, [0] * 3000, pad=1000) == hosts([log])  # What was remembered is not taken for this file's.

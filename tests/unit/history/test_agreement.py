@@ -1,25 +1,27 @@
 """The index gives the same answers as the log itself, and the same sums as the report."""
 
 import json
+import math
 import random
 import time
 from collections import Counter
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from egressgate.cli.report import sum_up
+from egressgate.proxy.audit.attempts import Entries
+from egressgate.proxy.audit.chain import from_milliseconds, to_milliseconds
 from egressgate.proxy.audit.files import rotated_files
-from egressgate.proxy.audit.filter import parse_filter
-from egressgate.proxy.audit.tail import tail_together
-from egressgate.proxy.audit.times import from_milliseconds
-from egressgate.proxy.history import selection, writer
-from egressgate.proxy.history.index import Index
-from egressgate.proxy.history.queries import Search, Summarise
-from egressgate.proxy.history.scan import scan
+from egressgate.proxy.audit.filter import Filter, parse_filter
+from egressgate.proxy.audit.index.queries import Search
+from egressgate.proxy.audit.index.search import scan
+from egressgate.proxy.audit.index.tables import temporary_index
+from egressgate.proxy.audit.index.upkeep import Index
+from egressgate.proxy.audit.reading import tail_records
 from egressgate.proxy.policy.destination import join_authority
-from egressgate.proxy.review.report import report
-from egressgate.proxy.review.traffic import Traffic
 from tests.lab import fleet
+from tests.unit.history.test_upkeep import full_summary
 
 DAY = 86400
 COUNTS = ("passed", "refused", "bytes_up", "bytes_down")
@@ -70,10 +72,10 @@ class World:
 
 @pytest.fixture(params=[(1, 600), (2, 3 * DAY), (3, 80 * DAY)], ids=["minutes", "days", "months"])
 def world(request, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(writer, "_BATCH", 37)
-    monkeypatch.setattr(selection, "_SHORT_RUN", 50)
-    monkeypatch.setattr(selection, "_MEDIUM_RUN", 150)
-    monkeypatch.setattr(selection, "_FEW_MATCHES", 200)
+    monkeypatch.setattr("egressgate.proxy.audit.index.upkeep.BATCH", 37)
+    monkeypatch.setattr("egressgate.proxy.audit.index.search._SHORT_RUN", 50)
+    monkeypatch.setattr("egressgate.proxy.audit.index.search._MEDIUM_RUN", 150)
+    monkeypatch.setattr("egressgate.proxy.audit.index.search._FEW_MATCHES", 200)
     yield (world := World(tmp_path, *request.param))
     world.index.close()
     assert not caplog.get_records("call")  # An index that failed would be built again, or give way to a scan.
@@ -94,7 +96,9 @@ def pages(ask, search):
 def test_every_way_to_search_finds_the_same_records(world):
     found = 0
     for wanted in world.filters(40):
-        expected = list(tail_together([world.log], wanted, None, follow=False, on_foreign=pytest.fail))
+        expected = [
+            line.record for line in tail_records([world.log], wanted, None, follow=False, on_foreign=pytest.fail)
+        ]
         search = Search(wanted, world.dice.choice([150, 400]))
         for ask in (world.index.answer, lambda search: scan(world.log, search)):
             assert [record for page in reversed(list(pages(ask, search))) for record in page] == expected, wanted
@@ -111,7 +115,21 @@ def summed(rows, keys, sums):
     return +totals
 
 
-def test_the_summary_and_the_report_give_the_same_sums(world):
+def counted_by_hand(log, wanted):
+    """Yield a row for each outcome, and for each record with bytes, that a sum under this filter includes."""
+    entries, until = Entries([log]), to_milliseconds(wanted.until) or math.inf
+    moved = (
+        entry
+        for entry in entries
+        if not entry.is_decision and wanted.selects(entry.__getattribute__) and wanted.since <= entry.time
+        if to_milliseconds(entry.time) - entry.delay < until
+    )
+    for entry in (*entries.attempts(wanted), *moved):
+        counts = entry.counts._asdict()
+        yield asdict(entry) | counts | {"reason": entry.why, "count": counts["refused"] + counts["reported"]}
+
+
+def test_the_summary_and_the_report_give_the_right_sums(world):
     sections = {
         "agents": (("agent", "team"), COUNTS),
         "uploaders": (("agent", "team", "principal", "target", "rule"), ("bytes_up",)),
@@ -119,26 +137,35 @@ def test_the_summary_and_the_report_give_the_same_sums(world):
         "refusals": (("target", "verdict", "reason"), ("count",)),
     }
     seen = Counter()
-    for wanted in world.filters(40):
-        summary = json.loads(world.index.answer(Summarise(wanted, 1000)).body)
-        reported = report(Traffic([world.log]), wanted, by=(), top=1000, policy=None).sections
-        for name, columns in sections.items():
-            assert summed(summary[name], *columns) == summed(reported[name], *columns), (name, wanted)
-        assert summary["totals"] == {name: sum(row[name] for row in reported["agents"]) for name in COUNTS}
-        assert len(summary["timeline"]["bars"]) <= 62
-        new = {(r["agent"], join_authority(r["host"], r["port"]), r["first_seen"]) for r in summary["new_destinations"]}
-        differing = new ^ {(row["agent"], row["target"], row["time"]) for row in reported["new_destinations"]}
-        # For the index, the first visit is the one written first. For the report, it is the one dated first.
-        assert {agent for agent, _, _ in differing} <= world.misdated, wanted
-        seen.update({name: len(summary[name]) for name in (*sections, "new_destinations", "credentials")})
+    with temporary_index(Entries([world.log])) as temporary:
+        for wanted in world.filters(40):
+            summary = json.loads(world.index.answer(full_summary(wanted)).body)
+            reported, expected = sum_up(temporary, wanted, (), 1000, None)[1], list(counted_by_hand(world.log, wanted))
+            for name, columns in sections.items():
+                assert summed(summary[name], *columns) == summed(expected, *columns), (name, wanted)
+                assert summed(reported[name], *columns) == summed(expected, *columns), (name, wanted)
+            assert summary["totals"] == {name: sum(row[name] for row in expected) for name in COUNTS}
+            assert len(summary["timeline"]["bars"]) <= 62
+            seen.update({name: len(summary[name]) for name in (*sections, "new_destinations", "credentials")})
     assert min(seen.values()) > 10
 
 
+def test_a_destination_is_new_when_its_agent_first_reaches_it(world):
+    firsts = {}
+    for row in sorted(counted_by_hand(world.log, Filter()), key=lambda row: row["seq"]):
+        if row["passed"] or row["bytes_up"]:
+            firsts.setdefault((row["agent"], row["host"]), row["time"])
+    middle = from_milliseconds(500 * (world.start + world.end))
+    found = json.loads(world.index.answer(full_summary(Filter(since=middle))).body)["new_destinations"]
+    expected = {(*key, time) for key, time in firsts.items() if time >= middle}
+    differing = expected ^ {(row["agent"], row["host"], row["first_seen"]) for row in found}
+    assert (len(expected) > 50, {agent for agent, _, _ in differing} <= world.misdated) == (True, True)
+
+
 def test_each_bar_holds_what_a_report_on_its_period_gives(world):
-    summary = json.loads(world.index.answer(Summarise(parse_filter({}), 10)).body)
+    summary = json.loads(world.index.answer(full_summary(Filter())).body)
     starts = [bar["time"] for bar in summary["timeline"]["bars"]]
-    expected = Counter()
-    for entry in Traffic([world.log]):
-        bar = max(start for start in starts if start <= entry.time)
-        expected.update({(bar, name): amount for name, amount in zip(COUNTS, entry.counts, strict=True)})
-    assert summed(summary["timeline"]["bars"], ("time",), COUNTS) == +expected
+    rows = [
+        row | {"time": max(at for at in starts if at <= row["time"])} for row in counted_by_hand(world.log, Filter())
+    ]
+    assert summed(summary["timeline"]["bars"], ("time",), COUNTS) == summed(rows, ("time",), COUNTS)

@@ -7,10 +7,10 @@ import signal
 import pytest
 
 from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.index import searcher as searching
+from egressgate.proxy.audit.index.queries import Search, Unanswered
+from egressgate.proxy.audit.index.searcher import Searcher
 from egressgate.proxy.common.workers import Busy
-from egressgate.proxy.history import searcher as searching
-from egressgate.proxy.history.queries import Search, Unanswered
-from egressgate.proxy.history.searcher import Searcher
 from tests.lab import fleet
 
 

@@ -9,13 +9,15 @@ from contextlib import closing
 
 import pytest
 
+from egressgate.proxy.admin.records import RANKINGS
 from egressgate.proxy.audit.files import rotated_files
 from egressgate.proxy.audit.filter import parse_filter
+from egressgate.proxy.audit.index import database
+from egressgate.proxy.audit.index import upkeep as indexing
+from egressgate.proxy.audit.index.queries import USE, Search, Summarise, Unanswered
+from egressgate.proxy.audit.index.search import scan
+from egressgate.proxy.audit.index.upkeep import Index
 from egressgate.proxy.audit.log import AuditLog
-from egressgate.proxy.history import database, scan, writer
-from egressgate.proxy.history import index as indexing
-from egressgate.proxy.history.index import Index
-from egressgate.proxy.history.queries import Search, Summarise, Unanswered
 from tests.lab import fleet
 from tests.lab.waiting import eventually
 
@@ -48,8 +50,12 @@ def audit(tmp_path):
         yield audit
 
 
+def full_summary(wanted):
+    return Summarise(wanted, 1000, RANKINGS, USE, with_new_destinations=True)
+
+
 def summary(index, **filters):
-    return json.loads(index.answer(Summarise(parse_filter(filters), 1000)).body)
+    return json.loads(index.answer(full_summary(parse_filter(filters))).body)
 
 
 def seqs(index, after=0, **filters):
@@ -148,7 +154,7 @@ def test_damage_that_leaves_no_trace_in_the_files_times_is_found_too(log, index,
 
 def test_a_sound_index_outlasts_checkpoints_and_a_kill(log, index, folder, monkeypatch, caplog):
     monkeypatch.setattr(database, "_LEAST_CHECKPOINT", 100_000)
-    monkeypatch.setattr(writer, "_BATCH", 100)
+    monkeypatch.setattr("egressgate.proxy.audit.index.upkeep.BATCH", 100)
     while index.work():
         pass
     assert (folder / "index.sqlite").stat().st_size > (folder / "index.sqlite-wal").stat().st_size
@@ -209,7 +215,7 @@ def test_the_index_gives_its_room_to_the_log(log, index, folder, monkeypatch):
 
 def test_an_index_that_is_behind_says_so_and_searches_miss_nothing(log, index, monkeypatch):
     monkeypatch.setattr(indexing, "_CATCH_UP", -1)
-    monkeypatch.setattr(writer, "_BATCH", 10)
+    monkeypatch.setattr("egressgate.proxy.audit.index.upkeep.BATCH", 10)
     assert not index.answer(Summarise(parse_filter({}), 10)).complete
     assert seqs(index, after=None) == list(range(1, 901))
     with pytest.raises(Unanswered, match="still being built"):
@@ -217,8 +223,8 @@ def test_an_index_that_is_behind_says_so_and_searches_miss_nothing(log, index, m
 
 
 def test_a_scan_that_runs_out_of_time_says_where_to_go_on(log, monkeypatch):
-    monkeypatch.setattr(scan, "TIME_LIMIT", -1)
-    answer = scan.scan(log, Search(parse_filter({"agent": "nobody"}), 10))
+    monkeypatch.setattr("egressgate.proxy.audit.index.search.TIME_LIMIT", -1)
+    answer = scan(log, Search(parse_filter({"agent": "nobody"}), 10))
     assert (answer.body, answer.complete, answer.next) == ("", False, 900)
 
 
@@ -238,7 +244,7 @@ def test_a_tunnel_stops_counting_when_its_request_comes_after_a_restart(audit, i
     audit.extend([("decision", TUNNEL | {"method": "GET", "credential": "one, two"})] * 2)
     found = summary(index)
     assert (found["totals"]["passed"], len(found["new_destinations"])) == (2, 1)
-    assert {row["credential"]: row["count"] for row in found["credentials"]} == {"one": 2, "two": 2}
+    assert {row["credential"]: row["passed"] for row in found["credentials"]} == {"one": 2, "two": 2}
 
 
 def test_a_record_with_a_wrong_type_is_found_but_not_counted(audit, index):

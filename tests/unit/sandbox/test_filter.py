@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from egressgate.netpolicy.sandbox.workspace.filter import GOVERNING, RUN_ON_HOST, Reason
-from egressgate.netpolicy.sandbox.workspace.history import Why
+from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from tests.lab.repository import empty, user  # noqa: F401
 from tests.lab.sharing import put
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from egressgate import EgressError
-from egressgate.netpolicy.sandbox.workspace.history import Why
+from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from tests.lab.needs import need_programs, need_root
 from tests.lab.repository import Project, empty, user  # noqa: F401
 

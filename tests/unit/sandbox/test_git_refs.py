@@ -7,7 +7,7 @@ import pytest
 from egressgate import EgressError
 from egressgate.netpolicy.sandbox.workspace import git_writes
 from egressgate.netpolicy.sandbox.workspace.filter import Reason
-from egressgate.netpolicy.sandbox.workspace.history import Why
+from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from tests.lab.repository import empty, shell, user  # noqa: F401
 from tests.lab.waiting import eventually
 

@@ -24,7 +24,7 @@ async function call(route, options, read = (response) => response.json()) {
     throw new ApiError("The proxy does not answer.");
   }
   if (response.status === 401) events.dispatchEvent(new Event("rejected"));
-  if (!response.ok) throw new ApiError(answer.error);
+  if (!response.ok) throw Object.assign(new ApiError(answer.error), { isAnswer: true });
   return answer;
 }
 

@@ -1,7 +1,7 @@
-// The columns that several tables share, and those that draw an audit record.
+// The columns that several tables share, and those that draw an attempt.
 
-import { badge, dotted, element, quiet } from "./dom.js";
-import { joined, number, reason, size } from "./format.js";
+import { badge, dotted, element, fill, quiet } from "./dom.js";
+import { joined, number, plural, reason, size } from "./format.js";
 import { agentLink, hostLink, principalLink, ruleLink, teamLink, timeOf } from "./links.js";
 
 export const AGENT = { title: "Agent", style: "name", cell: ({ agent }) => agentLink(agent) };
@@ -18,21 +18,33 @@ function asked(record) {
   return [record.method, record.path, record.secret_kind ?? record.operation].filter(Boolean).join(" ");
 }
 
-// The record that ends a connection or a request repeats the bytes of those before it, so a reader must not add them up.
-function moved({ bytes_up, bytes_down, reported_up, reported_down }) {
-  if (bytes_up == null) return null;
-  return `${size(bytes_up)} sent, ${size(bytes_down)} received${reported_up || reported_down ? " in total, with earlier records" : ""}`;
-}
+// An attempt's last record says how it ended, and has its totals.
+const endOf = ({ records }) => records.findLast(({ event }) => event === "request" || event === "close") ?? {};
 
-function outcome(record) {
-  const { action, actor, status, credential, redacted } = record;
+function outcome(row) {
+  const end = row.verdict ? endOf(row) : row;
+  const { status, bytes_up, bytes_down, tokens, redacted } = end;
+  const ending = end.reason !== "done" && end.reason !== row.reason && end.reason;
   return [
-    element("span", { title: record.detail }, joined(action, actor && `by ${actor}`, reason(record), status)),
-    below(moved(record), credential && `credential ${credential}`, redacted && `redacted ${redacted}`),
+    element("span", { title: row.detail }, joined(row.action, row.actor && `by ${row.actor}`, reason(row), ending, status)),
+    below(
+      bytes_up != null && `${size(bytes_up)} sent, ${size(bytes_down)} received`,
+      tokens && plural(tokens, "token"),
+      row.credential && `credential ${row.credential}`,
+      redacted && `redacted ${redacted}`,
+    ),
   ];
 }
 
-export const RECORD = [
+// A row opens to its records.
+function recordsOf({ records }) {
+  const whole = (record) => element("pre", {}, JSON.stringify(record, null, 2));
+  const details = element("details", { toggle: () => fill(list, details.open && records.map(whole)) });
+  const list = element("div", { class: "records" });
+  return fill(details, element("summary", {}, plural(records.length, "record")), list);
+}
+
+export const ATTEMPT = [
   { title: "Time", style: "bare", cell: ({ time }) => timeOf(time) },
   {
     title: "Event",
@@ -53,4 +65,5 @@ export const RECORD = [
   },
   { title: "Outcome", style: "bare", cell: outcome },
   { ...RULE, style: "inline" },
+  { title: "Records", style: "bare", cell: recordsOf },
 ];

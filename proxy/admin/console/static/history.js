@@ -85,7 +85,7 @@ async function search() {
   try {
     const [summary, page] = await Promise.all([
       get("records/summary", { ...filters, top: TOP }, { signal }),
-      get("records", { ...filters, cursor, limit: PAGE }, { signal }),
+      get("records", { ...filters, cursor, limit: PAGE, folded: true }, { signal }),
     ]);
     setText(byId("search-problem"), "");
     showCoverage(summary);

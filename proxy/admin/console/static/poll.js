@@ -5,15 +5,16 @@ import { byId, setText } from "./dom.js";
 
 const RETRY_MS = 1000;
 const TYPING_MS = 150;
-const failing = new Set();
+const REST = 4; // After a slow answer, the proxy is left alone for this many times as long.
+const failing = new Map();
 const polls = new Set();
 
-function report(panel, isFailing) {
+function report(panel, error) {
   const wasFailing = failing.size > 0;
-  if (isFailing) failing.add(panel);
+  if (error) failing.set(panel, error.isAnswer ? error.message : "Disconnected, retrying");
   else failing.delete(panel);
   const connected = failing.size === 0;
-  setText(byId("connection"), connected ? "Connected" : "Disconnected, retrying");
+  setText(byId("connection"), connected ? "Connected" : [...failing.values()][0]);
   byId("connection").className = `badge ${connected ? "allow" : "deny"}`;
   document.querySelector("main").classList.toggle("stale", !connected);
   if (wasFailing !== !connected) refreshAll();
@@ -37,17 +38,19 @@ export function poll({ load, show, panel, seconds = 1, controls = [] }) {
 
   async function run(mine) {
     if (panel?.closest("[hidden]")) return failing.has(refresh) && report(refresh, false);
+    const started = performance.now();
+    const again = (delay) => refresh(Math.max(delay, REST * (performance.now() - started)));
     try {
       const answer = await load();
       if (mine !== turn) return; // A newer filter has overtaken it.
-      refresh(seconds * 1000);
+      again(seconds * 1000);
       report(refresh, false);
       show(answer);
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
       if (mine !== turn) return;
-      refresh(RETRY_MS);
-      report(refresh, true);
+      error.isAnswer ? again(RETRY_MS) : refresh(RETRY_MS);
+      report(refresh, error);
     }
   }
 

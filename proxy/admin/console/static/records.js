@@ -1,32 +1,21 @@
-// The records that match a search, a page at a time, and their export.
+// The attempts and other events that match a search, a page at a time, and the export of their records.
 
 import { changed, current } from "./address.js";
 import { download } from "./api.js";
-import { RECORD } from "./columns.js";
+import { ATTEMPT } from "./columns.js";
 import { byId, element, fill, setText } from "./dom.js";
 import { plural } from "./format.js";
 import { showTable } from "./table.js";
 
 export const PAGE = 50;
-const COLUMNS = [
-  ...RECORD,
-  { title: "Record", style: "actions", cell: (record) => element("button", { "aria-expanded": false, click: (event) => toggle(event.target, record) }, "JSON") },
-];
 
 export function showRecords({ records, next }, filters) {
   const { cursor } = current().query;
   const page = (label, cursor) => element("a", { class: "button", href: changed({ cursor }) }, label);
-  showTable(byId("record-table"), COLUMNS, records.toReversed(), "No record matches. Try a longer period, or fewer filters.");
-  setText(byId("records-note"), records.length ? `${plural(records.length, cursor ? "older record" : "record")}${next ? " on this page" : ""}, newest first` : "");
+  showTable(byId("record-table"), ATTEMPT, records.toReversed(), "No record matches. Try a longer period, or fewer filters.");
+  setText(byId("records-note"), records.length ? `${plural(records.length, cursor ? "older row" : "row")}${next ? " on this page" : ""}, newest first` : "");
   fill(byId("pages"), cursor && page("Newest", null), next && page("Older", next));
   fill(byId("exports"), ["json", "csv"].map((format) => exportButton(format, filters)));
-}
-
-function toggle(button, record) {
-  const [row, wasOpen] = [button.closest("tr"), button.ariaExpanded === "true"];
-  button.ariaExpanded = String(!wasOpen);
-  if (wasOpen) return row.nextElementSibling.remove();
-  row.after(element("tr", {}, element("td", { colspan: COLUMNS.length, class: "whole" }, element("pre", {}, JSON.stringify(record, null, 2)))));
 }
 
 function exportButton(format, filters) {

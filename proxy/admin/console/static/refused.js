@@ -17,7 +17,7 @@ export function watchRefused() {
 }
 
 function show({ refused }) {
-  setText(byId("refused-note"), refused.length ? "Since the proxy started" : "Nothing has been refused");
+  setText(byId("refused-note"), refused.length ? "In the last 24 hours" : "Nothing was refused in the last 24 hours");
   const keyOf = (entry) => JSON.stringify([target(entry), entry.verdict, entry.reason, entry.operation, entry.team]);
   showList(byId("refused-list"), refused, keyOf, create, update);
 }

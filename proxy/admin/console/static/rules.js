@@ -35,7 +35,7 @@ export function watchRules() {
   function show({ rules, matching }) {
     setText(byId("rules-note"), joined(
       (matching > rules.length ? `The first ${rules.length} of ` : "") + plural(matching, "rule"),
-      `use ${current().query.team ? "by all agents " : ""}since the proxy started`,
+      `use ${current().query.team ? "by all agents " : ""}as far back as the log goes`,
       rules.some((rule) => rule.allowed === null) && "not shown for rules that other agents use too",
     ));
     const timed = rules.map((rule) => ({ ...rule, when: rule.expires && relative(rule.expires) }));

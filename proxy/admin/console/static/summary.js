@@ -1,4 +1,4 @@
-// What a search adds up to: the totals, the timeline, and the tables of who went where.
+// What a search adds up to: the totals, the timeline, and the tables of who went where and what they did.
 
 import { haltAgentButton, haltHostButton } from "./actions.js";
 import { changed } from "./address.js";
@@ -16,6 +16,18 @@ const expanded = new Set();
 const ATTEMPTS = [{ field: "passed", label: "Passed", tone: "allow" }, { field: "refused", label: "Refused", tone: "deny" }];
 const SENT = [{ field: "bytes_up", label: "Sent", tone: "sent" }];
 const USE = [countColumn("Passed", "passed"), countColumn("Refused", "refused"), bytesColumn("Sent", "bytes_up"), bytesColumn("Received", "bytes_down")];
+
+const named = (title) => ({ title, style: "main", cell: ({ operation }) => code(operation.replace(/^(?!delete:)\w+:/, "")) });
+const WHERE = { ...DESTINATION, style: undefined };
+const TIMES = countColumn("Times", "passed");
+const DEEDS = {
+  pushes: [named("Ref"), { title: "Repository", cell: ({ repository }) => code(repository) }, WHERE, TIMES],
+  pull_requests: [named("Mutation"), WHERE, TIMES],
+  mutations: [named("Mutation"), WHERE, TIMES],
+  tools: [named("Tool"), WHERE, TIMES],
+  models: [named("Model"), WHERE, countColumn("Calls", "passed"), countColumn("Tokens", "tokens")],
+  packages: [named("Release"), WHERE, countColumn("Downloads", "passed")],
+};
 
 const refusal = ({ verdict, reason }) => (verdict === "would_deny" ? [badge(verdict), " ", quiet(reason)] : badge("deny", reason));
 
@@ -45,6 +57,11 @@ export function showSummary(summary, agent) {
     ],
   };
   for (const [name, [columns, none]] of Object.entries(tables)) showRanking(byId(name), columns, summary[name], none);
+  for (const [kind, columns] of Object.entries(DEEDS)) {
+    const rows = (summary.operations ?? []).filter((row) => row.kind === kind);
+    showRanking(byId(kind), columns, rows, "");
+    byId(kind).hidden = !rows.length;
+  }
   setText(byId("uploaders-title"), agent ? "Top uploads" : "Top uploaders");
   byId("agents").hidden = Boolean(agent);
 }

@@ -4,10 +4,10 @@ import { bind, current } from "./address.js";
 import { get } from "./api.js";
 import { showChart, showTotals, sum } from "./chart.js";
 import { byId, setText } from "./dom.js";
-import { number, replicaWarning, stamp } from "./format.js";
+import { number, replicaWarning } from "./format.js";
 import { poll } from "./poll.js";
 
-const LABELS = { allow: "Allowed", deny: "Refused", would_deny: "Would refuse", ask: "Asked" };
+const LABELS = { allow: "Allowed", deny: "Refused", would_deny: "Would refuse", ask: "Waiting" };
 const SERIES = Object.entries(LABELS).map(([field, label]) => ({ field, label, tone: field }));
 
 export function watchTraffic() {
@@ -16,10 +16,9 @@ export function watchTraffic() {
   panel.hidden = false;
 }
 
-function show({ step, bars, open_connections, counted_from, covers }) {
+function show({ step, bars, open_connections, covers }) {
   const totals = SERIES.map(({ field, label }) => [label, number(sum(bars.map((bar) => bar[field]))), field]);
   showTotals(byId("totals"), [...totals, ["Open now", number(open_connections)]]);
   showChart(byId("chart"), { title: "Attempts", series: SERIES, bars, step });
-  setText(byId("traffic-note"), counted_from ? `Counted only since ${stamp(counted_from)}` : "");
   setText(byId("replica"), replicaWarning(covers));
 }

@@ -11,12 +11,24 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from egressgate.proxy.audit.index.tables import SCHEMA, VERSION, Stale
 from egressgate.proxy.common.stamps import stamp
-from egressgate.proxy.history.schema import Stale, connect
 
 _TRUSTED_FOR = 60.0
 """For how many seconds a check holds. Only a fault of the disk itself can change a file and leave its stamp alone."""
 _LEAST_CHECKPOINT = 2**24
+
+_SETTINGS = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = 0;
+PRAGMA temp_store = MEMORY;
+PRAGMA cache_size = -32000;
+PRAGMA hard_heap_limit = 200000000;
+"""
 
 
 class Database:
@@ -27,13 +39,13 @@ class Database:
             self._wal.unlink(missing_ok=True)  # A journal must not outlive its database.
             folder.mkdir(0o700, exist_ok=True)
             self._path.touch(0o600)  # SQLite gives its journal the same mode.
-            self._save(connect(self._path))
+            self._save(_connect(self._path))
         started, self._stamp = time.monotonic(), stamp(self._path)
         if not self._checksum.exists() or self._checksum.read_bytes() != self._digest():
             raise Stale("it does not match its checksum")
         now = time.monotonic()
         self._trusted_until = now + max(_TRUSTED_FOR, 20 * (now - started))
-        self.connection = connect(self._path)
+        self.connection = _connect(self._path)
         self.note_own_writes()
 
     @property
@@ -68,3 +80,18 @@ class Database:
         """No connection may be open, since to close any descriptor of a file drops the process's locks on it."""
         with self._path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=1)
+    try:
+        database.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
+        database.executescript(_SETTINGS)
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            database.executescript(SCHEMA)
+        if database.execute("PRAGMA user_version").fetchone() != (VERSION,):
+            raise Stale("another version of egressgate made it")
+    except BaseException:
+        database.close()
+        raise
+    return database

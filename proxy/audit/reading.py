@@ -1,18 +1,31 @@
-"""Reading a log's records in order from a saved position, across rotations and restarts.
+"""Reading a log's records in order: those that it has now, and then those that are added, across rotations.
 
-A position names a record by its `seq` and its seal, so it stays good when files are renamed, copied or restored. No
-file stays open between reads, so a reader that hangs does not keep deleted files on the disk.
+A position names a record by its `seq` and its seal, so it stays good when files are renamed, copied or restored. A
+cursor keeps no file open between reads, so a reader that hangs does not keep deleted files on the disk.
 """
 
+import heapq
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import chain, islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from egressgate.proxy.audit.chain import Record, parse_record
-from egressgate.proxy.audit.files import by_first_seq, first_record, last_record, open_all, read_lines
+from egressgate.proxy.audit.chain import Line, Record, parse_record
+from egressgate.proxy.audit.files import by_first_seq, first_record, last_record, lines_since, open_all, read_lines
+from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.common.errors import SetupError
 
 _MOST_BYTES = 2**22
+
+_POLL = 0.1
 
 
 class Position(Struct, frozen=True):
@@ -32,6 +45,8 @@ class Batch(Struct):
     position: Position
     """Save this once the records have been dealt with."""
     records: list[Record] = field(default_factory=list)
+    lines: list[bytes] = field(default_factory=list)
+    """Each record's own bytes."""
     file: int = 0
     """The `seq` of the first record of their file, which identifies the file even after it is rotated."""
     offsets: list[int] = field(default_factory=list)
@@ -77,13 +92,15 @@ class Cursor:
         for line in read_lines(file):
             if line.endswith(b"\n") and (record := parse_record(line)):
                 batch.records.append(record)
+                batch.lines.append(line)
                 batch.offsets.append(offset)
-                last, size = line, size + len(line)
+                size += len(line)
                 if len(batch.records) >= most or size >= _MOST_BYTES:
                     break
             offset += len(line)
         if batch.records:
-            batch.position, self._last = Position.of(batch.records[-1]), (batch.file, batch.offsets[-1], last)
+            batch.position = Position.of(batch.records[-1])
+            self._last = (batch.file, batch.offsets[-1], batch.lines[-1])
         return bool(batch.records)
 
     def _seek(self, files: dict[int, BinaryIO]) -> list[int] | None:
@@ -119,8 +136,70 @@ class Cursor:
 def end_of(log: Path) -> Position:
     """Return the position of the log's newest record, for a reader that wants only what is written from now on."""
     with open_all(log) as files:
-        return next((position for file in reversed(files) if (position := _last_position(file)).seq), Position())
+        return _end_of(files)
+
+
+def _end_of(files: Sequence[BinaryIO]) -> Position:
+    return next((position for position in map(_last_position, reversed(files)) if position.seq), Position())
 
 
 def _last_position(file: BinaryIO) -> Position:
     return Position.of(record) if (record := last_record(file)) else Position()
+
+
+def tail_records(
+    logs: Sequence[Path], wanted: Filter, count: int | None, *, follow: bool, on_foreign: Callable[[], None]
+) -> Iterator[Line]:
+    """Yield the last `count` records that `wanted` keeps, oldest first. With `follow`, go on to yield each new one.
+
+    The past records of several logs, such as those of replicas, are merged in the order of their times.
+    """
+    with ExitStack() as stack:
+        pasts, cursors = [], []
+        for log in logs:
+            files, past = stack.enter_context(open_all(log)), wanted
+            if follow:  # Whatever is written from here on belongs to what follows.
+                cursors.append(Cursor(log, _end_of(files)))
+                past = replace(wanted, before=cursors[-1].position.seq + 1)
+            lines = records_in(files, wanted.since, backwards=count is not None, on_foreign=on_foreign)
+            found = _kept(lines, past)
+            pasts.append(found if count is None else reversed(list(islice(found, count))))
+        merged = (line for _, line in heapq.merge(*map(_with_sort_keys, pasts), key=itemgetter(0)))
+        yield from merged if count is None else deque(merged, count)
+    while cursors:
+        added = [line for cursor in cursors for line in _new_lines(cursor)]
+        yield from _kept(added, wanted)
+        if not added:
+            time.sleep(_POLL)
+
+
+def records_in(
+    files: Sequence[BinaryIO], since: str, *, backwards: bool, on_foreign: Callable[[], None] = lambda: None
+) -> Iterator[Line]:
+    """Yield the records of a log's files. Some of those that are dated before `since` are left out."""
+    for file in reversed(files) if backwards else files:
+        for text in lines_since(file, os.fstat(file.fileno()).st_size, since, backwards=backwards):
+            if record := parse_record(text):
+                yield Line.of(record, text)
+            elif text.strip():
+                on_foreign()
+
+
+def _kept(lines: Iterable[Line], wanted: Filter) -> Iterator[Line]:
+    return (line for line in lines if wanted.keeps(line.record))
+
+
+def _new_lines(cursor: Cursor) -> Iterable[Line]:
+    with suppress(SetupError):  # Someone has moved the log, and the proxy has not started a new file yet.
+        batch = cursor.read()
+        return map(Line.of, batch.records, batch.lines)
+    return ()
+
+
+def _with_sort_keys(lines: Iterable[Line]) -> Iterator[tuple[str, Line]]:
+    """Pair each record with the median of its time and its neighbours', so that one wrong date moves no other."""
+    before = ""
+    for line, following in pairwise(chain(lines, [Line({"time": "~"}, b"")])):
+        now = str(line.record.get("time"))
+        yield sorted((before, now, str(following.record.get("time"))))[1], line
+        before = now

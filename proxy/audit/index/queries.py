@@ -1,20 +1,19 @@
 """What the proxy asks about its history, and what it gets back. These cross to the indexer's process as JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import BinaryIO
 
 from msgspec import Struct
 
-from egressgate.proxy.audit import spreadsheet
-from egressgate.proxy.audit.chain import Line
 from egressgate.proxy.audit.files import first_record, last_record
 from egressgate.proxy.audit.filter import Filter
 from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.policy.decision import Verdict
 
 TIME_LIMIT = 5.0
 """How many seconds one query may take."""
-_MAX_PAGE = 2**21
+MOST_ROWS = 1000
 
 
 class Unanswered(EgressError):
@@ -34,14 +33,54 @@ class Search(Struct, frozen=True, tag=True):
     format: Format = Format.JSON
     after: int | None = None
     """With this, it asks for the oldest matches after this cursor instead. Only the index can answer that."""
+    folded: bool = False
+    """With this, it asks for each attempt's outcome, with the attempt's `records`, and for what is not traffic."""
+
+    @property
+    def needs_no_index(self) -> bool:
+        return self.after is None and not self.folded
+
+
+class Latest(Struct, frozen=True, tag=True):
+    """Asks for the newest attempts, folded, that hold some words. It looks at the last `MOST_ROWS` of each verdict."""
+
+    wanted: Filter
+    limit: int
+    verdicts: tuple[Verdict, ...]
+    words: tuple[str, ...]
+
+
+class Ranking(Struct, frozen=True):
+    """One table of a summary: some sums for each combination of some fields, the largest first.
+
+    A sum is one of `Counts`, or `count`, which is the attempts that were refused or would have been.
+    """
+
+    fields: tuple[str, ...]
+    sums: tuple[str, ...]
+    needs: str | None = None
+    """A field without which a record is left out. If that lists several names, the record counts for each."""
+    with_record: bool = False
+    """Whether each row also has its latest refusal, as `record`."""
 
 
 class Summarise(Struct, frozen=True, tag=True):
     wanted: Filter
     top: int
+    rankings: dict[str, Ranking] = {}
+    timeline: tuple[str, ...] = ()
+    """The sums that `totals` and each bar of `timeline` have."""
+    step: int | None = None
+    """How many milliseconds a bar lasts, if that is not to follow from the period."""
+    with_new_destinations: bool = False
 
 
-type Query = Search | Summarise
+type Query = Search | Latest | Summarise
+
+USE = ("passed", "refused", "bytes_up", "bytes_down")
+AGENTS = Ranking(("agent", "team"), USE)
+UPLOADERS = Ranking(("agent", "team", "principal", "host", "port", "rule"), ("bytes_up",))
+OPERATIONS = Ranking(("operation", "repository", "host", "port"), ("passed", "tokens"), needs="operation")
 
 
 class Answer(Struct):
@@ -67,22 +106,3 @@ class Answer(Struct):
             self.first, self.last = str(first.get("time")), str(last.get("time"))
             self.oldest, self.newest = first["seq"], last["seq"]
         return self
-
-
-def page_of(search: Search, matches: Iterable[tuple[int, Line]]) -> Answer:
-    """Fill one page from matches with their cursors, which come in the order of the search."""
-    answer, size, last = Answer(), 0, 0
-    lines: list[Line] = []
-    for cursor, line in matches:
-        if len(lines) == search.limit or size > _MAX_PAGE:
-            answer.next = last
-            break
-        lines.append(line)
-        size, last = size + len(line.text), cursor
-    if search.after is None:
-        lines.reverse()
-    if search.format is Format.CSV:
-        answer.body = spreadsheet.rows(line.record for line in lines)
-    else:
-        answer.body = b",".join(line.text for line in lines).decode()
-    return answer

@@ -12,17 +12,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from egressgate.proxy.audit.cursor import end_of
+import msgspec
+
+from egressgate.proxy.audit.attempts import Entry
+from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.files import by_first_seq, open_all, size_of
+from egressgate.proxy.audit.filter import NAMES
+from egressgate.proxy.audit.index.database import Database
+from egressgate.proxy.audit.index.queries import TIME_LIMIT, Answer, Latest, Query, Search, Unanswered
+from egressgate.proxy.audit.index.search import IndexedRecords, scan
+from egressgate.proxy.audit.index.summary import summarise
+from egressgate.proxy.audit.index.tables import BATCH, Stale, Tables
+from egressgate.proxy.audit.reading import Cursor, Position, end_of
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.history.database import Database
-from egressgate.proxy.history.queries import TIME_LIMIT, Answer, Query, Search, Summarise, Unanswered
-from egressgate.proxy.history.scan import scan
-from egressgate.proxy.history.schema import Stale
-from egressgate.proxy.history.search import search_index
-from egressgate.proxy.history.summary import summarise
-from egressgate.proxy.history.writer import Writer
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,50 @@ _CATCH_UP = 1.0
 _RETRY_AFTER = 30.0
 _STEPS_BETWEEN_CHECKS = 100_000
 _TOO_LARGE = "This takes too long. Ask for a shorter period, or add a filter. `egressgate audit report` has no limit."
+
+
+class Writer:
+    """Keeps the tables in step with the log. Each batch is one transaction, so the process may be killed."""
+
+    def __init__(self, database: sqlite3.Connection, log: Path) -> None:
+        self._database, self._log = database, log
+        self._cursor = Cursor(log, Position(*database.execute("SELECT seq, seal FROM position").fetchone() or ()))
+        self._tables = Tables(database)
+        self.has_shrunk = False
+        """True once all the records of some file have been dropped."""
+
+    @property
+    def position(self) -> Position:
+        return self._cursor.position
+
+    def advance(self) -> bool:
+        """Take in one batch of the log's new records. Return whether there were any."""
+        batch = self._cursor.read(BATCH)
+        if batch.replaced:
+            raise Stale("the log was replaced")
+        if batch.records:
+            with self._database:
+                self._tables.add(batch.file, zip(map(_checked, batch.records), batch.offsets, strict=True))
+                self._database.execute("UPDATE position SET seq = ?, seal = ?", msgspec.structs.astuple(self.position))
+        return bool(batch.records)
+
+    def expire(self) -> bool:
+        """Drop one batch of the records whose file has left the log. Return whether there were any."""
+        with open_all(self._log) as files:
+            kept = by_first_seq(files).keys()
+        indexed = {file: span for file, *span in self._database.execute("SELECT * FROM files")}
+        if any(file <= self.position.seq for file in kept - indexed.keys()):
+            raise Stale("older files were added to the log")
+        if not (gone := indexed.keys() - kept):
+            return False
+        first, end = indexed[file := min(gone)]
+        last = min(first + BATCH, end)
+        with self._database:
+            self._tables.remove(first, last)
+            self._database.execute("UPDATE files SET first_n = ? WHERE file = ?", (last + 1, file))
+            self._database.execute("DELETE FROM files WHERE file = ? AND first_n > last_n", (file,))
+        self.has_shrunk |= last == end
+        return True
 
 
 class _Unavailable(Exception):
@@ -57,17 +104,16 @@ class Index:
 
     def answer(self, query: Query) -> Answer:
         """Answer from the index. While that is behind or out of use, a search reads the log instead."""
-        can_scan = isinstance(query, Search) and query.after is None
         if self._open and self._open[0].is_check_due:
             self._disconnect()
         for _ in range(2):  # The first try may find damage, and a small log is soon indexed again.
             with suppress(_Unavailable), self._opened() as (database, writer):
                 complete = self._catch_up(writer)
-                if complete or isinstance(query, Summarise):
+                if complete or not isinstance(query, Search) or query.folded:
                     return self._ask(database.connection, query, complete)
                 self._problem = "is still being built. Try again in a minute"
                 break
-        if can_scan and isinstance(query, Search):
+        if isinstance(query, Search) and query.needs_no_index:
             return scan(self._log, query)
         raise Unanswered(
             f"The index of the audit log {self._problem}. The `egressgate audit` commands work without it."
@@ -100,15 +146,18 @@ class Index:
         return True
 
     def _ask(self, database: sqlite3.Connection, query: Query, complete: bool) -> Answer:
-        deadline = time.monotonic() + TIME_LIMIT
+        deadline = time.process_time() + TIME_LIMIT  # On a busy machine, this process is the last to get a turn.
         database.execute("BEGIN")  # The rollback then drops the query's temporary tables.
-        database.set_progress_handler(lambda: time.monotonic() > deadline, _STEPS_BETWEEN_CHECKS)
+        database.set_progress_handler(lambda: time.process_time() > deadline, _STEPS_BETWEEN_CHECKS)
         try:
             with open_all(self._log) as files:
+                records = IndexedRecords(database, by_first_seq(files))
                 if isinstance(query, Search):
-                    answer = search_index(database, by_first_seq(files), query)
+                    answer = records.search(query)
+                elif isinstance(query, Latest):
+                    answer = records.latest(query)
                 else:
-                    answer = summarise(database, query)
+                    answer = summarise(database, query, records)
                 answer.complete = complete
                 return answer.covering(files)
         except MemoryError:
@@ -169,3 +218,13 @@ class Index:
         if problem != self._problem:
             logger.warning("The index in %s %s. It will be built again from the log.", self._folder, problem)
         self._problem = problem
+
+
+def _checked(record: Record) -> Entry:
+    """Check a record's types. One with a wrong type counts for nothing, as in a report, but a search still finds it."""
+    try:
+        return msgspec.convert(record, Entry)
+    except msgspec.ValidationError:
+        text = {name: value for name in ("time", *NAMES) if isinstance(value := record.get(name), str)}
+        seq = record["seq"] if 0 <= record["seq"] <= 2**53 else 0
+        return msgspec.convert({"time": "", **text, "seq": seq, "count": 0}, Entry)

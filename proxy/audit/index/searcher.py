@@ -1,4 +1,4 @@
-"""The proxy's side of its history. All work that is done for each record is left to the indexer's process."""
+"""The proxy's side of the index. All work that is done for each record is left to the indexer's process."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 
 from egressgate.proxy.audit.files import size_of
+from egressgate.proxy.audit.index.queries import Answer, Latest, Query, Search, Unanswered
+from egressgate.proxy.audit.index.search import scan
 from egressgate.proxy.common.child import Child
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.workers import Busy, Workers
-from egressgate.proxy.history.queries import Answer, Query, Search, Unanswered
-from egressgate.proxy.history.scan import scan
 
 _SCAN_ALLOWANCE = 2**23
 """How many bytes of the log the proxy reads itself, in its whole life. That costs about as much as to start the
@@ -33,7 +33,9 @@ class Searcher:
         """
         self._log, self._folder, self._write_counts_of = log, folder, write_counts_of
         paths = [str(log.absolute()), str(folder.absolute())]
-        self._child = Child("the indexer", "egressgate.proxy.history", paths, on_message=self._hear, on_exit=self._hear)
+        self._child = Child(
+            "the indexer", "egressgate.proxy.audit.index", paths, on_message=self._hear, on_exit=self._hear
+        )
         self._thread = Workers("the audit log's reader", backlog=_MOST_WAITING)
         self._allowance = _SCAN_ALLOWANCE
         self._waiting = 0
@@ -56,9 +58,11 @@ class Searcher:
         """Answer a query, from every record that was written before this call. Raises `Busy` or `Unanswered`."""
         if query.wanted.client:
             self._write_counts_of(query.wanted.client)
-        is_short = isinstance(query, Search) and query.after is None
-        if is_short and self._allowance > 0 and (answer := await self._thread.run(self._scan_if_cheap, query)):
-            return answer
+        if isinstance(query, Search) and query.needs_no_index and self._allowance > 0:
+            answer = await self._thread.run(self._scan_if_cheap, query)
+            if answer:
+                return answer
+        is_short = isinstance(query, Latest) or (isinstance(query, Search) and query.after is None)
         self._allowance = 0
         self._child.start()
         async with self._place_in_line(is_short):

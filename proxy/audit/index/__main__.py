@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from egressgate.proxy.audit.index.queries import Answer, Query
+from egressgate.proxy.audit.index.upkeep import Index
 from egressgate.proxy.common.child import Parent
 from egressgate.proxy.common.errors import EgressError
-from egressgate.proxy.history.index import Index
-from egressgate.proxy.history.queries import Answer, Query
 
 _IDLE_SECONDS, _LONGEST_PAUSE = 2.0, 10.0
 
