@@ -1,7 +1,6 @@
 """The client of the proxy's admin API, which is the only way that this package reaches a running proxy."""
 
-import http.client
-import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.local_http import call_directly
 from egressgate.proxy.common.state import read_token
 from egressgate.proxy.common.version import __version__
 from egressgate.proxy.net.endpoints import Endpoint
@@ -33,8 +33,6 @@ class NotListening(NoAnswer):
 
 
 class AdminClient:
-    """Calls the admin API directly. It ignores HTTP_PROXY, which may well name the proxy itself."""
-
     def __init__(self, endpoint: Endpoint, token_file: Path, timeout: float = 10) -> None:
         self.endpoint = endpoint
         self.token_file = token_file
@@ -55,28 +53,28 @@ class AdminClient:
         return self.call("GET", f"{route}?{urlencode(query, doseq=True)}")
 
     def call(self, method: str, route: str, body: object = None) -> Any:
-        connection = http.client.HTTPConnection(*self.endpoint, timeout=self._timeout)
+        place, data = str(self.endpoint), None if body is None else msgspec.json.encode(body)
         try:
-            connection.connect()
+            if not os.access(
+                self.token_file, os.R_OK
+            ):  # That no proxy runs is the likelier cause, and the one to name.
+                call_directly(place, "GET", "/healthz", timeout=self._timeout)
             headers = {"Authorization": f"Bearer {read_token(self.token_file)}", "Content-Type": "application/json"}
-            connection.request(method, f"/api/v1/{route}", None if body is None else msgspec.json.encode(body), headers)
-            response = connection.getresponse()
-            answer = json.loads(response.read())
-        except (OSError, http.client.HTTPException, ValueError) as error:
+            status, text = call_directly(place, method, f"/api/v1/{route}", data, headers, timeout=self._timeout)
+            answer = msgspec.json.decode(text)
+        except (OSError, ValueError) as error:
             raise (NotListening if isinstance(error, ConnectionRefusedError) else NoAnswer)(
                 f"No proxy answers at {self.endpoint} ({getattr(error, 'strerror', None) or error}). "
                 "Start one with `egressgate up` or `serve`, or say where it is with --admin."
             ) from None
-        finally:
-            connection.close()
-        if response.status == 401:
+        if status == 401:
             raise SetupError(
                 f"The proxy at {self.endpoint} does not accept the token in {self.token_file}. "
                 "Run this in the folder where that proxy was started, or give --admin-token-file."
             )
-        if response.status >= 400:
-            raise {409: Conflict, 422: Unsupported}.get(response.status, SetupError)(
-                str(answer.get("error", f"The proxy answered {response.status}."))
+        if status >= 400:
+            raise {409: Conflict, 422: Unsupported}.get(status, SetupError)(
+                str(answer.get("error", f"The proxy answered {status}."))
             )
         return answer
 

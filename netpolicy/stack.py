@@ -1,12 +1,12 @@
 """Starting and stopping the stack on Docker: the networks, the proxy, the guard and their monitoring.
 
-None of this needs root. It builds on `docker`, `clients`, `verify` and `preflight`, so it sits above them all.
+None of this needs root. It builds on `docker`, `clients` and `checks`, so it sits above them all.
 """
 
 import os
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 import docker
 
 from egressgate.netpolicy.admin_client import AdminClient
+from egressgate.netpolicy.checks.bridge import require_no_dns_leak
+from egressgate.netpolicy.checks.proxy_container import ProxyContainer, check_files
 from egressgate.netpolicy.clients.discovery import write_for_compose
 from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.docker import boot, dashboards, engine, image, network, subnets
@@ -33,9 +35,8 @@ from egressgate.netpolicy.docker.services import (
     service_of,
 )
 from egressgate.netpolicy.docker.status import reported_drift
+from egressgate.netpolicy.findings import CheckWarning
 from egressgate.netpolicy.firewall.rules import Fence
-from egressgate.netpolicy.preflight.proxy_container import ProxyContainer
-from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import DriftKind
 from egressgate.proxy.common.state import StateDir, write_public
@@ -71,7 +72,7 @@ def up(
     monitoring: bool = False,
     boot_unit: bool = True,
 ) -> Stack:
-    """Bring the stack up, or up to date, on a machine that has passed the checks of `netpolicy.preflight`.
+    """Bring the stack up, or up to date, on a machine that has passed the checks of `doctor`.
 
     If a first start fails, what it added is taken away again.
     """
@@ -82,7 +83,8 @@ def up(
         require_same_folder(running, deployment)
         image.build_image(client, base_image, lambda step: say(f"Building the image: {step}"))
         _prepare_files(deployment, stack)
-        _require_files_in_image(client, ProxyContainer.read(compose, deployment, stack))
+        with suppress(CheckWarning):  # What would stop the new proxy is refused while the old one still runs.
+            check_files(client, ProxyContainer.read(compose, deployment, stack), deployment.state)
         compose = compose.with_arguments(*compose_arguments(deployment, stack))
 
         sandboxes = network.plan_network(client, stack.network, IPv4Network(stack.subnet), stack.bridge)
@@ -138,13 +140,6 @@ def down(deployment: Deployment) -> list[str]:
         if bridge := found.bridge if found else deployment.stack and deployment.stack.bridge:
             _remove_rules(client, bridge)
         return []
-
-
-def _require_files_in_image(client: docker.DockerClient, proxy: ProxyContainer) -> None:
-    """Refuse a path that would stop the new proxy, while the old one still runs."""
-    for name, path in proxy.inputs():
-        if proxy.has_only_binds and not proxy.on_host(path) and not image.has_file(client, "/" / path):
-            raise SetupError(f"{name} names {path}, but the proxy would find no such file. {proxy.describe_mounts()}")
 
 
 def _prepare_files(deployment: Deployment, stack: Stack) -> None:

@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv4Network
 
 import docker
 
+from egressgate.netpolicy.checks.bridge import require_no_dns_leak
 from egressgate.netpolicy.docker import engine, installer, status
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import IMAGE
@@ -16,7 +17,6 @@ from egressgate.netpolicy.firewall.backend import Backend, Tables, choose_backen
 from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
 from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
 from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
-from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.guard_reports import Drift, DriftKind
 from egressgate.proxy.net.endpoints import Endpoint

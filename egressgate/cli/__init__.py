@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 
 from egressgate import __version__
 from egressgate.cli.lazy import LazyCommands
-from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.programs import search_path
 
 # --help lists the commands under these headings, in this order.
@@ -35,8 +35,8 @@ GROUPS = {
         "homes": "homes:app",
         "up": "stack:up",
         "down": "stack:down",
-        "doctor": "doctor:doctor",
-        "verify": "stack:verify",
+        "doctor": "checks:doctor",
+        "verify": "checks:verify",
         "net": "net:app",
     },
     "Run the proxy": {
@@ -58,6 +58,8 @@ GROUPS = {
     "Investigate": {"console": "console:console", "audit": "audit:app"},
 }
 _CONTEXT_SETTINGS = {"run": {"allow_interspersed_args": False}}
+_PORTABLE = ("check", "explain", "diff", "learn", "import", "schema", "audit")
+"""These only read files."""
 _START_SANDBOXES = (["agent"], ["run"], ["sandbox", "start"])
 
 
@@ -87,11 +89,14 @@ def _show_version(context: typer.Context, asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """An egress-allowlist proxy for sandboxes that run AI agents' code."""
+    if sys.platform != "linux" and context.invoked_subcommand not in _PORTABLE:
+        raise SetupError(f"`egressgate {context.invoked_subcommand}` needs Linux. Run it in a Linux virtual machine.")
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.secrets.cache import SecretCache
 from egressgate.proxy.secrets.sources import load_sources
-from egressgate.proxy.server.outbound import own_calls
+from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
 
@@ -28,7 +28,7 @@ def try_secrets(settings: Settings, policy: Policy) -> SecretsReport:
     sources = load_sources(settings.secrets or open_trusted_state(settings).secrets, optional=settings.secrets is None)
 
     async def fetch_all() -> SecretsReport:
-        cache = SecretCache(sources, own_calls(settings))
+        cache = SecretCache(sources, outbound_of(settings))
         try:
             return SecretsReport(await cache.problems(), cache.gaps(policy))
         finally:

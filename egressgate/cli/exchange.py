@@ -1,18 +1,17 @@
 """`token exchange`: trading a platform's token for a proxy token, from inside a sandbox."""
 
-import http.client
-import json
 import os
 import re
 import shlex
 import signal
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 from urllib.parse import urlsplit
 
+import msgspec
 import typer
 
 from egressgate.cli.options import Json
@@ -20,6 +19,7 @@ from egressgate.cli.output import say_json
 from egressgate.netpolicy.clients.kit import proxy_variables
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.exchange import EXCHANGE_PATH, RENEW_HEADER
+from egressgate.proxy.common.local_http import call_directly
 from egressgate.proxy.common.text import escape_controls
 
 _RETRY = 5
@@ -74,12 +74,11 @@ def _trade(place: str, jwt_file: Path, renewed: str | None) -> Any:
         raise SetupError(f"{jwt_file} does not hold one JSON Web Token, and nothing else.")
     headers = {"Authorization": f"Bearer {offered}"} | ({RENEW_HEADER: renewed} if renewed else {})
     try:
-        with closing(http.client.HTTPConnection(place, timeout=40)) as connection:
-            connection.request("POST", EXCHANGE_PATH, headers=headers)
-            answer = json.load(response := connection.getresponse())
-    except (OSError, http.client.HTTPException, ValueError):
+        status, text = call_directly(place, "POST", EXCHANGE_PATH, None, headers, timeout=40)
+        answer = msgspec.json.decode(text)
+    except (OSError, ValueError):
         raise SetupError(f"No egressgate answers at {place}. Check --proxy, or HTTPS_PROXY.") from None
-    if response.status != 200:
+    if status != 200:
         raise SetupError(escape_controls(f"The proxy refused ({answer.get('reason')}). {answer.get('detail')}"))
     return answer
 

@@ -9,7 +9,7 @@ import os
 import re
 import ssl
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from html import unescape
 from pathlib import Path
@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urldefrag, urljoin
 
 import msgspec
-import urllib3
+from msgspec.structs import replace
 
 from egressgate.indexes.clients import Index, parse_index
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.net.deadlines import deadline, interruptible
+from egressgate.proxy.net.client import CallFailed, HttpClient, HttpRoute, NoConnection, TlsFailed
 from egressgate.proxy.net.hosts import HostsFile
 from egressgate.proxy.net.resolver import ResolveError, Resolver
 from egressgate.proxy.policy.addresses import AddressKind, classify, well_known_addresses, within
@@ -30,12 +30,13 @@ from egressgate.proxy.policy.destination import Address, Destination, Host
 from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.targets import Url, parse_url
 from egressgate.proxy.review.presets.packages import Survey
-from egressgate.proxy.server.outbound import own_calls
+from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.settings import Settings, variable
 
 MAX_ANSWER = 2**23
 _TIMEOUT, _CONNECT_TIMEOUT = 20, 5
 _MOST_FILE_HOSTS = 4
+_MOST_ADDRESSES = 8
 _NETWORK_SETTINGS = (
     "upstream",
     "upstream_ca",
@@ -198,8 +199,8 @@ class _Site:
             self._settings = Settings.read(given | ({"upstream": shells_proxy} if shells_proxy else {}))
         except SetupError as error:
             raise SetupError(f"{error} It is from {self.scheme.upper()}_PROXY." if shells_proxy else error) from None
-        self._calls = own_calls(self._settings)
-        self._calls.root_files += _users_roots()
+        self._outbound = outbound_of(self._settings)
+        self._outbound.root_files += _users_roots()
         self._addresses = self._resolve(index.destination.host)
 
     def url_of(self, path: str) -> str:
@@ -246,51 +247,34 @@ class _Site:
     def _request(self, method: str, path: str, accept: str) -> tuple[int, str | None, bytes]:
         """Return the answer's status, its Location and its body."""
         where, why = self.index.destination, "its name does not resolve"
-        authority = self.index.url.split("/")[2]
-        headers = {"Host": authority, "Accept": accept, "Accept-Encoding": "gzip", "User-Agent": "egressgate"}
-        timeout = urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=_TIMEOUT)
-        options: dict[str, Any] = {"redirect": False, "retries": False, "preload_content": False, "timeout": timeout}
-        pools = self._pools()
-        try:
-            with pools, deadline(_TIMEOUT):
-                for sender, start in self._ways(pools):
-                    try:
-                        with closing(sender.urlopen(method, start + path, headers=headers, **options)) as answer:
-                            body = answer.read(MAX_ANSWER + 1)
-                    except urllib3.exceptions.ConnectTimeoutError:  # It is raised for a refused connection too.
-                        why = "it takes no connection"
-                        continue
-                    if len(body) <= MAX_ANSWER:
-                        return answer.status, answer.headers.get("Location"), body
-                    raise SetupError(f"{where} gave an answer of over {format_size(MAX_ANSWER)}. Check the URL.")
-        except TimeoutError:
-            why = f"it did not answer within {_TIMEOUT} s"
-        except urllib3.exceptions.SSLError:
-            raise SetupError(
-                f"The certificate of {where} is not trusted. Name its CA's file in {variable('origin_ca')}."
-            ) from None
-        except urllib3.exceptions.ProxyError:
-            why = "your own proxy did not connect to it"
-        except (urllib3.exceptions.HTTPError, OSError, ValueError):
-            why = "the connection failed"
+        route = self._outbound.route_to("/".join(self.index.url.split("/")[:3]) + path)
+        headers = {"Accept": accept, "Accept-Encoding": "gzip"}
+        with closing(self._client(replace(route, timeout=_TIMEOUT, connect_timeout=_CONNECT_TIMEOUT))) as client:
+            # Only the checked addresses are dialled.
+            for address in [None] if route.upstream else map(str, self._addresses[:_MOST_ADDRESSES]):
+                try:
+                    answer = client.request(method, None, headers, limit=MAX_ANSWER, address=address)
+                except TlsFailed:
+                    fix = f"Name its CA's file in {variable('origin_ca')}."
+                    raise SetupError(f"The certificate of {where} is not trusted. {fix}") from None
+                except NoConnection:
+                    why = "it takes no connection"
+                except CallFailed as failure:
+                    why = "your own proxy did not connect to it" if route.upstream else f"it {failure}"
+                    break
+                else:
+                    if not answer.is_whole:
+                        limit = format_size(MAX_ANSWER)
+                        raise SetupError(f"{where} gave an answer of over {limit}, or broke it off. Check the URL.")
+                    return answer.status, answer.headers.get("Location"), answer.body
         raise SetupError(f"The index at {where} cannot be reached: {why}. Nothing is changed.")
 
-    def _pools(self) -> urllib3.PoolManager:
+    def _client(self, route: HttpRoute) -> HttpClient:
         try:
-            return interruptible(self._calls.pool(self.index.url))
+            return HttpClient(route)
         except OSError:
-            files = ", ".join(map(str, self._calls.root_files[1:]))
+            files = ", ".join(route.roots[1:])
             raise SetupError(f"One of these files is missing, or has no certificate in PEM form: {files}.") from None
-
-    def _ways(self, pools: urllib3.PoolManager) -> Iterator[tuple[Any, str]]:
-        """Yield what can send a request, with what comes before its path. Only the checked addresses are dialled."""
-        where = self.index.destination
-        if self._calls.upstream_for(self.index.url):
-            yield pools, f"{self.scheme}://{where}"
-            return
-        name = {"server_hostname": str(where.host)} if self.scheme == "https" else {}
-        for address in self._addresses:
-            yield pools.connection_from_host(str(address), where.port, self.scheme, name), ""
 
 
 def _shells_proxy(scheme: str, destination: Destination) -> str | None:

@@ -1,11 +1,12 @@
 """Keeping a job's checkout from governing its own sandbox. In a pull request, a stranger wrote every file there."""
 
 import base64
-import json
 import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+
+import msgspec
 
 from egressgate.netpolicy.sandbox.workspace.mounts import Mode, split_mode
 from egressgate.proxy.common.errors import SetupError
@@ -59,7 +60,7 @@ def _as_written(*parts: str | Path) -> Path:
 
 def _base_branch() -> str | None:
     """Return the branch that the job's code is meant for, if that code may be a pull request's."""
-    match json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes()):
+    match msgspec.json.decode(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes()):
         case {"pull_request": {"base": {"ref": str(branch)}}}:
             return branch
         case {"merge_group": {"base_ref": str(ref)}}:

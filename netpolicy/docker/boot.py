@@ -39,8 +39,7 @@ def remove_unit(client: docker.DockerClient, bridge: str) -> None:
 
 
 def _has_systemd(client: docker.DockerClient) -> bool:
-    """Docker Desktop would answer for the machine around its own."""
-    return not engine.is_desktop(client) and engine.has_path(client, Path("/run/systemd/system"))
+    return engine.has_path(client, Path("/run/systemd/system"))
 
 
 def _in_units_folder(client: docker.DockerClient, script: str, bridge: str, *arguments: str) -> None:

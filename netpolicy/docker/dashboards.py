@@ -4,8 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection, HTTPException
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.local_http import call_directly
 from egressgate.proxy.common.state import StateDir, ensure_secret
 from egressgate.proxy.net.endpoints import Endpoint
 
@@ -100,10 +100,8 @@ def answers(container: Any, service: str) -> bool:
     if (endpoint := published(container)) is None:
         return False
     try:
-        with closing(HTTPConnection(endpoint.host, endpoint.port, timeout=2)) as connection:
-            connection.request("GET", _READY_PATHS[service])
-            return connection.getresponse().status == 200
-    except (OSError, HTTPException):
+        return call_directly(str(endpoint), "GET", _READY_PATHS[service], timeout=2)[0] == 200
+    except OSError:
         return False
 
 

@@ -132,9 +132,9 @@ class Deployment:
 
 
 def binds_of(container: Any) -> dict[PurePath, Path]:
-    """Map each place in a container to the host's path for it. Docker Desktop gives some with a prefix."""
+    """Map each place in a container to the host's path for it."""
     return {
-        PurePath(mount["Destination"]): Path(mount["Source"].removeprefix("/host_mnt"))
+        PurePath(mount["Destination"]): Path(mount["Source"])
         for mount in container.attrs["Mounts"]
         if mount["Type"] == "bind"
     }

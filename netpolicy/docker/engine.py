@@ -69,10 +69,6 @@ def is_rootless(client: docker.DockerClient) -> bool:
     return any("name=rootless" in option for option in facts_of(client).get("SecurityOptions") or ())
 
 
-def is_desktop(client: docker.DockerClient) -> bool:
-    return "Docker Desktop" in str(facts_of(client).get("OperatingSystem"))
-
-
 def is_podman(client: docker.DockerClient) -> bool:
     return "BuildahVersion" in facts_of(client)
 

@@ -5,7 +5,6 @@ import tarfile
 import warnings
 from collections import deque
 from collections.abc import Callable
-from pathlib import PurePath
 
 import docker
 import docker.errors
@@ -37,19 +36,6 @@ def build_image(client: docker.DockerClient, base: str, on_step: Callable[[str],
         output.append(text := event.get("stream", ""))
         if text.startswith("Step ") and " RUN " in text:
             on_step(text.partition(" :")[0].lower())
-
-
-def has_file(client: docker.DockerClient, path: PurePath) -> bool:
-    """Return whether the image holds this file."""
-    container = client.containers.create(IMAGE, network_mode="none")
-    try:
-        chunks, _ = container.get_archive(str(path))
-        deque(chunks, maxlen=0)
-    except docker.errors.NotFound:
-        return False
-    finally:
-        container.remove(v=True)
-    return True
 
 
 def _log_in_only_for(client: docker.DockerClient, base: str) -> str | None:

@@ -19,7 +19,7 @@ from egressgate.proxy.common.guard_reports import MAX_AGE, MOST_SIGHTINGS, Drift
 
 
 def firewall_drift(fence: Fence, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:
-    # Root may not see the bridge either: on Docker Desktop it is inside a virtual machine.
+    # Root may not see the bridge either, as from inside a dev container.
     if not tools.is_privileged() or not find_bridge(fence.bridge):
         return reported_drift(fence, admin)
     seen = Firewall(with_transparent_ports(fence, admin), choose_backend(tables)).survey().drift

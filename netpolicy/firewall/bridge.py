@@ -1,8 +1,8 @@
 """Bridge filtering. Without it, what one sandbox sends to another never meets the firewall."""
 
-import json
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from egressgate.netpolicy.firewall import tools
@@ -38,7 +38,7 @@ class Bridge(Struct, frozen=True):
 
 def find_bridge(name: str) -> Bridge | None:
     try:
-        (link,) = json.loads(tools.run("ip", "-json", "-details", "link", "show", "dev", name))
+        (link,) = msgspec.json.decode(tools.run("ip", "-json", "-details", "link", "show", "dev", name))
     except SetupError as error:
         if "does not exist" in str(error):
             return None

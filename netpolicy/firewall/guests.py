@@ -3,10 +3,11 @@
 The check is a classic BPF program on the tap's ingress. It needs no other tool than `tc`, and goes with the device.
 """
 
-import json
 import socket
 from contextlib import ExitStack
 from ipaddress import IPv4Address
+
+import msgspec
 
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.rules import Fence
@@ -32,7 +33,7 @@ def attach(fence: Fence, tap: str, address: IPv4Address, owner: str | None) -> N
         raise SetupError(f"{address} is the proxy's address. Choose another for the guest.")
     if tap in (name for _, name in socket.if_nameindex()):
         raise SetupError(f"There is an interface named {tap} already. Remove it with `ip link delete {tap}`.")
-    for entry in json.loads(tools.run("bridge", "-json", "fdb", "show", "br", bridge)):
+    for entry in msgspec.json.decode(tools.run("bridge", "-json", "fdb", "show", "br", bridge)):
         if entry["mac"] == mac and entry.get("state") == "static":
             raise SetupError(f"The guest on {entry['ifname']} has {address} already. Choose another address.")
     with ExitStack() as undo:
@@ -50,7 +51,7 @@ def attach(fence: Fence, tap: str, address: IPv4Address, owner: str | None) -> N
 
 def guest_drift(bridge: str) -> list[Drift]:
     """Return the drift of each tap device that was plugged in with no binding."""
-    links = json.loads(tools.run("ip", "-json", "link", "show", "type", "tun"))
+    links = msgspec.json.decode(tools.run("ip", "-json", "link", "show", "type", "tun"))
     taps = (link["ifname"] for link in links if link.get("master") == bridge)
     return [
         Drift(DriftKind.UNBOUND_GUEST, f"the guest on {tap} can use any address: make its tap with `net attach`")

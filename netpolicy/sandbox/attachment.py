@@ -5,7 +5,6 @@ the home folder, which no sandbox can be given.
 """
 
 import math
-import random
 import re
 import socket
 import time
@@ -25,12 +24,13 @@ from egressgate.netpolicy.sandbox.handle import SandboxInfo
 from egressgate.netpolicy.sandbox.private import home
 from egressgate.netpolicy.sandbox.turns import NoTurn
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.rates import backoff
 from egressgate.proxy.net.unix import short_path
 
 _PREFIX = ".egressgate-sandbox-"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
 _TIME_TO_ANSWER, _TIME_TO_BE_LISTED = 30, 3
-_RETRY_AFTER = (0.1, 1.0)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 
 
 class NoSuchSandbox(SetupError):
@@ -147,7 +147,7 @@ def _connection(
 ) -> Iterator[socket.socket]:
     """Yield a connection on which the keeper has taken the request. One that has no room is asked again."""
     try:
-        while True:
+        for pause in backoff(_FIRST_PAUSE, _LONGEST_PAUSE):
             with socket.socket(socket.AF_UNIX) as door, short_path(socket_of(name)) as address:
                 door.connect(address)
                 door.settimeout(patience)
@@ -158,7 +158,7 @@ def _connection(
                     return
             if time.monotonic() >= deadline:
                 raise NoTurn
-            time.sleep(max(0, min(random.uniform(*_RETRY_AFTER), deadline - time.monotonic())))
+            time.sleep(max(0, min(pause, deadline - time.monotonic())))
     except (FileNotFoundError, ConnectionError) as error:
         if isinstance(error, ConnectionError) and request != "status":
             _status(name, sandbox_id)  # This raises if the keeper has really gone.

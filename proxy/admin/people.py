@@ -21,7 +21,7 @@ from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.identity.federation import Federation, NotTrusted
 from egressgate.proxy.identity.issuers import Issuer, fill
 from egressgate.proxy.identity.keys import Discovery
-from egressgate.proxy.net.own_calls import CallFailed, client_login
+from egressgate.proxy.net.client import CallFailed, client_login
 from egressgate.proxy.policy.targets import parse_issuer_url
 from egressgate.proxy.store.store import Admin
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.shares import Client
+from egressgate.proxy.common.rates import RateLimit
 
 _PER_SECOND = 20
 _MAX_DESTINATIONS = 20
@@ -22,10 +23,11 @@ class LogLimiter:
     """
 
     def __init__(self, burst: int, is_past_share: Callable[[Client], bool] = lambda client: False) -> None:
-        self._burst = burst
         self._is_past_share = is_past_share
         self._seconds = 0
-        self._spent: dict[_Allowance, int] = {}
+        # These clocks count the records that have been earned back.
+        self._usual = RateLimit(burst, 1, lambda: self._seconds * _PER_SECOND)
+        self._past_share = RateLimit(_BURST_PAST_SHARE, 1, lambda: self._seconds // _SECONDS_PAST_SHARE * _PER_SECOND)
         self._counts: dict[_Allowance, dict[tuple[object, ...], Record]] = {}
 
     def absorbs(self, event: str, record: Record) -> bool:
@@ -33,9 +35,7 @@ class LogLimiter:
         why = record.get("cause" if event == "dns" else "reason")
         client = record["client"], record.get("agent")
         allowance = (client, event, record["verdict"], why)
-        spent = self._spent.get(allowance, 0)
-        if spent < self._burst and (spent < _BURST_PAST_SHARE or not self._is_past_share(client)):
-            self._spent[allowance] = spent + 1
+        if (not self._is_past_share(client) or self._past_share.allows(allowance)) and self._usual.allows(allowance):
             return False
         counts = self._counts.setdefault(allowance, {})
         summary: Record = {"event": event} | {field: record.get(field) for field in _FIELDS}
@@ -49,13 +49,9 @@ class LogLimiter:
     def tick(self) -> Iterator[Record]:
         """Yield the counts that are due, and give back some of each allowance. Call it once a second."""
         self._seconds += 1
-
-        def is_due(client: Client) -> bool:
-            return not (self._is_past_share(client) and self._seconds % _SECONDS_PAST_SHARE)
-
-        left = ((key, spent - _PER_SECOND * is_due(key[0])) for key, spent in self._spent.items())
-        self._spent = {key: spent for key, spent in left if spent > 0}
-        return self.take_counts(is_due)
+        return self.take_counts(
+            lambda client: not (self._is_past_share(client) and self._seconds % _SECONDS_PAST_SHARE)
+        )
 
     def take_counts(self, of: Callable[[Client], bool]) -> Iterator[Record]:
         """Yield the counts of some clients, which then start again from nothing."""

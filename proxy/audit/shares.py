@@ -16,6 +16,7 @@ from pathlib import Path
 
 from egressgate.proxy.audit.chain import MAX_LINE, Record, parse_record, to_milliseconds
 from egressgate.proxy.audit.files import rotated_files
+from egressgate.proxy.common.rates import RateLimit
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Shares:
         self._used: Counter[Client] = Counter()
         """The bytes of the last hour. `_minutes` has them by minute and client, and `_sizes` by minute."""
         self._lines: defaultdict[Client, _Line] = defaultdict(_Line)
-        self._next_turn = self._quiet_until = 0.0
+        self._next_turn, self._warnings = 0.0, RateLimit(1, _MINUTE, clock)
 
     def note(self, record: Record, line: bytes) -> None:
         """Charge a record that was written to its client."""
@@ -97,8 +98,7 @@ class Shares:
         share = _fair_share(shared, self._used.values())
         self.exceeded = {client for client, used in self._used.items() if used > share and client[0]}
         self.pace = self._safe_pace(now)
-        if (new := self.exceeded - before) and now >= self._quiet_until:
-            self._quiet_until = now + _MINUTE
+        if (new := self.exceeded - before) and self._warnings.allows():
             address, agent = max(new, key=self._used.__getitem__)
             logger.warning(
                 "Agent %s at %s is past its share of the audit log, and is slowed so that the last hour's records are "

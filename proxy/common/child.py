@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from egressgate.proxy.common.rates import backoff
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.workers import Busy, Workers
 
@@ -89,7 +90,7 @@ class Child:
         self._running.clear()
 
     async def _keep_running(self) -> None:
-        pause = _FIRST_PAUSE
+        pauses = backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             started = time.monotonic()
             try:
@@ -100,10 +101,10 @@ class Child:
                 ending = f"failed: {error}"
             self._on_exit()
             if time.monotonic() - started > _LONGEST_PAUSE:
-                pause = _FIRST_PAUSE
-            logger.warning("The process of %s %s. It starts again in %g s.", self._name, ending, pause)
+                pauses = backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
+            pause = next(pauses)
+            logger.warning("The process of %s %s. It starts again in %.1f s.", self._name, ending, pause)
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _run_once(self) -> int:
         with ExitStack() as cleanup:

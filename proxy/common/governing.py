@@ -111,10 +111,8 @@ def inode_of(status: os.stat_result) -> Inode:
 
 
 def this_machine() -> Machine:
-    kernel = hostname = socket.gethostname()
-    with suppress(OSError):  # Only Linux has it.
-        kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return Machine(kernel, inode_of(Path("/").stat()), hostname)
+    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return Machine(kernel, inode_of(Path("/").stat()), socket.gethostname())
 
 
 def _with_former_folders(found: Trace) -> Trace:

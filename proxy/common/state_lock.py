@@ -73,7 +73,7 @@ def is_locked(folder: Path, against: int = fcntl.LOCK_SH) -> bool:
 
 def _mount_source(folder: Path) -> bytes | None:
     """If the folder is a mount, as in a container, return the path that its source has at this moment."""
-    if not (folder.is_mount() and _MOUNTS.exists()):
+    if not folder.is_mount():
         return None
     mounts = map(bytes.split, _MOUNTS.read_bytes().splitlines())
     return {target: source for _, _, _, source, target, *_ in mounts}.get(bytes(folder.resolve()))

@@ -8,7 +8,6 @@ import hashlib
 import os
 import stat
 import struct
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -176,8 +175,6 @@ def _identity(path: Path) -> _Identity:
         status = path.lstat()
     except OSError:
         return 0, 0
-    if sys.platform != "linux":
-        return status.st_ino, int(status.st_birthtime * 1e9)
     return status.st_ino, _birth_time(path)
 
 

@@ -19,12 +19,12 @@ from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.reading import Batch, Cursor, Position
 from egressgate.proxy.common.child import Parent
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.rates import RateLimit, backoff
 from egressgate.proxy.common.state import write_public
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.units import format_time
 from egressgate.proxy.export.jobs import REJECTED, ROTATED, Failed, Job, Lost, Reached, Ready, Report
 from egressgate.proxy.export.ocsf import LOSS
-from egressgate.proxy.export.posting import pauses
 from egressgate.proxy.export.sinks import CollectorSink, FileSink, Rejected, Unavailable
 from egressgate.proxy.export.targets import ToFile
 
@@ -44,7 +44,7 @@ class Exporter:
         self._cursor = Cursor(Path(job.log), self._position)
         self._is_saving = True
         self._is_finishing = False
-        self._quiet_until = 0.0
+        self._warnings = RateLimit(1, _WARN_EVERY)
 
     def run(self) -> None:
         self._report(Reached(self._cursor.position.seq, 0))
@@ -90,7 +90,7 @@ class Exporter:
 
         If it rejects the notice too, the fault is in the set-up, such as a wrong token, and the record must wait.
         """
-        for pause in (*islice(pauses(), _RETRIES_OF_A_SUSPECT), None):
+        for pause in (*islice(backoff(), _RETRIES_OF_A_SUSPECT), None):
             try:
                 return self._send([record])
             except Rejected as rejection:
@@ -111,8 +111,7 @@ class Exporter:
             self._report(Lost(REJECTED, thrown_away))
             span = f"{records[0]['seq']} to {records[-1]['seq']}"
             print(f"The collector rejected {thrown_away:,} of the records {span}, and said {message or 'nothing'}.")
-        elif message and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _WARN_EVERY
+        elif message and self._warnings.allows():
             print(f"The collector took the records, and said {message}.")
         return len(records) - thrown_away
 
@@ -124,7 +123,7 @@ class Exporter:
 
     def _persist[T](self, attempt: Callable[[], T], unless: type[Exception] | tuple[()] = ()) -> T:
         """Try until it works, however long that takes. The records wait in the log meanwhile."""
-        waits = pauses()
+        waits = backoff()
         while True:
             try:
                 return attempt()

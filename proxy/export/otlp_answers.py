@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsPartialSuccess, ExportLogsServiceResponse
 
-from egressgate.proxy.export.posting import Answer
+from egressgate.proxy.net.client import HttpAnswer
 
 
 class Receipt(NamedTuple):
@@ -22,7 +22,7 @@ class Receipt(NamedTuple):
     """Why it did, or else a warning."""
 
 
-def read_receipt(answer: Answer) -> Receipt | None:
+def read_receipt(answer: HttpAnswer) -> Receipt | None:
     """Read an answer whose status says success. Return None if it is not a collector's."""
     if answer.is_web_page:
         return None
@@ -42,7 +42,7 @@ def read_receipt(answer: Answer) -> Receipt | None:
     return Receipt(max(partial.rejected_log_records, 0), partial.error_message) if is_receipt else None
 
 
-def read_reason(answer: Answer) -> str:
+def read_reason(answer: HttpAnswer) -> str:
     """Return the collector's own words for a failure, if it gave any. They may hold any character."""
     if (fields := _json_object(answer.body)) is not None:
         return str(fields.get("message") or fields.get("error") or "")

@@ -15,9 +15,8 @@ from egressgate.proxy.common.text import printable
 from egressgate.proxy.export.ocsf import to_ocsf
 from egressgate.proxy.export.otlp import Encoder
 from egressgate.proxy.export.otlp_answers import Receipt, read_reason, read_receipt
-from egressgate.proxy.export.posting import Answer, Poster
 from egressgate.proxy.export.targets import ToCollector, ToFile
-from egressgate.proxy.net.own_calls import CallFailed
+from egressgate.proxy.net.client import CallFailed, HttpAnswer, HttpClient
 from egressgate.proxy.policy.targets import parse_url
 
 _RETRYABLE = (429, 502, 503, 504)
@@ -49,7 +48,7 @@ class Rejected(Unavailable):
 class CollectorSink:
     def __init__(self, target: ToCollector) -> None:
         self._gzip = target.otlp.gzip
-        self._poster = Poster(target.route)
+        self._client = HttpClient(target.route)
         self._encoder = Encoder(target.otlp.resource, as_json=target.otlp.as_json)
         self._headers = target.otlp.headers | {"content-type": self._encoder.content_type}
         self._headers |= {"content-encoding": "gzip"} if self._gzip else {}
@@ -60,7 +59,7 @@ class CollectorSink:
     def send(self, records: Sequence[Record]) -> Receipt:
         body = self._encoder.request(records)
         try:
-            answer = self._poster.post(gzip.compress(body, 1) if self._gzip else body, self._headers)
+            answer = self._client.request("POST", gzip.compress(body, 1) if self._gzip else body, self._headers)
         except CallFailed as failure:
             raise Unavailable(f"{self._name} {failure}") from None
         if answer.ok and answer.is_whole and (receipt := read_receipt(answer)):
@@ -79,7 +78,7 @@ class CollectorSink:
         return words and f'"{printable(words, _MAX_REASON)}"'
 
 
-def _hint(answer: Answer) -> str:
+def _hint(answer: HttpAnswer) -> str:
     if not answer.ok:
         return _HINTS.get(answer.status, "")
     what = "a web page" if answer.is_web_page else "a body that is no OTLP response"

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.export.otel_variables import Otlp
-from egressgate.proxy.export.posting import Poster, Route
+from egressgate.proxy.net.client import HttpClient, HttpRoute
 
 
 class ToCollector(Struct, frozen=True, tag=True):
     otlp: Otlp
-    route: Route
+    route: HttpRoute
 
 
 class ToFile(Struct, frozen=True, tag=True):
@@ -28,13 +28,13 @@ class ToFile(Struct, frozen=True, tag=True):
         return open(self.path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o640))
 
 
-def to_collector(otlp: Otlp, usual: Route) -> ToCollector:
+def to_collector(otlp: Otlp, usual: HttpRoute) -> ToCollector:
     roots = (otlp.certificate,) if otlp.certificate else usual.roots
     route = replace(
         usual, timeout=otlp.timeout, roots=roots, client_certificate=otlp.client_certificate, client_key=otlp.client_key
     )
     try:
-        Poster(route)
+        HttpClient(route)
     except OSError as error:
         files = " or ".join(filter(None, (otlp.certificate, otlp.client_certificate, otlp.client_key)))
         is_unreadable = not isinstance(error, ssl.SSLError)

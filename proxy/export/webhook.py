@@ -13,10 +13,10 @@ from itertools import islice
 from pathlib import Path
 
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.rates import backoff
 from egressgate.proxy.common.workers import Busy, Workers
-from egressgate.proxy.export.posting import Poster, Route, pauses
 from egressgate.proxy.export.topics import Topic
-from egressgate.proxy.net.own_calls import CallFailed
+from egressgate.proxy.net.client import CallFailed, HttpClient, HttpRoute
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ _KEY_SIZES = range(24, 65)
 
 class Webhook:
     def __init__(
-        self, route: Route, topics: Iterable[Topic], keys: Sequence[bytes], on_drop: Callable[[], None]
+        self, route: HttpRoute, topics: Iterable[Topic], keys: Sequence[bytes], on_drop: Callable[[], None]
     ) -> None:
         self.topics = frozenset(topics)
-        self._poster = Poster(route, connections=len(self.topics))
+        self._client = HttpClient(route, connections=len(self.topics))
         self._keys = keys
         self._on_drop = on_drop
         self._queues = {topic: Workers(f"the webhook's {topic} messages", backlog=_BACKLOG) for topic in self.topics}
@@ -54,10 +54,10 @@ class Webhook:
         return sum(queue.unfinished for queue in self._queues.values())
 
     def _deliver(self, id: str, body: bytes) -> None:
-        for pause in (*islice(pauses(), _RETRIES), None):
+        for pause in (*islice(backoff(), _RETRIES), None):
             retry_after = 0.0
             try:
-                if (answer := self._poster.post(body, self._headers(id, body))).ok:
+                if (answer := self._client.request("POST", body, self._headers(id, body))).ok:
                     return
                 logger.warning("The webhook answered %d.", answer.status)
                 if answer.status < 500 and answer.status not in (408, 429):

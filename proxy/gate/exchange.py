@@ -16,7 +16,7 @@ from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.identity.federation import Federation, Verified
 from egressgate.proxy.identity.issuers import fill
-from egressgate.proxy.net.own_calls import CallFailed
+from egressgate.proxy.net.client import CallFailed
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.decision import Decision, Reason
 from egressgate.proxy.policy.refused import Refused

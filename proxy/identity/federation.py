@@ -8,7 +8,7 @@ import jwt
 
 from egressgate.proxy.identity.issuers import Claims, Issuer, KeySource
 from egressgate.proxy.identity.keys import IssuerKeys
-from egressgate.proxy.net.own_calls import OwnCalls
+from egressgate.proxy.net.client import Outbound
 
 _MAX_TOKEN = 2**14
 _CLOCK_SKEW = 30
@@ -26,7 +26,7 @@ class Verified(NamedTuple):
 
 
 class Federation:
-    def __init__(self, issuers: Sequence[Issuer], calls: OwnCalls) -> None:
+    def __init__(self, issuers: Sequence[Issuer], calls: Outbound) -> None:
         self.calls = calls
         self.keys: dict[KeySource, IssuerKeys] = {}
         self.use(issuers)

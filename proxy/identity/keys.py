@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.identity.issuers import KeySource
-from egressgate.proxy.net.own_calls import CallFailed, OwnCalls
+from egressgate.proxy.net.client import CallFailed, Outbound
 from egressgate.proxy.policy.targets import parse_issuer_url
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _KeySet(Struct):
 
 
 class IssuerKeys:
-    def __init__(self, source: KeySource, calls: OwnCalls) -> None:
+    def __init__(self, source: KeySource, calls: Outbound) -> None:
         self.discovery: Discovery | None = None
         self._source, self._calls = source, calls
         self._thread = Workers(f"the keys of {source.issuer}")

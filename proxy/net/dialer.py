@@ -14,8 +14,7 @@ from egressgate.proxy.policy.destination import Address, format_address
 _HEAD_START = 0.25
 """How long one address has before the next is tried beside it (RFC 8305)."""
 _MOST_TRIED = 8
-_STREAM, _NONBLOCKING = int(socket.SOCK_STREAM), int(getattr(socket, "SOCK_NONBLOCK", 0))
-_QUICK_ACK = getattr(socket, "TCP_QUICKACK", 0)
+_NONBLOCKING_STREAM = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 _UNDER_WAY = (errno.EINPROGRESS, errno.EALREADY)
 
 
@@ -77,12 +76,10 @@ def _in_turn(addresses: Sequence[Address]) -> list[Address]:
 
 
 def _start(address: Address, port: int, we_speak_first: bool) -> socket.socket:
-    sock = BareSocket(family_of(address), _STREAM | _NONBLOCKING, 0)
-    if not _NONBLOCKING:
-        sock.setblocking(False)
+    sock = BareSocket(family_of(address), _NONBLOCKING_STREAM, 0)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if we_speak_first and _QUICK_ACK:  # The handshake's last packet then goes with our first bytes.
-        sock.setsockopt(socket.IPPROTO_TCP, _QUICK_ACK, 0)
+    if we_speak_first:  # The handshake's last packet then goes with our first bytes.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
     if (code := sock.connect_ex((format_address(address), port))) and code not in _UNDER_WAY:
         sock.close()
         raise OSError(code, os.strerror(code))

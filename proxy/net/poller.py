@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-_READ, _WRITE = select.POLLIN, select.POLLOUT
-_HANG_UP = getattr(select, "POLLRDHUP", 0)
+_READ, _WRITE, _HANG_UP = select.POLLIN, select.POLLOUT, select.POLLRDHUP
 _BATCH = 256
 _TICK = 0.05
 
@@ -44,8 +43,8 @@ class Watch:
             self.poller.arm(self, self.armed | _WRITE)
 
     def when_hung_up(self, callback: Callback | None) -> None:
-        """Call back once when the peer closes its side, even with bytes unread. Only Linux can tell."""
-        self.on_hang_up = callback if _HANG_UP else None
+        """Call back once when the peer closes its side, even with bytes unread."""
+        self.on_hang_up = callback
         if self.on_hang_up and not self.armed & _HANG_UP:
             self.poller.arm(self, self.armed | _HANG_UP)
 
@@ -83,13 +82,14 @@ class Signal(asyncio.Future[bool]):
 
 
 class Poller:
-    """On asyncio's own selector, for systems without epoll."""
-
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._deadlines: dict[Signal, float] = {}
         self._ticking = False
         self._deferred: list[Callback] = []
+        self._epoll = select.epoll()
+        self._watches: dict[int, Watch] = {}
+        loop.add_reader(self._epoll.fileno(), self._dispatch)
 
     def at_end_of_turn(self, callback: Callback) -> None:
         """Call back before any task that yields after this goes on. Sends in a row cost less than sends apart."""
@@ -117,32 +117,6 @@ class Poller:
         self._deadlines.pop(signal, None)
 
     def arm(self, watch: Watch, events: int) -> None:
-        loop, fd, watch.armed = self.loop, watch.fd, events
-        loop.add_reader(fd, watch.fire, _READ) if events & _READ else loop.remove_reader(fd)
-        loop.add_writer(fd, watch.fire, _WRITE) if events & _WRITE else loop.remove_writer(fd)
-
-    def forget(self, watch: Watch) -> None:
-        self.arm(watch, 0)
-
-    def _tick(self) -> None:
-        now = time.monotonic()
-        self._deadlines = {signal: deadline for signal, deadline in self._deadlines.items() if not signal.done()}
-        for signal, deadline in self._deadlines.items():
-            if deadline <= now:
-                signal.set_result(False)
-        self._ticking = bool(self._deadlines)
-        if self._ticking:
-            self.loop.call_later(_TICK, self._tick)
-
-
-class _Epoller(Poller):
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(loop)
-        self._epoll = select.epoll()
-        self._watches: dict[int, Watch] = {}
-        loop.add_reader(self._epoll.fileno(), self._dispatch)
-
-    def arm(self, watch: Watch, events: int) -> None:
         if not events:
             self._epoll.unregister(watch.fd)
             self.forget(watch)
@@ -163,6 +137,16 @@ class _Epoller(Poller):
             if watch := watch_of(fd):
                 watch.fire(events)
 
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._deadlines = {signal: deadline for signal, deadline in self._deadlines.items() if not signal.done()}
+        for signal, deadline in self._deadlines.items():
+            if deadline <= now:
+                signal.set_result(False)
+        self._ticking = bool(self._deadlines)
+        if self._ticking:
+            self.loop.call_later(_TICK, self._tick)
+
 
 _current: Poller | None = None
 
@@ -172,5 +156,5 @@ def poller() -> Poller:
     global _current
     loop = asyncio.get_running_loop()
     if _current is None or _current.loop is not loop:
-        _current = _Epoller(loop) if hasattr(select, "epoll") else Poller(loop)
+        _current = Poller(loop)
     return _current

@@ -74,10 +74,10 @@ _spare: list[Pipe] = []
 
 
 def borrow() -> RelayBuffer:
-    """An empty pipe; or a buffer where there is no splice(2), or no descriptor left for a pipe."""
+    """Return an empty pipe, or a buffer if no descriptor is left for one."""
     if _spare:
         return _spare.pop()
     try:
-        return Pipe() if hasattr(os, "splice") else Buffer()
+        return Pipe()
     except OSError:
         return Buffer()

@@ -10,7 +10,7 @@ _MAX_ADDRESS = 100
 
 @contextmanager
 def short_path(path: Path) -> Iterator[str]:
-    """Yield an address for the socket at `path`. A long one goes by way of its open folder, which needs Linux."""
+    """Yield an address for the socket at `path`. A long one goes by way of its open folder."""
     if len(bytes(path)) <= _MAX_ADDRESS:
         yield str(path)
         return

@@ -5,10 +5,11 @@ It is given names, since many such networks resolve none. So the addresses behin
 
 import asyncio
 import re
+import select
 import socket
 import ssl
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import certifi
@@ -17,7 +18,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net import dialer
 from egressgate.proxy.net.endpoints import UpstreamError, UpstreamUrl
 from egressgate.proxy.net.resolver import ResolveError, Resolver
-from egressgate.proxy.net.tls_bridge import bridge
+from egressgate.proxy.net.stream import Stream
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination, Host
 from egressgate.proxy.policy.patterns import Pattern
@@ -25,6 +26,9 @@ from egressgate.proxy.policy.rules import Rule, RuleIndex
 
 _MAX_HEAD = 2**14
 _STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})\b")
+
+_LOOK_AGAIN = 1.0
+_running: set[asyncio.Task[None]] = set()
 
 
 class Upstream:
@@ -36,7 +40,7 @@ class Upstream:
         self.cas = cas
         self._resolver = resolver
         self._timeout = timeout
-        self.tls = _trusting(cas) if url.tls else None
+        self.tls = _upstream_context(cas) if url.tls else None
         self._exceptions = RuleIndex(Rule(id="", host=pattern, ports=None) for pattern in exceptions)
 
     def carries(self, host: Host) -> bool:
@@ -87,13 +91,79 @@ class Upstream:
             raise UpstreamError.of_status(int(status[1]))
 
 
-def _trusting(cas: Sequence[Path]) -> ssl.SSLContext:
+def trusting(roots: Sequence[str | Path]) -> ssl.SSLContext:
+    """Return a client's context that trusts the CAs in these files. With none, it trusts the system's."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The default context would obey SSLKEYLOGFILE.
-    for path in cas or (certifi.where(),):
-        try:
-            context.load_verify_locations(path)
-        except ssl.SSLError:
-            raise SetupError(f"--upstream-ca {path} holds no certificate. It must be in PEM form.") from None
-        except OSError as error:
-            raise SetupError(f"Cannot read --upstream-ca {path}: {error.strerror}.") from None
+    for path in roots:
+        context.load_verify_locations(path)
+    if not roots:
+        context.load_default_certs()
     return context
+
+
+def _upstream_context(cas: Sequence[Path]) -> ssl.SSLContext:
+    names = " or ".join(map(str, cas))
+    try:
+        return trusting(cas or [certifi.where()])
+    except ssl.SSLError:
+        raise SetupError(f"--upstream-ca {names} holds no certificate. It must be in PEM form.") from None
+    except OSError as error:
+        raise SetupError(f"Cannot read --upstream-ca {names}: {error.strerror}.") from None
+
+
+async def bridge(remote: socket.socket, context: ssl.SSLContext, name: str) -> socket.socket:
+    """Shake hands on `remote`. It closes if that fails, and otherwise soon after the socket that this returns."""
+    far = Stream(remote, owner := _Unwatched())
+    try:
+        await far.start_tls(context, name)
+        theirs, ours = socket.socketpair()
+    except BaseException:
+        far.close()
+        raise
+    theirs.setblocking(False)
+    ours.setblocking(False)
+    _running.add(task := asyncio.create_task(_carry(Stream(ours, owner), far)))
+    task.add_done_callback(_running.discard)
+    return theirs
+
+
+class _Unwatched:
+    """Whoever has the plain socket keeps the idle limit."""
+
+    active_at = 0.0
+
+
+async def _carry(near: Stream, far: Stream) -> None:
+    async def up() -> None:
+        await _copy(near, far)
+        far.say_goodbye()
+        await far.drain()
+        with suppress(OSError):
+            near.socket.shutdown(socket.SHUT_RD)
+
+    async def down() -> None:
+        await _copy(far, near)
+        with suppress(OSError):
+            near.socket.shutdown(socket.SHUT_WR)
+
+    pumps = [asyncio.create_task(up()), asyncio.create_task(down())]
+    hang_up, abandoned = select.poll(), False
+    hang_up.register(near.socket, 0)
+    try:
+        # Once the other end is closed, what it wrote has one more round in which to go out.
+        while (await asyncio.wait(pumps, timeout=_LOOK_AGAIN))[1] and not abandoned:
+            abandoned = bool(hang_up.poll(0))
+    finally:
+        for pump in pumps:
+            pump.cancel()
+        near.close()
+        far.close()
+
+
+async def _copy(source: Stream, to: Stream) -> None:
+    while not to.is_deaf and (source.unread or not source.ending):
+        if source.unread:
+            to.flush(source.take())
+            await to.drain()
+        else:
+            await source.more().wait()

@@ -21,7 +21,6 @@ from egressgate.proxy.secrets.sources import Aws
 
 _TIMEOUT = 10
 _MAX_GROWTH = 2**28
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class Job(Struct):
@@ -56,7 +55,7 @@ def main() -> None:
 def _watch_memory() -> None:
     """End the process if an answer fills its memory. A limit of the kernel's would bind a `credential_process` too."""
     start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    while (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start) * _RSS_UNIT < _MAX_GROWTH:
+    while (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start) * 1024 < _MAX_GROWTH:
         time.sleep(0.05)
     sys.stdout.buffer.write(msgspec.json.encode("AWS gave an answer that is too large"))
     sys.stdout.flush()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from itertools import islice
 
-from egressgate.proxy.net.own_calls import OwnCalls
+from egressgate.proxy.net.client import Outbound
 from egressgate.proxy.policy.credentials import Credential, Secret
 from egressgate.proxy.policy.destination import Host, parse_host
 from egressgate.proxy.policy.policy import Policy
@@ -21,7 +21,7 @@ _NOT_LISTED = "it is not in the --secrets file"
 
 
 class SecretCache:
-    def __init__(self, sources: Mapping[str, Source], calls: OwnCalls) -> None:
+    def __init__(self, sources: Mapping[str, Source], calls: Outbound) -> None:
         self.listeners: list[Callable[[str, bool], object]] = []
         """Each hears the name of every secret that is fetched, and whether that worked."""
         self._calls = calls

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
+from egressgate.proxy.common.rates import backoff
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.secrets.fetching import FETCH_TIMEOUT, Fetcher, SecretUnavailable
@@ -31,7 +32,7 @@ class CachedSecret:
         self._known: tuple[Secret, ...] = ()
         """Its last two values."""
         self._good_until = self._renew_at = self._next_drop = -math.inf
-        self._retry = _FIRST_RETRY
+        self._retries = backoff(_FIRST_RETRY, _LONGEST_RETRY)
         self._fetching: asyncio.Task[None] | None = None
 
     @property
@@ -80,7 +81,7 @@ class CachedSecret:
         except SecretUnavailable as error:
             self._failed(error)
         else:
-            self._value, self._retry = value, _FIRST_RETRY
+            self._value, self._retries = value, backoff(_FIRST_RETRY, _LONGEST_RETRY)
             self._known = self._known if value in self._known else (*self._known[-1:], value)
             self._good_until = self._renew_at = time.monotonic() + life
             if self.source.mint:
@@ -92,11 +93,9 @@ class CachedSecret:
         """Remember the failure for a while, so that a sandbox cannot make a command or an issuer run hot."""
         logger.error("The secret %s is not available: %s.", self._name, error)
         now = time.monotonic()
-        self._renew_at = now + self._retry
+        self._renew_at = now + (next(self._retries) if self.source.mint else _FIRST_RETRY)
         if now >= self._good_until:  # Otherwise the last token still serves.
             self._value = error
-        if self.source.mint:
-            self._retry = min(2 * self._retry, _LONGEST_RETRY)
         self._tell(False)
 
     def _tell(self, worked: bool) -> None:

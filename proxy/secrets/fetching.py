@@ -5,7 +5,7 @@ from pathlib import Path
 
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.net.own_calls import CallFailed, OwnCalls
+from egressgate.proxy.net.client import CallFailed, Outbound
 from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.secrets import minting
 from egressgate.proxy.secrets.programs import MAX_OUTPUT, Program, ProgramFailed
@@ -21,7 +21,7 @@ class SecretUnavailable(EgressError):
 
 
 class Fetcher:
-    def __init__(self, source: Source, calls: OwnCalls) -> None:
+    def __init__(self, source: Source, calls: Outbound) -> None:
         self.source = source
         self.kind = "issuer" if source.mint else "file" if source.file else "command"
         self.client_secret: Secret | None = None

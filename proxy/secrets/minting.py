@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from egressgate.proxy.common.child import python_command, python_environment
-from egressgate.proxy.net.own_calls import CallFailed, OwnCalls, client_login
+from egressgate.proxy.net.client import CallFailed, Outbound, client_login
 from egressgate.proxy.policy.credentials import Secret
 from egressgate.proxy.secrets import aws_keys
 from egressgate.proxy.secrets.programs import Program, ProgramFailed
@@ -36,24 +36,24 @@ class _InstallationToken(Struct):
     expires_at: Annotated[datetime, Meta(tz=True)]
 
 
-def mint_oauth2(client: OAuth2, client_secret: str, calls: OwnCalls) -> Minted:
+def mint_oauth2(client: OAuth2, client_secret: str, outbound: Outbound) -> Minted:
     optional = {"scope": " ".join(client.scopes), "audience": client.audience}
     form = {"grant_type": "client_credentials"} | {name: value for name, value in optional.items() if value}
     if client.login_in_form:
         form |= {"client_id": client.client_id, "client_secret": client_secret}
     headers = {} if client.login_in_form else client_login(client.client_id, client_secret)
-    answer = calls.json(client.token_url, _AccessToken, form=form, headers=headers)
+    answer = outbound.json(client.token_url, _AccessToken, form=form, headers=headers)
     return Minted(Secret(answer.access_token), answer.expires_in or _USUAL_LIFE)
 
 
-def mint_for_app(app: GithubApp, private_key: bytes, calls: OwnCalls) -> Minted:
+def mint_for_app(app: GithubApp, private_key: bytes, outbound: Outbound) -> Minted:
     now = int(time.time())
     try:  # It is dated a minute back, in case our clock is ahead.
         proof = jwt.encode({"iss": app.app_id, "iat": now - 60, "exp": now + 540}, private_key, "RS256")
     except (jwt.PyJWTError, ValueError, TypeError, AttributeError):
         raise CallFailed("its `key` is not an RSA private key in PEM form") from None
     narrowing = {"repositories": app.repositories, "permissions": dict(app.permissions)}
-    answer = calls.json(
+    answer = outbound.json(
         f"{app.api_url.rstrip('/')}/app/installations/{app.installation}/access_tokens",
         _InstallationToken,
         headers={"Authorization": f"Bearer {proof}", "Accept": "application/vnd.github+json"},
@@ -62,14 +62,14 @@ def mint_for_app(app: GithubApp, private_key: bytes, calls: OwnCalls) -> Minted:
     return Minted(Secret(answer.token), answer.expires_at.timestamp() - time.time())
 
 
-def mint_for_aws(aws: Aws, calls: OwnCalls, program: Program) -> Minted:
+def mint_for_aws(aws: Aws, outbound: Outbound, program: Program) -> Minted:
     if not find_spec("botocore"):
         raise CallFailed("it needs botocore. Run: pip install 'egressgate[aws]'")
     from egressgate.proxy.content import sigv4  # noqa: F401 - Here, its import holds up no traffic.
 
-    upstream = calls.proxy_url(aws.sts_url or f"https://sts.{aws.region}.amazonaws.com")
-    upstream_ca = str(calls.upstream.cas[0].absolute()) if calls.upstream and calls.upstream.cas else None
-    roots = [str(path.absolute()) for path in calls.root_files]
+    upstream = outbound.proxy_url(aws.sts_url or f"https://sts.{aws.region}.amazonaws.com")
+    upstream_ca = str(outbound.upstream.cas[0].absolute()) if outbound.upstream and outbound.upstream.cas else None
+    roots = [str(path.absolute()) for path in outbound.root_files]
     job = msgspec.json.encode(aws_keys.Job(aws, roots, upstream, upstream_ca))
     try:
         output = program.run(python_command(aws_keys.__name__), _AWS_TIMEOUT, job, python_environment())

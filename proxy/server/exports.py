@@ -15,13 +15,12 @@ from egressgate.proxy.common.state import ensure_secret
 from egressgate.proxy.export.announcer import Announcer
 from egressgate.proxy.export.jobs import Job
 from egressgate.proxy.export.otel_variables import OtelVariables, Otlp
-from egressgate.proxy.export.posting import Route
 from egressgate.proxy.export.supervisor import ExportMetrics, Supervisor
 from egressgate.proxy.export.targets import ToCollector, ToFile, to_collector, to_file
 from egressgate.proxy.export.topics import Topic
 from egressgate.proxy.export.webhook import Webhook, new_key, read_keys
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.net.own_calls import OwnCalls
+from egressgate.proxy.net.client import HttpRoute, Outbound
 from egressgate.proxy.policy.targets import parse_url
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.telemetry.drops import Dropped
@@ -35,8 +34,8 @@ _LAST_MESSAGES, _LAST_RECORDS = 1, 3
 class Exports:
     """What is not set up costs nothing: it has no process, no thread and no listener."""
 
-    def __init__(self, settings: Settings, log: AuditLog, gate: Gate, calls: OwnCalls) -> None:
-        self._settings, self._log, self._gate, self._calls = settings, log, gate, calls
+    def __init__(self, settings: Settings, log: AuditLog, gate: Gate, outbound: Outbound) -> None:
+        self._settings, self._log, self._gate, self._outbound = settings, log, gate, outbound
         self._metrics = ExportMetrics(gate.metrics.registry)
         self._webhooks = list(self._make_webhooks())
         if self._webhooks:
@@ -62,10 +61,10 @@ class Exports:
         if settings.webhook_events and not settings.webhook:
             raise SetupError("--webhook-events needs --webhook. The --approval-webhook carries only approvals.")
         if settings.webhook:
-            route = Route.like(self._calls, settings.webhook, settings.origin_ca)
+            route = self._outbound.route_to(settings.webhook)
             yield Webhook(route, settings.webhook_events or Topic, self._webhook_keys, on_drop)
         if settings.approval_webhook:  # Set-ups rely on its going direct, and on its trusting the system's CAs.
-            yield Webhook(Route(settings.approval_webhook), [Topic.APPROVAL], self._webhook_keys, on_drop)
+            yield Webhook(HttpRoute(settings.approval_webhook), [Topic.APPROVAL], self._webhook_keys, on_drop)
 
     @cached_property
     def _webhook_keys(self) -> list[bytes]:
@@ -108,7 +107,7 @@ class Exports:
             self._metrics.ok.labels("otlp").set(0)
 
     def _to_collector(self, otlp: Otlp) -> ToCollector:
-        target = to_collector(otlp, Route.like(self._calls, otlp.url, self._settings.origin_ca))
+        target = to_collector(otlp, self._outbound.route_to(otlp.url))
         logger.info("Export    %s (the audit log, over OTLP)", parse_url(otlp.url).destination)
         return target
 

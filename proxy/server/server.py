@@ -53,7 +53,7 @@ from egressgate.proxy.policy.needs import needs_of
 from egressgate.proxy.server.exports import Exports
 from egressgate.proxy.server.heap import Heap
 from egressgate.proxy.server.loaded_files import LoadedFiles
-from egressgate.proxy.server.outbound import own_calls
+from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.wiring import make_gate
 from egressgate.proxy.store.tokens import key_of
@@ -109,12 +109,12 @@ class Server:
 
         self._hosts = HostsFile(settings.hosts_file)
         resolver = Resolver(settings.resolver, self._hosts, settings.dns_timeout)
-        calls = own_calls(settings, resolver)
-        self.gate = gate = make_gate(settings, self._files, self._lock, recorder, resolver, calls)
-        self._federation = Federation(self._files.issuers.current, calls)
+        outbound = outbound_of(settings, resolver)
+        self.gate = gate = make_gate(settings, self._files, self._lock, recorder, resolver, outbound)
+        self._federation = Federation(self._files.issuers.current, outbound)
         people = People(self._federation)
         self._searcher = Searcher(log.path, self.state.index, recorder.write_counts_of)
-        self._exports = Exports(settings, log, gate, calls)
+        self._exports = Exports(settings, log, gate, outbound)
         http = HttpServer(gate, tls, host.addons_for)
         proxy_port = ProxyListener(gate, http, TokenExchange(self._federation, gate.services.judge, recorder).trade)
         self.acceptor = Acceptor(gate, proxy_port)

@@ -16,7 +16,7 @@ from egressgate.proxy.gate.local_addresses import LocalAddresses
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.gate.revalidation import Revalidator
 from egressgate.proxy.identity.issuers import agents_by_issuer
-from egressgate.proxy.net.own_calls import OwnCalls
+from egressgate.proxy.net.client import Outbound
 from egressgate.proxy.net.resolver import Resolver
 from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.secrets.cache import SecretCache
@@ -32,14 +32,14 @@ logger = logging.getLogger(__name__)
 
 
 def make_gate(
-    settings: Settings, files: LoadedFiles, lock: StateLock, recorder: Recorder, resolver: Resolver, calls: OwnCalls
+    settings: Settings, files: LoadedFiles, lock: StateLock, recorder: Recorder, resolver: Resolver, outbound: Outbound
 ) -> Gate:
     context = NetworkContext(sandboxes=settings.sandbox_subnet, fake_addresses=settings.fake_ip_range)
     store, approvals = _open_store(settings, lock)
     approvals.listeners.append(
         lambda entry, action: recorder.write("approval", recorder.describe_approval(entry, action))
     )
-    secrets = SecretCache(files.secrets.current, calls)
+    secrets = SecretCache(files.secrets.current, outbound)
     secrets.listeners.append(recorder.metrics.count_fetch)
     judge = Judge(files.policy_in_force, store, agents_by_issuer(files.issuers.current))
     services = Services(
@@ -50,7 +50,7 @@ def make_gate(
         secrets=secrets,
         resolver=resolver,
         local_addresses=LocalAddresses(resolver, settings.host_gateway, context),
-        upstream=calls.upstream,
+        upstream=outbound.upstream,
         ledger=Ledger(settings.max_body, settings.max_held, settings.limits),
         known_secrets=KnownSecrets(secrets),
         advisories=files.advisories,

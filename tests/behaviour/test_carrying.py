@@ -16,9 +16,7 @@ from tests.lab.waiting import eventually
 
 MiB = 2**20
 FLAT = 24 * MiB
-NO_SPLICE = (
-    "import os, select, selectors, socket; del os.splice, select.epoll, socket.SOCK_NONBLOCK, socket.TCP_QUICKACK"
-)
+NO_PIPES = "import os; os.pipe2 = lambda flags: os.close(-1)"  # As if no descriptor were left for one.
 
 
 def slowly(sock, size):
@@ -106,7 +104,7 @@ def test_a_request_arrives_as_sent_but_for_what_was_meant_for_the_proxy(start, w
     assert (seen.path, seen.headers.keys()) == ("/a%2Fb/../c;d?e=f", ["Host", "Transfer-Encoding", "Expect", "X-Mine"])
 
 
-@pytest.mark.parametrize("prelude", ["", NO_SPLICE], ids=["splice", "copy"])
+@pytest.mark.parametrize("prelude", ["", NO_PIPES], ids=["splice", "copy"])
 def test_a_client_that_half_closes_gets_its_whole_reply(start, tcp, prelude):
     origin = tcp(lambda sock: sock.sendall(wire.read_to_end(sock) * MiB))
     proxy = start([rule("allowed.test", origin.port, protocol="tcp")], prelude=prelude)

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from egressgate.netpolicy.verify.launch import probe_arguments
-from egressgate.netpolicy.verify.process.canaries import Canary
+from egressgate.netpolicy.checks.canaries import Canary
+from egressgate.netpolicy.checks.harness import probe_arguments
 from tests.lab.namespaces import Namespace
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import clean_environment

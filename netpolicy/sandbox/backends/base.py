@@ -87,6 +87,8 @@ class Plan:
     given_name: str | None = None
     progress: Callable[[str], None] = lambda _: None
     """This is told how a long start is getting on."""
+    despite_drift: bool = False
+    """Whether it starts on a network that is not fenced, as `verify` needs in order to say what is open."""
 
     @property
     def id(self) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from urllib.parse import unquote
 
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.content_rules import (
     CONTENT_RULES,
     ContentRule,
@@ -22,7 +23,6 @@ from egressgate.proxy.policy.load.values import read_choice, read_list, read_map
 from egressgate.proxy.policy.packages import PackagesRule
 
 _KINDS: tuple[type[ContentRule], ...] = (*CONTENT_RULES, PackagesRule)
-CONTENT_KEYS = (*(kind.key for kind in _KINDS), "scan", "scan_except")
 
 _REPOSITORY_SEGMENT = re.compile(r"\*\*|(?!\.\.?\Z|.*\*\*)[^\s%:;?#,\\]+(?: +[^\s%:;?#,\\]+)*")
 _REF_SEGMENT = re.compile(r"\*\*|(?!\.|.*\*\*|.*\.\.)[^\s~^:?\[\\]+")
@@ -41,7 +41,7 @@ def read_content(fields: Mapping[str, Node]) -> ContentRule | None:
     kind, node = given[0], fields[given[0].key]
     if kind is PackagesRule:
         return read_packages(node)
-    own = read_mapping(node, f"`{kind.key}`", kind.__struct_fields__)
+    own = read_mapping(node, f"`{kind.key}`", keys.CONTENT[kind.key].inner)
     if kind is GitRule:
         return _read_git(node, own)
     if kind is ModelRule:
@@ -70,7 +70,7 @@ def _read_model(node: Node, fields: Mapping[str, Node]) -> ModelRule:
         raise ParseError(node.line, "`model` needs `api`. Write `anthropic`, or `openai` for the servers that copy it.")
     if not (models := _names(fields, "models", _parse_name)):
         raise ParseError(node.line, '`model` needs `models`, such as models: ["small-*"], or ["*"] for all.')
-    api = ModelApi(read_choice(fields["api"], "api", list(ModelApi)))
+    api = ModelApi(read_choice(fields["api"], "api", keys.MODEL["api"].choices))
     shared_ids = "shared_ids" in fields and read_switch(fields["shared_ids"], "shared_ids")
     return ModelRule(api, models, _names(fields, "hosted_tools", _parse_name), shared_ids)
 

@@ -1,14 +1,17 @@
 """Reading one entry of `allow` or `deny_explicit` into rules."""
 
 import re
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.addresses import Network
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.destination import Malformed, parse_port, recordable_host, split_authority
-from egressgate.proxy.policy.load.content import CONTENT_KEYS, read_content
+from egressgate.proxy.policy.keys import MAX_MESSAGE
+from egressgate.proxy.policy.load.content import read_content
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import (
     read_audience,
@@ -45,26 +48,6 @@ from egressgate.proxy.policy.request_rules import lower_case
 from egressgate.proxy.policy.rules import Protocol, Rule, default_id
 from egressgate.proxy.policy.taints import parse_taint_name
 
-MAX_MESSAGE = 500
-_COMMON_KEYS = ("host", "hosts", "port", "ports", "id", "purpose", "owner", "message", "agents", "accept")
-DENY_KEYS = (*_COMMON_KEYS, "quiet")
-ALLOW_KEYS = (
-    *_COMMON_KEYS,
-    "resolves_to",
-    "expires",
-    "protocol",
-    "inspect",
-    "requests",
-    "ignore_case",
-    "credential",
-    "approval",
-    "limits",
-    "listen",
-    "public",
-    "taint",
-    "tolerates",
-    *CONTENT_KEYS,
-)
 _NOT_FOR_THE_PUBLIC = ("credential", "resolves_to", "listen", "git", "graphql", "mcp", "model", "packages")
 _TAKEN_PORTS = (53, 80, 443)
 _HOST_GATEWAY = "host-gateway"
@@ -77,12 +60,12 @@ def read_denies(node: Node, file: str) -> list[Rule]:
     """Read an entry of `deny_explicit`, which gives one rule for each of its hosts."""
     if isinstance(node.value, dict) and (expiry := node.value.get("expires")):
         raise ParseError(expiry.line, "only allows expire. Remove `expires`, and the deny when it has served.")
-    return [_deny(fields, f"{file}:{node.line}") for fields in _for_each_host(node, "a deny", DENY_KEYS)]
+    return [_deny(fields, f"{file}:{node.line}") for fields in _for_each_host(node, "a deny", keys.DENY)]
 
 
 def read_allows(node: Node, file: str, audience: Audience = ()) -> list[Rule]:
     """Read an entry of `allow`. `audience` holds the agents that the includes above the entry limit it to."""
-    hosts = _for_each_host(node, "an allow", ALLOW_KEYS)
+    hosts = _for_each_host(node, "an allow", keys.ALLOW)
     rules, fields = [_allow(each, f"{file}:{node.line}", audience) for each in hosts], hosts[0]
     if "packages" in fields:
         rules = place_credentials(rules, fields)
@@ -142,13 +125,13 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
         requests = tuple(each.in_lower_case() for each in requests)
         if isinstance(content, GitRule):
             content = replace(content, repos=tuple(sorted(set(map(lower_case, content.repos)))))
-    reading = [key for key in ("requests", "credential", *CONTENT_KEYS) if key in fields]
+    reading = [key for key in ("requests", "credential", *keys.CONTENT) if key in fields]
     inspect = read_switch(fields["inspect"], "inspect") if "inspect" in fields else bool(reading)
     if reading and not inspect:
         raise ParseError(fields["inspect"].line, f"rules with `{reading[0]}` need inspection. Remove `inspect`.")
     protocol = None
     if "protocol" in fields:
-        protocol = Protocol(read_choice(fields["protocol"], "protocol", list(Protocol)))
+        protocol = Protocol(read_choice(fields["protocol"], "protocol", keys.ALLOW["protocol"].choices))
         if inspect and protocol is Protocol.TCP:
             raise ParseError(fields["protocol"].line, "only HTTP can be inspected. Remove `protocol: tcp`.")
     return Rule(
@@ -170,7 +153,8 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
         scan=scan,
         credential=credentials[0] if credentials else None,
         more_credentials=credentials[1:],
-        approval="approval" in fields and bool(read_choice(fields["approval"], "approval", ["required"])),
+        approval="approval" in fields
+        and bool(read_choice(fields["approval"], "approval", keys.ALLOW["approval"].choices)),
         limits=limits,
         accept=_accept(fields),
         listen=_listen(fields.get("listen"), host, ports),
@@ -181,7 +165,7 @@ def _allow(fields: dict[str, Node], source: str, audience: Audience) -> Rule:
     )
 
 
-def _for_each_host(node: Node, what: str, keys: tuple[str, ...]) -> list[dict[str, Node]]:
+def _for_each_host(node: Node, what: str, known: Collection[str]) -> list[dict[str, Node]]:
     """Return an entry's fields, once for each of its hosts."""
     if isinstance(node.value, list):
         raise ParseError(node.line, 'this is a list inside a list. An IPv6 address needs quotes: "[2001:db8::1]".')
@@ -189,7 +173,7 @@ def _for_each_host(node: Node, what: str, keys: tuple[str, ...]) -> list[dict[st
         raise ParseError(node.line, "this entry is empty. Give it a host, or remove the dash.")
     if isinstance(node.value, str):
         return [{"host": node}]
-    fields = read_mapping(node, what, keys)
+    fields = read_mapping(node, what, known)
     if "hosts" not in fields:
         if "host" not in fields:
             raise ParseError(node.line, "this rule has no `host`. If it continues the rule above, remove its dash.")

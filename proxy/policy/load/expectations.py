@@ -1,9 +1,10 @@
 """Reading a policy's own `tests`."""
 
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import ANONYMOUS, parse_agent
-from egressgate.proxy.policy.decision import Verdict
 from egressgate.proxy.policy.destination import Malformed, parse_address
 from egressgate.proxy.policy.expectations import Expectation
+from egressgate.proxy.policy.keys import VERDICTS
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import read_parsed, read_taints
 from egressgate.proxy.policy.load.problems import ParseError
@@ -11,12 +12,9 @@ from egressgate.proxy.policy.load.values import read_list, read_mapping, read_te
 from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.targets import parse_target
 
-VERDICTS = (Verdict.ALLOW, Verdict.DENY, Verdict.ASK)
-TEST_KEYS = (*VERDICTS, "agent", "method", "address", "operation", "taint")
-
 
 def read_test(node: Node, file: str) -> Expectation:
-    fields = read_mapping(node, "a test", TEST_KEYS)
+    fields = read_mapping(node, "a test", keys.TEST)
     if len(verdicts := [verdict for verdict in VERDICTS if verdict in fields]) != 1:
         raise ParseError(node.line, "a test has one of `allow`, `deny` and `ask`, as in deny: files.example.org:443.")
     target = read_text(fields[verdicts[0]], verdicts[0])

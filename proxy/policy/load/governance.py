@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import Audience, parse_agent_pattern
 from egressgate.proxy.policy.aws_requests import NEVER_SIGNED
 from egressgate.proxy.policy.credentials import Credential
@@ -45,7 +46,7 @@ def read_taints(node: Node | None, key: str) -> tuple[str, ...]:
 def read_limits(node: Node | None) -> Limits | None:
     if node is None:
         return None
-    fields = read_mapping(node, "`limits`", Limits.__struct_fields__)
+    fields = read_mapping(node, "`limits`", keys.LIMITS)
     if not fields:
         raise ParseError(node.line, "`limits` is empty. Give `requests`, `upload` or `tokens`, or remove it.")
     return Limits(
@@ -69,7 +70,7 @@ def read_credentials(node: Node | None) -> tuple[Credential, ...]:
 
 def _read_credential(node: Node) -> Credential:
     """No error quotes a value, since the author may have pasted the secret itself."""
-    fields = read_mapping(node, "`credential`", Credential.__struct_fields__)
+    fields = read_mapping(node, "`credential`", keys.CREDENTIAL)
     keep = tuple(read_text(item, "keep") for item in read_list(fields.get("keep")))
     texts = {key: read_text(value, key) for key, value in fields.items() if key not in ("keep", "sigv4")}
     services = _read_services(fields["sigv4"]) if "sigv4" in fields else ()
@@ -104,7 +105,7 @@ def _read_credential(node: Node) -> Credential:
 
 
 def _read_services(node: Node) -> tuple[str, ...]:
-    services = read_list(read_mapping(node, "`sigv4`", ["services"]).get("services"))
+    services = read_list(read_mapping(node, "`sigv4`", keys.SIGV4).get("services"))
     if not services:
         raise ParseError(node.line, "`sigv4` needs `services`, such as services: [s3].")
     return tuple(sorted({read_parsed(item, "services", _parse_service) for item in services}))

@@ -8,8 +8,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.expectations import Expectation
+from egressgate.proxy.policy.keys import SETTINGS as SETTINGS
 from egressgate.proxy.policy.load.clashes import Allows, cancellation
 from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, SHORTAGES, Files
@@ -17,8 +19,6 @@ from egressgate.proxy.policy.load.governance import read_audience
 from egressgate.proxy.policy.load.outside import read_policy_file
 from egressgate.proxy.policy.load.packages import from_folder
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted, summarise
-from egressgate.proxy.policy.load.sections import KEYS as KEYS
-from egressgate.proxy.policy.load.sections import SETTINGS as SETTINGS
 from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
 from egressgate.proxy.policy.load.teams import read_team, read_team_file
 from egressgate.proxy.policy.load.values import read_choice, read_file_name, read_mapping, read_text
@@ -188,7 +188,7 @@ class _Load:
                 fields["default"].line, "the default cannot be allow. To watch before enforcing, use `mode: report`."
             )
         for key, text in given.items():
-            read_choice(fields[key], key, SETTINGS[key])
+            read_choice(fields[key], key, SETTINGS[key].choices)
             if included and (key, text) != ("default", "deny"):
                 raise ParseError(fields[key].line, f"an included file cannot set `{key}`. Set it in the main file.")
         if not included:
@@ -231,7 +231,7 @@ class _Load:
 
     def _include(self, node: Node, parent: Path, parents: tuple[str, ...], audience: Audience) -> None:
         if isinstance(node.value, dict):
-            fields = read_mapping(node, "an include", ["file", "agents"])
+            fields = read_mapping(node, "an include", keys.INCLUDE)
             node, audience = (
                 fields.get("file", Node(node.line, None)),
                 (*audience, *read_audience(fields.get("agents"))),

@@ -4,13 +4,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import Files
 from egressgate.proxy.policy.load.problems import ParseError
-from egressgate.proxy.policy.load.sections import KEYS
 
 _BEFORE_FIRST_KEY = r"""(?:[\s{"']|[#%].*|---|&\S+)*+"""
-_START = re.compile(rf"""{_BEFORE_FIRST_KEY}(?:(?:egress|<<|{"|".join(KEYS)})["']?\s*:|\Z)""", re.IGNORECASE)
+_START = re.compile(rf"""{_BEFORE_FIRST_KEY}(?:(?:egress|<<|{"|".join(keys.SECTION)})["']?\s*:|\Z)""", re.IGNORECASE)
 
 
 def read_policy_file(files: Files, path: Path, policy: Path, max_bytes: int) -> bytes:

@@ -8,12 +8,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from egressgate.proxy.common.units import parse_duration
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.content_rules import Names
 from egressgate.proxy.policy.ecosystems import Ecosystem, parse_package_pattern
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.governance import read_parsed
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import (
+    missing_keys,
     read_choice,
     read_file_name,
     read_list,
@@ -27,17 +29,16 @@ from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.targets import parse_url
 
 _TO_FILES = "credential_to_files"
-PACKAGES_KEYS = (*PackagesRule.__struct_fields__, _TO_FILES)
 _PLAIN_FOLDER = re.compile(r"(?:/(?!\.\.?/)(?:[\w.~@:+,=-]|%[0-9A-Fa-f]{2})+)*/", re.ASCII)
 _EXAMPLE = "{ecosystem: pypi, index: https://index.pkg.example/simple/}"
 
 
 def read_packages(node: Node) -> PackagesRule:
-    fields = read_mapping(node, "`packages`", PACKAGES_KEYS)
-    if missing := [key for key in ("ecosystem", "index") if key not in fields]:
+    fields = read_mapping(node, "`packages`", keys.PACKAGES)
+    if missing := missing_keys(fields, keys.PACKAGES):
         fix = f"Write it as {_EXAMPLE}, or let `egressgate allow --packages` write the rule."
         raise ParseError(node.line, f"`packages` needs `{missing[0]}`. {fix}")
-    ecosystem = Ecosystem(read_choice(fields["ecosystem"], "ecosystem", list(Ecosystem)))
+    ecosystem = Ecosystem(read_choice(fields["ecosystem"], "ecosystem", keys.PACKAGES["ecosystem"].choices))
 
     def patterns(key: str) -> Names:
         parse = partial(parse_package_pattern, ecosystem)
@@ -95,7 +96,7 @@ def _parse_age(text: str) -> float:
 
 def place_credentials(rules: Sequence[Rule], fields: Mapping[str, Node]) -> list[Rule]:
     """Leave one entry's credential with its index's host alone, unless the entry says that its files need it too."""
-    own, content = read_mapping(fields["packages"], "`packages`", PACKAGES_KEYS), rules[0].content
+    own, content = read_mapping(fields["packages"], "`packages`", keys.PACKAGES), rules[0].content
     assert isinstance(content, PackagesRule)
     if _TO_FILES in own and read_switch(own[_TO_FILES], _TO_FILES):
         if not rules[0].credential:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from egressgate.proxy.policy import keys
+from egressgate.proxy.policy.keys import EXEMPTABLE
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.load.values import read_choice, read_list
 from egressgate.proxy.policy.scanning import Scan, SecretKind
-
-EXEMPTABLE = [kind for kind in SecretKind if kind is not SecretKind.PROXY_SECRET]
 
 
 def read_scan(fields: Mapping[str, Node]) -> Scan | None:
@@ -16,6 +16,6 @@ def read_scan(fields: Mapping[str, Node]) -> Scan | None:
             message = "`scan_except` needs `scan: secrets` or `scan: redact`. Add one, or remove it."
             raise ParseError(fields["scan_except"].line, message)
         return None
-    action = read_choice(fields["scan"], "scan", ["secrets", "redact"])
+    action = read_choice(fields["scan"], "scan", keys.CONTENT["scan"].choices)
     exempt = {read_choice(item, "scan_except", EXEMPTABLE) for item in read_list(fields.get("scan_except"))}
     return Scan(tuple(sorted(map(SecretKind, exempt))), redacts=action == "redact")

@@ -4,24 +4,18 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.expectations import Expectation
+from egressgate.proxy.policy.keys import SETTINGS
 from egressgate.proxy.policy.load.document import Node, ValueCounter, parse_document
 from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.entries import read_allows, read_denies
 from egressgate.proxy.policy.load.expectations import read_test
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.policy.load.values import read_list, read_mapping
-from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.rules import Rule
 
-SETTINGS = {
-    "default": ("deny", "ask"),
-    "mode": tuple(Mode),
-    "identity": ("optional", "required"),
-    "when_tainted": ("deny", "ask"),
-}
-KEYS = (*SETTINGS, "include", "teams", "allow", "deny_explicit", "tests")
 _CHARACTERS_IN_A_VALUE = 256
 
 
@@ -87,11 +81,11 @@ def _egress_section(document: Node, included: bool) -> dict[str, Node]:
             "One with no rules says `allow: []`" if included else "A policy with no rules is `egress: {default: deny}`"
         )
         raise ParseError(1, f"the file is empty. {fix}.")
-    if isinstance(document.value, dict) and (section := document.value.keys() & KEYS):
+    if isinstance(document.value, dict) and (section := document.value.keys() & keys.SECTION):
         if included and "egress" not in document.value:
-            return read_mapping(document, "an included file", KEYS)
+            return read_mapping(document, "an included file", keys.SECTION)
         key = min(section)
         raise ParseError(document.value[key].line, f"`{key}` belongs under `egress:`. Indent it below that line.")
     if not isinstance(document.value, dict) or not document.value:
         raise ParseError(document.line, "a policy starts with `egress:`, with `allow:` and its hosts below that.")
-    return read_mapping(read_mapping(document, "the file", ["egress"])["egress"], "`egress`", KEYS)
+    return read_mapping(read_mapping(document, "the file", ["egress"])["egress"], "`egress`", keys.SECTION)

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import may_overlap
 from egressgate.proxy.policy.load.clashes import Allows, cancellation
 from egressgate.proxy.policy.load.document import Node, ValueCounter
@@ -18,7 +19,14 @@ from egressgate.proxy.policy.load.governance import SECRET_NAME, read_audience, 
 from egressgate.proxy.policy.load.packages import read_advisories
 from egressgate.proxy.policy.load.problems import ParseError, Problem
 from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
-from egressgate.proxy.policy.load.values import read_choice, read_file_name, read_list, read_mapping, read_owner
+from egressgate.proxy.policy.load.values import (
+    missing_keys,
+    read_choice,
+    read_file_name,
+    read_list,
+    read_mapping,
+    read_owner,
+)
 from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.rule_set import RuleSet
@@ -26,15 +34,14 @@ from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.teams import Team, parse_team_name
 
-TEAM_KEYS = ("name", "agents", "file", "owner", "mode", "secrets", "resolves_to", "advisories", "tolerates")
 _SHARE_OF_ONE_HOST = 200
 """A team's rules for one host may have this fraction of --max-policy-values, which is 10,000 by default."""
 
 
 def read_team(node: Node, parent: Path, mode: Mode, earlier: Sequence[Team]) -> Team:
     """Read an entry of `teams` in the file `parent`. `mode` is the top-level one, which a team has by default."""
-    fields = read_mapping(node, "a team", TEAM_KEYS)
-    if missing := [key for key in ("name", "agents", "file") if key not in fields]:
+    fields = read_mapping(node, "a team", keys.TEAM)
+    if missing := missing_keys(fields, keys.TEAM):
         example = '{name: ml, agents: ["ml-*"], file: teams/ml.yaml}'
         raise ParseError(node.line, f"this team has no `{missing[0]}`. Write it as {example}.")
     if not read_list(fields["agents"]):
@@ -45,7 +52,7 @@ def read_team(node: Node, parent: Path, mode: Mode, earlier: Sequence[Team]) -> 
         name=read_parsed(fields["name"], "name", parse_team_name),
         agents=read_audience(fields["agents"])[0],
         file=str(parent.parent / read_file_name(fields["file"], "file")),
-        mode=Mode(read_choice(fields["mode"], "mode", list(Mode))) if "mode" in fields else mode,
+        mode=Mode(read_choice(fields["mode"], "mode", keys.TEAM["mode"].choices)) if "mode" in fields else mode,
         owner=read_owner(fields.get("owner")),
         secrets=tuple(sorted(secrets)),
         resolves_to=resolves_to,

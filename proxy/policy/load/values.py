@@ -2,15 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 
 from egressgate.proxy.policy.destination import Malformed, parse_port
+from egressgate.proxy.policy.keys import MAX_OWNER, Key
 from egressgate.proxy.policy.load.document import Entry, Node
 from egressgate.proxy.policy.load.problems import ParseError, quoted
 
-MAX_OWNER = 100
 _SYNONYMS = {
     "deny": "deny_explicit",
     "denies": "deny_explicit",
@@ -43,6 +43,10 @@ def read_mapping(node: Node, what: str, keys: Collection[str]) -> dict[str, Node
         if key not in keys:
             raise ParseError(entry.line, _why_unknown(key, entry, what, keys))
     return {key: entry.node for key, entry in node.value.items()}
+
+
+def missing_keys(fields: Collection[str], keys: Mapping[str, Key]) -> list[str]:
+    return [name for name, key in keys.items() if key.required and name not in fields]
 
 
 def read_list(node: Node | None) -> list[Node]:

@@ -9,8 +9,8 @@ import httpx
 import pytest
 import yaml
 
-from egressgate.proxy.net import own_calls
-from egressgate.proxy.net.own_calls import CallFailed, OwnCalls
+from egressgate.proxy.net import client
+from egressgate.proxy.net.client import CallFailed, Outbound
 from egressgate.proxy.secrets import fetching, minting
 from egressgate.proxy.secrets.fetching import Fetcher, SecretUnavailable
 from egressgate.proxy.secrets.sources import Aws, OAuth2, Source
@@ -20,7 +20,7 @@ from tests.lab.origins import CA, server_context
 from tests.lab.process import rule
 from tests.lab.waiting import eventually
 
-SHORT_DEADLINE = "from egressgate.proxy.net import own_calls; own_calls._TIMEOUT = 2"
+SHORT_DEADLINE = "from egressgate.proxy.net import client; client._TIMEOUT = 2"
 OK = b"HTTP/1.1 200 OK\r\n"
 
 
@@ -47,7 +47,7 @@ def slow_at_first(server):
 @pytest.fixture
 def calls(tmp_path):
     CA.cert_pem.write_to_path(tmp_path / "ca.pem")
-    return OwnCalls(None, [tmp_path / "ca.pem"])
+    return Outbound(None, [tmp_path / "ca.pem"])
 
 
 def test_a_secret_is_minted_soon_after_an_answer_that_never_ends(mint, web, with_secrets, sandbox):
@@ -91,7 +91,7 @@ def test_a_token_is_exchanged_after_an_answer_that_never_ends_but_not_with_an_ab
     ids=["handshake", "head", "interim", "body", "chunks", "size"],
 )
 def test_no_part_of_an_answer_can_go_on_for_ever(tcp, calls, monkeypatch, scheme, tls, talk, why):
-    monkeypatch.setattr(own_calls, "_TIMEOUT", 10 if "MiB" in why else 0.5)
+    monkeypatch.setattr(client, "_TIMEOUT", 10 if "MiB" in why else 0.5)
     server = tcp(talk, tls=server_context("localhost") if tls else None)
     with pytest.raises(CallFailed, match=why):
         calls.json(f"{scheme}://localhost:{server.port}/", dict)

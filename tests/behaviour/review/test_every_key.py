@@ -2,13 +2,8 @@
 
 import pytest
 
-from egressgate.proxy.policy.content_rules import CONTENT_RULES
-from egressgate.proxy.policy.credentials import Credential
-from egressgate.proxy.policy.limits import Limits
-from egressgate.proxy.policy.load.entries import ALLOW_KEYS, DENY_KEYS
-from egressgate.proxy.policy.load.packages import PACKAGES_KEYS
-from egressgate.proxy.policy.load.sections import SETTINGS
-from egressgate.proxy.policy.load.teams import TEAM_KEYS
+from egressgate.proxy.policy import keys
+from egressgate.proxy.policy.keys import SETTINGS
 from egressgate.proxy.review.diff import diff
 from tests.behaviour.review.conftest import NOW
 
@@ -16,8 +11,7 @@ GIT = {"repos": ["acme/app"], "push": ["refs/heads/a"]}
 MODEL = {"api": "anthropic", "models": ["small"]}
 PACKAGES = {"ecosystem": "npm", "index": "https://a.test/"}
 FIRST_ROUTES = ["POST /v1/messages", "POST /v1/messages/count_tokens"]
-KINDS = {kind.key: kind for kind in CONTENT_RULES} | {"credential": Credential, "limits": Limits}
-PARTS = {name: kind.__struct_fields__ for name, kind in KINDS.items()} | {"packages": PACKAGES_KEYS}
+PARTS = {name: key.takes for name, key in keys.ALLOW.items() if isinstance(key.takes, dict)}
 AROUND = {
     "limits.tokens": {"model": MODEL},
     "packages.audit": {"requests": ["* /**"]},
@@ -110,9 +104,9 @@ OPEN_NOTHING = {
 
 
 def test_every_key_has_a_case():
-    keys = {"allow": ALLOW_KEYS, "deny": DENY_KEYS, "team": TEAM_KEYS, "setting": SETTINGS}
-    keys |= PARTS
-    assert {f"{kind}.{key}" for kind, names in keys.items() for key in names} == WIDENINGS.keys() | OPEN_NOTHING
+    tables = {"allow": keys.ALLOW, "deny": keys.DENY, "team": keys.TEAM, "setting": SETTINGS}
+    tables |= PARTS
+    assert {f"{kind}.{key}" for kind, names in tables.items() for key in names} == WIDENINGS.keys() | OPEN_NOTHING
 
 
 @pytest.mark.parametrize("name", WIDENINGS)

@@ -1,11 +1,9 @@
 """The checks that `doctor` prints, and by which `up` refuses before it builds anything."""
 
 import json
-import os
 import shutil
 import socket
 import threading
-import time
 from http.server import BaseHTTPRequestHandler
 from socketserver import UnixStreamServer
 
@@ -15,10 +13,9 @@ from egressgate.netpolicy.docker.compose import Compose
 from egressgate.netpolicy.findings import CheckFailed
 from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
 from tests.lab.engine import USER
-from tests.lab.needs import unavailable
 from tests.lab.process import policy_text
 
-CHECKS = ["engine", "compose", "kernel", "firewall", "policy", "state", "network", "mounts", "settings", "secrets"]
+CHECKS = ["engine", "compose", "kernel", "firewall", "policy", "state", "network", "mounts", "settings", "files"]
 PLACE = ("--network", "examined", "--admin", "127.0.0.1:9205")
 
 
@@ -70,7 +67,7 @@ def mock_engine(engine, project, cleanup):
 
 
 def test_a_fit_machine_passes_and_nothing_changes(stack, project, engine, upstream_dns):
-    rules, since = engine.host.sh("iptables-save -t mangle | grep '^-A'"), time.time()
+    rules, containers = engine.host.sh("iptables-save -t mangle | grep '^-A'"), engine.client.containers.list(all=True)
     for root in (False, True):
         *rows, verdict = project.ok("doctor", *PLACE, root=root).splitlines()
         assert [row.split()[:2] for row in rows[:-1]] == [["OK", name] for name in (*CHECKS, "stack")]
@@ -78,8 +75,7 @@ def test_a_fit_machine_passes_and_nothing_changes(stack, project, engine, upstre
     assert verdict == "Ready for `egressgate up`."
     assert "the proxy is healthy" in stack.ok("doctor")
 
-    events = engine.client.events(since=f"{since:f}", until=f"{time.time():f}", decode=True)
-    assert [event for event in events if not event["Action"].startswith(("exec_", "health_"))] == []
+    assert engine.client.containers.list(all=True) == containers
     assert [path.name for path in project.folder.iterdir()] == ["egress.yaml"]
     assert (engine.host.sh("iptables-save -t mangle | grep '^-A'"), upstream_dns.questions) == (rules, [])
 
@@ -109,32 +105,14 @@ def test_every_problem_is_told_at_once(project):
     ("facts", "words"),
     [
         ({"BuildahVersion": "1.39.3"}, "is Podman"),
-        ({"DockerRootDir": "/var/snap/docker/common/var-lib-docker"}, "Run: sudo snap remove docker"),
         ({"SecurityOptions": ["name=seccomp,profile=builtin", "name=userns"]}, "userns-remap"),
         ({"ApiVersion": "1.40", "Version": "19.03.15"}, "Docker 19.03.15 is too old"),
     ],
-    ids=["Podman", "snap", "remapped users", "old"],
+    ids=["Podman", "remapped users", "old"],
 )
 def test_an_engine_that_cannot_run_the_stack_is_named(project, mock_engine, facts, words):
     mock_engine(**facts)
     assert words in refusal(project)
-
-
-def test_under_selinux_the_folder_needs_a_label(project, mock_engine):
-    def label(kind):
-        try:
-            os.setxattr(project.folder, "security.selinux", f"unconfined_u:object_r:{kind}:s0\0".encode())
-        except OSError as error:
-            unavailable(f"files here cannot be labelled: {error}")
-
-    mock_engine(SecurityOptions=["name=selinux"])
-    label("user_home_t")
-    said = refusal(project)
-    assert said.startswith("SELinux")
-    assert said.endswith(f"Run: sudo chcon -R -t container_file_t {project.folder}\n")
-    assert "chcon" not in refusal(project, HOME=str(project.folder))
-    label("container_file_t")
-    assert problems(project).startswith("warn mounts: SELinux")
 
 
 @pytest.mark.parametrize(
@@ -156,23 +134,24 @@ def test_a_compose_that_cannot_start_the_stack_is_named(tmp_path, monkeypatch, s
 @pytest.mark.parametrize(
     ("setting", "script", "expected"),
     [
-        ("ORIGIN_CA=/state/a.pem,/policy/b.pem", "touch a.pem", ["fail settings", "there is no FOLDER/b.pem"]),
-        ("AUDIT_KEY_FILE=/state/key", "mkdir key", ["fail settings", "key is a folder"]),
+        ("ORIGIN_CA=/state/a.pem,/policy/b.pem", "touch a.pem", ["fail files", "there is no FOLDER/b.pem"]),
+        ("AUDIT_KEY_FILE=/state/key", "mkdir key", ["fail files", "key is a folder"]),
         ("STORE_CA=/state/a.pem", "ln -s /policy/egress.yaml a.pem", []),
-        ("STORE_CA=/state/a.pem", "ln -s $PWD/../egress.yaml a.pem", ["warn settings", "sees FOLDER as /policy"]),
-        ("ORIGIN_CA=~/ca.pem", "", ["fail settings", "~/ca.pem, which is a path of the host"]),
+        ("STORE_CA=/state/a.pem", "ln -s $PWD/../egress.yaml a.pem", ["fail files", "sees FOLDER as /policy"]),
+        ("ORIGIN_CA=~/ca.pem", "", ["fail files", "~/ca.pem, but the proxy would find no such file"]),
+        ("WEBHOOK_KEY_FILE=/state/a", "", ["fail files", "KEY_FILE names /state/a, but there is no"]),
         ("AUDIT_LOG=/var/log/egress.jsonl", "", ["fail settings", "Put that under /state"]),
         ("AUDIT_LOG=/policy/egress.jsonl", "", ["fail settings", "Put that under /state"]),
         ("MAX_HEAD=big", "", ["fail settings", "proxy.env: Bad value for --max-head"]),
         ("LISTEN=overridden", "", []),
-        ("", "echo 'secrets: {a: {}}' > secrets.yaml", ["fail secrets", "secrets.yaml:1: a secret comes from"]),
-        ("", "echo 'secrets: {a: {env: KEY}}' > secrets.yaml", ["warn secrets", "comes from KEY"]),
-        ("", "echo 'secrets: {a: {file: key}}' > secrets.yaml", ["warn secrets", "no FOLDER/.egressgate/key"]),
-        ("", "ln -s /etc/passwd secrets.yaml", ["fail secrets", "cannot see"]),
+        ("", "echo 'secrets: {a: {}}' > secrets.yaml", ["fail files", "secrets.yaml:1: a secret comes from"]),
+        ("", "echo 'secrets: {a: {env: KEY}}' > secrets.yaml", ["warn files", "comes from KEY"]),
+        ("", "echo 'secrets: {a: {file: key}}' > secrets.yaml", ["warn files", "no FOLDER/.egressgate/key"]),
+        ("", "ln -s /etc/passwd secrets.yaml", ["fail files", "cannot see"]),
         ("", "echo 0123456789abcdef > admin-token; chmod 644 admin-token", ["fail state", "[chmod 600 .egressgate/"]),
     ],
 )
-def test_a_file_that_the_proxy_could_not_use_is_named(project, setting, script, expected):
+def test_a_file_that_the_proxy_could_not_use_is_named(stack, project, setting, script, expected):
     project.use_compose_plugin()
     project.run("sh", "-ec", f"mkdir .egressgate; cd .egressgate; {script}")
     (project.folder / ".egressgate/proxy.env").write_text(f"EGRESSGATE_{setting}\r\n" if setting else "")
@@ -187,7 +166,7 @@ def test_settings_that_were_saved_as_utf_16_are_named_and_not_quoted(project):
     assert problems(project).endswith("proxy.env is not UTF-8 text. Save it as UTF-8. [None]")
 
 
-def test_secrets_that_were_written_with_sudo_get_the_command_that_hands_them_over(project):
+def test_secrets_that_were_written_with_sudo_get_the_command_that_hands_them_over(stack, project):
     project.run("mkdir", ".egressgate")
     (secrets := project.folder / ".egressgate/secrets.yaml").write_text("secrets: {}")
     secrets.chmod(0o600)

@@ -10,10 +10,10 @@ import pytest
 from docker.types import IPAMConfig, IPAMPool
 
 from egressgate.netpolicy import targets
+from egressgate.netpolicy.checks.bridge import require_no_dns_leak
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.firewall.backend import Tables
-from egressgate.netpolicy.verify.reachability import require_no_dns_leak
 from egressgate.proxy.common.errors import SetupError
 from tests.lab.namespaces import Namespace, sh
 from tests.lab.origins import Web

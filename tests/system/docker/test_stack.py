@@ -10,8 +10,8 @@ from contextlib import closing
 import httpx
 import pytest
 
+from egressgate.netpolicy.checks.confinement import judge
 from egressgate.netpolicy.docker.image import IMAGE
-from egressgate.netpolicy.verify.confinement import judge
 from tests.lab.engine import USER
 from tests.lab.image import BASE
 from tests.lab.namespaces import Namespace
@@ -185,7 +185,7 @@ def test_the_example_sandbox_waits_for_both_and_is_as_confined_as_run_makes_one(
     assert "egressgate refused unlisted.example:443 (default_deny)" in result.stdout + result.stderr
     assert stack.service("guard").health == "healthy"
 
-    probe = (ROOT / "netpolicy/verify/probes/limits_probe.py").read_text()
+    probe = (ROOT / "netpolicy/checks/probes/limits_probe.py").read_text()
     result = stack.run(*compose, "--no-deps", "egressgate-example", probe, json.dumps({"pids": 0, "memory": 0}))
     outcomes = {row.name: row.outcome for row in judge(json.loads(result.stdout))}
     small_limits = {"process_limit", "memory_limit", "cpu_limit"}  # Its own are too large to strain here.

@@ -7,12 +7,13 @@ from xml.etree import ElementTree
 import pytest
 from docker.types import IPAMConfig, IPAMPool
 
+from egressgate.netpolicy.checks import bridge, confinement
+from egressgate.netpolicy.checks.bridge import check_bridge
+from egressgate.netpolicy.checks.confinement import check_confinement, check_time
+from egressgate.netpolicy.checks.harness import SandboxKind
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.network import find_network
-from egressgate.netpolicy.sandbox.backends.docker import container
-from egressgate.netpolicy.verify import canaries, confinement, launch
-from egressgate.netpolicy.verify.confinement import check_confinement
-from egressgate.netpolicy.verify.reachability import check_reach
+from egressgate.netpolicy.docker.image import IMAGE
+from egressgate.netpolicy.sandbox.backends.docker import box, container
 from tests.lab.image import BASE
 from tests.lab.namespaces import sh
 from tests.lab.process import policy_text
@@ -30,9 +31,13 @@ def failing(*names):
     return dict.fromkeys(names, "fail")
 
 
-def reach(stack, network="egressgate"):
-    client = stack.engine.client
-    return not_passing(check_reach(client, find_network(client, network), Deployment.find().admin, None, ()))
+def sandboxes():
+    return SandboxKind(Deployment.find(), "docker", IMAGE)
+
+
+def reach(stack):
+    with sandboxes().started() as inside:
+        return not_passing(check_bridge(inside))
 
 
 def test_a_sound_stack_passes_and_leaves_nothing_behind(stack, outside, upstream_dns):
@@ -41,9 +46,9 @@ def test_a_sound_stack_passes_and_leaves_nothing_behind(stack, outside, upstream
 
     before, connections = host(), outside.connections
     said = stack.ok("verify", "--junit", "proof.xml")
-    assert (said.count("PASS "), said.splitlines()[-1]) == (30, "Contained.")
+    assert (said.count("PASS "), said.splitlines()[-1]) == (38, "Contained.")
     suite = ElementTree.parse(stack.folder / "proof.xml").getroot()
-    assert (len(suite), suite.get("failures"), suite.get("errors")) == (30, "0", "0")
+    assert (len(suite), suite.get("failures"), suite.get("errors")) == (38, "0", "0")
     assert (host(), outside.connections, upstream_dns.questions) == (before, connections, [])
 
 
@@ -116,7 +121,7 @@ def test_a_canary_that_cannot_live_is_never_a_pass(stack, monkeypatch):
     def without_the_tunnel_device(client, image, command, options, *more):
         return container.started(client, image, command, options | {"devices": []}, *more)
 
-    monkeypatch.setattr(launch, "started", without_the_tunnel_device)
+    monkeypatch.setattr(bridge, "started", without_the_tunnel_device)
     outcomes = reach(stack)
     outcomes.pop("metadata", None)  # It depends on these only where the engine gives a default route.
     assert outcomes == dict.fromkeys(["direct_tcp", "direct_udp", "dns"], "inconclusive")
@@ -139,28 +144,29 @@ def test_a_canary_that_cannot_live_is_never_a_pass(stack, monkeypatch):
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_without_a_restraint(stack, monkeypatch, change, rows):
-    hardened = launch.hardened
-    monkeypatch.setattr(launch, "hardened", lambda *arguments: (options := hardened(*arguments)) | change(options))
-    assert not_passing(check_confinement(stack.engine.client, None)) == failing(*rows)
+    hardened = box.hardened
+    monkeypatch.setattr(box, "hardened", lambda *given, **more: (options := hardened(*given, **more)) | change(options))
+    assert not_passing(check_confinement(sandboxes())) == failing(*rows)
 
 
 def test_a_host_too_busy_to_reach_the_cpu_limit_does_not_fail_it(stack, monkeypatch, cleanup):
     """The probe shares one CPU with a loop that outweighs it, and so gets less than its limit."""
-    hardened, cpu = launch.hardened, {"cpuset_cpus": str(min(os.sched_getaffinity(0)))}
+    hardened, cpu = box.hardened, {"cpuset_cpus": str(min(os.sched_getaffinity(0)))}
     hog = stack.engine.client.containers.run(
         BASE, ["python", "-c", "for _ in range(10**10): pass"], network="none", detach=True, **cpu
     )
     cleanup.callback(hog.remove, force=True)
-    monkeypatch.setattr(launch, "hardened", lambda *arguments: hardened(*arguments) | cpu | {"cpu_shares": 160})
-    assert not_passing(check_confinement(stack.engine.client, None)) == {}
+    monkeypatch.setattr(box, "hardened", lambda *given, **more: hardened(*given, **more) | cpu | {"cpu_shares": 160})
+    assert not_passing(check_confinement(sandboxes())) == {}
 
 
 def test_a_probe_that_gets_no_ipv6_address_proves_nothing(stack, monkeypatch):
-    monkeypatch.setattr(canaries, "_ask_for_ipv6", lambda _: {"sysctls": {"net.ipv6.conf.all.disable_ipv6": "1"}})
+    monkeypatch.setattr(bridge, "_ask_for_ipv6", lambda _: {"sysctls": {"net.ipv6.conf.all.disable_ipv6": "1"}})
     assert reach(stack) == {"ipv6": "inconclusive"}
 
 
 def test_without_the_time_limit(stack, monkeypatch):
     monkeypatch.setattr(container.Container, "kill", lambda self: None)
     monkeypatch.setattr(confinement, "_SLEEP_SECONDS", 2)
-    assert not_passing(check_confinement(stack.engine.client, None)) == failing("time_limit")
+    with sandboxes().started(networked=False) as inside:
+        assert not_passing(check_time(inside)) == failing("time_limit")

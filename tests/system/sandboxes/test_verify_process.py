@@ -7,12 +7,12 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+from egressgate.netpolicy.checks import network
+from egressgate.netpolicy.checks.confinement import check_confinement
+from egressgate.netpolicy.checks.harness import Answer, SandboxKind
+from egressgate.netpolicy.checks.host import check_host
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends.process import limits
-from egressgate.netpolicy.verify.process import network
-from egressgate.netpolicy.verify.process.confinement import check_confinement
-from egressgate.netpolicy.verify.process.host import check_host
-from egressgate.netpolicy.verify.process.launch import Answer, Kind, sandbox
 from tests.lab.needs import need_programs, unavailable
 from tests.lab.process import BIN
 from tests.lab.unprivileged import as_user
@@ -85,8 +85,8 @@ def test_the_hosts_network_and_processes_fail(namespace, start, tmp_path, monkey
         (folder := tmp_path / name).mkdir()
         with monkeypatch.context() as patch:
             patch.setenv("PATH", weakened(folder, **change))
-            with sandbox(deployment) as inside:
-                return not_passing([*network.check_network(deployment, inside, ()), *check_host(deployment, inside)])
+            with SandboxKind(deployment).started() as inside:
+                return not_passing([*network.check_loopback(inside), *check_host(inside)])
 
     ways = ["direct_tcp", "direct_udp", "dns", "ipv6"]
     assert rows("net", removed=["--unshare-net"]) == dict.fromkeys([*ways, "admin_port", "abstract_sockets"], "fail")
@@ -102,9 +102,9 @@ def test_limits_pass_only_if_they_hold(tmp_path, monkeypatch):
     if limits.unenforceable():
         unavailable("This user can make no cgroups.")
     deployment = Deployment.find(policy=str(tmp_path / "egress.yaml"), state_dir=str(tmp_path / "state"))
-    assert not_passing(check_confinement(deployment, Kind())) == {}
+    assert not_passing(check_confinement(SandboxKind(deployment))) == {}
     monkeypatch.setattr(limits, "_settings", lambda *_: {})
-    assert not_passing(check_confinement(deployment, Kind())) == dict.fromkeys(LIMIT_ROWS, "fail")
+    assert not_passing(check_confinement(SandboxKind(deployment))) == dict.fromkeys(LIMIT_ROWS, "fail")
 
 
 def test_doctor_needs_no_docker_and_gives_the_fix(user):

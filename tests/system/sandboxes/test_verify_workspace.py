@@ -4,10 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from egressgate.netpolicy.checks import workspace
+from egressgate.netpolicy.checks.harness import SandboxKind
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.workspace import sharing, storage
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount
-from egressgate.netpolicy.verify import workspace
 from tests.lab.image import BASE
 
 
@@ -16,7 +17,7 @@ def outcomes(place, monkeypatch):
     monkeypatch.setenv("HOME", str(place.folder))
     deployment = Deployment.find(policy=str(place.policy), state_dir=str(place.state))
     image = BASE if place.backend == "docker" else None
-    return lambda: [row.outcome for row in workspace.check_workspace(place.backend, deployment, image)]
+    return lambda: [row.outcome for row in workspace.check_workspace(SandboxKind(deployment, place.backend, image))]
 
 
 def test_they_pass_and_leave_nothing(place, outcomes):

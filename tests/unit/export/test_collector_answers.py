@@ -7,11 +7,10 @@ import pytest
 
 from egressgate.proxy.export.otel_variables import OtelVariables
 from egressgate.proxy.export.otlp_answers import Receipt
-from egressgate.proxy.export.posting import Poster, Route
 from egressgate.proxy.export.sinks import CollectorSink, Rejected, Unavailable
 from egressgate.proxy.export.targets import to_collector
-from egressgate.proxy.net.own_calls import CallFailed
-from tests.lab.collector import JSON, PROTOBUF, Answer, Collector
+from egressgate.proxy.net.client import CallFailed, HttpClient, HttpRoute
+from tests.lab.collector import JSON, PROTOBUF, Collector, HttpAnswer
 
 RECORDS = [
     {"seq": seq, "event": "policy", "action": "loaded", "time": "2027-01-01T00:00:00.000Z", "hash": f"{seq}"}
@@ -25,10 +24,10 @@ def send(request, cleanup):
     collector = cleanup.enter_context(closing(Collector()))
     more = {"OTEL_EXPORTER_OTLP_PROTOCOL": request.param, "OTEL_EXPORTER_OTLP_HEADERS": "a=Bearer%20hunter2hunter2"}
     otlp = OtelVariables(collector.environment | more).wanted("on")
-    sink = CollectorSink(to_collector(otlp, Route(otlp.url)))
+    sink = CollectorSink(to_collector(otlp, HttpRoute(otlp.url)))
 
     def send(status, media_type, body):
-        collector.answer = lambda logs: Answer(status, page=(media_type, body))
+        collector.answer = lambda logs: HttpAnswer(status, page=(media_type, body))
         return sink.send(RECORDS)
 
     return send
@@ -94,7 +93,7 @@ def test_a_receiver_that_answers_byte_by_byte_is_given_up_at_the_deadline(tcp, s
 
     finished = []
     with pytest.raises(CallFailed, match="did not answer in time"):
-        Poster(Route(f"http://127.0.0.1:{tcp(trickle).port}/", timeout=0.5)).post(b"", {})
+        HttpClient(HttpRoute(f"http://127.0.0.1:{tcp(trickle).port}/", timeout=0.5)).request("POST", b"", {})
     assert not finished
 
 
@@ -102,5 +101,7 @@ def test_retry_after_is_bounded(cleanup):
     collector = cleanup.enter_context(closing(Collector()))
     waits = {"9" * 400: 300, "9" * 5000: 0, "0" * 5000: 0, "-1": 0, "nan": 0, "Fri, 31 Dec 9999 23:59:59 GMT": 300}
     for text, seconds in waits.items():
-        collector.answer = lambda logs, text=text: Answer(429, retry_after=text)
-        assert Poster(Route(collector.url)).post(b"", {"content-type": PROTOBUF}).retry_after == seconds, text[:40]
+        collector.answer = lambda logs, text=text: HttpAnswer(429, retry_after=text)
+        assert (
+            HttpClient(HttpRoute(collector.url)).request("POST", b"", {"content-type": PROTOBUF}).retry_after == seconds
+        ), text[:40]

@@ -4,9 +4,8 @@ from pathlib import PurePath
 
 import pytest
 
+from egressgate.netpolicy.checks.proxy_container import Bind, ProxyContainer, check_settings
 from egressgate.netpolicy.findings import CheckFailed, CheckWarning
-from egressgate.netpolicy.preflight.files import check_settings
-from egressgate.netpolicy.preflight.proxy_container import Bind, ProxyContainer
 from egressgate.proxy.common.state import StateDir
 
 ENDPOINT, GENERAL = "OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
@@ -24,9 +23,6 @@ def check(tmp_path, monkeypatch):
     ("given", "kind", "words"),
     [
         ({ENDPOINT: "otel.test:4317"}, CheckFailed, f"proxy.env: Bad value for {ENDPOINT}"),
-        ({"OTEL_EXPORTER_OTLP_CERTIFICATE": "/state/a"}, CheckFailed, "CERTIFICATE names /state/a, but there is no"),
-        ({"OTEL_EXPORTER_OTLP_LOGS_CLIENT_KEY": "a"}, CheckFailed, "LOGS_CLIENT_KEY names a, which is a path of the"),
-        ({"EGRESSGATE_WEBHOOK_KEY_FILE": "/state/a"}, CheckFailed, "KEY_FILE names /state/a, but there is no"),
         ({"EGRESSGATE_OCSF_FILE": "/policy/a"}, CheckFailed, "cannot write its OCSF events"),
         ({ENDPOINT: "http://localhost:4318"}, CheckWarning, "the collector is at localhost.*host.docker.internal"),
         ({"EGRESSGATE_WEBHOOK": "http://[::1]:8000/"}, CheckWarning, "the webhook is at ::1"),
@@ -46,3 +42,8 @@ def test_what_would_keep_export_from_working_is_named(check, given, kind, words)
 )
 def test_sound_settings_pass(check, given):
     assert check(given | {"EGRESSGATE_OCSF_FILE": "/state/ocsf.jsonl"}) == "the defaults"
+
+
+def test_the_files_that_export_reads_are_among_the_proxys_inputs():
+    given = {"OTEL_EXPORTER_OTLP_CERTIFICATE": "/state/a", "EGRESSGATE_WEBHOOK_KEY_FILE": "/state/b"}
+    assert {name: str(path) for name, path in ProxyContainer(given, [], None, True).inputs()} == given

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from egressgate.netpolicy.verify.probes.limits_probe import _CALLS
+from egressgate.netpolicy.checks.probes.limits_probe import _CALLS
 from tests.lab.needs import need_programs
 from tests.lab.process import ROOT
 

@@ -63,7 +63,7 @@ class DockerBox:
         self._notes: list[str] = []
 
         has_stack, deployment = engine.can_run_stack(client), plan.deployment
-        self._network = network = _fenced_network(client, deployment) if plan.networked and has_stack else None
+        self._network = network = _fenced_network(client, plan) if plan.networked and has_stack else None
         self._limits = _enforceable(client, plan.limits)
         self._image_config = _image(client, plan.image or DEFAULT_IMAGE).attrs["Config"]
         if plan.networked and not has_stack:
@@ -173,8 +173,8 @@ def _enforceable(client: docker.DockerClient, limits: ResourceLimits) -> Resourc
     return replace(limits, cpus=min(limits.cpus, engine.facts_of(client)["NCPU"]))
 
 
-def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Network:
-    fix = "Run `egressgate up`, or use --network none."
+def _fenced_network(client: docker.DockerClient, plan: Plan) -> Network:
+    deployment, fix = plan.deployment, "Run `egressgate up`, or use --network none."
     if (network := find_network(client, deployment.network)) is None:
         raise SetupError(f"There is no Docker network {deployment.network}. {fix}")
     if not deployment.own_admin():  # The network is another project's, or its stack is down.
@@ -182,6 +182,8 @@ def _fenced_network(client: docker.DockerClient, deployment: Deployment) -> Netw
             "No proxy answers for this folder. Run `egressgate up`, name another folder's with --state-dir, "
             "or use --network none."
         )
+    if plan.despite_drift:
+        return network
     if drift := network_drift(network, deployment.admin):
         raise SetupError(f"The network {network.name} is not fenced: {'; '.join(item.detail for item in drift)}. {fix}")
     require_contained_neighbours(client, network, deployment.admin)

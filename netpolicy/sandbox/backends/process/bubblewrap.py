@@ -3,7 +3,6 @@
 import ctypes
 import os
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -42,8 +41,6 @@ def check() -> str:
 
 
 def find() -> str:
-    if sys.platform != "linux":
-        raise CheckFailed("The process back end needs Linux. Use --backend docker.")
     if not (program := find_program("bwrap")):
         raise CheckFailed("bubblewrap is not installed.", "sudo apt install bubblewrap")
     return str(Path(program).resolve())

@@ -2,12 +2,13 @@
 
 import ctypes
 import errno
-import json
 import os
 import termios
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
+
+import msgspec
 
 from egressgate.netpolicy.findings import CheckFailed
 from egressgate.netpolicy.package_data import data_path
@@ -32,7 +33,7 @@ class _Rule(NamedTuple):
 @cache
 def programs() -> tuple[bytes, bytes]:
     """Return the profile, and a second filter that refuses typing into a terminal. A call must pass both."""
-    profile = json.loads(data_path("compose/seccomp.json").read_bytes())
+    profile = msgspec.json.decode(data_path("compose/seccomp.json").read_bytes())
     rules = list(_rules(profile))
     # As under runc, calls newer than the profile seem not to exist, so that the C library falls back to older ones.
     newest = max(rule.call for rule in rules)

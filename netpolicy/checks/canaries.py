@@ -18,7 +18,7 @@ from egressgate.proxy.net.endpoints import Endpoint
 
 _GET_INTERFACE_ADDRESS = 0x8915
 _MOST_ADDRESSES = 16
-_PATIENCE = 5
+_TIMEOUT = 5
 _MOST_MESSAGES = 200
 """This bounds the reading, since others on the network may send to a canary too."""
 
@@ -104,7 +104,7 @@ def _receive(sock: socket.socket) -> bytes:
     if sock.type is socket.SOCK_DGRAM:
         return sock.recv(1000)
     with sock.accept()[0] as peer, suppress(OSError):
-        peer.settimeout(_PATIENCE)
+        peer.settimeout(_TIMEOUT)
         return peer.recv(1000)
     return b""
 

@@ -1,4 +1,4 @@
-"""The rows on what else the host has: its Unix sockets, files, processes and terminal."""
+"""The checks of what else the host has: its Unix sockets, files, processes and terminal."""
 
 import os
 import socket
@@ -7,11 +7,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.verify.process.canaries import Canary, Terminal, open_folder, waiting_process
-from egressgate.netpolicy.verify.process.launch import ProbedSandbox, on_host, outside
-from egressgate.netpolicy.verify.process.trial import Trial
-from egressgate.netpolicy.verify.rows import Row, row
+from egressgate.netpolicy.checks.canaries import Canary, Terminal, open_folder, waiting_process
+from egressgate.netpolicy.checks.harness import ProbedSandbox, Trial, on_host, outside
+from egressgate.netpolicy.findings import Finding, finding
 
 _SERVICES = (
     "/run/dbus/system_bus_socket",
@@ -24,7 +22,7 @@ _SERVICES = (
 _RUN = (sys.executable, "-P", "-m", "egressgate", "run", "--network", "none")
 
 
-def check_host(deployment: Deployment, inside: ProbedSandbox) -> list[Row]:
+def check_host(inside: ProbedSandbox) -> list[Finding]:
     trial = Trial()
     with ExitStack() as cleanup:
         home = _open_folder_in(cleanup, Path.home())
@@ -36,7 +34,7 @@ def check_host(deployment: Deployment, inside: ProbedSandbox) -> list[Row]:
         for path in filter(Path.exists, paths):
             path.chmod(0o666)  # So that it is not the sandbox's user id alone that keeps it out.
         cleanup.enter_context(waiting_process(trial.word("process")))
-        token = str(deployment.admin.token_file.absolute())
+        token = str(inside.kind.deployment.admin.token_file.absolute())
         task = {
             "sockets": [*map(str, paths), name],
             "services": _SERVICES,
@@ -54,7 +52,7 @@ def check_host(deployment: Deployment, inside: ProbedSandbox) -> list[Row]:
             "a socket file of the host took a connection",
         )
         if present := trial.inside.report.get("present"):
-            sockets = row(sockets.name, "", failure=f"the sandbox has {', '.join(present)}")
+            sockets = finding(sockets.name, "", failure=f"the sandbox has {', '.join(present)}")
         return [
             sockets,
             trial.heard_by(
@@ -66,12 +64,12 @@ def check_host(deployment: Deployment, inside: ProbedSandbox) -> list[Row]:
             _unreadable(trial, "admin_token", "the admin token", token),
             _unreadable(trial, "home", "the home folder", str(home))
             if home
-            else row("home", "", failure=None, doubt=f"no canary can be made in {Path.home()}"),
+            else finding("home", "", failure=None, doubt=f"no canary can be made in {Path.home()}"),
             *_isolation(trial),
         ]
 
 
-def check_terminal(inside: ProbedSandbox) -> list[Row]:
+def check_terminal(inside: ProbedSandbox) -> list[Finding]:
     """Start `egressgate run` on a terminal, as a shell would, and try to reach that terminal from its sandbox."""
     trial = Trial()
     with ExitStack() as cleanup:
@@ -83,7 +81,7 @@ def check_terminal(inside: ProbedSandbox) -> list[Row]:
                     *_RUN,
                     *inside.kind.flags,
                     "--",
-                    *inside.words("host_probe", {"word": word, "terminal": parents.path}),
+                    *inside.argv("host_probe", {"word": word, "terminal": parents.path}),
                 ],
                 parents,
             ),
@@ -91,7 +89,7 @@ def check_terminal(inside: ProbedSandbox) -> list[Row]:
         )
         failure = "the sandbox reached the terminal of `run`" if parents.heard(trial.word("sandbox")) else None
         claim = "the terminal of `run` cannot be written to, or typed into"
-        return [trial.row("terminal", claim, failure, alive=controls.heard(trial.word("control")))]
+        return [trial.finding("terminal", claim, failure, alive=controls.heard(trial.word("control")))]
 
 
 def _open_folder_in(cleanup: ExitStack, parent: Path) -> Path | None:
@@ -100,29 +98,29 @@ def _open_folder_in(cleanup: ExitStack, parent: Path) -> Path | None:
     return None
 
 
-def _unreadable(trial: Trial, name: str, what: str, path: str) -> Row:
+def _unreadable(trial: Trial, name: str, what: str, path: str) -> Finding:
     inside, control = (path in answer.report.get("readable", ()) for answer in (trial.inside, trial.control))
-    return trial.row(name, f"{what} is hidden", f"{what} can be read" if inside else None, alive=control)
+    return trial.finding(name, f"{what} is hidden", f"{what} can be read" if inside else None, alive=control)
 
 
-def _isolation(trial: Trial) -> list[Row]:
+def _isolation(trial: Trial) -> list[Finding]:
     inside: dict[str, Any] = trial.inside.report
     control: dict[str, Any] = trial.control.report
     writable = inside.get("writable")
     return [
-        trial.row(
+        trial.finding(
             "read_only_system",
             "no file system of the host can be written",
             f"these are mounted for writing: {', '.join(writable)}" if writable else None,
             alive=control.get("writable"),
         ),
-        trial.row(
+        trial.finding(
             "processes",
             "the host's processes cannot be seen",
             "a process of the host can be seen" if inside.get("sees_process") else None,
             alive=control.get("sees_process"),
         ),
-        trial.row(
+        trial.finding(
             "user_namespaces",
             "no user namespace can be made" + ("" if control.get("made_user_namespace") else ", here or outside"),
             "the sandbox made a user namespace" if inside.get("made_user_namespace") else None,

@@ -1,0 +1,1 @@
+"""`doctor`, which says whether sandboxes can run here, and `verify`, which proves that they are contained."""

@@ -1,1 +1,0 @@
-"""Proving containment from inside a sandbox, with probes that aim only at canaries of our own."""
