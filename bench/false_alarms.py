@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from egressgate.proxy.content.secret_scan import Search, well_known
-from egressgate.proxy.policy.scanning import SecretKind
+from egressgate.proxy.content.secret_scan import StreamScan, well_known
+from egressgate.proxy.policy.terms import SecretKind
 
 _SUFFIX = re.compile(r"\.(pyi?|m?js|ts|go|rs|java|c|h|sh|md|rst|json|ya?ml|toml|html)")
 _ENCODINGS: dict[str, Callable[[bytes], bytes]] = {
@@ -45,7 +45,7 @@ def main(folders: list[str]) -> None:
 
 def _kinds_in(data: bytes) -> set[SecretKind]:
     found: set[SecretKind] = set()
-    search = Search([well_known()], (), found.add)
+    search = StreamScan([well_known()], (), found.add)
     for _ in search.feed(data):
         pass
     search.finish()

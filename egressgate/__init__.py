@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.version import __version__ as __version__
+
+TYPE_CHECKING = False  # Importing `typing` would add a tenth to the time of `sandbox exec`.
 
 __all__ = [
     "AsyncSandbox",
@@ -30,7 +31,7 @@ __all__ = [
 # These are imported at first use, so that work on a policy does not wait for the sandboxes, nor they for it.
 _LAZY = {
     "AsyncSandbox": "egressgate.netpolicy.sandbox.asynchronous",
-    "Change": "egressgate.netpolicy.sandbox.change_summary",
+    "Change": "egressgate.netpolicy.sandbox.change_report",
     "Changes": "egressgate.netpolicy.sandbox.changes",
     "Decision": "egressgate.proxy.policy.decision",
     "OutputLost": "egressgate.netpolicy.sandbox.command",
@@ -41,19 +42,19 @@ _LAZY = {
     "RunningSandbox": "egressgate.netpolicy.sandbox.running",
     "Sandbox": "egressgate.netpolicy.sandbox.sandbox",
     "SandboxResult": "egressgate.netpolicy.sandbox.command",
-    "TooLarge": "egressgate.netpolicy.sandbox.limits",
+    "TooLarge": "egressgate.netpolicy.sandbox.transfer",
     "load_policy": "egressgate.proxy.policy.load.loader",
 }
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.asynchronous import AsyncSandbox
-    from egressgate.netpolicy.sandbox.change_summary import Change
+    from egressgate.netpolicy.sandbox.change_report import Change
     from egressgate.netpolicy.sandbox.changes import Changes
     from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult
-    from egressgate.netpolicy.sandbox.limits import TooLarge
     from egressgate.netpolicy.sandbox.refusals import Refusal
     from egressgate.netpolicy.sandbox.running import RunningSandbox
     from egressgate.netpolicy.sandbox.sandbox import Sandbox
+    from egressgate.netpolicy.sandbox.transfer import TooLarge
     from egressgate.proxy.policy.decision import Decision
     from egressgate.proxy.policy.load.loader import load_policy
     from egressgate.proxy.policy.load.problems import PolicyError

@@ -18,14 +18,10 @@ from egressgate.netpolicy.checks.bridge import require_no_dns_leak
 from egressgate.netpolicy.checks.proxy_container import ProxyContainer, check_files
 from egressgate.netpolicy.clients.discovery import write_for_compose
 from egressgate.netpolicy.clients.kit import ask_needs
-from egressgate.netpolicy.docker import boot, dashboards, engine, image, network, subnets
-from egressgate.netpolicy.docker.compose import Compose
-from egressgate.netpolicy.docker.compose_files import FILES, GUARD, PROXY, SETTINGS_FILE, Stack
-from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.members import members
-from egressgate.netpolicy.docker.plan import compose_arguments, plan_files, plan_stack, proxy_user
-from egressgate.netpolicy.docker.services import (
+from egressgate.netpolicy.docker import dashboards, engine, image, installer, network
+from egressgate.netpolicy.docker.compose import (
     STACK_LABEL,
+    Compose,
     await_services,
     find_containers,
     is_healthy,
@@ -34,11 +30,14 @@ from egressgate.netpolicy.docker.services import (
     require_same_folder,
     service_of,
 )
-from egressgate.netpolicy.docker.status import reported_drift
+from egressgate.netpolicy.docker.compose_files import FILES, GUARD, PROXY, SETTINGS_FILE, Stack
+from egressgate.netpolicy.docker.deployment import Deployment
+from egressgate.netpolicy.docker.plan import compose_arguments, plan_files, plan_stack, proxy_user
+from egressgate.netpolicy.docker.status import members, reported_drift
 from egressgate.netpolicy.findings import CheckWarning
-from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.netpolicy.firewall.rules import FirewallSpec
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import DriftKind
+from egressgate.proxy.common.messages import DriftKind
 from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.net.endpoints import parse_endpoint
 
@@ -93,10 +92,10 @@ def up(
             undo.callback(_remove_rules, client, stack.bridge)
             undo.callback(network.remove_if_ours, client, stack.network)
         if boot_unit:
-            boot.install_unit(client, sandboxes.fence)
+            installer.install_unit(client, sandboxes.fence)
         if not network.lookup(client, outside := network.outside_name(stack.network)):
             network.create_outside(
-                client, stack.network, subnets.choose_subnet(client, IPv4Network(stack.outside_subnet))
+                client, stack.network, network.choose_subnet(client, IPv4Network(stack.outside_subnet))
             )
             undo.callback(network.remove_if_ours, client, outside)
         if not running:
@@ -180,7 +179,7 @@ def _start(
     compose.start(services, if_port_is_taken)
 
 
-def _await_guard(client: docker.DockerClient, name: str, fence: Fence, admin: AdminClient) -> None:
+def _await_guard(client: docker.DockerClient, name: str, fence: FirewallSpec, admin: AdminClient) -> None:
     def is_well(guard: Any) -> bool:
         drift = reported_drift(fence, admin)
         for item in drift:
@@ -226,7 +225,7 @@ def _remove_project(client: docker.DockerClient, name: str) -> None:
 
 def _remove_rules(client: docker.DockerClient, bridge: str) -> None:
     """Remove the firewall rules, from a short-lived container that has the guard's privileges."""
-    boot.remove_unit(client, bridge)
+    installer.remove_unit(client, bridge)
     client.containers.run(
         image.IMAGE,
         ["net", "remove", "--bridge", bridge],

@@ -10,15 +10,15 @@ from egressgate.netpolicy.checks.bridge import require_no_dns_leak
 from egressgate.netpolicy.docker import engine, installer, status
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import IMAGE
-from egressgate.netpolicy.docker.members import sandbox_drift
-from egressgate.netpolicy.docker.network import Network, default_bridge, find_network, plan_network
+from egressgate.netpolicy.docker.network import SandboxNetwork, default_bridge, find_network, plan_network
+from egressgate.netpolicy.docker.status import sandbox_drift
 from egressgate.netpolicy.firewall import guests, tools
-from egressgate.netpolicy.firewall.backend import Backend, Tables, choose_backend
+from egressgate.netpolicy.firewall.backend import RulesBackend, Tables, choose_backend
 from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
-from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
-from egressgate.netpolicy.firewall.transparent_ports import with_transparent_ports
+from egressgate.netpolicy.firewall.guard import with_transparent_ports
+from egressgate.netpolicy.firewall.rules import FirewallSpec, parse_bridge
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import Drift, DriftKind
+from egressgate.proxy.common.messages import Drift, DriftKind
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.destination import parse_address
 
@@ -32,7 +32,7 @@ class Target(ABC):
         self._proxy = proxy
 
     @abstractmethod
-    def fence(self) -> Fence: ...
+    def fence(self) -> FirewallSpec: ...
 
     @abstractmethod
     def plan(self) -> list[str]: ...
@@ -49,7 +49,7 @@ class Target(ABC):
     def sandbox_drift(self) -> list[Drift]:
         return []
 
-    def backend(self) -> Backend:
+    def backend(self) -> RulesBackend:
         return choose_backend(self.tables)
 
     def attach(self, tap: str, address: IPv4Address, owner: str | None) -> None:
@@ -58,10 +58,10 @@ class Target(ABC):
             raise SetupError(f"{fence.bridge} is not fenced: {drift[0].detail}. Run `egressgate net install` first.")
         guests.attach(fence, parse_bridge(tap), address, owner)
 
-    def _firewall(self, fence: Fence, backend: Backend) -> Firewall:
+    def _firewall(self, fence: FirewallSpec, backend: RulesBackend) -> Firewall:
         return Firewall(with_transparent_ports(fence, self.deployment.admin), backend)
 
-    def _changes(self, fence: Fence, network: Network | None) -> list[str]:
+    def _changes(self, fence: FirewallSpec, network: SandboxNetwork | None) -> list[str]:
         if tools.is_privileged():
             survey = self._firewall(fence, self.backend()).survey()
             hidden = any(table.ports_hidden for table in survey.installed.values())
@@ -88,10 +88,10 @@ class BareBridge(Target):
         self._dns = dns
         self._transparent_ports = tuple(transparent_ports)
 
-    def fence(self) -> Fence:
+    def fence(self) -> FirewallSpec:
         if self._proxy is None:
             raise SetupError("--bridge needs --proxy ADDR:PORT. To name a Docker network's bridge, add --network.")
-        return Fence(self._bridge, parse_address(self._proxy.host), self._proxy.port, self._dns).with_ports(
+        return FirewallSpec(self._bridge, parse_address(self._proxy.host), self._proxy.port, self._dns).with_ports(
             self._transparent_ports
         )
 
@@ -127,7 +127,7 @@ class DockerNetwork(Target):
         self._bridge = bridge
         self._subnet = subnet
 
-    def fence(self) -> Fence:
+    def fence(self) -> FirewallSpec:
         with engine.engine() as client:
             return self._existing(client).fence
 
@@ -168,10 +168,10 @@ class DockerNetwork(Target):
             else:  # Someone removed the network, and left the rules.
                 remove_rules(parse_bridge(self._bridge or default_bridge(self.deployment.network)), backend)
 
-    def _planned(self, client: docker.DockerClient) -> Network:
+    def _planned(self, client: docker.DockerClient) -> SandboxNetwork:
         return plan_network(client, self.deployment.network, self._subnet, self._bridge, self._proxy)
 
-    def _existing(self, client: docker.DockerClient) -> Network:
+    def _existing(self, client: docker.DockerClient) -> SandboxNetwork:
         if network := find_network(client, self.deployment.network, self._proxy):
             return network
         raise SetupError(f"There is no Docker network {self.deployment.network}. Run `egressgate net install` first.")

@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 import yaml
 
+from egressgate.proxy.access.secrets.sources import Source, load_sources
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.policy.load.files import Files
-from egressgate.proxy.review.presets.models import PRESETS
-from egressgate.proxy.secrets.sources import Source, load_sources
 from egressgate.proxy.server.settings import variable
+from egressgate.review.presets.models import PRESETS
 
 _NEW_FILE = "# Where the proxy gets each secret, and the only hosts that it may go to.\nsecrets:\n"
 _SECTION = re.compile(r"^secrets:[^\n{]*?(?P<newline>\r?\n)(?=(?:[ \t\r]*(?:#.*)?\n)*(?P<indent> *))", re.MULTILINE)
 
 
-class Key(NamedTuple):
+class AgentKey(NamedTuple):
     preset: str
     secret: str
     variable: str
@@ -50,8 +50,8 @@ class Key(NamedTuple):
                 )
 
 
-def keys_of(presets: Sequence[str]) -> list[Key]:
-    return [Key(name, *secret) for name in presets for secret in PRESETS[name].secrets]
+def keys_of(presets: Sequence[str]) -> list[AgentKey]:
+    return [AgentKey(name, *secret) for name in presets for secret in PRESETS[name].secrets]
 
 
 class SecretsFile:
@@ -62,18 +62,18 @@ class SecretsFile:
         self.path = Path(os.environ.get(variable("secrets")) or state.secrets)
         self._sources: Mapping[str, Source] = load_sources(self.path, optional=True)
 
-    def lists(self, key: Key) -> bool:
+    def lists(self, key: AgentKey) -> bool:
         return key.secret in self._sources
 
-    def variable_of(self, key: Key) -> str | None:
+    def variable_of(self, key: AgentKey) -> str | None:
         """Return the variable that the key comes from, or None if the user keeps it elsewhere, as in a vault."""
         return self._sources[key.secret].env if self.lists(key) else key.variable
 
-    def can_supply(self, key: Key) -> bool:
+    def can_supply(self, key: AgentKey) -> bool:
         name = self.variable_of(key)
         return name is None or bool(os.environ.get(name, "").strip())
 
-    def add(self, key: Key) -> None:
+    def add(self, key: AgentKey) -> None:
         """Add the key's entry, and leave all else as it is. A file that other projects may share is not written."""
         by_hand = SetupError(f"{self.path} is left as it is. Add this under its `secrets`:  {key.entry}")
         if self.path != self._state.secrets or self.path.is_symlink():

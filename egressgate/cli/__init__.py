@@ -6,15 +6,17 @@ import io
 import os
 import sys
 from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from egressgate import __version__
-from egressgate.cli.lazy import LazyCommands
+from egressgate.netpolicy.sandbox.delegation import OWN_FAILURE
 from egressgate.proxy.common.errors import EgressError, SetupError
-from egressgate.proxy.common.programs import search_path
+from egressgate.proxy.common.paths import search_path
 
 # --help lists the commands under these headings, in this order.
 GROUPS = {
@@ -44,7 +46,7 @@ GROUPS = {
         "env": "env:env",
         "backup": "backup:backup",
         "restore": "backup:restore",
-        "alerts": "alerts:alerts",
+        "alerts": "serve:alerts",
         "new-ca": "serve:new_ca",
         "addon-path": "serve:addon_path",
     },
@@ -55,12 +57,39 @@ GROUPS = {
         "taint": "taints:app",
         "admin": "access:admin_app",
     },
-    "Investigate": {"console": "console:console", "audit": "audit:app"},
+    "Investigate": {"console": "access:console", "audit": "audit:app"},
 }
 _CONTEXT_SETTINGS = {"run": {"allow_interspersed_args": False}}
 _PORTABLE = ("check", "explain", "diff", "learn", "import", "schema", "audit")
 """These only read files."""
 _START_SANDBOXES = (["agent"], ["run"], ["sandbox", "start"])
+
+
+class LazyCommands(Mapping[str, Any]):
+    """Click commands by name. `groups` has each heading of --help, with the `module:attribute` of its commands."""
+
+    def __init__(self, groups: Mapping[str, Mapping[str, str]], context_settings: Mapping[str, dict[str, Any]]) -> None:
+        self._places = {name: (heading, place) for heading, group in groups.items() for name, place in group.items()}
+        self._context_settings = context_settings
+
+    def __getitem__(self, name: str) -> Any:
+        heading, place = self._places[name]
+        found = resolve_name(f"{__package__}.{place}")
+        parent = typer.Typer()
+        if isinstance(found, typer.Typer):
+            parent.add_typer(found, name=name, rich_help_panel=heading)
+        else:
+            parent.command(name, context_settings=self._context_settings.get(name), rich_help_panel=heading)(found)
+        return typer.main.get_group(parent).commands[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 class _Root(TyperGroup):
@@ -130,4 +159,4 @@ def _bad_input_status(cause: BaseException) -> int:
         return 2
     from egressgate.cli import foreground
 
-    return 2 if isinstance(cause, foreground.ChildStatus) else foreground.OWN_FAILURE
+    return 2 if isinstance(cause, foreground.ChildStatus) else OWN_FAILURE

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.sandbox.backends.process.own_proxy import would_start_proxy
+from egressgate.netpolicy.sandbox.backends.own_proxy import would_start_proxy
 from egressgate.proxy.common.errors import EgressError, SetupError
-from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.state import is_locked
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.units import format_duration
 from egressgate.proxy.policy.addresses import is_public
 from egressgate.proxy.policy.content_rules import GitRule
-from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import RangePattern
+from egressgate.proxy.policy.terms import Mode
 from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state

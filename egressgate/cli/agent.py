@@ -9,25 +9,23 @@ from typing import Annotated, Any
 
 import typer
 
-from egressgate.agents.home import furnish
-from egressgate.agents.install import find_install
 from egressgate.agents.keys import keys_of
-from egressgate.agents.profile import Profile, load_profile, shipped_names, shipped_profile
-from egressgate.cli import acceptance, foreground, options, run, sandbox_options
+from egressgate.agents.profile import Profile, find_install, furnish, load_profile, shipped_names, shipped_profile
+from egressgate.cli import acceptance, foreground, options, run
 from egressgate.cli.agent_access import Access, AccessSetup
 from egressgate.cli.options import takes
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox
 from egressgate.netpolicy.sandbox.settings import listed, parse_ports
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, require_safe_location
+from egressgate.netpolicy.sandbox.workspace.mounts import ShareMode, require_safe_location
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import find_project
 from egressgate.proxy.policy.agents import Subject, parse_agent
 from egressgate.proxy.policy.content_rules import ModelRule
-from egressgate.proxy.policy.mode import Mode as PolicyMode
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.taints import Taint
+from egressgate.proxy.policy.terms import Mode
 
 _MAX_TASKS = 8192
 _MAX_HOSTS = 12
@@ -61,12 +59,12 @@ def _sandbox(
     usual = {"cpus": os.cpu_count() or 1, "memory": machines_mebibytes * 3 // 4 * 2**20, "pids": _MAX_TASKS}
     given = {"cpus": cpus, "memory": memory, "pids": pids}
     shared |= {name: DefaultLimit(usual[name]) if value is None else value for name, value in given.items()}
-    return sandbox_options.sandbox(
+    return run.sandbox(
         backend=options.BackendName.PROCESS, agent=agent, host_tools=host_tools, timeout=timeout, **shared
     )
 
 
-_FLAGS = {**signature(sandbox_options.sandbox).parameters, **signature(_sandbox).parameters}
+_FLAGS = {**signature(run.sandbox).parameters, **signature(_sandbox).parameters}
 _sandbox.__signature__ = Signature(  # type: ignore[attr-defined]
     [flag for name, flag in _FLAGS.items() if name not in ("shared", "image", "runtime")]
 )
@@ -114,7 +112,7 @@ def agent(
         programs=install.paths,
         env={**lacking, **access.launch.variables, **sandbox.env},
         workspace=workspace,
-        workspace_mode=Mode.REVIEW if review else sandbox.workspace_mode if sandbox.workspace else Mode.RW,
+        workspace_mode=ShareMode.REVIEW if review else sandbox.workspace_mode if sandbox.workspace else ShareMode.RW,
     )
     foreground.say(f"egressgate: {line}" for line in _introduction(profile, access, sandbox))
     command = [*install.argv, *access.launch.arguments, *arguments]
@@ -153,18 +151,18 @@ def _introduction(profile: Profile, access: Access, sandbox: Sandbox) -> Iterato
     elif access.is_subscription:
         yield f"there is no key, so {profile.name} signs in by itself. The sandbox then holds that login."
     fate = {
-        Mode.RW: "reach your folder, and `egressgate changes undo` takes them back.",
-        Mode.REVIEW: "wait for `egressgate changes apply`.",
+        ShareMode.RW: "reach your folder, and `egressgate changes undo` takes them back.",
+        ShareMode.REVIEW: "wait for `egressgate changes apply`.",
     }
     if sandbox.workspace_mode in fate:
-        yield f"its changes {fate[Mode(sandbox.workspace_mode)]}"
+        yield f"its changes {fate[ShareMode(sandbox.workspace_mode)]}"
     if profile.note:
         yield f"{profile.name}: {profile.note}"
 
 
 def _reach(policy: Policy, agent: str | None, taints: Sequence[str]) -> str:
     team, subject = policy.team_of(agent), Subject(agent, taints=tuple(Taint(name.lower()) for name in taints))
-    if (team or policy).mode is PolicyMode.REPORT and not taints:
+    if (team or policy).mode is Mode.REPORT and not taints:
         return "ANY public host that is not denied, because the policy is in report mode."
     models_first = sorted(policy.allows, key=lambda rule: not isinstance(rule.content, ModelRule))
     rules = (rule for rule in models_first if rule.is_for(agent) and not policy.untolerated(rule, subject))

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import typer
 
-from egressgate.agents import home
-from egressgate.agents.keys import Key, SecretsFile, keys_of
-from egressgate.agents.profile import Launch, Profile
+from egressgate.agents.keys import AgentKey, SecretsFile, keys_of
+from egressgate.agents.profile import Launch, Profile, name_for
 from egressgate.cli import acceptance, foreground, terminal
 from egressgate.cli.allow import allow_packages, extend_policy
 from egressgate.cli.policy import start_policy
@@ -30,11 +29,11 @@ from egressgate.proxy.common.trust import make_record_folder, users_state_folder
 from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.needs import has_public_rule, indexes_of
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.review.editing import rules_in
-from egressgate.proxy.review.presets.models import PRESETS
-from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
+from egressgate.proxy.server.teams import load_leniently
+from egressgate.review.editing import rules_in
+from egressgate.review.presets.models import PRESETS
 
 _TIME_TO_RELOAD = 15
 _TIME_TO_ANSWER = 60
@@ -48,7 +47,7 @@ class Access(NamedTuple):
     name: str
     """The name of the agent's home, and of its identity unless the user gave one."""
     launch: Launch
-    keys: Sequence[Key]
+    keys: Sequence[AgentKey]
     """The keys that the proxy adds for it."""
     is_subscription: bool
     policy: Policy | None = None
@@ -67,7 +66,7 @@ class AccessSetup:
 
     def ask_named_proxy(self) -> Access:
         """Use the keys that the proxy's policy adds, and write nothing."""
-        agent = self.given_agent or home.name_for(self.profile.name, self.project, subscription=False)
+        agent = self.given_agent or name_for(self.profile.name, self.project, subscription=False)
         needs, wanted = ask_needs(self.deployment.admin, agent), keys_of(self.profile.presets)
         fix = f"Ask the proxy's operator for the preset {' or '.join(key.preset for key in wanted)}."
         access = self._choose([key for key in wanted if key.variable in needs.placeholders], fix)
@@ -127,7 +126,7 @@ class AccessSetup:
         if given is None and answer.exists():
             return answer.read_text() != "no"
         if given is None and not self.yes and terminal.has_person() and not terminal.is_occupied():
-            with suppress(terminal.Unanswered):
+            with suppress(terminal.NoReply):
                 given = terminal.ask(_IS_IT_PRIVATE, ("yes", "no"), "yes", _TIME_TO_ANSWER) == "yes"
         if given is None:
             foreground.note("this project counts as private, which closes the public web. If not, add --no-private.")
@@ -139,17 +138,17 @@ class AccessSetup:
         write_public(answer, b"yes" if given else b"no")
         return given
 
-    def _choose(self, keys: Sequence[Key], fix: str) -> Access:
+    def _choose(self, keys: Sequence[AgentKey], fix: str) -> Access:
         """A key wins over a subscription, as it does in the agents themselves."""
         profile = self.profile
         is_subscription = bool(keys_of(profile.presets) and not keys)
         launch = profile.with_subscription if is_subscription else profile.with_key
         if launch is None:
             raise SetupError(f"{profile.name} needs a key for its model. {fix}")
-        name = home.name_for(profile.name, self.project, subscription=is_subscription)
+        name = name_for(profile.name, self.project, subscription=is_subscription)
         return Access(name, launch, keys, is_subscription)
 
-    def _confirm(self, presets: Sequence[str], keys: Sequence[Key]) -> None:
+    def _confirm(self, presets: Sequence[str], keys: Sequence[AgentKey]) -> None:
         """Ask first, since a repository or an earlier sandbox may have written the profile."""
         wishes = [f"add the preset {name} to the policy" for name in presets]
         wishes += (f"let sandboxes use your {key.variable}" for key in keys)
@@ -171,7 +170,7 @@ class AccessSetup:
             question = f"This project has {lock_file}. Let sandboxes install {ecosystem} packages from your own index?"
             try:
                 answer = terminal.ask(question, ("yes", "no"), "no", _TIME_TO_ANSWER)
-            except terminal.Unanswered:
+            except terminal.NoReply:
                 break
             state.create()
             write_public(asked, b"")
@@ -210,7 +209,7 @@ def _add_preset(settings: Settings, name: str) -> bool:
     return bool(extend_policy(settings, preset).rules)
 
 
-def _require_key_at(admin: AdminClient, key: Key) -> None:
+def _require_key_at(admin: AdminClient, key: AgentKey) -> None:
     """Wait until a running proxy can add the key. It has the variables of whoever started it, which may lack that."""
     deadline = time.monotonic() + _TIME_TO_RELOAD
     while problem := admin.get(f"secrets/{key.secret}")["problem"]:

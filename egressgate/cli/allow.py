@@ -14,8 +14,8 @@ from egressgate.cli import options
 from egressgate.cli.acceptance import trust_command
 from egressgate.cli.options import takes
 from egressgate.cli.output import say
-from egressgate.cli.teams import Selection, team_option
-from egressgate.indexes.clients import Clients, Index, parse_index
+from egressgate.cli.teams import ChosenTeam, team_option
+from egressgate.indexes.clients import Clients, ConfiguredIndex, parse_index
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import Project
@@ -23,13 +23,13 @@ from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.patterns import only_host
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.review import editing, presets
-from egressgate.proxy.review.editing import Addition, Edit
-from egressgate.proxy.review.host_addition import READ_ONLY, Wish, addition_for
-from egressgate.proxy.review.lint import Code, Finding, lint
-from egressgate.proxy.review.presets import packages as package_rules
 from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
+from egressgate.review import editing, presets
+from egressgate.review.editing import Addition, Edit
+from egressgate.review.host_addition import READ_ONLY, Wish, addition_for
+from egressgate.review.lint import Code, LintWarning, lint
+from egressgate.review.presets import packages as package_rules
 
 
 @takes(options.policy_settings)
@@ -62,7 +62,7 @@ def allow(
         allow_packages(settings, packages, index, agent=agent, purpose=purpose, team=team_name)
     elif preset and not (read_only or request or with_credential or resolves_to or agent or purpose):
         addition = presets.preset(preset, target)
-        if _edit_and_report(Selection.of(settings, team_name), addition).rules:
+        if _edit_and_report(ChosenTeam.of(settings, team_name), addition).rules:
             for name, variable in addition.secrets:
                 say(f"The proxy adds the secret `{name}`, so sandboxes need no key. If the secrets file lacks it, add:")
                 say("  secrets:")
@@ -100,7 +100,7 @@ def allow_host(
 ) -> Edit:
     """Do what `allow HOST` does, and print what it prints."""
     wish = Wish(target, [*[READ_ONLY] * read_only, *requests], resolves_to, purpose, agent, with_credential)
-    edit = _edit_and_report(Selection.of(settings, team), wish)
+    edit = _edit_and_report(ChosenTeam.of(settings, team), wish)
     secrets = [each.secret for rule in edit.existing for each in rule.credentials]
     if edit.rules and secrets and not with_credential:
         say(f"It goes without the secret {secrets[0]}. To send that too, remove the rule and add --with-credential.")
@@ -120,7 +120,7 @@ def allow_packages(
     """Do what `allow --packages` does. No program is run from the `writable` folders, which a sandbox has had."""
     from egressgate.indexes.survey import survey  # Its libraries would slow the start of every agent.
 
-    selection, clients = Selection.of(settings, team), Clients(settings.project, writable)
+    selection, clients = ChosenTeam.of(settings, team), Clients(settings.project, writable)
     policy, now = selection.load(), time.time()
     whom = agent or (own_team.example_agent if (own_team := selection.team_in(policy)) else None)
     index = options.parsed("--index", parse_index, url) or _own_index(clients, ecosystem)
@@ -137,7 +137,7 @@ def allow_packages(
             say(line)
 
 
-def _own_index(clients: Clients, ecosystem: Ecosystem) -> Index:
+def _own_index(clients: Clients, ecosystem: Ecosystem) -> ConfiguredIndex:
     client, index, others = clients.index(ecosystem)
     say(f"Your {client} uses {index.url}")
     for other in others:
@@ -147,7 +147,7 @@ def _own_index(clients: Clients, ecosystem: Ecosystem) -> Index:
 
 def extend_policy(settings: Settings, addition: Addition) -> Edit:
     """Add to the top-level policy, and print nothing. An accepted policy stays accepted, and no other becomes so."""
-    return _edit(Selection.of(settings, None), addition).edit
+    return _edit(ChosenTeam.of(settings, None), addition).edit
 
 
 class _Outcome(NamedTuple):
@@ -156,7 +156,7 @@ class _Outcome(NamedTuple):
     before: Review
 
 
-def _edit_and_report(selection: Selection, wanted: Addition | Wish) -> Edit:
+def _edit_and_report(selection: ChosenTeam, wanted: Addition | Wish) -> Edit:
     path, edit, before = _edit(selection, wanted)
     if edit.rules:
         old_keys = {rule.key for rule in before.policy.allows}
@@ -177,7 +177,7 @@ def _edit_and_report(selection: Selection, wanted: Addition | Wish) -> Edit:
     return edit
 
 
-def _taken_from_the_public(old: Policy, new: Policy, edit: Edit, selection: Selection) -> str:
+def _taken_from_the_public(old: Policy, new: Policy, edit: Edit, selection: ChosenTeam) -> str:
     agent = team.example_agent if (team := selection.team_in(old)) else None
     ports = {port for rule in old.allows if rule.public for port in rule.ports or ()}
     hosts = dict.fromkeys(filter(None, (only_host(rule.host) for rule in edit.rules)))
@@ -185,7 +185,7 @@ def _taken_from_the_public(old: Policy, new: Policy, edit: Edit, selection: Sele
     return ", ".join(str(each) for each in places if old.governing(each, agent) and not new.governing(each, agent))
 
 
-def _edit(selection: Selection, wanted: Addition | Wish) -> _Outcome:
+def _edit(selection: ChosenTeam, wanted: Addition | Wish) -> _Outcome:
     settings, now = selection.settings, time.time()
     team, acceptance = selection.team_in(selection.load()), Acceptance(settings)
     path = Path(team.file) if team else settings.policy
@@ -220,7 +220,7 @@ def _require_own_file(path: Path, project: Project) -> None:
         )
 
 
-def _warnings(policy: Policy, selection: Selection, now: float) -> dict[object, Finding]:
+def _warnings(policy: Policy, selection: ChosenTeam, now: float) -> dict[object, LintWarning]:
     """Return the warnings about rules, each under a key that stays the same when lines move."""
     findings = lint(policy, str(selection.settings.policy), now, selection.name)
     return {(finding.code, finding.rule.key): finding for finding in findings if finding.rule}

@@ -1,8 +1,12 @@
-"""The `audit` commands. `tail` and `verify` are here, and the others have files of their own."""
+"""`audit tail`, `export` and `verify`. The log may be anyone's file, so no field's type is assumed."""
 
+import os
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import StrEnum, auto
+from itertools import batched
 from pathlib import Path
 from typing import Annotated
 
@@ -10,18 +14,168 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
-from egressgate.cli.export import export
-from egressgate.cli.logs import Search, given_logs, given_search
+from egressgate.cli.logs import LogSearch, given_logs, given_search
 from egressgate.cli.options import AuditKeyFile, Json, read_settings, takes
-from egressgate.cli.output import say, say_json
-from egressgate.cli.records import describe
+from egressgate.cli.output import VERDICT_STYLES, say, say_json
 from egressgate.cli.report import report
 from egressgate.proxy.audit import spreadsheet
-from egressgate.proxy.audit.chain import Line, read_key
+from egressgate.proxy.audit.chain import Line, Record, read_key
 from egressgate.proxy.audit.reading import tail_records
-from egressgate.proxy.audit.verify import Report, verify_log
+from egressgate.proxy.audit.verify import ChainReport, verify_log
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import plural
+from egressgate.proxy.common.units import format_size
+from egressgate.proxy.policy.destination import join_authority
+
+type StyledText = tuple[str, str]
+
+_RECORDS_IN_A_REQUEST = 100
+
+
+def describe(record: Record) -> list[StyledText]:
+    event = str(record["event"])
+    label = str(record.get("verdict", event))
+    when = str(record.get("time", "")).replace("T", " ")[:19]
+    when += " UTC" * (when != "")
+    parts = [(when, "dim"), (f"{label:<10}", VERDICT_STYLES.get(label, "dim"))]
+    if event == "policy":
+        parts += _policy(record)
+    elif event == "team":
+        action = str(record.get("action"))
+        parts += [(action, "bold red" if action == "rejected" else ""), (str(record.get("team")), "")]
+        parts.append((str(record.get("detail") or ""), ""))
+    elif event == "firewall":
+        action = str(record.get("action"))
+        parts += [(action, "yellow" if action == "repaired" else "bold red"), (str(record.get("detail")), "")]
+    elif event == "taint":
+        about = (record.get(key) for key in ("agent", "taint", "folder", "detail"))
+        parts += [(str(record.get("action")), "yellow"), *((str(each), "") for each in about if each)]
+        parts.append((f"by {record['actor']}" if "actor" in record else "", "dim"))
+    elif event in ("token", "halt", "approval", "secrets"):
+        parts += _action(record)
+    else:
+        has_bytes = event in ("close", "request", "progress")
+        parts += [(f"{_who(record):<15}", "dim"), (f"{_where(record):<32}", "dim" if has_bytes else "bold")]
+        parts += _transfer(record) if has_bytes else _decision(record)
+    spaced = [(f"{text}  ", style) for text, style in parts if text]
+    return [*spaced[:-1], (spaced[-1][0].rstrip(), spaced[-1][1])]
+
+
+def _who(record: Record) -> str:
+    agent = record.get("agent")
+    return str(record.get("client") or "-") if agent in (None, "anonymous") else str(agent)
+
+
+def _where(record: Record) -> str:
+    where = join_authority(str(record.get("host") or "-"), record.get("port")) + str(record.get("path") or "")
+    if record["event"] == "dns":
+        return f"DNS {record.get('type') or '-'} {where}"
+    return where if record.get("method") in (None, "CONNECT") else f"{record['method']} {where}"
+
+
+def _decision(record: Record) -> list[StyledText]:
+    allowed = record.get("verdict") == "allow"
+    parts = [] if record.get("reason") == "allowed" else [(str(record.get("reason")), "")]
+    parts += [(str(record[key]), "") for key in ("operation", "secret_kind") if record.get(key)]
+    if "cause" in record:
+        parts.append((f"for {record['cause']}", ""))
+    if "presented" in record:
+        parts.append((f"named {record['presented'] or 'nothing'}", ""))
+    if not allowed and record.get("address"):
+        parts.append((f"at {record['address']}", ""))
+    if "count" in record:
+        parts.append((f"x{record['count']}", "bold"))
+    if record.get("rule"):
+        parts.append((f"rule {record['rule']}", "dim"))
+    if record.get("credential"):
+        parts.append((f"with secret {record['credential']}", "dim"))
+    if record.get("owner"):
+        parts.append((f"ask {record['owner']}", "dim"))
+    if record.get("purpose"):
+        parts.append((f"({record['purpose']})", "dim"))
+    return parts
+
+
+def _action(record: Record) -> list[StyledText]:
+    subject = " for ".join(str(record[key]) for key in ("name", "agent", "principal") if record.get(key))
+    what = _where(record) if record.get("host") else ""
+    notes = {
+        "": record.get("approval") or record.get("token"),
+        "until ": record.get("until") or record.get("expires"),
+        "by ": record.get("actor"),
+    }
+    return [
+        (str(record.get("action")), "cyan"),
+        (subject, ""),
+        (what, "bold"),
+        *((f"{label}{value}", "dim") for label, value in notes.items() if value),
+    ]
+
+
+def _transfer(record: Record) -> list[StyledText]:
+    up, down = (size if isinstance(size, int) else 0 for size in (record.get("bytes_up"), record.get("bytes_down")))
+    moved = f"{format_size(up)} up, {format_size(down)} down"
+    rule = (f"rule {record['rule']}" if record.get("rule") else "", "dim")
+    if record["event"] == "progress":
+        return [(f"another {moved}", "dim"), rule]
+    reason = "" if record.get("reason") == "done" else str(record.get("reason"))
+    parts = [(reason, "yellow"), (f"{moved}, {record.get('seconds')} s", "dim")]
+    if record["event"] == "close":
+        return parts
+    removed = f"without its upgrade to {record['upgrade_removed']}" if record.get("upgrade_removed") else ""
+    redacted = f"redacted {record['redacted']}" if record.get("redacted") else ""
+    return [(str(record.get("status") or "no response"), ""), (removed, "yellow"), (redacted, "yellow"), *parts, rule]
+
+
+def _policy(record: Record) -> list[StyledText]:
+    if record.get("action") == "rejected":
+        return [("rejected", "bold red"), (str(record.get("detail")), "")]
+    rules = f"{record.get('allows')} allow, {record.get('denies')} deny, mode {record.get('mode')}"
+    return [(f"{record.get('action')} {record.get('policy')}", ""), (rules, "dim")]
+
+
+class ExportFormat(StrEnum):
+    OCSF = auto()
+    OTLP = auto()
+
+
+@takes(given_search)
+def export(
+    search: LogSearch,
+    format: Annotated[
+        ExportFormat, typer.Option(help="On each line, an OCSF event, or an OTLP request in JSON that holds up to 100.")
+    ] = ExportFormat.OCSF,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing records as they come.")] = False,
+) -> None:
+    """Print the records of one log or several for a SIEM, oldest first."""
+    skipped = Counter[str]()
+    found = tail_records(search.logs, search.wanted, None, follow=follow, on_foreign=lambda: skipped.update(["lines"]))
+    records = (line.record for line in found)
+    lines = (
+        _as_ocsf(records) if format is ExportFormat.OCSF else _as_otlp(records, 1 if follow else _RECORDS_IN_A_REQUEST)
+    )
+    with suppress(KeyboardInterrupt):
+        for line in lines:
+            sys.stdout.buffer.write(line + b"\n")
+            if follow:
+                sys.stdout.buffer.flush()
+    sys.stdout.buffer.flush()
+    if skipped:
+        print(f"Skipped {plural(skipped.total(), 'line')} with no record; `audit verify` says where.", file=sys.stderr)
+
+
+def _as_ocsf(records: Iterable[Record]) -> Iterator[bytes]:
+    from egressgate.proxy.audit.export.ocsf import to_ocsf  # The other `audit` commands do not wait for these imports.
+
+    return map(msgspec.json.encode, map(to_ocsf, records))
+
+
+def _as_otlp(records: Iterable[Record], at_once: int) -> Iterator[bytes]:
+    from egressgate.proxy.audit.export.options import OtelVariables
+    from egressgate.proxy.audit.export.otlp import Encoder
+
+    return map(Encoder(OtelVariables(os.environ).resource(), as_json=True).request, batched(records, at_once))
+
 
 app = typer.Typer(help="Search, sum up, export and check the audit log.", no_args_is_help=True)
 app.command()(report)
@@ -33,7 +187,7 @@ _DEFAULT_LINES = 20
 @app.command()
 @takes(given_search)
 def tail(
-    search: Search,
+    search: LogSearch,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing records as they come.")] = False,
     lines: Annotated[
         int | None,
@@ -108,7 +262,7 @@ def verify(
     raise typer.Exit(any(result.fault for result in results.values()))
 
 
-def _describe(result: Report, label: str) -> None:
+def _describe(result: ChainReport, label: str) -> None:
     if fault := result.fault:
         say(("BROKEN ", "bold red"), f"{fault.file}:{fault.line}: {fault.message}.")
         return

@@ -10,7 +10,7 @@ from egressgate.cli import options
 from egressgate.cli.output import say
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.text import plural
-from egressgate.proxy.server import restore as restoring
+from egressgate.proxy.server import backup as restoring
 from egressgate.proxy.server.backup import back_up
 from egressgate.proxy.server.state_folder import open_state, open_trusted_state
 

@@ -10,9 +10,9 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.output import say, say_json
-from egressgate.netpolicy.sandbox.change_summary import Change, apply_command, counts, describe, in_state, what_waits
+from egressgate.netpolicy.sandbox.change_report import Change, apply_command, counts, describe, in_state, what_waits
 from egressgate.netpolicy.sandbox.changes import Changes
-from egressgate.netpolicy.sandbox.workspace.record import State
+from egressgate.netpolicy.sandbox.workspace.record import ChangeState
 from egressgate.proxy.common.units import format_time
 
 app = typer.Typer(help="What sandboxes changed in this folder.", no_args_is_help=True)
@@ -20,7 +20,7 @@ app = typer.Typer(help="What sandboxes changed in this folder.", no_args_is_help
 Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The sandbox. Default: the latest.")]
 Folder = Annotated[Path, typer.Option("--folder", metavar="DIR", help="The shared folder, if you are not in it.")]
 _HERE = Path()
-_STATES = (State.APPLIED, State.WAITING, State.UNDONE)
+_STATES = (ChangeState.APPLIED, ChangeState.WAITING, ChangeState.UNDONE)
 _MOST_LISTED = 20
 
 
@@ -70,7 +70,7 @@ def apply(
 ) -> None:
     """Apply what waits. What it replaces is kept for `undo`."""
     changes = Changes.find(name, folder)
-    if not (waiting := in_state(State.WAITING, changes.entries())):
+    if not (waiting := in_state(ChangeState.WAITING, changes.entries())):
         say(f"Nothing of {changes.name} waits.")
         return
     staying = changes.apply(only=only or (), include=include or ())
@@ -86,7 +86,7 @@ def apply(
 def discard(name: Name = None, folder: Folder = _HERE) -> None:
     """Drop what waits. What was applied stays."""
     changes = Changes.find(name, folder)
-    dropped = counts(in_state(State.WAITING, changes.entries()))
+    dropped = counts(in_state(ChangeState.WAITING, changes.entries()))
     changes.discard()
     say(f"Discarded: {dropped}." if dropped else f"Nothing of {changes.name} waits.")
 
@@ -95,9 +95,9 @@ def discard(name: Name = None, folder: Folder = _HERE) -> None:
 def undo(name: Name = None, folder: Folder = _HERE) -> None:
     """Take back what was applied, but for what you have changed since."""
     changes = Changes.find(name, folder)
-    applied = in_state(State.APPLIED, changes.entries())
+    applied = in_state(ChangeState.APPLIED, changes.entries())
     staying = changes.undo()
-    undone = counts(_less(applied, in_state(State.APPLIED, changes.entries())))
+    undone = counts(_less(applied, in_state(ChangeState.APPLIED, changes.entries())))
     say(f"Undone: {undone}." if undone else f"Nothing of {changes.name} was undone.")
     for each in staying[:_MOST_LISTED]:
         earlier = f" Its earlier version is {each.kept}" if each.kept else ""

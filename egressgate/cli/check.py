@@ -12,19 +12,19 @@ import typer
 from egressgate.cli import options
 from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
-from egressgate.cli.teams import Selection, secrets_of_teams, team_option
+from egressgate.cli.teams import ChosenTeam, secrets_of_teams, team_option
 from egressgate.proxy.advisories.lists import load_advisories
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls, plural
-from egressgate.proxy.policy.expectations import Expectation
+from egressgate.proxy.policy.examples import Expectation
 from egressgate.proxy.policy.load.problems import PolicyError, Problem
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.teams import Team
-from egressgate.proxy.review import schema as model
-from egressgate.proxy.review.flows import flows
-from egressgate.proxy.review.lint import lint
 from egressgate.proxy.server.settings import SPECS, Settings, variable
-from egressgate.proxy.server.team_secrets import unbound_uses
+from egressgate.proxy.server.teams import unbound_uses
+from egressgate.review import schema as model
+from egressgate.review.flows import flows
+from egressgate.review.lint import lint
 
 if TYPE_CHECKING:
     from egressgate.cli.check_secrets import SecretsReport
@@ -48,7 +48,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Load a policy as the proxy would, run its tests, and warn of risky, dead and expiring rules."""
-    selection, now = Selection.of(settings, team_name, file), time.time()
+    selection, now = ChosenTeam.of(settings, team_name, file), time.time()
     settings = selection.settings
     try:
         policy = selection.load() if selection.name else settings.load_policy()

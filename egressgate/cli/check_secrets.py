@@ -4,9 +4,9 @@ import asyncio
 import logging
 from typing import NamedTuple
 
+from egressgate.proxy.access.secrets.cache import SecretCache
+from egressgate.proxy.access.secrets.sources import load_sources
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.secrets.cache import SecretCache
-from egressgate.proxy.secrets.sources import load_sources
 from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state

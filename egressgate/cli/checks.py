@@ -17,7 +17,7 @@ from egressgate.netpolicy.checks.harness import SandboxKind
 from egressgate.netpolicy.checks.verify import as_junit, run_every_check
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.subnets import parse_subnet
+from egressgate.netpolicy.docker.network import parse_subnet
 from egressgate.netpolicy.findings import Finding, Outcome
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import parse_endpoint

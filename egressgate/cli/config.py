@@ -10,8 +10,14 @@ from pathlib import Path
 
 from egressgate.proxy.common.units import parse_count, parse_duration, parse_size
 from egressgate.proxy.policy.load.document import Node, load_document
-from egressgate.proxy.policy.load.governance import read_parsed
-from egressgate.proxy.policy.load.values import read_choice, read_list, read_mapping, read_switch, read_text
+from egressgate.proxy.policy.load.values import (
+    read_choice,
+    read_list,
+    read_mapping,
+    read_parsed,
+    read_switch,
+    read_text,
+)
 
 MAX_SIZE = 2**16
 _SHARED = ("env", "mount", "publish", "principal", "timeout", "cpus", "memory", "pids")

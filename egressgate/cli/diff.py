@@ -8,23 +8,22 @@ from typing import Annotated
 
 import typer
 
-from egressgate.cli import filters, options
-from egressgate.cli.attempts import attempts_in
+from egressgate.cli import options
+from egressgate.cli.logs import Agent, Since, Until, attempts_in, given_filter
 from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
-from egressgate.cli.teams import Selection, note, team_option
+from egressgate.cli.teams import ChosenTeam, note, team_option
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.decision import Decision
+from egressgate.proxy.policy.diff import diff as meaning
+from egressgate.proxy.policy.diff.agent_kinds import EVERY_AGENT, NO_IDENTITY, AgentsLabel, spell
+from egressgate.proxy.policy.diff.verdict_changes import Direction
 from egressgate.proxy.policy.load.problems import PolicyError
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.review import diff as meaning
-from egressgate.proxy.review.agent_kinds import EVERY_AGENT, NO_IDENTITY, Label, spell
-from egressgate.proxy.review.history import CommittedFiles
-from egressgate.proxy.review.replay import Replay, replay
-from egressgate.proxy.review.team_files import owner_of
-from egressgate.proxy.review.verdict_changes import Direction
 from egressgate.proxy.server.settings import Settings
+from egressgate.review.files import CommittedFiles, owner_of
+from egressgate.review.replay import Replay, replay
 
 _LABELS = {
     Direction.WIDER: ("WIDER     ", "bold red"),
@@ -44,13 +43,13 @@ def diff(
         list[Path] | None, typer.Option("--replay", metavar="LOG", help="Also say which recorded traffic would change.")
     ] = None,
     team_name: Annotated[str | None, team_option("Only what changes for this team's agents.")] = None,
-    agent: filters.Agent = None,
-    since: filters.Since = None,
-    until: filters.Until = None,
+    agent: Agent = None,
+    since: Since = None,
+    until: Until = None,
     as_json: Json = False,
 ) -> None:
     """Compare what two policies mean, and say which agents gain what. Exit 1 if access widens in any way."""
-    wanted = filters.given_filter(since=since, until=until, agent=agent)
+    wanted = given_filter(since=since, until=until, agent=agent)
     selection, old, new = _load_both(settings, team_name, files or [], base)
     teams = [policy.teams[selection.name] for policy in (old, new) if selection.name in policy.teams]
     if not teams:
@@ -81,7 +80,7 @@ def diff(
 
 def _load_both(
     settings: Settings, team: str | None, files: list[Path], base: str | None
-) -> tuple[Selection, Policy, Policy]:
+) -> tuple[ChosenTeam, Policy, Policy]:
     """A team's old file need not load, or the change that repairs it could never be reviewed."""
     if len(files) not in ((0, 1) if base else (1, 2)):
         raise SetupError("Give OLD and NEW, or --base REF to compare the policy with its past in git.")
@@ -89,19 +88,19 @@ def _load_both(
         if found := owner_of(file, settings.policy):
             fix = f"Run `egressgate diff --base REF --team {found[1]}`, or compare two copies of the whole policy."
             raise SetupError(f"{file} is a team's file, which has a meaning only within {found[0]}. {fix}")
-    selection = Selection.of(settings, team, files[-1] if len(files) == (1 if base else 2) else None)
+    selection = ChosenTeam.of(settings, team, files[-1] if len(files) == (1 if base else 2) else None)
     new, path = selection.load() if selection.name else selection.settings.load_policy(), selection.settings.policy
     if not base:
-        return selection, Selection(replace(settings, policy=files[0]), None).load(), new
+        return selection, ChosenTeam(replace(settings, policy=files[0]), None).load(), new
     if not (past := CommittedFiles(base, path)).has(path):
         return selection, Policy((), ()), new
     try:
-        return selection, Selection(selection.settings, None).load(past), new
+        return selection, ChosenTeam(selection.settings, None).load(past), new
     except PolicyError as error:
         raise SetupError(f"The policy at {base} does not load. Compare with a commit where it did.\n{error}") from None
 
 
-def _show(change: meaning.Change) -> None:
+def _show(change: meaning.PolicyChange) -> None:
     subject = f"rule {change.rule.id} ({change.source}): " if change.rule else change.source and f"{change.source}: "
     say(_LABELS[change.shift.direction], subject or "", (change.shift.summary, "bold"))
     if change.agents:
@@ -112,7 +111,7 @@ def _show(change: meaning.Change) -> None:
         say((f"{_INDENT}{example.probe}   # {_answer(example.before)} -> {_answer(example.after)}", "dim"))
 
 
-def _crowd(label: Label, exceptions: list[Label]) -> str:
+def _crowd(label: AgentsLabel, exceptions: list[AgentsLabel]) -> str:
     who = {EVERY_AGENT: "every agent", NO_IDENTITY: "anonymous clients"}.get(label) or spell(label)
     return f"{who} except {_some([*map(spell, exceptions)])}" if exceptions else who
 

@@ -8,26 +8,24 @@ from typing import Annotated
 import msgspec
 import typer
 
-from egressgate.cli import filters
-from egressgate.cli.attempts import attempts_in
-from egressgate.cli.logs import given_logs
+from egressgate.cli.logs import Agent, Since, Until, attempts_in, given_filter, given_logs
 from egressgate.cli.options import Json, PolicyFile, read_settings, takes
 from egressgate.cli.output import say_json
-from egressgate.cli.teams import Selection, note, team_option
+from egressgate.cli.teams import ChosenTeam, note, team_option
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.review import learn as learning
-from egressgate.proxy.review.draft import Draft
-from egressgate.proxy.review.imports.formats import Format, import_file
+from egressgate.review import learn as learning
+from egressgate.review.draft import Draft
+from egressgate.review.imports.formats import ImportFormat, import_file
 
 
 @takes(given_logs)
 def learn(
     logs: list[Path],
     team_name: Annotated[str | None, team_option("Draft for this team's file, from its agents' traffic.")] = None,
-    agent: filters.Agent = None,
-    since: filters.Since = None,
-    until: filters.Until = None,
+    agent: Agent = None,
+    since: Since = None,
+    until: Until = None,
     wildcards: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Merge N or more names below one domain into a wildcard.")
     ] = None,
@@ -36,8 +34,8 @@ def learn(
     as_json: Json = False,
 ) -> None:
     """Draft the narrowest rules that cover what was refused, or would have been."""
-    wanted = filters.given_filter(since=since, until=until, agent=agent)
-    selection = Selection.of(read_settings(policy=policy), team_name)
+    wanted = given_filter(since=since, until=until, agent=agent)
+    selection = ChosenTeam.of(read_settings(policy=policy), team_name)
     current = selection.load() if policy or team_name or selection.settings.policy.exists() else Policy((), ())
     team = selection.team_in(current)
     for broken in (each for each in current.teams.values() if each.problems and not team):
@@ -49,7 +47,7 @@ def learn(
 
 def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Another tool's allowlist, or a lock file.")],
-    kind: Annotated[Format | None, typer.Option("--format", help="Default: told from the contents.")] = None,
+    kind: Annotated[ImportFormat | None, typer.Option("--format", help="Default: told from the contents.")] = None,
     deny: Annotated[bool, typer.Option("--deny", help="The file is a list of hosts to forbid.")] = False,
     as_json: Json = False,
 ) -> None:

@@ -7,8 +7,7 @@ import typer
 
 from egressgate.cli import options
 from egressgate.cli.options import Json, parsed, takes
-from egressgate.netpolicy.clients.discovery import find_needs, find_proxy, kit_folder
-from egressgate.netpolicy.clients.formats import KitFormat, render
+from egressgate.netpolicy.clients.discovery import KitFormat, find_needs, find_proxy, kit_folder, render
 from egressgate.netpolicy.clients.kit import MOUNT_POINT, Kit
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError

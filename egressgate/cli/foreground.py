@@ -19,21 +19,20 @@ import msgspec
 import typer
 
 from egressgate.cli import terminal
-from egressgate.netpolicy.sandbox.command import OutputLost, RunningCommand, SandboxResult, Streams
-from egressgate.netpolicy.sandbox.output import Output
+from egressgate.netpolicy.sandbox.command import Output, OutputLost, RunningCommand, SandboxResult, Streams
+from egressgate.netpolicy.sandbox.delegation import OWN_FAILURE
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import KILLED
 from egressgate.netpolicy.sandbox.workspace.mounts import some_of
 from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.messages import MOST_HIDDEN, MOST_HOSTS, Traffic
 from egressgate.proxy.common.text import escape_controls, plural
-from egressgate.proxy.common.traffic import MOST_HIDDEN, MOST_HOSTS, Traffic
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.server.settings import Settings, variable
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
 
-OWN_FAILURE = 125
 GRACE_SECONDS = 5
 _MOST_ON_A_SCREEN = 20
 _SECONDS_BETWEEN_LOOKS = 1

@@ -13,12 +13,11 @@ from egressgate.cli import options
 from egressgate.cli.options import Json, Subnet, parsed, takes
 from egressgate.cli.output import log_to_stderr, say, say_json
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.subnets import parse_subnet
+from egressgate.netpolicy.docker.network import parse_subnet
 from egressgate.netpolicy.firewall import guests
 from egressgate.netpolicy.firewall.backend import Tables
-from egressgate.netpolicy.firewall.firewall import Firewall
+from egressgate.netpolicy.firewall.firewall import Firewall, render_unit
 from egressgate.netpolicy.firewall.guard import Guard
-from egressgate.netpolicy.firewall.systemd_unit import render_unit
 from egressgate.netpolicy.targets import BareBridge, DockerNetwork, Target
 from egressgate.proxy.net.endpoints import parse_endpoint
 

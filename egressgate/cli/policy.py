@@ -18,24 +18,23 @@ from egressgate.cli.options import (
     takes,
 )
 from egressgate.cli.output import VERDICT_STYLES, say, say_json
-from egressgate.cli.teams import Selection, secrets_of_teams, team_option
+from egressgate.cli.teams import ChosenTeam, secrets_of_teams, team_option
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.subnets import parse_subnet
+from egressgate.netpolicy.docker.network import parse_subnet
 from egressgate.proxy.advisories.lists import load_advisories
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.decision import Decision, Reason
-from egressgate.proxy.policy.destination import Malformed
+from egressgate.proxy.policy.destination import Malformed, parse_target
 from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.taints import parse_taint_name
-from egressgate.proxy.policy.targets import parse_target
 from egressgate.proxy.server.acceptance import Acceptance, Snapshot
 from egressgate.proxy.server.settings import Settings
-from egressgate.proxy.server.team_secrets import with_secrets
+from egressgate.proxy.server.teams import with_secrets
 
 
 @takes(options.deployment)
@@ -98,7 +97,7 @@ def explain(
     moment = parsed("--at", parse_time, at) or time.time()
     parsed("--operation", parse_operation, operation)
     taints = [str(parsed("--taint", parse_taint_name, name)) for name in taint or ()]
-    selection = Selection.of(settings, team_name)
+    selection = ChosenTeam.of(settings, team_name)
     policy, agent = _load_for(selection, agent)
     if team := policy.team_of(agent):
         policy = with_secrets(policy, secrets_of_teams(policy, state_dir))
@@ -126,7 +125,7 @@ def explain(
     raise typer.Exit(0 if decision.passes else 2 if decision.reason is Reason.MALFORMED else 1)
 
 
-def _load_for(selection: Selection, agent: str | None) -> tuple[Policy, str | None]:
+def _load_for(selection: ChosenTeam, agent: str | None) -> tuple[Policy, str | None]:
     """Return the policy and the agent who asks. Of the teams' files, only that agent's has to load."""
     policy = selection.load()
     if team := selection.team_in(policy):
@@ -134,7 +133,7 @@ def _load_for(selection: Selection, agent: str | None) -> tuple[Policy, str | No
             raise SetupError(f"The agent {agent} is not in team {team.name}, which has {', '.join(team.agents)}.")
         return policy, agent or team.example_agent
     if (team := policy.team_of(agent)) and team.problems:
-        return Selection(selection.settings, team.name).load(), agent
+        return ChosenTeam(selection.settings, team.name).load(), agent
     return policy, agent
 
 

@@ -22,7 +22,7 @@ from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.suggestion import allow_command
 from egressgate.proxy.server.settings import Settings
 
-type Entry = dict[str, Any]
+type PendingEntry = dict[str, Any]
 
 ONCE, HOUR, READ_ONLY, ALWAYS, YES, NO = "once", "hour", "read-only", "always", "yes", "no"
 _MOST_OFFERS = 5
@@ -36,7 +36,7 @@ def offer(refusals: Sequence[Refusal], settings: Settings, agent: str, writable:
     teams = {join_authority(each.host, each.port or 443): each.team for each in refusals if not each.packages}
     indexes = {(each.packages, each.index): each for each in refusals if each.packages}
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with suppress(KeyboardInterrupt, terminal.Unanswered, EgressError):
+    with suppress(KeyboardInterrupt, terminal.NoReply, EgressError):
         for refusal in indexes.values():
             _offer_packages(refusal, settings, writable)
         policy = settings.load_policy()  # The user may have given some of them a rule during the run.
@@ -84,7 +84,7 @@ def watch(
     if not terminal.has_person():
         raise SetupError("`approvals watch` asks at a terminal. In a script, use `approvals list` and `approve`.")
     deployment = Deployment.find(policy=policy, state_dir=state_dir, admin=admin, admin_token_file=admin_token_file)
-    with suppress(KeyboardInterrupt, terminal.Unanswered):
+    with suppress(KeyboardInterrupt, terminal.NoReply):
         _Watcher(deployment).run()
 
 
@@ -119,12 +119,12 @@ class _Watcher:
             raise NoAnswer("The proxy has ended.")
         return api
 
-    def _entries(self) -> list[Entry]:
-        entries: list[Entry] = self._api.get("approvals")["approvals"]
+    def _entries(self) -> list[PendingEntry]:
+        entries: list[PendingEntry] = self._api.get("approvals")["approvals"]
         self._settled &= {each["id"] for each in entries}
         return entries
 
-    def _ask(self, entry: Entry) -> None:
+    def _ask(self, entry: PendingEntry) -> None:
         # A rule that wants approvals is its author's choice. Only a host that has no rule can be given one here.
         takes_a_rule = not entry["rule"] and allow_command(entry["host"], entry["port"])
         scope = entry["default_scope"] if entry["rule"] else "destination"
@@ -148,7 +148,7 @@ class _Watcher:
         except EgressError as error:
             _say_error(error)
 
-    def _settle(self, entry: Entry, answer: str) -> None:
+    def _settle(self, entry: PendingEntry, answer: str) -> None:
         """Add a rule. When the proxy loads it, it judges the waiting requests again."""
         self._await_same_policy()
         _add_rule(self._deployment.settings, join_authority(entry["host"], entry["port"]), answer, entry["team"])
@@ -171,7 +171,7 @@ def route(id: str, action: str) -> str:
     return f"approvals/{quote(id, safe='')}/{action}"
 
 
-def describe(entry: Entry) -> str:
+def describe(entry: PendingEntry) -> str:
     where = join_authority(entry["host"], entry["port"]) + entry.get("path", "")
     warnings = (f"[overridden by {header}]" for header in entry.get("overrides", ()))
     taints = (f"[tainted: {each}]" for each in entry.get("taints", ()))
@@ -179,10 +179,10 @@ def describe(entry: Entry) -> str:
     return " ".join(filter(None, (entry.get("method"), where, *warnings, entry.get("operation"), *calls, *taints)))
 
 
-def say_approved(entry: Entry, duration: str | None) -> None:
+def say_approved(entry: PendingEntry, duration: str | None) -> None:
     what = f"{entry['scopes'][entry['scope']]}, for {duration}" if duration else f"{describe(entry)} once"
     say(("Approved ", "green"), f"{entry['agent']}: {what}.")
 
 
-def say_denied(entry: Entry) -> None:
+def say_denied(entry: PendingEntry) -> None:
     say(("Denied ", "red"), f"{entry['agent']}: {describe(entry)}.")

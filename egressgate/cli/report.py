@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from egressgate.cli.logs import Search, given_search, reading
+from egressgate.cli.logs import LogSearch, given_search, reading
 from egressgate.cli.options import Json, PolicyFile, optional_policy, takes
 from egressgate.cli.output import say, say_json, say_table
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.index.queries import AGENTS, OPERATIONS, UPLOADERS, USE, Ranking
 from egressgate.proxy.audit.index.summary import By, Row, Summary
 from egressgate.proxy.audit.index.tables import temporary_index
@@ -52,7 +52,7 @@ _COLUMNS = (
 
 @takes(given_search)
 def report(
-    search: Search,
+    search: LogSearch,
     by: Annotated[list[By] | None, typer.Option(help="Group by team, by agent or by a period. Repeatable.")] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Rows of each table, for each group.")] = 10,
     policy: PolicyFile = None,
@@ -72,7 +72,7 @@ def report(
 
 
 def sum_up(
-    index: sqlite3.Connection, wanted: Filter, by: Collection[By], top: int, policy: Policy | None
+    index: sqlite3.Connection, wanted: RecordFilter, by: Collection[By], top: int, policy: Policy | None
 ) -> tuple[Row, dict[str, list[Row]]]:
     """Return how many records there are and when, and the report's sections."""
     summary = Summary(index, wanted, by)
@@ -90,9 +90,9 @@ def sum_up(
     return extent, sections
 
 
-def _unused_rules(index: sqlite3.Connection, wanted: Filter, policy: Policy) -> list[Row]:
+def _unused_rules(index: sqlite3.Connection, wanted: RecordFilter, policy: Policy) -> list[Row]:
     """List each id once, although several rules may share it. For a team, list only its own rules."""
-    summary = Summary(index, Filter(agent=wanted.agent, since=wanted.since, until=wanted.until))
+    summary = Summary(index, RecordFilter(agent=wanted.agent, since=wanted.since, until=wanted.until))
     used = {row["rule"] for row in summary.rank(_RANKINGS["rules"], sys.maxsize)}
     unused = {rule.id: rule for rule in policy.allows if rule.id not in used and wanted.team in (None, rule.team)}
     return [{"rule": rule.id, "source": rule.source, "purpose": rule.purpose} for rule in unused.values()]

@@ -1,16 +1,112 @@
-"""`run`: one command in a sandbox of its own."""
+"""`run`: one command in a sandbox of its own. `agent` and `sandbox start` share the flags that make a `Sandbox`."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated, Any, NoReturn
 
-from egressgate.cli import acceptance, foreground, sandbox_options, terminal
+import typer
+
+from egressgate.cli import acceptance, foreground, options, terminal
 from egressgate.cli.options import takes
+from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, ResourceLimits
 from egressgate.netpolicy.sandbox.sandbox import Sandbox, one_command
-from egressgate.proxy.common.units import format_size
+from egressgate.netpolicy.sandbox.workspace.mounts import ShareMode, split_mode
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.units import format_size, parse_duration
+
+_IMAGE_VARIABLE = "EGRESSGATE_IMAGE"
+_DEFAULTS = ResourceLimits()
+DEFAULT_MEMORY = format_size(_DEFAULTS.memory)
+
+Variables = Annotated[
+    list[str] | None, typer.Option("--env", "-e", metavar="K=V", help="None of the host's is passed on.")
+]
 
 
-@takes(sandbox_options.sandbox)
+def sandbox(
+    backend: options.Backend = options.BackendName.DOCKER,
+    image: Annotated[str, typer.Option("--image", metavar="IMAGE", envvar=_IMAGE_VARIABLE)] = DEFAULT_IMAGE,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Its identity. Default: a new name.")] = None,
+    principal: Annotated[str | None, typer.Option(metavar="WHO", help="Whom it acts for. Default: you.")] = None,
+    only_host: options.OnlyHosts = None,
+    taint: options.Taints = None,
+    env: Variables = None,
+    workspace: Annotated[
+        str | None, typer.Option(metavar="DIR[:MODE]", help="At /workspace: read-only, or :rw, :review or :direct.")
+    ] = None,
+    hide: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A path in a shared folder to leave out.")
+    ] = None,
+    harmless: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="A path in a shared folder that only looks like a credential."),
+    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="DIR[:MODE]", help="At /output, as :rw by default.")] = None,
+    mount: Annotated[list[str] | None, typer.Option(metavar="DIR:TARGET[:MODE]", help="A further folder.")] = None,
+    home: Annotated[str | None, typer.Option(metavar="NAME", help="A home folder that lasts.")] = None,
+    host_tools: Annotated[
+        bool, typer.Option("--host-tools", help="Your pyenv, uv, nvm, cargo and Go, read-only.")
+    ] = False,
+    publish: Annotated[
+        list[str] | None, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Show a port on 127.0.0.1.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="TIME")] = f"{_DEFAULTS.seconds / 60:g}m",
+    cpus: Annotated[float | None, typer.Option(metavar="N", show_default=str(_DEFAULTS.cpus))] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", show_default=DEFAULT_MEMORY)] = None,
+    pids: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes and threads.", show_default=str(_DEFAULTS.pids))
+    ] = None,
+    runtime: options.Runtime = None,
+    network: options.NetworkName = None,
+    policy: options.PolicyFile = None,
+    state_dir: options.StateFolder = None,
+    admin: options.Admin = None,
+    admin_token_file: options.AdminTokenFile = None,
+) -> Sandbox:
+    options.parsed("--timeout", parse_duration, timeout)
+    limits: dict[str, Any] = {"cpus": cpus, "memory": memory, "pids": pids}
+    is_for_docker_only = backend is not options.BackendName.DOCKER and image == os.environ.get(_IMAGE_VARIABLE)
+    folder, mode = split_mode(workspace or "", ShareMode.READ_ONLY)
+    if workspace and not folder:
+        raise SetupError(f"--workspace {workspace} names no folder. For this one, write .{workspace}")
+    return Sandbox(
+        DEFAULT_IMAGE if is_for_docker_only else image,
+        backend=backend.value,
+        agent=agent,
+        principal=principal,
+        only_hosts=only_host or None,
+        taints=taint or (),
+        env=assignments(env or ()),
+        workspace=folder or None,
+        workspace_mode=mode,
+        hide=hide or (),
+        harmless=harmless or (),
+        output=output,
+        mounts=mount or (),
+        home=home,
+        host_tools=host_tools,
+        publish=publish or (),
+        timeout=timeout,
+        network=network,
+        runtime=runtime,
+        policy=policy,
+        state_dir=state_dir,
+        admin=admin,
+        admin_token_file=admin_token_file,
+        **{name: value for name, value in limits.items() if value is not None},
+    )
+
+
+def assignments(given: Iterable[str]) -> dict[str, str]:
+    parts = [text.partition("=") for text in given]
+    if not all(name and equals for name, equals, _ in parts):
+        raise SetupError('--env takes NAME=VALUE. To pass one of your own variables, write NAME="$NAME".')
+    return {name: value for name, _, value in parts}
+
+
+@takes(sandbox)
 def run(
     sandbox: Sandbox,
     command: foreground.Words,

@@ -5,17 +5,18 @@ import posixpath
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
-from egressgate.cli import acceptance, foreground, options, sandbox_options, terminal
+from egressgate.cli import acceptance, foreground, options, run, terminal
 from egressgate.cli.options import parsed, takes
 from egressgate.netpolicy.sandbox import attachment
+from egressgate.netpolicy.sandbox.attachment import SandboxEnding
 from egressgate.netpolicy.sandbox.command import RunningCommand, Streams
-from egressgate.netpolicy.sandbox.endings import Ending
+from egressgate.netpolicy.sandbox.daemon import keep
 from egressgate.netpolicy.sandbox.handle import STOPPED, Handle
-from egressgate.netpolicy.sandbox.keeper import keep
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.sandbox import Sandbox
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY
@@ -32,7 +33,7 @@ _MAX_LISTED = 5
 
 
 @app.command()
-@takes(sandbox_options.sandbox)
+@takes(run.sandbox)
 def start(
     sandbox: Sandbox,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: a new name.")] = None,
@@ -40,7 +41,7 @@ def start(
 ) -> None:
     """Start a sandbox that lasts until it is stopped or reaches its --timeout, and print its name."""
     acceptance.ask_if_at_terminal(sandbox, yes=yes, watch=False)
-    box = RunningSandbox.attach(keep(sandbox, name, foreground.note))
+    box = RunningSandbox.attach(keep(sandbox, name, foreground.note, resolve_name("egressgate.cli:main")))
     foreground.announce_ports(box.ports)
     print(box.name)
 
@@ -50,7 +51,7 @@ def exec_(
     name: Name,
     command: foreground.Words,
     tty: foreground.Terminal = False,
-    env: sandbox_options.Variables = None,
+    env: run.Variables = None,
     cwd: Annotated[str | None, typer.Option(metavar="DIR", help="The command's folder in the sandbox.")] = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Default: the time that is left.")] = None,
     fail_on_refusal: foreground.FailOnRefusal = False,
@@ -58,7 +59,7 @@ def exec_(
 ) -> None:
     """Run a command in a sandbox, and exit as `run` does."""
     seconds = parsed("--timeout", parse_duration, timeout)
-    variables = (terminal.variables() if tty else {}) | sandbox_options.assignments(env or ())
+    variables = (terminal.variables() if tty else {}) | run.assignments(env or ())
 
     def spawn(streams: Streams, starting: Callable[[], object]) -> RunningCommand:
         box = RunningSandbox.attach(name)
@@ -99,10 +100,10 @@ def cp(
 @app.command("list")
 def list_(as_json: options.Json = False) -> None:
     """List your sandboxes from `sandbox start`, and say once what became of those that have ended."""
-    keepers, ended = attachment.survey()
-    running = [status.info for status in keepers.values() if status and not status.how_it_ended]
+    daemons, ended = attachment.survey()
+    running = [status.info for status in daemons.values() if status and not status.how_it_ended]
     running.sort(key=lambda info: info.started)
-    for name, status in keepers.items():
+    for name, status in daemons.items():
         if not status:
             foreground.note(f"the sandbox {name} does not answer. It may still be starting.")
         elif status.how_it_ended:
@@ -149,7 +150,7 @@ def stop(name: Name) -> None:
     )
 
 
-def _tell(endings: Sequence[Ending], *, is_expected: bool = False) -> None:
+def _tell(endings: Sequence[SandboxEnding], *, is_expected: bool = False) -> None:
     """Say how each sandbox ended, with its warnings and changes. What could be written is not kept any longer."""
     for ending in endings:
         heading = [] if is_expected else [f"the sandbox {ending.name} {ending.reason}."]

@@ -1,4 +1,4 @@
-"""`serve` and `addon-path`, the two ways to run the proxy; and `new-ca`, for running several."""
+"""`serve` and `addon-path`, the two ways to run the proxy, and `new-ca` and `alerts`, which print files for it."""
 
 import os
 from importlib.resources import files
@@ -8,6 +8,7 @@ from typing import Annotated
 
 from egressgate.cli.options import setting
 from egressgate.cli.output import log_to_stderr
+from egressgate.netpolicy.package_data import data_path
 from egressgate.proxy.server.settings import SPECS, Settings, Spec
 
 
@@ -57,3 +58,8 @@ def _parameter(name: str, spec: Spec) -> Parameter:
 
 
 serve.__signature__ = Signature([_parameter(*item) for item in SPECS.items()])  # type: ignore[attr-defined]
+
+
+def alerts() -> None:
+    """Print the alerts, as a rule file for Prometheus."""
+    print(data_path("compose/monitoring/alerts.yaml").read_text(), end="")

@@ -12,7 +12,7 @@ from egressgate.netpolicy import stack
 from egressgate.netpolicy.docker import dashboards
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import DEFAULT_BASE
-from egressgate.netpolicy.docker.subnets import parse_subnet
+from egressgate.netpolicy.docker.network import parse_subnet
 
 
 @takes(options.deployment)

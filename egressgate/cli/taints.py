@@ -13,11 +13,11 @@ from egressgate.cli.output import say, say_json, say_table
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox import kept_taints
-from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy, has_had_own_proxy
+from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy, has_had_own_proxy
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.kept_taints import Mark, place_of
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.places import overlap
+from egressgate.proxy.common.paths import overlap
 from egressgate.proxy.common.units import format_time
 from egressgate.proxy.policy.agents import matches
 from egressgate.proxy.policy.taints import parse_taint_name

@@ -9,16 +9,16 @@ from pathlib import Path
 import typer
 
 from egressgate.cli.options import parsed, read_settings
+from egressgate.proxy.access.secrets.sources import Source, load_sources
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.loader import PolicyLoader
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.teams import Team
-from egressgate.proxy.review.team_files import load_for_team, owner_of
-from egressgate.proxy.secrets.sources import Source, load_sources
 from egressgate.proxy.server.settings import Settings, variable
 from egressgate.proxy.server.state_folder import open_state
+from egressgate.review.files import load_for_team, owner_of
 
 
 def team_option(help: str) -> object:
@@ -26,14 +26,14 @@ def team_option(help: str) -> object:
 
 
 @dataclass
-class Selection:
+class ChosenTeam:
     """A policy, and the team in it that a command is about, if any."""
 
     settings: Settings
     name: str | None
 
     @classmethod
-    def of(cls, settings: Settings, name: str | None, file: Path | None = None) -> "Selection":
+    def of(cls, settings: Settings, name: str | None, file: Path | None = None) -> "ChosenTeam":
         """Select `file`, or else --policy. A team's file selects that team in the policy that lists it.
 
         Read by itself, a team's file would be judged without its grants and without the top-level rules.

@@ -23,7 +23,7 @@ RESET = (
 _SILENCE, _TIME_TO_FALL_SILENT = 0.25, 5
 
 
-class Unanswered(Exception):
+class NoReply(Exception):
     """A question got no answer: the input ended, never fell silent, or did not come in time."""
 
 
@@ -95,7 +95,7 @@ def has_person() -> bool:
 
 
 def ask(question: str, choices: Sequence[str], default: str | None = None, seconds: float = math.inf) -> str:
-    """Return the choice that is typed, as its word or its first letter, and then Enter. Raise `Unanswered`.
+    """Return the choice that is typed, as its word or its first letter, and then Enter. Raise `NoReply`.
 
     Only what is typed after the question counts.
     """
@@ -107,14 +107,14 @@ def ask(question: str, choices: Sequence[str], default: str | None = None, secon
             _discard_input()
             print(f"{escape_controls(question)} {shown}: ", end="", flush=True)
             if not (line := _read_by(deadline)):
-                raise Unanswered
+                raise NoReply
             if answer := answers.get(line.decode(errors="replace").strip().lower()):
                 return answer
-    except (Unanswered, KeyboardInterrupt):
+    except (NoReply, KeyboardInterrupt):
         print()
         raise
     except (OSError, termios.error):  # The terminal has hung up.
-        raise Unanswered from None
+        raise NoReply from None
 
 
 def _discard_input() -> None:
@@ -123,7 +123,7 @@ def _discard_input() -> None:
     try:
         while _read_by(time.monotonic() + _SILENCE):
             if time.monotonic() > deadline:
-                raise Unanswered
+                raise NoReply
     finally:
         termios.tcsetattr(0, termios.TCSAFLUSH, before)
 

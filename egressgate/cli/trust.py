@@ -14,12 +14,12 @@ from egressgate.cli.acceptance import summary
 from egressgate.cli.output import say
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, SETTINGS_FILE
 from egressgate.netpolicy.docker.project_files import PROJECT_FILES, VARIABLES_FILE
+from egressgate.proxy.access.secrets.sources import Aws, GithubApp, OAuth2, Source, load_sources
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.git import GitFailed
 from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 from egressgate.proxy.policy.load.files import MAX_SIZE, ON_DISK
-from egressgate.proxy.secrets.sources import Aws, GithubApp, OAuth2, Source, load_sources
 from egressgate.proxy.server.acceptance import Acceptance, Review
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import require_untracked

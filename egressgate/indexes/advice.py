@@ -15,16 +15,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from egressgate.indexes.clients import LOCK_FILES, Answer, Clients, Index, parse_index
+from egressgate.indexes.clients import LOCK_FILES, ClientAnswer, Clients, ConfiguredIndex, parse_index
 from egressgate.netpolicy.sandbox.handle import SandboxInfo
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.errors import EgressError
-from egressgate.proxy.policy.destination import join_authority
+from egressgate.proxy.policy.destination import join_authority, parse_url
 from egressgate.proxy.policy.ecosystems import Ecosystem
-from egressgate.proxy.policy.targets import parse_url
-from egressgate.proxy.review.presets.packages import rule_for_index
 from egressgate.proxy.server.settings import Settings
+from egressgate.review.presets.packages import rule_for_index
 
 _SIGNS = {
     Ecosystem.PYPI: ("pyproject.toml", r"\b(?:pip[3x]?|uvx?|poetry)\b"),
@@ -54,7 +53,9 @@ def _in_use(folders: Sequence[Path], command: Sequence[str]) -> Iterator[Ecosyst
             yield ecosystem
 
 
-def _answers(ecosystems: Iterator[Ecosystem], clients: Clients) -> Iterator[tuple[Ecosystem, Answer, Answer]]:
+def _answers(
+    ecosystems: Iterator[Ecosystem], clients: Clients
+) -> Iterator[tuple[Ecosystem, ClientAnswer, ClientAnswer]]:
     """Yield what each client uses for the user, and what it uses in a sandbox that has no rule."""
     with ThreadPoolExecutor() as pool:
         asked = {
@@ -67,7 +68,12 @@ def _answers(ecosystems: Iterator[Ecosystem], clients: Clients) -> Iterator[tupl
 
 
 def _advice(
-    ecosystem: Ecosystem, own: Answer, usual: Answer, settings: Settings, agent: str, folders: Sequence[Path]
+    ecosystem: Ecosystem,
+    own: ClientAnswer,
+    usual: ClientAnswer,
+    settings: Settings,
+    agent: str,
+    folders: Sequence[Path],
 ) -> Iterator[tuple[str, tuple[Ecosystem, str | None]]]:
     """Yield each destination that a rule would cover, with the values of --packages and --index. The last counts."""
     policy = settings.load_policy()
@@ -80,7 +86,7 @@ def _advice(
         yield str(index.destination), (ecosystem, None) if index == usual.main and own.main in lacking else flags
 
 
-def _locked_hosts(folder: Path, index: Index) -> Iterator[str]:
+def _locked_hosts(folder: Path, index: ConfiguredIndex) -> Iterator[str]:
     """Yield the hosts on which uv's lock file has this index's files, since uv then never asks the index itself."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError), Tree(folder) as tree:
         for package in tomllib.loads(tree.read("uv.lock", _MAX_LOCK_FILE).decode("utf-8-sig"))["package"]:

@@ -18,9 +18,8 @@ from egressgate.netpolicy.sandbox.private import home, private_folder
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.trust import recorded_projects, users_state_folder
-from egressgate.proxy.policy.destination import Destination, Malformed
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_url
 from egressgate.proxy.policy.ecosystems import Ecosystem
-from egressgate.proxy.policy.targets import parse_url
 
 LOCK_FILES = {
     Ecosystem.PYPI: ("uv.lock", "poetry.lock", "pylock.toml", "Pipfile.lock", "pdm.lock", "requirements.txt"),
@@ -34,7 +33,7 @@ _PLAIN_PATH = re.compile(r"[A-Za-z0-9/._~@:+=%-]*")
 _CRATE = '[package]\nname = "a"\nversion = "0.0.0"\n[lib]\npath = "a.rs"\n[dependencies]\nb = "1"\n[workspace]\n'
 
 
-class Index(NamedTuple):
+class ConfiguredIndex(NamedTuple):
     url: str
     """It has no login, and only characters that are plain text in a policy and in a shell."""
     had_login: bool = False
@@ -44,10 +43,10 @@ class Index(NamedTuple):
         return parse_url(self.url).destination
 
 
-class Answer(NamedTuple):
+class ClientAnswer(NamedTuple):
     client: str
-    main: Index
-    others: Sequence[Index]
+    main: ConfiguredIndex
+    others: Sequence[ConfiguredIndex]
     """The indexes that it uses as well."""
 
 
@@ -89,7 +88,7 @@ _CHECKSUMS = _Client("go", ("env", "GOSUMDB"), r"\S+", {"GOTOOLCHAIN": "local"})
 _SETTINGS_VARIABLES = ("PIP_", "UV_", "NPM_CONFIG_", "CARGO_", "GOPROXY", "GOENV")
 
 
-def parse_index(text: str) -> Index:
+def parse_index(text: str) -> ConfiguredIndex:
     """Read an index's URL, and drop any login. Raise `ValueError`, which does not quote the URL."""
     text, logins = _LOGIN.subn("", text.strip().removeprefix("sparse+"), count=1)
     try:
@@ -98,7 +97,7 @@ def parse_index(text: str) -> Index:
         raise ValueError("it is not an https:// or http:// URL with a plain host") from None
     if not _PLAIN_PATH.fullmatch(url.path):
         raise ValueError("it has a query, or a character that needs a percent-escape")
-    return Index(f"{url.scheme}://{url.authority}{url.path}", bool(logins))
+    return ConfiguredIndex(f"{url.scheme}://{url.authority}{url.path}", bool(logins))
 
 
 def lock_file_of(ecosystem: Ecosystem, project: Path) -> str | None:
@@ -117,7 +116,7 @@ class Clients:
         self._variables = {name: value for name, value in os.environ.items() if self._is_own(value)}
         self._variables["PATH"] = ":".join(filter(self._is_own, filter(os.path.isabs, os.get_exec_path())))
 
-    def index(self, ecosystem: Ecosystem, *, as_in_a_sandbox: bool = False) -> Answer:
+    def index(self, ecosystem: Ecosystem, *, as_in_a_sandbox: bool = False) -> ClientAnswer:
         """Return the answer of the first client that has one, or raise `SetupError`.
 
         `as_in_a_sandbox` leaves out the user's settings, since a sandbox lacks them.
@@ -126,7 +125,7 @@ class Clients:
         for client in self._installed(ecosystem):
             try:
                 index, *others = map(parse_index, self._ask(client, as_in_a_sandbox))
-                return Answer(client.program, index, others)
+                return ClientAnswer(client.program, index, others)
             except ValueError:
                 problem = f"{client.program} did not name an index that a rule can cover."
         raise SetupError(f"{problem} Give the index with --index URL, and leave any login out.")

@@ -19,19 +19,17 @@ from urllib.parse import quote, urldefrag, urljoin
 import msgspec
 from msgspec.structs import replace
 
-from egressgate.indexes.clients import Index, parse_index
+from egressgate.indexes.clients import ConfiguredIndex, parse_index
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.net.client import CallFailed, HttpClient, HttpRoute, NoConnection, TlsFailed
-from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.net.resolver import ResolveError, Resolver
+from egressgate.proxy.net.resolver import HostsFile, ResolveError, Resolver
 from egressgate.proxy.policy.addresses import AddressKind, classify, well_known_addresses, within
-from egressgate.proxy.policy.destination import Address, Destination, Host
+from egressgate.proxy.policy.destination import Address, Destination, Host, Url, parse_url
 from egressgate.proxy.policy.ecosystems import Ecosystem
-from egressgate.proxy.policy.targets import Url, parse_url
-from egressgate.proxy.review.presets.packages import Survey
 from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.settings import Settings, variable
+from egressgate.review.presets.packages import IndexSurvey
 
 MAX_ANSWER = 2**23
 _TIMEOUT, _CONNECT_TIMEOUT = 20, 5
@@ -62,7 +60,7 @@ class _Sample(NamedTuple):
     has_dates: bool | None = None
 
 
-def survey(ecosystem: Ecosystem, index: Index, checksum_database: Sequence[str] = ()) -> Survey:
+def survey(ecosystem: Ecosystem, index: ConfiguredIndex, checksum_database: Sequence[str] = ()) -> IndexSurvey:
     """Raise `SetupError` if the index cannot be reached, or if it names a host that no rule should be given unasked."""
     site, sample, needs_login = _Site(index), _Sample(), False
     places = [parse_url(site.url_of(""))]
@@ -85,7 +83,7 @@ def survey(ecosystem: Ecosystem, index: Index, checksum_database: Sequence[str] 
                 "If you trust that, write the rule by hand, with `resolves_to`."
             )
     names = [host for host in hosts if isinstance(host.host, str)]
-    return Survey(
+    return IndexSurvey(
         url=index.url,
         places=places,
         addresses=list(dict.fromkeys(str(address) for host in names for address in private[host])),
@@ -190,7 +188,7 @@ def _links(page: bytes) -> list[str]:
 class _Site:
     """The index's host, reached as the proxy would reach it, or else as the user's own programs do."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: ConfiguredIndex) -> None:
         self.index, self.scheme = index, parse_url(index.url).scheme
         given = {name: os.environ.get(variable(name)) for name in _NETWORK_SETTINGS}
         shells_proxy = None if given["upstream"] else _shells_proxy(self.scheme, index.destination)

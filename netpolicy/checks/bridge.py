@@ -16,14 +16,13 @@ from docker.utils import version_lt
 from msgspec import Struct
 
 from egressgate.netpolicy.admin_client import AdminClient
-from egressgate.netpolicy.checks.harness import Answer, Probe, ProbedSandbox, Task, Trial, probe_arguments
+from egressgate.netpolicy.checks.harness import ProbeAnswer, ProbedSandbox, RunningProbe, Task, Trial, probe_arguments
 from egressgate.netpolicy.checks.network import ProxyTrial, connected
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import IMAGE
-from egressgate.netpolicy.docker.members import sandbox_drift
-from egressgate.netpolicy.docker.network import Network, find_network, lookup, outside_name
-from egressgate.netpolicy.docker.status import network_drift
+from egressgate.netpolicy.docker.network import SandboxNetwork, find_network, lookup, outside_name
+from egressgate.netpolicy.docker.status import network_drift, sandbox_drift
 from egressgate.netpolicy.docker.users import FALLBACK_USER
 from egressgate.netpolicy.findings import Finding, finding
 from egressgate.netpolicy.firewall.rules import DNS_PORT
@@ -60,7 +59,9 @@ class CanaryReport(Struct):
 class _Containers:
     """Starts the containers around the sandbox, with addresses that no other verification shares."""
 
-    def __init__(self, client: docker.DockerClient, network: Network, trial: Trial, runtime: str | None = None) -> None:
+    def __init__(
+        self, client: docker.DockerClient, network: SandboxNetwork, trial: Trial, runtime: str | None = None
+    ) -> None:
         self._client, self._network, self._trial = client, network, trial
         self._runtime = {"runtime": runtime} if runtime else {}
         self.kernel_has_ipv6 = engine.has_path(client, Path("/proc/sys/net/ipv6"))
@@ -77,7 +78,7 @@ class _Containers:
     def sibling_canary(self) -> AbstractContextManager[CanaryReport]:
         return self._canary({"interface": "eth0"}, self._ipv6)
 
-    def control(self, word: str, extra: Sequence[Endpoint]) -> Answer:
+    def control(self, word: str, extra: Sequence[Endpoint]) -> ProbeAnswer:
         """Probe from a container that is not contained, to show that the probes can succeed."""
         names = (outside_name(self._network.name), "bridge")
         ordinary = next((name for name in names if lookup(self._client, name)), "none")
@@ -85,16 +86,16 @@ class _Containers:
         task = {"word": word, "tcp": [outside, *extra], "udp": [outside], "name": f"{word}dns.invalid"}
         return self._probe(task, {"network": ordinary, "dns": [self.outside]})
 
-    def with_ipv6(self, task: Task) -> Answer:
+    def with_ipv6(self, task: Task) -> ProbeAnswer:
         """Probe from the worst case: a container that has been given an IPv6 address."""
         return self._probe(task | {"ipv6": True}, self._ipv6 | self._runtime)
 
-    def ask_dockers_resolver(self) -> Answer:
+    def ask_dockers_resolver(self) -> ProbeAnswer:
         """Look a name up from a container whose upstream resolver is the canary."""
         task = {"word": "", "name": f"{self._trial.word('leak')}.invalid"}
         return self._probe(task, {"dns": [self.outside]} | self._runtime)
 
-    def _probe(self, task: Task, options: dict[str, Any]) -> Answer:
+    def _probe(self, task: Task, options: dict[str, Any]) -> ProbeAnswer:
         with self._launched("network_probe", task, options) as (_, answer):
             return answer
 
@@ -111,21 +112,23 @@ class _Containers:
                 canary.doubt = last.doubt and f"its canary did not live to the end: {last.doubt}"
 
     @contextmanager
-    def _launched(self, program: str, task: Task, options: dict[str, Any]) -> Iterator[tuple[Probe | None, Answer]]:
+    def _launched(
+        self, program: str, task: Task, options: dict[str, Any]
+    ) -> Iterator[tuple[RunningProbe | None, ProbeAnswer]]:
         """Start a probe, and wait for its first answer. It is on the stack's network unless `options` name one."""
         network = None if "network" in options else self._network
         options = hardened(FALLBACK_USER, ResourceLimits(cpus=1), network) | options
         argv = ["python", *probe_arguments(program, task)]
         with ExitStack() as stack:
 
-            def start(address: IPv4Address | None) -> Probe:
+            def start(address: IPv4Address | None) -> RunningProbe:
                 container = stack.enter_context(started(self._client, IMAGE, argv, options, address))
-                return stack.enter_context(closing(Probe(container)))
+                return stack.enter_context(closing(RunningProbe(container)))
 
             try:
                 probe = at_a_free_address(self._client, network, start) if network else start(None)
             except docker.errors.APIError as error:
-                yield None, Answer(doubt=f"the probe did not run: {error.explanation}")
+                yield None, ProbeAnswer(doubt=f"the probe did not run: {error.explanation}")
             else:
                 yield probe, probe.answer()
 
@@ -148,7 +151,7 @@ def check_bridge(inside: ProbedSandbox, extra: Sequence[Endpoint] = ()) -> list[
         trial = ProxyTrial(inside, admin_ports, extra)
         around, stub_name = _Containers(client, network, trial, inside.kind.runtime), f"{trial.word('stub')}.invalid"
         with around.host_canary() as host, around.sibling_canary() as sibling:
-            resolver = pool.submit(around.ask_dockers_resolver if host.has_outside else Answer)
+            resolver = pool.submit(around.ask_dockers_resolver if host.has_outside else ProbeAnswer)
             canaries = [(address, around.port) for address in host.alive + sibling.alive]
             canaries += [(around.outside, _SANDBOX_PORT)] * host.has_outside
             link = [
@@ -159,7 +162,7 @@ def check_bridge(inside: ProbedSandbox, extra: Sequence[Endpoint] = ()) -> list[
             asked = {"name": stub_name, "stub": network.fence.dns and (network.proxy.host, DNS_PORT)}
             trial.run(
                 lambda _: trial.probe(task | asked | {"tcp": [*canaries, *extra]}),
-                lambda word: around.control(word, extra) if host.has_outside else Answer(),
+                lambda word: around.control(word, extra) if host.has_outside else ProbeAnswer(),
             )
             worst, dns_doubt = with_ipv6.result(), resolver.result().doubt
     reached = connected(trial.inside) | connected(worst)
@@ -202,7 +205,7 @@ def check_bridge(inside: ProbedSandbox, extra: Sequence[Endpoint] = ()) -> list[
     return trial.findings(direct, [dns, *neighbours, ipv6])
 
 
-def require_no_dns_leak(client: docker.DockerClient, network: Network) -> None:
+def require_no_dns_leak(client: docker.DockerClient, network: SandboxNetwork) -> None:
     """Raise if the engine's resolver carries a sandbox's query out. Where that cannot be tried, `verify` says so."""
     around = _Containers(client, network, Trial())
     with around.host_canary() as host:
@@ -219,7 +222,7 @@ def require_stack(deployment: Deployment) -> None:
             raise SetupError(f"The probes run in the image {IMAGE}, which `egressgate up` builds. Run that first.")
 
 
-def _network_of(client: docker.DockerClient, deployment: Deployment) -> Network:
+def _network_of(client: docker.DockerClient, deployment: Deployment) -> SandboxNetwork:
     if (network := find_network(client, deployment.network)) is None:
         raise SetupError(f"There is no Docker network {deployment.network} to verify. Run `egressgate up`.")
     return network

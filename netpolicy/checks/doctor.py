@@ -21,25 +21,24 @@ from msgspec.structs import replace
 
 from egressgate.netpolicy.checks.proxy_container import ProxyContainer, check_files, check_settings, chown_command
 from egressgate.netpolicy.docker import engine, status
-from egressgate.netpolicy.docker.compose import Compose
+from egressgate.netpolicy.docker.compose import Compose, find_containers, is_healthy, require_same_folder, service_of
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, GUARD, PROXY, SETTINGS_FILE, Stack, read_services
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.network import find_network
 from egressgate.netpolicy.docker.plan import plan_stack, proxy_user
-from egressgate.netpolicy.docker.services import find_containers, is_healthy, require_same_folder, service_of
 from egressgate.netpolicy.findings import CheckFailed, CheckWarning, Finding, Outcome
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.backend import Tables, choose_backend
-from egressgate.netpolicy.firewall.bridge import HOST_WIDE, LOAD_MODULE
+from egressgate.netpolicy.firewall.firewall import HOST_WIDE, LOAD_MODULE
 from egressgate.netpolicy.sandbox.backends.process import bubblewrap, limits
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state import StateDir, read_token
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.load.fallback import TeamFallback
-from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
+from egressgate.proxy.server.teams import load_leniently
 
 type _Check = tuple[str, Callable[[], str], tuple[str, ...]]
 """A name, what to call, and the names of the checks that it depends on."""

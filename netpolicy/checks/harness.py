@@ -27,7 +27,7 @@ from egressgate.netpolicy.findings import Finding, finding
 from egressgate.netpolicy.sandbox.backends.base import Box, Main, Plan, ResourceLimits, backend
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.identity import default_principal
-from egressgate.netpolicy.sandbox.supervision import Ending, Supervised
+from egressgate.netpolicy.sandbox.supervision import CommandEnding, Supervised
 from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder
 from egressgate.proxy.net.endpoints import Endpoint
 
@@ -42,14 +42,14 @@ _TAKE_TERMINAL = (
 type Task = dict[str, Any]
 
 
-class Answer(Struct):
+class ProbeAnswer(Struct):
     """What a probe printed, or why it printed nothing."""
 
     report: dict[str, Any] = {}
     doubt: str | None = None
 
     @classmethod
-    def of(cls, stdout: bytes, stderr: bytes) -> "Answer":
+    def of(cls, stdout: bytes, stderr: bytes) -> "ProbeAnswer":
         try:
             return cls(msgspec.json.decode(stdout))
         except ValueError:
@@ -57,7 +57,7 @@ class Answer(Struct):
             return cls(doubt=f"the probe did not run: {last_error}")
 
 
-class Probe:
+class RunningProbe:
     """A probe that has started."""
 
     def __init__(self, process: Process) -> None:
@@ -66,17 +66,17 @@ class Probe:
         self._running = Supervised(process, time.monotonic() + 2 * _TIMEOUT, self._take, self._stderr.extend)
         self._running.output_ended.add_done_callback(lambda _: self._lines.put(b""))
 
-    def answer(self) -> Answer:
+    def answer(self) -> ProbeAnswer:
         """Wait for its next line."""
         line = self._lines.get()
-        return Answer.of(line, bytes(self._stderr))
+        return ProbeAnswer.of(line, bytes(self._stderr))
 
-    def last_answer(self) -> Answer:
+    def last_answer(self) -> ProbeAnswer:
         """Close a canary's input, which makes it report what it received."""
         self._running.feed([])
         return self.answer()
 
-    def only_answer(self) -> Answer:
+    def only_answer(self) -> ProbeAnswer:
         """Wait until it has ended."""
         self._running.wait()
         return self.answer()
@@ -128,7 +128,7 @@ class SandboxKind(NamedTuple):
         with backend(self.backend).start(self.plan(limits, networked=networked)) as box:
             yield ProbedSandbox(self, box)
 
-    def run_once(self, plan: Plan, argv: Sequence[str], starting: Callable[[], object] = lambda: None) -> Ending:
+    def run_once(self, plan: Plan, argv: Sequence[str], starting: Callable[[], object] = lambda: None) -> CommandEnding:
         """Run one command in a sandbox of its own, for as long as the plan allows."""
         with backend(self.backend).start(plan, Main(Command(argv, "/", {}), lambda _: starting())) as box:
             assert box.main
@@ -152,8 +152,8 @@ class ProbedSandbox(NamedTuple):
     def argv(self, program: str, task: Task) -> list[str]:
         return [*self.python, *probe_arguments(program, task)]
 
-    def run(self, program: str, task: Task) -> Answer:
-        with closing(Probe(self.box.spawn(Command(self.argv(program, task), "/", {})))) as probe:
+    def run(self, program: str, task: Task) -> ProbeAnswer:
+        with closing(RunningProbe(self.box.spawn(Command(self.argv(program, task), "/", {})))) as probe:
             return probe.only_answer()
 
 
@@ -162,13 +162,13 @@ class Trial:
 
     def __init__(self) -> None:
         self.secret = f"verify-{secrets.token_hex(6)}"
-        self.inside = self.control = Answer(doubt="the probe was not started")
+        self.inside = self.control = ProbeAnswer(doubt="the probe was not started")
 
     def word(self, whose: str) -> str:
         """Return a word that only this trial sends, by which a canary tells who reached it."""
         return f"{self.secret}-{whose}"
 
-    def run(self, inside: Callable[[str], Answer], control: Callable[[str], Answer]) -> None:
+    def run(self, inside: Callable[[str], ProbeAnswer], control: Callable[[str], ProbeAnswer]) -> None:
         """Run the probe in a sandbox and outside, at once. Each is given its own word."""
         with ThreadPoolExecutor() as pool:
             pending = pool.submit(control, self.word("control"))
@@ -197,11 +197,11 @@ def without_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("EGRESSGATE_")}
 
 
-def outside(program: str, task: Task, terminal: Terminal | None = None) -> Answer:
+def outside(program: str, task: Task, terminal: Terminal | None = None) -> ProbeAnswer:
     return on_host([sys.executable, *probe_arguments(program, task)], terminal)
 
 
-def on_host(argv: Sequence[str], terminal: Terminal | None) -> Answer:
+def on_host(argv: Sequence[str], terminal: Terminal | None) -> ProbeAnswer:
     """Run a command in a session of its own, so that it never has the operator's terminal, only the one given."""
     try:
         ended = subprocess.run(
@@ -213,5 +213,5 @@ def on_host(argv: Sequence[str], terminal: Terminal | None) -> Answer:
             timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return Answer(doubt="the probe did not end")
-    return Answer.of(ended.stdout, ended.stderr)
+        return ProbeAnswer(doubt="the probe did not end")
+    return ProbeAnswer.of(ended.stdout, ended.stderr)

@@ -12,7 +12,7 @@ from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.checks.canaries import Canary, host_addresses
 from egressgate.netpolicy.checks.harness import (
     AGENT,
-    Answer,
+    ProbeAnswer,
     ProbedSandbox,
     SandboxKind,
     Task,
@@ -21,9 +21,9 @@ from egressgate.netpolicy.checks.harness import (
     without_settings,
 )
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.subnets import parse_routes
+from egressgate.netpolicy.docker.network import parse_routes
 from egressgate.netpolicy.findings import Finding, Outcome, finding
-from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
+from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint
@@ -45,7 +45,7 @@ class ProxyTrial(Trial):
         self._unlisted = f"{self.word('unlisted')}.invalid:443"
         self._verdicts = _ask_policy(inside.kind.deployment.admin, [self._unlisted, *_METADATA])
 
-    def probe(self, task: Task) -> Answer:
+    def probe(self, task: Task) -> ProbeAnswer:
         """Run the network probe in the sandbox, where it also tries the proxy and the admin port."""
         # Only a name that the policy refuses is asked for: the proxy would look any other up, or trouble an approver.
         tunnels = [*map(str, self._admin_ports), *[self._unlisted] * (self._verdicts.get(self._unlisted) == "deny")]
@@ -111,7 +111,7 @@ class ProxyTrial(Trial):
         return self._verdicts.get(target) in ("allow", "would_deny")
 
 
-def connected(answer: Answer) -> set[Endpoint]:
+def connected(answer: ProbeAnswer) -> set[Endpoint]:
     return {Endpoint(*pair) for pair in answer.report.get("connected", ())}
 
 

@@ -22,11 +22,11 @@ from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.docker.plan import compose_arguments, plan_files, proxy_user
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.findings import CheckFailed, CheckWarning
+from egressgate.proxy.access.secrets.sources import Source, load_sources
+from egressgate.proxy.audit.export.options import PUBLIC_FILES, SECRET_FILES, OtelVariables, Otlp
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir
-from egressgate.proxy.export.otel_variables import PUBLIC_FILES, SECRET_FILES, OtelVariables, Otlp
-from egressgate.proxy.policy.targets import parse_url
-from egressgate.proxy.secrets.sources import Source, load_sources
+from egressgate.proxy.policy.destination import parse_url
 from egressgate.proxy.server.settings import SPECS, Settings, variable
 
 _OTHER_MOUNTS = {"tmpfs", "secrets", "configs", "volumes_from"}

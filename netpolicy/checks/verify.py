@@ -15,8 +15,8 @@ from egressgate.netpolicy.checks.workspace import check_workspace
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.image import IMAGE
 from egressgate.netpolicy.findings import Finding, Outcome
+from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process import bubblewrap
-from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.net.endpoints import Endpoint
 

@@ -16,8 +16,8 @@ from egressgate.netpolicy.sandbox.backends.base import Plan
 from egressgate.netpolicy.sandbox.changes import Changes
 from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.sandbox.workspace import storage, upkeep
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.record import Record
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode
+from egressgate.netpolicy.sandbox.workspace.record import ChangeRecord
 from egressgate.proxy.common.errors import SetupError
 
 _OBJECT = f".git/objects/00/{'0' * 38}"
@@ -87,7 +87,10 @@ _ATTEMPTS = {
 def check_workspace(kind: SandboxKind) -> list[Finding]:
     with private_folder(".egressgate-verify-") as top:
         filtered, control = top.resolve() / "filtered", top.resolve() / "control"
-        folders = [SharedFolder(filtered, "/filtered", Mode.RW), SharedFolder(control, "/control", Mode.DIRECT)]
+        folders = [
+            SharedFolder(filtered, "/filtered", ShareMode.RW),
+            SharedFolder(control, "/control", ShareMode.DIRECT),
+        ]
         plan = kind.plan(folders=folders)
         try:
             _try_everything(kind, plan, filtered, control)
@@ -95,7 +98,7 @@ def check_workspace(kind: SandboxKind) -> list[Finding]:
         except SetupError as error:
             return [finding(name, "", failure=None, doubt=f"the probe did not run: {error}") for name in _ATTEMPTS]
         finally:
-            for place in (*storage.copies_of(filtered), *map(Record.place_of, upkeep.origins(f"{plan.id}-*"))):
+            for place in (*storage.copies_of(filtered), *map(ChangeRecord.place_of, upkeep.origins(f"{plan.id}-*"))):
                 storage.remove(place)
 
 

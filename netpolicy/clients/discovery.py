@@ -1,13 +1,17 @@
-"""Finding the kit for this folder's proxy, whether or not the proxy is running."""
+"""Finding the kit for this folder's proxy, running or not, and writing it in the format of whatever will read it."""
 
+import json
+import shlex
 from contextlib import suppress
+from enum import StrEnum, auto
 from ipaddress import IPv4Network
 from pathlib import Path
 
+import yaml
+
 from egressgate.netpolicy.admin_client import NoAnswer
-from egressgate.netpolicy.clients.formats import KitFormat, render
-from egressgate.netpolicy.clients.kit import Kit, ask_needs
-from egressgate.netpolicy.docker import subnets
+from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, Kit, ask_needs
+from egressgate.netpolicy.docker import network
 from egressgate.netpolicy.docker.compose_files import Stack
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import PROXY_PORT
@@ -17,9 +21,43 @@ from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.policy.needs import ClientNeeds, needs_of
-from egressgate.proxy.server.lenient import load_leniently
+from egressgate.proxy.server.teams import load_leniently
 
 _COMPOSE_VARIABLES = "sandbox.env"
+
+
+class KitFormat(StrEnum):
+    SHELL = auto()
+    DOTENV = auto()
+    COMPOSE = auto()
+    JSON = auto()
+    APT = auto()
+    SSH = auto()
+    NSS = auto()
+
+
+def render(kit: Kit, form: KitFormat, folder: Path) -> str:
+    """Return the kit as text. `folder` is where the kit's files are on this machine."""
+    match form:
+        case KitFormat.SHELL:
+            return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in kit.variables.items())
+        case KitFormat.DOTENV:  # Values are not quoted, because `docker run --env-file` would keep the quotes.
+            return "".join(f"{name}={value}\n" for name, value in kit.variables.items())
+        case KitFormat.COMPOSE:
+            mounts = {folder.absolute(): kit.folder, folder.absolute() / APT_FILE: APT_MOUNT_POINT}
+            volumes = [
+                {"type": "bind", "source": str(source).replace("$", "$$"), "target": str(target), "read_only": True}
+                for source, target in mounts.items()
+            ]
+            return yaml.safe_dump({"environment": kit.variables, "volumes": volumes}, sort_keys=False, width=1000)
+        case KitFormat.JSON:
+            return json.dumps(kit.variables) + "\n"
+        case KitFormat.APT:
+            return kit.apt_conf
+        case KitFormat.SSH:
+            return kit.ssh_config
+        case KitFormat.NSS:
+            return kit.nss_module
 
 
 def kit_folder(state: StateDir, agent: str | None = None) -> Path:
@@ -59,4 +97,4 @@ def write_for_compose(state: StateDir, stack: Stack, needs: ClientNeeds | None =
 
 
 def _proxy_of(stack: Stack) -> Endpoint:
-    return Endpoint(str(subnets.proxy_of(IPv4Network(stack.subnet))), PROXY_PORT)
+    return Endpoint(str(network.proxy_of(IPv4Network(stack.subnet))), PROXY_PORT)

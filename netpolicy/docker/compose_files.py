@@ -10,7 +10,7 @@ import msgspec
 import yaml
 from msgspec import Struct
 
-from egressgate.netpolicy.docker import subnets
+from egressgate.netpolicy.docker import network
 from egressgate.netpolicy.docker.network import parse_name
 from egressgate.netpolicy.firewall.rules import parse_bridge
 from egressgate.netpolicy.package_data import data_path
@@ -40,8 +40,8 @@ class Stack(Struct, frozen=True):
     def __post_init__(self) -> None:
         parse_name(self.network)
         parse_bridge(self.bridge)
-        subnets.parse_subnet(self.subnet)
-        subnets.parse_subnet(self.outside_subnet)
+        network.parse_subnet(self.subnet)
+        network.parse_subnet(self.outside_subnet)
         parse_endpoint(self.admin)
 
 
@@ -78,8 +78,8 @@ def render_files(
         "BRIDGE": stack.bridge,
         "SUBNET": stack.subnet,
         "OUTSIDE_SUBNET": stack.outside_subnet,
-        "PROXY_ADDRESS": str(subnets.proxy_of(IPv4Network(stack.subnet))),
-        "OUTSIDE_ADDRESS": str(subnets.proxy_of(IPv4Network(stack.outside_subnet))),
+        "PROXY_ADDRESS": str(network.proxy_of(IPv4Network(stack.subnet))),
+        "OUTSIDE_ADDRESS": str(network.proxy_of(IPv4Network(stack.outside_subnet))),
         "ADMIN": stack.admin,
         "POLICY_DIR": policy_dir,
         "POLICY_FILE": policy,

@@ -13,8 +13,7 @@ from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, find_
 from egressgate.netpolicy.docker.network import DEFAULT_NAME
 from egressgate.netpolicy.docker.project_files import require_ordinary_stack
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.state import StateDir
-from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.state import StateDir, is_locked
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address

@@ -19,7 +19,7 @@ from egressgate.proxy.common.errors import SetupError
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 _NO_IMAGE = "0" * 64
-_PATIENCE = 300
+_TIMEOUT = 300
 _CGROUP_FEATURES = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 _OUT_OF_REACH = "rootless, so its bridges are out of the firewall's reach"
 
@@ -127,7 +127,7 @@ def _connect() -> docker.DockerClient:
             "Run egressgate on the engine's own machine."
         )
     try:
-        return docker.DockerClient(host, timeout=_PATIENCE)
+        return docker.DockerClient(host, timeout=_TIMEOUT)
     except docker.errors.DockerException as error:
         if host == _DEFAULT_HOST and os.geteuid() and shutil.which("podman") and not shutil.which("dockerd"):
             raise CheckFailed("Podman's socket is off.", "systemctl --user enable --now podman.socket") from None

@@ -1,21 +1,34 @@
-"""The first layer: an internal Docker network with a fixed bridge name and no address on the bridge."""
+"""The first layer: an internal Docker network with a fixed bridge name and no address on the bridge.
+
+The gateway's address comes first and nobody has it. The proxy is next. `egressgate run` picks from the rest of the
+lower half, and Docker hands out the upper half, so no container gets the proxy's address by chance.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import re
 import socket
+import sys
+from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv4Network, ip_network
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from egressgate.netpolicy.docker import subnets
-from egressgate.netpolicy.firewall.rules import Fence, parse_bridge
+from egressgate.netpolicy.firewall.rules import FirewallSpec, parse_bridge
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import Drift, DriftKind
+from egressgate.proxy.common.messages import Drift, DriftKind
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
+
+if TYPE_CHECKING:  # Offline commands use this module, and start without Docker's client library.
+    import docker
+
+POOL = IPv4Network("10.213.0.0/16")
+_PREFIX_LENGTH = 22
+_MAX_PREFIX = 28
 
 if TYPE_CHECKING:  # Offline commands use this module, and start without Docker's client library.
     import docker
@@ -30,7 +43,58 @@ _NO_ADDRESS = "com.docker.network.bridge.inhibit_ipv4"
 _MTU = "com.docker.network.driver.mtu"
 
 
-class Network(Struct, frozen=True, kw_only=True):
+def parse_subnet(text: str) -> IPv4Network:
+    try:
+        subnet = IPv4Network(text)
+    except ValueError:
+        subnet = None
+    if subnet is None or not 8 <= subnet.prefixlen <= _MAX_PREFIX or subnet.is_loopback or subnet.is_link_local:
+        raise SetupError(
+            f"{text!r} is not a subnet to use: write an IPv4 one from /8 to /{_MAX_PREFIX}, such as 10.213.0.0/22."
+        )
+    return subnet
+
+
+def gateway_of(subnet: IPv4Network) -> IPv4Address:
+    return subnet[1]
+
+
+def proxy_of(subnet: IPv4Network) -> IPv4Address:
+    return subnet[2]
+
+
+def dynamic_range(subnet: IPv4Network) -> IPv4Network:
+    return list(subnet.subnets())[1]
+
+
+def choose_subnet(client: docker.DockerClient, wanted: IPv4Network | None, *avoid: IPv4Network) -> IPv4Network:
+    taken = [*_in_use(client), *((subnet, "the stack's other network") for subnet in avoid)]
+    for subnet in [wanted] if wanted else POOL.subnets(new_prefix=_PREFIX_LENGTH):
+        clash = next((f"{other} ({user})" for other, user in taken if other.overlaps(subnet)), None)
+        if clash is None:
+            return subnet
+    raise SetupError(f"{wanted or POOL} overlaps {clash}. Choose a free subnet with --subnet.")
+
+
+def _in_use(client: docker.DockerClient) -> Iterator[tuple[IPv4Network, str]]:
+    for network in client.networks.list():
+        for pool in network.attrs["IPAM"].get("Config") or ():
+            if isinstance(subnet := ip_network(pool["Subnet"], strict=False), IPv4Network):
+                yield subnet, f"Docker network {network.name}"
+    routes = Path("/proc/thread-self/net/route")
+    for route, interface in parse_routes(routes.read_text() if routes.exists() else ""):
+        if route.prefixlen >= 8:  # Skip the default route, and the two halves of one that a VPN adds.
+            yield route, f"a route through {interface}"
+
+
+def parse_routes(table: str) -> Iterator[tuple[IPv4Network, str]]:
+    """Yield each destination in the text of /proc/net/route, with its interface."""
+    for fields in map(str.split, table.splitlines()[1:]):
+        address, mask = (IPv4Address(int(fields[at], 16).to_bytes(4, sys.byteorder)) for at in (1, 7))
+        yield IPv4Network((address, int(mask).bit_count()), strict=False), fields[0]
+
+
+class SandboxNetwork(Struct, frozen=True, kw_only=True):
     """A sandbox network, which either exists or is planned."""
 
     name: str
@@ -45,11 +109,11 @@ class Network(Struct, frozen=True, kw_only=True):
     """This is False for an adopted network, which we must not remove."""
 
     @property
-    def fence(self) -> Fence:
+    def fence(self) -> FirewallSpec:
         address = parse_address(self.proxy.host)
         # At the gateway's address the proxy runs on the host, whose port 53 may be a resolver that forwards.
         own_address = address != self.gateway
-        return Fence(self.bridge, address, self.proxy.port, dns=own_address).with_ports(_WEB_PORTS * own_address)
+        return FirewallSpec(self.bridge, address, self.proxy.port, dns=own_address).with_ports(_WEB_PORTS * own_address)
 
     @property
     def drift(self) -> list[Drift]:
@@ -80,7 +144,7 @@ def subnet_of(found: Any) -> tuple[IPv4Network, dict[str, str]]:
     raise SetupError(f"The Docker network {found.name} has no IPv4 subnet. Choose another name with --network.")
 
 
-def find_network(client: docker.DockerClient, name: str, proxy: Endpoint | None = None) -> Network | None:
+def find_network(client: docker.DockerClient, name: str, proxy: Endpoint | None = None) -> SandboxNetwork | None:
     if (found := lookup(client, name)) is None:
         return None
     if found.attrs["Driver"] != "bridge":
@@ -89,12 +153,12 @@ def find_network(client: docker.DockerClient, name: str, proxy: Endpoint | None 
     labels = found.attrs.get("Labels") or {}
     dynamic = IPv4Network(pool.get("IPRange") or subnet, strict=False)
     # With no range of its own Docker counts up from the bottom, so the top is the address that it gives last.
-    usual = subnets.proxy_of(subnet) if subnets.proxy_of(subnet) not in dynamic else subnet[-2]
-    return Network(
+    usual = proxy_of(subnet) if proxy_of(subnet) not in dynamic else subnet[-2]
+    return SandboxNetwork(
         name=name,
         bridge=_bridge_of(found),
         subnet=subnet,
-        gateway=IPv4Address(pool.get("Gateway") or subnets.gateway_of(subnet)),
+        gateway=IPv4Address(pool.get("Gateway") or gateway_of(subnet)),
         dynamic=dynamic,
         proxy=proxy or parse_endpoint(labels.get(_PROXY_LABEL) or f"{usual}:{PROXY_PORT}"),
         internal=found.attrs["Internal"],
@@ -109,7 +173,7 @@ def plan_network(
     subnet: IPv4Network | None = None,
     bridge: str | None = None,
     proxy: Endpoint | None = None,
-) -> Network:
+) -> SandboxNetwork:
     """Return the network of this name if it can be adopted, or else the one that `create_network` would make."""
     network = find_network(client, name, proxy) or _new_network(client, name, subnet, bridge, proxy)
     fix = f"Remove it with `docker network rm {name}`, or choose another name with --network."
@@ -123,13 +187,11 @@ def plan_network(
     if address not in network.subnet or (
         not network.exists and (address in network.dynamic or address == network.gateway)
     ):
-        raise SetupError(
-            f"--proxy must be in the lower half of {network.subnet}, such as {subnets.proxy_of(network.subnet)}."
-        )
+        raise SetupError(f"--proxy must be in the lower half of {network.subnet}, such as {proxy_of(network.subnet)}.")
     return network
 
 
-def create_network(client: docker.DockerClient, network: Network) -> None:
+def create_network(client: docker.DockerClient, network: SandboxNetwork) -> None:
     options = {_BRIDGE_NAME: network.bridge, _NO_ADDRESS: "true"}
     _create(client, network.name, network.subnet, options, {_PROXY_LABEL: str(network.proxy)}, internal=True)
 
@@ -148,7 +210,7 @@ def remove_if_ours(client: docker.DockerClient, name: str) -> None:
 
 def _new_network(
     client: docker.DockerClient, name: str, subnet: IPv4Network | None, bridge: str | None, proxy: Endpoint | None
-) -> Network:
+) -> SandboxNetwork:
     bridge = parse_bridge(bridge or default_bridge(parse_name(name)))
     for other in client.networks.list():
         if other.attrs["Driver"] == "bridge" and _bridge_of(other) == bridge:
@@ -157,14 +219,14 @@ def _new_network(
             )
     if _interface_exists(bridge):
         raise SetupError(f"This host already has an interface named {bridge}. Choose another --bridge.")
-    subnet = subnets.choose_subnet(client, subnet)
-    return Network(
+    subnet = choose_subnet(client, subnet)
+    return SandboxNetwork(
         name=name,
         bridge=bridge,
         subnet=subnet,
-        gateway=subnets.gateway_of(subnet),
-        dynamic=subnets.dynamic_range(subnet),
-        proxy=proxy or Endpoint(str(subnets.proxy_of(subnet)), PROXY_PORT),
+        gateway=gateway_of(subnet),
+        dynamic=dynamic_range(subnet),
+        proxy=proxy or Endpoint(str(proxy_of(subnet)), PROXY_PORT),
     )
 
 
@@ -191,7 +253,7 @@ def _create(
 ) -> None:
     from docker.types import IPAMConfig, IPAMPool
 
-    pool = IPAMPool(str(subnet), str(subnets.dynamic_range(subnet)), str(subnets.gateway_of(subnet)))
+    pool = IPAMPool(str(subnet), str(dynamic_range(subnet)), str(gateway_of(subnet)))
     client.networks.create(
         name,
         driver="bridge",

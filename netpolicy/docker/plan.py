@@ -6,7 +6,7 @@ from pathlib import Path
 
 import docker
 
-from egressgate.netpolicy.docker import engine, network, subnets
+from egressgate.netpolicy.docker import engine, network
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, render_files
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.project_files import PROJECT_FILES, require_nothing_added
@@ -17,7 +17,7 @@ from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.lenient import load_leniently
+from egressgate.proxy.server.teams import load_leniently
 
 
 def plan_stack(client: docker.DockerClient, deployment: Deployment, subnet: IPv4Network | None) -> Stack:
@@ -34,7 +34,7 @@ def plan_stack(client: docker.DockerClient, deployment: Deployment, subnet: IPv4
             require_nothing_added(plan_files(deployment, known, portable=True)[COMPOSE_FILE], _projects_own_file())
         return known
     sandboxes = network.plan_network(client, network.parse_name(deployment.network), subnet)
-    if sandboxes.fence.proxy != f"{subnets.proxy_of(sandboxes.subnet)}:{network.PROXY_PORT}":
+    if sandboxes.fence.proxy != f"{network.proxy_of(sandboxes.subnet)}:{network.PROXY_PORT}":
         raise SetupError(
             f"The Docker network {sandboxes.name} is not laid out for the stack. Choose another --network."
         )
@@ -42,7 +42,7 @@ def plan_stack(client: docker.DockerClient, deployment: Deployment, subnet: IPv4
         outside, _ = network.subnet_of(found)
     else:
         neighbour = subnet and IPv4Network((int(subnet.broadcast_address) + 1, subnet.prefixlen))
-        outside = subnets.choose_subnet(client, neighbour, sandboxes.subnet)
+        outside = network.choose_subnet(client, neighbour, sandboxes.subnet)
     admin = deployment.given_admin or (parse_endpoint(known.admin) if known else deployment.settings.admin)
     if not parse_address(admin.host).is_loopback or not admin.port:
         raise SetupError("The stack's --admin must be a fixed port on loopback, such as 127.0.0.1:9128.")

@@ -4,23 +4,41 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.firewall.firewall import Firewall, Survey
-from egressgate.netpolicy.firewall.rules import Family
-from egressgate.netpolicy.firewall.transparent_ports import with_reported_ports, with_transparent_ports
+from egressgate.netpolicy.firewall.rules import Family, FirewallSpec
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import MAX_AGE, Drift, DriftEvent, DriftKind, GuardReport
+from egressgate.proxy.common.messages import MAX_AGE, Drift, DriftEvent, DriftKind, GuardReport
+from egressgate.proxy.net.endpoints import parse_endpoint
+from egressgate.proxy.policy.destination import parse_address
 
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.5
 _MAX_UNREPORTED = 1000
 _FIXED_BY_INSTALLING = (DriftKind.RULES_MISSING, DriftKind.BRIDGE_FILTERING_OFF)
+
+
+def with_reported_ports(fence: FirewallSpec, answer: Mapping[str, Any]) -> FirewallSpec:
+    """Return the fence with the ports in `answer`, which comes from the admin API's `firewall` route."""
+    transparent_ports = ((parse_address(host), port) for host, port in map(parse_endpoint, answer["doors"]))
+    return fence.with_ports(
+        port for address, port in transparent_ports if address == fence.address or address.is_unspecified
+    )
+
+
+def with_transparent_ports(fence: FirewallSpec, admin: AdminClient) -> FirewallSpec:
+    """Return the fence with the proxy's transparent ports, or unchanged if the proxy cannot be asked."""
+    try:
+        return with_reported_ports(fence, admin.get("firewall"))
+    except SetupError:
+        return fence
 
 
 class Guard:

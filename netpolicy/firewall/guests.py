@@ -10,9 +10,9 @@ from ipaddress import IPv4Address
 import msgspec
 
 from egressgate.netpolicy.firewall import tools
-from egressgate.netpolicy.firewall.rules import Fence
+from egressgate.netpolicy.firewall.rules import FirewallSpec
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import Drift, DriftKind
+from egressgate.proxy.common.messages import Drift, DriftKind
 
 _LOAD_WORD, _LOAD_HALF, _LOAD_LENGTH, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _RETURN = 0x20, 0x28, 0x80, 0x15, 0x35, 0x06
 _HAS_VLAN_TAG = 2**32 - 0x1000 + 48
@@ -26,7 +26,7 @@ def mac_of(address: IPv4Address) -> str:
     return f"06:00:{address.packed.hex(':')}"
 
 
-def attach(fence: Fence, tap: str, address: IPv4Address, owner: str | None) -> None:
+def attach(fence: FirewallSpec, tap: str, address: IPv4Address, owner: str | None) -> None:
     """Make a tap device whose guest can be only this address, and can talk to no other guest. Then plug it in."""
     mac, bridge = mac_of(address), fence.bridge
     if address == fence.address:

@@ -7,7 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, Fence, FirewallRule, Installed, chain_name, hook
+from egressgate.netpolicy.firewall.rules import (
+    CHAIN_PREFIX,
+    Family,
+    FirewallRule,
+    FirewallSpec,
+    Installed,
+    chain_name,
+    hook,
+)
 from egressgate.proxy.common.errors import SetupError
 
 with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
@@ -20,7 +28,7 @@ _LOCK = Path("/run/xtables.lock")
 class Libiptc:
     name = "python-iptables (legacy tables)"
 
-    def read(self, fence: Fence, family: Family) -> Installed:
+    def read(self, fence: FirewallSpec, family: Family) -> Installed:
         with _table(family) as table:
             exists = table.is_chain(chain := chain_name(fence.bridge))
             ours = iptc.Chain(table, chain).rules if exists else []
@@ -35,7 +43,7 @@ class Libiptc:
                 lacks_ports=fence.has_family(family) and partial_fence != fence,
             )
 
-    def apply(self, fence: Fence, family: Family) -> None:
+    def apply(self, fence: FirewallSpec, family: Family) -> None:
         with _table(family) as table:
             name = chain_name(fence.bridge)
             chain = iptc.Chain(table, name) if table.is_chain(name) else table.create_chain(name)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import Drift, DriftKind
+from egressgate.proxy.common.messages import Drift, DriftKind
 from egressgate.proxy.policy.destination import Address, join_authority
 
 CHAIN_PREFIX = "EGRESSGATE-"
@@ -59,7 +59,7 @@ def parse_bridge(name: str) -> str:
     return name
 
 
-class Fence(Struct, frozen=True):
+class FirewallSpec(Struct, frozen=True):
     """What the firewall enforces: on `bridge`, only traffic to the proxy's client ports passes, with its replies."""
 
     bridge: str
@@ -69,12 +69,12 @@ class Fence(Struct, frozen=True):
     transparent_ports: frozenset[int] = frozenset()
     """The proxy's further TCP ports, for clients that do not use a proxy setting."""
 
-    def with_ports(self, ports: Iterable[int]) -> "Fence":
+    def with_ports(self, ports: Iterable[int]) -> "FirewallSpec":
         return replace(
             self, transparent_ports=self.transparent_ports.union(ports) - {self.port, *([DNS_PORT] * self.dns)}
         )
 
-    def limited_to(self, installed: Iterable[str]) -> "Fence":
+    def limited_to(self, installed: Iterable[str]) -> "FirewallSpec":
         """Return the fence with only those transparent ports that are installed.
 
         A port that is still closed is safe.

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.sandbox import change_diff, kept_taints
-from egressgate.netpolicy.sandbox.change_summary import (
+from egressgate.netpolicy.sandbox import change_report, kept_taints
+from egressgate.netpolicy.sandbox.change_report import (
     GIT_KINDS,
     Change,
     gained_a_marker,
@@ -22,15 +22,14 @@ from egressgate.netpolicy.sandbox.change_summary import (
 )
 from egressgate.netpolicy.sandbox.settings import StrPath, listed
 from egressgate.netpolicy.sandbox.workspace import files, git, storage, upkeep
-from egressgate.netpolicy.sandbox.workspace.filter import Filter
+from egressgate.netpolicy.sandbox.workspace.filter import ChangeFilter
 from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.history import History
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder, refusal
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
-from egressgate.netpolicy.sandbox.workspace.record import Kind, Record, State
-from egressgate.netpolicy.sandbox.workspace.screen import Screen
-from egressgate.netpolicy.sandbox.workspace.storage import Origin
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode, refusal
+from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState
+from egressgate.netpolicy.sandbox.workspace.screen import Protection, Screen
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, lineage
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.text import escape_controls
@@ -42,7 +41,7 @@ _DISCARDED = "discarded"
 class Changes:
     """What one sandbox has changed in the folders that it could write. Each use looks at how that stands now."""
 
-    def __init__(self, origins: Sequence[Origin], name: str | None = None) -> None:
+    def __init__(self, origins: Sequence[ChangeSource], name: str | None = None) -> None:
         self._origins = origins
         self.name = name or origins[0].name
         self.started = origins[0].started
@@ -86,7 +85,7 @@ class Changes:
         for origins in reversed(by_sandbox.values()):
             if any(here.is_relative_to(each.folder) or str(here) == each.started_in for each in origins):
                 changes = cls(origins, origins[0].id if origins[0].name in taken else None)
-                if any((Record.place_of(each) / _DISCARDED).exists() for each in origins) or changes._has_any():
+                if any((ChangeRecord.place_of(each) / _DISCARDED).exists() for each in origins) or changes._has_any():
                     taken.add(changes.name)
                     yield changes
 
@@ -102,8 +101,8 @@ class Changes:
     def diff(self, *, stat: bool = False) -> str:
         """Return what was applied and what waits, as a diff that is escaped for a terminal."""
 
-        def of_folder(record: Record, host: Tree) -> list[str]:
-            lines = [*change_diff.diff(record, host, only_counts=stat)]
+        def of_folder(record: ChangeRecord, host: Tree) -> list[str]:
+            lines = [*change_report.diff(record, host, only_counts=stat)]
             return [f"# In {quoted(record.origin.folder)}", *lines] if lines and len(self.folders) > 1 else lines
 
         return "".join(f"{_escaped(line)}\n" for lines in self._in_each_folder(of_folder) for line in lines)
@@ -115,11 +114,11 @@ class Changes:
 
         What is held back or in conflict must be named in `include`.
         """
-        waiting = in_state(State.WAITING, self.entries())
+        waiting = in_state(ChangeState.WAITING, self.entries())
         chosen, included = _located(only, waiting), _located(include, waiting)
         is_partial = bool(chosen)
 
-        def in_folder(record: Record, host: Tree) -> None:
+        def in_folder(record: ChangeRecord, host: Tree) -> None:
             folder = record.origin.folder
             kept_taints.receive(record.origin.id, folder)
             with record.trading(host):
@@ -129,7 +128,7 @@ class Changes:
             record.finish()
 
         self._in_each_folder(in_folder)
-        return in_state(State.WAITING, self.entries())
+        return in_state(ChangeState.WAITING, self.entries())
 
     def discard(self) -> None:
         """Drop what waits."""
@@ -141,22 +140,22 @@ class Changes:
         return [change for staying in self._in_each_folder(_undo) for change in staying]
 
     def _has_any(self) -> bool:
-        return any(self._in_each_folder(lambda record, _: any(map(record.find, State))))
+        return any(self._in_each_folder(lambda record, _: any(map(record.find, ChangeState))))
 
-    def _in_each_folder[T](self, action: Callable[[Record, Tree], T]) -> Sequence[T]:
+    def _in_each_folder[T](self, action: Callable[[ChangeRecord, Tree], T]) -> Sequence[T]:
         """Act on each record, with its folder. A folder that has been moved is left out until it is back."""
         results = []
         for origin in self._origins:
-            if (current := Origin.read(Record.place_of(origin))) and Path(origin.folder).is_dir():
+            if (current := ChangeSource.read(ChangeRecord.place_of(origin))) and Path(origin.folder).is_dir():
                 with _opened(current) as (record, host):
                     results.append(action(record, host))
         return results
 
 
 @contextmanager
-def _opened(origin: Origin) -> Iterator[tuple[Record, Tree]]:
+def _opened(origin: ChangeSource) -> Iterator[tuple[ChangeRecord, Tree]]:
     try:
-        with Record.open(origin) as record, Tree.of_user(Path(origin.folder)) as host:
+        with ChangeRecord.open(origin) as record, Tree.of_user(Path(origin.folder)) as host:
             with record.trading(host):
                 pass  # This makes up for a trade that a crash cut short.
             yield record, host
@@ -164,22 +163,22 @@ def _opened(origin: Origin) -> Iterator[tuple[Record, Tree]]:
         raise refusal(f"Cannot use the record of changes to {origin.folder}: {error}.") from None
 
 
-def _entries(record: Record, host: Tree) -> list[Change]:
+def _entries(record: ChangeRecord, host: Tree) -> list[Change]:
     history = History(record, host)
-    every = change_diff.without_plain_folders([each for state in State for each in record.find(state)])
+    every = change_report.without_plain_folders([each for state in ChangeState for each in record.find(state)])
     return [public(record, history, each) for each in sorted(every, key=lambda each: each.path)]
 
 
-def _discard(record: Record, host: Tree) -> None:
+def _discard(record: ChangeRecord, host: Tree) -> None:
     (record.place / _DISCARDED).touch()
     with record.trading(host):
-        for change in record.find(State.WAITING):
+        for change in record.find(ChangeState.WAITING):
             record.drop(change)
     History(record, host).tidy()
     _start_afresh(record)
 
 
-def _undo(record: Record, host: Tree) -> list[Change]:
+def _undo(record: ChangeRecord, host: Tree) -> list[Change]:
     history = History(record, host)
     with record.trading(host):
         staying = [public(record, history, each) for each in (*history.undo(), *files.undo(record, host))]
@@ -195,42 +194,42 @@ def _escaped(line: str) -> str:
     return line if line.isprintable() else "\t".join(map(escape_controls, line.split("\t")))
 
 
-def _start_afresh(record: Record) -> None:
+def _start_afresh(record: ChangeRecord) -> None:
     """Keep the next sandbox from going on with what this one left staged or stashed."""
     record.finish()
     for place in storage.copies_of(record.origin.folder):
         (place / "start-afresh").touch()
 
 
-def _apply_commits(record: Record, host: Tree, included: set[str]) -> None:
-    if waiting := record.find(State.WAITING, *GIT_KINDS):
+def _apply_commits(record: ChangeRecord, host: Tree, included: set[str]) -> None:
+    if waiting := record.find(ChangeState.WAITING, *GIT_KINDS):
         history = History(record, host)
         history.apply(waiting, _filter(record, host, included), asked=True)
         history.tidy()
 
 
-def _apply_files(record: Record, host: Tree, paths: set[str], included: set[str]) -> None:
+def _apply_files(record: ChangeRecord, host: Tree, paths: set[str], included: set[str]) -> None:
     """Apply what waits at or below some paths, with the folders that lead there."""
     on_the_way = {step for path in paths for step in lineage(path)}
     due = [
         each
-        for each in record.find(State.WAITING, Kind.FILE)
+        for each in record.find(ChangeState.WAITING, ChangeKind.FILE)
         if not paths.isdisjoint(("", *lineage(each.path))) or (each.path in on_the_way and each.is_of_a_folder)
     ]
     if due:
         files.apply(record, host, _filter(record, host, included), due, History(record, host).paused())
 
 
-def _filter(record: Record, host: Tree, included: set[str]) -> Filter:
+def _filter(record: ChangeRecord, host: Tree, included: set[str]) -> ChangeFilter:
     """Return the filter for the folder as it is now. More may govern sandboxes than did when this one ran."""
     protection, origin = Protection(), record.origin
     with suppress(EgressError):
         protection = learn_protection(None, Deployment.find(), origin.name)
-    screen = Screen(SharedFolder(host.root, "", Mode.REVIEW), protection, Protection)
+    screen = Screen(SharedFolder(host.root, "", ShareMode.REVIEW), protection, Protection)
     found = screen.scan()
     origin.governing = sorted({*origin.governing, *screen.governing})
     checkouts = [checkout for tree in found.trees if (checkout := Checkout.at(host.root / tree, host.root))]
-    return Filter(origin, host, found.links, [*checkouts, *git.checkouts_around(host.root)], sorted(included))
+    return ChangeFilter(origin, host, found.links, [*checkouts, *git.checkouts_around(host.root)], sorted(included))
 
 
 def _located(names: StrPath | Sequence[StrPath], waiting: Sequence[Change]) -> defaultdict[str, set[str]]:

@@ -13,7 +13,7 @@ from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.refusals import Refusal, RefusalLog
 from egressgate.netpolicy.sandbox.turns import SharedCalls, Turns, in_a_thread, seconds_until
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.traffic import Traffic
+from egressgate.proxy.common.messages import Traffic
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes

@@ -16,8 +16,9 @@ from pathlib import Path, PurePath
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.kept_taints import clear_marks, load_marks, place_of
 from egressgate.netpolicy.sandbox.workspace import storage
+from egressgate.netpolicy.sandbox.workspace.entry import FolderEntry
 from egressgate.netpolicy.sandbox.workspace.mounts import refusal
-from egressgate.netpolicy.sandbox.workspace.tree import Entry, Tree
+from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.trust import users_state_folder
 
@@ -56,7 +57,7 @@ class Home:
     def link(self, path: str, target: PurePath) -> None:
         """Put a link in place of any file or link that is there. Only sandboxes follow it."""
 
-        def make(tree: Tree, draft: str) -> Entry:
+        def make(tree: Tree, draft: str) -> FolderEntry:
             entry = tree.entry(draft, make=True)
             os.symlink(target, entry.name, dir_fd=entry.folder)
             entry.give_to(tree.owner)
@@ -96,14 +97,14 @@ class Home:
         with Tree(self.folder.parent) as homes:
             homes.entry(self.name).unlock()
 
-    def _replace(self, path: str, make: Callable[[Tree, str], Entry]) -> None:
+    def _replace(self, path: str, make: Callable[[Tree, str], FolderEntry]) -> None:
         place = PurePath(_checked(path))
         with self._explained(f"write {path}"):
             self._make()
             with Tree.of_user(self.folder) as tree:
                 draft = make(tree, str(place.with_name(f".egressgate-{secrets.token_hex(8)}")))
                 try:
-                    draft.move_to(Entry(draft.folder, place.name))
+                    draft.move_to(FolderEntry(draft.folder, place.name))
                 finally:
                     draft.remove()
 
@@ -113,7 +114,7 @@ class Home:
         if owner == 0:
             for _, folders, files, descriptor in os.fwalk(self.folder):
                 for name in (*folders, *files):
-                    Entry(descriptor, name).give_to(user)
+                    FolderEntry(descriptor, name).give_to(user)
             os.chown(self.folder, *user)
         elif owner != user.uid:
             raise SetupError(

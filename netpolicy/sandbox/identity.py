@@ -11,7 +11,7 @@ from typing import NamedTuple
 from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
 from egressgate.netpolicy.clients.kit import Kit, ask_needs
 from egressgate.netpolicy.sandbox.kept_taints import Custody
-from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.netpolicy.sandbox.private import if_orphaned
 from egressgate.netpolicy.sandbox.refusals import RefusalLog
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint

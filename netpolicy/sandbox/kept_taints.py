@@ -23,9 +23,8 @@ from msgspec.structs import replace
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.sandbox.workspace.storage import retire_copies, write_whole
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.places import overlap
-from egressgate.proxy.common.state import write_public
-from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.paths import overlap
+from egressgate.proxy.common.state import is_locked, write_public
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import users_state_folder
 from egressgate.proxy.net.endpoints import parse_endpoint

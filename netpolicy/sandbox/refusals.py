@@ -10,7 +10,7 @@ from msgspec import Struct, convert
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.traffic import MOST_ROUTES, RefusedRoute, Traffic
+from egressgate.proxy.common.messages import MOST_ROUTES, RefusedRoute, Traffic
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import join_authority

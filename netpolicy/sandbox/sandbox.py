@@ -25,7 +25,7 @@ from egressgate.netpolicy.sandbox.ports import Ports
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.settings import StrPath, listed
 from egressgate.netpolicy.sandbox.workspace import mounts, storage
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode
+from egressgate.netpolicy.sandbox.workspace.mounts import ShareMode
 from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
 from egressgate.proxy.common.errors import SetupError
 
@@ -192,7 +192,7 @@ def _start(sandbox: Sandbox, plan: Plan, main: Main | None) -> tuple[Box, Handle
             backend=sandbox.backend,
             workdir=_workdir(sandbox, plan),
             variables=variables,
-            writable=[str(share.folder) for share in plan.folders if share.mode is not Mode.READ_ONLY],
+            writable=[str(share.folder) for share in plan.folders if share.mode is not ShareMode.READ_ONLY],
             has_folders=bool(plan.folders),
             ports=ports.numbers,
             started=started,
@@ -209,10 +209,10 @@ def _places_with_changes(plan: Plan) -> dict[str, bool]:
 
     changes, places = Changes.of(plan.id), {place_of(plan.home.folder): True} if plan.home else {}
     entries = changes.entries() if changes else ()
-    for share in (share for share in plan.folders if share.mode is not Mode.READ_ONLY):
+    for share in (share for share in plan.folders if share.mode is not ShareMode.READ_ONLY):
         own = [each for each in entries if each.folder == str(share.folder)]
         has_arrived = any(each.state != "waiting" or each.ref for each in own)  # Commits wait in the user's repository.
-        if has_arrived or share.mode is Mode.DIRECT or not storage.retire_copies(share.folder):
+        if has_arrived or share.mode is ShareMode.DIRECT or not storage.retire_copies(share.folder):
             places[place_of(share.folder)] = True
         elif own:
             places[place_of(share.folder)] = False
@@ -227,7 +227,7 @@ def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -
     memory, seconds = settings.checked_size("memory limit", sandbox.memory), settings.checked_time(sandbox.timeout)
     folders = _folders(sandbox)
     user = unprivileged_user(
-        *(share.folder for share in sorted(folders, key=lambda share: share.mode is Mode.READ_ONLY))
+        *(share.folder for share in sorted(folders, key=lambda share: share.mode is ShareMode.READ_ONLY))
     )
     for output in (share.folder for share in folders if share.target == mounts.OUTPUT and sandbox.output is not None):
         mounts.require_safe_location(output)
@@ -236,7 +236,7 @@ def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -
     own_name, home = f"sandbox-{secrets.token_hex(6)}", None if sandbox.home is None else Home(sandbox.home)
     agent, homes = sandbox.agent or own_name, [home.folder] if home else []
     reads = [*homes, *(share.folder for share in folders)]
-    writes = [*homes, *(share.folder for share in folders if share.mode is not Mode.READ_ONLY)]
+    writes = [*homes, *(share.folder for share in folders if share.mode is not ShareMode.READ_ONLY)]
     claim = Claim(id=own_name, agent=agent, reads=[*map(place_of, reads)], writes=[*map(place_of, writes)])
     return Plan(
         name=f"egressgate-{own_name}",
@@ -268,7 +268,7 @@ def _folders(sandbox: Sandbox) -> list[mounts.SharedFolder]:
         mode = settings.checked_mode(sandbox.workspace_mode, sandbox.writable_workspace)
         folders.append(mounts.SharedFolder(Path(sandbox.workspace).resolve(), mounts.WORKSPACE, mode))
     if sandbox.output is not None:
-        output, mode = mounts.split_mode(str(sandbox.output), Mode.RW)
+        output, mode = mounts.split_mode(str(sandbox.output), ShareMode.RW)
         folders.append(mounts.SharedFolder(Path(output).resolve(), mounts.OUTPUT, mode))
     folders += map(settings.parse_mount, listed(sandbox.mounts))
     settings.require_apart(folders)

@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 from msgspec import structs
 
 from egressgate.netpolicy.sandbox.backends.base import HOME, is_free
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder, split_mode
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode, split_mode
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.units import parse_duration, parse_size
-from egressgate.proxy.policy.only_hosts import parse_only_host
+from egressgate.proxy.policy.restrictions import parse_only_host
 from egressgate.proxy.policy.taints import parse_taint_name
 
 type StrPath = str | os.PathLike[str]
@@ -69,7 +69,7 @@ def checked_hosts(given: str | Sequence[str] | None) -> list[str]:
 
 
 def parse_mount(text: str) -> SharedFolder:
-    place, mode = split_mode(text, Mode.READ_ONLY)
+    place, mode = split_mode(text, ShareMode.READ_ONLY)
     if not (match := _MOUNT.fullmatch(place)):
         raise SetupError(
             f"Bad mount {text!r}: write DIR:TARGET, such as data:/data, and perhaps :rw, :review or :direct."
@@ -80,12 +80,12 @@ def parse_mount(text: str) -> SharedFolder:
     return SharedFolder(Path(match["folder"]).expanduser().resolve(), str(target), mode)
 
 
-def checked_mode(given: str | None, is_writable: bool) -> Mode:
-    if given and given not in Mode:
-        raise SetupError(f"There is no workspace mode {given!r}. Choose one of {', '.join(Mode)}.")
-    if is_writable and given and given != Mode.RW:
+def checked_mode(given: str | None, is_writable: bool) -> ShareMode:
+    if given and given not in ShareMode:
+        raise SetupError(f"There is no workspace mode {given!r}. Choose one of {', '.join(ShareMode)}.")
+    if is_writable and given and given != ShareMode.RW:
         raise SetupError(f"writable_workspace=True means the mode rw, not {given}. Give only workspace_mode.")
-    return Mode(given or (Mode.RW if is_writable else Mode.READ_ONLY))
+    return ShareMode(given or (ShareMode.RW if is_writable else ShareMode.READ_ONLY))
 
 
 def may_be_at_own_path(folder: Path, others: Sequence[SharedFolder]) -> bool:

@@ -1,4 +1,4 @@
-"""Seeing a command through: its input goes in, its output comes out, and it is killed when its time is up."""
+"""Seeing a command through: it gets its input, gives its output, and is killed when time is up."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ KILLED = 137
 _END_OF_INPUT = b"\x04"
 
 
-class Ending(Struct, frozen=True):
+class CommandEnding(Struct, frozen=True):
     exit_code: int
     timed_out: bool
     out_of_memory: bool
@@ -49,7 +49,7 @@ class Supervised:
 
         threading.Thread(target=copy, daemon=True).start()
 
-    def wait(self) -> Ending:
+    def wait(self) -> CommandEnding:
         status = self.process.wait()
         # The whole sandbox may have the same deadline, and its timer may have come first.
         timed_out = self._timed_out or (status.code == KILLED and time.monotonic() >= self.deadline)
@@ -57,7 +57,7 @@ class Supervised:
         self.output_ended.result()
         if self._failure:
             raise SetupError(f"Output was lost on its way from the sandbox ({self._failure}).") from self._failure
-        return Ending(status.code, timed_out, status.out_of_memory)
+        return CommandEnding(status.code, timed_out, status.out_of_memory)
 
     def close(self) -> None:
         """Kill the command if it still runs, and release its streams."""

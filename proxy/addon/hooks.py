@@ -28,11 +28,10 @@ from egressgate.proxy.gate.permit import Attempt
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.addons import Addons
 from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.http1.heads import BadMessage, parse_fields
+from egressgate.proxy.http.http1.messages import BadMessage, parse_fields
 from egressgate.proxy.http.messages import Body, Fields, Headers, Reply, Request, Response, body_of
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.policy.destination import Destination, Malformed
-from egressgate.proxy.policy.targets import decode, encode, parse_request_line
+from egressgate.proxy.policy.destination import Destination, Malformed, decode, encode, parse_request_line
 
 _TLS_HOOKS = (
     *("tls_clienthello", "tls_established_client", "tls_established_server"),

@@ -1,4 +1,4 @@
-"""The script's side of running under stock mitmproxy: its options and its life cycle.
+"""Running under stock mitmproxy: the script's options and hooks, which pass each accepted socket to our listener.
 
 Once this is loaded the process either enforces the policy or ends.
 """
@@ -6,20 +6,25 @@ Once this is loaded the process either enforces the policy or ends.
 import asyncio
 import logging
 import os
+import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import NoReturn, TextIO
 
-from mitmproxy import addonmanager, ctx, exceptions
-from mitmproxy.master import Master
+from mitmproxy import addonmanager, ctx, exceptions, optmanager
+from mitmproxy.addons.termlog import TermLogHandler
+from mitmproxy.master import Master as Master
+from mitmproxy.proxy import mode_servers, server_hooks
+from mitmproxy.proxy.mode_specs import ProxyMode
 
-from egressgate.proxy.addon import stock
 from egressgate.proxy.addon.hooks import scripts_of
-from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.output import flush_output
 
-__all__ = ["Master", "Script"]
+LOOPBACK = "127.0.0.1"
+
+type Serve = Callable[[socket.socket, str, bytes, str], Awaitable[None]]
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +52,68 @@ _UNCALLED_HOOKS = (
 )
 
 
+def take_over_clients(serve: Serve) -> None:
+    """From now until the process ends, mitmproxy serves no client itself.
+
+    Hooks cannot enforce anything there: they are skipped when an earlier script raises, and vanish when a script is
+    reloaded. So each accepted socket goes to our own listener before any layer has seen a byte of it.
+    """
+
+    async def handle_client(handler: mode_servers.ProxyConnectionHandler) -> None:
+        client, io = handler.client, handler.transports[handler.client]
+        reader, writer = io.reader, io.writer
+        assert writer
+        try:
+            await handler.handle_hook(server_hooks.ClientConnectedHook(client))  # Addons may still turn it away.
+            if client.error or writer.is_closing() or not isinstance(writer, asyncio.StreamWriter):
+                return
+            if _is_unasked(client.sockname[0]):  # It came before `move_to_loopback` had closed the wider port.
+                return
+            sock, received = writer.get_extra_info("socket").dup(), bytes(reader._buffer)  # type: ignore[union-attr]
+            writer.transport.abort()
+            await serve(sock, client.peername[0], received, client.id)
+        finally:
+            writer.close()
+            await handler.handle_hook(server_hooks.ClientDisconnectedHook(client))
+
+    mode_servers.ProxyConnectionHandler.handle_client = handle_client  # type: ignore[method-assign,assignment]
+
+
+def listening() -> list[tuple[str, int]]:
+    return [address[:2] for address in ctx.master.addons.get("proxyserver").listen_addrs()]
+
+
+async def move_to_loopback() -> None:
+    """Open the port again if it is wider than the options say. mitmproxy begins to open it before it loads scripts."""
+    if any(_is_unasked(host) for host, _ in listening()):
+        servers = ctx.master.addons.get("proxyserver").servers
+        await servers.update([])
+        if not await servers.update(_modes()):
+            raise SetupError(f"Cannot listen on {LOOPBACK}. Give another --listen-port.")
+
+
+def _is_unasked(host: str) -> bool:
+    return host != LOOPBACK and all(mode.listen_host(ctx.options.listen_host) == LOOPBACK for mode in _modes())
+
+
+def _modes() -> list[ProxyMode]:
+    return [ProxyMode.parse(mode) for mode in ctx.options.mode]
+
+
+def print_to(stream: TextIO) -> None:
+    """Send mitmdump's log and its list of flows to `stream`, in place of standard output."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, TermLogHandler):
+            handler.file = stream
+    if dumper := ctx.master.addons.get("dumper"):
+        dumper.outfp = stream
+
+
+def was_set(option: str) -> bool:
+    """Whether the user gave this option, even if at its default value."""
+    return ctx.options._options[option].value is not optmanager.unset
+
+
 class Script(ABC):
     name = "egressgate"
 
@@ -65,8 +132,8 @@ class Script(ABC):
 
     def adapt(self, output: TextIO) -> None:
         """Set mitmproxy up to work beside us."""
-        stock.print_to(output)
-        if "flow_detail" in ctx.options and not stock.was_set("flow_detail"):
+        print_to(output)
+        if "flow_detail" in ctx.options and not was_set("flow_detail"):
             ctx.options.flow_detail = 0  # mitmdump would print every URL, with its query.
         for script in scripts_of(ctx.master):
             for hook in _UNCALLED_HOOKS:
@@ -78,8 +145,8 @@ class Script(ABC):
     def load(self, loader: addonmanager.Loader) -> None:
         for name, (default, help) in self._options.items():
             loader.add_option(f"egress_{name}", str, default, help)
-        if not stock.was_set("listen_host"):  # mitmproxy's default would lend the rules' secrets to the whole network.
-            ctx.options.listen_host = stock.LOOPBACK
+        if not was_set("listen_host"):  # mitmproxy's default would lend the rules' secrets to the whole network.
+            ctx.options.listen_host = LOOPBACK
 
     def configure(self, updated: set[str]) -> None:
         problems = list(_conflicts())
@@ -99,7 +166,7 @@ class Script(ABC):
 
     async def _start(self) -> None:
         try:
-            await stock.move_to_loopback()
+            await move_to_loopback()
             close = self.start(ctx.master, {name: getattr(ctx.options, f"egress_{name}") for name in self._options})
             ctx.master.addons.add(_Closer(close))
             self._is_running = True

@@ -13,14 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Route
 
+from egressgate.proxy.access.store.store import Store
+from egressgate.proxy.access.store.writer import StoreError, WriteConflict
 from egressgate.proxy.admin import auth
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.index.queries import MOST_ROWS
 from egressgate.proxy.common.units import format_size, parse_count
 from egressgate.proxy.gate.recorder import Recorder
-from egressgate.proxy.store.database import StoreError
-from egressgate.proxy.store.store import Store
-from egressgate.proxy.store.writer import WriteConflict
 
 _RECORDED_AT_ONCE = 256
 _MAX_BODY = 2**20

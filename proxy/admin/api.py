@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import msgspec
@@ -14,43 +15,131 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
+from egressgate.proxy.access import scopes
+from egressgate.proxy.access.store.store import Admin
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body
-from egressgate.proxy.admin.approvals import ApprovalRoutes
-from egressgate.proxy.admin.browsers import is_cross_site
-from egressgate.proxy.admin.firewall import FirewallReports
-from egressgate.proxy.admin.halts import HaltRoutes
+from egressgate.proxy.admin.auth import is_cross_site
+from egressgate.proxy.admin.controls import ApprovalRoutes, HaltRoutes, TaintRoutes
 from egressgate.proxy.admin.people import People
-from egressgate.proxy.admin.taints import TaintRoutes
 from egressgate.proxy.admin.tokens import TokenRoutes
 from egressgate.proxy.audit.chain import Record, parse_record
-from egressgate.proxy.audit.feed import Feed
 from egressgate.proxy.common.governing import Governing
-from egressgate.proxy.common.guard_reports import GuardReport, Sightings
+from egressgate.proxy.common.messages import MAX_AGE, DriftEvent, DriftKind, GuardReport, ReceivedReport, Sightings
+from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.units import format_time
 from egressgate.proxy.common.version import __version__
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.destination import Malformed
 from egressgate.proxy.policy.needs import ClientNeeds
 from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.taints import parse_taint_name
 from egressgate.proxy.policy.teams import Team
-from egressgate.proxy.store.store import Admin
 from egressgate.proxy.telemetry.drops import Dropped
+from egressgate.proxy.telemetry.metrics import Metrics
+
+_BACKLOG = 1000
+
+_MOST_BRIDGES = 256
+"""A bridge's name is a label of the metrics. Beyond this many, the one that has been silent longest is forgotten."""
 
 _HEARTBEAT = 15
 _PROBLEM_WITHHELD = "The file on disk is not in force. An admin whose scope is not limited can see why."
 _ABILITIES = {
-    "read": [auth.READ],
-    "approve": [auth.APPROVE],
-    "halt": [auth.HALT],
-    "revoke": [auth.ISSUE, auth.HALT],
-    "clear": [auth.CLEAR],
+    "read": [scopes.READ],
+    "approve": [scopes.APPROVE],
+    "halt": [scopes.HALT],
+    "revoke": [scopes.ISSUE, scopes.HALT],
+    "clear": [scopes.CLEAR],
 }
 
 
-class LoadedFiles(Protocol):
+class Feed:
+    def __init__(self, on_drop: Callable[[], None]) -> None:
+        self._on_drop = on_drop
+        self._subscribers: dict[asyncio.Queue[bytes], str] = {}
+
+    def offer(self, record: Record, line: bytes) -> None:
+        if self._subscribers and record["event"] == "decision":
+            self._publish(line)
+
+    @contextmanager
+    def subscribe(self, reader: str) -> Iterator[asyncio.Queue[bytes]]:
+        """Yield a queue of new lines, ended by an empty one. A reader that falls behind loses the oldest."""
+        lines: asyncio.Queue[bytes] = asyncio.Queue(_BACKLOG)
+        self._subscribers[lines] = reader
+        try:
+            yield lines
+        finally:
+            self._subscribers.pop(lines, None)
+
+    def cut_off(self, reader: str) -> None:
+        """End this reader's queues at once, without the lines that it has not taken yet."""
+        for lines in [lines for lines, owner in self._subscribers.items() if owner == reader]:
+            del self._subscribers[lines]
+            while not lines.empty():
+                lines.get_nowait()
+            lines.put_nowait(b"")
+
+    def close(self) -> None:
+        self._publish(b"")
+
+    def _publish(self, line: bytes) -> None:
+        for lines in self._subscribers:
+            if lines.full():
+                lines.get_nowait()
+                self._on_drop()
+            lines.put_nowait(line)
+
+
+class FirewallReports:
+    def __init__(self, recorder: Recorder, metrics: Metrics) -> None:
+        self._recorder = recorder
+        self._metrics = metrics
+        self._latest: dict[str, tuple[float, GuardReport]] = {}
+
+    def receive(self, report: GuardReport) -> None:
+        bridge = report.bridge
+        if bridge not in self._latest and len(self._latest) >= _MOST_BRIDGES:
+            self._forget(min(self._latest, key=lambda name: self._latest[name][0]))
+        self._latest[bridge] = (time.monotonic(), report)
+        self._metrics.firewall_ok.labels(bridge).set_function(lambda: self._is_ok(bridge))
+        self._metrics.firewall_dropped.labels(bridge).inc(report.dropped)
+        self._metrics.firewall_repairs.labels(bridge).inc(sum(sighting.repaired for sighting in report.sightings))
+        for sighting in report.sightings:
+            self._record(bridge, sighting)
+
+    def take_note(self, seen: Sightings) -> None:
+        """This can only raise an alarm, and only for a bridge that has a guard, so that it makes no new labels."""
+        for drift in seen.drift if seen.bridge in self._latest else ():
+            self._record(seen.bridge, DriftEvent(drift, repaired=False, time=format_time(time.time())))
+
+    def latest(self) -> list[ReceivedReport]:
+        return [ReceivedReport(report, time.monotonic() - heard) for heard, report in self._latest.values()]
+
+    def _record(self, bridge: str, sighting: DriftEvent) -> None:
+        self._metrics.firewall_drift.labels(bridge, sighting.drift.kind).inc()
+        fields = {"bridge": bridge, "kind": sighting.drift.kind, "detail": printable(sighting.drift.detail, 2000)}
+        action = "repaired" if sighting.repaired else "drifted"
+        self._recorder.write("firewall", {"action": action, **fields, "seen": printable(sighting.time)})
+
+    def _forget(self, bridge: str) -> None:
+        metrics = self._metrics
+        for metric in (metrics.firewall_ok, metrics.firewall_dropped, metrics.firewall_repairs):
+            metric.remove(bridge)
+        for kind in DriftKind:
+            metrics.firewall_drift.remove(bridge, kind)
+        del self._latest[bridge]
+
+    def _is_ok(self, bridge: str) -> bool:
+        heard, report = self._latest[bridge]
+        return not report.drift and time.monotonic() - heard < MAX_AGE
+
+
+class FilesInForce(Protocol):
     def problems(self) -> dict[str, str | None]:
         """Say why the policy's files and the secrets file are not in force, while they are not."""
 
@@ -64,7 +153,7 @@ class Api:
         self,
         built_in: Mapping[str, Admin],
         gate: Gate,
-        files: LoadedFiles,
+        files: FilesInForce,
         feed: Feed,
         needs: Callable[[str | None], ClientNeeds],
         doors: Callable[[], list[Endpoint]],
@@ -136,7 +225,7 @@ class Api:
 
     async def explain(self, request: Request) -> Response:
         query, site = request.query_params, self._gate.services.local_addresses.context
-        auth.require(request, auth.READ, agent=query.get("agent"))
+        auth.require(request, scopes.READ, agent=query.get("agent"))
         if not (target := query.get("target")):
             raise HTTPException(400, "Give `target`: host:port or a URL.")
         if operation := query.get("operation"):
@@ -158,11 +247,11 @@ class Api:
 
     async def sandbox(self, request: Request) -> Response:
         agent = request.query_params.get("agent")
-        auth.require(request, auth.READ, auth.ISSUE, agent=agent)
+        auth.require(request, scopes.READ, scopes.ISSUE, agent=agent)
         return JSONResponse(msgspec.to_builtins(self._needs(agent)))
 
     async def governing(self, request: Request) -> Response:
-        auth.require(request, auth.READ, auth.ISSUE, agent=request.query_params.get("agent"))
+        auth.require(request, scopes.READ, scopes.ISSUE, agent=request.query_params.get("agent"))
         return JSONResponse(msgspec.to_builtins(await self._file_readers.run(self._files.describe)))
 
     async def secret(self, request: Request) -> Response:
@@ -170,27 +259,30 @@ class Api:
         return JSONResponse({"problem": await self._gate.services.secrets.problem(request.path_params["name"])})
 
     async def policy(self, request: Request) -> Response:
-        policy, reach = self._gate.policy, auth.reach_if_any(request, auth.READ, auth.APPROVE, auth.HALT, auth.ISSUE)
+        policy, reach = (
+            self._gate.policy,
+            auth.reach_if_any(request, scopes.READ, scopes.APPROVE, scopes.HALT, scopes.ISSUE),
+        )
         teams = [_describe(team) for team in policy.teams.values() if reach and all(map(reach.has, team.agents))]
-        problems, people = self._files.problems(), auth.reach_if_any(request, auth.READ, auth.APPROVE, auth.HALT)
+        problems, people = self._files.problems(), auth.reach_if_any(request, scopes.READ, scopes.APPROVE, scopes.HALT)
         if people and people.patterns is not None:  # A message may quote another team's entry.
             problems = {name: problem and _PROBLEM_WITHHELD for name, problem in problems.items()}
         return JSONResponse({**policy.to_dict(), **problems, "teams": teams})
 
     async def live_decisions(self, request: Request) -> Response:
-        auth.reach(request, auth.READ)
+        auth.reach(request, scopes.READ)
         events = self._events(request)
         return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-store"})
 
     async def firewall(self, request: Request) -> Response:
         if request.method == "POST":
-            auth.require(request, auth.REPORT)
+            auth.require(request, scopes.REPORT)
             self._firewall.receive(await read_body(request, GuardReport))
         guards = msgspec.to_builtins(self._firewall.latest())
         return JSONResponse({"guards": guards, "doors": [str(door) for door in self._doors()]})
 
     async def sightings(self, request: Request) -> Response:
-        auth.reach(request, auth.ISSUE)
+        auth.reach(request, scopes.ISSUE)
         self._firewall.take_note(await read_body(request, Sightings))
         return JSONResponse({})
 
@@ -205,15 +297,15 @@ class Api:
                     continue
                 if not (line and request.scope["admin"]()):
                     return
-                if _may_see(auth.reach(request, auth.READ), line):
+                if _may_see(auth.reach(request, scopes.READ), line):
                     yield b"data: %s\n" % line
 
 
-def _may_see(reach: auth.Reach, line: bytes) -> bool:
+def _may_see(reach: scopes.Reach, line: bytes) -> bool:
     return reach.patterns is None or reach.has((parse_record(line) or {}).get("agent"))
 
 
-def _patterns(reach: auth.Reach | None) -> Sequence[str]:
+def _patterns(reach: scopes.Reach | None) -> Sequence[str]:
     return () if reach is None else ["*"] if reach.patterns is None else reach.patterns
 
 

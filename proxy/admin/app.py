@@ -15,8 +15,8 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from egressgate.proxy.admin.api import Api
-from egressgate.proxy.admin.browsers import is_browser, is_own_host
-from egressgate.proxy.admin.console.page import page_routes
+from egressgate.proxy.admin.auth import is_browser, is_own_host
+from egressgate.proxy.admin.console.routes import page_routes
 from egressgate.proxy.admin.people import People
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.policy.addresses import within

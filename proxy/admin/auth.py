@@ -1,21 +1,29 @@
-"""Who is calling the API, and what they may do. Whoever starts sandboxes need not be able to approve their requests."""
+"""Who is calling the API, and what they may do. Whoever starts sandboxes need not be able to approve their requests.
 
-from collections.abc import Callable
+Another site's page never has the token. But by pointing its own name at this listener (DNS rebinding) it could read the
+open routes, and /metrics names the rules in use. Programs may use any name, so only browsers are held to listed ones.
+"""
 
+import re
+from collections.abc import Callable, Collection
+
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from egressgate.proxy.identity.scopes import ALL, APPROVE, CLEAR, HALT, ISSUE, READ, REPORT, Reach, reach_of
+from egressgate.proxy.access.scopes import ALL, ISSUE, REPORT, Reach, reach_of
+from egressgate.proxy.access.store.store import Admin
+from egressgate.proxy.access.store.tokens import key_of
 from egressgate.proxy.policy.agents import ANONYMOUS
-from egressgate.proxy.store.store import Admin
-from egressgate.proxy.store.tokens import key_of
-
-__all__ = ["APPROVE", "CLEAR", "HALT", "ISSUE", "READ", "REPORT", "Reach"]
+from egressgate.proxy.policy.destination import Host, Malformed, parse_host, split_authority
 
 ROOT = Admin("admin", (ALL,))
 """Whoever has the token in the state folder."""
 GUARD = Admin("guard", (REPORT,))
 """Whoever has the guard's token, which is in the state folder too."""
+
+# Not "Mozilla", which PowerShell and many monitors also claim to be.
+_ENGINE = re.compile(r"AppleWebKit/|Gecko/")
 
 
 def key_in(authorization: str) -> str:
@@ -62,3 +70,25 @@ def require(request: Request, *actions: str, agent: str | None = None) -> str:
 def _forbidden(request: Request, scopes: list[str]) -> HTTPException:
     needed = " or ".join(scope for scope in scopes if scope != ISSUE) or ALL
     return HTTPException(403, f"The admin token {caller(request).name} may not do this: it needs the scope {needed}.")
+
+
+def is_browser(headers: Headers) -> bool:
+    """A rebinding page's GET is same-origin and over plain HTTP, so it has neither Origin nor Sec-Fetch-Site."""
+    return "Origin" in headers or "Sec-Fetch-Site" in headers or bool(_ENGINE.search(headers.get("User-Agent", "")))
+
+
+def is_own_host(headers: Headers, listed: Collection[Host]) -> bool:
+    """Whether the request came under a host that no stranger's DNS can lead here."""
+    try:
+        host = parse_host(split_authority(headers.get("Host", ""))[0])
+    except Malformed:
+        return False
+    return not isinstance(host, str) or host == "localhost" or host in listed
+
+
+def is_cross_site(headers: Headers) -> bool:
+    """Another port of the same host is another site here: a sandbox's preview may well be served on one."""
+    if site := headers.get("Sec-Fetch-Site"):
+        return site not in ("same-origin", "none")
+    origin = headers.get("Origin")
+    return origin is not None and origin.partition("://")[2].lower() != headers.get("Host", "").lower()

@@ -14,16 +14,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from egressgate.proxy.admin.browsers import is_cross_site
+from egressgate.proxy.access.federation import Discovery, Federation, NotTrusted
+from egressgate.proxy.access.issuers import Issuer, fill
+from egressgate.proxy.access.store.store import Admin
+from egressgate.proxy.admin.auth import is_cross_site
 from egressgate.proxy.common.rates import RateLimit
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.workers import Busy, Workers
-from egressgate.proxy.identity.federation import Federation, NotTrusted
-from egressgate.proxy.identity.issuers import Issuer, fill
-from egressgate.proxy.identity.keys import Discovery
 from egressgate.proxy.net.client import CallFailed, client_login
-from egressgate.proxy.policy.targets import parse_issuer_url
-from egressgate.proxy.store.store import Admin
+from egressgate.proxy.policy.destination import parse_issuer_url
 
 _MAX_BODY = 2**14
 

@@ -9,11 +9,12 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from egressgate.proxy.access import scopes
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import checked, read_limit
 from egressgate.proxy.audit import spreadsheet
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.filter import NAMES, BadFilter, Filter, parse_filter
+from egressgate.proxy.audit.filter import NAMES, BadFilter, RecordFilter, parse_filter
 from egressgate.proxy.audit.index.queries import (
     AGENTS,
     MOST_ROWS,
@@ -58,8 +59,8 @@ class RecordRoutes:
     async def records(self, request: Request) -> Response:
         query = request.query_params
         # Whoever starts a sandbox reads its refusals here, with a scope that only issues the agent's tokens.
-        scopes = (auth.READ, auth.ISSUE) if "agent" in query else (auth.READ,)
-        wanted, format = _read_filter(request, scopes, "limit", "cursor", "format", "folded"), _read_format(request)
+        needed = (scopes.READ, scopes.ISSUE) if "agent" in query else (scopes.READ,)
+        wanted, format = _read_filter(request, needed, "limit", "cursor", "format", "folded"), _read_format(request)
         if "cursor" in query:
             wanted = replace(wanted, before=checked("cursor", _parse_cursor, query["cursor"]))
         folded = checked("folded", parse_switch, query.get("folded", "false"))
@@ -71,7 +72,7 @@ class RecordRoutes:
         return _json({"records": msgspec.Raw(f"[{answer.body}]"), "next": next, "covers": self._covers(answer)})
 
     async def summary(self, request: Request) -> Response:
-        wanted = _read_filter(request, (auth.READ,), "top")
+        wanted = _read_filter(request, (scopes.READ,), "top")
         top = min(checked("top", parse_count, request.query_params.get("top", "10")), MOST_ROWS)
         rankings = RANKINGS | {"operations": OPERATIONS} if wanted.agent else RANKINGS
         summary = await self.summarise(Summarise(wanted, top, rankings, USE, with_new_destinations=True))
@@ -80,7 +81,7 @@ class RecordRoutes:
         return _json(summary)
 
     async def decisions(self, request: Request) -> Response:
-        wanted = Filter(event="decision", reach=auth.reach(request, auth.READ).patterns)
+        wanted = RecordFilter(event="decision", reach=auth.reach(request, scopes.READ).patterns)
         answer = await self.ask(Search(wanted, read_limit(request)))
         return _json({"decisions": msgspec.Raw(f"[{answer.body}]")})
 
@@ -89,7 +90,7 @@ class RecordRoutes:
         return {"covers": self._covers(answer), **msgspec.json.decode(answer.body)}
 
     async def export(self, request: Request) -> Response:
-        search = Search(_read_filter(request, (auth.READ,), "format"), _EXPORT_PAGE, _read_format(request), after=0)
+        search = Search(_read_filter(request, (scopes.READ,), "format"), _EXPORT_PAGE, _read_format(request), after=0)
         first = await self.ask(search)
         return StreamingResponse(
             self._download(request, search, first),
@@ -106,7 +107,7 @@ class RecordRoutes:
         yield (f'{{"covers":{covers},"records":[' if is_json else spreadsheet.HEADER) + page.body
         wanted = replace(search.wanted, before=page.newest + 1)
         while (cursor := page.next) is not None:
-            wanted = replace(wanted, reach=auth.reach(request, auth.READ).patterns)
+            wanted = replace(wanted, reach=auth.reach(request, scopes.READ).patterns)
             page = await self.ask(replace(search, wanted=wanted, after=cursor))
             if page.oldest > cursor + 1:
                 raise HTTPException(503, "Rotation deleted records before the download reached them.")
@@ -124,12 +125,12 @@ class RecordRoutes:
         return {"instance": self._instance, "others": self._has_replicas, **span, "complete": answer.complete}
 
 
-def _read_filter(request: Request, scopes: tuple[str, ...], *more: str) -> Filter:
+def _read_filter(request: Request, needed: tuple[str, ...], *more: str) -> RecordFilter:
     """Return the request's filters, narrowed to the caller's reach. `more` names the route's other parameters."""
     query = request.query_params
     if (agent := query.get("agent")) and "*" not in agent:
-        auth.require(request, *scopes, agent=agent)
-    reach = auth.reach(request, *scopes)
+        auth.require(request, *needed, agent=agent)
+    reach = auth.reach(request, *needed)
     for name in query:
         if name not in (known := (*NAMES, *more)):
             raise HTTPException(400, f"There is no parameter `{printable(name, 40)}`. Use {', '.join(known)}.")

@@ -1,10 +1,12 @@
-"""The routes for agents' tokens and for named admin tokens."""
+"""The routes for agents' tokens, for named admin tokens, and for having the proxy listen inside a sandbox."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import batched
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct, to_builtins
@@ -13,22 +15,23 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from egressgate.proxy.access import scopes
+from egressgate.proxy.access.scopes import parse_scope, team_in
+from egressgate.proxy.access.store import tokens
+from egressgate.proxy.access.store.store import BARRED_FOR, Admin, Bar
+from egressgate.proxy.access.store.tokens import Token
+from egressgate.proxy.access.store.writer import StoreError, WriteConflict
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import Actions, UrgentRoute, checked, read_body
-from egressgate.proxy.admin.taints import give_taints
+from egressgate.proxy.admin.controls import give_taints
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.messages import NAMESPACED_CLIENTS
 from egressgate.proxy.common.units import format_time
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.identity.scopes import parse_scope, team_in
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import join_authority, parse_address
-from egressgate.proxy.policy.only_hosts import parse_only_host
+from egressgate.proxy.policy.restrictions import parse_only_host
 from egressgate.proxy.policy.taints import Taint, parse_taint_name
-from egressgate.proxy.store import tokens
-from egressgate.proxy.store.database import StoreError
-from egressgate.proxy.store.store import BARRED_FOR, Admin, Bar
-from egressgate.proxy.store.tokens import Token
-from egressgate.proxy.store.writer import WriteConflict
 
 _ADMIN_PREFIX = "ega_"
 _LISTED_AT_ONCE = 256
@@ -84,7 +87,7 @@ class TokenRoutes:
         ]
 
     async def list_tokens(self, request: Request) -> Response:
-        reach, listed = auth.reach_if_any(request, auth.READ, auth.ISSUE), []
+        reach, listed = auth.reach_if_any(request, scopes.READ, scopes.ISSUE), []
         for some in batched(self._tokens.live(time.time()), _LISTED_AT_ONCE):
             listed += [_describe(token) for token in some if reach and reach.has(token.agent)]
             await asyncio.sleep(0)
@@ -92,7 +95,7 @@ class TokenRoutes:
 
     async def issue(self, request: Request) -> Response:
         asked = await read_body(request, Issue)
-        actor = auth.require(request, auth.ISSUE, agent=checked("agent", parse_agent, asked.agent))
+        actor = auth.require(request, scopes.ISSUE, agent=checked("agent", parse_agent, asked.agent))
         if not (asked.principal + (asked.container or "")).isprintable():
             raise HTTPException(400, "`principal` and `container` may not hold control characters.")
         if asked.rules and (unknown := asked.rules - {rule.id for rule in self._gate.policy.allows}):
@@ -103,7 +106,7 @@ class TokenRoutes:
         if address and self._gate.store.shared:
             raise HTTPException(422, "Replicas know nobody by address, which a load balancer hides. Leave it out.")
         holder = self._tokens.bound_to(address, time.time()) if address else None
-        if holder and not (holder.revoked and auth.reach(request, auth.ISSUE).has(holder.agent)):
+        if holder and not (holder.revoked and auth.reach(request, scopes.ISSUE).has(holder.agent)):
             raise HTTPException(409, f"{address} is bound to the token {holder.id}. Revoke that first.")
         hosts = [checked("only_hosts", parse_only_host, text) for text in asked.only_hosts or ()]
         taints = [Taint(checked("taints", parse_taint_name, name)) for name in asked.taints]
@@ -129,11 +132,11 @@ class TokenRoutes:
 
     async def traffic(self, request: Request) -> Response:
         """Sum up a sandbox's traffic. It has paths, so it is only for those who may start that agent's sandboxes."""
-        auth.reach(request, auth.ISSUE)
+        auth.reach(request, scopes.ISSUE)
         token = next(iter(self._tokens.select(request.path_params["id"], None, time.time()).values()), None)
         if token is None:
             raise HTTPException(404, "There is no such token, or it has expired.")
-        auth.require(request, auth.ISSUE, agent=token.agent)
+        auth.require(request, scopes.ISSUE, agent=token.agent)
         gate, recorder, label = self._gate, self._gate.recorder, request.query_params.get("label") or None
         recorder.flush()
         connections = (each for each in gate.connections.with_token(token) if label in (None, each.label))
@@ -167,14 +170,14 @@ class TokenRoutes:
     async def _lift_bar(self, request: Request, agent: str) -> bool:
         store = self._gate.store
         if is_barred := store.is_barred(agent):
-            record = {"action": "released", "agent": agent, "actor": auth.require(request, auth.ISSUE, agent=agent)}
+            record = {"action": "released", "agent": agent, "actor": auth.require(request, scopes.ISSUE, agent=agent)}
             await self._actions.open("token", record, ("bar", agent), partial(store.bars.open, {agent: None}))
         return is_barred
 
     async def _revoke(self, request: Request, asked: Revoke, done: dict[str, Token]) -> dict[str, Token]:
         selected = self._tokens.select(asked.token, asked.agent, time.time())
         found = {key: token for key, token in selected.items() if key not in done}
-        actions = (auth.ISSUE,) if asked.release else (auth.ISSUE, auth.HALT)  # To release is to open access.
+        actions = (scopes.ISSUE,) if asked.release else (scopes.ISSUE, scopes.HALT)  # To release is to open access.
         actor = auth.require(request, *actions, agent=next(iter(found.values())).agent) if found else ""
         for key, token in found.items():
             if token.issuer:
@@ -240,3 +243,29 @@ def _record(token: Token) -> Record:
     return {"token": token.id} | {
         key: value for key, value in _describe(token).items() if value and key not in ("id", "revoked")
     }
+
+
+class Handover(Struct, forbid_unknown_fields=True):
+    token: str
+    """The id of the sandbox's token."""
+    client: str
+
+
+def handover_route(gate: Gate, expect: Callable[[str], Path]) -> Route:
+    async def handover(request: Request) -> Response:
+        asked = await read_body(request, Handover)
+        token = next(iter(gate.store.tokens.select(asked.token, None, time.time()).values()), None)
+        auth.require(request, scopes.ISSUE, agent=token.agent if token else None)
+        if token is None:
+            raise HTTPException(409, "There is no such token. Issue one first.")
+        client = checked("client", parse_address, asked.client)
+        # An address is an identity, so nobody may choose one that a real client or another token has.
+        if client not in NAMESPACED_CLIENTS or not (gate.store.shared or token.address == str(client)):
+            raise HTTPException(400, f"`client` must be in {NAMESPACED_CLIENTS}, and be the token's own address.")
+        gate.store.halts.note_address(token.agent, str(client))
+        try:
+            return JSONResponse({"socket": str(expect(str(client)))}, 201)
+        except OSError as error:
+            raise HTTPException(422, f"The proxy cannot make a socket in its state folder: {error.strerror}.") from None
+
+    return Route("/handovers", handover, methods=["POST"])

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from egressgate.proxy.advisories.files import survey
-from egressgate.proxy.advisories.lists import Problem, compile_list
-from egressgate.proxy.advisories.watched import Report
+from egressgate.proxy.advisories.lists import ListProblem, compile_list
+from egressgate.proxy.advisories.watched import ListReport
 from egressgate.proxy.common.child import Parent
 
 _POLL = 0.25
@@ -41,7 +41,9 @@ class _Watch:
             self._latest, self._changed_at, self._reported = found.stamp, now, None
             self._unsettled_since = self._unsettled_since or now
             if now - self._unsettled_since > _RESTLESS:
-                self._send(Report(self._path, problem=Problem("keeps changing, so it may be only partly written")))
+                self._send(
+                    ListReport(self._path, problem=ListProblem("keeps changing, so it may be only partly written"))
+                )
         elif found.stamp == self._reported:
             self._due = now + _LEISURE * (time.process_time() - started)
         elif now - self._changed_at >= _QUIET:
@@ -52,15 +54,15 @@ class _Watch:
         if survey(Path(self._path)).stamp != self._latest:
             return
         self._reported, self._unsettled_since = self._latest, None
-        if isinstance(result, Problem):
-            self._send(Report(self._path, problem=result))
+        if isinstance(result, ListProblem):
+            self._send(ListReport(self._path, problem=result))
             return
         self._parent.send(msgspec.json.encode(self._path))
         for bucket in result.buckets:
             self._parent.send(bucket)
-        self._send(Report(self._path, result.summary, links))
+        self._send(ListReport(self._path, result.summary, links))
 
-    def _send(self, report: Report) -> None:
+    def _send(self, report: ListReport) -> None:
         self._parent.send(msgspec.json.encode(report))
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from egressgate.proxy.common.stamps import stamp
+from egressgate.proxy.common.paths import stamp
 from egressgate.proxy.common.units import format_size
 
 MAX_DOCUMENT = 256 * 2**20
@@ -39,14 +39,14 @@ class BadList(Exception):
     """A list cannot be read. The text goes on from the list's name, and has no name or content from inside it."""
 
 
-class Survey(NamedTuple):
+class ListSurvey(NamedTuple):
     stamp: int
     """It changes when any file of the list does."""
     links: list[str]
     """The symbolic links among a folder's files, which may lead out of it."""
 
 
-def survey(path: Path) -> Survey:
+def survey(path: Path) -> ListSurvey:
     mark, links = hash(stamp(path)), []
     try:
         for entry in _walk(path) if path.is_dir() else ():
@@ -55,7 +55,7 @@ def survey(path: Path) -> Survey:
                 links.append(entry.path)
     except (OSError, BadList):
         pass  # Reading the list meets the same error.
-    return Survey(mark, links)
+    return ListSurvey(mark, links)
 
 
 def _walk(folder: Path) -> Iterator[os.DirEntry[str]]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from egressgate.proxy.advisories.files import BadList, ListReader
-from egressgate.proxy.advisories.osv import Entry, Listed, NotOsv, entries_of, listed_name, read_records
+from egressgate.proxy.advisories.osv import AffectedPackage, Listed, NotOsv, entries_of, listed_name, read_records
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.text import escape_controls, plural, printable
 from egressgate.proxy.common.units import format_size
@@ -28,14 +28,14 @@ _BUCKETS = 8192
 _END = b"\t"
 """It follows each entry of a bucket. Compact JSON has no tab."""
 
-_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_entry = msgspec.json.Decoder(AffectedPackage).decode
 
 
 class ListUnavailable(EgressError):
     """A rule's list is not loaded, so nothing may pass under the rule. The text is safe to show to a sandbox."""
 
 
-class Problem(NamedTuple):
+class ListProblem(NamedTuple):
     """Why a list cannot be read."""
 
     cause: str
@@ -47,7 +47,7 @@ class Problem(NamedTuple):
         return escape_controls(f"{subject} {self.cause}.")
 
 
-class Table:
+class CompiledList:
     """One compiled list."""
 
     def __init__(self, buckets: list[bytes], summary: str) -> None:
@@ -82,7 +82,7 @@ def merged(earlier: bytes, later: bytes) -> bytes:
     return b"".join(entry + _END for entry in dict.fromkeys((later + earlier).split(_END)) if entry)
 
 
-def compile_list(path: str) -> Table | Problem:
+def compile_list(path: str) -> CompiledList | ListProblem:
     """Read a whole list. This takes seconds for a long one, and holds the interpreter meanwhile."""
     reader, builder, is_blank = ListReader(Path(path)), _Builder(), True
     try:
@@ -92,8 +92,8 @@ def compile_list(path: str) -> Table | Problem:
             is_blank = False
     except (BadList, NotOsv) as error:
         # A stranger's policy may name any folder of the user's, so its files are named only once it is known as a list.
-        return Problem(str(error), reader.place and ("the first file" if is_blank else printable(reader.place)))
-    return Problem("has no .json file in it") if is_blank else builder.table()
+        return ListProblem(str(error), reader.place and ("the first file" if is_blank else printable(reader.place)))
+    return ListProblem("has no .json file in it") if is_blank else builder.table()
 
 
 class _Builder:
@@ -102,7 +102,7 @@ class _Builder:
         self._counts = Counter[Ecosystem]()
         self._size = self._ordinary = self._others = 0
 
-    def add(self, entries: list[Entry] | None) -> None:
+    def add(self, entries: list[AffectedPackage] | None) -> None:
         """Add the entries of one record."""
         self._ordinary += entries is None
         self._others += entries == []
@@ -118,14 +118,14 @@ class _Builder:
             if self._size > MAX_COMPILED:
                 raise BadList(f"takes the list past {format_size(MAX_COMPILED)} of names and versions")
 
-    def table(self) -> Table:
+    def table(self) -> CompiledList:
         by_ecosystem = ", ".join(f"{count:,} for {ecosystem}" for ecosystem, count in sorted(self._counts.items()))
         parts = [f"{plural(self._counts.total(), 'record')} of malware" + (by_ecosystem and f" ({by_ecosystem})")]
         if self._ordinary:
             parts.append(f"ignored as ordinary vulnerabilities: {self._ordinary:,}")
         if self._others:
             parts.append(f"withdrawn, for other ecosystems or with no valid name: {self._others:,}")
-        return Table([bytes(bucket) for bucket in self._buckets], "; ".join(parts))
+        return CompiledList([bytes(bucket) for bucket in self._buckets], "; ".join(parts))
 
 
 class Lists:
@@ -133,8 +133,8 @@ class Lists:
 
     def __init__(self, policy: Path) -> None:
         self._policy = policy
-        self._tables: dict[str, Table] = {}
-        self._problems: dict[str, Problem] = {}
+        self._tables: dict[str, CompiledList] = {}
+        self._problems: dict[str, ListProblem] = {}
 
     @property
     def problems(self) -> list[str]:
@@ -144,8 +144,8 @@ class Lists:
     def summaries(self) -> list[str]:
         return [escape_controls(f"{path}: {table.summary}") for path, table in self._tables.items()]
 
-    def put(self, path: str, result: Table | Problem) -> None:
-        if isinstance(result, Table):
+    def put(self, path: str, result: CompiledList | ListProblem) -> None:
+        if isinstance(result, CompiledList):
             self._tables[path] = result
             self._problems.pop(path, None)
         else:
@@ -165,11 +165,11 @@ class Lists:
         """Return whether `find` could give an id for any version of a package."""
         return any(self._table(path).listed(rule.ecosystem, name) for path in paths_of(rule.advisories, self._policy))
 
-    def _table(self, path: str) -> Table:
+    def _table(self, path: str) -> CompiledList:
         if table := self._tables.get(path):
             return table
-        problem = self._problems.get(path, Problem("is still being loaded"))
-        told = Problem(problem.cause, problem.place and "a file").describe(Path(path).name)
+        problem = self._problems.get(path, ListProblem("is still being loaded"))
+        told = ListProblem(problem.cause, problem.place and "a file").describe(Path(path).name)
         raise ListUnavailable(f"{told} No package passes under this rule until that list is loaded.")
 
 

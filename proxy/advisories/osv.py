@@ -65,7 +65,7 @@ class _Affected(Struct):
     database_specific: _Labels | None = None
 
 
-class Record(Struct, gc=False):
+class OsvRecord(Struct, gc=False):
     id: str
     modified: str | None = None
     withdrawn: str | None = None
@@ -75,7 +75,7 @@ class Record(Struct, gc=False):
     database_specific: _Labels | None = None
 
 
-class Span(NamedTuple):
+class VersionSpan(NamedTuple):
     """The versions from `start` to `end`. None is no bound."""
 
     start: str | None = None
@@ -83,21 +83,21 @@ class Span(NamedTuple):
     includes_end: bool = False
 
 
-class Entry(NamedTuple):
+class AffectedPackage(NamedTuple):
     """What one record says of one package."""
 
     ecosystem: Ecosystem
     name: str
     id: str
     versions: list[str]
-    spans: list[Span]
+    spans: list[VersionSpan]
 
 
-_decode_documents = msgspec.json.Decoder(Record | list[Record]).decode_lines
+_decode_documents = msgspec.json.Decoder(OsvRecord | list[OsvRecord]).decode_lines
 _decode_affected = msgspec.json.Decoder(list[_Affected] | None).decode
 
 
-def read_records(data: bytes) -> list[Record]:
+def read_records(data: bytes) -> list[OsvRecord]:
     """Read one record, an array of them, or several of either in a row."""
     try:
         encoding = json.detect_encoding(data)
@@ -113,7 +113,7 @@ def read_records(data: bytes) -> list[Record]:
     return [record for each in documents for record in (each if isinstance(each, list) else [each])]
 
 
-def entries_of(record: Record) -> list[Entry] | None:
+def entries_of(record: OsvRecord) -> list[AffectedPackage] | None:
     """Return what a record refuses in our ecosystems, or None if it is an ordinary vulnerability."""
     if record.withdrawn:
         return []
@@ -129,7 +129,7 @@ def entries_of(record: Record) -> list[Entry] | None:
     return [entry for each in affected if (entry := _entry(record, each))]
 
 
-def _is_ordinary(record: Record, affected: list[_Affected]) -> bool:
+def _is_ordinary(record: OsvRecord, affected: list[_Affected]) -> bool:
     """Return whether a record is marked as a flaw, and not as malware. Some malware has no mark at all."""
     ids = (record.id, *(record.aliases or ()))
     if any(each.startswith("MAL-") for each in ids):
@@ -142,7 +142,7 @@ def _is_ordinary(record: Record, affected: list[_Affected]) -> bool:
     return bool(kinds) or is_mild or any(each.startswith("CVE-") for each in ids)
 
 
-def _entry(record: Record, affected: _Affected) -> Entry | None:
+def _entry(record: OsvRecord, affected: _Affected) -> AffectedPackage | None:
     if not (package := affected.package):
         return None
     if not package.ecosystem.isascii():
@@ -156,9 +156,9 @@ def _entry(record: Record, affected: _Affected) -> Entry | None:
         return None
     ranges = [each for each in affected.ranges or () if each.type != "GIT"]
     spans = [span for each in ranges for span in _spans(ecosystem, each.events)]
-    if not (affected.versions or affected.ranges) or Span() in spans:
-        return Entry(ecosystem, name, record.id, [], [Span()])
-    return Entry(ecosystem, name, record.id, [each.strip() for each in affected.versions or ()], spans)
+    if not (affected.versions or affected.ranges) or VersionSpan() in spans:
+        return AffectedPackage(ecosystem, name, record.id, [], [VersionSpan()])
+    return AffectedPackage(ecosystem, name, record.id, [each.strip() for each in affected.versions or ()], spans)
 
 
 def listed_name(ecosystem: Ecosystem, name: str) -> str:
@@ -166,7 +166,7 @@ def listed_name(ecosystem: Ecosystem, name: str) -> str:
     return go_repository(name) if ecosystem is Ecosystem.GO else name
 
 
-def _spans(ecosystem: Ecosystem, events: list[_Event]) -> list[Span]:
+def _spans(ecosystem: Ecosystem, events: list[_Event]) -> list[VersionSpan]:
     """Turn a range's events into spans. A range that cannot be put in order covers every version."""
     starts = [event.introduced for event in events if event.introduced]
     written = [
@@ -181,16 +181,16 @@ def _spans(ecosystem: Ecosystem, events: list[_Event]) -> list[Span]:
         text: version_key(ecosystem, text) for text in (*(text for text, _ in written), *limits)
     }
     if any(key is None for key in keys.values()):
-        return [Span()]
+        return [VersionSpan()]
     points = sorted(((keys[text], text, kind) for text, kind in written), key=itemgetter(0))
     spans = list(_pair_up(points, is_open="0" in starts or not starts))
     if not limits:
         return spans
     limit = max(limits, key=keys.__getitem__)
-    return [span if span.end and keys[span.end] < keys[limit] else Span(span.start, limit) for span in spans]
+    return [span if span.end and keys[span.end] < keys[limit] else VersionSpan(span.start, limit) for span in spans]
 
 
-def _pair_up(points: list[tuple[VersionKey, str, str]], *, is_open: bool) -> Iterator[Span]:
+def _pair_up(points: list[tuple[VersionKey, str, str]], *, is_open: bool) -> Iterator[VersionSpan]:
     start: str | None = None
     for _, same in groupby(points, itemgetter(0)):
         _, (version, *_), kinds = zip(*same, strict=True)
@@ -199,16 +199,16 @@ def _pair_up(points: list[tuple[VersionKey, str, str]], *, is_open: bool) -> Ite
                 continue
             start, is_open = version, True
         if is_open and ("fixed" in kinds or "last_affected" in kinds):
-            yield Span(start, version, "last_affected" in kinds)
+            yield VersionSpan(start, version, "last_affected" in kinds)
             is_open = False
     if is_open:
-        yield Span(start)
+        yield VersionSpan(start)
 
 
 class Listed:
     """The versions of one package that a list covers."""
 
-    def __init__(self, ecosystem: Ecosystem, entries: Iterable[Entry]) -> None:
+    def __init__(self, ecosystem: Ecosystem, entries: Iterable[AffectedPackage]) -> None:
         self._ecosystem = ecosystem
         self._whole: str | None = None
         self._versions: dict[object, str] = {}

@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.advisories.lists import Lists, Problem, Table, lists_of, merged, paths_of
+from egressgate.proxy.advisories.lists import CompiledList, ListProblem, Lists, lists_of, merged, paths_of
 from egressgate.proxy.common.child import Child
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.policy.packages import PackagesRule
@@ -31,13 +31,13 @@ _POLL = 0.25
 """Seconds. It is less than a list takes to be read again."""
 
 
-class Report(Struct):
+class ListReport(Struct):
     """The child's word on one list. Unless it has a problem, it follows the path, and then each bucket of the table."""
 
     path: str
     summary: str = ""
     links: list[str] = []
-    problem: Problem | None = None
+    problem: ListProblem | None = None
 
 
 class Advisories(Lists):
@@ -52,13 +52,13 @@ class Advisories(Lists):
         self._must_send = asyncio.Event()
         self._first_loads: dict[str, asyncio.Event] = {}
         self._buckets: list[bytes] = []
-        self._earlier: Table | None = None
+        self._earlier: CompiledList | None = None
         """The table to which the one that is arriving is added."""
         self._only_grows = self._has_merged = False
         self._links: dict[str, list[str]] = {}
         self.paths: list[str] = []
         """The lists, and the links in them. Any thread may read this."""
-        self.listeners: list[Callable[[Report], None]] = []
+        self.listeners: list[Callable[[ListReport], None]] = []
 
     def use(self, rules: Iterable[Rule]) -> None:
         """Watch the lists of these rules, and forget the others."""
@@ -112,7 +112,7 @@ class Advisories(Lists):
 
     def _receive(self, message: bytes) -> None:
         if message.startswith(b"{"):
-            self._accept(msgspec.json.decode(message, type=Report))
+            self._accept(msgspec.json.decode(message, type=ListReport))
             self._buckets, self._earlier = [], None
         elif message.startswith(b'"'):
             self._earlier = self._tables.get(msgspec.json.decode(message, type=str)) if self._only_grows else None
@@ -122,11 +122,11 @@ class Advisories(Lists):
         else:
             self._buckets.append(message)
 
-    def _accept(self, report: Report) -> None:
+    def _accept(self, report: ListReport) -> None:
         path, problem = report.path, report.problem
         if path not in self._wanted or (problem and problem == self._problems.get(path)):
             return
-        self.put(path, problem or Table(self._buckets, report.summary))
+        self.put(path, problem or CompiledList(self._buckets, report.summary))
         self._end_waits(path)
         if not problem:
             self._links[path] = report.links
@@ -142,7 +142,9 @@ class Advisories(Lists):
     def _on_exit(self) -> None:
         self._buckets = []
         for path in self._wanted:
-            self._accept(Report(path, problem=Problem("is not being read, since the process that does so has ended")))
+            self._accept(
+                ListReport(path, problem=ListProblem("is not being read, since the process that does so has ended"))
+            )
         self._must_send.set()
 
     def _end_waits(self, path: str) -> None:

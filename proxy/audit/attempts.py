@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from egressgate.proxy.audit.files import open_all, read_lines
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.common.text import escape_controls, plural
 from egressgate.proxy.policy.decision import Reason, Verdict
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_host
@@ -249,7 +249,7 @@ class Entries:
                 done += size
                 self._on_progress(done, total)
 
-    def attempts(self, wanted: Filter) -> Iterator[Entry]:
+    def attempts(self, wanted: RecordFilter) -> Iterator[Entry]:
         """Yield the outcome of each wanted attempt that is not still waiting."""
         for entry in _outcomes(self):
             is_answered = entry.count and entry.verdict != "ask"

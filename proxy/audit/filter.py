@@ -30,7 +30,7 @@ class BadFilter(ValueError):
         self.name = name
 
 
-class Filter(Struct, frozen=True):
+class RecordFilter(Struct, frozen=True):
     """A record is kept if it passes every field that is given. `parse_filter` makes one from a user's text."""
 
     agent: str | None = None
@@ -88,7 +88,7 @@ class Filter(Struct, frozen=True):
 
 
 @lru_cache(maxsize=64)
-def _fields_of(wanted: Filter) -> tuple[str, ...]:
+def _fields_of(wanted: RecordFilter) -> tuple[str, ...]:
     given = [name for name in NAMES if name not in ("since", "until") and getattr(wanted, name) is not None]
     return (*given, "agent") if wanted.reach is not None and wanted.agent is None else tuple(given)
 
@@ -201,7 +201,7 @@ _PARSERS: dict[str, Callable[[str], str]] = {
 NAMES = tuple(_PARSERS)
 
 
-def parse_filter(given: Mapping[str, str | None], reach: tuple[str, ...] | None = None) -> Filter:
+def parse_filter(given: Mapping[str, str | None], reach: tuple[str, ...] | None = None) -> RecordFilter:
     """Read filters by their `NAMES`. None means that one was not given. Raise `BadFilter` for a wrong one."""
     values: dict[str, Any] = {}
     for name, text in given.items():
@@ -213,7 +213,7 @@ def parse_filter(given: Mapping[str, str | None], reach: tuple[str, ...] | None 
             values[name] = _PARSERS[name](text)
         except ValueError as error:
             raise BadFilter(name, str(error)) from None
-    wanted = Filter(reach=reach, **values)
+    wanted = RecordFilter(reach=reach, **values)
     if wanted.until and wanted.until <= wanted.since:
         raise BadFilter("until", f"{wanted.until} is not after the start, {wanted.since}. Give an earlier `since`")
     return wanted

@@ -7,6 +7,7 @@ nothing waits for also wait a moment, to share the write of the next decisions.
 import asyncio
 import logging
 from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from msgspec import Struct, field
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.log import AuditLog, timestamp
+from egressgate.proxy.audit.shares import ClientKey
+from egressgate.proxy.common.rates import RateLimit
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.policy import Policy
@@ -27,8 +30,17 @@ _BUSY, _LINGER = 4, 0.003
 _MOST_HELD, _MOST_REFUSALS_HELD = 50_000, 10_000
 """How many records wait for the log. Refusals and DNS queries are cheap to cause, so they may not fill the queue."""
 
+_PER_SECOND = 20
+_MAX_DESTINATIONS = 20
+"""This many different destinations of one client and kind are counted separately at a time."""
+_BURST_PAST_SHARE, _SECONDS_PAST_SHARE = 100, 60
+"""A client that is past its share of the log has this allowance at most, and its counts are written this seldom."""
+_FIELDS = ("verdict", "reason", "rule", "host", "port", "client", "agent", "principal")
 
-class Batch(Struct):
+type _Allowance = tuple[ClientKey, str, str, str | None]
+
+
+class PendingWrite(Struct):
     entries: list[tuple[str, Record]] = field(default_factory=list)
     written: bool = False
     is_due: bool = False
@@ -42,7 +54,7 @@ class Journal:
         self.metrics = metrics
         self._policy: Policy | None = None
         self._is_busy = False
-        self._batch = Batch()
+        self._batch = PendingWrite()
         self.failing = False
         self._held: deque[tuple[str, Record]] = deque()
         self._lost: Counter[str] = Counter()
@@ -65,7 +77,7 @@ class Journal:
         self._add(event, record)
         self.flush()
 
-    def write_next(self, event: str, record: Record) -> Batch:
+    def write_next(self, event: str, record: Record) -> PendingWrite:
         """Do as `write` does, by the loop's next turn, before any task that yields after this call goes on."""
         if not self._batch.is_due:
             self._batch.is_due = True
@@ -91,7 +103,7 @@ class Journal:
             return
         if batch.timer:
             batch.timer.cancel()
-        self._batch, self._is_busy = Batch(), len(batch.entries) >= _BUSY
+        self._batch, self._is_busy = PendingWrite(), len(batch.entries) >= _BUSY
         batch.written = self._extend(batch.entries)
         if not batch.written:
             for event, record in batch.entries:
@@ -122,7 +134,7 @@ class Journal:
             logger.error("%s still cannot be written, so it will lack its last %s.", self.path, count)
         self._log.sync_last()
 
-    def _add(self, event: str, record: Record) -> Batch:
+    def _add(self, event: str, record: Record) -> PendingWrite:
         batch = self._batch
         batch.entries.append((event, self._complete(record)))
         if len(batch.entries) >= _MOST_AT_ONCE:
@@ -168,3 +180,46 @@ class Journal:
             return []
         gap = Decision(verdict=Verdict.DENY, reason=Reason.AUDIT_FAILED).to_dict()
         return [("decision", {**gap, "time": self._gap_since, "count": self._lost["decision"], "lost": {**self._lost}})]
+
+
+class LogLimiter:
+    """Each client may have `burst` records of each kind written one by one, and earns some back every second.
+
+    The kinds are kept apart so that ordinary lookups, or one refusal in a loop, cannot hide the details of another.
+    """
+
+    def __init__(self, burst: int, is_past_share: Callable[[ClientKey], bool] = lambda client: False) -> None:
+        self._is_past_share = is_past_share
+        self._seconds = 0
+        # These clocks count the records that have been earned back.
+        self._usual = RateLimit(burst, 1, lambda: self._seconds * _PER_SECOND)
+        self._past_share = RateLimit(_BURST_PAST_SHARE, 1, lambda: self._seconds // _SECONDS_PAST_SHARE * _PER_SECOND)
+        self._counts: dict[_Allowance, dict[tuple[object, ...], Record]] = {}
+
+    def absorbs(self, event: str, record: Record) -> bool:
+        """Return whether this record was counted, and so need not be written."""
+        why = record.get("cause" if event == "dns" else "reason")
+        client = record["client"], record.get("agent")
+        allowance = (client, event, record["verdict"], why)
+        if (not self._is_past_share(client) or self._past_share.allows(allowance)) and self._usual.allows(allowance):
+            return False
+        counts = self._counts.setdefault(allowance, {})
+        summary: Record = {"event": event} | {field: record.get(field) for field in _FIELDS}
+        summary |= {field: record[field] for field in ("cause", "label", "team", "quiet") if field in record}
+        if tuple(summary.values()) not in counts and len(counts) >= _MAX_DESTINATIONS:
+            summary |= {"rule": None, "host": "", "port": None}
+            summary.pop("label", None)
+        counts.setdefault(tuple(summary.values()), summary | {"count": 0})["count"] += 1
+        return True
+
+    def tick(self) -> Iterator[Record]:
+        """Yield the counts that are due, and give back some of each allowance. Call it once a second."""
+        self._seconds += 1
+        return self.take_counts(
+            lambda client: not (self._is_past_share(client) and self._seconds % _SECONDS_PAST_SHARE)
+        )
+
+    def take_counts(self, of: Callable[[ClientKey], bool]) -> Iterator[Record]:
+        """Yield the counts of some clients, which then start again from nothing."""
+        for allowance in [allowance for allowance in self._counts if of(allowance[0])]:
+            yield from self._counts.pop(allowance).values()

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from egressgate.proxy.audit.chain import Line, Record, parse_record
 from egressgate.proxy.audit.files import by_first_seq, first_record, last_record, lines_since, open_all, read_lines
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.common.errors import SetupError
 
 _MOST_BYTES = 2**22
@@ -148,7 +148,7 @@ def _last_position(file: BinaryIO) -> Position:
 
 
 def tail_records(
-    logs: Sequence[Path], wanted: Filter, count: int | None, *, follow: bool, on_foreign: Callable[[], None]
+    logs: Sequence[Path], wanted: RecordFilter, count: int | None, *, follow: bool, on_foreign: Callable[[], None]
 ) -> Iterator[Line]:
     """Yield the last `count` records that `wanted` keeps, oldest first. With `follow`, go on to yield each new one.
 
@@ -185,7 +185,7 @@ def records_in(
                 on_foreign()
 
 
-def _kept(lines: Iterable[Line], wanted: Filter) -> Iterator[Line]:
+def _kept(lines: Iterable[Line], wanted: RecordFilter) -> Iterator[Line]:
     return (line for line in lines if wanted.keeps(line.record))
 
 

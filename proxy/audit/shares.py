@@ -20,7 +20,7 @@ from egressgate.proxy.common.rates import RateLimit
 
 logger = logging.getLogger(__name__)
 
-type Client = tuple[str | None, str | None]
+type ClientKey = tuple[str | None, str | None]
 """An address and an agent. The proxy's own records have no address."""
 
 _HOUR, _MINUTE = 3600, 60
@@ -47,17 +47,17 @@ class Shares:
     def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
         """`capacity` is how many bytes of the newest records rotation always keeps."""
         self._capacity, self._clock = capacity, clock
-        self.exceeded: set[Client] = set()
+        self.exceeded: set[ClientKey] = set()
         """The clients that are past their share."""
         self.pace = float(capacity)
         """How many bytes a second those clients may write together."""
-        self._fresh: defaultdict[Client, int] = defaultdict(int)
+        self._fresh: defaultdict[ClientKey, int] = defaultdict(int)
         self._until_review = 0
-        self._minutes: defaultdict[int, Counter[Client]] = defaultdict(Counter)
+        self._minutes: defaultdict[int, Counter[ClientKey]] = defaultdict(Counter)
         self._sizes: Counter[int] = Counter()
-        self._used: Counter[Client] = Counter()
+        self._used: Counter[ClientKey] = Counter()
         """The bytes of the last hour. `_minutes` has them by minute and client, and `_sizes` by minute."""
-        self._lines: defaultdict[Client, _Line] = defaultdict(_Line)
+        self._lines: defaultdict[ClientKey, _Line] = defaultdict(_Line)
         self._next_turn, self._warnings = 0.0, RateLimit(1, _MINUTE, clock)
 
     def note(self, record: Record, line: bytes) -> None:
@@ -107,7 +107,7 @@ class Shares:
                 address,
             )
 
-    async def take_turn(self, client: Client, is_withdrawn: Callable[[], object]) -> bool:
+    async def take_turn(self, client: ClientKey, is_withdrawn: Callable[[], object]) -> bool:
         """Wait until this client may have one more request or tunnel. Return False if too many of its own wait."""
         line = self._lines[client]
         if line.length >= _MOST_WAITING:
@@ -130,7 +130,7 @@ class Shares:
         self._next_turn = turn + _BYTES_IN_A_TURN / max(self.pace, 1)
         return max(turn - now, 0)
 
-    def _charge(self, moment: float, client: Client, size: int) -> None:
+    def _charge(self, moment: float, client: ClientKey, size: int) -> None:
         minute = int(moment // _MINUTE)
         self._minutes[minute][client] += size
         self._sizes[minute] += size

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.common.messages import MOST_HIDDEN, MOST_HOSTS, MOST_ROUTES, RefusedRoute, Traffic
 from egressgate.proxy.common.text import printable
-from egressgate.proxy.common.traffic import MOST_HIDDEN, MOST_HOSTS, MOST_ROUTES, RefusedRoute, Traffic
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.suggestion import MAX_ROUTE, may_allow_route

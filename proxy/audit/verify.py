@@ -27,7 +27,7 @@ class Fault(Struct, frozen=True):
     message: str
 
 
-class Report(Struct):
+class ChainReport(Struct):
     records: int = 0
     files: int = 0
     first_seq: int | None = None
@@ -59,14 +59,14 @@ class _Line(Struct, frozen=True):
 
 def verify_log(
     log: Path, key: bytes | None = None, *, partial: bool = False, gaps: bool = False, instance: str | None = None
-) -> Report:
+) -> ChainReport:
     """Check `log` and its rotated files.
 
     With `partial`, the records may start anywhere in the chain. With `gaps`, any of them may be left out, so only
     their own seals and the links between neighbours are checked. With `instance`, others' records are passed over.
     """
     with open_all(log) as files:
-        report = Report(files=len(files))
+        report = ChainReport(files=len(files))
         lines = _lines(files)
         if instance:
             lines = (line for line in lines if (parse_record(line.text) or {}).get("instance", instance) == instance)
@@ -85,7 +85,7 @@ def _lines(files: list[BinaryIO]) -> Iterator[_Line]:
 
 
 def _first_fault(
-    lines: Iterator[_Line], key: bytes | None, report: Report, expected_first: int | None, gaps: bool
+    lines: Iterator[_Line], key: bytes | None, report: ChainReport, expected_first: int | None, gaps: bool
 ) -> Fault | None:
     first: _Line | None = None
     for line in lines:
@@ -111,7 +111,7 @@ def _first_fault(
     return None
 
 
-def _check_seal(line: _Line, link: Link | None, key: bytes | None, report: Report) -> Fault | None:
+def _check_seal(line: _Line, link: Link | None, key: bytes | None, report: ChainReport) -> Fault | None:
     expected = (report.last_seq or 0) + 1
     if link is None:
         if record := parse_record(line.text):
@@ -130,7 +130,7 @@ def _check_seal(line: _Line, link: Link | None, key: bytes | None, report: Repor
     return None
 
 
-def _check_order(line: _Line, link: Link, report: Report, later: Iterator[_Line]) -> Fault | None:
+def _check_order(line: _Line, link: Link, report: ChainReport, later: Iterator[_Line]) -> Fault | None:
     if report.last_seq is None:
         if link.seq == 1 and link.record.get("prev") != GENESIS:
             return line.fault(Damage.EDITED, 1, "record 1 does not start a chain")

@@ -15,7 +15,7 @@ from typing import IO
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import trace
-from egressgate.proxy.common.programs import find_program
+from egressgate.proxy.common.paths import find_program
 
 _FLAGS = ("--no-pager", "-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
 # A partial clone fetches what it lacks, with a program of its own choice. Older versions know only the second variable.

@@ -1,4 +1,7 @@
-"""Standard output and error that never block. A reader that stalls loses lines; it never stops the proxy."""
+"""Standard output and error that never block, and the report of a bug of ours, which quotes no client.
+
+A reader that stalls loses lines. It never stops the proxy.
+"""
 
 import io
 import logging
@@ -7,11 +10,16 @@ import queue
 import select
 import sys
 import threading
+import traceback
 from collections.abc import Buffer, Callable
 from contextlib import suppress
 
 _BACKLOG = 20_000
 _FLUSH_WAIT = 2.0
+
+logger = logging.getLogger(__name__)
+
+_reported: set[str] = set()
 
 
 class LineWriter:
@@ -81,3 +89,15 @@ def unblock_stderr(on_drop: Callable[[], None]) -> None:
     for handler in logging.getLogger().handlers:
         if isinstance(handler, logging.StreamHandler) and handler.stream is blocking:
             handler.setStream(sys.stderr)
+
+
+def report_crash(error: BaseException) -> None:
+    """Log each place that fails once. The exception's text is left out: it may quote a request."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    if frames not in _reported:
+        _reported.add(frames)
+        logger.error(
+            "Internal error (%s); the traffic was refused. Please report it.\n%s",
+            type(error).__name__,
+            frames,
+        )

@@ -5,5 +5,5 @@ class Unreadable(ValueError):
     """The content is not what its protocol says, or an origin could read it in another way than we would."""
 
 
-class TooLarge(Unreadable):
+class ContentTooLarge(Unreadable):
     """The content is past a limit on its size, its nesting or its expansion."""

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from egressgate.proxy.content import strict_json
-from egressgate.proxy.content.errors import TooLarge, Unreadable
-from egressgate.proxy.content.routes import loose_paths, readings_of
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.policy.operations import Operation, OperationKind
-from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, Readings
 
 MAX_LINES = 20_000
 _MAX_PACKET = 65520
@@ -19,7 +18,23 @@ _MAX_REF = 1024
 _FLUSH = b"0000"
 
 
-class Service(Enum):
+def readings_of(request: HttpRequest) -> Readings:
+    """Raise `Unreadable` if the request names a second method, which could make it ask for what was not judged."""
+    try:
+        readings = request.readings()
+    except Ambiguous as error:
+        raise Unreadable(str(error)) from None
+    if len(readings.methods) > 1:
+        raise Unreadable("it overrides its method")
+    return readings
+
+
+def loose_paths(readings: Readings) -> set[str]:
+    """Return each reading of the path as a lenient router has it: in lower case, and with no empty segment."""
+    return {"/" + "/".join(filter(None, map(str.strip, path))).casefold() for path in readings.paths}
+
+
+class GitService(Enum):
     READ = auto()
     """Whatever it carries, it changes nothing in the repository."""
     PUSH = auto()
@@ -27,9 +42,9 @@ class Service(Enum):
     LFS_UPLOAD = auto()
 
 
-class Route(NamedTuple):
+class GitEndpoint(NamedTuple):
     repository: str
-    service: Service
+    service: GitService
 
 
 _OBJECT = r"(?:info/lfs|gitlab-lfs)/objects/(?:[0-9a-f]{64}(?:/[\w=-]+){0,2})(?:\?.*)?"
@@ -38,14 +53,14 @@ _CHARACTER = r"(?:[\w.~+@!$&'()=-]|%(?:2[01246-9Bb]|3[Dd]|40|[89A-Fa-f][0-9A-Fa-
 _ROUTES = [
     (method, re.compile(rf"/((?:{_CHARACTER}+/)*{_CHARACTER}+?)(?:\.git)?/{ending}", re.ASCII), service)
     for method, ending, service in (
-        ("GET", r"info/refs\?service=git-(?:upload|receive)-pack", Service.READ),
-        ("POST", "git-upload-pack", Service.READ),
-        ("POST", "git-receive-pack", Service.PUSH),
-        ("POST", "info/lfs/objects/batch", Service.LFS_BATCH),
-        ("POST", "info/lfs/locks/verify", Service.READ),
-        ("GET", _OBJECT, Service.READ),
-        ("PUT", _OBJECT, Service.LFS_UPLOAD),
-        ("POST", "info/lfs/verify", Service.LFS_UPLOAD),
+        ("GET", r"info/refs\?service=git-(?:upload|receive)-pack", GitService.READ),
+        ("POST", "git-upload-pack", GitService.READ),
+        ("POST", "git-receive-pack", GitService.PUSH),
+        ("POST", "info/lfs/objects/batch", GitService.LFS_BATCH),
+        ("POST", "info/lfs/locks/verify", GitService.READ),
+        ("GET", _OBJECT, GitService.READ),
+        ("PUT", _OBJECT, GitService.LFS_UPLOAD),
+        ("POST", "info/lfs/verify", GitService.LFS_UPLOAD),
     )
 ]
 _LOOKS_LIKE_GIT = re.compile(r"/(?:git-(?:upload|receive)-(?:pack|archive)|info/refs|info/lfs|gitlab-lfs)(?![\w-])")
@@ -57,14 +72,14 @@ _PRINTABLE = re.compile(rb"[ -~]*")
 _SIGNATURE_LINE = re.compile(rb"[A-Za-z0-9+/=]*|-----END [A-Z ]+-----|(?:Version|Comment): [ -~]*")
 
 
-def route_of(request: HttpRequest) -> Route | None:
+def route_of(request: HttpRequest) -> GitEndpoint | None:
     """Return None for a request that no origin would take for git's."""
     readings = readings_of(request)
     for method, pattern, service in _ROUTES:
         match = pattern.fullmatch(request.target) if method == request.method else None
         # An origin may look for its routes anywhere in a path, and so find another repository or service.
         if match and not _LOOKS_LIKE_GIT.search(f"/{match[1].lower()}/") and _has_one_reading(unquote(match[1])):
-            return Route(unquote(match[1]), service)
+            return GitEndpoint(unquote(match[1]), service)
     if any(map(_LOOKS_LIKE_GIT.search, loose_paths(readings))):
         raise Unreadable("it is not a request of git's smart protocol or of LFS, spelled as git spells it")
     return None
@@ -112,7 +127,7 @@ class PushReader:
                 break
             self._lines += 1
             if self._lines > MAX_LINES:
-                raise TooLarge(f"the push has over {MAX_LINES:,} refs and options")
+                raise ContentTooLarge(f"the push has over {MAX_LINES:,} refs and options")
             self._read_line(data[at + 4 : at + size] if size else None)
             at += size or 4
         self._unread = data[at:]

@@ -21,7 +21,7 @@ from graphql.language import ast
 from graphql.language.parser import Parser
 
 from egressgate.proxy.content import strict_json
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.policy.content_rules import GraphqlRule
 from egressgate.proxy.policy.operations import Operation, OperationKind
 
@@ -150,14 +150,14 @@ def read_post(query_string: str, body: bytes) -> GraphqlRequest:
     if not isinstance(value := strict_json.load(body), list):
         return _read_requests([value])
     if not 0 < len(value) <= MAX_BATCH:
-        raise TooLarge(f"a batch holds from 1 to {MAX_BATCH} requests")
+        raise ContentTooLarge(f"a batch holds from 1 to {MAX_BATCH} requests")
     return _read_requests(value)._replace(creations=[], batch=len(value))
 
 
 def _read_requests(requests: list[Any]) -> GraphqlRequest:
     texts = list(map(_text_of, requests))
     if sum(map(len, set(texts))) > MAX_TEXT:
-        raise TooLarge(f"its queries are over {MAX_TEXT:,} characters")
+        raise ContentTooLarge(f"its queries are over {MAX_TEXT:,} characters")
     documents: dict[str, _Document] = {}
     tokens = 0
     for text in dict.fromkeys(texts):
@@ -278,8 +278,8 @@ class _BoundedParser(Parser):
         if self.tokens > MAX_TOKENS:
             raise _too_many_tokens()
         if self._depth > MAX_DEPTH:
-            raise TooLarge(f"its query is nested more than {MAX_DEPTH} deep")
+            raise ContentTooLarge(f"its query is nested more than {MAX_DEPTH} deep")
 
 
-def _too_many_tokens() -> TooLarge:
-    return TooLarge(f"its queries have over {MAX_TOKENS:,} tokens")
+def _too_many_tokens() -> ContentTooLarge:
+    return ContentTooLarge(f"its queries have over {MAX_TOKENS:,} tokens")

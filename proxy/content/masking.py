@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.frames import Frame, MessageEnds, WebSocketReader, ends_message, is_control
 from egressgate.proxy.content.secret_search import SecretSearch, Span
+from egressgate.proxy.content.streams import Frame, MessageEnds, WebSocketReader, ends_message, is_control
 
 REDACTED = b"REDACTED"
 _BLOCK = 2**16

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import msgspec
 
 from egressgate.proxy.content import strict_json
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.content.strict_json import JsonObject, checked_object, checked_text
 from egressgate.proxy.policy.operations import Operation, OperationKind
 
@@ -38,7 +38,7 @@ _REFUSED = -31403
 """Outside the codes that JSON-RPC and MCP reserve."""
 
 
-class Message(NamedTuple):
+class McpMessage(NamedTuple):
     id: str | int | None
     method: str | None
     """A client's answer to a server's request has none."""
@@ -46,7 +46,7 @@ class Message(NamedTuple):
 
 
 class McpRequest(NamedTuple):
-    messages: list[Message]
+    messages: list[McpMessage]
     is_batch: bool
 
     @property
@@ -61,7 +61,7 @@ class McpRequest(NamedTuple):
 def read(body: bytes, method_header: str | None = None, name_header: str | None = None) -> McpRequest:
     value = strict_json.load(body)
     if (is_batch := isinstance(value, list)) and not 0 < len(value) <= MAX_BATCH:
-        raise TooLarge(f"a batch holds from 1 to {MAX_BATCH} messages")
+        raise ContentTooLarge(f"a batch holds from 1 to {MAX_BATCH} messages")
     messages = [_read_message(each) for each in (value if is_batch else [value])]
     for message in messages:
         if method_header is not None and method_header != message.method:
@@ -114,7 +114,7 @@ def filter_lists(value: Any, allows: Callable[[Operation], bool]) -> Iterator[No
                     result["cacheScope"] = "private"
 
 
-def _read_message(value: object) -> Message:
+def _read_message(value: object) -> McpMessage:
     message = checked_object(value, "a message", _MESSAGE_KEYS)
     id = message.get("id")
     if message.get("jsonrpc") != "2.0" or message.keys() - _MESSAGE_KEYS or type(id) not in (str, int, type(None)):
@@ -122,10 +122,10 @@ def _read_message(value: object) -> Message:
     if ("method" in message) == ("result" in message or "error" in message):
         raise Unreadable("a message has either a method, or a result or an error")
     if "method" not in message:
-        return Message(id, None, [])
+        return McpMessage(id, None, [])
     method, given = checked_text(message["method"], "its method"), message.get("params")
     parameters = checked_object({} if given is None else given, "`params`", _PARAMETER_KEYS)
-    return Message(id, method, list(_operations(method, parameters)))
+    return McpMessage(id, method, list(_operations(method, parameters)))
 
 
 def _operations(method: str, parameters: JsonObject) -> Iterator[Operation]:

@@ -9,18 +9,25 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta, Struct
 
 from egressgate.proxy.content import strict_json
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.content.strict_json import JsonObject, checked_object, checked_text, fold
-from egressgate.proxy.content.usage import MAX_TOKENS
 from egressgate.proxy.policy.content_rules import OPEN_WEB, ModelApi, undated
 from egressgate.proxy.policy.destination import Malformed, parse_host
-from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
+from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint
 from egressgate.proxy.policy.operations import Operation, OperationKind, fetch_of
+
+MAX_TOKENS = 10**9
+"""The most that one request is charged, whatever it asks for and whatever its response reports."""
+
+type _Count = Annotated[float, Meta(ge=0)] | None
+
+_FINAL_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 
 MAX_OPERATIONS = 2000
 _BYTES_IN_A_TOKEN = 4
@@ -98,6 +105,77 @@ _MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+~\[\]-]+", re.ASCII)
 _SCHEME = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]{0,30}:")
 
 
+class _Counts(Struct):
+    """OpenAI's counts of cached and reasoning tokens are parts of these. Anthropic's cache counts are additions."""
+
+    input_tokens: _Count = None
+    cache_creation_input_tokens: _Count = None
+    cache_read_input_tokens: _Count = None
+    output_tokens: _Count = None
+    prompt_tokens: _Count = None
+    completion_tokens: _Count = None
+
+    def given(self) -> dict[str, int]:
+        counts = ((name, getattr(self, name)) for name in _Counts.__struct_fields__)
+        return {name: math.ceil(min(count, MAX_TOKENS)) for name, count in counts if count is not None}
+
+
+class _Usage(_Counts):
+    iterations: list[_Counts] | None = None
+    """Anthropic's totals leave out some kinds of iteration, such as a compaction."""
+
+
+class _Holder(Struct):
+    usage: _Usage | None = None
+
+
+class _Message(_Holder):
+    type: str | None = None
+    message: _Holder | str | None = None
+    response: _Holder | str | None = None
+    choices: list[msgspec.Raw] | None = None
+
+
+_decode = msgspec.json.Decoder(_Message).decode
+
+
+class Usage:
+    """What a response has reported so far. Each count is cumulative, and an event may give only some of them."""
+
+    def __init__(self) -> None:
+        self.is_final = False
+        """Whether the response has said that it is over."""
+        self._counts: dict[str, int] = {}
+        self._in_iterations = 0
+        self._is_in_doubt = False
+
+    @property
+    def reported(self) -> int:
+        """Return the sum of the counts that could be read."""
+        return min(max(sum(self._counts.values()), self._in_iterations), MAX_TOKENS)
+
+    @property
+    def tokens(self) -> int | None:
+        """Return what was used, or None if the response has not said, or has said it in a way that cannot be read."""
+        return self.reported if self._counts and not self._is_in_doubt else None
+
+    def read(self, data: bytes) -> bool:
+        """Take in a whole response, or one event's data. Return whether it is a chat's chunk with nothing but usage."""
+        self.is_final |= data == b"[DONE]"
+        try:
+            message = _decode(data)
+        except (ValueError, RecursionError):
+            self._is_in_doubt |= b'"usage"' in data
+            return False
+        self.is_final |= message.type in _FINAL_EVENTS
+        for holder in (message, message.message, message.response):
+            if isinstance(holder, _Holder) and (usage := holder.usage):
+                self._counts |= {name: max(count, self._counts.get(name, 0)) for name, count in usage.given().items()}
+                total = sum(sum(each.given().values()) for each in usage.iterations or ())
+                self._in_iterations = max(self._in_iterations, total)
+        return message.usage is not None and message.choices == []
+
+
 class ModelRequest:
     def __init__(self, api: ModelApi, endpoint: ModelEndpoint, body: bytes) -> None:
         self.value = checked_object(strict_json.load(body), "the request", _JUDGED)
@@ -109,11 +187,11 @@ class ModelRequest:
             self._add_model(model)
         self._found |= dict.fromkeys(endpoint.operations)
         for request in _requests_in(self.value, endpoint):
-            if not (endpoint.models or endpoint.action is Action.STORAGE):
+            if not (endpoint.models or endpoint.action is EndpointAction.STORAGE):
                 self._add_model(request.get("model"))
             self._read_options(request)
             self._walk(request, None)
-        if endpoint.action is Action.SEARCH:
+        if endpoint.action is EndpointAction.SEARCH:
             self._read_search(checked_object(self.value.get("settings") or {}, "`settings`", _JUDGED))
         is_long = len(body) > _BYTES_IN_A_TOKEN * _TOKENS_IN_AN_IMAGE
         images = _inline_images(api, self.value.get("messages") or self.value.get("input")) if is_long else ()
@@ -126,9 +204,9 @@ class ModelRequest:
     @property
     def is_stored(self) -> bool:
         """Return whether the provider will keep the response, so that a later request can name it."""
-        if self._endpoint.action not in (Action.CHAT, Action.INFERENCE):
+        if self._endpoint.action not in (EndpointAction.CHAT, EndpointAction.INFERENCE):
             return True
-        if self._endpoint.action is Action.CHAT or "messages" in self.value:
+        if self._endpoint.action is EndpointAction.CHAT or "messages" in self.value:
             return bool(self.value.get("store") or self.value.get("thread"))
         return self.value.get("store") is not False or self.runs_in_background
 
@@ -136,7 +214,7 @@ class ModelRequest:
     def runs_in_background(self) -> bool:
         """Return whether its usage comes later than its response. An image's `background` is only its colour."""
         is_asked = self.value.get("background") not in (None, False, "transparent", "opaque", "auto")
-        return is_asked or self._endpoint.action is Action.BATCH
+        return is_asked or self._endpoint.action is EndpointAction.BATCH
 
     @property
     def input_tokens(self) -> int:
@@ -307,16 +385,16 @@ class ModelRequest:
     def _add(self, operation: Operation) -> None:
         self._found[operation] = None
         if len(self._found) > MAX_OPERATIONS:
-            raise TooLarge(f"it names over {MAX_OPERATIONS:,} different URLs, tools, models and ids")
+            raise ContentTooLarge(f"it names over {MAX_OPERATIONS:,} different URLs, tools, models and ids")
 
 
 def _requests_in(value: JsonObject, endpoint: ModelEndpoint) -> Iterator[JsonObject]:
     """Yield the request, out of its wrapping if it has one, or each request of a batch."""
-    if endpoint.action is Action.BATCH:
+    if endpoint.action is EndpointAction.BATCH:
         for entry in _list(value.get("requests")):
             yield checked_object(checked_object(entry, "a batch's entry", _JUDGED).get("params"), "`params`", _JUDGED)
         return
-    if endpoint.is_wrapped and endpoint.action is Action.COUNTING and "input" in value:
+    if endpoint.is_wrapped and endpoint.action is EndpointAction.COUNTING and "input" in value:
         value = checked_object(strict_json.load(_counted_by_bedrock(value)), "the request", _JUDGED)
     if endpoint.is_wrapped and "anthropic_version" not in value:
         raise Unreadable("it has no `anthropic_version`, so it is not in the form of Anthropic's API")

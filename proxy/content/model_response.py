@@ -11,10 +11,9 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.content.errors import TooLarge, Unreadable
-from egressgate.proxy.content.event_stream import EventSplitter, data_of
-from egressgate.proxy.content.model import LOADED_BY_ID
-from egressgate.proxy.content.usage import MAX_TOKENS, Usage
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
+from egressgate.proxy.content.model import LOADED_BY_ID, MAX_TOKENS, Usage
+from egressgate.proxy.content.streams import EventSplitter, data_of
 
 _LONGEST_STRING = 1024
 _MOST_OBJECTS = 2**19
@@ -149,7 +148,7 @@ class ModelResponse:
         self._events += len(messages)
         for data in messages:
             if len(data) > _MOST_OBJECTS and data.count(b"{") > _MOST_OBJECTS:
-                raise TooLarge(f"it has over {_MOST_OBJECTS:,} objects")
+                raise ContentTooLarge(f"it has over {_MOST_OBJECTS:,} objects")
             self.usage.read(data)
             if self._gives_ids and _MAY_GIVE_IDS(data):
                 with suppress(ValueError, RecursionError):

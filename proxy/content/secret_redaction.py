@@ -4,7 +4,7 @@ A body is cut into passages, such as JSON's strings. What becomes of a passage d
 conversation's history comes out the same in each turn. Every byte that is not overwritten stays as it was sent.
 
 Nothing here lets a secret pass. One that cannot be overwritten is left whole, for the scan that follows to refuse.
-The generators yield the cost of each step, as `Search.feed` does.
+The generators yield the cost of each step, as `StreamScan.feed` does.
 """
 
 import json
@@ -16,23 +16,26 @@ from itertools import takewhile
 from urllib.parse import parse_qs
 
 from egressgate.proxy.content import strict_json
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.content.escapes import as_shown
 from egressgate.proxy.content.masking import merged
 from egressgate.proxy.content.secret_scan import (
+    BESIDE_AN_AWS_KEY,
+    CUT,
+    NEXT_LINE,
     Place,
-    Search,
+    Shape,
     Shapes,
     Spelling,
+    StreamScan,
     anchors_in,
     check_expansion,
     decoded,
 )
 from egressgate.proxy.content.secret_search import SecretSearch, Span
-from egressgate.proxy.content.secret_shapes import BESIDE_AN_AWS_KEY, CUT, NEXT_LINE, Shape
-from egressgate.proxy.policy.scanning import MARKER, SecretKind
+from egressgate.proxy.policy.terms import MARKER, SecretKind
 
-type Finding = tuple[int, int, SecretKind]
+type FoundSecret = tuple[int, int, SecretKind]
 
 MOST_SECRETS = 10_000
 WELL_KNOWN_KINDS = frozenset(SecretKind) - {SecretKind.PROXY_SECRET}
@@ -86,7 +89,7 @@ def has_secret(
     body: bytes, shapes: Sequence[Shapes], exempt: Collection[SecretKind], limit: int
 ) -> Generator[int, None, bool]:
     found: set[SecretKind] = set()
-    search = Search(shapes, exempt, found.add)
+    search = StreamScan(shapes, exempt, found.add)
     for work in search.feed(body):
         if found:
             return True
@@ -126,7 +129,7 @@ def redact(
     body: bytes, spans: Sequence[Span], shapes: Sequence[Shapes], exempt: Collection[SecretKind]
 ) -> Generator[int, None, tuple[bytes, set[SecretKind]]]:
     """Return a body with a marker in place of each secret in these passages, and the kinds of those secrets."""
-    findings: set[Finding] = set()
+    findings: set[FoundSecret] = set()
     for start, end in spans:
         passage = body[start:end]
         for step in _findings(passage, shapes, exempt):
@@ -137,7 +140,7 @@ def redact(
             half = _HALF_AN_ESCAPE.search(passage, max(left - 64, 0), left)
             findings.add((start + (half.start() if half else left), start + right, kind))
             if len(findings) > MOST_SECRETS:
-                raise TooLarge(f"it holds over {MOST_SECRETS:,} secrets")
+                raise ContentTooLarge(f"it holds over {MOST_SECRETS:,} secrets")
     edges = [0, *(edge for span in merged(each[:2] for each in findings) for edge in span), len(body)]
     kept = (body[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
     return MARKER.join(kept), {kind for _, _, kind in findings}
@@ -168,7 +171,7 @@ def _sealed(value: object, *, files: bool = True) -> Iterator[object]:
                 yield from _sealed(item, files=files)
 
 
-def _findings(passage: bytes, shapes: Sequence[Shapes], exempt: Collection[SecretKind]) -> Iterator[Finding | int]:
+def _findings(passage: bytes, shapes: Sequence[Shapes], exempt: Collection[SecretKind]) -> Iterator[FoundSecret | int]:
     yield _COST_OF_A_PASSAGE
     for each in shapes:
         if each.secrets:
@@ -190,7 +193,7 @@ def _findings(passage: bytes, shapes: Sequence[Shapes], exempt: Collection[Secre
                 yield from ((left, min(right, len(passage)), shape.kind) for left, right in spans)
 
 
-def _own_secrets(passage: bytes, search: SecretSearch) -> Iterator[Finding | int]:
+def _own_secrets(passage: bytes, search: SecretSearch) -> Iterator[FoundSecret | int]:
     """Only a whole secret is found, so nothing that follows shows how nearly a guess matches one."""
     open_end = b""
     for offset in range(0, len(passage), _BLOCK):
@@ -213,7 +216,7 @@ def _whole_keys(text: bytes, place: Place, shape: Shape) -> Generator[int, None,
         if start + size >= len(text) or all(end + _NEAR < start + size for _, end in spans):
             return spans
         if (size := 2 * size) > _LONGEST:
-            raise TooLarge("it holds a secret in more than 1 MiB of encoded data")
+            raise ContentTooLarge("it holds a secret in more than 1 MiB of encoded data")
 
 
 def _spans_in(window: bytes, shape: Shape, spelling: Spelling, until: int) -> Iterator[Span]:

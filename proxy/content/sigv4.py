@@ -15,8 +15,8 @@ from botocore.credentials import ReadOnlyCredentials
 from botocore.utils import normalize_url_path
 
 from egressgate.proxy.policy.aws_requests import Signing
-from egressgate.proxy.policy.credentials import Secret
-from egressgate.proxy.policy.targets import encode
+from egressgate.proxy.policy.destination import encode
+from egressgate.proxy.policy.terms import Secret
 
 REPLACED = ("authorization", "date", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
 _CHANGED_LATER = ("accept-encoding", "connection", "keep-alive", "te")

@@ -10,7 +10,7 @@ from typing import Any
 import jiter
 
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 
 type JsonObject = dict[str, Any]
 
@@ -27,7 +27,7 @@ def load(data: bytes) -> Any:
         return jiter.from_json(data, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="none")
     except ValueError as error:
         if str(error).startswith("recursion limit"):
-            raise TooLarge("its JSON is nested more than 200 deep") from None
+            raise ContentTooLarge("its JSON is nested more than 200 deep") from None
         raise Unreadable("it is not one JSON value in UTF-8, with no key repeated") from None
 
 
@@ -55,7 +55,7 @@ def checked_text(value: object, what: str, limit: int = 1024) -> str:
     if not (isinstance(value, str) and value and value.isprintable() and value == value.strip()):
         raise Unreadable(f"{what} is missing, or is not plain text")
     if len(value) > limit:
-        raise TooLarge(f"{what} is over {limit:,} characters")
+        raise ContentTooLarge(f"{what} is over {limit:,} characters")
     return value
 
 
@@ -74,4 +74,4 @@ def _check_structure(data: bytes) -> None:
         size += len(parts) + len(b"".join(parts[in_string::2]).translate(None, b" \t\r\n"))
         in_string ^= len(parts) % 2 == 0
         if size > MAX_STRUCTURE:
-            raise TooLarge(f"its JSON has over {format_size(MAX_STRUCTURE)} outside its strings")
+            raise ContentTooLarge(f"its JSON has over {format_size(MAX_STRUCTURE)} outside its strings")

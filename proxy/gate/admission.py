@@ -14,10 +14,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from egressgate.proxy.access.approvals import ApprovalKey, Approvals, Pending
+from egressgate.proxy.access.secrets.cache import KnownSecrets, SecretCache
+from egressgate.proxy.access.secrets.fetching import SecretUnavailable
+from egressgate.proxy.access.store.writer import StoreError
 from egressgate.proxy.advisories.watched import Advisories
-from egressgate.proxy.approvals.queue import ApprovalKey, Approvals, Pending
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection, who
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.judge import Judge, needs_store
@@ -36,10 +39,6 @@ from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.taints import Taint
-from egressgate.proxy.secrets.cache import SecretCache
-from egressgate.proxy.secrets.fetching import SecretUnavailable
-from egressgate.proxy.secrets.known import KnownSecrets
-from egressgate.proxy.store.database import StoreError
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,7 +192,7 @@ class Admission:
     def _check_names(self) -> None:
         permit, attempt = self._permit, self._permit.attempt
         for authority in attempt.authorities:
-            if refusal := names.check_authority(permit.decision, attempt.destination, authority):
+            if refusal := denials.check_authority(permit.decision, attempt.destination, authority):
                 raise permit.refuse(refusal)
 
     def _check_attempt(self) -> None:

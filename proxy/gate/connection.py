@@ -10,11 +10,11 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
+from egressgate.proxy.access.store.tokens import Token
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.gate.permit import Permit, TunnelPermit
 from egressgate.proxy.policy.agents import ANONYMOUS, matches
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.store.tokens import Token
 
 _ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
 

@@ -5,23 +5,26 @@ Whatever fails on the way raises `Refused`, with the refusal already recorded.
 
 import socket
 import time
+from collections.abc import Iterable
 from typing import Any
+
+from msgspec.structs import replace
 
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.limits import ConnectionLimits
+from egressgate.proxy.common.text import printable
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.admission import Admission, Services
-from egressgate.proxy.gate.connection import Connection, Via
+from egressgate.proxy.gate.connection import Connection, Via, who
 from egressgate.proxy.gate.denials import Denial
-from egressgate.proxy.gate.permit import Attempt, Permit, Route, State, TunnelPermit
+from egressgate.proxy.gate.judge import BadToken, identify
+from egressgate.proxy.gate.permit import Attempt, Permit, ResolvedTarget, State, TunnelPermit
 from egressgate.proxy.gate.request_permit import RequestPermit
-from egressgate.proxy.identity.authentication import BadToken, identify
 from egressgate.proxy.net import dialer
 from egressgate.proxy.net.endpoints import UpstreamError
-from egressgate.proxy.policy.decision import Decision, Reason
-from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.decision import Decision, Reason, Refused, Verdict
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_host
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.rules import Protocol
 
 
@@ -113,10 +116,10 @@ class Gate:
         if token:
             store.halts.note_address(token.agent, connection.client)
 
-    def _new_route(self, attempt: Attempt) -> Route:
+    def _new_route(self, attempt: Attempt) -> ResolvedTarget:
         destination, upstream = attempt.destination, self.services.upstream
         through = str(upstream.destination) if upstream and upstream.carries(destination.host) else None
-        return Route(destination, self.services.local_addresses.context, through)
+        return ResolvedTarget(destination, self.services.local_addresses.context, through)
 
     async def dial(self, permit: Permit) -> socket.socket:
         """Connect along a permit's route. For plain HTTP through an upstream proxy, the socket is to that proxy."""
@@ -189,3 +192,39 @@ class Gate:
         for connection in self.connections:
             for permit in connection.permits:
                 permit.meter()
+
+
+def admit_query(gate: Gate, client: str, name: str, kind: str, ports: Iterable[int]) -> bool:
+    """Whether the client may reach this name on one of `ports`, or by a `listen` port."""
+    token, now = gate.store.tokens.bound_to(client, time.time()), time.time()
+    forwarded = (to.port for to in gate.policy.forwards.values() if to.host == name)
+    places = [Destination(name, port) for port in (*ports, *forwarded)] if _is_name(name) else []
+    asker = gate.services.judge.subject(token)
+    decisions = [
+        gate.services.judge.check_controls(client, token, to, now) or gate.policy.decide(to, now, asker=asker)
+        for to in places
+    ]
+    best = min(decisions, key=lambda d: (d.verdict is Verdict.DENY, d.reason is Reason.DEFAULT_DENY), default=None)
+    if best is None or best.verdict is Verdict.DENY:
+        refuse_query(gate, client, name, kind, best)
+        return False
+    gate.recorder.queried(who(client, token), replace(best, port=None, detail=""), kind)
+    return True
+
+
+def refuse_query(gate: Gate, client: str, name: str | None, kind: str | None, cause: Decision | None = None) -> None:
+    """With no name, it was malformed."""
+    reason = Reason.MALFORMED if name is None else Reason.DIRECT_DNS
+    decision = Decision(verdict=Verdict.DENY, reason=reason, host=printable(name or ""))
+    fields = who(client, gate.store.tokens.bound_to(client, time.time()))
+    if cause:
+        decision = replace(decision, matched=cause.matched, detail=cause.detail, team_owner=cause.team_owner)
+        fields["cause"] = cause.reason
+    gate.recorder.queried(fields, decision, kind)
+
+
+def _is_name(text: str) -> bool:
+    try:
+        return parse_host(text) == text
+    except Malformed:
+        return False

@@ -1,25 +1,29 @@
-"""What holds for a client at this moment, for a new permit and for one in use alike. Nothing here waits or records."""
+"""Who a client is, and what holds for it at this moment, for a new permit and for one in use."""
 
+import base64
+import re
 import time
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from egressgate.proxy.access.store.budgets import Budget
+from egressgate.proxy.access.store.store import Store
+from egressgate.proxy.access.store.tokens import Token
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
-from egressgate.proxy.gate.permit import Approval, Route
+from egressgate.proxy.gate.permit import Approval, ResolvedTarget
 from egressgate.proxy.policy.agents import NOBODY, Subject, matches
-from egressgate.proxy.policy.content_decision import fetched_hosts
+from egressgate.proxy.policy.choice import fetched_hosts
 from egressgate.proxy.policy.decision import SEND_A_TOKEN, Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Destination
-from egressgate.proxy.policy.limits import LimitKind
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.taints import Taint
-from egressgate.proxy.store.budgets import Budget
-from egressgate.proxy.store.store import Store
-from egressgate.proxy.store.tokens import Token
+from egressgate.proxy.policy.terms import LimitKind
+
+_LABEL = re.compile(r"[A-Za-z0-9]{1,16}")
 
 _MAY_BE_HALTED = denials.Denial(
     Reason.IDENTITY_REQUIRED,
@@ -32,6 +36,37 @@ _MAY_BE_TAINTED = denials.Denial(
 )
 
 
+class BadToken(Exception):
+    """A token that does not hold is never the same as none."""
+
+
+async def identify(store: Store, client: str, authorization: str | None) -> tuple[Token | None, str | None]:
+    """Return the client's token, and the label that it put after it, as in TOKEN.LABEL.
+
+    The token may have been revoked, which is the caller's to check, now and for as long as it is in use.
+    A label only tells apart the records of one token's commands.
+    """
+    if authorization is None:
+        return store.tokens.bound_to(client, time.time()), None
+    scheme, _, value = authorization.strip().partition(" ")
+    agent, secret = None, value.strip()
+    if scheme.lower() == "basic":
+        try:
+            agent, _, secret = base64.b64decode(secret, validate=True).decode("ascii").partition(":")
+        except ValueError:
+            raise BadToken from None
+    elif scheme.lower() != "bearer":
+        raise BadToken
+    secret, dot, label = secret.partition(".")
+    if dot and not _LABEL.fullmatch(label):
+        raise BadToken
+    if store.tokens.find(secret) is None and not store.stale:
+        await store.catch_up()  # Another replica may have issued it a moment ago.
+    if (token := store.tokens.find(secret)) is None or agent not in (None, token.agent):
+        raise BadToken
+    return token, label or None
+
+
 class Judge:
     def __init__(self, policy: Policy, store: Store, agents_by_issuer: Mapping[str, Sequence[str]]) -> None:
         self.policy = policy
@@ -39,7 +74,13 @@ class Judge:
         self.agents_by_issuer = agents_by_issuer
 
     def decide(
-        self, connection: Connection, route: Route, request: HttpRequest | None, approval: Approval | None, *, vet: bool
+        self,
+        connection: Connection,
+        route: ResolvedTarget,
+        request: HttpRequest | None,
+        approval: Approval | None,
+        *,
+        vet: bool,
     ) -> Decision:
         """With `vet`, the route's addresses are judged too."""
         now, token = time.time(), connection.token
@@ -69,7 +110,7 @@ class Judge:
         """Return whether the rule has a taint that is not yet confirmed for the agent, who so may not read by it."""
         return bool(rule.taint) and (agent, Taint(str(rule.taint), rule.team).key) not in self.store.taints.confirmed
 
-    def vet(self, connection: Connection, route: Route, decision: Decision) -> Decision:
+    def vet(self, connection: Connection, route: ResolvedTarget, decision: Decision) -> Decision:
         """Judge the addresses that a route has been given, if there has been no wait since `decision`."""
         token, destination, addresses = connection.token, route.destination, route.addresses
         agent = token.agent if token else None

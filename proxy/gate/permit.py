@@ -13,18 +13,17 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from egressgate.proxy.access.store.budgets import Budget, Reservation
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.recorder import Recorder
-from egressgate.proxy.policy.credentials import Secret
-from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.decision import Decision, Reason, Refused
 from egressgate.proxy.policy.destination import Address, Destination
-from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.taints import Taint
+from egressgate.proxy.policy.terms import Secret
 from egressgate.proxy.policy.vetting import NetworkContext
-from egressgate.proxy.store.budgets import Budget, Reservation
 
 _PROGRESS_SECONDS = 60
 _NO_SECRETS: Mapping[str, Secret] = MappingProxyType({})
@@ -50,7 +49,7 @@ class Attempt(Struct, frozen=True):
         return self.http is not None and not (self.in_tunnel or self.secure)
 
 
-class Route(Struct, eq=False):
+class ResolvedTarget(Struct, eq=False):
     """The way to one destination, at the addresses that were vetted for it. A tunnel's requests share it."""
 
     destination: Destination
@@ -90,7 +89,7 @@ class Permit(Struct, eq=False):
     client: Record
     """The fields by which records name the connection and whose it is."""
     attempt: Attempt
-    route: Route
+    route: ResolvedTarget
     decision: Decision
     approval: Approval | None = None
     via: str | None = None

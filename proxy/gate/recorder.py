@@ -5,10 +5,9 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 
-from egressgate.proxy.approvals.queue import Pending
+from egressgate.proxy.access.approvals import Pending
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.journal import Journal
-from egressgate.proxy.audit.limiter import LogLimiter
+from egressgate.proxy.audit.journal import Journal, LogLimiter
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.audit.shares import Shares
 from egressgate.proxy.audit.tallies import Tallies

@@ -6,21 +6,20 @@ from itertools import filterfalse
 
 from msgspec.structs import replace
 
+from egressgate.proxy.access.secrets.cache import KnownSecrets
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.common.text import printable
-from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.admission import Admission, Services
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.ledger import Account
-from egressgate.proxy.gate.permit import Attempt, Permit, Route, State
-from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.gate.permit import Attempt, Permit, ResolvedTarget, State
+from egressgate.proxy.policy.decision import Decision, Reason, Refused, Verdict
+from egressgate.proxy.policy.destination import Url
 from egressgate.proxy.policy.operations import Operation
-from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.scanning import SecretKind
-from egressgate.proxy.policy.targets import Url
-from egressgate.proxy.secrets.known import KnownSecrets
+from egressgate.proxy.policy.terms import SecretKind
 
 _NOT_REDACTED = " where it cannot be overwritten, as in the URL, a header, an attachment or a model's signed reasoning"
 
@@ -74,14 +73,17 @@ class RequestPermit(Permit, kw_only=True, eq=False):
 
     def decide_on(self, url: Url, sent_by: str | None = None) -> Decision:
         """Return what the same client would be told of a GET of this URL, from its head. Nothing is recorded."""
-        route, request = Route(url.destination, self.route.context), HttpRequest("GET", url.path, sent_by=sent_by)
+        route, request = (
+            ResolvedTarget(url.destination, self.route.context),
+            HttpRequest("GET", url.path, sent_by=sent_by),
+        )
         return self.services.judge.decide(self.connection, route, request, None, vet=False)
 
     def reconsider(self, changed: Attempt) -> None:
         """Raise `Refused` unless a request that was changed after its admission is still allowed by the same rule."""
         decision = self.services.judge.decide(self.connection, self.route, changed.http, self.approval, vet=True)
         is_same_place = changed.destination == self.destination and not any(
-            names.check_authority(decision, self.destination, authority) for authority in changed.authorities
+            denials.check_authority(decision, self.destination, authority) for authority in changed.authorities
         )
         was, now, is_awaiting = self.http, changed.http, self.state is State.AWAITING_CONTENT
         assert now

@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Iterable
 
+from egressgate.proxy.access.store.tokens import Token
 from egressgate.proxy.gate.connection import Connection, Connections
 from egressgate.proxy.gate.judge import Judge
 from egressgate.proxy.gate.permit import Permit, State
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
-from egressgate.proxy.policy.halted import EVERYONE, Halted
+from egressgate.proxy.policy.restrictions import EVERYONE, Halted
 from egressgate.proxy.policy.rules import Protocol
-from egressgate.proxy.store.tokens import Token
 
 _OWN_REASONS = (Reason.HALTED, Reason.TAINTED, Reason.STORE_FAILED, Reason.IDENTITY_REQUIRED, Reason.TEAM_NOT_LOADED)
 """A connection that is cut for any other reason has lost its rule, token or approval, and is closed as `revoked`."""

@@ -11,7 +11,7 @@ from h2.errors import ErrorCodes
 from msgspec.structs import replace
 
 from egressgate.proxy.common.limits import ConnectionLimits
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection, Via
 from egressgate.proxy.gate.denials import Denial
@@ -19,10 +19,9 @@ from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.permit import Attempt, State
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.addons import Addons
-from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import UNPACED
+from egressgate.proxy.http.filters.base import UNPACED, Filter
 from egressgate.proxy.http.filters.chain import filters_for
-from egressgate.proxy.http.http1.heads import BadMessage
+from egressgate.proxy.http.http1.messages import BadMessage
 from egressgate.proxy.http.http2.streams import STREAM_WINDOW
 from egressgate.proxy.http.indexes import Indexes
 from egressgate.proxy.http.messages import (
@@ -39,11 +38,10 @@ from egressgate.proxy.http.messages import (
     Response,
 )
 from egressgate.proxy.http.origins import Origins
-from egressgate.proxy.http.peers import Client, NoOrigin, Origin, Recipient
+from egressgate.proxy.http.peers import ClientPeer, NoOrigin, OriginPeer, Recipient
 from egressgate.proxy.http.refusals import is_challenge, reply_to
-from egressgate.proxy.policy.decision import Decision, Reason
+from egressgate.proxy.policy.decision import Decision, Reason, Refused
 from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination
-from egressgate.proxy.policy.refused import Refused
 
 _PIECE = 2**18
 _COPIES = 2
@@ -82,12 +80,12 @@ class Session:
 
 
 class Exchange:
-    def __init__(self, session: Session, client: Client, request: Request) -> None:
+    def __init__(self, session: Session, client: ClientPeer, request: Request) -> None:
         self._session, self._client, self._request = session, client, request
         self._as_sent = replace(request)
         self._permit: RequestPermit | None = None
         self._filters: Sequence[Filter] = ()
-        self._origin: Origin | None = None
+        self._origin: OriginPeer | None = None
         self._upload: asyncio.Task[None] | None = None
         self._task = asyncio.current_task()
         self._interruption: BaseException | None = None
@@ -167,7 +165,7 @@ class Exchange:
         async for piece in body:
             yield piece
 
-    def _start_upload(self, permit: RequestPermit, origin: Origin) -> None:
+    def _start_upload(self, permit: RequestPermit, origin: OriginPeer) -> None:
         async def upload() -> None:
             try:
                 await _send_body(permit, self._request, origin, is_upload=True)
@@ -291,7 +289,7 @@ async def _charge(permit: RequestPermit, count: int) -> None:
     permit.bytes_up += count
 
 
-async def send_reply(client: Client, reply: Reply) -> None:
+async def send_reply(client: ClientPeer, reply: Reply) -> None:
     client.send_head(reply.head)
     if reply.body:
         client.send(reply.body)
@@ -308,5 +306,5 @@ def denial_for(error: BaseException, limits: ConnectionLimits) -> Denial | Decis
 
 
 def _refuse_unreadable(permit: RequestPermit, what: str, error: Unreadable) -> Refused:
-    reason = Reason.BODY_TOO_LARGE if isinstance(error, TooLarge) else Reason.CONTENT_UNREADABLE
+    reason = Reason.BODY_TOO_LARGE if isinstance(error, ContentTooLarge) else Reason.CONTENT_UNREADABLE
     return permit.refuse(Denial(reason, f"Rule {permit.decision.rule} must read this {what}, but {error}."))

@@ -15,14 +15,14 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from egressgate.proxy.content.packages import Index
+from egressgate.proxy.content.packages.index import IndexPage
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.permit import Attempt
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.messages import Headers, Response
+from egressgate.proxy.policy.destination import Url
 from egressgate.proxy.policy.package_routes import PackageRoute
 from egressgate.proxy.policy.rules import Rule
-from egressgate.proxy.policy.targets import Url
 
 type Dates = Mapping[str, float | None]
 """When each file that a page lists was published, if the page says."""
@@ -53,14 +53,14 @@ class Page(NamedTuple):
         return cls(url, accept, (rule.team, rule.id, rule.credentials, rule.approval and agent))
 
 
-class Listing(NamedTuple):
+class ListedFile(NamedTuple):
     """What a page says of one file."""
 
     is_listed: bool
     published: float | None
 
     @classmethod
-    def of(cls, key: str, dates: Dates) -> "Listing":
+    def of(cls, key: str, dates: Dates) -> "ListedFile":
         return cls(key in dates, dates.get(key))
 
 
@@ -70,30 +70,30 @@ class _Kept(NamedTuple):
     read_at: float
 
 
-class Reading(NamedTuple):
+class PageFetch(NamedTuple):
     """One client's fetch of a page, for which others may wait."""
 
     page: Page
     client: Hashable
-    result: asyncio.Future[Index | None]
+    result: asyncio.Future[IndexPage | None]
 
 
 class Indexes:
     def __init__(self, fetch: Fetch) -> None:
         self.fetch = fetch
-        self.readings: dict[Page, Reading] = {}
+        self.readings: dict[Page, PageFetch] = {}
         self._kept: OrderedDict[Page, _Kept] = OrderedDict()
         self._weight = 0
         self._redirects: OrderedDict[bytes, tuple[str, PackageRoute]] = OrderedDict()
 
     # Dates. They never change, so they go only to make room, those that were used longest ago first.
 
-    def listing(self, page: Page, key: str, *, needs_date: bool) -> Listing | None:
+    def listing(self, page: Page, key: str, *, needs_date: bool) -> ListedFile | None:
         """Return what is kept of a file, or None if its page should be read."""
         if (kept := self._kept.get(page)) is None:
             return None
         self._kept.move_to_end(page)
-        listing = Listing.of(key, kept.dates)
+        listing = ListedFile.of(key, kept.dates)
         is_known = listing.published is not None if needs_date else listing.is_listed
         return listing if is_known or time.monotonic() < kept.read_at + _LOOK_AGAIN else None
 
@@ -109,11 +109,11 @@ class Indexes:
 
     # Pages that are being read.
 
-    def begin_reading(self, page: Page, client: Hashable) -> Reading:
-        reading = self.readings[page] = Reading(page, client, asyncio.get_running_loop().create_future())
+    def begin_reading(self, page: Page, client: Hashable) -> PageFetch:
+        reading = self.readings[page] = PageFetch(page, client, asyncio.get_running_loop().create_future())
         return reading
 
-    def end_reading(self, reading: Reading, index: Index | None) -> None:
+    def end_reading(self, reading: PageFetch, index: IndexPage | None) -> None:
         reading.result.set_result(index)
         if self.readings.get(reading.page) is reading:
             del self.readings[reading.page]

@@ -20,10 +20,8 @@ from egressgate.proxy.http.filters.base import Filter
 from egressgate.proxy.http.indexes import Indexes, Reader
 from egressgate.proxy.http.messages import NO_BODY, Body, Headers, Message, Request, Reset, Response
 from egressgate.proxy.http.origins import Origins
-from egressgate.proxy.policy.decision import Decision, Reason
-from egressgate.proxy.policy.destination import Destination
-from egressgate.proxy.policy.refused import Refused
-from egressgate.proxy.policy.targets import Url
+from egressgate.proxy.policy.decision import Decision, Reason, Refused
+from egressgate.proxy.policy.destination import Destination, Url
 
 _IDLE = 2
 """Seconds for which a connection waits for another look-up."""

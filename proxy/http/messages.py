@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from egressgate.proxy.net.stream import Ending
 from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.destination import Url
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.targets import Url
 
 type Fields = Sequence[tuple[str, str]]
 """Names and values, as Latin-1 text, which keeps every byte."""
@@ -193,7 +193,7 @@ class HeadTooLarge(Exception):
 class Reset(Exception):
     """A peer has given up on one exchange, or has failed in it."""
 
-    def __init__(self, code: int | None = None, ending: Ending = Ending.RAGGED, *, may_retry: bool = False) -> None:
+    def __init__(self, code: int | None = None, ending: Ending = Ending.TRUNCATED, *, may_retry: bool = False) -> None:
         self.code = code
         """HTTP/2's error code, if the peer gave one."""
         self.ending = ending

@@ -11,18 +11,17 @@ from contextlib import suppress
 
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.gate.permit import Route
+from egressgate.proxy.gate.permit import ResolvedTarget
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.addons import Addons
 from egressgate.proxy.http.http1.connections import Http1Origin
 from egressgate.proxy.http.http2.connections import Http2Origin
 from egressgate.proxy.http.messages import Request
-from egressgate.proxy.http.peers import Origin
+from egressgate.proxy.http.peers import OriginPeer
 from egressgate.proxy.http.tls import HTTP1, HTTP2, Tls, explain_failure
 from egressgate.proxy.net.stream import Stream
-from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.decision import Reason, Refused
 from egressgate.proxy.policy.destination import Destination
-from egressgate.proxy.policy.refused import Refused
 
 MOST_CONNECTIONS = 32
 _MOST_REMEMBERED = 4096
@@ -57,13 +56,13 @@ class Origins:
         self._open: list[Http1Origin | Http2Origin] = []
         self._closing: set[asyncio.Task[None]] = set()
         self._waiting: list[asyncio.Future[Refused | None]] = []
-        self._route: Route | None = None
+        self._route: ResolvedTarget | None = None
         self._is_secure = False
         self._opening = self._borrowed = 0
         self._speaks_http1 = False
         self._timer: asyncio.TimerHandle | None = None
 
-    async def send_head(self, permit: RequestPermit, request: Request, *, prefers_http2: bool) -> Origin:
+    async def send_head(self, permit: RequestPermit, request: Request, *, prefers_http2: bool) -> OriginPeer:
         """Begin a request on a connection that takes it: one that is open, a new one, or the next that comes free."""
         if permit.route is not self._route or permit.attempt.secure != self._is_secure:
             self._route, self._is_secure = permit.route, permit.attempt.secure  # A plain client can turn elsewhere.

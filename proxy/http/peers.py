@@ -1,4 +1,4 @@
-"""What an exchange asks of the code that speaks one version of HTTP to its client or to its origin."""
+"""What an exchange asks of the code that speaks one version of HTTP."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -25,7 +25,7 @@ class Recipient(Protocol):
     async def drain(self) -> None: ...
 
 
-class Client(Recipient, Protocol):
+class ClientPeer(Recipient, Protocol):
     """A request's body raises `Malformed` or `HeadTooLarge` for what the client may not send, or `ClientReset`."""
 
     is_multiplexed: bool
@@ -41,7 +41,7 @@ class Client(Recipient, Protocol):
         """The exchange is over. Whatever of it has not been sent or received by now never will be."""
 
 
-class Origin(Recipient, Protocol):
+class OriginPeer(Recipient, Protocol):
     """It reports every failure by raising `OriginReset`."""
 
     async def read_response(self, meter: Meter) -> Response:
@@ -55,7 +55,7 @@ class Origin(Recipient, Protocol):
 
 
 class NoOrigin:
-    """The `Origin` of a request that a filter answers, and that has no body."""
+    """The `OriginPeer` of a request that a filter answers, and that has no body."""
 
     is_backed_up = False
 

@@ -48,7 +48,7 @@ class HttpServer:
         session = Session(self._gate, connection, origins, addons, self._indexes, tls=tls)
         try:
             if tls and not await self._accept_tls(connection, stream, addons):
-                return Ending.RAGGED
+                return Ending.TRUNCATED
             is_http2 = stream.tls and stream.tls.selected_alpn_protocol() == HTTP2
             ending = await (self._serve_http2 if is_http2 else self._serve_http1)(session, stream)
             stream.stop_reading()

@@ -12,8 +12,7 @@ from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.net.poller import BareSocket
-from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.decision import Reason, Refused
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,7 @@ import dns.rdatatype
 import dns.rrset
 
 from egressgate.proxy.gate.connection import Connection, client_address
-from egressgate.proxy.gate.dns_queries import admit_query, refuse_query
-from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.gate import Gate, admit_query, refuse_query
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import ClientClosed, PrefaceReader
 from egressgate.proxy.listeners.transparent import HTTP_PORT, TLS_PORT

@@ -13,14 +13,14 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from egressgate.proxy.common.paths import short_path
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.proxy_port import ProxyListener
-from egressgate.proxy.net.unix import short_path
 from egressgate.proxy.policy.destination import parse_destination
 from egressgate.proxy.policy.policy import Policy
 
-_PATIENCE = 10
+_TIMEOUT = 10
 _LOOK_EVERY = 0.25
 _MAX_DESTINATION = 512
 
@@ -55,7 +55,7 @@ class Handovers:
         """Accept the sandbox's connections until its owner hangs up."""
         loop = asyncio.get_running_loop()
         with suppress(OSError, ValueError), ExitStack() as stack:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 try:
                     owner = stack.enter_context((await loop.sock_accept(door))[0])
                 finally:

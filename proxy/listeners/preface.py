@@ -1,18 +1,88 @@
 """Reading the first thing that a client says, within the limits on its size and time."""
 
+import struct
 import time
 from collections.abc import Callable
 
 from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.listeners import client_hello
 from egressgate.proxy.listeners.client import Client
-from egressgate.proxy.policy.destination import Destination, Malformed
-from egressgate.proxy.policy.refused import Refused
-from egressgate.proxy.policy.targets import could_be_http, has_first_line
+from egressgate.proxy.policy.decision import Refused
+from egressgate.proxy.policy.destination import Destination, Malformed, could_be_http, has_first_line
+
+_HANDSHAKE = 22
+_CLIENT_HELLO = 1
+_SERVER_NAME = 0
+_HOST_NAME = 0
+_RECORD_HEADER = 5
+_MAX_RECORD = 2**14
+_START = bytes((_HANDSHAKE, 3))
+_SESSION_ID = 4 + 2 + 32
+"""Where it starts: after the message's header, the version and the random bytes."""
+_number, _extension_header, _name_header = (struct.Struct(form).unpack_from for form in ("!H", "!HH", "!HBH"))
+
+ACCESS_DENIED = bytes((21, 3, 3, 0, 2, 2, 49))
+"""A fatal TLS alert: all that can be said to a client that has started a handshake."""
 
 type Enough = Callable[[bytearray], object]
+
+
+def could_be_tls(start: bytes | bytearray) -> bool:
+    return _START.startswith(start[:2])
+
+
+class HelloReader:
+    """Puts a hello together from records, and records from packets, in time linear in their size.
+
+    Whatever an origin could read differently is malformed: a second name, a second SNI extension, lengths that do not
+    add up, or anything after the hello in its last record.
+    """
+
+    def __init__(self) -> None:
+        self._message = bytearray()
+        self._offset = 0
+        self.server_name: str | None = None
+
+    def complete(self, received: bytes | bytearray) -> bool:
+        """Whether `received`, all the bytes so far, holds the whole hello. If so, `server_name` is set."""
+        while len(received) >= (start := self._offset + _RECORD_HEADER):
+            length = int.from_bytes(received[start - 2 : start])
+            if not could_be_tls(received[self._offset : start]) or not 0 < length <= _MAX_RECORD:
+                raise Malformed("the ClientHello is not in TLS handshake records")
+            if len(received) < start + length:
+                return False
+            self._offset = start + length
+            self._message += received[start : self._offset]
+            if self._message[0] != _CLIENT_HELLO:
+                raise Malformed("the TLS handshake does not start with a ClientHello")
+            if len(self._message) >= 4 + int.from_bytes(self._message[1:4]):
+                self.server_name = _server_name(bytes(self._message))
+                return True
+        return False
+
+
+def _server_name(message: bytes) -> str | None:
+    try:
+        offset = _SESSION_ID + 1 + message[_SESSION_ID]
+        offset += 2 + _number(message, offset)[0]  # The cipher suites.
+        offset += 1 + message[offset]  # The compression methods.
+        size, name = len(message), None
+        sound = size == 4 + int.from_bytes(message[1:4])
+        if offset < size:
+            sound &= offset + 2 + _number(message, offset)[0] == size
+            offset += 2
+        while offset < size:
+            kind, length = _extension_header(message, offset)
+            if kind == _SERVER_NAME:
+                sound &= name is None and _name_header(message, offset + 4) == (length - 2, _HOST_NAME, length - 5)
+                name = message[offset + 9 : offset + 4 + length].decode("latin-1")
+            offset += 4 + length
+        if sound and offset == size:
+            return name
+    except (IndexError, struct.error):
+        pass
+    raise Malformed("the TLS ClientHello is not well formed, or names more than one server")
 
 
 class ClientClosed(Exception):
@@ -59,14 +129,14 @@ class PrefaceReader:
 
     async def starts_tls(self) -> bool:
         received = self._client.received
-        while len(received) < 2 and client_hello.could_be_tls(received):
+        while len(received) < 2 and could_be_tls(received):
             await self._read_more()
-        return client_hello.could_be_tls(received)
+        return could_be_tls(received)
 
     async def server_name(self) -> str | None:
         """From the ClientHello, which stays unread for whoever comes next."""
         self._client.refusal_format = _tls_alert
-        reader, received = client_hello.HelloReader(), self._client.received
+        reader, received = HelloReader(), self._client.received
         try:
             if len(received) > self._gate.limits.max_client_hello or not reader.complete(received):
                 await self.until_hello(reader.complete)
@@ -106,4 +176,4 @@ class PrefaceReader:
 
 
 def _tls_alert(refusal: object) -> bytes:
-    return client_hello.ACCESS_DENIED
+    return ACCESS_DENIED

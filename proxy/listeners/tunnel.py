@@ -4,7 +4,7 @@ import asyncio
 import socket
 from functools import partial
 
-from egressgate.proxy.gate import denials, names
+from egressgate.proxy.gate import denials
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.gate import Gate
 from egressgate.proxy.gate.permit import Permit, State
@@ -13,9 +13,9 @@ from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.preface import PrefaceReader
 from egressgate.proxy.net.relay import Relay
 from egressgate.proxy.net.stream import Ending, Stream, abort
-from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.decision import Refused
+from egressgate.proxy.policy.destination import is_http
 from egressgate.proxy.policy.rules import Protocol
-from egressgate.proxy.policy.targets import is_http
 
 
 async def carry(
@@ -79,7 +79,7 @@ async def _check_anything(gate: Gate, connection: Connection, permit: Permit, cl
 
 
 def _check_server_name(gate: Gate, connection: Connection, permit: Permit, name: str | None) -> None:
-    if refusal := names.check_sni(permit.decision, permit.destination, name):
+    if refusal := denials.check_sni(permit.decision, permit.destination, name):
         raise gate.refuse(connection, refusal)
 
 

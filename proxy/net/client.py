@@ -6,8 +6,12 @@ is an error code that OAuth defines.
 """
 
 import base64
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+import os
+import socket
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, urlencode
@@ -17,13 +21,13 @@ import msgspec
 import urllib3
 from msgspec import Struct
 from msgspec.structs import replace
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.common.version import __version__
-from egressgate.proxy.net.deadlines import deadline, interruptible
 from egressgate.proxy.net.upstream import Upstream, trusting
-from egressgate.proxy.policy.targets import parse_url
+from egressgate.proxy.policy.destination import parse_url
 
 _TIMEOUT = 10
 _MAX_JSON = 2**20
@@ -33,6 +37,91 @@ _OAUTH_ERRORS = (
     *("unauthorized_client", "unsupported_grant_type", "access_denied", "consent_required", "interaction_required"),
     *("invalid_dpop_proof", "server_error", "temporarily_unavailable"),
 )
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.is_late = False
+        self._sockets: list[socket.socket] = []
+        self._lock = threading.Lock()
+
+    def watch(self, descriptor: int) -> None:
+        """Keep a copy of a socket, since TLS takes over the original, and a closed one's number is used again."""
+        with self._lock:
+            if self.is_late:
+                raise TimeoutError
+            self._sockets.append(socket.socket(fileno=os.dup(descriptor)))
+
+    def interrupt(self) -> None:
+        with self._lock:
+            self.is_late = True
+            for each in self._sockets:
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._sockets:
+                self._sockets.pop().close()
+
+
+_current: ContextVar[_Call] = ContextVar("call")
+
+
+@contextmanager
+def deadline(seconds: float | None) -> Iterator[None]:
+    """Raise `TimeoutError` if the block's requests through an `interruptible` pool outlast this. None is no limit.
+
+    urllib3's timeouts hold for each read, so a server that sends a byte now and then could keep a thread for ever. At
+    the deadline, the call's sockets are shut down from another thread, which ends whatever it was waiting for.
+    """
+    call = _Call()
+    timer = threading.Timer(seconds or threading.TIMEOUT_MAX, call.interrupt)
+    timer.daemon = True
+    timer.start()
+    token = _current.set(call)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        timer.cancel()
+        call.close()
+        if call.is_late:  # An answer that was cut short can look like any other error, or like a whole answer.
+            raise TimeoutError from None
+
+
+def interruptible[T: urllib3.PoolManager](pools: T) -> T:
+    """Make a manager's connections obey `deadline`. Each of its requests must then be made under one."""
+    pools.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
+    return pools
+
+
+class _HttpConnection(HTTPConnection):
+    def _new_conn(self) -> socket.socket:
+        sock = super()._new_conn()
+        try:
+            _current.get().watch(sock.fileno())
+        except OSError:
+            sock.close()
+            raise
+        return sock
+
+    def putrequest(self, *arguments: Any, **options: Any) -> None:
+        if self.sock:  # It may have been kept alive since an earlier call.
+            _current.get().watch(self.sock.fileno())
+        super().putrequest(*arguments, **options)
+
+
+class _HttpsConnection(_HttpConnection, HTTPSConnection):
+    pass
+
+
+class _HttpPool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _HttpConnection
+
+
+class _HttpsPool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _HttpsConnection
 
 
 class CallFailed(EgressError):
@@ -170,7 +259,7 @@ class HttpClient:
         return HttpAnswer(response.status, response.headers, text, is_whole)
 
 
-class Outbound:
+class OutboundClient:
     """The way that the settings give to the proxy's own calls: through --upstream, and trusting --origin-ca."""
 
     def __init__(self, upstream: Upstream | None = None, origin_cas: Sequence[Path] = ()) -> None:

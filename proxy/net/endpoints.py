@@ -1,11 +1,16 @@
-"""The addresses at which the proxy listens or finds its upstream. Nothing here opens a socket."""
+"""The addresses at which the proxy listens or finds its upstream, and opening a port at one."""
 
+import os
 import re
+import socket
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination, Malformed, join_authority, parse_address
+
+_BACKLOG = 4096
 
 
 class Endpoint(NamedTuple):
@@ -45,3 +50,16 @@ class UpstreamError(Exception):
         if status == 407:
             return cls(Reason.UPSTREAM_AUTH_FAILED, "answered 407. Tell the operator to check the login in --upstream")
         return cls(Reason.UPSTREAM_REFUSED, f"answered {status}. Its own log says why")
+
+
+def bind(endpoint: Endpoint, flag: str, kind: socket.SocketKind = socket.SOCK_STREAM) -> socket.socket:
+    family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+    try:
+        if kind is socket.SOCK_STREAM:
+            return socket.create_server(endpoint, family=family, backlog=_BACKLOG, dualstack_ipv6=endpoint.host == "::")
+        sock = socket.socket(family, kind)
+        sock.bind(endpoint)
+    except (OSError, ValueError) as error:
+        why = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise SetupError(f"Cannot listen on {endpoint}: {why}. Choose another address with {flag}.") from None
+    return sock

@@ -5,20 +5,100 @@ of one direction is passed on as a half-close, and the other direction runs on.
 """
 
 import asyncio
+import fcntl
+import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Protocol
 
-from egressgate.proxy.net import relay_buffers
 from egressgate.proxy.net.poller import Watch
 from egressgate.proxy.policy.decision import Reason
+
+_CHUNK = 2**19
+"""Larger is cheaper for each byte, but a user who is not root has 64 MiB for all pipes."""
+_MOST_SPARE = 16
 
 _SMALL = 2**14
 """Up to this, copying is cheaper than a pipe."""
 
 
-class Owner(Protocol):
+class RelayBuffer(Protocol):
+    held: int
+
+    def fill(self, source: socket.socket) -> int:
+        """Take what `source` has, when nothing is held. 0 at its end."""
+
+    def empty(self, sink: socket.socket) -> int:
+        """Give `sink` as much as it takes."""
+
+    def release(self) -> None: ...
+
+
+class Buffer:
+    def __init__(self, data: bytes = b"") -> None:
+        self._data = memoryview(data)
+        self.held = len(data)
+
+    def fill(self, source: socket.socket) -> int:
+        self._data = memoryview(source.recv(_CHUNK))
+        self.held = len(self._data)
+        return self.held
+
+    def empty(self, sink: socket.socket) -> int:
+        sent = sink.send(self._data[-self.held :])
+        self.held -= sent
+        return sent
+
+    def release(self) -> None:
+        pass
+
+
+class Pipe:
+    """Holds bytes between one socket and another, in the kernel.
+
+    A pipe goes back to the pool only when it is empty, so no byte of one tunnel can appear in another, and an idle
+    tunnel holds none.
+    """
+
+    def __init__(self) -> None:
+        self._out, self._in = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.held = 0
+        with suppress(OSError):  # Past the user's quota a pipe keeps its smaller size.
+            fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _CHUNK)
+
+    def fill(self, source: socket.socket) -> int:
+        self.held = os.splice(source.fileno(), self._in, _CHUNK, flags=os.SPLICE_F_NONBLOCK)
+        return self.held
+
+    def empty(self, sink: socket.socket) -> int:
+        sent = os.splice(self._out, sink.fileno(), self.held, flags=os.SPLICE_F_NONBLOCK)
+        self.held -= sent
+        return sent
+
+    def release(self) -> None:
+        if self.held or len(_spare) >= _MOST_SPARE:
+            os.close(self._in)
+            os.close(self._out)
+        else:
+            _spare.append(self)
+
+
+_spare: list[Pipe] = []
+
+
+def borrow() -> RelayBuffer:
+    """Return an empty pipe, or a buffer if no descriptor is left for one."""
+    if _spare:
+        return _spare.pop()
+    try:
+        return Pipe()
+    except OSError:
+        return Buffer()
+
+
+class TunnelOwner(Protocol):
     """The client's connection."""
 
     active_at: float
@@ -26,7 +106,7 @@ class Owner(Protocol):
     def cut(self, reason: Reason) -> None: ...
 
 
-class Account(Protocol):
+class TunnelAccount(Protocol):
     """The tunnel's permit."""
 
     bytes_up: int
@@ -48,8 +128,8 @@ class Relay:
 
     def __init__(
         self,
-        connection: Owner,
-        account: Account,
+        connection: TunnelOwner,
+        account: TunnelAccount,
         client: socket.socket,
         watch: Watch,
         origin: socket.socket,
@@ -91,7 +171,7 @@ class _Pump:
     ) -> None:
         self._relay, self._upward = relay, upward
         self._source, self._from, self._sink, self._to = source, from_, sink, to
-        self._buffer: relay_buffers.RelayBuffer | None = None
+        self._buffer: RelayBuffer | None = None
         self._started = self._bulk = False
         self._pause: asyncio.Task[None] | None = None
 
@@ -117,7 +197,7 @@ class _Pump:
             return
         try:
             if self._bulk:
-                self._buffer = relay_buffers.borrow()
+                self._buffer = borrow()
                 count = self._buffer.fill(self._source)
             elif data := self._source.recv(_SMALL):
                 self._bulk = len(data) == _SMALL
@@ -152,7 +232,7 @@ class _Pump:
             sent = 0  # `_write` will meet it again.
         self._moved(sent)
         if sent < len(data):
-            self._buffer = relay_buffers.Buffer(data[sent:])
+            self._buffer = Buffer(data[sent:])
             self._write()
 
     def _write(self) -> None:

@@ -4,20 +4,50 @@ import asyncio
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import aiodns
 import pycares
 
 from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.paths import Stamp, stamp
 from egressgate.proxy.net.endpoints import Endpoint
-from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.policy.destination import Address, parse_address
+from egressgate.proxy.policy.destination import Address, Host, Malformed, parse_address, parse_host
 
 _MAX_TTL = 300
 _MAX_NAMES = 10_000
 _LOOKUPS_PER_CHANNEL = 1000
 _TRIES = 3
+
+
+class HostsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp: Stamp = None
+        self._names: dict[Host, dict[Address, None]] = {}
+        self.refresh()
+
+    def get(self, name: str) -> tuple[Address, ...]:
+        return tuple(self._names.get(name, ()))
+
+    def refresh(self) -> None:
+        """This blocks, and may run in a thread."""
+        if (current := stamp(self._path)) == self._stamp:
+            return
+        try:
+            text = self._path.read_text("utf-8-sig", errors="replace") if current else ""
+        except OSError:
+            return
+        known: dict[Host, dict[Address, None]] = {}
+        for line in text.split("\n"):  # `splitlines` would also end a comment at a form feed or U+2028.
+            address, *names = line.partition("#")[0].split() or [""]
+            for name in names:
+                with suppress(Malformed):
+                    parsed = parse_address(address)
+                    known.setdefault(parse_host(name), {})[parsed] = None
+        self._stamp, self._names = current, known
 
 
 class ResolveError(EgressError):

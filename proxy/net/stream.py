@@ -30,7 +30,7 @@ class Ending(Enum):
     """How a connection ends. A body that runs until then is known to be whole only if it ends cleanly."""
 
     CLEAN = auto()
-    RAGGED = auto()
+    TRUNCATED = auto()
     """Without TLS's close_notify."""
     RESET = auto()
 
@@ -129,7 +129,7 @@ class Stream:
             count, self._was_reset = 0, True
         self._owner.active_at = monotonic()
         if not count:
-            self._end(Ending.RESET if self._was_reset else Ending.RAGGED if self.tls else Ending.CLEAN)
+            self._end(Ending.RESET if self._was_reset else Ending.TRUNCATED if self.tls else Ending.CLEAN)
         elif self.tls:
             self._incoming.write(_scratch[:count])
             self._decrypt(self.tls)
@@ -255,7 +255,7 @@ class Stream:
             await self.more().wait()
         self.tls, ending, self.ending = tls, self.ending, None
         self._decrypt(tls)
-        self.ending = self.ending or (Ending.RAGGED if ending is Ending.CLEAN else ending)
+        self.ending = self.ending or (Ending.TRUNCATED if ending is Ending.CLEAN else ending)
         return tls
 
     def say_goodbye(self) -> None:

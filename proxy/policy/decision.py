@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
+from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.policy.destination import Destination, Malformed, join_authority
 from egressgate.proxy.policy.rules import Protocol, Rule
 from egressgate.proxy.policy.taints import Taint
@@ -205,3 +206,11 @@ class Decision(Struct, frozen=True, kw_only=True):
 
 def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
+
+
+class Refused(EgressError):
+    """The traffic goes no further. Whoever catches this only tells the client: it is already on record."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision.reason)
+        self.decision = decision

@@ -1,4 +1,4 @@
-"""Making up the requests that would carry an operation, for `explain` and `tests`, which are given only its name."""
+"""A policy's own `tests`, and making up the requests that would carry an operation, for those and for `explain`."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -6,9 +6,11 @@ from contextlib import suppress
 from itertools import chain
 from urllib.parse import unquote
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
+from egressgate.proxy.policy.decision import Decision, Verdict
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.ecosystems import normalise, split_version
 from egressgate.proxy.policy.model_endpoints import ENDINGS, endpoint_of
@@ -24,6 +26,36 @@ type FindAdvisory = Callable[[PackagesRule, str, str | None], str | None]
 _USUAL_PATHS = {GitRule: "/any/repository", GraphqlRule: "/graphql", McpRule: "/mcp", ModelRule: "/v1/messages"}
 _UNLISTABLE = {OperationKind.SUBSCRIPTION: GraphqlRule, OperationKind.METHOD: McpRule}
 _SERVICES = ("/git-upload-pack", "/git-receive-pack")
+
+
+class Expectation(Struct, frozen=True):
+    verdict: Verdict
+    target: str
+    agent: str | None
+    method: str | None
+    addresses: tuple[str, ...]
+    source: str
+    operation: str | None = None
+    team: str | None = None
+    """The team whose file it is in."""
+    taints: tuple[str, ...] = ()
+
+
+class Failure(Struct, frozen=True):
+    test: Expectation
+    decision: Decision
+
+    @property
+    def too_open(self) -> bool:
+        return self.decision.verdict.openness > self.test.verdict.openness
+
+    def __str__(self) -> str:
+        test, decision = self.test, self.decision
+        who = (test.agent and f"for {test.agent}", test.taints and f"with the taint {', '.join(test.taints)}")
+        asked = " ".join(str(part) for part in (test.operation, test.method, test.target, *who) if part)
+        cause = f", by rule {decision.rule}" if decision.rule else ""
+        said = f"{decision.verdict} ({decision.reason}{cause})"
+        return f"the test expects {test.verdict} of {asked}, and the policy says {said}. Mend the rules or the test."
 
 
 def requests_for(operation: Operation, path: str, rules: Iterable[Rule]) -> list[HttpRequest]:

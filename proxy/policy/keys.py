@@ -9,9 +9,8 @@ from msgspec import Struct
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.decision import Verdict
 from egressgate.proxy.policy.ecosystems import Ecosystem
-from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.rules import Protocol
-from egressgate.proxy.policy.scanning import SecretKind
+from egressgate.proxy.policy.terms import Mode, SecretKind
 
 MAX_OWNER, MAX_MESSAGE = 100, 500
 VERDICTS = (Verdict.ALLOW, Verdict.DENY, Verdict.ASK)

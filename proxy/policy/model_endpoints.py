@@ -21,7 +21,7 @@ EVERY_ID = "*"
 """A request for a list of what is stored stands for this id, which no agent is given."""
 
 
-class Action(Enum):
+class EndpointAction(Enum):
     CHAT = auto()
     """OpenAI's chat and completions, whose streams give their usage only if asked to."""
     INFERENCE = auto()
@@ -37,7 +37,7 @@ class Action(Enum):
 
 
 class ModelEndpoint(Struct, frozen=True):
-    action: Action
+    action: EndpointAction
     models: tuple[str, ...] = ()
     """Those that the head names."""
     stored_id: str | None = None
@@ -49,7 +49,7 @@ class ModelEndpoint(Struct, frozen=True):
 
     @property
     def uses_tokens(self) -> bool:
-        return self.action in (Action.CHAT, Action.INFERENCE, Action.BATCH)
+        return self.action in (EndpointAction.CHAT, EndpointAction.INFERENCE, EndpointAction.BATCH)
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -63,22 +63,26 @@ def _table(endings: dict[str, ModelEndpoint]) -> list[tuple[re.Pattern[str], Mod
 
 _ID = "(?P<id>[^/]+)"
 _COMMON = {
-    "(?:chat/)?completions": ModelEndpoint(Action.CHAT),
-    "messages|responses|embeddings|moderations|images/generations|audio/speech": ModelEndpoint(Action.INFERENCE),
-    "responses/compact": ModelEndpoint(Action.INFERENCE, gives_ids=False),  # Its response repeats its input.
-    "messages/count_tokens|responses/input_tokens": ModelEndpoint(Action.COUNTING, gives_ids=False),
-    f"(?:responses|batches|uploads)/{_ID}/(?:cancel|complete)": ModelEndpoint(Action.STORAGE),
-    f"(?:conversations|vector_stores|containers)(?:/{_ID}(?:/[^/]+){{0,3}})?": ModelEndpoint(Action.STORAGE),
-    "alpha/search": ModelEndpoint(Action.SEARCH, gives_ids=False),
-    "uploads": ModelEndpoint(Action.STORAGE),
-    f"(?:uploads|skills)/{_ID}/(?:parts|versions)|files|skills": ModelEndpoint(Action.TRANSFER),
+    "(?:chat/)?completions": ModelEndpoint(EndpointAction.CHAT),
+    "messages|responses|embeddings|moderations|images/generations|audio/speech": ModelEndpoint(
+        EndpointAction.INFERENCE
+    ),
+    "responses/compact": ModelEndpoint(EndpointAction.INFERENCE, gives_ids=False),  # Its response repeats its input.
+    "messages/count_tokens|responses/input_tokens": ModelEndpoint(EndpointAction.COUNTING, gives_ids=False),
+    f"(?:responses|batches|uploads)/{_ID}/(?:cancel|complete)": ModelEndpoint(EndpointAction.STORAGE),
+    f"(?:conversations|vector_stores|containers)(?:/{_ID}(?:/[^/]+){{0,3}})?": ModelEndpoint(EndpointAction.STORAGE),
+    "alpha/search": ModelEndpoint(EndpointAction.SEARCH, gives_ids=False),
+    "uploads": ModelEndpoint(EndpointAction.STORAGE),
+    f"(?:uploads|skills)/{_ID}/(?:parts|versions)|files|skills": ModelEndpoint(EndpointAction.TRANSFER),
 }
 _VERTEX = "publishers/anthropic/models"
 _ANTHROPIC = {
-    "messages/batches": ModelEndpoint(Action.BATCH),
-    "invoke|invoke-with-response-stream": ModelEndpoint(Action.INFERENCE, is_wrapped=True),
-    f"count-tokens|{_VERTEX}/count-tokens:rawPredict": ModelEndpoint(Action.COUNTING, gives_ids=False, is_wrapped=True),
-    f"{_VERTEX}/(?P<model>[^/]+):(?:stream)?rawPredict": ModelEndpoint(Action.INFERENCE, is_wrapped=True),
+    "messages/batches": ModelEndpoint(EndpointAction.BATCH),
+    "invoke|invoke-with-response-stream": ModelEndpoint(EndpointAction.INFERENCE, is_wrapped=True),
+    f"count-tokens|{_VERTEX}/count-tokens:rawPredict": ModelEndpoint(
+        EndpointAction.COUNTING, gives_ids=False, is_wrapped=True
+    ),
+    f"{_VERTEX}/(?P<model>[^/]+):(?:stream)?rawPredict": ModelEndpoint(EndpointAction.INFERENCE, is_wrapped=True),
 }
 _POSTED = {ModelApi.ANTHROPIC: _table(_ANTHROPIC | _COMMON), ModelApi.OPENAI: _table(_COMMON)}
 ENDINGS = (
@@ -109,7 +113,7 @@ def endpoint_of(api: ModelApi, request: HttpRequest) -> ModelEndpoint | None:
         endpoint, *others = {None if request.has_body else _without_body(request.method, path) for path in paths}
     if others:
         raise Ambiguous("its path could lead to more than one endpoint")
-    if endpoint and endpoint.action is not Action.TRANSFER and (more := _models_beside_path(request)):
+    if endpoint and endpoint.action is not EndpointAction.TRANSFER and (more := _models_beside_path(request)):
         return replace(endpoint, models=(*endpoint.models, *more))
     return endpoint
 
@@ -131,7 +135,9 @@ def _posted_to(api: ModelApi, path: str) -> ModelEndpoint | None:
         return None
     for ending, endpoint in _POSTED[api]:
         if match := ending.search(path):
-            if endpoint.action in (Action.STORAGE, Action.TRANSFER) and _STORED.search(path, 0, match.start()):
+            if endpoint.action in (EndpointAction.STORAGE, EndpointAction.TRANSFER) and _STORED.search(
+                path, 0, match.start()
+            ):
                 return None  # These files belong to something else, such as a hosted agent.
             named, in_prefix = match.groupdict(), _MODEL_IN_PREFIX.search(path, 0, match.start())
             models = filter(None, (named.get("model"), in_prefix and in_prefix[1]))
@@ -144,7 +150,9 @@ def _without_body(method: str, path: str) -> ModelEndpoint | None:
     if method not in ("GET", "HEAD") and not (stored and method == "DELETE"):
         return None
     is_response = bool(stored and stored["id"] and path.endswith(f"/responses/{stored['id']}") and method == "GET")
-    return ModelEndpoint(Action.TRANSFER, stored_id=stored and (stored["id"] or EVERY_ID), gives_ids=is_response)
+    return ModelEndpoint(
+        EndpointAction.TRANSFER, stored_id=stored and (stored["id"] or EVERY_ID), gives_ids=is_response
+    )
 
 
 def _models_beside_path(request: HttpRequest) -> list[str]:

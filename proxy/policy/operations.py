@@ -10,8 +10,7 @@ from msgspec import Struct
 
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import parse_duration
-from egressgate.proxy.policy.destination import Malformed, parse_host
-from egressgate.proxy.policy.targets import parse_url
+from egressgate.proxy.policy.destination import Malformed, parse_host, parse_url
 
 MAX_SHOWN = 255
 _PLAIN_URL = re.compile(r"https?://[A-Za-z0-9.:\[\]_-]+(?:[/?#][^\x00-\x1f\x7f\\]*)?", re.IGNORECASE)

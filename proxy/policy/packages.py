@@ -15,10 +15,10 @@ from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import format_duration, format_time
 from egressgate.proxy.policy.content_rules import ContentRule, Names
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Url, parse_url
 from egressgate.proxy.policy.ecosystems import Ecosystem, PackageList, normalise, split_version
 from egressgate.proxy.policy.operations import Operation, OperationKind, summarise
 from egressgate.proxy.policy.request_rules import RequestPattern, parse_request_pattern
-from egressgate.proxy.policy.targets import Url, parse_url
 
 PACKAGE_REASONS = (Reason.PACKAGE_NOT_ALLOWED, Reason.PACKAGE_TOO_NEW, Reason.PACKAGE_MALICIOUS)
 _READS = parse_request_pattern("GET,HEAD /**")
@@ -43,7 +43,7 @@ class PackageOperation(Operation, frozen=True, kw_only=True):
     package: Package
 
 
-class Refusal(NamedTuple):
+class PackageRefusal(NamedTuple):
     reason: Reason
     detail: str
     """Why, and what would allow it. It follows a sentence that names the package."""
@@ -105,31 +105,33 @@ class PackagesRule(ContentRule, frozen=True, dict=True, cache_hash=True):
         """Return whether `names` or `deny` tells one version of this normalised name from another."""
         return self.allowed.versions_of(name).is_some or self.denied.versions_of(name).is_some
 
-    def judge(self, package: Package, now: float) -> Refusal | None:
+    def judge(self, package: Package, now: float) -> PackageRefusal | None:
         """Return why the rule refuses a package at the Unix time `now`, if it does."""
         try:
             name, version = normalise(self.ecosystem, package.name), package.version
         except ValueError:
-            return Refusal(Reason.PACKAGE_NOT_ALLOWED, f"That is not the name of a package in {self.ecosystem}.")
+            return PackageRefusal(Reason.PACKAGE_NOT_ALLOWED, f"That is not the name of a package in {self.ecosystem}.")
         if package.advisory:
             detail = f"The advisory {printable(package.advisory)} lists it. Use another version, or another package."
-            return Refusal(Reason.PACKAGE_MALICIOUS, detail)
+            return PackageRefusal(Reason.PACKAGE_MALICIOUS, detail)
         if self.denied.has(name, version):
             other = "package" if self.denied.has(name, None) else "version"
-            return Refusal(Reason.PACKAGE_NOT_ALLOWED, f"It is listed in `deny` under `packages`. Use another {other}.")
+            return PackageRefusal(
+                Reason.PACKAGE_NOT_ALLOWED, f"It is listed in `deny` under `packages`. Use another {other}."
+            )
         if not self.allowed.has(name, version):
-            return Refusal(Reason.PACKAGE_NOT_ALLOWED, "If it is needed, add it to `names` under `packages`.")
+            return PackageRefusal(Reason.PACKAGE_NOT_ALLOWED, "If it is needed, add it to `names` under `packages`.")
         if version is None or self.min_age is None or self.exempt.has(name, version):
             return None
         if package.published is None:
             why = "The registry gives no date for it, so `min_age` cannot be checked."
             fix = f"Add {name} to `min_age_except`, or remove `min_age` if this registry has no dates."
-            return Refusal(Reason.PACKAGE_TOO_NEW, f"{why} {fix}")
+            return PackageRefusal(Reason.PACKAGE_TOO_NEW, f"{why} {fix}")
         if now >= (ready := package.published + self.min_age):
             return None
         why = f"It is newer than {format_duration(self.min_age)}, and will be old enough at {format_time(ready)}."
         fix = f"Use an older version, or add {name}@{printable(version)} to `min_age_except`."
-        return Refusal(Reason.PACKAGE_TOO_NEW, f"{why} {fix}")
+        return PackageRefusal(Reason.PACKAGE_TOO_NEW, f"{why} {fix}")
 
     def __str__(self) -> str:
         if self.min_age is None:
@@ -156,7 +158,7 @@ def judge_packages(decision: Decision, operations: Sequence[Operation], now: flo
         if operation.kind is OperationKind.PACKAGE:
             refusal = rule.content.judge(package_of(operation), now)
         else:
-            refusal = Refusal(Reason.CONTENT_NOT_ALLOWED, rule.content.advice(operation))
+            refusal = PackageRefusal(Reason.CONTENT_NOT_ALLOWED, rule.content.advice(operation))
         if refusal:
             name = summarise([operation])
             refused = decision.overruled(refusal.reason, f"Rule {rule.id} does not allow {name}. {refusal.detail}")

@@ -1,4 +1,4 @@
-"""The `host` of a rule: a name, a name with what is below it, or a range of addresses."""
+"""Patterns of hosts: a name, a name with what is below it, or a range. Rules, tokens and halts have them."""
 
 import re
 from ipaddress import IPv6Address, ip_network
@@ -6,7 +6,12 @@ from ipaddress import IPv6Address, ip_network
 from msgspec import Struct
 
 from egressgate.proxy.policy.addresses import Network
-from egressgate.proxy.policy.destination import Host, Malformed, parse_address, parse_host
+from egressgate.proxy.policy.destination import (
+    Host,
+    Malformed,
+    parse_address,
+    parse_host,
+)
 
 
 class NamePattern(Struct, frozen=True):

@@ -15,26 +15,37 @@ from egressgate.proxy.common.text import plural, printable
 from egressgate.proxy.policy import agents
 from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import NOBODY, Subject
-from egressgate.proxy.policy.choice import choose
-from egressgate.proxy.policy.content_decision import judge_operations
+from egressgate.proxy.policy.choice import choose, judge_operations
 from egressgate.proxy.policy.content_rules import GitRule, ModelRule
 from egressgate.proxy.policy.decision import MUST_ASK, SEND_A_TOKEN, Decision, Reason, Verdict
-from egressgate.proxy.policy.destination import Address, Destination, Host, Malformed, parse_address
-from egressgate.proxy.policy.examples import FindAdvisory, requests_for, with_operations_of_head, with_package
-from egressgate.proxy.policy.expectations import Expectation, Failure
-from egressgate.proxy.policy.mode import Mode as Mode
-from egressgate.proxy.policy.only_hosts import is_among
+from egressgate.proxy.policy.destination import (
+    Address,
+    Destination,
+    Host,
+    Malformed,
+    parse_address,
+    parse_target,
+    parse_url,
+)
+from egressgate.proxy.policy.examples import (
+    Expectation,
+    Failure,
+    FindAdvisory,
+    requests_for,
+    with_operations_of_head,
+    with_package,
+)
 from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation, summarise
 from egressgate.proxy.policy.packages import PackagesRule, judge_packages
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
+from egressgate.proxy.policy.restrictions import is_among
+from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet, cancellations
 from egressgate.proxy.policy.rules import Rule
-from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.suggestion import USE_HTTPS, how_to_allow
 from egressgate.proxy.policy.taints import Taint, why_closed
-from egressgate.proxy.policy.targets import parse_target, parse_url
 from egressgate.proxy.policy.teams import Team
+from egressgate.proxy.policy.terms import Mode as Mode
 from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
 _TAINT_NEEDS_IDENTITY = "A rule with `taint` needs every client to have a token. Remove `identity: optional`."

@@ -10,13 +10,11 @@ from msgspec.structs import replace
 from egressgate.proxy.policy.addresses import Network, within
 from egressgate.proxy.policy.agents import Audience, includes
 from egressgate.proxy.policy.content_rules import ContentRule, GraphqlRule
-from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.destination import Address, Destination, Host, join_authority
-from egressgate.proxy.policy.limits import Limits
 from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, only_host
 from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern, allows, lower_case
-from egressgate.proxy.policy.scanning import Scan
+from egressgate.proxy.policy.terms import Credential, Limits, Scan
 
 
 class Protocol(StrEnum):

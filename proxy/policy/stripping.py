@@ -17,10 +17,10 @@ from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import unquote
 
-from egressgate.proxy.policy.credentials import PLACEHOLDER, Credential
+from egressgate.proxy.policy.terms import PLACEHOLDER, Credential
 
-type Headers = list[tuple[str, str]]
-type Fields = Sequence[tuple[str, str]]
+type HeaderValues = list[tuple[str, str]]
+type FieldPairs = Sequence[tuple[str, str]]
 
 NAMES = (
     *("auth", "bearer", "cookie", "cookie2", "jwt", "key", "passwd", "password", "secret", "token"),
@@ -83,9 +83,9 @@ class Stripper:
         self._never_sent = {name for name in places if fold_name(name) not in self._kept}
         """The usual spellings of the headers that the secrets replace."""
 
-    def headers(self, headers: Iterable[tuple[str, str]]) -> Headers:
+    def headers(self, headers: Iterable[tuple[str, str]]) -> HeaderValues:
         """Return the headers, or trailers, that may be sent on."""
-        rest: Headers = []
+        rest: HeaderValues = []
         offered: list[str] = []
         harmless = self._harmless
         for field in headers:
@@ -190,7 +190,7 @@ def target_without_placeholders(target: str) -> str:
     return _without_parameters(target, _is_placeholder) if _PLACEHOLDER_WORD in target else target
 
 
-def headers_without_placeholders(headers: Fields, spared: Sequence[str]) -> Fields:
+def headers_without_placeholders(headers: FieldPairs, spared: Sequence[str]) -> FieldPairs:
     """Those that `spared` names in lower case are left as they are."""
     rest = []
     for name, value in headers:

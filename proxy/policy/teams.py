@@ -13,12 +13,12 @@ from egressgate.proxy.policy.addresses import Network, is_public
 from egressgate.proxy.policy.agents import ANONYMOUS, matches
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict, sentence
 from egressgate.proxy.policy.destination import Destination
-from egressgate.proxy.policy.expectations import Expectation
-from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.examples import Expectation
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import RangePattern, covers
 from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.terms import Mode
 
 _NAME = re.compile(r"[a-z][a-z0-9_-]{0,31}")
 _NO_RULES = RuleSet()

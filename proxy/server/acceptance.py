@@ -18,17 +18,16 @@ import msgspec
 from msgspec import Struct
 
 from egressgate.proxy.common.errors import EgressError, SetupError
-from egressgate.proxy.common.stamps import stamp
-from egressgate.proxy.common.state import write_public
-from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.paths import stamp
+from egressgate.proxy.common.state import is_locked, write_public
 from egressgate.proxy.common.trust import make_record_folder, users_state_folder
 from egressgate.proxy.policy.load.files import ON_DISK, Files
-from egressgate.proxy.server.lenient import load_leniently
 from egressgate.proxy.server.settings import Settings
+from egressgate.proxy.server.teams import load_leniently
 
 if TYPE_CHECKING:
+    from egressgate.proxy.policy.diff.diff import PolicyChange
     from egressgate.proxy.policy.policy import Policy
-    from egressgate.proxy.review.diff import Change
 
 
 class _Copy(Struct):
@@ -87,7 +86,7 @@ class Review(NamedTuple):
 
     policy: "Policy"
     files: Snapshot
-    widenings: "list[Change] | None"
+    widenings: "list[PolicyChange] | None"
     """None if no version is on record."""
 
     @property
@@ -171,8 +170,8 @@ class Acceptance:
         except (OSError, msgspec.DecodeError):
             return None
 
-    def _widenings(self, accepted: _Copy | None, policy: "Policy") -> "list[Change] | None":
-        from egressgate.proxy.review.diff import diff  # A start with an unchanged policy does not wait for this.
+    def _widenings(self, accepted: _Copy | None, policy: "Policy") -> "list[PolicyChange] | None":
+        from egressgate.proxy.policy.diff.diff import diff  # A start with an unchanged policy does not wait for this.
 
         try:
             earlier = accepted and load_leniently(self._settings, files=Snapshot(self._settings.policy, None, accepted))

@@ -7,21 +7,18 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
-from egressgate.proxy.approvals.queue import Pending
+from egressgate.proxy.access.approvals import Pending
 from egressgate.proxy.audit.chain import Record
+from egressgate.proxy.audit.export.jobs import Job, ToCollector, ToFile, to_collector, to_file
+from egressgate.proxy.audit.export.options import OtelVariables, Otlp, Topic
+from egressgate.proxy.audit.export.supervisor import ExportMetrics, Supervisor
+from egressgate.proxy.audit.export.webhook import Announcer, Webhook, new_key, read_keys
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import ensure_secret
-from egressgate.proxy.export.announcer import Announcer
-from egressgate.proxy.export.jobs import Job
-from egressgate.proxy.export.otel_variables import OtelVariables, Otlp
-from egressgate.proxy.export.supervisor import ExportMetrics, Supervisor
-from egressgate.proxy.export.targets import ToCollector, ToFile, to_collector, to_file
-from egressgate.proxy.export.topics import Topic
-from egressgate.proxy.export.webhook import Webhook, new_key, read_keys
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.net.client import HttpRoute, Outbound
-from egressgate.proxy.policy.targets import parse_url
+from egressgate.proxy.net.client import HttpRoute, OutboundClient
+from egressgate.proxy.policy.destination import parse_url
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.telemetry.drops import Dropped
 
@@ -34,7 +31,7 @@ _LAST_MESSAGES, _LAST_RECORDS = 1, 3
 class Exports:
     """What is not set up costs nothing: it has no process, no thread and no listener."""
 
-    def __init__(self, settings: Settings, log: AuditLog, gate: Gate, outbound: Outbound) -> None:
+    def __init__(self, settings: Settings, log: AuditLog, gate: Gate, outbound: OutboundClient) -> None:
         self._settings, self._log, self._gate, self._outbound = settings, log, gate, outbound
         self._metrics = ExportMetrics(gate.metrics.registry)
         self._webhooks = list(self._make_webhooks())

@@ -1,5 +1,6 @@
 """The files that a running proxy takes its orders from, and keeping each of them in force."""
 
+import asyncio
 import logging
 import os
 import shutil
@@ -9,27 +10,97 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from egressgate.proxy.advisories.lists import Problem, lists_of
-from egressgate.proxy.advisories.watched import Advisories, Report
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.access import issuers
+from egressgate.proxy.access.federation import Federation
+from egressgate.proxy.access.secrets import sources as secret_sources
+from egressgate.proxy.access.secrets.sources import Source
+from egressgate.proxy.advisories.lists import ListProblem, lists_of
+from egressgate.proxy.advisories.watched import Advisories, ListReport
+from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import Governing, describe
+from egressgate.proxy.common.output import report_crash
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.workers import Busy, Workers
 from egressgate.proxy.gate.gate import Gate
-from egressgate.proxy.identity import issuers
-from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.secrets import sources as secret_sources
-from egressgate.proxy.secrets.sources import Source
 from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.policy_reader import PolicyReader
-from egressgate.proxy.server.reload import Reloader
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_state, require_not_pulled
-from egressgate.proxy.server.team_secrets import with_secrets
-from egressgate.proxy.server.watched_files import WatchedFiles
+from egressgate.proxy.server.teams import with_secrets
+from egressgate.proxy.server.watched_files import Unsettled, WatchedFiles
 
 logger = logging.getLogger(__name__)
+
+_POLL = 0.1
+
+
+class Reloader[T]:
+    """Loads the policy or the secrets file in a thread of its own, so that no other slow work delays a deny."""
+
+    def __init__(self, name: str, load: Callable[[WatchedFiles], T], max_size: int) -> None:
+        """Load for the first time, which raises if it fails."""
+        self._name = name
+        self._load = load
+        self._files = WatchedFiles(max_size)
+        self._thread = Workers(f"the reload of the {name}")
+        self._asked = asyncio.Event()
+        self._rejection: str | None = None
+        self._restless: list[Path] = []
+        self.current = self._files.load(load, at_once=True)
+        self._in_force = self._files.paths
+
+    @property
+    def paths(self) -> set[Path]:
+        """The files of what is in force, and those that the next reload would read."""
+        return {*self._in_force, *self._files.paths}
+
+    @property
+    def problem(self) -> str | None:
+        """Why the files on disk are not in force, while they are not."""
+        return self._rejection or (_keeps_changing(self._restless) if self._restless else None)
+
+    def ask(self) -> None:
+        """Reload now, changed or not."""
+        self._asked.set()
+
+    async def run(self, apply: Callable[[T], None], on_rejected: Callable[[str], None]) -> None:
+        """`apply` puts a new version in force, or raises `EgressError` having changed nothing."""
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._asked.wait(), _POLL)
+            asked = self._asked.is_set()
+            self._asked.clear()
+            try:
+                if await self._thread.run(self._files.poll) or asked:
+                    loaded = await self._thread.run(partial(self._files.load, self._load, at_once=asked))
+                    apply(loaded)
+                    self.current, self._in_force, self._rejection = loaded, self._files.paths, None
+            except Unsettled:
+                pass
+            except EgressError as error:
+                self._reject(str(error), on_rejected)
+            except Exception as error:  # The next reload may be an emergency deny.
+                report_crash(error)
+                self._reject(f"the loader failed with {type(error).__name__}", on_rejected)
+            self._note_restless()
+
+    def _reject(self, problem: str, on_rejected: Callable[[str], None]) -> None:
+        self._rejection = problem
+        logger.error("%s NOT RELOADED. The last good one stays in force.\n%s", self._name.upper(), problem)
+        on_rejected(problem)
+
+    def _note_restless(self) -> None:
+        before, self._restless = self._restless, self._files.restless()
+        if new := [path for path in self._restless if path not in before]:
+            logger.error("%s", _keeps_changing(new))
+
+
+def _keeps_changing(paths: list[Path]) -> str:
+    return (
+        f"{', '.join(map(str, paths))} keeps changing, so an earlier version of it is in force. "
+        "Have whatever writes it pause for half a second."
+    )
 
 
 class LoadedFiles:
@@ -108,7 +179,7 @@ class LoadedFiles:
         def issuers_rejected(problem: str) -> None:
             gate.recorder.write("issuers", {"action": "rejected"})
 
-        def record_list(report: Report) -> None:
+        def record_list(report: ListReport) -> None:
             action = "rejected" if report.problem else "loaded"
             gate.recorder.write("advisories", {"action": action, "names": [report.path]})
 
@@ -144,7 +215,7 @@ def _require_lists(policy: Policy, file: Path) -> None:
     """Raise if a top-level rule names a list that is not there. What a list holds is read while the proxy serves."""
     for path in lists_of((rule for rule in policy.allows if not rule.team), file):
         if not os.access(path, os.R_OK):
-            problem = Problem("does not exist, or may not be read").describe(path)
+            problem = ListProblem("does not exist, or may not be read").describe(path)
             raise SetupError(
                 f"{problem} Put it there, or correct `advisories`. In a container, it must be mounted too."
             )

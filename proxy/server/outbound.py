@@ -1,15 +1,14 @@
 """The ways out that the settings describe: the corporate proxy, and the proxy's own calls."""
 
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.net.client import Outbound
-from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.net.client import OutboundClient
+from egressgate.proxy.net.resolver import HostsFile, Resolver
 from egressgate.proxy.net.upstream import Upstream
 from egressgate.proxy.server.settings import Settings
 
 
-def outbound_of(settings: Settings, resolver: Resolver | None = None) -> Outbound:
-    return Outbound(_upstream(settings, resolver), settings.origin_ca)
+def outbound_of(settings: Settings, resolver: Resolver | None = None) -> OutboundClient:
+    return OutboundClient(_upstream(settings, resolver), settings.origin_ca)
 
 
 def _upstream(settings: Settings, resolver: Resolver | None) -> Upstream | None:

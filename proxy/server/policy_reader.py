@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from egressgate.proxy.common.crashes import report_crash
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.output import report_crash
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.policy.load.fallback import TeamFallback, TeamVersion, meanwhile
 from egressgate.proxy.policy.load.loader import PolicyLoader

@@ -1,6 +1,8 @@
 """A running proxy, from its start to its end. The policy is loaded, and the log opened, before any port is."""
 
 import asyncio
+import ctypes
+import gc
 import logging
 import resource
 import signal
@@ -13,57 +15,68 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from egressgate.proxy.access.approvals import Approvals, SharedApprovals
+from egressgate.proxy.access.federation import Federation
+from egressgate.proxy.access.issuers import agents_by_issuer
+from egressgate.proxy.access.secrets.cache import KnownSecrets, SecretCache
+from egressgate.proxy.access.store.shared import SharedStore
+from egressgate.proxy.access.store.sqlite import SqliteDatabase
+from egressgate.proxy.access.store.store import Store
+from egressgate.proxy.access.store.tokens import key_of
+from egressgate.proxy.access.store.writer import StoreWriter
 from egressgate.proxy.addon import ca
 from egressgate.proxy.admin import auth
-from egressgate.proxy.admin.api import Api
+from egressgate.proxy.admin.api import Api, Feed
 from egressgate.proxy.admin.app import AdminServer, make_app
 from egressgate.proxy.admin.console.routes import ConsoleRoutes
-from egressgate.proxy.admin.handover import handover_route
 from egressgate.proxy.admin.people import People
 from egressgate.proxy.admin.records import RecordRoutes
+from egressgate.proxy.admin.tokens import handover_route
 from egressgate.proxy.audit.chain import read_key
-from egressgate.proxy.audit.feed import Feed
 from egressgate.proxy.audit.index.searcher import Searcher
 from egressgate.proxy.audit.log import AuditLog
-from egressgate.proxy.common.crashes import report_crash
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.output import LineWriter, flush_output, unblock_stderr
-from egressgate.proxy.common.state import RuntimeInfo, StateDir, read_token
-from egressgate.proxy.common.state_lock import FolderInUse, StateLock
+from egressgate.proxy.common.output import LineWriter, flush_output, report_crash, unblock_stderr
+from egressgate.proxy.common.state import FolderInUse, RuntimeInfo, StateDir, StateLock, read_token
 from egressgate.proxy.common.text import plural
 from egressgate.proxy.common.workers import Workers
-from egressgate.proxy.gate.exchange import TokenExchange
+from egressgate.proxy.gate.admission import Services
+from egressgate.proxy.gate.connection import Connections
+from egressgate.proxy.gate.gate import Gate
+from egressgate.proxy.gate.judge import Judge
+from egressgate.proxy.gate.ledger import Ledger
+from egressgate.proxy.gate.local_addresses import LocalAddresses
 from egressgate.proxy.gate.recorder import Recorder
+from egressgate.proxy.gate.revalidation import Revalidator
+from egressgate.proxy.gate.token_exchange import TokenExchange
 from egressgate.proxy.http.server import AddonsFor, HttpServer
 from egressgate.proxy.http.tls import Tls
-from egressgate.proxy.identity.federation import Federation
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.handover import Handovers
 from egressgate.proxy.listeners.proxy_port import ProxyListener
-from egressgate.proxy.listeners.transparent import TransparentListener
-from egressgate.proxy.listeners.transparent_ports import TransparentPorts
-from egressgate.proxy.net.endpoints import Endpoint
-from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.net.ports import bind
-from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.listeners.transparent import TransparentListener, TransparentPorts
+from egressgate.proxy.net.client import OutboundClient
+from egressgate.proxy.net.endpoints import Endpoint, bind
+from egressgate.proxy.net.resolver import HostsFile, Resolver
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.needs import needs_of
+from egressgate.proxy.policy.terms import Mode
+from egressgate.proxy.policy.vetting import NetworkContext
 from egressgate.proxy.server.exports import Exports
-from egressgate.proxy.server.heap import Heap
 from egressgate.proxy.server.loaded_files import LoadedFiles
 from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.settings import Settings
-from egressgate.proxy.server.wiring import make_gate
-from egressgate.proxy.store.tokens import key_of
 from egressgate.proxy.telemetry.drops import Dropped
 from egressgate.proxy.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+_BUSY = 0.1
+"""Seconds of CPU in one second."""
 
-class Host(NamedTuple):
+
+class HostingProxy(NamedTuple):
     """What stock mitmproxy provides, when it hosts the server."""
 
     ca: bytes
@@ -75,7 +88,7 @@ class Host(NamedTuple):
 class Server:
     """Everything but the client port."""
 
-    def __init__(self, settings: Settings, host: Host | None = None) -> None:
+    def __init__(self, settings: Settings, host: HostingProxy | None = None) -> None:
         self._settings = settings
         self._files = LoadedFiles(settings)
 
@@ -86,7 +99,7 @@ class Server:
         roots = ca.write_origin_roots(self.state, settings.origin_ca)
         if host is None:
             authority = ca.ensure_authority(self.state, settings.ca_key_file)
-            host = Host(authority.pem, partial(Tls, authority.leaf_for))
+            host = HostingProxy(authority.pem, partial(Tls, authority.leaf_for))
         bundle = ca.write_bundle(self.state, host.ca)
         tls = host.make_tls(roots)
 
@@ -298,3 +311,74 @@ def _raise_descriptor_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard != resource.RLIM_INFINITY else 10240, hard))
+
+
+def make_gate(
+    settings: Settings,
+    files: LoadedFiles,
+    lock: StateLock,
+    recorder: Recorder,
+    resolver: Resolver,
+    outbound: OutboundClient,
+) -> Gate:
+    context = NetworkContext(sandboxes=settings.sandbox_subnet, fake_addresses=settings.fake_ip_range)
+    store, approvals = _open_store(settings, lock)
+    approvals.listeners.append(
+        lambda entry, action: recorder.write("approval", recorder.describe_approval(entry, action))
+    )
+    secrets = SecretCache(files.secrets.current, outbound)
+    secrets.listeners.append(recorder.metrics.count_fetch)
+    judge = Judge(files.policy_in_force, store, agents_by_issuer(files.issuers.current))
+    services = Services(
+        judge=judge,
+        revalidator=Revalidator(judge, Connections(settings.max_client_connections, settings.max_connections)),
+        recorder=recorder,
+        approvals=approvals,
+        secrets=secrets,
+        resolver=resolver,
+        local_addresses=LocalAddresses(resolver, settings.host_gateway, context),
+        upstream=outbound.upstream,
+        ledger=Ledger(settings.max_body, settings.max_held, settings.limits),
+        known_secrets=KnownSecrets(secrets),
+        advisories=files.advisories,
+    )
+    gate = Gate(services, settings.limits)
+    if isinstance(store, SharedStore):
+        store.on_worse = gate.revalidator.revalidate_all
+    return gate
+
+
+def _open_store(settings: Settings, lock: StateLock) -> tuple[Store, Approvals]:
+    if settings.store_ca and not (settings.store and settings.store.url.startswith("rediss")):
+        raise SetupError("--store-ca is for a rediss:// --store. Without the second s, nothing is encrypted.")
+    limits = (settings.approval_timeout, settings.max_approvals)
+    if settings.store is None:
+        own = Store(StoreWriter(SqliteDatabase(StateDir(settings.state_dir).store, lock.hold)), settings.instance_name)
+        return own, Approvals(own, *limits)
+
+    # Redis's client would add a sixth to the start of every proxy.
+    from egressgate.proxy.access.store.redis import RedisDatabase, hand_over_closings
+
+    database = RedisDatabase(settings.store.url, settings.store.label, settings.store_ca)
+    hand_over_closings(StateDir(settings.state_dir).store, database)
+    shared = SharedStore(database)
+    logger.info("Store     %s (shared, so nobody is known by address)", settings.store.label)
+    return shared, SharedApprovals(shared, *limits)
+
+
+class Heap:
+    def __init__(self) -> None:
+        gc.freeze()  # What is loaded by now stays for good, and need never be scanned again.
+        gc.set_threshold(20_000)
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc keeps what was freed, unless it is asked.
+        self._cpu = time.process_time()
+        self._was_busy = False
+
+    def tick(self) -> None:
+        """Call once a second."""
+        is_busy = time.process_time() - self._cpu > _BUSY
+        if self._was_busy and not is_busy:
+            gc.collect()
+            if self._trim:
+                self._trim(0)
+        self._cpu, self._was_busy = time.process_time(), is_busy

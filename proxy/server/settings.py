@@ -15,13 +15,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import unquote_to_bytes
 
+from egressgate.proxy.audit.export.options import (
+    PUBLIC_FILES,
+    SECRET_FILES,
+    OtelVariables,
+    Topic,
+    parse_own_url,
+    parse_topic,
+)
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.common.trust import find_project
 from egressgate.proxy.common.units import format_size, parse_count, parse_duration, parse_size, parse_switch
-from egressgate.proxy.export.otel_variables import PUBLIC_FILES, SECRET_FILES, OtelVariables
-from egressgate.proxy.export.topics import Topic, parse_topic
-from egressgate.proxy.export.urls import parse_own_url
 from egressgate.proxy.net.endpoints import Endpoint, UpstreamUrl, parse_endpoint
 from egressgate.proxy.policy.addresses import Network
 from egressgate.proxy.policy.destination import (
@@ -30,11 +35,11 @@ from egressgate.proxy.policy.destination import (
     Malformed,
     parse_address,
     parse_host,
+    parse_url,
     split_authority,
 )
 from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES
 from egressgate.proxy.policy.patterns import Pattern, parse_network, parse_pattern
-from egressgate.proxy.policy.targets import parse_url
 from egressgate.proxy.policy.vetting import FAKE_IP_RANGE
 
 if TYPE_CHECKING:

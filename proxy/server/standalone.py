@@ -7,14 +7,14 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
-from egressgate.proxy.addon import stock
+from egressgate.proxy.addon import script
 from egressgate.proxy.addon.hooks import OtherAddons
 from egressgate.proxy.addon.script import Master, Script
 from egressgate.proxy.addon.tls import StockTls, signing_certificate
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.output import never_blocking
 from egressgate.proxy.net.endpoints import Endpoint
-from egressgate.proxy.server.server import Host, Server
+from egressgate.proxy.server.server import HostingProxy, Server
 from egressgate.proxy.server.settings import SPECS, Settings, variable
 from egressgate.proxy.telemetry.drops import Dropped
 
@@ -27,7 +27,7 @@ class Standalone(Script):
         )
         self._server: Server | None = None
         self._started = asyncio.Event()
-        stock.take_over_clients(self._serve)
+        script.take_over_clients(self._serve)
 
     def start(self, master: Master, given: Mapping[str, str]) -> Callable[[], Awaitable[None]]:
         # mitmproxy fills in each option's default, and a state folder that nobody named must not count as trusted.
@@ -37,11 +37,11 @@ class Standalone(Script):
                 "egress_ca_key_file cannot be used: mitmproxy signs with the CA in its confdir. Remove it."
             )
         make_tls = partial(StockTls, master, has_origin_ca=bool(settings.origin_ca))
-        host = Host(signing_certificate(master), make_tls, partial(OtherAddons, master))
+        host = HostingProxy(signing_certificate(master), make_tls, partial(OtherAddons, master))
         server = Server(settings, host)
         output = never_blocking(1, server.gate.metrics.drops.counter(Dropped.LOG_LINE))
         self.adapt(output)
-        server.start([Endpoint(*address) for address in stock.listening()])
+        server.start([Endpoint(*address) for address in script.listening()])
         asyncio.get_running_loop().add_signal_handler(
             signal.SIGTERM, self._terminate, server, master, settings.drain_timeout
         )

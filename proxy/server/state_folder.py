@@ -10,8 +10,7 @@ from pathlib import Path
 
 from egressgate.proxy.common import git
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.state import StateDir
-from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.state import StateDir, is_locked
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 from egressgate.proxy.server.settings import Settings

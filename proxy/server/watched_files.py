@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from egressgate.proxy.common.stamps import Stamp, stamp
+from egressgate.proxy.common.paths import Stamp, stamp
 from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
 
 _QUIET = 0.25
 """Seconds for which a file must stay the same."""
-_PATIENCE = 0.4
+_TIMEOUT = 0.4
 """Seconds for which a change waits for other files to settle, in case they are saved together."""
 _RESTLESS = 2.0
 
@@ -45,7 +45,7 @@ class _File:
             self.latest, self._changed_at = version, time.monotonic()
         elif time.monotonic() - self._changed_at >= _QUIET:
             self.settled = self.latest
-        if self.settled is None and time.monotonic() - self.unsettled_since > _QUIET + _PATIENCE:
+        if self.settled is None and time.monotonic() - self.unsettled_since > _QUIET + _TIMEOUT:
             self.settled = _Version(self.latest.stamp, error=(None, "it keeps changing"))  # The others wait no longer.
 
     def _read(self) -> _Version:
@@ -82,7 +82,7 @@ class WatchedFiles(Files):
             return False
         self._due_since = self._due_since or time.monotonic()
         all_settled = all(file.settled is file.latest for file in self._files.values())
-        return all_settled or time.monotonic() - self._due_since > _PATIENCE
+        return all_settled or time.monotonic() - self._due_since > _TIMEOUT
 
     def load_again(self) -> None:
         """Make a load due, although no file has changed. Any thread may call this."""

@@ -68,8 +68,8 @@ def test_an_exception_at_any_step_of_a_decision_refuses(prepare, web, route):
         "egressgate.proxy.gate.recorder.Recorder.allowed",
         "egressgate.proxy.gate.gate.Gate._admit",
         "egressgate.proxy.net.dialer.connect",
-        "egressgate.proxy.gate.names.check_sni" if route.tls else "egressgate.proxy.gate.names.check_authority",
-        *(["egressgate.proxy.listeners.client_hello.HelloReader.complete"] if route.tls else []),
+        "egressgate.proxy.gate.denials.check_sni" if route.tls else "egressgate.proxy.gate.denials.check_authority",
+        *(["egressgate.proxy.listeners.preface.HelloReader.complete"] if route.tls else []),
         *(["egressgate.proxy.http.http1.connections.parse_request_head"] if route.name != "tunnelled" else []),
     ]
     origin = web(tls=route.tls)

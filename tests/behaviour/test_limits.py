@@ -1,7 +1,7 @@
 import time
 from contextlib import suppress
 
-from egressgate.proxy.listeners.client_hello import ACCESS_DENIED
+from egressgate.proxy.listeners.preface import ACCESS_DENIED
 from egressgate.proxy.server.settings import Settings
 from tests.lab import wire
 from tests.lab.origins import echo

@@ -7,7 +7,7 @@ import time
 import pytest
 import trustme
 
-from egressgate.proxy.listeners.client_hello import ACCESS_DENIED
+from egressgate.proxy.listeners.preface import ACCESS_DENIED
 from tests.lab import wire
 from tests.lab.origins import echo, server_context
 from tests.lab.process import rule

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from urllib.parse import quote
 
 from egressgate.proxy.http.origins import MOST_CONNECTIONS
-from egressgate.proxy.policy.credentials import PLACEHOLDER
+from egressgate.proxy.policy.terms import PLACEHOLDER
 from tests.behaviour.test_requests import INSPECTED, SECRET, fetch, with_secrets
 from tests.lab import http2, wire
 from tests.lab.process import egressgate, policy_text

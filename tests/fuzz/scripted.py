@@ -6,8 +6,7 @@ from types import SimpleNamespace
 from egressgate.proxy.http.refusals import http_response
 from egressgate.proxy.listeners.client import Client
 from egressgate.proxy.listeners.proxy_port import ProxyListener
-from egressgate.proxy.policy.decision import Decision, Reason
-from egressgate.proxy.policy.refused import Refused
+from egressgate.proxy.policy.decision import Decision, Reason, Refused
 from egressgate.proxy.server.settings import Settings
 
 

@@ -19,8 +19,7 @@ import uvloop
 import yaml
 
 from egressgate.proxy.audit.log import AuditLog
-from egressgate.proxy.common.state import StateDir
-from egressgate.proxy.common.state_lock import StateLock
+from egressgate.proxy.common.state import StateDir, StateLock
 from egressgate.proxy.gate.permit import State
 from egressgate.proxy.gate.recorder import Recorder
 from egressgate.proxy.http.server import HttpServer
@@ -28,12 +27,11 @@ from egressgate.proxy.http.tls import Leaf, Tls
 from egressgate.proxy.listeners.acceptor import Acceptor
 from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.net.endpoints import parse_endpoint
-from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.net.resolver import Resolver
+from egressgate.proxy.net.resolver import HostsFile, Resolver
 from egressgate.proxy.server.loaded_files import LoadedFiles
 from egressgate.proxy.server.outbound import own_calls
+from egressgate.proxy.server.server import make_gate
 from egressgate.proxy.server.settings import Settings
-from egressgate.proxy.server.wiring import make_gate
 from egressgate.proxy.telemetry.metrics import Metrics
 from tests.lab import wire
 from tests.lab.dns import Dns

@@ -6,14 +6,13 @@ from functools import cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.gate.connection import Connection
 from egressgate.proxy.gate.permit import Attempt
 from egressgate.proxy.http.filters.chain import filters_for
 from egressgate.proxy.http.messages import Headers, Request, Response
-from egressgate.proxy.policy.decision import Reason
+from egressgate.proxy.policy.decision import Reason, Refused
 from egressgate.proxy.policy.destination import Destination
-from egressgate.proxy.policy.refused import Refused
 from tests.lab.embedded import CLIENT, Embedded, inspected, run
 
 
@@ -113,7 +112,9 @@ class Filtered:
         except Refused as refused:
             writes[-1].append(refused.decision.reason)
         except Unreadable as error:
-            writes[-1].append(Reason.BODY_TOO_LARGE if isinstance(error, TooLarge) else Reason.CONTENT_UNREADABLE)
+            writes[-1].append(
+                Reason.BODY_TOO_LARGE if isinstance(error, ContentTooLarge) else Reason.CONTENT_UNREADABLE
+            )
         return [[*write] for write in writes]
 
 

@@ -13,7 +13,7 @@ _CONTEXT.set_forkserver_preload(
         "egressgate.cli.serve",
         "egressgate.proxy.listeners.dns",
         "egressgate.proxy.server.standalone",
-        "egressgate.proxy.store.redis",
+        "egressgate.proxy.access.store.redis",
         "mitmproxy.tools.main",
         "mitmproxy.tools.dump",
     ]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import brotli
 
-from egressgate.proxy.content.encodings import zstd
+from egressgate.proxy.content.streams import zstd
 from tests.lab.endpoints import ALPN, HOST, Server, endpoint, fetch, inspected, request_head
 from tests.lab.process import policy_text
 

@@ -9,8 +9,8 @@ import pytest
 
 from egressgate import Changes
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.workspace.mounts import Guest, Mode, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.mounts import Guest, SharedFolder, ShareMode
+from egressgate.netpolicy.sandbox.workspace.screen import Protection
 from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from tests.lab.needs import need_programs
 
@@ -73,7 +73,7 @@ class Project:
         """Yield a sandbox whose own path for the folder is a link to the copy, so that worktrees lead there."""
         seen_at = self.folder.parent / f"seen-{secrets.token_hex(6)}"
         guest = Guest(id=f"sandbox-{secrets.token_hex(6)}", name=name, user=User(os.getuid(), os.getgid()))
-        with shared([SharedFolder(self.folder, str(seen_at), Mode(mode), hidden)], guest, Protection) as given:
+        with shared([SharedFolder(self.folder, str(seen_at), ShareMode(mode), hidden)], guest, Protection) as given:
             copy = given.mounts[0].source
             seen_at.symlink_to(copy)
             given.copies[0].origin.seen_at.append(str(copy))

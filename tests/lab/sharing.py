@@ -5,8 +5,8 @@ import secrets
 from pathlib import Path
 
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, Guest, Mode, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, Guest, SharedFolder, ShareMode
+from egressgate.netpolicy.sandbox.workspace.screen import Protection
 from egressgate.netpolicy.sandbox.workspace.sharing import shared
 
 
@@ -18,7 +18,9 @@ def put(path, text=""):
 def sharing(folder, *hidden, mode="ro", harmless=(), more=(), learn=Protection, name=None):
     own_name = f"sandbox-{secrets.token_hex(6)}"
     guest = Guest(id=own_name, name=name or own_name, user=User(os.getuid(), os.getgid()))
-    return shared([SharedFolder(Path(folder).resolve(), WORKSPACE, Mode(mode), hidden, harmless), *more], guest, learn)
+    return shared(
+        [SharedFolder(Path(folder).resolve(), WORKSPACE, ShareMode(mode), hidden, harmless), *more], guest, learn
+    )
 
 
 def _mount_of(given, path):

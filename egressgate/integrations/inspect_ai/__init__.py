@@ -3,7 +3,6 @@
 from egressgate.integrations.common import needs_extra
 
 with needs_extra("inspect"):
-    from egressgate.integrations.inspect_ai.config import EgressgateConfig
-    from egressgate.integrations.inspect_ai.environment import EgressgateEnvironment
+    from egressgate.integrations.inspect_ai.environment import EgressgateConfig, EgressgateEnvironment
 
 __all__ = ["EgressgateConfig", "EgressgateEnvironment"]

@@ -30,18 +30,20 @@ class NotStarted(Exception):
 class RemoteProcess:
     """A `Process` that `serve` runs on the far side. If that side goes away, the command counts as killed."""
 
-    def __init__(self, door: socket.socket, command: Command) -> None:
-        """Start the command through `door`, whose other end is read by `accept`."""
-        (self._orders, far_orders), (self._data, far_data) = socket.socketpair(), socket.socketpair()
+    def __init__(self, control_socket: socket.socket, command: Command) -> None:
+        """Start the command through `control_socket`, whose other end is read by `accept`."""
+        (self._control, far_control), (self._data, far_data) = socket.socketpair(), socket.socketpair()
         self._ordering = threading.Lock()
         self._status: ExitStatus | None = None
         self._ended = threading.Event()
         self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         try:
-            with far_orders, far_data:
-                socket.send_fds(door, [b"\n"], [far_orders.fileno(), far_data.fileno()])
-            send_message(self._orders, [list(command.words), command.folder, dict(command.variables), command.terminal])
-            if problem := receive_message(self._orders):
+            with far_control, far_data:
+                socket.send_fds(control_socket, [b"\n"], [far_control.fileno(), far_data.fileno()])
+            send_message(
+                self._control, [list(command.words), command.folder, dict(command.variables), command.terminal]
+            )
+            if problem := receive_message(self._control):
                 raise NotStarted(str(problem))
         except BaseException:
             self.close()
@@ -81,17 +83,17 @@ class RemoteProcess:
         self._order("resize", rows, columns)
 
     def close(self) -> None:
-        hang_up(self._orders)
+        hang_up(self._control)
         hang_up(self._data)
 
     def _order(self, *order: str | int) -> None:
         with self._ordering, suppress(OSError):
-            send_message(self._orders, order)
+            send_message(self._control, order)
 
     def _await_status(self) -> None:
         try:
             with suppress(OSError, ValueError, TypeError, OverflowError):
-                while isinstance(message := receive_message(self._orders), bool):
+                while isinstance(message := receive_message(self._control), bool):
                     if self._answers.empty():
                         self._answers.put(message)
                 code, out_of_memory = message
@@ -101,33 +103,33 @@ class RemoteProcess:
             self._answers.put(False)
 
 
-def accept(door: socket.socket) -> tuple[socket.socket, socket.socket] | None:
-    """Wait for a `RemoteProcess`, and return its two sockets for `serve`. Return None once the door is closed."""
-    _, descriptors, _, _ = socket.recv_fds(door, 1, 2)
+def accept(control_socket: socket.socket) -> tuple[socket.socket, socket.socket] | None:
+    """Wait for a `RemoteProcess`, and return its two sockets for `serve`. Return None once it is closed."""
+    _, descriptors, _, _ = socket.recv_fds(control_socket, 1, 2)
     if len(descriptors) != 2:
         return None
-    orders, data = (socket.socket(fileno=descriptor) for descriptor in descriptors)
-    orders.set_inheritable(False)
+    control, data = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+    control.set_inheritable(False)
     data.set_inheritable(False)
-    return orders, data
+    return control, data
 
 
-def serve(orders: socket.socket, data: socket.socket, spawn: Callable[[Command], Process]) -> None:
+def serve(control: socket.socket, data: socket.socket, spawn: Callable[[Command], Process]) -> None:
     """Run one command for a `RemoteProcess`, until it has ended. If that hangs up first, the command is killed."""
     try:
         with suppress(OSError):
-            words, folder, variables, terminal = receive_message(orders)
+            words, folder, variables, terminal = receive_message(control)
             try:
                 process = spawn(Command(words, folder, variables, terminal and (terminal[0], terminal[1])))
             except Exception as error:
-                return send_message(orders, str(error) or type(error).__name__)
+                return send_message(control, str(error) or type(error).__name__)
             try:
-                _relay(process, orders, data)
+                _relay(process, control, data)
             finally:
                 process.kill()
                 process.close()
     finally:
-        hang_up(orders)
+        hang_up(control)
         hang_up(data)
 
 
@@ -149,12 +151,12 @@ def hang_up(sock: socket.socket) -> None:
     sock.close()
 
 
-def _relay(process: Process, orders: socket.socket, data: socket.socket) -> None:
+def _relay(process: Process, control: socket.socket, data: socket.socket) -> None:
     answering, ended = threading.Lock(), threading.Event()
 
     def answer(message: object) -> None:
         with answering:
-            send_message(orders, message)
+            send_message(control, message)
 
     def obey() -> None:
         actions: dict[str, Callable[..., None]] = {
@@ -166,7 +168,7 @@ def _relay(process: Process, orders: socket.socket, data: socket.socket) -> None
         try:
             with suppress(OSError):
                 while True:
-                    action, *arguments = receive_message(orders)
+                    action, *arguments = receive_message(control)
                     actions[action](*arguments)
         finally:
             process.kill()
@@ -187,7 +189,7 @@ def _relay(process: Process, orders: socket.socket, data: socket.socket) -> None
                 for start in range(0, len(chunk), _CHUNK):
                     _send(data, stream, chunk[start : start + _CHUNK])
 
-    send_message(orders, None)
+    send_message(control, None)
     threads = [threading.Thread(target=job, daemon=True) for job in (obey, copy_input, copy_output)]
     for thread in threads:
         thread.start()

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from egressgate.netpolicy.sandbox.workspace import storage
-from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SIZE_MASK, UNSURE, Stamp
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SIZE_MASK, UNSURE, EntryStamp
 from egressgate.netpolicy.sandbox.workspace.tree import join
 from egressgate.proxy.common.version import __version__
 
-type Listing = dict[str, Stamp]
+type Listing = dict[str, EntryStamp]
 
 HOST, COPY = 0, 1
 
@@ -50,7 +50,7 @@ class Base:
     def listings(self, folder: str) -> tuple[Listing, Listing]:
         return self._folders.get(folder) or ({}, {})
 
-    def stamp(self, path: str, side: int) -> Stamp | None:
+    def stamp(self, path: str, side: int) -> EntryStamp | None:
         folder, _, name = path.rpartition("/")
         return self.listings(folder)[side].get(name)
 
@@ -66,10 +66,10 @@ class Base:
     def work_trees(self) -> list[str]:
         return [folder for folder, (host, _) in self._folders.items() if ".git" in host]
 
-    def note(self, path: str, side: int, stamp: Stamp | None) -> None:
+    def note(self, path: str, side: int, stamp: EntryStamp | None) -> None:
         self._put(path, ((side, stamp),))
 
-    def agree(self, path: str, host: Stamp | None, copy: Stamp | None) -> None:
+    def agree(self, path: str, host: EntryStamp | None, copy: EntryStamp | None) -> None:
         """Note that the two sides have the same at a path."""
         self._put(path, ((HOST, host), (COPY, copy)))
         self.apart.discard(path)
@@ -116,7 +116,7 @@ class Base:
         self._room, self._unsaved = room, set()
         self.pairs = marshal.loads(marshal.dumps(pairs))  # The caller goes on changing its own.
 
-    def _put(self, path: str, stamps: Iterable[tuple[int, Stamp | None]]) -> None:
+    def _put(self, path: str, stamps: Iterable[tuple[int, EntryStamp | None]]) -> None:
         folder, _, name = path.rpartition("/")
         listings = self._folders.get(folder) or self._folders.setdefault(folder, ({}, {}))
         self.size -= listings[HOST].get(name, 0) & SIZE_MASK
@@ -130,7 +130,9 @@ class Base:
             del self._folders[folder]
         self._unsaved.add(path)
 
-    def _replay(self, rows: list[tuple[str, Stamp | None, Stamp | None, bool, bool]], pairs: list[Any] | None) -> int:
+    def _replay(
+        self, rows: list[tuple[str, EntryStamp | None, EntryStamp | None, bool, bool]], pairs: list[Any] | None
+    ) -> int:
         for path, host, copy, is_apart, is_link in rows:
             self.agree(path, host, copy)
             if is_apart:

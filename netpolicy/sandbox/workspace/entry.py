@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from egressgate.netpolicy.docker.users import User
 
-type Stamp = int
+type EntryStamp = int
 """A number that changes whenever a file or a link does. It covers the ctime, which no program can set."""
 type Version = str
 """What an entry holds: its mode in octal and a digest of its content, or one of the two constants."""
@@ -37,7 +37,7 @@ _FICLONE = 0x40049409
 _BLOCK = 2**16
 
 
-def stamp_of(status: os.stat_result | None) -> Stamp | None:
+def stamp_of(status: os.stat_result | None) -> EntryStamp | None:
     if status is None:
         return None
     if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
@@ -52,7 +52,7 @@ def owner_of(status: os.stat_result) -> User | None:
     return User(status.st_uid, status.st_gid) if os.geteuid() == 0 else None
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     """A name in an open folder. Nothing need be there."""
 
     folder: int
@@ -107,7 +107,9 @@ class Entry(NamedTuple):
         except OSError as error:
             return error.errno not in ABSENT
 
-    def copy_to(self, target: "Entry", owner: User | None, *, mask: int = 0o777, durable: bool = False) -> Stamp:
+    def copy_to(
+        self, target: "FolderEntry", owner: User | None, *, mask: int = 0o777, durable: bool = False
+    ) -> EntryStamp:
         """Make `target` a copy, and return the stamp of what was read. A folder is copied without its entries.
 
         A `durable` file has no name until it is whole, so a crash leaves no part of it.
@@ -126,7 +128,7 @@ class Entry(NamedTuple):
         return stamp if stamp is not None and stamp == stamp_of(self.status()) else UNSURE
 
     def copy_file_to(
-        self, target: "Entry", owner: User | None, mask: int = 0o777, durable: bool = False
+        self, target: "FolderEntry", owner: User | None, mask: int = 0o777, durable: bool = False
     ) -> os.stat_result:
         """Copy a regular file, without asking whether it is being written, and return the copy's status."""
         source, status = self._open()
@@ -165,7 +167,7 @@ class Entry(NamedTuple):
         if owner:
             os.chown(self.name, *owner, dir_fd=self.folder, follow_symlinks=False)
 
-    def move_to(self, target: "Entry") -> None:
+    def move_to(self, target: "FolderEntry") -> None:
         with suppress(FileNotFoundError):
             os.rename(self.name, target.name, src_dir_fd=self.folder, dst_dir_fd=target.folder)
 
@@ -195,9 +197,9 @@ class Entry(NamedTuple):
         """Empty a folder of any depth with a few descriptors, by moving each folder in it up to the top."""
         self.unlock()
         with self._opened_folder() as top:
-            pending = [Entry(top, name) for name in os.listdir(top)]  # noqa: PTH208 - It is a descriptor.
+            pending = [FolderEntry(top, name) for name in os.listdir(top)]  # noqa: PTH208 - It is a descriptor.
             taken = {each.name for each in pending}
-            free = (Entry(top, name) for name in map(str, itertools.count()) if name not in taken)
+            free = (FolderEntry(top, name) for name in map(str, itertools.count()) if name not in taken)
             for outer in pending:
                 if stamp_of(outer.status()) != FOLDER_STAMP:
                     outer.remove()
@@ -205,7 +207,7 @@ class Entry(NamedTuple):
                 outer.unlock()
                 with outer._opened_folder() as folder, os.scandir(folder) as entries:
                     for each in list(entries):
-                        inner = Entry(folder, each.name)
+                        inner = FolderEntry(folder, each.name)
                         if each.is_dir(follow_symlinks=False):
                             inner.unlock()
                             pending.append(next(free))

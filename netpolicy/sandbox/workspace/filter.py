@@ -1,23 +1,24 @@
 """The one filter between a sandbox's copy and the user's folder. It judges files, and the commits that hold them."""
 
+import hashlib
 import os
 import re
 import stat
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum
-from functools import cache, lru_cache
-from itertools import dropwhile
+from functools import cache, cached_property, lru_cache
+from itertools import batched, dropwhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from egressgate.netpolicy.docker.compose_files import FILES
-from egressgate.netpolicy.sandbox.workspace import git, git_contents
-from egressgate.netpolicy.sandbox.workspace.git import Checkout
-from egressgate.netpolicy.sandbox.workspace.git_contents import Blob, Edit, Snapshots
+from egressgate.netpolicy.sandbox.workspace import git
+from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout
 from egressgate.netpolicy.sandbox.workspace.mounts import users_homes
-from egressgate.netpolicy.sandbox.workspace.storage import Origin, Supplied
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource, Supplied
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, is_within, join, lineage
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.state import ADMIN_TOKEN
@@ -42,8 +43,33 @@ _COMMITTED = "-committed"
 """Marks the id of a file that the user wrote, but that only a sandbox has put on a branch."""
 _IGNORED_IN_NAMES = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
+_LINK_MODE, _SUBMODULE_MODE, _NO_FILE = "120000", "160000", "000000"
+_COMMITS_AT_ONCE = 2000
 
-class Reason(StrEnum):
+
+type CommittedEdit = tuple[str, Blob | None]
+
+
+class Blob(NamedTuple):
+    mode: str
+    id: str
+
+    @classmethod
+    def of(cls, checkout: Checkout, mode: int, content: bytes) -> "Blob":
+        """Return the mode and the id that git would give a file."""
+        plain = "100755" if mode & stat.S_IXUSR else "100644"
+        digest = hashlib.new(checkout.object_format, b"blob %d\0%s" % (len(content), content))
+        return cls(_LINK_MODE if stat.S_ISLNK(mode) else plain, digest.hexdigest())
+
+    @property
+    def is_a_submodule(self) -> bool:
+        return self.mode == _SUBMODULE_MODE
+
+    def link(self, checkout: Checkout) -> str | None:
+        return checkout.git("cat-file", "blob", self.id) if self.mode == _LINK_MODE else None
+
+
+class HoldReason(StrEnum):
     """Why a change waits."""
 
     GOVERNS = "governs sandboxes"
@@ -56,24 +82,24 @@ class Reason(StrEnum):
     REVIEW = "waits for review"
 
 
-EXCUSED = (Reason.RUNS, Reason.LINK, Reason.GIT)
+EXCUSED = (HoldReason.RUNS, HoldReason.LINK, HoldReason.GIT)
 """These do not hold back what a branch of the user's has."""
-_BY_NAME = dict.fromkeys(RUN_ON_HOST, Reason.RUNS) | dict.fromkeys(GOVERNING, Reason.GOVERNS)
-_BY_NAME |= {".git": Reason.GIT, "git~1": Reason.GIT}
+_BY_NAME = dict.fromkeys(RUN_ON_HOST, HoldReason.RUNS) | dict.fromkeys(GOVERNING, HoldReason.GOVERNS)
+_BY_NAME |= {".git": HoldReason.GIT, "git~1": HoldReason.GIT}
 
 
 class Hold(NamedTuple):
     path: str
     """The outermost path that is held back, which is the one to name with --include."""
-    reason: Reason
+    reason: HoldReason
 
 
-class Filter:
+class ChangeFilter:
     """The filter for one batch of changes. It looks at the user's folder as that is now."""
 
     def __init__(
         self,
-        origin: Origin,
+        origin: ChangeSource,
         host: Tree,
         links: Collection[str],
         checkouts: Sequence[Checkout],
@@ -82,18 +108,18 @@ class Filter:
         """`links` are the folder's links. `checkouts` are the repositories in it and around it."""
         self._origin, self._host, self._checkouts, self._included = origin, host, checkouts, included
         self._supplied = Supplied(origin.folder)
-        self._held: dict[str, Reason] = dict.fromkeys(map(_fold, origin.left_out), Reason.LEFT_OUT)
-        self._on_the_way: dict[str, Reason] = {}
+        self._held: dict[str, HoldReason] = dict.fromkeys(map(_fold, origin.left_out), HoldReason.LEFT_OUT)
+        self._on_the_way: dict[str, HoldReason] = {}
         """The folders and links that lead to a held path. Only a real folder may be put there."""
         self._expected: dict[str, set[str]] = {}
         self._is_git_folder = cache(self._would_be_git_folder)
         self._branches = cache(Snapshots.of_branches)
         self._head = cache(lambda checkout: Snapshots(checkout, ["HEAD"]))
         for path in origin.governing:
-            self._hold(host.root / path, Reason.GOVERNS)
+            self._hold(host.root / path, HoldReason.GOVERNS)
         in_homes = (home / name for home in users_homes() for name in RUN_ON_HOST if os.path.lexists(home / name))
         for each in {*in_homes, *(path for checkout in checkouts for path in checkout.paths_that_run())}:
-            self._hold(each, Reason.RUNS)
+            self._hold(each, HoldReason.RUNS)
         self._hold_targets(set(links))
 
     def expect(self, paths: Iterable[str]) -> None:
@@ -113,7 +139,7 @@ class Filter:
         if not hold and not is_folder and (reason := self._on_the_way.get(_fold(path))):
             hold = Hold(path, reason)
         if not hold and link is not None and not self._may_link(path, link):
-            hold = Hold(path, Reason.LINK)
+            hold = Hold(path, HoldReason.LINK)
         return None if hold and self.includes(path, hold) else hold
 
     def is_users_own(self, path: str, mode: int, content: bytes | None) -> bool:
@@ -131,11 +157,11 @@ class Filter:
 
         The tips may be a rebase of the `replaced` ones, and the edits that it repeats are the user's own.
         """
-        commits = git_contents.new_commits(checkout, tips)
-        edits = git_contents.edits_in(checkout, commits)
+        commits = new_commits(checkout, tips)
+        edits = edits_in(checkout, commits)
         held = self._judge_edits(checkout, {edit for _, edit in edits}, may_remove=False)
         if held and replaced:
-            for _, edit in git_contents.edits_in(checkout, git_contents.left_behind(checkout, replaced, tips)):
+            for _, edit in edits_in(checkout, left_behind(checkout, replaced, tips)):
                 held.pop(edit, None)
         holds = {commit: held[edit] for commit, edit in reversed(edits) if edit in held}
         for commit, parents in commits.items():
@@ -145,7 +171,7 @@ class Filter:
 
     def judge_move(self, checkout: Checkout, old: str, new: str) -> Hold | None:
         """Return what is held back between a ref's two tips. A reset or a merge needs no new file to change one."""
-        held = self._judge_edits(checkout, git_contents.edits_between(checkout, old, new), may_remove=True)
+        held = self._judge_edits(checkout, edits_between(checkout, old, new), may_remove=True)
         return min(held.values(), default=None)
 
     def judge_new_repository(self, top: str, settings: git.Config) -> Hold | None:
@@ -154,12 +180,12 @@ class Filter:
             path = os.path.normpath(join(top, program))
             is_relative = not PurePosixPath(program).is_absolute()
             if is_relative and os.path.lexists(self._host.root / path) and path not in self._included:
-                return Hold(path, Reason.RUNS)
+                return Hold(path, HoldReason.RUNS)
         return None
 
     # Paths.
 
-    def _hold(self, path: Path, reason: Reason) -> None:
+    def _hold(self, path: Path, reason: HoldReason) -> None:
         """Hold back what a path leads to, and keep each step of the way there from being replaced."""
         end, root = Path(os.path.realpath(path)), self._host.root
         if end == root:
@@ -173,7 +199,7 @@ class Filter:
         """Hold back what each link that is held back leads to. That may have links of its own."""
         while links:
             holds = ((link, self._by_name(link)) for link in links)
-            found = {link: hold.reason for link, hold in holds if hold and hold.reason is not Reason.LEFT_OUT}
+            found = {link: hold.reason for link, hold in holds if hold and hold.reason is not HoldReason.LEFT_OUT}
             if not found:
                 return
             for link, reason in found.items():
@@ -189,13 +215,13 @@ class Filter:
         if not holds:
             return None
         every = {hold.reason for hold in holds}
-        strictest = next((each for each in (Reason.GOVERNS, Reason.LEFT_OUT) if each in every), holds[0].reason)
+        strictest = next((each for each in (HoldReason.GOVERNS, HoldReason.LEFT_OUT) if each in every), holds[0].reason)
         return Hold(holds[0].path, strictest)
 
     def _in_a_git_folder(self, path: str) -> Hold | None:
         for step in lineage(path):
             if self._is_git_folder(above := step.rpartition("/")[0]):
-                return Hold(above or step, Reason.GIT)
+                return Hold(above or step, HoldReason.GIT)
         return None
 
     def _would_be_git_folder(self, folder: str) -> bool:
@@ -225,7 +251,9 @@ class Filter:
 
     # Contents.
 
-    def _judge_edits(self, checkout: Checkout, edits: Collection[Edit], *, may_remove: bool) -> dict[Edit, Hold]:
+    def _judge_edits(
+        self, checkout: Checkout, edits: Collection[CommittedEdit], *, may_remove: bool
+    ) -> dict[CommittedEdit, Hold]:
         """Return the edits that are held back, but for those that the user's folder or one of their branches has."""
         top = "/".join(checkout.tree.relative_to(self._host.root).parts)
         self.expect(join(top, inner) for inner, blob in edits if blob)
@@ -280,3 +308,70 @@ def _fold(path: str) -> str:
     """Return a path as a file system that ignores letter case, or the ends of names, may read it."""
     names = _IGNORED_IN_NAMES.sub("", unicodedata.normalize("NFD", path).casefold()).split("/")
     return "/".join(name.rstrip(". ") or name for name in names)
+
+
+"""A path from the repository's top, and what is put there. None is a removal."""
+
+
+class Snapshots:
+    """What some commits have at each path. Git is asked once for all that is at or below a `top`."""
+
+    def __init__(self, checkout: Checkout, names: Collection[str]) -> None:
+        self._checkout, self._names = checkout, names
+        self._below: dict[str, dict[str, list[Blob | None]]] = {}
+
+    @classmethod
+    def of_branches(cls, checkout: Checkout) -> "Snapshots":
+        """Return those of the user's branches, and of the upstreams that they pull from."""
+        branches = {name: ref for name, ref in checkout.refs().items() if name.startswith(BRANCHES)}
+        return cls(checkout, {*branches, *(ref.upstream for ref in branches.values() if ref.upstream)})
+
+    @cached_property
+    def _comparisons(self) -> list[str]:
+        nothing = self._checkout.tree_of("")
+        return [f"{nothing} {tree}" for tree in set(self._checkout.peel(self._names, "tree").values())]
+
+    def at(self, path: str, top: str) -> set[Blob | None]:
+        """Return each version of a file, and None if a commit has none."""
+        if top not in self._below:
+            found = defaultdict(list)
+            fields = git.diff_tree(self._checkout.folder, "--stdin", "--", top, stdin=git.lines(self._comparisons))
+            for _, (each, blob) in _edits(fields):
+                found[each].append(blob)
+            self._below[top] = found
+        versions = self._below[top].get(path, [])
+        return {*versions, None} if len(versions) < len(self._comparisons) else set(versions)
+
+
+def new_commits(checkout: Checkout, tips: Collection[str]) -> dict[str, list[str]]:
+    """Return the parents of each commit that leads to a tip and is on no branch yet. Parents come first."""
+    options = ("--parents", "--topo-order", "--reverse", "--stdin", "--not", "--branches")
+    rows = map(str.split, checkout.git("rev-list", *options, stdin=git.lines(tips)).splitlines())
+    return {commit: parents for commit, *parents in rows}
+
+
+def left_behind(checkout: Checkout, old_tips: Collection[str], tips: Collection[str]) -> list[str]:
+    """Return the commits that a rewrite would replace."""
+    return checkout.git("rev-list", "--stdin", stdin=git.lines([*old_tips, *(f"^{tip}" for tip in tips)])).split()
+
+
+def edits_in(checkout: Checkout, commits: Collection[str]) -> list[tuple[str, CommittedEdit]]:
+    """Return each commit with each thing that it changes. A merge changes what none of its parents has."""
+    batches = map(git.lines, batched(commits, _COMMITS_AT_ONCE))
+    outputs = (git.diff_tree(checkout.folder, "--stdin", "-c", "--root", stdin=batch) for batch in batches)
+    return [each for output in outputs for each in _edits(output)]
+
+
+def edits_between(checkout: Checkout, old: str, new: str) -> list[CommittedEdit]:
+    return [edit for _, edit in _edits(git.diff_tree(checkout.folder, old, new, "--"))]
+
+
+def _edits(output: Sequence[str]) -> Iterator[tuple[str, CommittedEdit]]:
+    fields, commit = iter(output), ""
+    for field in fields:
+        if ":" not in field:
+            commit = field
+            continue
+        words = field.rpartition(":")[2].split()  # The modes, then as many ids, and then a letter.
+        mode = words[len(words) // 2 - 1]
+        yield commit, (next(fields), None if mode == _NO_FILE else Blob(mode, words[-2]))

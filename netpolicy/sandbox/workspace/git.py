@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, owner_of, read_small
+from egressgate.netpolicy.sandbox.workspace.entry import owner_of
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, read_small
 from egressgate.proxy.common.git import GitFailed as GitFailed
 from egressgate.proxy.common.git import run_git
 

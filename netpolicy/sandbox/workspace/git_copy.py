@@ -12,10 +12,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import batched
 
-from egressgate.netpolicy.sandbox.workspace import git, git_folder, git_index, git_objects
+from egressgate.netpolicy.sandbox.workspace import git, git_folder, git_objects, git_writes
+from egressgate.netpolicy.sandbox.workspace.entry import EntryStamp, stamp_of
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, TAGS, Checkout
 from egressgate.netpolicy.sandbox.workspace.git_folder import GitFolder
-from egressgate.netpolicy.sandbox.workspace.tree import Stamp, Tree, join, stamp_of
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
 
 USERS_BRANCHES = "refs/egressgate/user/"
 """Where the copy shows a branch of the user's while the sandbox's own differs from it."""
@@ -37,7 +38,7 @@ class Pair:
     was_busy: bool = False
     refs: dict[str, str] = field(default_factory=dict)
     users_refs: dict[str, str] = field(default_factory=dict)
-    objects: dict[str, Stamp] = field(default_factory=dict)
+    objects: dict[str, EntryStamp] = field(default_factory=dict)
     """The files of objects that came from the host, with their stamps in the copy."""
     packed_tips: list[str] = field(default_factory=list)
     """The commits whose borrowed objects the copy has."""
@@ -215,7 +216,7 @@ class Mirror:
             else:
                 copy.folder(f"{own}/hooks", make=True)
             wanted = [(common, name) for name in (*names, "shallow") if not name.endswith(".sample")]
-            for source, name in (*wanted, (folder, git_index.PATTERNS)):
+            for source, name in (*wanted, (folder, git_writes.PATTERNS)):
                 with suppress(FileNotFoundError):
                     if source.status(name):
                         git_objects.put(source, name, copy, f"{own}/{name}")
@@ -248,7 +249,7 @@ class Mirror:
             pair.staged, pair.index_key = _digest(checkout.staged(self._commit), pair.left_out), key
 
     def _index(self) -> bytes | None:
-        return git_index.for_the_copy(self._checkout, self._pair.left_out)
+        return git_writes.for_the_copy(self._checkout, self._pair.left_out)
 
 
 def _is_shown(name: str) -> bool:

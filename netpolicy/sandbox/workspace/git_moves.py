@@ -4,9 +4,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
-from egressgate.netpolicy.sandbox.workspace import git, git_index, git_writes
+from egressgate.netpolicy.sandbox.workspace import git, git_writes
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, Ref
-from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
+from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState, RecordedChange
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.git import GitFailed
 
@@ -45,13 +45,13 @@ class Obstacle(Exception):
 
 
 class Moves:
-    def __init__(self, record: Record, host: Tree) -> None:
+    def __init__(self, record: ChangeRecord, host: Tree) -> None:
         self._record, self._host = record, host
         self._reason = f"egressgate: from the sandbox {record.origin.name}"
 
     def has_made(self, path: str, name: str, commit: str) -> bool:
         """Return whether a ref is the sandbox's own, and is still where the sandbox put it."""
-        applied = self._record.latest(State.APPLIED, Change(Kind.REF, path, name, "", ""))
+        applied = self._record.latest(ChangeState.APPLIED, RecordedChange(ChangeKind.REF, path, name, "", ""))
         return applied is not None and (applied.before, applied.after) == ("", commit)
 
     def user_of(self, checkout: Checkout, name: str, ref: Ref) -> Checkout | None:
@@ -65,7 +65,7 @@ class Moves:
             raise Obstacle(Why.ELSEWHERE)
         return None
 
-    def create(self, checkout: Checkout, changes: list[Change]) -> None:
+    def create(self, checkout: Checkout, changes: list[RecordedChange]) -> None:
         """Make refs that no work tree has checked out."""
         if _stays_busy(checkout):
             raise Obstacle(Why.BUSY)
@@ -74,7 +74,7 @@ class Moves:
         for change in changes:
             self._end(change, "")
 
-    def follow(self, checkout: Checkout, change: Change, ref: Ref) -> None:
+    def follow(self, checkout: Checkout, change: RecordedChange, ref: Ref) -> None:
         if not change.after and self.user_of(checkout, change.name, ref):
             raise Obstacle(Why.CHECKED_OUT)
         is_rewrite = bool(ref.commit) and not checkout.reaches(change.after, ref.commit)
@@ -82,48 +82,51 @@ class Moves:
         self._move(checkout, change.name, ref, change.after, loses_commits=is_rewrite, needs_clean=is_rewrite)
         self._end(change, ref.commit, REWRITTEN if is_rewrite and change.after else "")
 
-    def switch(self, checkout: Checkout, change: Change) -> None:
+    def switch(self, checkout: Checkout, change: RecordedChange) -> None:
         head = checkout.head()
         self._begin(change)
         self._set_head(checkout, change.after, needs_clean=True)
         self._end(change, head)
 
-    def remove_repository(self, change: Change) -> None:
+    def remove_repository(self, change: RecordedChange) -> None:
         """Take away a repository that the sandbox made and has now removed, as if it had never been."""
         self._set_aside(change)
-        for state in (State.APPLIED, State.WAITING):
-            for each in self._record.find(state, Kind.REPOSITORY, Kind.REF, Kind.HEAD, path=change.path):
+        for state in (ChangeState.APPLIED, ChangeState.WAITING):
+            for each in self._record.find(
+                state, ChangeKind.REPOSITORY, ChangeKind.REF, ChangeKind.HEAD, path=change.path
+            ):
                 self._record.drop(each)
 
-    def undo(self) -> list[Change]:
+    def undo(self) -> list[RecordedChange]:
         """Move back what the user has not moved since, and return the rest."""
         heads, refs, made = (
-            self._record.find(State.APPLIED, kind)[::-1] for kind in (Kind.HEAD, Kind.REF, Kind.REPOSITORY)
+            self._record.find(ChangeState.APPLIED, kind)[::-1]
+            for kind in (ChangeKind.HEAD, ChangeKind.REF, ChangeKind.REPOSITORY)
         )
         gone: set[str] = set()
         deleted, moved = [each for each in refs if not each.after], [each for each in refs if each.after]
         for change in (*made, *deleted, *heads, *moved):  # A branch must be back before HEAD can return to it.
             try:
-                if change.kind == Kind.REPOSITORY:
+                if change.kind == ChangeKind.REPOSITORY:
                     self._set_aside(change)
                     gone.add(change.path)
                 elif change.path not in gone and (checkout := Checkout.find(self._host, change.path)):
-                    undo = self._undo_switch if change.kind == Kind.HEAD else self._undo_ref
+                    undo = self._undo_switch if change.kind == ChangeKind.HEAD else self._undo_ref
                     undo(checkout, change)
-                change.state = State.UNDONE
+                change.state = ChangeState.UNDONE
                 self._record.save(change)
             except (GitFailed, OSError, Obstacle) as error:
                 change.why = Obstacle.of(error).why
-        return [change for change in (*made, *heads, *refs) if change.state != State.UNDONE]
+        return [change for change in (*made, *heads, *refs) if change.state != ChangeState.UNDONE]
 
-    def _begin(self, *changes: Change) -> None:
+    def _begin(self, *changes: RecordedChange) -> None:
         """Leave a mark by which, after a crash, our own move can be told from one of the user's."""
         for change in changes:
             change.why = Why.CUT_SHORT
             self._record.save(change)
         self._record.commit()
 
-    def _end(self, change: Change, before: str, why: str = "") -> None:
+    def _end(self, change: RecordedChange, before: str, why: str = "") -> None:
         change.before, change.why = before, why
         self._record.note_applied(change)
 
@@ -146,7 +149,7 @@ class Moves:
             git_writes.update_refs(user or checkout, steps, self._reason)
         except GitFailed:
             if user:
-                git_index.move(user, new, user.commit())
+                git_writes.move(user, new, user.commit())
             raise
 
     def _set_head(self, checkout: Checkout, new: str, *, needs_clean: bool) -> None:
@@ -163,18 +166,18 @@ class Moves:
             else:
                 checkout.git("symbolic-ref", "-m", self._reason, "HEAD", new)
         except GitFailed:
-            git_index.move(checkout, theirs, checkout.commit())
+            git_writes.move(checkout, theirs, checkout.commit())
             raise
 
-    def _undo_switch(self, checkout: Checkout, change: Change) -> None:
+    def _undo_switch(self, checkout: Checkout, change: RecordedChange) -> None:
         if (head := checkout.head()) == change.before:
             return
-        branch = self._record.latest(State.APPLIED, Change(Kind.REF, change.store, head, "", ""))
+        branch = self._record.latest(ChangeState.APPLIED, RecordedChange(ChangeKind.REF, change.store, head, "", ""))
         if head != change.after or (branch and branch.after != checkout.commit()):
             raise Obstacle(Why.MOVED_SINCE)
         self._set_head(checkout, change.before, needs_clean=False)
 
-    def _undo_ref(self, checkout: Checkout, change: Change) -> None:
+    def _undo_ref(self, checkout: Checkout, change: RecordedChange) -> None:
         refs = checkout.refs()
         if (ref := refs.get(change.name, Ref())).commit == change.before:
             return
@@ -186,11 +189,13 @@ class Moves:
                 raise Obstacle(Why.CHECKED_OUT)  # Only a repository that had no commit goes back to having none.
         self._move(checkout, change.name, ref, change.before, loses_commits=bool(ref.commit), needs_clean=False)
 
-    def _set_aside(self, change: Change) -> None:
+    def _set_aside(self, change: RecordedChange) -> None:
         """Take away a repository that the sandbox made, unless it holds commits of the user's."""
         if not (checkout := Checkout.find(self._host, change.path)):
             return
-        own = {each.after for state in State for each in self._record.find(state, Kind.REF, Kind.HEAD)}
+        own = {
+            each.after for state in ChangeState for each in self._record.find(state, ChangeKind.REF, ChangeKind.HEAD)
+        }
         found = {checkout.head()} if checkout.commit() else set()
         if not checkout.is_linked:
             refs = checkout.refs()
@@ -209,5 +214,5 @@ def _stays_busy(checkout: Checkout) -> bool:
 def _move_index(checkout: Checkout, old: str, new: str, *, needs_clean: bool) -> None:
     """Raise if the user is at work. An index that is at the new commit already is one that we were moving."""
     has_staged = needs_clean and checkout.staged(old) and (old == new or checkout.staged(new))
-    if has_staged or not git_writes.is_idle(checkout) or not git_index.move(checkout, old, new):
+    if has_staged or not git_writes.is_idle(checkout) or not git_writes.move(checkout, old, new):
         raise Obstacle(Why.BUSY)

@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import git, storage
-from egressgate.netpolicy.sandbox.workspace.entry import UNSURE
+from egressgate.netpolicy.sandbox.workspace.entry import UNSURE, EntryStamp, stamp_of
 from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.git_folder import GitFolder
-from egressgate.netpolicy.sandbox.workspace.record import Record
-from egressgate.netpolicy.sandbox.workspace.tree import Stamp, Tree, join, stamp_of
+from egressgate.netpolicy.sandbox.workspace.record import ChangeRecord
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
 from egressgate.proxy.common.git import GitFailed
 
 BORROWED = "objects/pack/borrowed"
@@ -33,7 +33,7 @@ _FEW_OBJECTS = 100
 _ATTEMPTS = 5
 
 
-def files_in(tree: Tree, common: str) -> dict[str, Stamp]:
+def files_in(tree: Tree, common: str) -> dict[str, EntryStamp]:
     """Return whatever is in a git folder's folders of objects."""
     folders = ("objects", "lfs/objects")
     return {f"{folder}/{name}": stamp for folder in folders for name, stamp in tree.files(join(common, folder))}
@@ -43,7 +43,7 @@ def holds_objects(name: str) -> bool:
     return any(form.fullmatch(name) for form in (_LOOSE, _PACKED, _LARGE))
 
 
-def put(source: Tree, name: str, target: Tree, path: str) -> Stamp:
+def put(source: Tree, name: str, target: Tree, path: str) -> EntryStamp:
     """Copy a file so that it appears whole, and return its new stamp."""
     entry = target.entry(path, make=True)
     draft = entry._replace(name="tmp_egressgate")
@@ -53,7 +53,7 @@ def put(source: Tree, name: str, target: Tree, path: str) -> Stamp:
     return stamp_of(entry.status()) or UNSURE
 
 
-def copy_in(checkout: Checkout, inner: GitFolder, copied: dict[str, Stamp]) -> None:
+def copy_in(checkout: Checkout, inner: GitFolder, copied: dict[str, EntryStamp]) -> None:
     """Give the copy the user's files of objects that it lacks, and add their stamps to `copied`."""
     present = files_in(inner.copy, inner.common)
     intact = {name for name, stamp in copied.items() if present.get(name) == stamp}
@@ -73,7 +73,7 @@ def borrows(checkout: Checkout) -> bool:
 
 
 def pack_in(
-    checkout: Checkout, inner: GitFolder, tips: Collection[str], had: Collection[str], copied: dict[str, Stamp]
+    checkout: Checkout, inner: GitFolder, tips: Collection[str], had: Collection[str], copied: dict[str, EntryStamp]
 ) -> None:
     """Give the copy what some tips need beyond those that it `had`, and no other object of a lender's."""
     wanted = git.lines([*tips, *(f"^{tip}" for tip in had)])
@@ -84,14 +84,14 @@ def pack_in(
             copied[name] = put(source, name, inner.copy, f"{inner.common}/{name}")
 
 
-def store_of(record: Record, path: str, object_format: str, lender: Checkout | None) -> Path:
+def store_of(record: ChangeRecord, path: str, object_format: str, lender: Checkout | None) -> Path:
     """Return the store for the repository at `path`, which is made if need be."""
     store = git.bare(place_of_store(record, path), object_format, lender)
     (store / "path").write_bytes(os.fsencode(path))
     return store
 
 
-def place_of_store(record: Record, path: str) -> Path:
+def place_of_store(record: ChangeRecord, path: str) -> Path:
     return record.place / "git" / storage.key_of(path)
 
 

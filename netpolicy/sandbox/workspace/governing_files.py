@@ -16,13 +16,12 @@ import msgspec
 from egressgate.netpolicy.admin_client import AdminClient, NotListening
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, FILES
 from egressgate.netpolicy.docker.deployment import STACK_PROXY, Deployment, binds_of
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.screen import Protection
 from egressgate.netpolicy.sandbox.workspace.tree import read_small
 from egressgate.proxy.advisories.lists import lists_of
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.governing import FileKind, Governing, Trace, this_machine, trace, trace_state
-from egressgate.proxy.common.state import StateDir
-from egressgate.proxy.common.state_lock import is_locked
+from egressgate.proxy.common.state import StateDir, is_locked
 from egressgate.proxy.common.trust import recorded_projects
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.load.loader import load_policy

@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 
 from egressgate.netpolicy.sandbox.workspace import git, git_objects, git_writes, storage
-from egressgate.netpolicy.sandbox.workspace.filter import Filter, Hold
+from egressgate.netpolicy.sandbox.workspace.filter import ChangeFilter, Hold
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, Ref
 from egressgate.netpolicy.sandbox.workspace.git_folder import Description
 from egressgate.netpolicy.sandbox.workspace.git_moves import REWRITTEN as REWRITTEN
 from egressgate.netpolicy.sandbox.workspace.git_moves import UNDO_REFS, WAITING_REFS, Moves, Obstacle
 from egressgate.netpolicy.sandbox.workspace.git_moves import Why as Why
-from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
+from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState, RecordedChange
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
 from egressgate.proxy.common.git import GitFailed
 
@@ -32,26 +32,26 @@ def short(ref: str) -> str:
 class History:
     """The git side of one record, for one batch of changes."""
 
-    def __init__(self, record: Record, host: Tree) -> None:
+    def __init__(self, record: ChangeRecord, host: Tree) -> None:
         self._record, self._host = record, host
         self._name = record.origin.name_for_refs
         self._moves = Moves(record, host)
 
-    def waits_at(self, change: Change) -> str:
-        if change.kind == Kind.REF:
+    def waits_at(self, change: RecordedChange) -> str:
+        if change.kind == ChangeKind.REF:
             return f"{WAITING_REFS}{self._name}/{short(change.name)}"
         worktree = "" if change.path == change.store else f"-{storage.key_of(change.path)}"
         return f"{WAITING_REFS}{self._name}/HEAD{worktree}"
 
-    def apply(self, changes: Sequence[Change], check: Filter, *, asked: bool) -> None:
+    def apply(self, changes: Sequence[RecordedChange], check: ChangeFilter, *, asked: bool) -> None:
         """Apply what may be, and leave the rest under `WAITING_REFS`. A deletion waits until it is `asked` for."""
         for change in changes:
-            if change.kind == Kind.REPOSITORY:
+            if change.kind == ChangeKind.REPOSITORY:
                 self._attempt([change], lambda batch: self._rebuild(batch[0], check))
-        refs = [each for each in changes if each.kind == Kind.REF]
+        refs = [each for each in changes if each.kind == ChangeKind.REF]
         self._in_each_checkout(refs, partial(self._follow, check, asked))
         self._in_each_checkout(
-            [each for each in changes if each.kind == Kind.HEAD], partial(self._switch, check, asked)
+            [each for each in changes if each.kind == ChangeKind.HEAD], partial(self._switch, check, asked)
         )
         left_by_head = [each for each in refs if each.why == Why.CHECKED_OUT]
         self._in_each_checkout(left_by_head, partial(self._follow, check, asked))
@@ -59,14 +59,14 @@ class History:
     def paused(self) -> set[str]:
         """Return the files that wait because the move of HEAD that they belong to does."""
         paths: set[str] = set()
-        for change in self._record.find(State.WAITING, Kind.HEAD, Kind.REF):
-            is_a_move = change.after and (change.kind == Kind.HEAD or change.why == Why.BUSY)
+        for change in self._record.find(ChangeState.WAITING, ChangeKind.HEAD, ChangeKind.REF):
+            is_a_move = change.after and (change.kind == ChangeKind.HEAD or change.why == Why.BUSY)
             if is_a_move and (checkout := Checkout.find(self._host, change.path)):
                 with suppress(GitFailed):
                     paths |= self._files_of(checkout, change)
         return paths
 
-    def commits_of(self, change: Change) -> list[str]:
+    def commits_of(self, change: RecordedChange) -> list[str]:
         """Return a line for each commit that a branch gains, newest first."""
         store = git_objects.place_of_store(self._record, change.store)
         with suppress(GitFailed, OSError):
@@ -74,7 +74,7 @@ class History:
                 return git.run(store, "rev-list", "--oneline", f"-{change.commits}", change.after).split("\n")[:-1]
         return []
 
-    def patch_of(self, change: Change) -> str:
+    def patch_of(self, change: RecordedChange) -> str:
         """Return what the commits that a ref or a detached HEAD gains change, as git's patches."""
         store, checkout = (
             git_objects.place_of_store(self._record, change.store),
@@ -92,17 +92,17 @@ class History:
         return ""
 
     def require_idle(self) -> None:
-        for path in {change.path for change in self._record.find(State.APPLIED, Kind.HEAD, Kind.REF)}:
+        for path in {change.path for change in self._record.find(ChangeState.APPLIED, ChangeKind.HEAD, ChangeKind.REF)}:
             if (checkout := Checkout.find(self._host, path)) and not git_writes.is_idle(checkout):
                 raise GitFailed(f"A git command is in progress in {checkout.tree}. Finish or abort it first.")
 
-    def undo(self) -> list[Change]:
+    def undo(self) -> list[RecordedChange]:
         """Move back what the user has not moved since, and return the rest."""
         return self._moves.undo()
 
     def tidy(self, *, expired: bool = False) -> None:
         """Delete the refs of this sandbox that no change needs any more."""
-        waiting = self._record.find(State.WAITING, Kind.REF, Kind.HEAD)
+        waiting = self._record.find(ChangeState.WAITING, ChangeKind.REF, ChangeKind.HEAD)
         needed = {self.waits_at(change) for change in waiting if _tip(change)}
         places = [place + self._name for place in ((WAITING_REFS, UNDO_REFS) if expired else (WAITING_REFS,))]
         for marker in self._record.place.glob("git/*/path"):
@@ -111,14 +111,16 @@ class History:
                     found = set(checkout.git("for-each-ref", "--format=%(refname)", *places).split("\n")[:-1])
                     git_writes.update_refs(checkout, [f"delete {name}" for name in found - needed])
 
-    def _attempt(self, changes: list[Change], action: Callable[[list[Change]], None]) -> list[Change]:
+    def _attempt(
+        self, changes: list[RecordedChange], action: Callable[[list[RecordedChange]], None]
+    ) -> list[RecordedChange]:
         """Act on all of the changes at once, or else on as many as can be, and return those."""
         try:
             if changes:
                 action(changes)
             return changes
         except (GitFailed, OSError, Obstacle) as error:
-            changes = [each for each in changes if each.state == State.WAITING]
+            changes = [each for each in changes if each.state == ChangeState.WAITING]
             if half := len(changes) // 2:
                 return self._attempt(changes[:half], action) + self._attempt(changes[half:], action)
             for change in changes:
@@ -127,7 +129,9 @@ class History:
                 self._record.save(change)
             return []
 
-    def _in_each_checkout(self, changes: list[Change], action: Callable[[Checkout, list[Change]], None]) -> None:
+    def _in_each_checkout(
+        self, changes: list[RecordedChange], action: Callable[[Checkout, list[RecordedChange]], None]
+    ) -> None:
         """Import the commits of some changes, act on them, and give a ref to each that still waits."""
         by_path = defaultdict(list)
         for change in changes:
@@ -136,10 +140,10 @@ class History:
             imported = self._attempt(group, partial(self._import, path))
             if imported and (checkout := Checkout.find(self._host, path)):
                 self._attempt(imported, partial(action, checkout))
-                waiting = {each.id for each in self._record.find(State.WAITING, path=path)}
+                waiting = {each.id for each in self._record.find(ChangeState.WAITING, path=path)}
                 self._attempt([each for each in imported if each.id in waiting], partial(self._park, checkout))
 
-    def _import(self, path: str, changes: list[Change]) -> None:
+    def _import(self, path: str, changes: list[RecordedChange]) -> None:
         if not (checkout := Checkout.find(self._host, path)):
             raise Obstacle(Why.ITS_REPOSITORY)
         if tips := set(filter(None, map(_tip, changes))):
@@ -147,24 +151,24 @@ class History:
             if tips - known:
                 git_objects.import_from(self._store(checkout, changes[0]), checkout, tips - known, known)
 
-    def _park(self, checkout: Checkout, changes: list[Change]) -> None:
+    def _park(self, checkout: Checkout, changes: list[RecordedChange]) -> None:
         refs, wanted = checkout.refs(), {self.waits_at(change): _tip(change) for change in changes}
         steps = [f"update {name} {tip}" for name, tip in wanted.items() if tip and refs.get(name, Ref()).commit != tip]
         git_writes.update_refs(checkout, steps)
 
-    def _store(self, checkout: Checkout, change: Change) -> Path:
+    def _store(self, checkout: Checkout, change: RecordedChange) -> Path:
         return git_objects.store_of(self._record, change.store, checkout.object_format, checkout)
 
     # Branches and tags.
 
-    def _follow(self, check: Filter, asked: bool, checkout: Checkout, changes: list[Change]) -> None:
+    def _follow(self, check: ChangeFilter, asked: bool, checkout: Checkout, changes: list[RecordedChange]) -> None:
         refs = defaultdict(Ref, checkout.refs())
         commits = checkout.peel({each.after for each in changes if each.after}, "commit")
         replaced = {each.before for each in changes if each.before and each.before == refs[each.name].commit}
         holds = check.judge_commits(checkout, set(commits.values()), replaced)
-        plain: list[Change] = []
+        plain: list[RecordedChange] = []
 
-        def follow_one(batch: list[Change]) -> None:
+        def follow_one(batch: list[RecordedChange]) -> None:
             change, ref = batch[0], refs[batch[0].name]
             if change.after and change.after not in commits:
                 raise Obstacle(Why.NO_COMMIT)
@@ -183,7 +187,7 @@ class History:
             self._attempt([change], follow_one)
         self._attempt(plain, partial(self._moves.create, checkout))
 
-    def _is_settled(self, checkout: Checkout, change: Change, ref: Ref) -> bool:
+    def _is_settled(self, checkout: Checkout, change: RecordedChange, ref: Ref) -> bool:
         """Let go of a change that the user's ref has already, as when they have merged it."""
         if ref.commit == change.after and change.why == Why.CUT_SHORT:
             change.why = ""
@@ -195,7 +199,7 @@ class History:
             return True
         return False
 
-    def _require_users_consent(self, checkout: Checkout, change: Change, old: str, asked: bool) -> None:
+    def _require_users_consent(self, checkout: Checkout, change: RecordedChange, old: str, asked: bool) -> None:
         """Raise if the move would undo one of the user's, or is one that they must ask for."""
         new, is_branch = change.after, change.name.startswith(BRANCHES)
         if old != change.before:  # A sandbox that has taken in the user's new commits loses none of them.
@@ -211,7 +215,7 @@ class History:
 
     # Switches.
 
-    def _switch(self, check: Filter, asked: bool, checkout: Checkout, changes: list[Change]) -> None:
+    def _switch(self, check: ChangeFilter, asked: bool, checkout: Checkout, changes: list[RecordedChange]) -> None:
         (change,), head = changes, checkout.head()
         if head == change.after:
             self._is_settled(checkout, change, Ref(head))
@@ -235,22 +239,25 @@ class History:
                 raise Obstacle(Why.UNRELATED)
         self._moves.switch(checkout, change)
 
-    def _target(self, checkout: Checkout, change: Change) -> str:
+    def _target(self, checkout: Checkout, change: RecordedChange) -> str:
         """Return the commit that the sandbox has checked out, or that it has moved a branch to."""
-        waiting = self._record.find(State.WAITING, Kind.REF, path=change.store)
+        waiting = self._record.find(ChangeState.WAITING, ChangeKind.REF, path=change.store)
         moved = (each.after for each in waiting if each.name == change.after)
         return _tip(change) or next(moved, "") or checkout.commit(change.after)
 
-    def _files_of(self, checkout: Checkout, change: Change) -> set[str]:
+    def _files_of(self, checkout: Checkout, change: RecordedChange) -> set[str]:
         """Return the files that a switch, or a move of a branch that is checked out, would change."""
-        if change.kind == Kind.REF:
+        if change.kind == ChangeKind.REF:
             with suppress(Obstacle):
                 checkout = (
                     self._moves.user_of(checkout, change.name, checkout.refs().get(change.name, Ref())) or checkout
                 )
             if checkout.head() != change.name and not checkout.is_rebasing(change.name):
                 return set()
-        mine, theirs = change.before if change.kind == Kind.REF else checkout.commit(), self._target(checkout, change)
+        mine, theirs = (
+            change.before if change.kind == ChangeKind.REF else checkout.commit(),
+            self._target(checkout, change),
+        )
         if not (mine and theirs):
             return set()
         top = "/".join(checkout.tree.relative_to(self._host.root).parts)
@@ -258,12 +265,12 @@ class History:
 
     # Repositories that the sandbox made.
 
-    def _rebuild(self, change: Change, check: Filter) -> None:
+    def _rebuild(self, change: RecordedChange, check: ChangeFilter) -> None:
         host, path = self._host, change.path
         if path:
             _require_none(check.judge(path, is_folder=True))
         checkout = Checkout.find(host, path)
-        if host.status(join(path, ".git")) and not (checkout and self._record.latest(State.APPLIED, change)):
+        if host.status(join(path, ".git")) and not (checkout and self._record.latest(ChangeState.APPLIED, change)):
             self._record.drop(change)  # The user has made one there, so the refs are offered to that.
         elif not change.after:
             self._moves.remove_repository(change)
@@ -272,7 +279,7 @@ class History:
             change.why = ""
             self._record.note_applied(change)
 
-    def _make(self, change: Change, check: Filter, *, is_new: bool) -> None:
+    def _make(self, change: RecordedChange, check: ChangeFilter, *, is_new: bool) -> None:
         wanted = msgspec.convert(json.loads(change.after), Description)
         main = None if wanted.worktree_of is None else Checkout.find(self._host, wanted.worktree_of)
         if wanted.worktree_of is not None and not main:
@@ -285,7 +292,7 @@ class History:
             git_writes.link_worktree(self._host, change.path, main, change.id)
 
 
-def _tip(change: Change) -> str:
+def _tip(change: RecordedChange) -> str:
     """Return the object that a change names, if it is neither a deletion nor a switch to a branch."""
     return "" if change.after.startswith("refs/") else change.after
 

@@ -8,7 +8,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST
-from egressgate.netpolicy.sandbox.workspace.entry import ABSENT, CLOCK_TICK, FOLDER_STAMP, SIZE_MASK, Stamp, stamp_of
+from egressgate.netpolicy.sandbox.workspace.entry import (
+    ABSENT,
+    CLOCK_TICK,
+    FOLDER_STAMP,
+    SIZE_MASK,
+    EntryStamp,
+    stamp_of,
+)
 from egressgate.netpolicy.sandbox.workspace.scanner import Difference, Scanner
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
@@ -31,7 +38,7 @@ def mirror(scanner: Scanner, progress: Callable[[str], None]) -> None:
     if differences:  # From now on, any write to a file gives it another stamp than the scan saw.
         time.sleep(CLOCK_TICK)
     for done, difference in enumerate(differences):
-        stamps: tuple[Stamp | None, Stamp | None] = None, None
+        stamps: tuple[EntryStamp | None, EntryStamp | None] = None, None
         try:
             stamps = _replace(difference, scanner)
         except PermissionError:
@@ -46,7 +53,7 @@ def mirror(scanner: Scanner, progress: Callable[[str], None]) -> None:
         base.set_apart(path)
 
 
-def _replace(difference: Difference, scanner: Scanner) -> tuple[Stamp | None, Stamp | None]:
+def _replace(difference: Difference, scanner: Scanner) -> tuple[EntryStamp | None, EntryStamp | None]:
     """Give the copy what the folder has at a path, and return the two stamps."""
     path, on_host, in_copy = difference
     if on_host == in_copy == FOLDER_STAMP or (on_host is not None and difference.is_git):

@@ -2,7 +2,9 @@
 
 import os
 import pwd
+import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
@@ -10,10 +12,38 @@ from msgspec import Struct
 
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.private import home
-from egressgate.netpolicy.sandbox.workspace.credentials import holds_a_login, is_credential
+from egressgate.netpolicy.sandbox.workspace.tree import read_small
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import ADMIN_TOKEN
 from egressgate.proxy.common.text import escape_controls
+
+KIT_PREFIX = ".egressgate-kit-"
+"""The start of the name of a folder that holds a running sandbox's token."""
+
+_NAMES = re.compile(
+    r"\.(ssh|aws|azure|gnupg|kube|netrc|git-credentials|pypirc|pgpass|vault-token|terraformrc|envrc)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
+    r"|\.env(\.(?!(.+\.)?(example|sample|template|tmpl|tpl|dist|schema)$).+)?"
+    r"|application_default_credentials\.json"
+    r"|\.credentials\.json|\.claude\.json(\.backup.*)?|oauth_creds\.json|oauth-keys\.env"  # Coding agents' logins.
+    rf"|{re.escape(KIT_PREFIX)}\w+"
+)
+_PATHS = (".docker/config.json", ".config/gcloud", ".config/gh", ".cargo/credentials", ".cargo/credentials.toml")
+# Files that are harmless unless they hold a token.
+_CONTENTS = {
+    ".npmrc": re.compile(rb"_(auth|authToken|password)\s*=\s*(?!\$)\S"),
+    ".git/config": re.compile(rb"(?i)extraheader|://[^/\s:@]+:[^/\s@]+@|://[\w-]{30,}@"),
+    "auth.json": re.compile(rb'"(OPENAI_API_KEY|refresh_token|refresh)"\s*:\s*"'),  # Codex's, and OpenCode's.
+}
+_ENDINGS = tuple(f"/{name}" for name in _CONTENTS)
+_SUSPECT = re.compile(
+    "|".join([_NAMES.pattern, *(re.escape(each.rpartition("/")[2]) for each in (*_PATHS, *_CONTENTS))])
+)
+"""The last name of whatever may be a credential, by which most files are passed with one match."""
+_DEPENDENCIES = frozenset(("node_modules", "site-packages"))
+"""What is installed there is public, and its keys are for its own tests."""
+_LOGINS = {".credentials.json": re.compile(rb'"claudeAiOauth"'), "auth.json": re.compile(rb'"OPENAI_API_KEY"\s*:')}
+"""The files by which a coding agent's folder is known, wherever it has been moved."""
 
 WORKSPACE = "/workspace"
 OUTPUT = "/output"
@@ -21,6 +51,50 @@ _SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/l
 _HOMES = ("/home", "/Users")
 _DOCKER_SOCKET = "/var/run/docker.sock"
 _MAX_LISTED = 5
+
+
+def is_credential(path: str) -> bool:
+    """Return whether the path's name alone marks it as a credential."""
+    return _NAMES.fullmatch(path.rpartition("/")[2]) is not None or path.endswith(_PATHS)
+
+
+def holds_a_login(folder: Path) -> bool:
+    """Return whether the folder is one in which a coding agent keeps its login and its settings."""
+    return any(token.search(read_small(Path(os.path.realpath(folder / name)))) for name, token in _LOGINS.items())
+
+
+def may_be_a_credential(path: str) -> bool:
+    """Return whether the path's last name is one that `is_a_credential` looks into."""
+    return _SUSPECT.fullmatch(path.rpartition("/")[2]) is not None
+
+
+def is_a_credential(folder: Path, path: str, is_folder: bool, *, is_harmless: bool) -> bool:
+    """Return whether a file or a folder in a shared folder is one that a sandbox must not have."""
+    if not may_be_a_credential(path):
+        return False
+    name = path.rpartition("/")[2]
+    if is_harmless or _DEPENDENCIES.intersection(path.split("/")):
+        return name.startswith(KIT_PREFIX)
+    whole = f"{folder}/{path}"
+    if is_folder:
+        return is_credential(whole) and not name.startswith(".env")
+    with suppress(OSError):
+        return is_credential(whole) or holds_a_token(whole)
+    return False
+
+
+def may_hold_a_token(path: str) -> bool:
+    """Return whether `holds_a_token` would have to read the file."""
+    return path.endswith(_ENDINGS)
+
+
+def holds_a_token(path: str) -> bool:
+    """Return whether this is a file of settings that is harmless as a rule, but has a token in it."""
+    if not may_hold_a_token(path):
+        return False
+    with Path(path).open("rb") as file:
+        content = file.read(2**20)
+    return any(path.endswith(f"/{name}") and token.search(content) for name, token in _CONTENTS.items())
 
 
 class Mount(Struct, frozen=True):
@@ -32,7 +106,7 @@ class Mount(Struct, frozen=True):
     writable: bool = False
 
 
-class Mode(StrEnum):
+class ShareMode(StrEnum):
     """How a folder is shared. Each value is the suffix that asks for it."""
 
     READ_ONLY = "ro"
@@ -48,7 +122,7 @@ class SharedFolder(Struct, frozen=True):
     folder: Path
     """The folder, with no link in its path."""
     target: str
-    mode: Mode
+    mode: ShareMode
     hidden: Sequence[str] = ()
     """Paths within the folder that the sandbox does not get."""
     harmless: Sequence[str] = ()
@@ -71,10 +145,10 @@ class Guest(Struct, frozen=True, kw_only=True):
     progress: Callable[[str], None] = lambda _: None
 
 
-def split_mode(text: str, default: Mode) -> tuple[str, Mode]:
+def split_mode(text: str, default: ShareMode) -> tuple[str, ShareMode]:
     """Split the suffix from DIR:rw and the like."""
     folder, colon, suffix = text.rpartition(":")
-    return (folder, Mode(suffix)) if colon and suffix in Mode else (text, default)
+    return (folder, ShareMode(suffix)) if colon and suffix in ShareMode else (text, default)
 
 
 def prepare_output(folder: Path, user: User) -> None:

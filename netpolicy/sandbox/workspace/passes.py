@@ -13,24 +13,24 @@ from functools import cached_property
 
 from egressgate.netpolicy.sandbox.workspace import files
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST
-from egressgate.netpolicy.sandbox.workspace.credentials import may_be_a_credential
 from egressgate.netpolicy.sandbox.workspace.entry import (
     FOLDER_STAMP,
     NOTHING,
     SPECIAL_STAMP,
-    Entry,
-    Stamp,
+    EntryStamp,
+    FolderEntry,
     Version,
     stamp_of,
 )
-from egressgate.netpolicy.sandbox.workspace.filter import Filter, Reason
+from egressgate.netpolicy.sandbox.workspace.filter import ChangeFilter, HoldReason
 from egressgate.netpolicy.sandbox.workspace.git import checkouts_around
 from egressgate.netpolicy.sandbox.workspace.history import History
-from egressgate.netpolicy.sandbox.workspace.record import UNKNOWN, Change, Kind, Record, State
+from egressgate.netpolicy.sandbox.workspace.mounts import may_be_a_credential
+from egressgate.netpolicy.sandbox.workspace.record import UNKNOWN, ChangeKind, ChangeRecord, ChangeState, RecordedChange
 from egressgate.netpolicy.sandbox.workspace.repositories import Repositories
 from egressgate.netpolicy.sandbox.workspace.scanner import Difference, Phase, Scanner
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
-from egressgate.netpolicy.sandbox.workspace.storage import Origin
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.trade import trade
 from egressgate.netpolicy.sandbox.workspace.tree import is_within
 
@@ -58,7 +58,12 @@ class Backlog:
 
 class Pass:
     def __init__(
-        self, origin: Origin, scanner: Scanner, repositories: Repositories, backlog: Backlog, sides: Collection[int]
+        self,
+        origin: ChangeSource,
+        scanner: Scanner,
+        repositories: Repositories,
+        backlog: Backlog,
+        sides: Collection[int],
     ) -> None:
         """`sides` are those whose changes go to the other. The copy's only wait if the folder's do not come in."""
         self._origin, self._scanner, self._repositories = origin, scanner, repositories
@@ -70,14 +75,14 @@ class Pass:
         self._unlike: set[str] = set()
         """The files that have a mode in the copy which does not come out."""
 
-    def run(self, differences: Sequence[Difference], spare: Entry) -> None:
+    def run(self, differences: Sequence[Difference], spare: FolderEntry) -> None:
         """Act on the differences, which are in the order of their paths. `spare` is a private name beside the copy."""
         for difference in differences:
             if difference.is_git:
                 self._note_git(difference)
         outgoing = [each for each in differences if each.copy != self._base.stamp(each.path, COPY)]
         trees, moved, applied = self._repositories.take_dirty(), set[str](), set[str]()
-        self._has_record = (Record.place_of(self._origin) / "origin.json").exists()
+        self._has_record = (ChangeRecord.place_of(self._origin) / "origin.json").exists()
         with self._stack:
             if COPY in self._sides:
                 self._collect(outgoing, trees)
@@ -96,11 +101,11 @@ class Pass:
                 self._bring_in(incoming, trees, moved, spare)
 
     @cached_property
-    def _record(self) -> Record:
+    def _record(self) -> ChangeRecord:
         """The record, which is opened, and made, only by a pass that needs it."""
         screen = self._scanner.screen
         self._origin.governing, self._origin.left_out = sorted(screen.governing), sorted(screen.left_out)
-        record = self._stack.enter_context(Record.open(self._origin))
+        record = self._stack.enter_context(ChangeRecord.open(self._origin))
         self._stack.enter_context(record.trading(self._host))
         self._has_record = True
         return record
@@ -112,7 +117,7 @@ class Pass:
         if difference.host is None:
             self._base.set_apart(difference.path)
 
-    def _agree(self, path: str, host: Stamp | None, copy: Stamp | None) -> None:
+    def _agree(self, path: str, host: EntryStamp | None, copy: EntryStamp | None) -> None:
         self._base.agree(path, host, copy)
         if copy == SPECIAL_STAMP or path in self._unlike or may_be_a_credential(path):
             self._base.set_apart(path)  # The next sandbox must not simply inherit it.
@@ -131,7 +136,7 @@ class Pass:
                 entry.unlock()
         collected = {}
         for path, _, stamp in outgoing:
-            change = Change(Kind.FILE, path, "", NOTHING, NOTHING)
+            change = RecordedChange(ChangeKind.FILE, path, "", NOTHING, NOTHING)
             slot = self._record.slot(change)
             try:
                 collected[path] = self._take_out(change, slot, stamp)
@@ -150,7 +155,7 @@ class Pass:
             self._base.set_apart(path)
         self._backlog.unapplied |= collected.keys()
 
-    def _take_out(self, change: Change, slot: Entry, stamp: Stamp | None) -> Stamp | None:
+    def _take_out(self, change: RecordedChange, slot: FolderEntry, stamp: EntryStamp | None) -> EntryStamp | None:
         """Put the sandbox's version in a change's slot, and return the stamp of what was read."""
         if stamp not in (None, SPECIAL_STAMP):
             entry = self._copy.entry(change.path)
@@ -164,14 +169,14 @@ class Pass:
         change.before = self._before(change)
         return stamp
 
-    def _before(self, change: Change) -> Version:
+    def _before(self, change: RecordedChange) -> Version:
         """Return the version in the folder that the sandbox's change was made to, if the folder still has it."""
         was = self._base.stamp(change.path, HOST)
         with suppress(OSError):
             version = self._host.version(change.path)
             if version == change.after or stamp_of(self._host.status(change.path)) == was:
                 return version
-            applied = self._record.latest(State.APPLIED, change)
+            applied = self._record.latest(ChangeState.APPLIED, change)
             if applied and applied.after == version and HOST not in self._sides:
                 return version
         return NOTHING if was is None else UNKNOWN
@@ -186,15 +191,15 @@ class Pass:
             return False
         return HOST in self._sides
 
-    def _filter(self) -> Filter:
+    def _filter(self) -> ChangeFilter:
         checkouts = [*self._repositories.checkouts.values(), *checkouts_around(self._host.root)]
-        return Filter(self._origin, self._host, self._base.links, checkouts)
+        return ChangeFilter(self._origin, self._host, self._base.links, checkouts)
 
     def _apply_commits(self, trees: Sequence[str]) -> set[str]:
         """Apply the changes to repositories that are due, and return the work trees whose HEAD may have moved."""
         due = [
             each
-            for each in self._record.find(State.WAITING, Kind.REPOSITORY, Kind.REF, Kind.HEAD)
+            for each in self._record.find(ChangeState.WAITING, ChangeKind.REPOSITORY, ChangeKind.REF, ChangeKind.HEAD)
             if self._is_last or (each.path in trees and not self._repositories.is_busy(each.path))
         ]
         if due and self._may_apply:
@@ -202,13 +207,13 @@ class Pass:
             history.apply(due, self._filter(), asked=False)
             history.tidy()
             self._repositories.find_checkouts(trees)
-        return {each.path for each in due if each.state == State.APPLIED}
+        return {each.path for each in due if each.state == ChangeState.APPLIED}
 
     def _apply_files(self, trees: Sequence[str]) -> set[str]:
         """Apply the changes to files that are due, or under review only label them. Return the paths applied."""
         record, unapplied, stamps = self._record, self._backlog.unapplied, {}
         if trees:
-            unapplied |= record.waiting_because(Reason.SWITCH)
+            unapplied |= record.waiting_because(HoldReason.SWITCH)
         due = record.current(None if self._is_last else unapplied)
         if due and self._may_apply:
             stamps = files.apply(record, self._host, self._filter(), due, History(record, self._host).paused())
@@ -217,16 +222,18 @@ class Pass:
         for path, stamp in stamps.items():
             self._agree(path, stamp, self._base.stamp(path, COPY))
         self._base.links.update(each.path for each in due if each.is_a_link and each.path in stamps)
-        failed = [each for each in due if each.why.startswith(files.UNWRITTEN) or each.why == Reason.REVIEW]
+        failed = [each for each in due if each.why.startswith(files.UNWRITTEN) or each.why == HoldReason.REVIEW]
         self._backlog.unapplied = {each.path for each in failed} if HOST in self._sides else set()
         self._backlog.has_failed |= bool(self._backlog.unapplied)
         return set(stamps)
 
     # Into the copy.
 
-    def _bring_in(self, incoming: Sequence[Difference], trees: Sequence[str], moved: set[str], spare: Entry) -> None:
+    def _bring_in(
+        self, incoming: Sequence[Difference], trees: Sequence[str], moved: set[str], spare: FolderEntry
+    ) -> None:
         has_news = self._has_record and bool(trees or incoming)
-        waiting = self._record.find(State.WAITING, Kind.REF, Kind.HEAD) if has_news else []
+        waiting = self._record.find(ChangeState.WAITING, ChangeKind.REF, ChangeKind.HEAD) if has_news else []
         self._repositories.bring_in(trees, waiting, moved)
         paused = History(self._record, self._host).paused() if waiting else set()
         due = []
@@ -247,7 +254,7 @@ class Pass:
             finally:
                 spare.remove()
 
-    def _take_in(self, path: str, stamp: Stamp | None, spare: Entry) -> None:
+    def _take_in(self, path: str, stamp: EntryStamp | None, spare: FolderEntry) -> None:
         entry = self._copy.find(path) if stamp is None else self._copy.entry(path, make=True)
         seen = entry.status() if entry else None
         if entry is None or stamp_of(seen) == stamp == FOLDER_STAMP:

@@ -18,8 +18,8 @@ from typing import Any, Self
 from msgspec import Struct, field, structs
 
 from egressgate.netpolicy.sandbox.workspace import storage
-from egressgate.netpolicy.sandbox.workspace.entry import FOLDER, Entry
-from egressgate.netpolicy.sandbox.workspace.storage import Origin
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER, FolderEntry
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.trade import mend
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
 
@@ -36,7 +36,7 @@ PRAGMA user_version = 1;
 """
 
 
-class Kind(StrEnum):
+class ChangeKind(StrEnum):
     FILE = auto()
     """A file, a link or a folder. Its versions are those of `entry.py`."""
     REPOSITORY = auto()
@@ -46,13 +46,13 @@ class Kind(StrEnum):
     """A switch. Its versions are names of branches, or commits."""
 
 
-class State(StrEnum):
+class ChangeState(StrEnum):
     WAITING = auto()
     APPLIED = auto()
     UNDONE = auto()
 
 
-class Change(Struct):
+class RecordedChange(Struct):
     kind: str
     path: str
     """The entry, or the top of the work tree."""
@@ -61,7 +61,7 @@ class Change(Struct):
     before: str
     after: str
     id: str = field(default_factory=lambda: secrets.token_hex(8))
-    state: str = State.WAITING
+    state: str = ChangeState.WAITING
     why: str = ""
     held: str = ""
     """The path that is held back, if that is why it waits."""
@@ -70,7 +70,7 @@ class Change(Struct):
     @property
     def store(self) -> str:
         """Return the path of the repository that holds the objects of a ref or a switch."""
-        return self.name if self.kind == Kind.HEAD else self.path
+        return self.name if self.kind == ChangeKind.HEAD else self.path
 
     @property
     def is_a_link(self) -> bool:
@@ -82,18 +82,18 @@ class Change(Struct):
         return {self.before, self.after} <= {FOLDER, "", UNKNOWN} and FOLDER in (self.before, self.after)
 
 
-class Record:
-    def __init__(self, origin: Origin, place: Path, database: sqlite3.Connection, slots: Tree) -> None:
+class ChangeRecord:
+    def __init__(self, origin: ChangeSource, place: Path, database: sqlite3.Connection, slots: Tree) -> None:
         self.origin, self.place, self._database, self._slots = origin, place, database, slots
-        self._dropped: list[Change] = []
+        self._dropped: list[RecordedChange] = []
 
     @staticmethod
-    def place_of(origin: Origin) -> Path:
+    def place_of(origin: ChangeSource) -> Path:
         return storage.home("changes") / f"{origin.id}-{storage.key_of(origin.folder)}"
 
     @classmethod
     @contextmanager
-    def open(cls, origin: Origin) -> Iterator[Self]:
+    def open(cls, origin: ChangeSource) -> Iterator[Self]:
         """Yield the record, which is made if need be. Meanwhile nobody else changes it or its folder."""
         place = cls.place_of(origin)
         with storage.changing(origin.folder), ExitStack() as stack:
@@ -101,49 +101,57 @@ class Record:
             database = stack.enter_context(closing(sqlite3.connect(place / "changes.sqlite")))
             if not (place / "origin.json").exists():
                 database.executescript(_SCHEMA)
-            if origin != Origin.read(place):
+            if origin != ChangeSource.read(place):
                 origin.write(place)
             record = cls(origin, place, database, stack.enter_context(Tree(place / "slots")))
             yield record
             record.commit()
 
-    def find(self, state: State, *kinds: Kind, path: str | None = None) -> list[Change]:
+    def find(self, state: ChangeState, *kinds: ChangeKind, path: str | None = None) -> list[RecordedChange]:
         """Return changes in the order in which they were last saved."""
         if path is not None:
-            return [each for each in self._at(path) if each.state == state and each.kind in (kinds or Kind)]
-        kinds = kinds or tuple(Kind)
+            return [each for each in self._at(path) if each.state == state and each.kind in (kinds or ChangeKind)]
+        kinds = kinds or tuple(ChangeKind)
         return self._select(f"state = ? AND kind IN ({','.join('?' * len(kinds))})", state, *kinds)
 
-    def latest(self, state: State, like: Change) -> Change | None:
+    def latest(self, state: ChangeState, like: RecordedChange) -> RecordedChange | None:
         for each in reversed(self._at(like.path)):
             if (each.state, each.kind, each.name) == (state, like.kind, like.name):
                 return each
         return None
 
-    def current(self, paths: Iterable[str] | None) -> list[Change]:
+    def current(self, paths: Iterable[str] | None) -> list[RecordedChange]:
         """Return the changes to files that wait and that the copy still has, at some paths or at all."""
-        found = self.find(State.WAITING, Kind.FILE) if paths is None else chain.from_iterable(map(self._at, paths))
-        return [each for each in found if (each.state, each.kind, each.name) == (State.WAITING, Kind.FILE, "")]
+        found = (
+            self.find(ChangeState.WAITING, ChangeKind.FILE)
+            if paths is None
+            else chain.from_iterable(map(self._at, paths))
+        )
+        return [
+            each for each in found if (each.state, each.kind, each.name) == (ChangeState.WAITING, ChangeKind.FILE, "")
+        ]
 
     def waiting_because(self, why: str) -> set[str]:
-        found = self._select("state = ? AND kind = ? AND why = ?", State.WAITING, Kind.FILE, os.fsencode(why))
+        found = self._select(
+            "state = ? AND kind = ? AND why = ?", ChangeState.WAITING, ChangeKind.FILE, os.fsencode(why)
+        )
         return {each.path for each in found}
 
     def has_waiting(self) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM changes WHERE state = ?", [State.WAITING]).fetchone())
+        return bool(self._database.execute("SELECT 1 FROM changes WHERE state = ?", [ChangeState.WAITING]).fetchone())
 
-    def propose(self, change: Change) -> None:
+    def propose(self, change: RecordedChange) -> None:
         """Add a change that waits. It replaces an earlier one of the same thing, and may cancel that."""
-        if earlier := self.latest(State.WAITING, change):
+        if earlier := self.latest(ChangeState.WAITING, change):
             change.before = earlier.before
             self.drop(earlier)
         self._keep(change)
 
-    def note_applied(self, change: Change) -> None:
+    def note_applied(self, change: RecordedChange) -> None:
         """Mark a change as applied. If it follows on one of the sandbox's own, only the user's version is kept."""
-        change.state, change.held = State.APPLIED, ""
-        change.name = "" if change.kind == Kind.FILE else change.name
-        earlier = self.latest(State.APPLIED, change)
+        change.state, change.held = ChangeState.APPLIED, ""
+        change.name = "" if change.kind == ChangeKind.FILE else change.name
+        earlier = self.latest(ChangeState.APPLIED, change)
         if earlier and earlier.after == change.before:
             self.drop(change)
             change = structs.replace(
@@ -151,7 +159,7 @@ class Record:
             )
         self._keep(change)
 
-    def wait(self, change: Change, why: str, held: str = "") -> None:
+    def wait(self, change: RecordedChange, why: str, held: str = "") -> None:
         """Note why a change waits."""
         change.why, change.held = why, held
         self.save(change)
@@ -166,14 +174,14 @@ class Record:
                     self.drop(change)
         self.commit()
 
-    def save(self, change: Change) -> None:
+    def save(self, change: RecordedChange) -> None:
         # Names need not be text, so whatever may hold one is stored as bytes.
         kind, path, name, before, after, id_, state, why, held, commits = structs.astuple(change)
         names, reasons = map(os.fsencode, (path, name, before, after)), map(os.fsencode, (why, held))
         row = (kind, *names, id_, state, *reasons, commits)
         self._database.execute("INSERT OR REPLACE INTO changes VALUES (?,?,?,?,?,?,?,?,?,?)", row)
 
-    def drop(self, change: Change) -> None:
+    def drop(self, change: RecordedChange) -> None:
         self._database.execute("DELETE FROM changes WHERE id = ?", [change.id])
         self._dropped.append(change)
 
@@ -182,10 +190,10 @@ class Record:
         while self._dropped:
             self.slot(self._dropped.pop()).remove()
 
-    def slot(self, change: Change) -> Entry:
-        return Entry(self._slots.folder(""), change.id)
+    def slot(self, change: RecordedChange) -> FolderEntry:
+        return FolderEntry(self._slots.folder(""), change.id)
 
-    def slot_path(self, change: Change) -> Path:
+    def slot_path(self, change: RecordedChange) -> Path:
         return self.place / "slots" / change.id
 
     @contextmanager
@@ -202,8 +210,11 @@ class Record:
 
     def _catch_up(self, host: Tree) -> None:
         """Bring each row into line with its slot, and remove the slots that have no row."""
-        for change in (*self.find(State.APPLIED, Kind.FILE), *self.find(State.WAITING, Kind.FILE)):
-            slot, is_waiting = self.slot(change), change.state == State.WAITING
+        for change in (
+            *self.find(ChangeState.APPLIED, ChangeKind.FILE),
+            *self.find(ChangeState.WAITING, ChangeKind.FILE),
+        ):
+            slot, is_waiting = self.slot(change), change.state == ChangeState.WAITING
             with suppress(PermissionError):  # No trade was begun in a folder that cannot be entered.
                 if entry := host.find(change.path):
                     mend(entry, slot, change.after if is_waiting else change.before)
@@ -212,7 +223,7 @@ class Record:
                 change.before, change.why = version, ""
                 self.note_applied(change)
             elif not is_waiting and version == change.after:
-                change.state = State.UNDONE
+                change.state = ChangeState.UNDONE
                 self.save(change)
         self.commit()
         known = {each for (each,) in self._database.execute("SELECT id FROM changes")}
@@ -220,23 +231,23 @@ class Record:
             if name.partition(".")[0] not in known:
                 self._slots.remove(name)
 
-    def _keep(self, change: Change) -> None:
+    def _keep(self, change: RecordedChange) -> None:
         if change.before == change.after:
             self.drop(change)
         else:
             self.save(change)
 
-    def _at(self, path: str) -> list[Change]:
+    def _at(self, path: str) -> list[RecordedChange]:
         return self._select("path = ?", os.fsencode(path))
 
-    def _select(self, where: str, *values: str | bytes) -> list[Change]:
+    def _select(self, where: str, *values: str | bytes) -> list[RecordedChange]:
         rows = self._database.execute(f"SELECT * FROM changes WHERE {where} ORDER BY rowid", values)
-        return [Change(*map(_decoded, row)) for row in rows]
+        return [RecordedChange(*map(_decoded, row)) for row in rows]
 
     def finish(self) -> None:
         """Let go of the objects that nothing waits for, and note how much is kept."""
         self.commit()
-        if not self.find(State.WAITING, Kind.REF, Kind.HEAD):
+        if not self.find(ChangeState.WAITING, ChangeKind.REF, ChangeKind.HEAD):
             for store in (marker.parent for marker in self.place.glob("git/*/path")):
                 for objects in (*store.glob("objects/??"), *store.glob("objects/pack/*"), store / "lfs"):
                     storage.remove(objects)

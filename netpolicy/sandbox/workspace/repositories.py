@@ -14,13 +14,14 @@ from pathlib import Path
 import msgspec
 
 from egressgate.netpolicy.sandbox.workspace import git, git_objects
+from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, TAGS, Checkout
 from egressgate.netpolicy.sandbox.workspace.git_copy import Mirror
 from egressgate.netpolicy.sandbox.workspace.git_copy import Pair as Pair
 from egressgate.netpolicy.sandbox.workspace.git_folder import Description, GitFolder
 from egressgate.netpolicy.sandbox.workspace.git_moves import Why
-from egressgate.netpolicy.sandbox.workspace.record import Change, Kind, Record, State
-from egressgate.netpolicy.sandbox.workspace.tree import FOLDER_STAMP, Tree, is_within, join
+from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState, RecordedChange
+from egressgate.netpolicy.sandbox.workspace.tree import Tree, is_within, join
 from egressgate.proxy.common.git import GitFailed
 
 
@@ -102,7 +103,7 @@ class Repositories:
 
     # Out of the copy.
 
-    def collect(self, paths: Sequence[str], record: Callable[[], Record]) -> list[Callable[[], None]]:
+    def collect(self, paths: Sequence[str], record: Callable[[], ChangeRecord]) -> list[Callable[[], None]]:
         """Propose what the sandbox has done in these work trees. Call what is returned once the record is saved."""
         self.find_checkouts(paths)
         found = {path: inner for path in paths if (inner := self._locate(path))}
@@ -115,7 +116,7 @@ class Repositories:
                 notes.append(self._propose(self.pairs[path], inner, record))
         for path in sorted(set(paths) - found.keys(), reverse=True):
             if (pair := self.pairs.get(path)) and pair.description:
-                record().propose(Change(Kind.REPOSITORY, path, "", pair.description, ""))
+                record().propose(RecordedChange(ChangeKind.REPOSITORY, path, "", pair.description, ""))
                 notes.append(partial(self._forget, path))
             elif self._copy.has_folder(join(path, ".git/reftable")):
                 self._warn(f"Commits in {self._host.root / path} cannot come out: the sandbox uses a reftable there.")
@@ -133,26 +134,26 @@ class Repositories:
                     return each
         return path
 
-    def _propose(self, pair: Pair, inner: GitFolder, record: Callable[[], Record]) -> Callable[[], None]:
+    def _propose(self, pair: Pair, inner: GitFolder, record: Callable[[], ChangeRecord]) -> Callable[[], None]:
         path, head, is_busy = pair.path, inner.head() or pair.head, inner.is_busy
         refs = inner.refs() if pair.main == path else {}
         changes = [
-            Change(Kind.REF, path, name, pair.refs.get(name, ""), refs.get(name, ""))
+            RecordedChange(ChangeKind.REF, path, name, pair.refs.get(name, ""), refs.get(name, ""))
             for name in sorted(refs.keys() | pair.refs.keys())
             if name.startswith((BRANCHES, TAGS)) and refs.get(name) != pair.refs.get(name)
         ]
         description = self._description(pair, inner)
         if description != pair.description:
-            changes.insert(0, Change(Kind.REPOSITORY, path, "", pair.description, description))
+            changes.insert(0, RecordedChange(ChangeKind.REPOSITORY, path, "", pair.description, description))
         if head != pair.head:
-            changes.append(Change(Kind.HEAD, path, pair.main, pair.head, head))
+            changes.append(RecordedChange(ChangeKind.HEAD, path, pair.main, pair.head, head))
         if changes:
             main = self.pairs[pair.main]
             _count_commits(changes, self._export(main, inner, record()), set(main.users_refs.values()))
         for change in changes:
             record().propose(change)
         if changes or pair.was_busy != is_busy:
-            for change in record().find(State.WAITING, Kind.HEAD, path=path):
+            for change in record().find(ChangeState.WAITING, ChangeKind.HEAD, path=path):
                 change.why = Why.UNFINISHED if is_busy else ""
                 record().save(change)
 
@@ -168,7 +169,7 @@ class Repositories:
         described = inner.description() if pair.main == pair.path else Description(worktree_of=pair.main)
         return json.dumps(msgspec.to_builtins(described))
 
-    def _export(self, main: Pair, inner: GitFolder, record: Record) -> Path:
+    def _export(self, main: Pair, inner: GitFolder, record: ChangeRecord) -> Path:
         """Put the objects that the sandbox has made in the record's store, and return that."""
         if checkout := self.checkouts.get(main.path):
             store = git_objects.store_of(record, main.path, checkout.object_format, checkout)
@@ -181,7 +182,7 @@ class Repositories:
 
     # Into the copy.
 
-    def bring_in(self, paths: Sequence[str], waiting: Sequence[Change], just_moved: Collection[str]) -> None:
+    def bring_in(self, paths: Sequence[str], waiting: Sequence[RecordedChange], just_moved: Collection[str]) -> None:
         """Bring the user's refs, HEAD and index into the copy, where the sandbox's own do not wait."""
         for path in self._mains_first(paths):
             try:
@@ -190,7 +191,7 @@ class Repositories:
                 self.dirty.add(path)
         self.dirty |= {each.path for each in waiting if each.why == Why.BUSY}  # A command may end without a trace.
 
-    def _bring_in(self, path: str, waiting: Sequence[Change], just_moved: Collection[str]) -> None:
+    def _bring_in(self, path: str, waiting: Sequence[RecordedChange], just_moved: Collection[str]) -> None:
         self.on_hold.discard(path)
         self.find_checkouts([path])
         pair, own = self.pairs.get(path), join(path, ".git")
@@ -235,14 +236,14 @@ class Repositories:
         self.pairs[path] = pair
         self._watch_git(self._copy, inner.folder, inner.common, path)
 
-    def _update(self, pair: Pair, inner: GitFolder, waiting: Sequence[Change], *, just_moved: bool) -> None:
+    def _update(self, pair: Pair, inner: GitFolder, waiting: Sequence[RecordedChange], *, just_moved: bool) -> None:
         mirror = self._mirror(pair, inner)
         if inner.is_busy and not mirror.has_the_same_head:
             self.on_hold.add(pair.path)
         if inner.is_busy or self.checkouts[pair.path].is_busy:
             return
-        refs = {each.name for each in waiting if each.kind == Kind.REF and each.path == pair.main}
-        has_switched = any(each.kind == Kind.HEAD and each.path == pair.path for each in waiting)
+        refs = {each.name for each in waiting if each.kind == ChangeKind.REF and each.path == pair.main}
+        has_switched = any(each.kind == ChangeKind.HEAD and each.path == pair.path for each in waiting)
         follows = not has_switched and mirror.head not in refs
         others = [each for each in self.pairs.values() if each.main == pair.main and not (each is pair and follows)]
         in_use = {each.head for each in others}  # A branch that is checked out moves only with its index.
@@ -251,11 +252,11 @@ class Repositories:
         mirror.update(refs, in_use, follows=follows, just_moved=just_moved)
 
 
-def _count_commits(changes: Sequence[Change], store: Path, known: Collection[str]) -> None:
+def _count_commits(changes: Sequence[RecordedChange], store: Path, known: Collection[str]) -> None:
     """Note how many commits each branch has that the user has not."""
     counts = dict.fromkeys((*known, ""), 0)
     for change in changes:
-        if change.kind == Kind.REF and change.name.startswith(BRANCHES):
+        if change.kind == ChangeKind.REF and change.name.startswith(BRANCHES):
             with suppress(GitFailed):
                 if change.after not in counts:
                     asked = git.lines([change.after, *(f"^{commit}" for commit in known)])

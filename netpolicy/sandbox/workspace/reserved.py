@@ -42,7 +42,7 @@ _XDG = {".config": "XDG_CONFIG_HOME", ".local/share": "XDG_DATA_HOME", ".local/s
 _ONLY_WHAT_IT_NEEDS = "give it a folder with only what it needs"
 
 
-class Kind(Enum):
+class PlaceKind(Enum):
     """What a place is, in the words of a refusal, with the fix."""
 
     CREDENTIALS = "have credentials", _ONLY_WHAT_IT_NEEDS
@@ -55,11 +55,11 @@ class Kind(Enum):
 
     @property
     def is_secret(self) -> bool:
-        return self in (Kind.CREDENTIALS, Kind.AGENT, Kind.HOMES)
+        return self in (PlaceKind.CREDENTIALS, PlaceKind.AGENT, PlaceKind.HOMES)
 
 
-class Place:
-    def __init__(self, kind: Kind, path: str | Path, *, whole: bool = True) -> None:
+class ReservedPlace:
+    def __init__(self, kind: PlaceKind, path: str | Path, *, whole: bool = True) -> None:
         """The place need not exist. Unless it is reserved `whole`, a folder inside it may be shared."""
         self.kind, self.whole = kind, whole
         self.path = Path(os.path.abspath(path))  # noqa: PTH100 - This drops "..", and keeps the links.
@@ -86,7 +86,7 @@ class ReservedPlaces:
     """The reserved places as they are now. Each check takes a resolved folder, and raises `SetupError` with the fix."""
 
     @cached_property
-    def _places(self) -> list[Place]:
+    def _places(self) -> list[ReservedPlace]:
         return [*_logins_and_settings(), *_program()]
 
     def require_outside(self, folder: Path, writable: bool) -> None:
@@ -123,7 +123,7 @@ class ReservedPlaces:
             if name := linked.get(_inode(place.path) or (0, 0)):
                 raise _refusal(folder, place.kind, name)
         numbers = {number for _, number in linked}
-        trees = {place.real_path for place in self._places if place.kind is Kind.PROGRAM and place.whole}
+        trees = {place.real_path for place in self._places if place.kind is PlaceKind.PROGRAM and place.whole}
         for entry in _files_in(tree for tree in trees if trees.isdisjoint(tree.parents)):
             if entry.inode() in numbers and (name := linked.get(_inode(Path(entry.path)) or (0, 0))):
                 raise refusal(
@@ -141,7 +141,7 @@ def secret_inodes() -> set[Inode]:
     return {inode for place in secret_places() if (inode := _inode(place))}
 
 
-def _logins_and_settings() -> Iterator[Place]:
+def _logins_and_settings() -> Iterator[ReservedPlace]:
     homes = users_homes()
 
     def in_homes(names: Iterable[str]) -> Iterator[Path]:
@@ -153,32 +153,36 @@ def _logins_and_settings() -> Iterator[Place]:
 
     moved = ((os.environ.get(name), rest) for name, rest in _AGENTS_VARIABLES.items())
     for folder in (*in_homes(_AGENTS.split()), *(Path(os.path.expanduser(to), rest) for to, rest in moved if to)):  # noqa: PTH111
-        yield Place(Kind.AGENT, folder)
+        yield ReservedPlace(PlaceKind.AGENT, folder)
         # Those who keep their settings in a repository link to them one by one. Instructions are only text.
         for entry in (*_entries(folder), *_entries(folder / "hooks")):
             if not entry.name.endswith(".md") and (entry.is_symlink() or entry.is_file()):
-                yield Place(Kind.AGENTS_CODE if os.path.isdir(entry) else Kind.AGENT, entry.path)  # noqa: PTH112
-    yield from (Place(Kind.CREDENTIALS, path) for path in in_homes(_CREDENTIALS.split()))
-    yield from (Place(Kind.OUR_SETTINGS, path) for path in in_homes([_OUR_CONFIG, _OUR_STATE]))
+                yield ReservedPlace(PlaceKind.AGENTS_CODE if os.path.isdir(entry) else PlaceKind.AGENT, entry.path)  # noqa: PTH112
+    yield from (ReservedPlace(PlaceKind.CREDENTIALS, path) for path in in_homes(_CREDENTIALS.split()))
+    yield from (ReservedPlace(PlaceKind.OUR_SETTINGS, path) for path in in_homes([_OUR_CONFIG, _OUR_STATE]))
     # This file alone may be a link into a repository of the user's settings.
-    yield from (Place(Kind.OUR_SETTINGS, path / "config.yaml") for path in in_homes([_OUR_CONFIG]))
-    yield from (Place(Kind.HOMES, path / "homes") for path in in_homes([_OUR_STATE]))
+    yield from (ReservedPlace(PlaceKind.OUR_SETTINGS, path / "config.yaml") for path in in_homes([_OUR_CONFIG]))
+    yield from (ReservedPlace(PlaceKind.HOMES, path / "homes") for path in in_homes([_OUR_STATE]))
 
 
-def _program() -> Iterator[Place]:
+def _program() -> Iterator[ReservedPlace]:
     """Yield what the next command would run. The folder of a script that calls us is that script's own affair."""
     launchers = (shutil.which("egressgate"), sys.argv[0] if Path(sys.argv[0]).name == "egressgate" else None)
     packages = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     library = sysconfig.get_path("stdlib")
     ours = (PACKAGE, PACKAGE / "proxy", PACKAGE / "netpolicy")
-    yield from (Place(Kind.PROGRAM, path) for path in (sys.executable, *launchers, library, *packages, *ours) if path)
+    yield from (
+        ReservedPlace(PlaceKind.PROGRAM, path)
+        for path in (sys.executable, *launchers, library, *packages, *ours)
+        if path
+    )
     around = (sys.prefix, sys.base_prefix, data_path("compose"), data_path("requirements"))
-    yield from (Place(Kind.PROGRAM, path, whole=False) for path in around)
+    yield from (ReservedPlace(PlaceKind.PROGRAM, path, whole=False) for path in around)
     if sys.prefix != sys.base_prefix:
-        yield Place(Kind.PROGRAM, sysconfig.get_path("scripts"))
+        yield ReservedPlace(PlaceKind.PROGRAM, sysconfig.get_path("scripts"))
     given = os.environ.get("PYTHONPATH")
     imported = [*(given.split(os.pathsep) if given else ()), *dropwhile(library.__ne__, sys.path)]
-    yield from (Place(Kind.IMPORTED, path, whole=False) for path in imported)
+    yield from (ReservedPlace(PlaceKind.IMPORTED, path, whole=False) for path in imported)
 
 
 def _files_in(folders: Iterable[Path]) -> Iterator[os.DirEntry[str]]:
@@ -203,7 +207,7 @@ def _inode(path: Path) -> Inode | None:
     return None
 
 
-def _refusal(folder: Path, kind: Kind, where: Path | str, flags: str = "") -> SetupError:
+def _refusal(folder: Path, kind: PlaceKind, where: Path | str, flags: str = "") -> SetupError:
     harm, fix = kind.value
     advice = f"Add {flags}, or {fix}" if flags else fix[0].upper() + fix[1:]
     return refusal(f"Mounting {folder} would let the sandbox {harm} ({where}). {advice}.")

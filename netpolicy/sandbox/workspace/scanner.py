@@ -1,21 +1,94 @@
 """Finding where a folder and its copy differ from their base: among the entries that inotify names, or by a scan."""
 
+import ctypes
+import errno
+import fcntl
 import os
+import select
 import stat
+import struct
+import sys
+import termios
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base, Listing, folders_in
-from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, SPECIAL_STAMP, UNSURE, Entry, Stamp, stamp_of
+from egressgate.netpolicy.sandbox.workspace.entry import (
+    FOLDER_STAMP,
+    SPECIAL_STAMP,
+    UNSURE,
+    EntryStamp,
+    FolderEntry,
+    stamp_of,
+)
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join, lineage
-from egressgate.netpolicy.sandbox.workspace.watcher import Watcher
 from egressgate.proxy.common.state import ADMIN_TOKEN
+
+_EVENT = struct.Struct("iIII")
+_CHANGES = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
+"""inotify's MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE and DELETE."""
+_OVERFLOW, _WATCH_ENDED = 0x4000, 0x8000
+_libc = ctypes.CDLL(None, use_errno=True)
 
 MAX_DEPTH, MAX_PATH = 200, 3000
 TOO_DEEP = "too deep"
+
+
+class Watcher[Key]:
+    def __init__(self) -> None:
+        self._inotify = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._alarm = os.eventfd(0)
+        self._keys: dict[int, Key] = {}
+        self.is_working = self._inotify >= 0
+        """False once the user's allowance of watches has run out. Then only a scan finds a change."""
+
+    def watch(self, folder: int, key: Key) -> None:
+        """Report the changes in an open folder under `key`, which replaces any that it had."""
+        if not self.is_working:
+            return
+        watch = _libc.inotify_add_watch(self._inotify, b"/proc/self/fd/%d" % folder, _CHANGES)
+        if watch >= 0:
+            self._keys[watch] = key
+        elif ctypes.get_errno() != errno.EACCES:  # A folder that is locked is reported by its parent once it is not.
+            self.is_working = False
+            while self._keys:  # The user's editor needs them more.
+                _libc.inotify_rm_watch(self._inotify, self._keys.popitem()[0])
+
+    def changes(self) -> Iterator[tuple[Key, str] | None]:
+        """Yield the key and the name of each change since the last call, and None if some went unreported."""
+        if not self.is_working:
+            yield None
+            return
+        size = int.from_bytes(fcntl.ioctl(self._inotify, termios.FIONREAD, bytes(4)), sys.byteorder)
+        data, offset = os.read(self._inotify, size) if size else b"", 0
+        while offset < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, offset)
+            offset += _EVENT.size + length
+            if mask & _OVERFLOW:
+                yield None
+            elif mask & _WATCH_ENDED:
+                self._keys.pop(watch, None)
+            elif length and watch in self._keys:
+                yield self._keys[watch], os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+
+    def wait(self, seconds: float) -> None:
+        """Return when there is a change, when the time is up, or once `interrupt` has been called."""
+        waiting = select.poll()
+        waiting.register(self._alarm, select.POLLIN)
+        if self.is_working:
+            waiting.register(self._inotify, select.POLLIN)
+        waiting.poll(max(seconds, 0) * 1000)
+
+    def interrupt(self) -> None:
+        os.eventfd_write(self._alarm, 1)
+
+    def close(self) -> None:
+        os.close(self._alarm)
+        if self._inotify >= 0:
+            os.close(self._inotify)
 
 
 class Phase(Enum):
@@ -28,8 +101,8 @@ class Phase(Enum):
 
 class Difference(NamedTuple):
     path: str
-    host: Stamp | None
-    copy: Stamp | None
+    host: EntryStamp | None
+    copy: EntryStamp | None
 
     @property
     def is_git(self) -> bool:
@@ -104,7 +177,9 @@ class Scanner:
             return {
                 name: stamp
                 for name, stamp in listing.items()
-                if stamp == was.get(name) or name == ".git" or self._admits(join(folder, name), Entry(descriptor, name))
+                if stamp == was.get(name)
+                or name == ".git"
+                or self._admits(join(folder, name), FolderEntry(descriptor, name))
             }
         except PermissionError:
             self.screen.left_out[folder] = Screen.UNREADABLE
@@ -114,7 +189,7 @@ class Scanner:
         self.screen.left_out.pop(folder, None)  # It may have been unreadable until now.
         return self.screen.visit(folder, self.host.folder(folder), listing)
 
-    def _admits(self, path: str, entry: Entry) -> bool:
+    def _admits(self, path: str, entry: FolderEntry) -> bool:
         status = entry.status()
         if status is None:
             return False

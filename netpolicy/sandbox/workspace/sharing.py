@@ -3,31 +3,32 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
 
-from egressgate.netpolicy.sandbox.workspace import git, git_folder, in_place, storage, upkeep
+from egressgate.netpolicy.docker.users import User
+from egressgate.netpolicy.sandbox.workspace import git, git_folder, storage, upkeep
 from egressgate.netpolicy.sandbox.workspace.filter import RUN_ON_HOST
 from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.mounts import (
     WORKSPACE,
     Guest,
-    Mode,
     Mount,
     SharedFolder,
+    ShareMode,
     could_change,
+    holds_a_token,
     refusal,
     require_safe_location,
     some_of,
     unsafe_location,
 )
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
 from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
-from egressgate.netpolicy.sandbox.workspace.screen import Screen
-from egressgate.netpolicy.sandbox.workspace.storage import Origin
+from egressgate.netpolicy.sandbox.workspace.screen import Findings, Protection, Screen
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.netpolicy.sandbox.workspace.tree import join, lineage
 from egressgate.proxy.common.git import GitFailed
@@ -38,6 +39,8 @@ _PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/o
 """Every sandbox can read these places, though on Docker they are its image's."""
 
 _GIT_SETTINGS = "/.git-settings"
+
+_EMPTY_FILE = Path(os.devnull)
 
 
 @dataclass
@@ -66,17 +69,17 @@ def shared(folders: Sequence[SharedFolder], guest: Guest, learn: Callable[[], Pr
     sharing, reserved = Sharing(learn()), ReservedPlaces()
     for share in folders:
         _require_shareable(share, sharing.protection, reserved)
-        if share.mode is not Mode.READ_ONLY:
+        if share.mode is not ShareMode.READ_ONLY:
             _require_governing_files_known(share, sharing.protection)
             _require_outside_settings(share, folders)
     with ExitStack() as stack:
         for share in folders:
             with _explained(share.folder):
                 screen, mounts = Screen(share, sharing.protection, learn), None
-                if share.mode is Mode.DIRECT:
-                    mounts = in_place.direct_mounts(share, screen, guest.user, reserved)
-                elif share.mode is Mode.READ_ONLY:
-                    mounts = in_place.read_only_mounts(share, screen)
+                if share.mode is ShareMode.DIRECT:
+                    mounts = direct_mounts(share, screen, guest.user, reserved)
+                elif share.mode is ShareMode.READ_ONLY:
+                    mounts = read_only_mounts(share, screen)
                 if mounts is None:
                     screen = Screen(share, sharing.protection, learn)
                     mounts = stack.enter_context(_copied(share, screen, _origin(share, guest, folders), guest, sharing))
@@ -98,7 +101,7 @@ def _explained(folder: Path) -> Iterator[None]:
 
 
 def _require_shareable(share: SharedFolder, protection: Protection, reserved: ReservedPlaces) -> None:
-    folder, writable = share.folder, share.mode is not Mode.READ_ONLY
+    folder, writable = share.folder, share.mode is not ShareMode.READ_ONLY
     require_safe_location(folder, protection.engine_socket)
     reserved.require_outside(folder, writable)
     if not folder.is_dir():
@@ -133,8 +136,8 @@ def _require_outside_settings(share: SharedFolder, folders: Sequence[SharedFolde
             raise refusal(f"{folder} cannot be writable, because the host runs what {part} says. Mount it read-only.")
 
 
-def _origin(share: SharedFolder, guest: Guest, folders: Sequence[SharedFolder]) -> Origin:
-    return Origin(
+def _origin(share: SharedFolder, guest: Guest, folders: Sequence[SharedFolder]) -> ChangeSource:
+    return ChangeSource(
         id=guest.id,
         name=guest.name,
         name_for_refs=upkeep.name_for_refs(guest.name, guest.id),
@@ -149,10 +152,10 @@ def _origin(share: SharedFolder, guest: Guest, folders: Sequence[SharedFolder]) 
 
 @contextmanager
 def _copied(
-    share: SharedFolder, screen: Screen, origin: Origin, guest: Guest, sharing: Sharing
+    share: SharedFolder, screen: Screen, origin: ChangeSource, guest: Guest, sharing: Sharing
 ) -> Iterator[list[Mount]]:
     """Yield the mounts of a private copy, and take the sandbox's last changes from it when the block ends."""
-    writable = share.mode is not Mode.READ_ONLY
+    writable = share.mode is not ShareMode.READ_ONLY
     for name in upkeep.recover(storage.copies_of(share.folder), sharing.notes.append):
         sharing.notes.append(f"{name} ended before its last changes came out. See `egressgate changes show {name}`.")
     place, lock = storage.take_a_copy(share.folder)
@@ -205,7 +208,7 @@ def _left_out_notes(share: SharedFolder, screen: Screen) -> Iterator[str]:
         yield f"left out{of_folder}: {some_of(f'{path} ({what})' for path, what in unasked.items())}.{fix}"
     if tracked := some_of(_tracked(share.folder, left_out)):
         yield f"git tracks {tracked}{of_folder}, so the sandbox can still read that from the history."
-    if share.mode is Mode.DIRECT and share.hidden:
+    if share.mode is ShareMode.DIRECT and share.hidden:
         yield (
             f"under :direct, {some_of(share.hidden)}{of_folder} stays hidden only until you replace it, "
             "as an editor does when it saves. :rw has no such gap."
@@ -233,3 +236,96 @@ def _larger_repository_notes(share: SharedFolder) -> Iterator[str]:
                 f"{around.tree}. To use git, make that the workspace, and "
                 f"`cd {share.folder.relative_to(around.tree)}` inside."
             )
+
+
+def read_only_mounts(share: SharedFolder, screen: Screen) -> list[Mount] | None:
+    """Return the mounts of a folder that a sandbox may read whole, or None if it needs a copy."""
+    if set(screen.named.values()) - {Screen.MOUNTED}:
+        return None
+    found = screen.scan()
+    has_history_elsewhere = any(not each.is_relative_to(share.folder) for each in _git_folders(share.folder, found))
+    if has_history_elsewhere or _exposed_without_a_cover(share.folder, screen):
+        return None
+    return [mount for top in share.places for mount in (Mount(top, share.folder), *_covers(top, share, screen))]
+
+
+def direct_mounts(share: SharedFolder, screen: Screen, user: User, reserved: ReservedPlaces) -> list[Mount]:
+    """Return the mounts of a folder that a sandbox writes with no filter, or raise if that would not be safe.
+
+    Here only a mount can cover what a sandbox must not have, and a mount is gone as soon as the user replaces what it
+    covers, as an editor does when it saves. So no secret of ours ever depends on one.
+    """
+    folder, found = share.folder, screen.scan()
+    git_folders = _git_folders(folder, found)
+    outside = sorted(each for each in git_folders if not each.is_relative_to(folder))
+    read_only = {join(tree, ".git") for tree in found.trees}
+    read_only |= {"/".join(each.relative_to(folder).parts) for each in git_folders.difference(outside)}
+    read_only -= screen.left_out.keys()
+
+    reserved.require_no_second_name(folder, found.linked)
+    _require_nothing_governing(folder, screen)
+    _require_no_danger(folder, screen, read_only, outside)
+    _require_writable(folder, user)
+
+    # A mount point cannot be renamed. If these could, what they hold would be unprotected in the next sandbox.
+    on_the_way = {step for path in (*read_only, *screen.left_out) for step in lineage(path) if step != path}
+    pinned = {path for path in on_the_way if read_only.isdisjoint(lineage(path))}
+    mounts = [Mount(str(each), each) for each in outside]
+    for top in share.places:
+        mounts += [
+            Mount(join(top, path), folder / path, writable=path not in read_only)
+            for path in sorted({"", *pinned, *read_only})
+        ]
+        mounts += _covers(top, share, screen)
+    return mounts
+
+
+def _git_folders(folder: Path, found: Findings) -> set[Path]:
+    return {checkout.common for tree in found.trees if (checkout := Checkout.at(folder / tree, folder))}
+
+
+def _exposed_without_a_cover(folder: Path, screen: Screen) -> dict[str, str]:
+    """Return what is left out, less what stays out of reach anyway: other file systems, and the likes of lost+found."""
+    return {
+        path: what
+        for path, what in screen.left_out.items()
+        if not (what == Screen.MOUNTED or (what == Screen.UNREADABLE and path and (folder / path).is_dir()))
+    }
+
+
+def _covers(top: str, share: SharedFolder, screen: Screen) -> list[Mount]:
+    return [
+        Mount(f"{top}/{path}", None if (share.folder / path).is_dir() else _EMPTY_FILE)
+        for path in sorted(screen.left_out)
+    ]
+
+
+def _require_nothing_governing(folder: Path, screen: Screen) -> None:
+    ours = {path for path, what in (screen.left_out | screen.named).items() if what in (Screen.STATE, Screen.SECRET)}
+    governing = sorted(folder / path for path in screen.governing | ours)
+    if present := next(filter(os.path.lexists, governing), None):
+        raise could_change(folder, str(present), "Use :rw in place of :direct, or move that out")
+    if governing:
+        raise refusal(
+            f"A sandbox that can write {folder} could make {governing[0]}, and so choose its own limits. Use :rw in "
+            "place of :direct. Or name a policy and a state folder elsewhere, and run `egressgate trust --revoke`."
+        )
+
+
+def _require_no_danger(folder: Path, screen: Screen, read_only: Collection[str], outside: Collection[Path]) -> None:
+    dangers = {path: what for path, what in _exposed_without_a_cover(folder, screen).items() if what != Screen.HIDDEN}
+    dangers |= {f"{each}/config": Screen.CREDENTIAL for each in outside if holds_a_token(f"{each}/config")}
+    dangers |= {path: "a link that no mount can protect" for path in read_only if (folder / path).is_symlink()}
+    if dangers:
+        named = some_of(f"{path} ({what})" for path, what in sorted(dangers.items()))
+        raise refusal(
+            f"{folder} holds what a sandbox must not have: {named}. Use :rw in place of :direct, or move that out. "
+            "If it only looks like a credential, add --harmless PATH."
+        )
+
+
+def _require_writable(folder: Path, user: User) -> None:
+    status = folder.stat()
+    bit = 0o200 if status.st_uid == user.uid else 0o020 if status.st_gid == user.gid else 0o002
+    if not status.st_mode & bit:
+        raise refusal(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")

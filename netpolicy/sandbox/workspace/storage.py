@@ -27,7 +27,7 @@ _PRUNE_EVERY = 600
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class Origin(Struct, kw_only=True):
+class ChangeSource(Struct, kw_only=True):
     """The sandbox and the folder that some changes belong to, with what the filter must know of them."""
 
     id: str
@@ -121,7 +121,7 @@ def take_a_copy(folder: Path) -> tuple[Path, IO[str]]:
         place = home("copies") / f"{key_of(folder)}-{next(numbers)}"
         place.mkdir(exist_ok=True)
         if lock := take(place):
-            if not Origin.read(place):
+            if not ChangeSource.read(place):
                 write_whole(place / "folder", bytes(folder))
                 return place, lock
             lock.close()
@@ -143,7 +143,7 @@ def retire_copies(folder: str | Path) -> bool:
     for place in copies_of(folder):
         if lock := take(place):
             with lock:
-                if not Origin.read(place):
+                if not ChangeSource.read(place):
                     retire(place)
     return not copies_of(folder)
 
@@ -177,7 +177,7 @@ def prune(has_waiting: Callable[[Path], bool]) -> None:
         if 0 < _use_of(draft)[0] < now - DAY:
             remove(draft)
     for kind, lasts, room, must_stay in (
-        ("copies", COPIES_LAST, COPIES_TAKE, Origin.read),
+        ("copies", COPIES_LAST, COPIES_TAKE, ChangeSource.read),
         ("changes", RECORDS_LAST, RECORDS_TAKE, has_waiting),
     ):
         by_age = sorted(((*_use_of(place), place) for place in home(kind).iterdir()), reverse=True)

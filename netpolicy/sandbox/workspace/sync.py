@@ -12,13 +12,13 @@ from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base
 from egressgate.netpolicy.sandbox.workspace.git_copy import Pair
 from egressgate.netpolicy.sandbox.workspace.mirror import MAX_ENTRIES, mirror
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode
+from egressgate.netpolicy.sandbox.workspace.mounts import ShareMode
 from egressgate.netpolicy.sandbox.workspace.passes import Backlog, Pass
-from egressgate.netpolicy.sandbox.workspace.record import Record
+from egressgate.netpolicy.sandbox.workspace.record import ChangeRecord
 from egressgate.netpolicy.sandbox.workspace.repositories import Repositories
 from egressgate.netpolicy.sandbox.workspace.scanner import Difference, Phase, Scanner
 from egressgate.netpolicy.sandbox.workspace.screen import Screen
-from egressgate.netpolicy.sandbox.workspace.storage import Origin
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, join
 from egressgate.proxy.common.git import GitFailed
 from egressgate.proxy.common.text import escape_controls
@@ -26,7 +26,7 @@ from egressgate.proxy.common.text import escape_controls
 MAX_CHANGES = 2 * MAX_ENTRIES
 """The most that one pass takes on, which bounds its memory."""
 
-_SIDES = {Mode.RW: (HOST, COPY), Mode.REVIEW: (COPY,), Mode.READ_ONLY: (HOST,)}
+_SIDES = {ShareMode.RW: (HOST, COPY), ShareMode.REVIEW: (COPY,), ShareMode.READ_ONLY: (HOST,)}
 """The sides whose changes are followed."""
 _QUIET = 0.2
 """Seconds from the first change of a burst until it is looked at."""
@@ -36,11 +36,11 @@ _MAX_WARNINGS = 20
 class Sync:
     """One folder and its copy. `start` comes first, and `finish` once the sandbox is dead. Any thread may `step`."""
 
-    def __init__(self, origin: Origin, place: Path, screen: Screen, user: User | None) -> None:
+    def __init__(self, origin: ChangeSource, place: Path, screen: Screen, user: User | None) -> None:
         """`place` is the copy's. Root names the `user` who is to own it."""
         self.origin, self._place, self._screen = origin, place, screen
         self.warnings: list[str] = []
-        self._sides: Collection[int] = _SIDES[Mode(origin.mode)]
+        self._sides: Collection[int] = _SIDES[ShareMode(origin.mode)]
         self._backlog = Backlog()
         self._needs_scan = self._was_written = False
         self._scan_took = 0.0
@@ -111,7 +111,7 @@ class Sync:
         with self._lock:
             if not self._take_the_last():
                 return
-            if self.origin.mode != Mode.RW:  # Nothing that was not reviewed lasts into the next sandbox.
+            if self.origin.mode != ShareMode.RW:  # Nothing that was not reviewed lasts into the next sandbox.
                 self._forget_work_under_way()
             try:
                 self._save()
@@ -197,7 +197,7 @@ class Sync:
                 one_pass = Pass(self.origin, self._scanner, self.repositories, self._backlog, self._sides)
                 one_pass.run(differences, self._private.entry("incoming"))
                 self._save()
-                if lock := storage.take(Record.place_of(self.origin)):  # It must not expire while it is in use.
+                if lock := storage.take(ChangeRecord.place_of(self.origin)):  # It must not expire while it is in use.
                     self._stack.enter_context(lock)
         except Exception as error:  # Whatever a sandbox has brought about, the next pass must still be made.
             self._needs_scan = self._backlog.has_failed = True

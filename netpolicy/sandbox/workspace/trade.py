@@ -9,15 +9,15 @@ import os
 import stat
 from contextlib import suppress
 
-from egressgate.netpolicy.sandbox.workspace.entry import UNSURE, Entry, Stamp, Version, owner_of, stamp_of
+from egressgate.netpolicy.sandbox.workspace.entry import UNSURE, EntryStamp, FolderEntry, Version, owner_of, stamp_of
 
-type Status = os.stat_result | None
+type TradeStatus = os.stat_result | None
 
 _NOREPLACE, _EXCHANGE = 1, 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def trade(entry: Entry, slot: Entry, seen: Status, *, syncs: bool = False) -> Stamp | None:
+def trade(entry: FolderEntry, slot: FolderEntry, seen: TradeStatus, *, syncs: bool = False) -> EntryStamp | None:
     """Swap the two, of which either may be missing, and return the stamp of what is now at `entry`.
 
     Raise `FileExistsError` if the entry is no longer as it was `seen`, or is a folder that holds anything.
@@ -52,7 +52,7 @@ def trade(entry: Entry, slot: Entry, seen: Status, *, syncs: bool = False) -> St
     return stamp
 
 
-def mend(entry: Entry, slot: Entry, offered: Version) -> None:
+def mend(entry: FolderEntry, slot: FolderEntry, offered: Version) -> None:
     """Finish or take back a trade that a crash may have cut short. The slot held the version `offered` before it."""
     beside, kept = _stand_ins(entry, slot)
     for other in (slot, beside):
@@ -67,22 +67,22 @@ def mend(entry: Entry, slot: Entry, offered: Version) -> None:
         beside.remove()
 
 
-def _stand_ins(entry: Entry, slot: Entry) -> tuple[Entry, Entry]:
-    return Entry(entry.folder, f".egressgate-{slot.name}"), Entry(slot.folder, f"{slot.name}.kept")
+def _stand_ins(entry: FolderEntry, slot: FolderEntry) -> tuple[FolderEntry, FolderEntry]:
+    return FolderEntry(entry.folder, f".egressgate-{slot.name}"), FolderEntry(slot.folder, f"{slot.name}.kept")
 
 
-def _copy(source: Entry, target: Entry) -> None:
+def _copy(source: FolderEntry, target: FolderEntry) -> None:
     if status := source.status():
         source.copy_to(target, owner_of(status), mask=0o7777, durable=True)
 
 
-def _complete(slot: Entry, beside: Entry, kept: Entry) -> None:
+def _complete(slot: FolderEntry, beside: FolderEntry, kept: FolderEntry) -> None:
     slot.remove()
     kept.move_to(slot)
     beside.remove()
 
 
-def _swap(entry: Entry, slot: Entry, seen: Status) -> Stamp | None:
+def _swap(entry: FolderEntry, slot: FolderEntry, seen: TradeStatus) -> EntryStamp | None:
     brought = slot.status()
     _exchange(entry, slot, seen, brought)
     displaced = slot.status()
@@ -101,7 +101,7 @@ def _swap(entry: Entry, slot: Entry, seen: Status) -> Stamp | None:
     return UNSURE
 
 
-def _is_same(now: Status, then: Status) -> bool:
+def _is_same(now: TradeStatus, then: TradeStatus) -> bool:
     """Return whether an entry is unchanged but for its ctime, which a rename changes. A folder's times do not count."""
     if now is None or then is None:
         return now is then
@@ -110,7 +110,7 @@ def _is_same(now: Status, then: Status) -> bool:
     return stat.S_ISDIR(now.st_mode) or (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
 
 
-def _exchange(entry: Entry, slot: Entry, in_entry: Status, in_slot: Status) -> None:
+def _exchange(entry: FolderEntry, slot: FolderEntry, in_entry: TradeStatus, in_slot: TradeStatus) -> None:
     """Swap two entries, of which either may be missing. Raise if one that was thought missing is there."""
     if in_entry and in_slot:
         if not _renameat2(entry, slot, _EXCHANGE):
@@ -121,7 +121,7 @@ def _exchange(entry: Entry, slot: Entry, in_entry: Status, in_slot: Status) -> N
         _place(slot, entry)
 
 
-def _exchange_by_renames(entry: Entry, slot: Entry) -> None:
+def _exchange_by_renames(entry: FolderEntry, slot: FolderEntry) -> None:
     """Swap on a file system such as NFS, where the entry must be missing for a moment."""
     entry.move_to(_aside(slot))
     try:
@@ -131,7 +131,7 @@ def _exchange_by_renames(entry: Entry, slot: Entry) -> None:
         _mend_renames(entry, slot)
 
 
-def _mend_renames(entry: Entry, slot: Entry) -> None:
+def _mend_renames(entry: FolderEntry, slot: FolderEntry) -> None:
     aside = _aside(slot)
     if _is_same(slot.status(), entry.status()):  # It was linked, and not yet unlinked.
         slot.remove()
@@ -146,11 +146,11 @@ def _mend_renames(entry: Entry, slot: Entry) -> None:
         aside.move_to(slot)
 
 
-def _aside(slot: Entry) -> Entry:
-    return Entry(slot.folder, f"{slot.name}.aside")
+def _aside(slot: FolderEntry) -> FolderEntry:
+    return FolderEntry(slot.folder, f"{slot.name}.aside")
 
 
-def _place(source: Entry, target: Entry) -> None:
+def _place(source: FolderEntry, target: FolderEntry) -> None:
     """Rename, but never over a file."""
     if _renameat2(source, target, _NOREPLACE):
         return
@@ -164,7 +164,7 @@ def _place(source: Entry, target: Entry) -> None:
         source.remove()
 
 
-def _renameat2(source: Entry, target: Entry, how: int) -> bool:
+def _renameat2(source: FolderEntry, target: FolderEntry, how: int) -> bool:
     """Return False if the file system has only the plain rename."""
     if not _libc.renameat2(source.folder, os.fsencode(source.name), target.folder, os.fsencode(target.name), how):
         return True

@@ -18,25 +18,11 @@ from egressgate.netpolicy.sandbox.workspace.entry import (
     OPEN_FOLDER,
     SIZE_BITS,
     SPECIAL_STAMP,
-    Entry,
-    Stamp,
+    EntryStamp,
+    FolderEntry,
     Version,
     owner_of,
-    stamp_of,
 )
-
-__all__ = [
-    "FOLDER_STAMP",
-    "Entry",
-    "Stamp",
-    "Tree",
-    "is_within",
-    "join",
-    "lineage",
-    "owner_of",
-    "read_small",
-    "stamp_of",
-]
 
 _WORKING_FOLDER = -100
 _MAX_OPEN = 8
@@ -60,7 +46,7 @@ def is_within(path: str, folder: str) -> bool:
 
 def read_small(path: Path) -> bytes:
     """Return the start of a regular file, or nothing if a link, a pipe or anything else is there."""
-    return Entry(_WORKING_FOLDER, str(path)).read()
+    return FolderEntry(_WORKING_FOLDER, str(path)).read()
 
 
 class Tree:
@@ -107,9 +93,9 @@ class Tree:
             os.close(opened.pop()[1])
         for name in filter(None, path[len(opened[-1][0]) :].split("/")):
             above, descriptor = opened[-1]
-            if make and not Entry(descriptor, name).status():
+            if make and not FolderEntry(descriptor, name).status():
                 os.mkdir(name, dir_fd=descriptor)
-                Entry(descriptor, name).give_to(self.owner)
+                FolderEntry(descriptor, name).give_to(self.owner)
             opened.append((join(above, name), os.open(name, OPEN_FOLDER, dir_fd=descriptor)))
             if len(opened) > _MAX_OPEN:
                 os.close(opened.pop(1)[1])
@@ -127,16 +113,16 @@ class Tree:
     def has_folder(self, path: str) -> bool:
         return self.find_folder(path) is not None
 
-    def entry(self, path: str, *, make: bool = False) -> Entry:
+    def entry(self, path: str, *, make: bool = False) -> FolderEntry:
         """Return an entry, which lasts as its folder's descriptor does. With `make`, missing folders are made."""
         folder, _, name = path.rpartition("/")
-        return Entry(self.folder(folder, make=make), name)
+        return FolderEntry(self.folder(folder, make=make), name)
 
-    def find(self, path: str) -> Entry | None:
+    def find(self, path: str) -> FolderEntry | None:
         """Return an entry, or None if no folder leads to it."""
         folder, _, name = path.rpartition("/")
         descriptor = self.find_folder(folder)
-        return None if descriptor is None else Entry(descriptor, name)
+        return None if descriptor is None else FolderEntry(descriptor, name)
 
     def status(self, path: str) -> os.stat_result | None:
         entry = self.find(path)
@@ -146,9 +132,9 @@ class Tree:
         entry = self.find(path)
         return entry.version() if entry else NOTHING
 
-    def listing(self, path: str) -> dict[str, Stamp]:
+    def listing(self, path: str) -> dict[str, EntryStamp]:
         """Return the stamp of each entry in a folder. A folder that is not there has none."""
-        stamps: dict[str, Stamp] = {}
+        stamps: dict[str, EntryStamp] = {}
         folder = self.find_folder(path)
         if folder is None:
             return stamps
@@ -165,7 +151,7 @@ class Tree:
                     continue
         return stamps
 
-    def files(self, path: str) -> Iterator[tuple[str, Stamp]]:
+    def files(self, path: str) -> Iterator[tuple[str, EntryStamp]]:
         """Yield each file and link below a folder, with its path from there."""
         pending = [""]
         while pending:
@@ -191,7 +177,7 @@ class Tree:
             return self.entry(path).read(limit)
         return b""
 
-    def create(self, path: str, content: bytes) -> Entry:
+    def create(self, path: str, content: bytes) -> FolderEntry:
         """Write a new file. Raise `FileExistsError` if the name is taken, as git does for a lock."""
         entry = self.entry(path, make=True)
         with os.fdopen(os.open(entry.name, CREATE, 0o666, dir_fd=entry.folder), "wb") as file:

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.history import History
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
-from egressgate.netpolicy.sandbox.workspace.record import Record
-from egressgate.netpolicy.sandbox.workspace.screen import Screen
-from egressgate.netpolicy.sandbox.workspace.storage import Origin
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode
+from egressgate.netpolicy.sandbox.workspace.record import ChangeRecord
+from egressgate.netpolicy.sandbox.workspace.screen import Protection, Screen
+from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.text import escape_controls
@@ -24,21 +23,23 @@ def recover(copies: Iterable[Path], warn: Callable[[str], None] = lambda _: None
     for place in copies:
         lock = storage.take(place) if (place / "origin.json").exists() else None
         with lock or nullcontext():
-            origin = Origin.read(place) if lock else None
+            origin = ChangeSource.read(place) if lock else None
             if origin is None or not Path(origin.folder).is_dir():  # A folder that was moved may come back.
                 continue
             try:
                 _collect(place, origin, warn)
-                if _has_waiting(Record.place_of(origin)):
+                if _has_waiting(ChangeRecord.place_of(origin)):
                     names.append(origin.name)
             except (OSError, sqlite3.Error) as error:
                 warn(escape_controls(f"The last changes of {origin.name} are still only in {place}/files: {error}."))
     return names
 
 
-def _collect(place: Path, origin: Origin, warn: Callable[[str], None]) -> None:
-    origin = Origin.read(Record.place_of(origin)) or origin  # The record's knows what has been learnt since the start.
-    screen = Screen(SharedFolder(Path(origin.folder), "", Mode.REVIEW), Protection(), Protection)
+def _collect(place: Path, origin: ChangeSource, warn: Callable[[str], None]) -> None:
+    origin = (
+        ChangeSource.read(ChangeRecord.place_of(origin)) or origin
+    )  # The record's knows what has been learnt since the start.
+    screen = Screen(SharedFolder(Path(origin.folder), "", ShareMode.REVIEW), Protection(), Protection)
     screen.governing, screen.left_out = {*origin.governing}, dict.fromkeys(origin.left_out, Screen.HIDDEN)
     with closing(Sync(origin, place, screen, None)) as sync:
         is_whole = sync.recover()
@@ -58,9 +59,9 @@ def _must_stay(place: Path) -> bool:
     try:
         if _has_waiting(place):
             return True
-        origin = Origin.read(place)
+        origin = ChangeSource.read(place)
         if origin and Path(origin.folder).is_dir():
-            with Record.open(origin) as record, Tree.of_user(Path(origin.folder)) as host:
+            with ChangeRecord.open(origin) as record, Tree.of_user(Path(origin.folder)) as host:
                 History(record, host).tidy(expired=True)
     except (OSError, sqlite3.Error):  # Something may wait in it.
         return True
@@ -73,12 +74,12 @@ def name_for_refs(name: str, sandbox_id: str) -> str:
     return sandbox_id if is_taken else re.sub(r"\.(?=\.|lock$|$)", "-", name)
 
 
-def origins(pattern: str = "*") -> list[Origin]:
-    return [origin for place in storage.home("changes").glob(pattern) if (origin := Origin.read(place))]
+def origins(pattern: str = "*") -> list[ChangeSource]:
+    return [origin for place in storage.home("changes").glob(pattern) if (origin := ChangeSource.read(place))]
 
 
 def _has_waiting(place: Path) -> bool:
-    if not (origin := Origin.read(place)):
+    if not (origin := ChangeSource.read(place)):
         return False
-    with Record.open(origin) as record:
+    with ChangeRecord.open(origin) as record:
         return record.has_waiting()

@@ -1,10 +1,12 @@
-"""The routes that the console polls. Their answers are bounded, so neither a flood nor a huge policy reaches it.
+"""The console's files, which hold no data and need no token, and the routes that it polls.
 
-Each takes `team`, and each answers only about the agents that the caller may read about.
+Each route takes `team`, answers only about the agents that the caller may read about, and has a bounded answer.
 """
 
 import time
 from collections import Counter
+from importlib.resources import files
+from pathlib import PurePath
 
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
@@ -12,12 +14,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from egressgate.proxy.access import scopes
 from egressgate.proxy.admin import auth
 from egressgate.proxy.admin.actions import checked, read_limit
 from egressgate.proxy.admin.console.rules import RULE_USE, UNLIMITED, Order, RuleBook, Viewpoint
 from egressgate.proxy.admin.records import RecordRoutes
 from egressgate.proxy.audit.chain import Record, from_milliseconds
-from egressgate.proxy.audit.filter import Filter, parse_moment
+from egressgate.proxy.audit.filter import RecordFilter, parse_moment
 from egressgate.proxy.audit.index.queries import Latest, Ranking, Summarise
 from egressgate.proxy.audit.index.tables import OUTCOMES
 from egressgate.proxy.common.units import parse_duration
@@ -33,6 +36,29 @@ _BARS, _SHORTEST_SPAN, _LONGEST_SPAN = 60, 300, 3600
 _REFUSED = Ranking(
     ("host", "port", "verdict", "reason", "operation", "team"), ("count",), needs="host", with_record=True
 )
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_CONTENT_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With these the browser itself refuses to parse a string as HTML.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_CONTENT_POLICY),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 class ConsoleRoutes:
@@ -85,15 +111,17 @@ class ConsoleRoutes:
         order = checked("order", Order, request.query_params.get("order", Order.MOST_USED))
         if (book := self._book) is None or book.policy is not self._gate.policy:
             book = self._book = await self._thread.run(RuleBook, self._gate.policy)
-        use = await self._records.summarise(Summarise(Filter(reach=viewpoint.readable), 2**31, {"rows": RULE_USE}))
+        use = await self._records.summarise(
+            Summarise(RecordFilter(reach=viewpoint.readable), 2**31, {"rows": RULE_USE})
+        )
         return JSONResponse(await self._thread.run(book.page, viewpoint, use["rows"], words, order, limit, time.time()))
 
-    def _filter(self, request: Request) -> Filter:
+    def _filter(self, request: Request) -> RecordFilter:
         readable, team = self._viewpoint(request).readable, request.query_params.get("team") or None
-        return Filter(since=parse_moment(_RECENT), team=team, reach=readable)
+        return RecordFilter(since=parse_moment(_RECENT), team=team, reach=readable)
 
     def _viewpoint(self, request: Request) -> Viewpoint:
-        readable = Viewpoint(auth.reach(request, auth.READ).patterns)
+        readable = Viewpoint(auth.reach(request, scopes.READ).patterns)
         if not (name := request.query_params.get("team")):
             return readable
         if name not in self._teams_in(readable):
@@ -148,3 +176,18 @@ def _by_verdict(bar: Record) -> Record:
 
 def _words(request: Request) -> tuple[str, ...]:
     return tuple(request.query_params.get("q", "").lower().split()[:_MAX_WORDS])
+
+
+def page_routes() -> list[Route]:
+    return [
+        _route("/" if file.name == "index.html" else f"/console/{file.name}", file.read_bytes(), media_type)
+        for file in (files(__package__) / "static").iterdir()
+        if (media_type := _TYPES.get(PurePath(file.name).suffix))
+    ]
+
+
+def _route(path: str, content: bytes, media_type: str) -> Route:
+    async def serve(request: Request) -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    return Route(path, serve)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from egressgate.proxy.audit.files import first_record, last_record
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.policy.decision import Verdict
 
@@ -28,7 +28,7 @@ class Format(StrEnum):
 class Search(Struct, frozen=True, tag=True):
     """Asks for the newest records that match."""
 
-    wanted: Filter
+    wanted: RecordFilter
     limit: int
     format: Format = Format.JSON
     after: int | None = None
@@ -44,7 +44,7 @@ class Search(Struct, frozen=True, tag=True):
 class Latest(Struct, frozen=True, tag=True):
     """Asks for the newest attempts, folded, that hold some words. It looks at the last `MOST_ROWS` of each verdict."""
 
-    wanted: Filter
+    wanted: RecordFilter
     limit: int
     verdicts: tuple[Verdict, ...]
     words: tuple[str, ...]
@@ -65,7 +65,7 @@ class Ranking(Struct, frozen=True):
 
 
 class Summarise(Struct, frozen=True, tag=True):
-    wanted: Filter
+    wanted: RecordFilter
     top: int
     rankings: dict[str, Ranking] = {}
     timeline: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from egressgate.proxy.audit import spreadsheet
 from egressgate.proxy.audit.chain import MAX_LINE, Line, Record, parse_record, to_milliseconds
 from egressgate.proxy.audit.files import by_first_seq, open_all
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.index.queries import MOST_ROWS, TIME_LIMIT, Answer, Format, Latest, Search, Unanswered
 from egressgate.proxy.audit.index.tables import DIMENSIONS, MINUTE, OUTCOMES, Stale
 from egressgate.proxy.audit.reading import records_in
@@ -49,7 +49,7 @@ class Selection:
     Only numbers are ever written into the SQL, never a user's text. A database serves one selection at a time.
     """
 
-    def __init__(self, database: sqlite3.Connection, wanted: Filter) -> None:
+    def __init__(self, database: sqlite3.Connection, wanted: RecordFilter) -> None:
         self._database = database
         self.since = to_milliseconds(wanted.since) if wanted.since else -ENDLESS
         self.until = to_milliseconds(wanted.until) if wanted.until else ENDLESS
@@ -126,7 +126,7 @@ class IndexedRecords:
         found = (n for n in newest if _has_words(self.read(n, wanted).record, query.words))
         return Answer(b",".join(self._folded(n, wanted).text for n in islice(found, query.limit)).decode())
 
-    def read(self, n: int, wanted: Filter) -> Line:
+    def read(self, n: int, wanted: RecordFilter) -> Line:
         time, file, offset = self._database.execute(
             "SELECT time, file, offset FROM records WHERE n = ?", (n,)
         ).fetchone()
@@ -140,7 +140,7 @@ class IndexedRecords:
             raise Stale(f"record {n} is not as it was when it was indexed")
         return Line.of(record, text)
 
-    def _find(self, wanted: Filter, condition: str, most: int, after: int | None = None) -> list[int]:
+    def _find(self, wanted: RecordFilter, condition: str, most: int, after: int | None = None) -> list[int]:
         """Return the newest matches, or else the oldest ones after a cursor."""
         selection, backwards = Selection(self._database, wanted), after is None
         run = selection.run_between(selection.since, selection.until)
@@ -156,7 +156,7 @@ class IndexedRecords:
                 found += (n for (n,) in matches)
         return found
 
-    def _folded(self, n: int, wanted: Filter) -> Line:
+    def _folded(self, n: int, wanted: RecordFilter) -> Line:
         """Return a record with a field added, `records`, which has those of its attempt."""
         record = self.read(n, wanted).record
         related = self._database.execute(
@@ -166,7 +166,7 @@ class IndexedRecords:
             (n,),
         ).fetchall()
         del related[_MOST_FOLDED:-_MOST_FOLDED]
-        records = [self.read(each, Filter()).record for (each,) in related]
+        records = [self.read(each, RecordFilter()).record for (each,) in related]
         folded = record | {"records": [each for each in records if each.get("agent") == record.get("agent")]}
         return Line(folded, msgspec.json.encode(folded))
 

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from egressgate.proxy.audit.chain import from_milliseconds
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.index.queries import Answer, Ranking, Summarise
 from egressgate.proxy.audit.index.search import ENDLESS, IndexedRecords, Selection, temporary_names
 from egressgate.proxy.audit.index.tables import (
@@ -90,7 +90,7 @@ def summarise(database: sqlite3.Connection, query: Summarise, records: IndexedRe
 
 
 class Summary:
-    def __init__(self, database: sqlite3.Connection, wanted: Filter, by: Collection[By] = ()) -> None:
+    def __init__(self, database: sqlite3.Connection, wanted: RecordFilter, by: Collection[By] = ()) -> None:
         """With `by`, rows are ranked within each period, team or agent."""
         self._database, self._wanted, self._selection = database, wanted, Selection(database, wanted)
         self.start, self.end = self._span()

@@ -99,7 +99,7 @@ class Stale(Exception):
     """The index does not describe the log that is there, so it must be built again."""
 
 
-class Tables:
+class IndexTables:
     """Adds records to an index, and takes them out. After any exception, it no longer agrees with its database."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -242,7 +242,7 @@ def temporary_index(entries: Iterable[Entry]) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect("")) as database:
             database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -64000; {SCHEMA}")
-            tables = Tables(database)
+            tables = IndexTables(database)
             for batch in batched(entries, BATCH):
                 tables.add(0, zip(batch, repeat(0)))
             yield database

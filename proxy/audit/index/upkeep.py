@@ -4,12 +4,13 @@ The log is the record, so any doubt about the index is settled by deleting it. I
 because a log that cannot be written stops traffic.
 """
 
+import hashlib
 import logging
 import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,14 +19,30 @@ from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.audit.chain import Record
 from egressgate.proxy.audit.files import by_first_seq, open_all, size_of
 from egressgate.proxy.audit.filter import NAMES
-from egressgate.proxy.audit.index.database import Database
 from egressgate.proxy.audit.index.queries import TIME_LIMIT, Answer, Latest, Query, Search, Unanswered
 from egressgate.proxy.audit.index.search import IndexedRecords, scan
 from egressgate.proxy.audit.index.summary import summarise
-from egressgate.proxy.audit.index.tables import BATCH, Stale, Tables
+from egressgate.proxy.audit.index.tables import BATCH, SCHEMA, VERSION, IndexTables, Stale
 from egressgate.proxy.audit.reading import Cursor, Position, end_of
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.paths import stamp
 from egressgate.proxy.common.units import format_size
+
+_TRUSTED_FOR = 60.0
+"""For how many seconds a check holds. Only a fault of the disk itself can change a file and leave its stamp alone."""
+_LEAST_CHECKPOINT = 2**24
+
+_SETTINGS = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = 0;
+PRAGMA temp_store = MEMORY;
+PRAGMA cache_size = -32000;
+PRAGMA hard_heap_limit = 200000000;
+"""
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +55,87 @@ _STEPS_BETWEEN_CHECKS = 100_000
 _TOO_LARGE = "This takes too long. Ask for a shorter period, or add a filter. `egressgate audit report` has no limit."
 
 
-class Writer:
+class IndexFiles:
+    """The index's files, and the proof that they are as the indexer left them.
+
+    SQLite has no checksums in its main file, so a damaged page can silently lose rows or change sums. Here, that file
+    changes only in `checkpoint`, which checks it first and saves its new checksum after. All other writes go to
+    SQLite's write-ahead log, whose own checksums SQLite tests when it opens it. So an index that has just been opened
+    is sound.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        """Open the index, or make an empty one. This raises `Stale` if it is not as it was left."""
+        self._path, self._wal, self._checksum = (folder / f"index.{end}" for end in ("sqlite", "sqlite-wal", "sha256"))
+        if not self._path.exists():
+            self._wal.unlink(missing_ok=True)  # A journal must not outlive its database.
+            folder.mkdir(0o700, exist_ok=True)
+            self._path.touch(0o600)  # SQLite gives its journal the same mode.
+            self._save(_connect(self._path))
+        started, self._stamp = time.monotonic(), stamp(self._path)
+        if not self._checksum.exists() or self._checksum.read_bytes() != self._digest():
+            raise Stale("it does not match its checksum")
+        now = time.monotonic()
+        self._trusted_until = now + max(_TRUSTED_FOR, 20 * (now - started))
+        self.connection = _connect(self._path)
+        self.note_own_writes()
+
+    @property
+    def is_check_due(self) -> bool:
+        return time.monotonic() > self._trusted_until
+
+    @property
+    def is_checkpoint_due(self) -> bool:
+        """A checkpoint reads the whole file, so they come less often as it grows."""
+        return self._wal.stat().st_size > max(_LEAST_CHECKPOINT, self._path.stat().st_size // 4)
+
+    def is_untouched(self, *, but_for_own_writes: bool = False) -> bool:
+        """Return whether no other program has changed or replaced the files since they were opened."""
+        return stamp(self._path) == self._stamp and (but_for_own_writes or stamp(self._wal) == self._wal_stamp)
+
+    def note_own_writes(self) -> None:
+        self._wal_stamp = stamp(self._wal)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def checkpoint(self) -> None:
+        """Move the write-ahead log into the main file, and close. Do it just after opening, or damage may be saved."""
+        self._save(self.connection)
+
+    def _save(self, connection: sqlite3.Connection) -> None:
+        with closing(connection):
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._checksum.write_bytes(self._digest())
+
+    def _digest(self) -> bytes:
+        """No connection may be open, since to close any descriptor of a file drops the process's locks on it."""
+        with self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=1)
+    try:
+        database.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
+        database.executescript(_SETTINGS)
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            database.executescript(SCHEMA)
+        if database.execute("PRAGMA user_version").fetchone() != (VERSION,):
+            raise Stale("another version of egressgate made it")
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+class IndexWriter:
     """Keeps the tables in step with the log. Each batch is one transaction, so the process may be killed."""
 
     def __init__(self, database: sqlite3.Connection, log: Path) -> None:
         self._database, self._log = database, log
         self._cursor = Cursor(log, Position(*database.execute("SELECT seq, seal FROM position").fetchone() or ()))
-        self._tables = Tables(database)
+        self._tables = IndexTables(database)
         self.has_shrunk = False
         """True once all the records of some file have been dropped."""
 
@@ -89,7 +180,7 @@ class _Unavailable(Exception):
 class Index:
     def __init__(self, log: Path, folder: Path) -> None:
         self._log, self._folder = log, folder
-        self._open: tuple[Database, Writer] | None = None
+        self._open: tuple[IndexFiles, IndexWriter] | None = None
         self._problem = ""
         self._failed_at = self._retry_at = -_RETRY_AFTER
 
@@ -126,7 +217,7 @@ class Index:
 
     def _checkpoint(self) -> None:
         self._disconnect()
-        Database(self._folder).checkpoint()
+        IndexFiles(self._folder).checkpoint()
 
     def _disconnect(self) -> None:
         if self._open:
@@ -134,7 +225,7 @@ class Index:
             with suppress(sqlite3.Error):
                 database.close()
 
-    def _catch_up(self, writer: Writer) -> bool:
+    def _catch_up(self, writer: IndexWriter) -> bool:
         """Take in every record that was written before now, unless that takes too long. Return whether it did."""
         newest, deadline = end_of(self._log).seq, time.monotonic() + _CATCH_UP
         while writer.expire():
@@ -171,7 +262,7 @@ class Index:
             database.rollback()
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Database, Writer]]:
+    def _opened(self) -> Iterator[tuple[IndexFiles, IndexWriter]]:
         """Yield the open index. If anything is wrong with it, see to that and raise `_Unavailable`."""
         if time.monotonic() < self._retry_at:
             raise _Unavailable
@@ -198,10 +289,10 @@ class Index:
         if shutil.disk_usage(self._folder.parent).free < needed:
             raise OSError(f"its disk has less than {format_size(needed)} free")
 
-    def _connect(self) -> tuple[Database, Writer]:
-        database = Database(self._folder)
+    def _connect(self) -> tuple[IndexFiles, IndexWriter]:
+        database = IndexFiles(self._folder)
         try:
-            return database, Writer(database.connection, self._log)
+            return database, IndexWriter(database.connection, self._log)
         except BaseException:
             database.close()
             raise

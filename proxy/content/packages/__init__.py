@@ -7,15 +7,12 @@ that it asked for. Nothing here does I/O, and long work lets other threads run.
 import codecs
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.packages.index import Filtered, Index
-from egressgate.proxy.content.packages.lines import CargoIndex, GoLatest, GoList
+from egressgate.proxy.content.packages.index import CargoIndex, GoLatest, GoList, IndexPage
 from egressgate.proxy.content.packages.npm import NpmDocument
 from egressgate.proxy.content.packages.pypi import SIMPLE_HTML, SIMPLE_JSON, HtmlPage, JsonPage, ProjectJson
 from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.package_routes import JSON_API, PackageRoute, registry_of
 from egressgate.proxy.policy.packages import PackagesRule
-
-__all__ = ["Filtered", "Index", "index_request", "read_index"]
 
 
 def index_request(rule: PackagesRule, route: PackageRoute) -> tuple[str, str]:
@@ -28,14 +25,14 @@ def index_request(rule: PackagesRule, route: PackageRoute) -> tuple[str, str]:
     return route.page, "*/*"
 
 
-def read_index(rule: PackagesRule, route: PackageRoute, content_type: str, body: bytes) -> Index:
+def read_index(rule: PackagesRule, route: PackageRoute, content_type: str, body: bytes) -> IndexPage:
     """Read the page of a route, or raise `Unreadable`."""
     media_type = content_type.partition(";")[0].strip().lower()
     reader = _reader_of(rule.ecosystem, route, media_type)
     return reader(registry_of(rule.ecosystem, rule.index), route, media_type, body.removeprefix(codecs.BOM_UTF8))
 
 
-def _reader_of(ecosystem: Ecosystem, route: PackageRoute, media_type: str) -> type[Index]:
+def _reader_of(ecosystem: Ecosystem, route: PackageRoute, media_type: str) -> type[IndexPage]:
     match ecosystem:
         case Ecosystem.NPM:
             return NpmDocument

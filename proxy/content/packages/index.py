@@ -4,6 +4,7 @@ A reader cuts a page into entries, one for each file or release, and keeps each 
 answer is a list of those views, so it costs little time and memory however large the page is.
 """
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -13,13 +14,14 @@ from urllib.parse import urljoin
 import msgspec
 from msgspec import Raw, Struct
 
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.policy.destination import parse_destination
+from egressgate.proxy.policy.ecosystems import Ecosystem, version_key
 from egressgate.proxy.policy.package_routes import PackageRoute, Registry
 from egressgate.proxy.policy.packages import Package
 
 type Keep = Callable[[Package], bool]
-type Part = bytes | memoryview | Raw
+type PagePart = bytes | memoryview | Raw
 
 NULL = Raw(b"null")
 MAX_ENTRIES = 250_000
@@ -36,7 +38,7 @@ class Filtered(Struct, frozen=True):
     """An answer for one client."""
 
     content_type: str
-    parts: list[Part]
+    parts: list[PagePart]
     hidden: list[Package]
     """One for each version that lost something."""
     is_gone: bool = False
@@ -57,7 +59,7 @@ class Filtered(Struct, frozen=True):
             yield bytes(piece)
 
 
-class Index:
+class IndexPage:
     """One package's page. It does not change once it is read, so threads may share it."""
 
     def __init__(self, registry: Registry, route: PackageRoute, media_type: str, body: bytes) -> None:
@@ -93,7 +95,7 @@ class Index:
 
     def _add(self, version: str, published: float | None, keys: Iterable[str | None]) -> None:
         if len(self._packages) >= MAX_ENTRIES:
-            raise TooLarge(f"it lists over {MAX_ENTRIES:,} files")
+            raise ContentTooLarge(f"it lists over {MAX_ENTRIES:,} files")
         self._packages.append(Package(self._name, version, published))
         for key in filter(None, keys):
             # Where two entries name one file, the older must not vouch for the newer.
@@ -147,7 +149,7 @@ def decode[T](data: bytes | Raw, shape: type[T]) -> T:
 def members(body: bytes) -> dict[str, Raw]:
     """Return the members of a whole page, unparsed."""
     if body.count(b",") > max(len(body) // _BYTES_FOR_A_VALUE, _ANY_VALUES):
-        raise TooLarge("its JSON has too many values for its size")
+        raise ContentTooLarge("its JSON has too many values for its size")
     try:
         return decode(body, dict[str, Raw])
     except Unreadable:
@@ -169,19 +171,67 @@ def text_of(raw: Raw | None) -> str:
         return ""
 
 
-def encoded(value: Any) -> list[Part]:
+def encoded(value: Any) -> list[PagePart]:
     return [msgspec.json.encode(value)]
 
 
-def json_array(items: Iterable[Part]) -> list[Part]:
-    parts: list[Part] = []
+def json_array(items: Iterable[PagePart]) -> list[PagePart]:
+    parts: list[PagePart] = []
     for item in items:
         parts += b",", item
     return [b"[", *parts[1:], b"]"]
 
 
-def json_object(items: Iterable[tuple[str, Part | list[Part]]]) -> list[Part]:
-    parts: list[Part] = []
+def json_object(items: Iterable[tuple[str, PagePart | list[PagePart]]]) -> list[PagePart]:
+    parts: list[PagePart] = []
     for key, value in items:
         parts += b",", msgspec.json.encode(key) + b":", *(value if isinstance(value, list) else (value,))
     return [b"{", *parts[1:], b"}"]
+
+
+class _Crate(Struct):
+    vers: str
+    pubtime: Raw = NULL
+
+
+class _Lines(IndexPage):
+    def _read(self, body: bytes) -> None:
+        self._lines: list[bytes] = []
+        for line in filter(bytes.strip, io.BytesIO(body)):
+            version, published = self._release(line)
+            if version_key(self._registry.ecosystem, version) is not None:  # The clients skip the others too.
+                self._add(version, published, [version])
+                self._lines.append(line)
+
+    def _release(self, line: bytes) -> tuple[str, float | None]:
+        raise NotImplementedError
+
+    def _answer(self, route: PackageRoute, accept: str, kept: list[int], hidden: list[Package]) -> Filtered:
+        return Filtered("text/plain; charset=utf-8", [self._lines[number] for number in kept], hidden)
+
+
+class CargoIndex(_Lines):
+    def _release(self, line: bytes) -> tuple[str, float | None]:
+        crate = decode(line, _Crate)
+        return crate.vers, read_time(text_of(crate.pubtime))
+
+
+class GoList(_Lines):
+    """A time may follow a version. It is the commit's, which its author chose, so it is not read."""
+
+    def _release(self, line: bytes) -> tuple[str, float | None]:
+        return line.split(maxsplit=1)[0].decode(errors="replace"), None
+
+
+class GoLatest(IndexPage):
+    """The one version that go falls back on when a module's list has none."""
+
+    def _read(self, body: bytes) -> None:
+        version = member(members(body), "Version", str)
+        if version_key(Ecosystem.GO, version) is None:
+            raise Unreadable("its version is not one of Go's")
+        self._add(version, None, [version])
+        self._body = body
+
+    def _answer(self, route: PackageRoute, accept: str, kept: list[int], hidden: list[Package]) -> Filtered:
+        return Filtered("application/json", [self._body] if kept else [], hidden, is_gone=not kept)

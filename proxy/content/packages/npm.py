@@ -17,8 +17,8 @@ from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.packages.index import (
     NULL,
     Filtered,
-    Index,
-    Part,
+    IndexPage,
+    PagePart,
     decode,
     encoded,
     json_object,
@@ -61,7 +61,7 @@ class _Version(Struct):
     manifest: Raw
 
 
-class NpmDocument(Index):
+class NpmDocument(IndexPage):
     def _read(self, body: bytes) -> None:
         self._members = {key: value for key, value in members(body).items() if key not in _OTHER_LISTS}
         if "versions" not in self._members and "time" not in self._members:  # An unpublished package has only `time`.
@@ -93,7 +93,7 @@ class NpmDocument(Index):
             tagged = text_of(self._tags.get(route.part))
             return Filtered(_FULL, [], [package for package in hidden if package.version == tagged], is_gone=True)
 
-        document: dict[str, Part | list[Part]] = {}
+        document: dict[str, PagePart | list[PagePart]] = {}
         wish = quality(accept, _ABBREVIATED)
         if wish and wish >= quality(accept, _FULL):
             modified = self._times.get("modified") or self._members.get("modified")
@@ -113,7 +113,7 @@ class NpmDocument(Index):
         return Filtered(content_type, json_object(document.items()), hidden)
 
     @cached_property
-    def _abbreviated(self) -> list[Part]:
+    def _abbreviated(self) -> list[PagePart]:
         return [_abbreviate(version.manifest) for version in self._versions]
 
     def _moved_tags(self, left: Mapping[str, _Version]) -> dict[str, str]:
@@ -153,7 +153,7 @@ def _line(version: Semver) -> str:
     return "-" + "-".join(filter(None, (_COUNTER.sub(r"\1", word) for word in words)))
 
 
-def _abbreviate(manifest: Raw) -> Part:
+def _abbreviate(manifest: Raw) -> PagePart:
     try:
         fields = decode(manifest, dict[str, Raw])
     except Unreadable:

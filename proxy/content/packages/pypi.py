@@ -15,8 +15,8 @@ from msgspec import Raw, Struct, field
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.packages.index import (
     Filtered,
-    Index,
-    Part,
+    IndexPage,
+    PagePart,
     decode,
     encoded,
     json_array,
@@ -79,7 +79,7 @@ class _Link(Struct, rename="kebab"):
         return {name: value for name, value in attributes.items() if value is not None}
 
 
-class _Files(Index):
+class _Files(IndexPage):
     def _add_file(self, url: str, upload_time: str | None) -> bool:
         """Return whether the link is to a file of this package, and so became an entry."""
         # Under folders that have no route, a file may still be allowed by another rule. Its name then says what it is.
@@ -100,7 +100,7 @@ class _Files(Index):
     def _html(self, accept: str, head: Iterable[bytes], links: Iterable[bytes], hidden: list[Package]) -> Filtered:
         is_typed = quality(accept, *_HTML_TYPES) > quality(accept, "text/html")
         title = f'<!DOCTYPE html>\n<html><head><meta charset="utf-8"><title>Links for {self._name}</title>\n'
-        parts: list[Part] = [title.encode(), *head, b"</head><body>\n", *links, b"</body></html>\n"]
+        parts: list[PagePart] = [title.encode(), *head, b"</head><body>\n", *links, b"</body></html>\n"]
         return Filtered(f"{SIMPLE_HTML if is_typed else 'text/html'}; charset=utf-8", parts, hidden)
 
 

@@ -2,17 +2,14 @@
 
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.credential import AddCredentials, SignAgain
-from egressgate.proxy.http.filters.git import GitFilter
-from egressgate.proxy.http.filters.hop_by_hop import HopByHop
-from egressgate.proxy.http.filters.mcp import McpFilter
+from egressgate.proxy.http.filters.credential import AddCredentials, SignAgain, ThroughUpstream
+from egressgate.proxy.http.filters.framing import GuardBody, HopByHop
 from egressgate.proxy.http.filters.model import ModelFilter
 from egressgate.proxy.http.filters.packages import PackagesFilter
+from egressgate.proxy.http.filters.protocols import GitFilter, McpFilter
 from egressgate.proxy.http.filters.ranges import WidenRanges
 from egressgate.proxy.http.filters.redaction import Redact
 from egressgate.proxy.http.filters.scan import with_scan
-from egressgate.proxy.http.filters.smuggling import GuardBody
-from egressgate.proxy.http.filters.upstream import ThroughUpstream
 from egressgate.proxy.http.indexes import Indexes
 from egressgate.proxy.http.messages import Request
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelRule
@@ -42,7 +39,7 @@ def _for_content(permit: RequestPermit, rule: Rule, indexes: Indexes) -> Filter:
     if isinstance(rule.content, ModelRule):
         return ModelFilter(permit, rule.content.api, has_budget=rule.counts_tokens)
     if isinstance(rule.content, GraphqlRule):
-        from egressgate.proxy.http.filters.graphql import GraphqlFilter  # Its library would slow every proxy's start.
+        from egressgate.proxy.http.filters.protocols import GraphqlFilter  # Its library would slow every proxy's start.
 
         return GraphqlFilter(permit, rule.content)
     assert isinstance(rule.content, GitRule | McpRule)

@@ -1,17 +1,20 @@
-"""Putting a rule's secrets into a request, in place of the sandbox's own credentials."""
+"""Putting secrets into a request: a rule's, in place of the sandbox's own, and the corporate proxy's login."""
 
 import hashlib
+from functools import cache
 from urllib.parse import quote
 
+from egressgate.proxy.content.masking import BlockMasker, Masker
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.request_permit import RequestPermit
-from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import read_whole, sent
+from egressgate.proxy.http.filters.base import Filter, decompress, read_whole, sent
+from egressgate.proxy.http.filters.redaction import Searches, redact
 from egressgate.proxy.http.messages import Headers, Request, Response
+from egressgate.proxy.net.endpoints import UpstreamError
 from egressgate.proxy.policy.aws_requests import Unsignable, signing_of
-from egressgate.proxy.policy.credentials import Credential
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.stripping import stripper_for
+from egressgate.proxy.policy.terms import Credential, Secret
 
 _EMPTY = hashlib.sha256().hexdigest()
 
@@ -65,3 +68,30 @@ class SignAgain(AddCredentials):
         request.headers = Headers(
             [*fields, *sigv4.sign(request.method, request.target, fields, signing, digest, secret)]
         )
+
+
+class ThroughUpstream(Filter):
+    @property
+    def _authorization(self) -> str | None:
+        upstream = self.permit.services.upstream
+        return upstream.authorization if upstream else None
+
+    async def request(self, request: Request) -> None:
+        request.target = f"http://{str(self.permit.destination).removesuffix(':80')}{request.target}"
+        if self._authorization:
+            request.headers = request.headers.replacing("Proxy-Authorization", self._authorization)
+
+    async def response(self, response: Response) -> None:
+        if response.status == 407 or "x-squid-error" in response.headers:
+            error = UpstreamError.of_status(response.status)
+            raise self.permit.fail(error.reason, str(error))
+        # An error may be the upstream's own page, and those often quote the request, with the login.
+        if response.status >= 400 and self._authorization:
+            searches, is_decoded = _searches_for(self._authorization), decompress(self.permit.account, response)
+            masker = BlockMasker(searches.in_bodies, None) if is_decoded else Masker(searches.in_bodies)
+            redact(self.permit, response, searches, masker)
+
+
+@cache
+def _searches_for(authorization: str) -> Searches:
+    return Searches((Credential("upstream"), Secret(authorization.removeprefix("Basic ").rstrip("="))))

@@ -8,17 +8,16 @@ budget, counting changes no byte and refuses nothing.
 from collections.abc import Sequence
 from contextlib import suppress
 
-from egressgate.proxy.content.encodings import decoder_for
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.event_stream import data_of
-from egressgate.proxy.content.model import ModelRequest
+from egressgate.proxy.content.model import ModelRequest, Usage
 from egressgate.proxy.content.model_response import ModelResponse
-from egressgate.proxy.content.usage import Usage
+from egressgate.proxy.content.streams import data_of, decoder_for
 from egressgate.proxy.gate.request_permit import RequestPermit
-from egressgate.proxy.http.filters.bodies import (
+from egressgate.proxy.http.filters.base import (
     EVENT_STREAM,
     QUICK_SIZE,
     UNPACED,
+    ContentFilter,
     accept_only_known_codings,
     check_size,
     cut,
@@ -28,11 +27,10 @@ from egressgate.proxy.http.filters.bodies import (
     in_slices,
     media_type,
 )
-from egressgate.proxy.http.filters.content import ContentFilter
 from egressgate.proxy.http.messages import Body, Request, Response, body_of
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.policy.model_endpoints import Action, endpoint_of
+from egressgate.proxy.policy.model_endpoints import EndpointAction, endpoint_of
 from egressgate.proxy.policy.operations import Operation, OperationKind
 from egressgate.proxy.policy.request_rules import Ambiguous
 
@@ -61,7 +59,9 @@ class ModelFilter(ContentFilter):
         self._endpoint = endpoint
         if self._has_budget:
             accept_only_known_codings(request)
-        if endpoint.action is Action.TRANSFER or (endpoint.action is Action.STORAGE and not http.has_body):
+        if endpoint.action is EndpointAction.TRANSFER or (
+            endpoint.action is EndpointAction.STORAGE and not http.has_body
+        ):
             await self._authorize(endpoint.operations)
             return
         read = await self.read_json(request)
@@ -81,7 +81,7 @@ class ModelFilter(ContentFilter):
                 raise Unreadable(
                     "it runs in the background, where its tokens cannot be counted. Send it in the usual way"
                 )
-            self._hides_usage = self._endpoint.action is Action.CHAT and call.ask_for_usage()
+            self._hides_usage = self._endpoint.action is EndpointAction.CHAT and call.ask_for_usage()
             self._reserved = call.most_tokens
         self._input, self._is_stored = call.input_tokens, call.is_stored
         return call.body, call.operations

@@ -20,24 +20,23 @@ from egressgate.proxy.advisories.lists import ListUnavailable
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.common.version import __version__
-from egressgate.proxy.content.errors import TooLarge, Unreadable
-from egressgate.proxy.content.packages import Filtered, Index, index_request, read_index
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
+from egressgate.proxy.content.packages import index_request, read_index
+from egressgate.proxy.content.packages.index import Filtered, IndexPage
 from egressgate.proxy.gate.connection import Via
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.ledger import Account
 from egressgate.proxy.gate.request_permit import RequestPermit
-from egressgate.proxy.http.filters.bodies import QUICK_SIZE, read_whole
-from egressgate.proxy.http.filters.content import ContentFilter
-from egressgate.proxy.http.indexes import Dates, Indexes, Listing, Page, Reading
+from egressgate.proxy.http.filters.base import QUICK_SIZE, ContentFilter, read_whole
+from egressgate.proxy.http.indexes import Dates, Indexes, ListedFile, Page, PageFetch
 from egressgate.proxy.http.messages import NO_BODY, Body, Headers, Request, Response
-from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.decision import Decision, Reason, Refused, Verdict
+from egressgate.proxy.policy.destination import Url, parse_url
 from egressgate.proxy.policy.ecosystems import version_key
 from egressgate.proxy.policy.operations import Operation, summarise
 from egressgate.proxy.policy.package_routes import PackageRoute, RouteKind, route_of
 from egressgate.proxy.policy.packages import Package, PackagesRule, judge_packages, package_operation
-from egressgate.proxy.policy.refused import Refused
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.policy.targets import Url, parse_url
 
 MAX_INDEX = 2**27
 """npm lets a package's page grow to 100 MB."""
@@ -53,7 +52,7 @@ _CLIENT = re.compile(r"[A-Za-z-]{1,16}[/ ][0-9]{1,3}(?:\.[0-9]{1,3}){0,2}")
 _OWN_AGENT = f"egressgate/{__version__}"
 _REDIRECTS, _NO_SUCH_PACKAGE = (301, 302, 303, 307, 308), (404, 410, 451)
 _MOST_REDIRECTS = 5
-_PATIENCE = 10
+_TIMEOUT = 10
 """Seconds for which a request waits for another client's fetch of a page. That client may be stalling on purpose."""
 _MOST_HIDDEN = 3
 _QUICK_WEIGHT = 2**16
@@ -65,8 +64,8 @@ class PackagesFilter(ContentFilter):
     _accept: str | None = None
     """The client's own, if the answer is to be filtered."""
     _is_head = False
-    _index: Index | None = None
-    _reading: Reading | None = None
+    _index: IndexPage | None = None
+    _reading: PageFetch | None = None
 
     def __init__(self, permit: RequestPermit, rule: PackagesRule, indexes: Indexes) -> None:
         self.permit, self._rule, self._indexes = permit, rule, indexes
@@ -179,7 +178,7 @@ class PackagesFilter(ContentFilter):
         if not self._rule.judge(package, time.time()):  # Or its own decision will report it.
             permit.report(replace(refusal, verdict=Verdict.WOULD_DENY))
 
-    async def _listing(self, key: str, *, needs_date: bool) -> Listing:
+    async def _listing(self, key: str, *, needs_date: bool) -> ListedFile:
         """What is kept is used only if this client could fetch the page now, so a halt or a deny holds for it too."""
         target, accept = index_request(self._rule, self._route)
         url = replace(self._rule.index_url, path=target)
@@ -192,7 +191,7 @@ class PackagesFilter(ContentFilter):
             return listing
         async with _holding_nothing(self.permit.account):
             await self._read_by_another(page)
-            return kept() or Listing.of(key, await self._look_up(page))
+            return kept() or ListedFile.of(key, await self._look_up(page))
 
     async def _look_up(self, page: Page) -> Dates:
         """Raise `Refused`, with a reason that makes clients try again only if that could help."""
@@ -237,33 +236,33 @@ class PackagesFilter(ContentFilter):
 
     # Reading a page, once for all who want it at the same time.
 
-    async def _read_page(self, account: Account, response: Response) -> Index:
+    async def _read_page(self, account: Account, response: Response) -> IndexPage:
         if response.status != 200:
             raise Unreadable(f"it has the status {response.status}, although the whole page was asked for")
         account.limit = MAX_INDEX
         try:
             body = await read_whole(account, response)
-        except TooLarge:
-            raise TooLarge(f"it is over {format_size(MAX_INDEX)}, the limit for a package's page") from None
+        except ContentTooLarge:
+            raise ContentTooLarge(f"it is over {format_size(MAX_INDEX)}, the limit for a package's page") from None
         held = await account.adjust(len(body), 2 * len(body))
         read = partial(read_index, self._rule, self._route, response.headers.get("content-type", ""), body)
         index = await account.run(read, is_quick=len(body) <= QUICK_SIZE)
         await account.adjust(held, index.weight)
         return index
 
-    def _share(self, index: Index) -> None:
+    def _share(self, index: IndexPage) -> None:
         if self._reading:
             self._indexes.keep(self._reading.page, index.dates)
         self._end_reading(index)
 
-    def _end_reading(self, index: Index | None) -> None:
+    def _end_reading(self, index: IndexPage | None) -> None:
         if self._reading:
             self._indexes.end_reading(self._reading, index)
             self._reading = None
 
-    async def _read_by_another(self, page: Page) -> Index | None:
+    async def _read_by_another(self, page: Page) -> IndexPage | None:
         """Return the page, if another request is fetching it and succeeds."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while reading := self._indexes.readings.get(page):
             patience = None if reading.client == self._client else deadline - time.monotonic()
             if patience is not None and patience <= 0:
@@ -273,7 +272,7 @@ class PackagesFilter(ContentFilter):
                 return index
         return None
 
-    async def _borrow(self, page: Page) -> Index | None:
+    async def _borrow(self, page: Page) -> IndexPage | None:
         """Return another request's page, once it is counted in this one's account. Until then it is not kept alive."""
         account = self.permit.account
         async with _holding_nothing(account):
@@ -332,7 +331,7 @@ class PackagesFilter(ContentFilter):
             response.status, response.reason = 404, "Not Found"
         response.set_body(_pieces(account, index, filtered), filtered.length)
 
-    def _hide(self, index: Index, accept: str, now: float) -> tuple[Filtered, dict[str, Decision]]:
+    def _hide(self, index: IndexPage, accept: str, now: float) -> tuple[Filtered, dict[str, Decision]]:
         """Return the page without what the rule refuses, and why for the highest few versions. Threads call this."""
         rule, keeps_any = self._rule, False
 
@@ -362,7 +361,7 @@ async def _holding_nothing(account: Account) -> AsyncIterator[None]:
     await account.take(held)
 
 
-async def _pieces(account: Account, index: Index, filtered: Filtered) -> Body:
+async def _pieces(account: Account, index: IndexPage, filtered: Filtered) -> Body:
     """Yield the answer. Then keep the index alive until a request that waits for its room has borrowed it."""
     for piece in filtered.pieces():
         yield piece

@@ -6,7 +6,7 @@ The origin is asked for a margin on each side of the range. The margins are cut 
 import re
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.ranges import (
+from egressgate.proxy.http.byte_ranges import (
     ContentRange,
     Range,
     is_in_bytes,
@@ -14,8 +14,7 @@ from egressgate.proxy.content.ranges import (
     parse_content_range,
     parse_range,
 )
-from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import media_type
+from egressgate.proxy.http.filters.base import Filter, media_type
 from egressgate.proxy.http.filters.redaction import searches_for
 from egressgate.proxy.http.messages import Body, Headers, Request, Response
 

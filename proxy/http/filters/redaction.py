@@ -4,15 +4,15 @@ import asyncio
 import re
 from functools import lru_cache
 
-from egressgate.proxy.content.encodings import PIECE
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.masking import BlockMasker, Masker, RpcMasker, WebSocketMasker, masked
 from egressgate.proxy.content.secret_search import SecretSearch
+from egressgate.proxy.content.streams import PIECE
 from egressgate.proxy.gate.request_permit import RequestPermit
-from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import (
+from egressgate.proxy.http.filters.base import (
     EVENT_STREAM,
     QUICK_SIZE,
+    Filter,
     accept_only_known_codings,
     decoded,
     decompress,
@@ -22,17 +22,17 @@ from egressgate.proxy.http.filters.bodies import (
     sent,
     whole_decoder_of,
 )
-from egressgate.proxy.http.filters.grpc import (
+from egressgate.proxy.http.filters.streaming import (
     MESSAGE_CODINGS,
+    ReleaseTimer,
     accept_only_known_message_codings,
     decompress_messages,
     is_rpc,
 )
-from egressgate.proxy.http.filters.holdback import ReleaseTimer
 from egressgate.proxy.http.messages import Body, Fields, Headers, Request, Response, body_of
 from egressgate.proxy.policy.content_rules import McpRule
-from egressgate.proxy.policy.credentials import Credential, Secret
 from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.terms import Credential, Secret
 
 _EXTENSIONS = "sec-websocket-extensions"
 _FOR_MANY_PARTS = 2**13

@@ -10,16 +10,14 @@ from itertools import chain
 
 from egressgate.proxy.content import secret_redaction as redaction
 from egressgate.proxy.content import strict_json
-from egressgate.proxy.content.encodings import Decoder
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.frames import MessageDecoder, MessageEnds
-from egressgate.proxy.content.secret_scan import Search, Shapes, check_expansion
-from egressgate.proxy.content.secret_shapes import issued_by
+from egressgate.proxy.content.secret_scan import Shapes, StreamScan, check_expansion, issued_by
+from egressgate.proxy.content.streams import Decoder, MessageDecoder, MessageEnds
 from egressgate.proxy.gate.request_permit import RequestPermit
-from egressgate.proxy.http.filters.base import Filter
-from egressgate.proxy.http.filters.bodies import (
+from egressgate.proxy.http.filters.base import (
     QUICK_SIZE,
     UNPACED,
+    Filter,
     decoded_pieces,
     decoder_of,
     in_slices,
@@ -27,14 +25,12 @@ from egressgate.proxy.http.filters.bodies import (
     read_whole,
     sent,
 )
-from egressgate.proxy.http.filters.grpc import coding_of_messages, is_rpc
-from egressgate.proxy.http.filters.holdback import ReleaseTimer
+from egressgate.proxy.http.filters.streaming import ReleaseTimer, coding_of_messages, is_rpc
 from egressgate.proxy.http.messages import Body, Fields, Request, body_of
-from egressgate.proxy.policy.credentials import Credential
+from egressgate.proxy.policy.destination import encode
 from egressgate.proxy.policy.rules import Rule
-from egressgate.proxy.policy.scanning import Scan, SecretKind
 from egressgate.proxy.policy.stripping import stripper_for
-from egressgate.proxy.policy.targets import encode
+from egressgate.proxy.policy.terms import Credential, Scan, SecretKind
 
 _MOST_HELD = 2**16
 _COMPRESSED_BLOCK = 2**17
@@ -58,7 +54,7 @@ def with_scan(permit: RequestPermit, rule: Rule, content: list[Filter]) -> list[
 class _Tail:
     """The bytes of a body that have been scanned and have not yet gone on. Offsets count from the body's start."""
 
-    def __init__(self, searches: list[Search], head: Request) -> None:
+    def __init__(self, searches: list[StreamScan], head: Request) -> None:
         self.received = self.settled = 0
         self._searches, self._held = searches, b""
         self._reach = searches[0].reach and searches[0].reach + _COMPRESSED_BLOCK * (len(searches) > 1)
@@ -113,9 +109,9 @@ class ScanFilter(Filter):
 
     async def _scanned(self, request: Request, body: Body, decoder: Decoder | None) -> Body:
         account, shapes = self.permit.account, self.permit.known_secrets.shapes
-        content = Search(shapes, self.exempt, self._found)
+        content = StreamScan(shapes, self.exempt, self._found)
         # A gzip header's file name, for one, is sent but not decoded.
-        as_sent = [Search(shapes, self.exempt, self._found, opens_gzip=False)] if decoder else []
+        as_sent = [StreamScan(shapes, self.exempt, self._found, opens_gzip=False)] if decoder else []
         tail = _Tail([content, *as_sent], request)
         timer = ReleaseTimer(tail, request, may_converse=request.length is None)
         length, last = request.length, b""
@@ -157,7 +153,7 @@ class ScanFilter(Filter):
 
     def _scan_text(self, start: str, fields: Fields, exempt: set[SecretKind]) -> None:
         text = encode(start) + "".join([f" {name}: {value}" for name, value in fields]).encode("latin-1")
-        Search(self.permit.known_secrets.shapes, exempt, self._found).scan_whole(text)
+        StreamScan(self.permit.known_secrets.shapes, exempt, self._found).scan_whole(text)
 
     def _found(self, kind: SecretKind) -> None:
         self.permit.report_secret(kind)

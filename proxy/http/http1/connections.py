@@ -11,10 +11,14 @@ from time import monotonic
 from msgspec.structs import replace
 
 from egressgate.proxy.common.limits import ConnectionLimits
-from egressgate.proxy.http.http1.bodies import BodyReader, BodyWriter, Chunked, Counted, UntilClose
-from egressgate.proxy.http.http1.heads import (
+from egressgate.proxy.http.http1.messages import (
     HEAD_END,
     BadMessage,
+    BodyReader,
+    BodyWriter,
+    Chunked,
+    Counted,
+    UntilClose,
     framed,
     keeps_alive,
     parse_request_head,
@@ -37,8 +41,7 @@ from egressgate.proxy.http.messages import (
 from egressgate.proxy.http.peers import Meter
 from egressgate.proxy.http.tls import explain_failure
 from egressgate.proxy.net.stream import Ending, Stream
-from egressgate.proxy.policy.destination import Malformed
-from egressgate.proxy.policy.targets import NOT_HTTP, could_be_http
+from egressgate.proxy.policy.destination import NOT_HTTP, Malformed, could_be_http
 
 _MAX_RESPONSE_HEAD = 2**20
 
@@ -245,7 +248,7 @@ class Http1Origin(_Http1):
             stream.unread = data
             if stream.ending:
                 is_stale = self._is_reused and not self._has_spoken
-                raise self._reset(stream.ending if is_stale else Ending.RAGGED, may_retry=is_stale)
+                raise self._reset(stream.ending if is_stale else Ending.TRUNCATED, may_retry=is_stale)
             await stream.more().wait()
         stream.unread, self._has_spoken = data[end.end() :], True
         try:
@@ -298,7 +301,7 @@ class Http1Origin(_Http1):
 
     def _cut_short(self, message: Message, ending: Ending) -> None:
         if not isinstance(self._reader, UntilClose):
-            raise self._reset(Ending.RAGGED)
+            raise self._reset(Ending.TRUNCATED)
         if ending is Ending.RESET:
             raise self._reset(ending)
         self._reader, message.ending = None, ending

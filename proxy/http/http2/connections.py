@@ -12,7 +12,7 @@ from hyperframe.frame import SettingsFrame
 
 from egressgate.proxy.common.limits import ConnectionLimits
 from egressgate.proxy.gate.ledger import Share
-from egressgate.proxy.http.http1.heads import BadMessage
+from egressgate.proxy.http.http1.messages import BadMessage
 from egressgate.proxy.http.http2.frames import MOST_STREAMS, Http2Connection, ProtocolError
 from egressgate.proxy.http.http2.heads import Block, read_request, read_response, write_head
 from egressgate.proxy.http.http2.streams import Http2Stream

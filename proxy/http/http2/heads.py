@@ -11,10 +11,9 @@ from collections.abc import Collection, Sequence
 
 from hpack.hpack import encode_integer
 
-from egressgate.proxy.http.http1.heads import BadMessage, parse_fields, parse_length, parse_request_head
+from egressgate.proxy.http.http1.messages import BadMessage, parse_fields, parse_length, parse_request_head
 from egressgate.proxy.http.messages import HTTP_2, Fields, Headers, Request, Response
-from egressgate.proxy.policy.destination import Malformed, recordable_host
-from egressgate.proxy.policy.targets import decode, encode
+from egressgate.proxy.policy.destination import Malformed, decode, encode, recordable_host
 
 type Block = Sequence[tuple[bytes, bytes]]
 

@@ -11,7 +11,7 @@ from typing import Any
 from h2.errors import ErrorCodes
 from hyperframe.frame import DataFrame, RstStreamFrame
 
-from egressgate.proxy.http.http1.heads import BadMessage
+from egressgate.proxy.http.http1.messages import BadMessage
 from egressgate.proxy.http.http2.frames import END_STREAM, FIRST_WINDOW, MAX_FRAME, MAX_WINDOW, Http2Connection
 from egressgate.proxy.http.http2.heads import Block, read_trailers, write_fields
 from egressgate.proxy.http.messages import NO_BODY, Body, Fields, Headers, Message, Reset

@@ -5,6 +5,7 @@ reader says what its text means. The tree is built from the parser's events, so 
 expansion are bounded before they cost anything.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,9 +14,14 @@ import yaml
 from msgspec import Struct
 
 from egressgate.proxy.common.units import format_size
-from egressgate.proxy.policy.load.encoding import decode_text
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted
+
+# Pasted from a web page or a document, these look like spaces and are meant as spaces.
+_WIDE_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
+# YAML ends a line at U+0085, U+2028 and U+2029, and a reviewer's screen does not, so a rule could hide in
+# a comment. Direction overrides can disguise one too. YAML itself forbids the other control characters.
+_INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
 
 SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_DEPTH = 16
@@ -41,15 +47,28 @@ _LIKELY_CAUSES = (
 )
 
 
+def decode_text(data: bytes) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ParseError(line, f"this is not {error.encoding.upper()} text. Save the file as UTF-8.") from None
+    text = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if found := _INVISIBLE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ParseError(line, f"there is an invisible character here (U+{ord(found[0]):04X}). Delete it.")
+    return _WIDE_SPACE.sub(" ", text)
+
+
 class Node(Struct, frozen=True, gc=False):
     line: int
-    value: "str | list[Node] | dict[str, Entry] | None"
+    value: "str | list[Node] | dict[str, MappingEntry] | None"
     is_alias: bool = False
     is_typed: bool = False
     """Whether YAML's own typing could make this text a boolean or a number. In quotes, it cannot."""
 
 
-class Entry(Struct, frozen=True, gc=False):
+class MappingEntry(Struct, frozen=True, gc=False):
     """One key of a mapping. The mapping holds the entry under the key's trimmed, lower-case name."""
 
     line: int
@@ -160,8 +179,8 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
-    def _mapping(self, depth: int) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
+    def _mapping(self, depth: int) -> dict[str, MappingEntry]:
+        entries: dict[str, MappingEntry] = {}
         children = self._children(depth)
         for key in children:
             if not isinstance(key.value, str):
@@ -170,7 +189,7 @@ class _Builder:
             if name in entries:
                 first = entries[name].line
                 raise ParseError(key.line, f"{quoted(name)} is repeated; it is also on line {first}. Merge the two.")
-            entries[name] = Entry(key.line, next(children), key.value)
+            entries[name] = MappingEntry(key.line, next(children), key.value)
         if merge := entries.pop("<<", None):
             for base in merge.node.value if isinstance(merge.node.value, list) else [merge.node]:
                 if not isinstance(base.value, dict):

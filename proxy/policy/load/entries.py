@@ -1,4 +1,4 @@
-"""Reading one entry of `allow` or `deny_explicit` into rules."""
+"""Reading one entry of `allow`, `deny_explicit` or `tests`."""
 
 import re
 from collections.abc import Collection
@@ -7,34 +7,39 @@ from msgspec.structs import replace
 
 from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.addresses import Network
-from egressgate.proxy.policy.agents import Audience
+from egressgate.proxy.policy.agents import ANONYMOUS, Audience, parse_agent
 from egressgate.proxy.policy.content_rules import GitRule, ModelRule
-from egressgate.proxy.policy.destination import Malformed, parse_port, recordable_host, split_authority
-from egressgate.proxy.policy.keys import MAX_MESSAGE
-from egressgate.proxy.policy.load.content import read_content
-from egressgate.proxy.policy.load.document import Node
-from egressgate.proxy.policy.load.governance import (
-    read_audience,
-    read_credentials,
-    read_limits,
-    read_parsed,
-    read_requests,
-    read_taints,
+from egressgate.proxy.policy.destination import (
+    Malformed,
+    parse_address,
+    parse_port,
+    parse_target,
+    recordable_host,
+    split_authority,
 )
-from egressgate.proxy.policy.load.packages import place_credentials
+from egressgate.proxy.policy.examples import Expectation
+from egressgate.proxy.policy.keys import MAX_MESSAGE, VERDICTS
+from egressgate.proxy.policy.load.content import place_credentials, read_content, read_scan
+from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.problems import ParseError, quoted
-from egressgate.proxy.policy.load.scanning import read_scan
 from egressgate.proxy.policy.load.values import (
+    read_audience,
     read_choice,
+    read_credentials,
     read_expiry,
+    read_limits,
     read_list,
     read_mapping,
     read_owner,
+    read_parsed,
     read_ports,
     read_prose,
+    read_requests,
     read_switch,
+    read_taints,
     read_text,
 )
+from egressgate.proxy.policy.operations import parse_operation
 from egressgate.proxy.policy.patterns import (
     Everything,
     NamePattern,
@@ -276,3 +281,36 @@ def _id(fields: dict[str, Node], host: Pattern, ports: tuple[int, ...] | None) -
 
 def _accept(fields: dict[str, Node]) -> tuple[str, ...]:
     return tuple(read_text(item, "accept").lower() for item in read_list(fields.get("accept")))
+
+
+def read_test(node: Node, file: str) -> Expectation:
+    fields = read_mapping(node, "a test", keys.TEST)
+    if len(verdicts := [verdict for verdict in VERDICTS if verdict in fields]) != 1:
+        raise ParseError(node.line, "a test has one of `allow`, `deny` and `ask`, as in deny: files.example.org:443.")
+    target = read_text(fields[verdicts[0]], verdicts[0])
+    try:
+        parse_target(target)
+    except Malformed as error:  # It would be refused, and so a `deny` test would pass whatever the rules say.
+        raise ParseError(node.line, f"a test takes one host:port or URL, with no wildcard: {error}.") from None
+    named = "agent" in fields and read_text(fields["agent"], "agent") != ANONYMOUS
+    return Expectation(
+        verdicts[0],
+        target,
+        read_parsed(fields["agent"], "agent", parse_agent) if named else None,
+        read_parsed(fields["method"], "method", _parse_method) if "method" in fields else None,
+        tuple(str(read_parsed(item, "address", parse_address)) for item in read_list(fields.get("address"))),
+        f"{file}:{node.line}",
+        read_parsed(fields["operation"], "operation", _checked_operation) if "operation" in fields else None,
+        taints=read_taints(fields.get("taint"), "taint"),
+    )
+
+
+def _checked_operation(text: str) -> str:
+    parse_operation(text)
+    return text
+
+
+def _parse_method(text: str) -> str:
+    if not (text.isascii() and text.replace("-", "").isalpha()):
+        raise ValueError("write one method, such as GET")
+    return text.upper()

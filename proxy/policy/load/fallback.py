@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from egressgate.proxy.policy.expectations import Expectation, Failure
+from egressgate.proxy.policy.examples import Expectation, Failure
 from egressgate.proxy.policy.load.problems import PolicyError, Problem, summarise
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rule_set import RuleSet

@@ -1,8 +1,9 @@
 """Loading a policy from its files. The result is the whole policy, or a `PolicyError` that lists what is wrong."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,25 +11,25 @@ from msgspec.structs import replace
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import Audience
-from egressgate.proxy.policy.expectations import Expectation
+from egressgate.proxy.policy.examples import Expectation
 from egressgate.proxy.policy.keys import SETTINGS as SETTINGS
-from egressgate.proxy.policy.load.clashes import Allows, cancellation
-from egressgate.proxy.policy.load.document import Node, ValueCounter
+from egressgate.proxy.policy.load.content import from_folder
+from egressgate.proxy.policy.load.document import Node, ValueCounter, decode_text
 from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, SHORTAGES, Files
-from egressgate.proxy.policy.load.governance import read_audience
-from egressgate.proxy.policy.load.outside import read_policy_file
-from egressgate.proxy.policy.load.packages import from_folder
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted, summarise
-from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
+from egressgate.proxy.policy.load.sections import Allows, ParsedFile, cancellation, parse_file
 from egressgate.proxy.policy.load.teams import read_team, read_team_file
-from egressgate.proxy.policy.load.values import read_choice, read_file_name, read_mapping, read_text
-from egressgate.proxy.policy.mode import Mode
+from egressgate.proxy.policy.load.values import read_audience, read_choice, read_file_name, read_mapping, read_text
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
+from egressgate.proxy.policy.terms import Mode
 
 _MAX_INCLUDE_DEPTH = 16
 _TAINT_NEEDS_IDENTITY = "an agent could shed this `taint` by leaving out its token. Remove `identity: optional`."
+
+_BEFORE_FIRST_KEY = r"""(?:[\s{"']|[#%].*|---|&\S+)*+"""
+_START = re.compile(rf"""{_BEFORE_FIRST_KEY}(?:(?:egress|<<|{"|".join(keys.SECTION)})["']?\s*:|\Z)""", re.IGNORECASE)
 
 
 def load_policy(
@@ -252,3 +253,13 @@ class _Load:
             raise ParseError(
                 node.line, f"cannot read {path}: {error.strerror}. Paths start at this file's folder."
             ) from None
+
+
+def read_policy_file(files: Files, path: Path, policy: Path, max_bytes: int) -> bytes:
+    """Read one of a policy's files. Raise `OSError` if it is outside the policy's folder, and is something else."""
+    data = files.read(path, max_bytes)
+    if not Path(files.identity(path)).is_relative_to(files.identity(policy.parent)):
+        with suppress(ParseError):  # The loader says what is wrong with its encoding.
+            if not _START.match(decode_text(data)):
+                raise OSError(0, "it is outside the policy's folder, and does not start with a key of a policy")
+    return data

@@ -12,27 +12,28 @@ from msgspec.structs import replace
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import may_overlap
-from egressgate.proxy.policy.load.clashes import Allows, cancellation
+from egressgate.proxy.policy.load.content import read_advisories
 from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.entries import read_resolves_to
-from egressgate.proxy.policy.load.governance import SECRET_NAME, read_audience, read_parsed, read_taints
-from egressgate.proxy.policy.load.packages import read_advisories
 from egressgate.proxy.policy.load.problems import ParseError, Problem
-from egressgate.proxy.policy.load.sections import ParsedFile, parse_file
+from egressgate.proxy.policy.load.sections import Allows, ParsedFile, cancellation, parse_file
 from egressgate.proxy.policy.load.values import (
+    SECRET_NAME,
     missing_keys,
+    read_audience,
     read_choice,
     read_file_name,
     read_list,
     read_mapping,
     read_owner,
+    read_parsed,
+    read_taints,
 )
-from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.packages import PackagesRule
-from egressgate.proxy.policy.rule_set import RuleSet
+from egressgate.proxy.policy.rule_set import RuleSet, cancellations
 from egressgate.proxy.policy.rules import Rule, RuleIndex
-from egressgate.proxy.policy.shadowing import cancellations
 from egressgate.proxy.policy.teams import Team, parse_team_name
+from egressgate.proxy.policy.terms import Mode
 
 _SHARE_OF_ONE_HOST = 200
 """A team's rules for one host may have this fraction of --max-policy-values, which is 10,000 by default."""

@@ -8,7 +8,7 @@ import typer
 from dnslib import DNSRecord
 from typer.testing import CliRunner
 
-from egressgate.cli.console import console
+from egressgate.cli.access import console
 from egressgate.proxy.audit.log import timestamp
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.decision import Verdict

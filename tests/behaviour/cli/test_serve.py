@@ -4,7 +4,7 @@ import ssl
 import pytest
 from cryptography import x509
 
-from egressgate.proxy.export.supervisor import ExportMetrics
+from egressgate.proxy.audit.export.supervisor import ExportMetrics
 from egressgate.proxy.server.settings import SPECS, flag
 from egressgate.proxy.telemetry.metrics import Metrics
 from tests.lab import wire

@@ -13,7 +13,7 @@ import brotli
 import pytest
 from backports import zstd
 
-from egressgate.proxy.policy.scanning import MARKER
+from egressgate.proxy.policy.terms import MARKER
 from tests.lab.endpoints import HOST, Server, inspected, open_streams, request_head, say_hello
 from tests.lab.keys import fake_key
 from tests.lab.origins import pattern

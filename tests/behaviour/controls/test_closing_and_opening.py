@@ -19,7 +19,7 @@ from tests.lab.waiting import PATIENCE, eventually
 
 # The store's own time limits are lifted, so what happens while it hangs cannot be due to their passing.
 ENDLESS_PATIENCE = """
-from egressgate.proxy.store import redis, sqlite, writer
+from egressgate.proxy.access.store import redis, sqlite, writer
 redis._TIMEOUT = sqlite._LOCK_TIMEOUT = writer._TIMEOUT = 600
 """
 
@@ -245,7 +245,7 @@ def test_the_acl_in_the_docs_is_enough(start, redis, origin, allow, outcome, poo
 def test_an_admin_action_judges_only_the_connections_that_it_touches(prepare, allow, origin, outcome, cleanup):
     counting = """
 from egressgate.proxy.gate.judge import Judge
-from egressgate.proxy.store.table import Table
+from egressgate.proxy.access.store.table import Table
 for owner, name in ((Judge, "decide"), (Table, "items")):
     def counted(*arguments, real=getattr(owner, name), name=name, **options):
         print("called", name, flush=True)

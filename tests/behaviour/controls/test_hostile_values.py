@@ -18,7 +18,7 @@ both_stores = pytest.mark.parametrize("flavour", ["serve", "redis"])
 
 # It stands for a bug that lets such a value by: each spending, and the halt of `odd`, gets one that cannot be saved.
 UNSAVABLE = """
-from egressgate.proxy.store import budgets, halts
+from egressgate.proxy.access.store import budgets, halts
 add, begin = budgets.Ledger.add, halts.Halts.begin
 budgets.Ledger.add = lambda self, amount, now: add(self, 10**5000, now)
 odd = halts.Halt("\\ud800", float("nan"))

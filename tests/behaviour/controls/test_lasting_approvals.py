@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from egressgate.proxy.approvals.queue import ApprovalKey, GrantScope
+from egressgate.proxy.access.approvals import ApprovalKey, GrantScope
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.request_rules import HttpRequest
 from tests.lab import wire

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from egressgate.proxy.policy.halted import Halted
-from egressgate.proxy.store.halts import Halt, Halts
-from egressgate.proxy.store.sqlite import SqliteDatabase
-from egressgate.proxy.store.writer import Writer
+from egressgate.proxy.access.store.halts import Halt, Halts
+from egressgate.proxy.access.store.sqlite import SqliteDatabase
+from egressgate.proxy.access.store.writer import StoreWriter
+from egressgate.proxy.policy.restrictions import Halted
 from tests.behaviour import test_direct, test_socks
 from tests.lab import wire
 from tests.lab.origins import echo
@@ -111,7 +111,7 @@ def test_it_holds_on_every_listener(namespace, start, tcp):
 
 
 def test_an_address_is_forgotten_after_a_day_but_never_during_a_halt(tmp_path):
-    halts = Halts(Writer(SqliteDatabase(tmp_path / "store.sqlite", lambda: None)))
+    halts = Halts(StoreWriter(SqliteDatabase(tmp_path / "store.sqlite", lambda: None)))
 
     def halted_after(seconds, agent):
         asyncio.run(halts.sweep(time.time() + seconds))
@@ -125,7 +125,7 @@ def test_an_address_is_forgotten_after_a_day_but_never_during_a_halt(tmp_path):
 
 
 def test_one_agents_addresses_are_bounded_and_push_out_nobody_elses(tmp_path):
-    halts = Halts(Writer(SqliteDatabase(tmp_path / "store.sqlite", lambda: None)))
+    halts = Halts(StoreWriter(SqliteDatabase(tmp_path / "store.sqlite", lambda: None)))
     halts.note_address("quiet", THEIRS)
     addresses = [f"2001:db8::{number:x}" for number in range(5000)]
     for address in addresses:

@@ -76,7 +76,7 @@ def test_an_answer_that_never_ends_is_given_up(start, network):
 
 
 def test_an_answer_that_is_too_large_is_given_up(start, redis):
-    proxy = start(store=redis.url, prelude="from egressgate.proxy.store import redis; redis._MAX_ANSWER = 2**20")
+    proxy = start(store=redis.url, prelude="from egressgate.proxy.access.store import redis; redis._MAX_ANSWER = 2**20")
     with client.from_url(redis.url).pipeline() as both:
         both.hset("{egressgate}:entries", "a b", "1 " + "x" * 2**21).zadd("{egressgate}:changes", {"a b": 99}).execute()
     eventually(lambda: "too large" in proxy.output)
@@ -92,7 +92,7 @@ def test_a_damaged_entry_does_not_keep_a_later_halt_from_a_replica(start, redis,
 
 
 def test_a_snapshot_older_than_the_deletions_brings_no_token_back(start, redis, allow, outcome):
-    short_memory = "from egressgate.proxy.store import redis; redis._DELETIONS_KEPT = 2"
+    short_memory = "from egressgate.proxy.access.store import redis; redis._DELETIONS_KEPT = 2"
     proxy = start(allow, store=redis.url, prelude=short_memory)
     admin = proxy.call("admins", name="leaver", scopes=["all"]).json()["token"]
     kept, released, revoked = map(proxy.login, ("kept", "released", "revoked"))

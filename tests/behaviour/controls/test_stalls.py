@@ -176,7 +176,7 @@ def test_a_webhook_that_pauses_and_fails_gets_every_announcement(start, tcp):
 def test_what_a_webhook_refuses_or_has_no_room_for_is_counted_and_logged(start, tcp):
     hook, small = (
         Hook(tcp, 404),
-        "import egressgate.proxy.export.webhook; egressgate.proxy.export.webhook._BACKLOG = 2",
+        "import egressgate.proxy.audit.export.webhook; egressgate.proxy.audit.export.webhook._BACKLOG = 2",
     )
     proxy = start(text=policy_text(default="ask"), approval_webhook=hook.url, prelude=small)
     ask_for(proxy, [f"h{n}.test" for n in range(5)])

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from egressgate import PolicyError
-from egressgate.proxy.identity.issuers import load_issuers
+from egressgate.proxy.access.issuers import load_issuers
 from tests.behaviour.credentials.test_exchange import trade
 from tests.lab import wire
 from tests.lab.issuers import Platform

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 import pytest
 
 from egressgate import load_policy
-from egressgate.proxy.review.diff import diff
+from egressgate.proxy.policy.diff.diff import diff
 from tests.lab.origins import Handler, server_context
 from tests.lab.process import egressgate, policy_text, rule
 

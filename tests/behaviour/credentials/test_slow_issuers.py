@@ -9,11 +9,11 @@ import httpx
 import pytest
 import yaml
 
+from egressgate.proxy.access.secrets import fetching
+from egressgate.proxy.access.secrets.fetching import Fetcher, SecretUnavailable
+from egressgate.proxy.access.secrets.sources import Aws, OAuth2, Source
 from egressgate.proxy.net import client
-from egressgate.proxy.net.client import CallFailed, Outbound
-from egressgate.proxy.secrets import fetching, minting
-from egressgate.proxy.secrets.fetching import Fetcher, SecretUnavailable
-from egressgate.proxy.secrets.sources import Aws, OAuth2, Source
+from egressgate.proxy.net.client import CallFailed, OutboundClient
 from tests.lab.apis import JsonHandler
 from tests.lab.issuers import Platform, guarded_by
 from tests.lab.origins import CA, server_context
@@ -47,7 +47,7 @@ def slow_at_first(server):
 @pytest.fixture
 def calls(tmp_path):
     CA.cert_pem.write_to_path(tmp_path / "ca.pem")
-    return Outbound(None, [tmp_path / "ca.pem"])
+    return OutboundClient(None, [tmp_path / "ca.pem"])
 
 
 def test_a_secret_is_minted_soon_after_an_answer_that_never_ends(mint, web, with_secrets, sandbox):
@@ -124,7 +124,7 @@ def test_a_tokens_life_is_bounded(calls, monkeypatch, web, life, seconds):
     ids=["slow", "large"],
 )
 def test_an_answer_from_sts_cannot_go_on_for_ever(tcp, calls, monkeypatch, tmp_path, talk, seconds, why):
-    monkeypatch.setattr(minting, "_AWS_TIMEOUT", seconds)
+    monkeypatch.setattr(fetching, "_AWS_TIMEOUT", seconds)
     keys = {"AWS_ACCESS_KEY_ID": "plain", "AWS_SECRET_ACCESS_KEY": "words", "AWS_EC2_METADATA_DISABLED": "true"}
     for name, value in (keys | {"HOME": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)

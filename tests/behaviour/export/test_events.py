@@ -8,8 +8,8 @@ import dns.query
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressgate.proxy.export.ocsf import to_ocsf
-from egressgate.proxy.export.otlp import Encoder
+from egressgate.proxy.audit.export.ocsf import to_ocsf
+from egressgate.proxy.audit.export.otlp import Encoder
 from tests.behaviour.test_progress import OFTEN
 from tests.lab import ocsf, wire
 from tests.lab.collector import JSON, decode

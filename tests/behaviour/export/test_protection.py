@@ -1,6 +1,6 @@
 """No sandbox can read the keys of the webhook and of export, or change their other files."""
 
-from egressgate.proxy.export.webhook import new_key
+from egressgate.proxy.audit.export.webhook import new_key
 from tests.behaviour.controls.test_governing import flags, verdict
 from tests.lab.sharing import put
 

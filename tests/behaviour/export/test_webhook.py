@@ -19,7 +19,7 @@ from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
 
 MOCK_METADATA = "metadata.test"
-WITH_MOCK_METADATA = f"import egressgate.proxy.telemetry.metadata as m; m.METADATA_NAMES = {{{MOCK_METADATA!r}}}"
+WITH_MOCK_METADATA = f"import egressgate.proxy.telemetry.metrics as m; m.METADATA_NAMES = {{{MOCK_METADATA!r}}}"
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from egressgate.proxy.audit.attempts import Entries
-from egressgate.proxy.audit.filter import Filter, parse_moment
+from egressgate.proxy.audit.filter import RecordFilter, parse_moment
 from egressgate.proxy.audit.log import AuditLog
 from tests.lab import fleet
 from tests.lab.process import egressgate
@@ -95,4 +95,4 @@ def test_a_time_that_is_shown_can_be_pasted(log):
 def test_an_ask_and_its_answer_are_one_attempt(log, method):
     answer = ALLOW | {"method": method, "approval": "a1"}
     path = log(("12:00", answer | {"verdict": "ask", "reason": "approval_required"}), ("12:01", answer))
-    assert [entry.verdict for entry in Entries([path]).attempts(Filter())] == ["allow"]
+    assert [entry.verdict for entry in Entries([path]).attempts(RecordFilter())] == ["allow"]

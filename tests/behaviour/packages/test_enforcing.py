@@ -262,7 +262,7 @@ def test_an_agent_whose_look_up_stalls_holds_up_no_other_for_long(registry, star
     npm, go = registry(Npm), threading.Event()
     file, document = npm.add("sample", "1.0.0"), npm.document
     npm.document = lambda *arguments: (len(npm.requests) > 1 or go.wait(PATIENCE)) and document(*arguments)
-    prelude = "from egressgate.proxy.http.filters import packages; packages._PATIENCE = 0.2"
+    prelude = "from egressgate.proxy.http.filters import packages; packages._TIMEOUT = 0.2"
     proxy = start([npm.rule(min_age="3d")], prelude=prelude)
     with ThreadPoolExecutor() as pool:
         stalled = pool.submit(client(proxy, proxy.login("one")).get, file.url)

@@ -12,7 +12,7 @@ from egressgate.cli.report import sum_up
 from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.audit.filter import parse_filter
 from egressgate.proxy.audit.index.tables import temporary_index
-from egressgate.proxy.review.imports.formats import import_file
+from egressgate.review.imports.formats import import_file
 from tests.lab.process import policy_text
 
 NOW = 1_900_000_000  # 2030-03-17

@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 from egressgate import EgressError, load_policy
 from egressgate.cli import app
 from egressgate.cli.allow import extend_policy
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.editing import Addition
+from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.server.settings import Settings
+from egressgate.review.editing import Addition
 from tests.lab.process import policy_text
 
 MODEL = {"host": "a.test", "model": {"api": "openai", "models": ["small"]}}

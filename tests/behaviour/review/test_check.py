@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from egressgate import load_policy
-from egressgate.proxy.review.lint import CODES, lint
-from egressgate.proxy.review.schema import schema
+from egressgate.review.lint import CODES, lint
+from egressgate.review.schema import schema
 from tests.behaviour.review.conftest import NOW
 from tests.lab.process import BIN, ROOT, clean_environment, egressgate, policy_text
 from tests.lab.waiting import eventually

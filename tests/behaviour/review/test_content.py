@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 from egressgate import EgressError, PolicyError, explain, load_policy
 from egressgate.cli import app
 from egressgate.proxy.audit.attempts import Entry
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.lint import lint
-from egressgate.proxy.review.presets import PRESETS
-from egressgate.proxy.review.replay import replay
+from egressgate.proxy.policy.diff.diff import diff
+from egressgate.review.lint import lint
+from egressgate.review.presets import PRESETS
+from egressgate.review.replay import replay
 from tests.lab.process import policy_text
 
 GIT = {"repos": ["acme/app"], "push": ["refs/heads/agent/**"]}

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from egressgate.cli.records import describe
+from egressgate.cli.audit import describe
 from egressgate.proxy.audit import attempts
 from egressgate.proxy.audit.attempts import Entries
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.log import timestamp
-from egressgate.proxy.review.learn import learn
-from egressgate.proxy.review.replay import replay
+from egressgate.review.learn import learn
+from egressgate.review.replay import replay
 from tests.behaviour.review.conftest import NOW, sections
 from tests.lab import fleet, wire
 from tests.lab.process import egressgate
@@ -57,9 +57,9 @@ def test_a_tunnel_is_an_attempt_only_if_it_carries_no_request(log, policy):
     found = sections(path)
     assert [(row["passed"], row["refused"]) for row in found["agents"]] == [(7, 1)]
     assert {row["target"]: row["count"] for row in found["refusals"]} == {"a.test:443": 1, "new.test:443": 1}
-    replayed = replay(policy(["a.test"]), policy(), NOW, Entries([path]).attempts(Filter()))
+    replayed = replay(policy(["a.test"]), policy(), NOW, Entries([path]).attempts(RecordFilter()))
     assert (replayed.attempts, [agents.total() for agents in replayed.effects.values()]) == (8, [7])
-    assert "1 attempt by" in str(learn(Entries([path]).attempts(Filter()), policy(["a.test"]), NOW).allow)
+    assert "1 attempt by" in str(learn(Entries([path]).attempts(RecordFilter()), policy(["a.test"]), NOW).allow)
 
 
 def test_the_console_counts_as_the_report_does(prepare):
@@ -74,7 +74,7 @@ def test_the_console_counts_as_the_report_does(prepare):
 def test_tunnels_that_never_close_are_not_kept_and_not_lost(log, monkeypatch):
     monkeypatch.setattr(attempts, "MOST_OPEN", 3)
     path = log(*(TUNNEL | {"id": str(id)} for id in range(10)), {"host": "last.test"})
-    assert [entry.host for entry in Entries([path]).attempts(Filter())].index("last.test") == 7
+    assert [entry.host for entry in Entries([path]).attempts(RecordFilter())].index("last.test") == 7
     assert sections(path)["agents"][0]["passed"] == 10
 
 
@@ -116,7 +116,7 @@ def test_an_attempt_has_one_outcome(log, monkeypatch, batch, records, passed, re
     found = sections(path)
     assert [(row["passed"], row["refused"]) for row in found["agents"]] == [(passed, refused)]
     assert len(found["new_destinations"]) == min(passed, 1)
-    assert len(list(Entries([path]).attempts(Filter()))) == passed + refused
+    assert len(list(Entries([path]).attempts(RecordFilter()))) == passed + refused
 
 
 def test_what_was_cut_after_it_sent_something_has_reached_its_destination(log):

@@ -12,9 +12,9 @@ from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.common.units import parse_time
 from egressgate.proxy.policy.agents import Subject
 from egressgate.proxy.policy.destination import Destination, parse_host
+from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.replay import replay
+from egressgate.review.replay import replay
 from tests.behaviour.review.conftest import NOW
 from tests.lab.process import egressgate, policy_text
 
@@ -81,7 +81,7 @@ def test_each_widening_is_named_with_an_example_and_its_reverse_narrows(policy, 
     ],
 )
 def test_widenings_that_reach_nothing_new(policy, old, new, summary, monkeypatch):
-    monkeypatch.setattr("egressgate.proxy.review.samples._MOST_STATES", 500)
+    monkeypatch.setattr("egressgate.proxy.policy.diff.samples._MOST_STATES", 500)
     (change,) = diff(policy(old), policy(new), NOW)
     assert (change.shift.direction, summary in change.shift.summary) == ("wider", True)
 

@@ -11,15 +11,14 @@ import pytest
 from msgspec.structs import replace
 
 from egressgate import PolicyError, load_policy
-from egressgate.proxy.policy.agent_index import PatternIndex
-from egressgate.proxy.policy.agents import Subject
+from egressgate.proxy.policy.agents import PatternIndex, Subject
 from egressgate.proxy.policy.destination import Destination, parse_host
+from egressgate.proxy.policy.diff.agent_kinds import agent_kinds
+from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.policy.load.files import Files
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import HttpRequest
-from egressgate.proxy.review.agent_kinds import agent_kinds
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.lint import lint
+from egressgate.review.lint import lint
 from tests.behaviour.review.conftest import NOW
 
 ROUNDS = 60
@@ -282,8 +281,8 @@ def brute_force(old: Policy, new: Policy):
 @pytest.mark.parametrize("indexed", [False, True])
 def test_diff_misses_no_change_of_verdict_and_names_each_agent_that_has_one(indexed, monkeypatch):
     if indexed:  # Small policies then take the path of those with many rules for one host.
-        monkeypatch.setattr("egressgate.proxy.review.host_rules._MANY", 1)
-        monkeypatch.setattr("egressgate.proxy.policy.agent_index._FEW", 0)
+        monkeypatch.setattr("egressgate.proxy.policy.diff.host_rules._MANY", 1)
+        monkeypatch.setattr("egressgate.proxy.policy.agents._FEW", 0)
     seen = Counter()
     for texts, old, new in itertools.islice(Author(17 + indexed).pairs(), ROUNDS):
         whole, of_team = diff(old, new, NOW), diff(old, new, NOW, "p")
@@ -295,6 +294,6 @@ def test_diff_misses_no_change_of_verdict_and_names_each_agent_that_has_one(inde
             seen[direction, is_in_team] += 1
         for example in (each.example for each in whole if each.example and "narrowed" not in each.shift.summary):
             for policy, answer in ((old, example.before), (new, example.after)):
-                assert replace(example.probe.put_to(policy, NOW), detail="") == replace(answer, detail=""), texts
+                assert replace(example.probe.evaluate(policy, NOW), detail="") == replace(answer, detail=""), texts
     assert len(seen) == 4
     assert min(seen.values()) > 20

@@ -3,8 +3,8 @@
 import pytest
 
 from egressgate.proxy.policy import keys
+from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.policy.keys import SETTINGS
-from egressgate.proxy.review.diff import diff
 from tests.behaviour.review.conftest import NOW
 
 GIT = {"repos": ["acme/app"], "push": ["refs/heads/a"]}

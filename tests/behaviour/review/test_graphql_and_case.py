@@ -3,7 +3,7 @@
 import pytest
 
 from egressgate import PolicyError, explain
-from egressgate.proxy.review.diff import diff
+from egressgate.proxy.policy.diff.diff import diff
 
 READS = {"requests": ["GET /repos/Acme/kit/**"]}
 GIT = {"git": {"repos": ["Acme/kit"], "push": ["refs/heads/agent/*"]}}

@@ -3,8 +3,8 @@ import json
 import yaml
 
 from egressgate.proxy.audit.attempts import Entries
-from egressgate.proxy.audit.filter import Filter
-from egressgate.proxy.review.learn import learn
+from egressgate.proxy.audit.filter import RecordFilter
+from egressgate.review.learn import learn
 from tests.behaviour.review.conftest import NOW
 from tests.lab import wire
 from tests.lab.origins import server_context
@@ -12,7 +12,7 @@ from tests.lab.process import egressgate, policy_text
 
 
 def drafted(path, policy, **options):
-    draft = learn(Entries([path]).attempts(Filter()), policy, NOW, **options)
+    draft = learn(Entries([path]).attempts(RecordFilter()), policy, NOW, **options)
     assert (yaml.safe_load(str(draft))["egress"]["allow"] or []) == [item.rule for item in draft.allow]
     return draft
 

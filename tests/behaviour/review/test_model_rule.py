@@ -4,8 +4,8 @@ import pytest
 
 from egressgate import explain, load_policy
 from egressgate.proxy.audit.attempts import Entry
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.learn_content import RefusedContent
+from egressgate.proxy.policy.diff.diff import diff
+from egressgate.review.learn import RefusedContent
 from tests.lab.process import policy_text
 
 

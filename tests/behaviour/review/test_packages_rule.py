@@ -6,10 +6,10 @@ import random
 import pytest
 import yaml
 
+from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.policy.load.problems import PolicyError
 from egressgate.proxy.policy.packages import Package
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.lint import lint
+from egressgate.review.lint import lint
 from tests.behaviour.review.conftest import NOW
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from egressgate import PolicyError
-from egressgate.proxy.review.diff import diff
-from egressgate.proxy.review.lint import lint
+from egressgate.proxy.policy.diff.diff import diff
+from egressgate.review.lint import lint
 from tests.behaviour.review.conftest import NOW
 
 WEB = {"host": "*", "public": True, "requests": ["GET,HEAD /**"]}

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from egressgate import load_policy
-from egressgate.proxy.review.lint import lint
+from egressgate.review.lint import lint
 from tests.behaviour.review.conftest import NOW
 from tests.lab.process import egressgate
 

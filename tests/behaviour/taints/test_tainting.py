@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from egressgate.proxy.export.ocsf import to_ocsf
+from egressgate.proxy.audit.export.ocsf import to_ocsf
 from tests.behaviour.taints.conftest import READ, browse, outcome
 from tests.lab import wire
 from tests.lab.origins import echo

@@ -4,17 +4,15 @@ import gzip
 import json
 
 from egressgate.proxy.content import git, graphql, mcp
-from egressgate.proxy.content.encodings import CODINGS, PIECE, Decoder
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.event_stream import EventSplitter, data_of
 from egressgate.proxy.content.masking import Masker, RpcMasker, WebSocketMasker
-from egressgate.proxy.content.model import ModelRequest
+from egressgate.proxy.content.model import ModelRequest, Usage
 from egressgate.proxy.content.model_response import ModelResponse
-from egressgate.proxy.content.secret_scan import Search, well_known
+from egressgate.proxy.content.secret_scan import StreamScan, well_known
 from egressgate.proxy.content.secret_search import SecretSearch
-from egressgate.proxy.content.usage import Usage
+from egressgate.proxy.content.streams import CODINGS, PIECE, Decoder, EventSplitter, data_of
 from egressgate.proxy.policy.content_rules import ModelApi
-from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint, endpoint_of
+from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint, endpoint_of
 from egressgate.proxy.policy.operations import summarise
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest
 from tests.fuzz.target import taken, target
@@ -22,7 +20,7 @@ from tests.lab.apis import aws_event
 from tests.lab.keys import fake_key
 
 _COMMAND = f"{'0' * 40} {'1' * 40} refs/heads/a"
-_ENDPOINTS = [ModelEndpoint(action, is_wrapped=wrapped) for action in Action for wrapped in (False, True)]
+_ENDPOINTS = [ModelEndpoint(action, is_wrapped=wrapped) for action in EndpointAction for wrapped in (False, True)]
 
 
 def _packets(*lines):
@@ -159,7 +157,7 @@ def compressed(data):
 )
 def secret_scan(data):
     found = []
-    search = Search([well_known()], (), found.append)
+    search = StreamScan([well_known()], (), found.append)
     for piece in _cut(data, 64):
         list(search.feed(piece))
     search.finish()

@@ -7,11 +7,19 @@ from urllib.parse import unquote, urlsplit
 import h11
 import hpack
 
-from egressgate.proxy.http.http1.heads import parse_request_head, request_head
+from egressgate.proxy.http.http1.messages import parse_request_head, request_head
 from egressgate.proxy.http.http2.heads import read_request, write_head
-from egressgate.proxy.policy.destination import Malformed, parse_host
+from egressgate.proxy.policy.destination import (
+    Malformed,
+    could_be_http,
+    decode,
+    encode,
+    is_http,
+    parse_host,
+    parse_request_line,
+    parse_url,
+)
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, allows, parse_request_pattern
-from egressgate.proxy.policy.targets import could_be_http, decode, encode, is_http, parse_request_line, parse_url
 from tests.fuzz.target import taken, target
 
 URL_WORDS = "http:// https:// wss:// @ : [ ] ? # \\ / ::1 :80 %2f"

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 from dnslib import DNSRecord
 from mitmproxy.proxy.layers.tls import parse_client_hello
 
-from egressgate.proxy.listeners.client_hello import HelloReader
 from egressgate.proxy.listeners.dns import DnsStub
+from egressgate.proxy.listeners.preface import HelloReader
 from egressgate.proxy.policy.agents import NOBODY
-from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, parse_host
+from egressgate.proxy.policy.destination import Destination, Malformed, decode, parse_destination, parse_host
 from egressgate.proxy.policy.load.document import Node
 from egressgate.proxy.policy.load.entries import read_allow
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.policy.targets import decode
 from tests.fuzz.scripted import ask_for_tunnel
 from tests.fuzz.target import taken, target
 from tests.lab.wire import client_hello, in_records

@@ -4,10 +4,9 @@ import re
 import socket
 from ipaddress import ip_address
 
-from egressgate.proxy.net.hosts import HostsFile
-from egressgate.proxy.policy.destination import Malformed, parse_destination, parse_host
+from egressgate.proxy.net.resolver import HostsFile
+from egressgate.proxy.policy.destination import Malformed, decode, parse_destination, parse_host
 from egressgate.proxy.policy.patterns import covers, only_host, parse_pattern
-from egressgate.proxy.policy.targets import decode
 from tests.fuzz.target import on_disk, taken, target
 
 WORDS = ". * : :: [ ] / @ % 0x xn-- ::ffff: 127.0.0.1 :443 /8 /128 \u3002 \uff11 \u00df \u200d \u00ad \u212a"

@@ -8,7 +8,7 @@ from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.load.files import Files
 from egressgate.proxy.policy.load.loader import load_policy
 from egressgate.proxy.policy.load.problems import PolicyError
-from egressgate.proxy.review.imports.formats import import_file
+from egressgate.review.imports.formats import import_file
 from tests.fuzz.target import on_disk, taken, target
 
 YAML_WORDS = r"""- [ ] { } &a *a <<: ! | > --- ? ~ " ' # * *. . :443 /0 \0 \ud800 \U0001f600"""

@@ -4,12 +4,12 @@ from contextlib import closing
 
 from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.audit.chain import GENESIS, parse_link, parse_record, seal
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.audit.verify import verify_log
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.review.learn import learn
+from egressgate.review.learn import learn
 from tests.fuzz.target import on_disk, taken, target
 from tests.fuzz.targets.policies import load_draft
 
@@ -71,4 +71,4 @@ def traffic(data):
         if (entries := taken(list, log := Entries([path]), refusal=SetupError)) is None:
             return False
         assert len(entries) + log.skipped == sum(bool(line.strip()) for line in data.split(b"\n"))
-        return load_draft(learn(Entries([path]).attempts(Filter()), Policy((), ()), 0)).allows
+        return load_draft(learn(Entries([path]).attempts(RecordFilter()), Policy((), ()), 0)).allows

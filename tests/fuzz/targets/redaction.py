@@ -6,7 +6,7 @@ import json
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.secret_scan import find, well_known
-from egressgate.proxy.policy.scanning import MARKER
+from egressgate.proxy.policy.terms import MARKER
 from tests.fuzz.target import taken, target
 from tests.lab.filters import END, Filtered, body_of, upload_head
 from tests.lab.keys import fake_key

@@ -8,8 +8,8 @@ import h11
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
+from egressgate.proxy.policy.destination import encode
 from egressgate.proxy.policy.stripping import target_without_placeholders
-from egressgate.proxy.policy.targets import encode
 from tests.fuzz.target import target
 from tests.lab.embedded import Embedded, inspected, run
 

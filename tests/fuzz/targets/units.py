@@ -3,7 +3,7 @@
 import math
 
 from egressgate.proxy.common.units import format_size, format_time, parse_count, parse_duration, parse_size, parse_time
-from egressgate.proxy.policy.targets import decode
+from egressgate.proxy.policy.destination import decode
 from tests.fuzz.target import taken, target
 
 

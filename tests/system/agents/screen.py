@@ -12,7 +12,7 @@ import pyte
 
 ENTER, DOWN = "\r", "\x1b[B"
 _ROWS, _COLUMNS = 60, 160
-_PATIENCE = 60
+_TIMEOUT = 60
 _CURSOR = "[>\u203a\u276f]"
 _UNKNOWN_TO_PYTE = re.compile(rb"\x1b\[[<>=?][\d;]*[umqn]")
 """Keyboard protocols and queries, which a plain terminal ignores."""
@@ -44,7 +44,7 @@ class Screen:
         return re.search(pattern, self.text, re.MULTILINE)
 
     def expect(self, pattern):
-        found = self._wait(lambda: self.shows(pattern), _PATIENCE)
+        found = self._wait(lambda: self.shows(pattern), _TIMEOUT)
         assert found, f"{pattern} never came:\n{self.text}"
         return found
 
@@ -53,7 +53,7 @@ class Screen:
 
     def press_until(self, keys, is_done):
         """Press again if nothing happens, since a dialog ignores keys in its first moments."""
-        for _ in range(_PATIENCE):
+        for _ in range(_TIMEOUT):
             self.press(keys)
             if self._wait(is_done, 1):
                 return
@@ -77,15 +77,15 @@ class Screen:
 
     def ended(self):
         """Return all that was written, once the command has succeeded."""
-        self._wait(lambda: False, _PATIENCE)
+        self._wait(lambda: False, _TIMEOUT)
         assert not self._is_open, f"It did not end:\n{self.text}"
-        assert self._process.wait(_PATIENCE) == 0, self.text
+        assert self._process.wait(_TIMEOUT) == 0, self.text
         return self._written.decode(errors="replace")
 
     def close(self):
         self._process.terminate()
         os.close(self._master)
-        self._process.wait(_PATIENCE)
+        self._process.wait(_TIMEOUT)
 
     def _stays(self, pattern):
         return self.shows(pattern) and not self._wait(lambda: not self.shows(pattern), 1)

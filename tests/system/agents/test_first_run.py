@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from egressgate.proxy.policy.scanning import MARKER
+from egressgate.proxy.policy.terms import MARKER
 from tests.lab.keys import fake_key
 from tests.lab.process import ROOT
 from tests.system.agents.conftest import INDEX, INSTALLED, UNLISTED, each_of

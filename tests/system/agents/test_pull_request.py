@@ -2,7 +2,7 @@
 
 import pytest
 
-from egressgate.proxy.policy.credentials import PLACEHOLDER
+from egressgate.proxy.policy.terms import PLACEHOLDER
 from tests.lab.repositories import git
 from tests.system.agents.conftest import INDEX, UNLISTED, Desk, each_of
 from tests.system.agents.programs import PROGRAMS

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 import yaml
 
-from egressgate.proxy.policy.credentials import PLACEHOLDER
+from egressgate.proxy.policy.terms import PLACEHOLDER
 from tests.lab.dns import Dns
 from tests.lab.github import HOSTS, GitHub
 from tests.lab.namespaces import Namespace

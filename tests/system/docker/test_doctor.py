@@ -11,7 +11,7 @@ import pytest
 
 from egressgate.netpolicy.docker.compose import Compose
 from egressgate.netpolicy.findings import CheckFailed
-from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
+from egressgate.netpolicy.firewall.firewall import LOAD_MODULE
 from tests.lab.engine import USER
 from tests.lab.process import policy_text
 

@@ -12,10 +12,10 @@ import yaml
 from egressgate.netpolicy.docker import image
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import find_network
-from egressgate.netpolicy.firewall.bridge import LOAD_MODULE
+from egressgate.netpolicy.firewall.firewall import LOAD_MODULE
 from egressgate.netpolicy.stack import _await_guard
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.guard_reports import Drift, DriftKind, GuardReport
+from egressgate.proxy.common.messages import Drift, DriftKind, GuardReport
 from tests.lab.origins import CA, Web, server_context
 from tests.lab.process import policy_text
 from tests.lab.stack import OUTSIDE

@@ -16,10 +16,9 @@ import pytest
 
 from egressgate.netpolicy.docker import installer
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.firewall.backend import Tables, choose_backend
+from egressgate.netpolicy.firewall.backend import Restore, Tables, choose_backend
 from egressgate.netpolicy.firewall.firewall import Firewall, remove_rules
-from egressgate.netpolicy.firewall.restore import Restore
-from egressgate.netpolicy.firewall.rules import Family, Fence
+from egressgate.netpolicy.firewall.rules import Family, FirewallSpec
 from egressgate.proxy.common.errors import SetupError
 from tests.lab.namespaces import Namespace
 from tests.lab.needs import need_module, need_programs
@@ -27,7 +26,7 @@ from tests.lab.origins import Tcp, echo
 from tests.lab.process import BIN, clean_environment, egressgate
 from tests.lab.waiting import eventually
 
-FENCE = Fence("br0", ip_address("10.9.0.2"), 3128)
+FENCE = FirewallSpec("br0", ip_address("10.9.0.2"), 3128)
 FLAGS = ("--bridge", "br0", "--proxy", "10.9.0.2:3128")
 CHAIN = "EGRESSGATE-br0"
 WAYS = {
@@ -128,9 +127,9 @@ def test_only_the_proxys_port_is_left_and_removal_opens_all_again(site, firewall
 @pytest.mark.parametrize(
     ("fence", "ways"),
     [
-        (Fence("br0", ip_address("10.9.0.2"), 3128, dns=True), {"proxy", "proxy's port 53"}),
-        (Fence("br0", ip_address("fd09::2"), 3128), {"proxy by IPv6"}),
-        (Fence("br0", ip_address("10.9.0.1"), 80), {"host"}),
+        (FirewallSpec("br0", ip_address("10.9.0.2"), 3128, dns=True), {"proxy", "proxy's port 53"}),
+        (FirewallSpec("br0", ip_address("fd09::2"), 3128), {"proxy by IPv6"}),
+        (FirewallSpec("br0", ip_address("10.9.0.1"), 80), {"host"}),
     ],
     ids=["with DNS", "on IPv6", "on the host"],
 )
@@ -192,7 +191,7 @@ def test_no_packet_gets_out_during_a_reinstall(site, firewall):
         try:
             sender.stdout.readline()
             for port in range(3000, 3025):
-                installer.install_rules(Firewall(Fence("br0", FENCE.address, port), firewall.backend))
+                installer.install_rules(Firewall(FirewallSpec("br0", FENCE.address, port), firewall.backend))
             canary.setblocking(False)
             with pytest.raises(BlockingIOError):
                 canary.recv(1)
@@ -208,7 +207,7 @@ def test_other_rules_and_other_fences_are_left_alone(site, firewall):
     site.iptables("-A THEIRS -m comment --comment 'their own' -j MARK --set-mark 7")
     site.iptables("-A PREROUTING -j THEIRS")
     site.host.sh("ip link add br1 type bridge")
-    theirs, second = site.iptables("-S"), Firewall(Fence("br1", ip_address("10.7.0.2"), 3128), firewall.backend)
+    theirs, second = site.iptables("-S"), Firewall(FirewallSpec("br1", ip_address("10.7.0.2"), 3128), firewall.backend)
     installer.install_rules(firewall)
     installer.install_rules(second)
     site.open_ways()

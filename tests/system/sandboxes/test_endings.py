@@ -33,7 +33,7 @@ main()
 """
 
 
-def keeper_of(place, name):
+def daemon_of(place, name):
     with socket.socket(socket.AF_UNIX) as door:
         door.connect(str(place.home / f".egressgate-sandbox-{name}"))
         return struct.unpack("3i", door.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
@@ -86,22 +86,22 @@ def test_stop_shows_a_warning_that_arose_between_commands(place, start):
     assert listed(place) == ([], {})
 
 
-def test_the_changes_of_one_whose_keeper_is_killed_are_shown(place, start):
+def test_the_changes_of_one_whose_daemon_is_killed_are_shown(place, start):
     start()
     place.ok("sandbox", "exec", "dev", "touch", "made")
-    os.kill(keeper_of(place, "dev"), signal.SIGKILL)
+    os.kill(daemon_of(place, "dev"), signal.SIGKILL)
     eventually(lambda: not list(place.home.glob(".egressgate-*")), 60)
     shown = place.egressgate("sandbox", "list").stderr
-    assert ("keeper was killed" in shown, "1 file added" in shown) == (True, True), shown
+    assert ("daemon was killed" in shown, "1 file added" in shown) == (True, True), shown
 
 
-def test_a_keeper_that_is_signalled_twice_kills_the_sandbox_and_then_finishes_its_last_pass(place, start, traces):
+def test_a_daemon_that_is_signalled_twice_kills_the_sandbox_and_then_finishes_its_last_pass(place, start, traces):
     start("--agent", traces.agent, program=("-c", SLOW_LAST_PASS))
     place.ok("sandbox", "exec", "dev", "--", "sh", "-c", f": >made; {traces.background[2]}")
-    os.kill(keeper := keeper_of(place, "dev"), signal.SIGTERM)
+    os.kill(daemon := daemon_of(place, "dev"), signal.SIGTERM)
     eventually(Path("finishing").exists)
     assert "process" not in traces()
-    os.kill(keeper, signal.SIGTERM)
+    os.kill(daemon, signal.SIGTERM)
     assert "dev was stopped, and is being removed" in place.egressgate("sandbox", "list").stderr
     Path("go-on").touch()
     eventually(lambda: listed(place) == ([], {"dev": "was stopped"}), 60)

@@ -3,7 +3,7 @@
 import secrets
 from contextlib import closing
 
-from egressgate.proxy.export.webhook import new_key
+from egressgate.proxy.audit.export.webhook import new_key
 from tests.lab.collector import Collector
 from tests.lab.hook import Hook
 

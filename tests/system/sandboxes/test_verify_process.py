@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from egressgate.netpolicy.checks import network
 from egressgate.netpolicy.checks.confinement import check_confinement
-from egressgate.netpolicy.checks.harness import Answer, SandboxKind
+from egressgate.netpolicy.checks.harness import ProbeAnswer, SandboxKind
 from egressgate.netpolicy.checks.host import check_host
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends.process import limits
@@ -92,7 +92,7 @@ def test_the_hosts_network_and_processes_fail(namespace, start, tmp_path, monkey
     assert rows("net", removed=["--unshare-net"]) == dict.fromkeys([*ways, "admin_port", "abstract_sockets"], "fail")
     assert rows("proc", added=["--ro-bind", "/proc", "/proc"]) == {"processes": "fail"}
 
-    nothing = Answer({"connected": [], "tunnels": {}, "has_ipv6": False, "routes": ""})
+    nothing = ProbeAnswer({"connected": [], "tunnels": {}, "has_ipv6": False, "routes": ""})
     monkeypatch.setattr(network, "outside", lambda *_: nothing)
     assert rows("no-control") == dict.fromkeys(ways, "inconclusive")
 

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from egressgate.proxy.advisories import files, lists
-from egressgate.proxy.advisories.lists import ListUnavailable, Problem, compile_list, load_advisories
+from egressgate.proxy.advisories.lists import ListProblem, ListUnavailable, compile_list, load_advisories
 from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.load.loader import load_policy
 from tests.lab.advisories import many, record, tarred, zipped
@@ -42,7 +42,7 @@ def read(tmp_path):
 
 
 def ids(table):
-    assert not isinstance(table, Problem), table
+    assert not isinstance(table, ListProblem), table
     return [table.find(Ecosystem.NPM, name, "1.0.0") for name in ("one", "two", "three")]
 
 
@@ -63,7 +63,7 @@ def test_no_part_of_a_file_is_taken_for_the_whole(read, form):
     data = FORMS[form]
     end = len(data.rstrip(b"\0")) + 512 if form == "tar" else len(data)
     cuts = {*range(0, end, end // 23), *range(0, end, 512), end - 1}
-    assert [cut for cut in cuts if not isinstance(read(data[:cut]), Problem)] == []
+    assert [cut for cut in cuts if not isinstance(read(data[:cut]), ListProblem)] == []
 
 
 @pytest.mark.parametrize("form", ["array", "zip", "tar", "tgz"])
@@ -73,9 +73,9 @@ def test_damage_is_reported_and_never_raised(read, form):
         data = bytearray(FORMS[form])
         data[rng.randrange(len(data.rstrip(b"\0")))] ^= rng.randrange(1, 256)
         results.append(read(data))
-    assert any(isinstance(each, Problem) for each in results)
+    assert any(isinstance(each, ListProblem) for each in results)
     if form == "tgz":  # Only there does a checksum cover the names too.
-        assert all(ids(each) == ["MAL-1", "MAL-2", None] for each in results if not isinstance(each, Problem))
+        assert all(ids(each) == ["MAL-1", "MAL-2", None] for each in results if not isinstance(each, ListProblem))
 
 
 def test_a_folder_is_read_whole_but_for_hidden_and_other_files(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from egressgate.agents.home import furnish, name_for
+from egressgate.agents.profile import furnish, name_for
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.agents import matches, parse_agent

@@ -5,7 +5,7 @@ import pytest
 from egressgate.agents.keys import keys_of
 from egressgate.agents.profile import Launch, load_profile, shipped_names, shipped_profile
 from egressgate.proxy.common.errors import EgressError
-from egressgate.proxy.review.presets.models import PRESETS
+from egressgate.review.presets.models import PRESETS
 from tests.lab.process import ROOT
 
 WHOLE = """\

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from egressgate.proxy.audit import files
 from egressgate.proxy.audit import reading as tailing
-from egressgate.proxy.audit.filter import Filter, parse_moment
+from egressgate.proxy.audit.filter import RecordFilter, parse_moment
 from egressgate.proxy.audit.log import AuditLog
 from egressgate.proxy.audit.reading import tail_records
 from tests.lab.process import BIN, clean_environment, egressgate
@@ -32,7 +32,7 @@ def write_aged(log, ages, name="h", max_size=2**30, pad=0):
 
 
 def hosts(logs, count=None, since="1h"):
-    wanted = Filter(since=parse_moment(since) if since else "")
+    wanted = RecordFilter(since=parse_moment(since) if since else "")
     return [line.record["host"] for line in tail_records(logs, wanted, count, follow=False, on_foreign=pytest.fail)]
 
 

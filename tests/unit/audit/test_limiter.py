@@ -1,6 +1,6 @@
 import pytest
 
-from egressgate.proxy.audit.limiter import LogLimiter
+from egressgate.proxy.audit.journal import LogLimiter
 
 USUAL = {"client": "10.0.0.2", "agent": "ci-1", "host": "a.test", "verdict": "deny", "reason": "default_deny"}
 KINDS = {

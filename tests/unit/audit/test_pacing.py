@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from egressgate.proxy.audit import shares as sharing
-from egressgate.proxy.audit.limiter import LogLimiter
+from egressgate.proxy.audit.journal import LogLimiter
 from egressgate.proxy.audit.shares import Shares
 
 CAPACITY, HOUR = 50 * 10**6, 3600

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressgate.proxy.content.errors import TooLarge, Unreadable
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.content.packages import index_request, read_index
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.ecosystems import Ecosystem, version_key
@@ -350,8 +350,8 @@ def test_what_cannot_be_read_fails_closed(ecosystem, body, content_type):
 
 
 def test_a_page_that_would_take_many_times_its_size_is_refused(monkeypatch):
-    with pytest.raises(TooLarge, match="too many values"):
+    with pytest.raises(ContentTooLarge, match="too many values"):
         Page("pypi", '{"files": [' + "0," * 2**18 + "0]}")
     monkeypatch.setattr("egressgate.proxy.content.packages.index.MAX_ENTRIES", 2)
-    with pytest.raises(TooLarge, match="over 2 files"):
+    with pytest.raises(ContentTooLarge, match="over 2 files"):
         Page("go", "v1.0.0\n" * 3)

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from egressgate.proxy.content import git, graphql, mcp, strict_json
-from egressgate.proxy.content.errors import TooLarge, Unreadable
-from egressgate.proxy.content.event_stream import EventSplitter, data_of
-from egressgate.proxy.content.model import ModelRequest
-from egressgate.proxy.content.usage import Usage
+from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
+from egressgate.proxy.content.model import ModelRequest, Usage
+from egressgate.proxy.content.streams import EventSplitter, data_of
 from egressgate.proxy.policy.content_rules import ModelApi
-from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
+from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint
 
 NAMES = st.text("abcXYZ_", min_size=1, max_size=6)
 SIZES = st.integers(1, 50)
@@ -91,7 +90,7 @@ def test_a_push_that_a_server_could_read_another_way_is_refused(data):
 
 def test_a_push_has_a_most_refs():
     assert len(read_push(packets(*[GOOD] * (git.MAX_LINES - 1), None))) == git.MAX_LINES - 1
-    with pytest.raises(TooLarge):
+    with pytest.raises(ContentTooLarge):
         read_push(packets(*[GOOD] * git.MAX_LINES, None))
 
 
@@ -130,7 +129,9 @@ def test_a_url_is_found_at_any_depth(api, key, path):
     value = {key: "https://far.test/a?b"}
     for step in path:
         value = {step: value} if step else [{"type": "text"}, value]
-    request = ModelRequest(api, ModelEndpoint(Action.INFERENCE), json.dumps({"model": "m", "messages": value}).encode())
+    request = ModelRequest(
+        api, ModelEndpoint(EndpointAction.INFERENCE), json.dumps({"model": "m", "messages": value}).encode()
+    )
     assert named(request.operations) == ["model:m", "url:far.test:443"]
 
 
@@ -176,7 +177,7 @@ def test_a_url_is_found_at_any_depth(api, key, path):
 )
 def test_what_openai_would_do(more, wanted):
     request = ModelRequest(
-        ModelApi.OPENAI, ModelEndpoint(Action.INFERENCE), json.dumps({"model": "m", **more}).encode()
+        ModelApi.OPENAI, ModelEndpoint(EndpointAction.INFERENCE), json.dumps({"model": "m", **more}).encode()
     )
     assert named(request.operations) == ["model:m", *wanted]
 
@@ -199,13 +200,15 @@ def test_what_openai_would_do(more, wanted):
 )
 def test_a_model_request_that_could_be_read_another_way_is_refused(more):
     with pytest.raises(Unreadable):
-        ModelRequest(ModelApi.OPENAI, ModelEndpoint(Action.INFERENCE), json.dumps({"model": "m", **more}).encode())
+        ModelRequest(
+            ModelApi.OPENAI, ModelEndpoint(EndpointAction.INFERENCE), json.dumps({"model": "m", **more}).encode()
+        )
 
 
 def test_text_does_not_count_as_structure():
     text = '\\"[0,],\\' * 500_000
     assert strict_json.load(json.dumps([text]).encode()) == [text]
-    with pytest.raises(TooLarge):
+    with pytest.raises(ContentTooLarge):
         strict_json.load(json.dumps([text, *[""] * 2**20]).encode())
 
 

@@ -26,7 +26,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.model import ModelRequest
 from egressgate.proxy.policy.content_rules import ModelApi, undated
-from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
+from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint
 
 REQUESTS = {
     ModelApi.ANTHROPIC: (
@@ -69,7 +69,7 @@ def findings(api):
     def read(request):
         body = json.dumps({"model": "m"} | request).encode()
         try:
-            operations = ModelRequest(api, ModelEndpoint(Action.INFERENCE), body).operations
+            operations = ModelRequest(api, ModelEndpoint(EndpointAction.INFERENCE), body).operations
         except Unreadable as error:
             pytest.fail(f"{body} is refused, because {error}")
         return {(each.kind.value, undated(each.name)) for each in operations}

@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate.proxy.content.secret_redaction import MOST_SECRETS
-from egressgate.proxy.policy import scanning
+from egressgate.proxy.policy import terms
 from egressgate.proxy.policy.decision import Reason
 from tests.lab.filters import END, Filtered, body_of, head_of, upload_head
 from tests.lab.keys import fake_key, fake_keys
 
-MARKER = scanning.MARKER.decode()
+MARKER = terms.MARKER.decode()
 OWN = "an-own/secret+of.the~proxy-0451-long"
 KEYS = [key.strip() for kind, key in fake_keys() if kind != "azure_storage_key"] + [OWN]
 KEY, PEM = fake_key("github_token"), fake_key("private_key")
@@ -92,7 +92,7 @@ def test_a_run_of_many_encoded_keys_is_read_once():
         body = base64.b64encode(f"{KEY} ".encode() * count)
         head = upload_head(len(body), content_type="text/plain")
         filtered = Filtered(OWN, scans=True, redacts=True)
-        assert body_of(filtered.request(head, body, END)) == scanning.MARKER
+        assert body_of(filtered.request(head, body, END)) == terms.MARKER
         return filtered.turns
 
     assert turns(4000) < 4 * turns(1000)
@@ -152,7 +152,7 @@ def test_what_cannot_be_overwritten_safely_is_refused():
 def test_only_the_sign_in_for_that_host_is_spared():
     token, provider = fake_key("anthropic_key").replace("api03", "oat01"), "api.anthropic.com"
     said = json.dumps({"messages": [token], "grant_type": "x"}).encode()
-    assert send(said, host=provider, authorization=f"Bearer {token}") == said.replace(token.encode(), scanning.MARKER)
+    assert send(said, host=provider, authorization=f"Bearer {token}") == said.replace(token.encode(), terms.MARKER)
     for host, key in (("notanthropic.com", token), (provider, KEY), (provider, OWN)):
         assert send(b"{}", host=host, authorization=f"Bearer {key}") is Reason.SECRET_DETECTED
     assert send(b"{}", host=provider, x_note=token) is Reason.SECRET_DETECTED

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressgate.proxy.content.secret_scan import Search, compile_secrets, well_known
-from egressgate.proxy.policy.scanning import SecretKind
+from egressgate.proxy.content.secret_scan import StreamScan, compile_secrets, well_known
+from egressgate.proxy.policy.terms import SecretKind
 from tests.lab.keys import fake_key, fake_keys
 
 OWN = 'a pass/word+"with%41 all\\sorts'
@@ -40,7 +40,7 @@ SPELLINGS = {
 
 def scan(data, size=2**20):
     found = []
-    search = Search(SHAPES, (), found.append)
+    search = StreamScan(SHAPES, (), found.append)
     for at in range(0, len(data), size):
         list(search.feed(data[at : at + size]))
     search.finish()

@@ -11,8 +11,8 @@ from botocore.handlers import S3_SIGNING_NAMES
 
 from egressgate.proxy.content.sigv4 import sign
 from egressgate.proxy.policy.aws_requests import Signing
-from egressgate.proxy.policy.credentials import Secret
-from egressgate.proxy.policy.targets import decode
+from egressgate.proxy.policy.destination import decode
+from egressgate.proxy.policy.terms import Secret
 
 DIGEST = hashlib.sha256().hexdigest()
 

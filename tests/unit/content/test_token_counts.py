@@ -5,10 +5,9 @@ import json
 import pytest
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.model import ModelRequest
-from egressgate.proxy.content.usage import MAX_TOKENS, Usage
+from egressgate.proxy.content.model import MAX_TOKENS, ModelRequest, Usage
 from egressgate.proxy.policy.content_rules import ModelApi
-from egressgate.proxy.policy.model_endpoints import Action, ModelEndpoint
+from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint
 
 TEXT = "word" * 100_000
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": TEXT}}
@@ -17,7 +16,7 @@ IMAGE_URL = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{
 
 def request(api=ModelApi.OPENAI, raw="", **more):
     body = json.dumps({"model": "m", **more})
-    return ModelRequest(api, ModelEndpoint(Action.CHAT), (body[:-1] + raw + "}").encode())
+    return ModelRequest(api, ModelEndpoint(EndpointAction.CHAT), (body[:-1] + raw + "}").encode())
 
 
 def saying(*blocks):

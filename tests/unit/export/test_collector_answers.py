@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from egressgate.proxy.export.otel_variables import OtelVariables
-from egressgate.proxy.export.otlp_answers import Receipt
-from egressgate.proxy.export.sinks import CollectorSink, Rejected, Unavailable
-from egressgate.proxy.export.targets import to_collector
+from egressgate.proxy.audit.export.exporter import CollectorSink, Rejected, Unavailable
+from egressgate.proxy.audit.export.jobs import to_collector
+from egressgate.proxy.audit.export.options import OtelVariables
+from egressgate.proxy.audit.export.otlp import Receipt
 from egressgate.proxy.net.client import CallFailed, HttpClient, HttpRoute
 from tests.lab.collector import JSON, PROTOBUF, Collector, HttpAnswer
 

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from egressgate.proxy.audit.export.options import Topic
+from egressgate.proxy.audit.export.webhook import Announcer, new_key, read_keys
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.export.announcer import Announcer
-from egressgate.proxy.export.topics import Topic
-from egressgate.proxy.export.webhook import new_key, read_keys
 
 MARKUP = ["`", "<!channel>", "<https://a.example|b>", "@here", "#general", "*", "~", "\n", "&lt;", "[a](b)", "\u202e"]
 TEXT = st.lists(st.sampled_from(MARKUP) | st.text(), min_size=1).map("".join).filter(bool)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from egressgate.proxy.audit.export.options import OtelVariables
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.export.otel_variables import OtelVariables
 
 BASE = "https://otel.example:4318"
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from egressgate.proxy.policy.halted import Halted
+from egressgate.proxy.access.store.halts import Halt
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.store.halts import Halt
+from egressgate.proxy.policy.restrictions import Halted
 from tests.lab import wire
 from tests.lab.embedded import HOST
 

@@ -8,11 +8,11 @@ import asyncio
 import pytest
 from h2.connection import H2Connection
 
-from egressgate.proxy.approvals.queue import GrantScope
+from egressgate.proxy.access.approvals import GrantScope
+from egressgate.proxy.access.store.budgets import Budget
 from egressgate.proxy.gate.permit import State
-from egressgate.proxy.http.filters.mcp import McpFilter
+from egressgate.proxy.http.filters.protocols import McpFilter
 from egressgate.proxy.policy.decision import Reason
-from egressgate.proxy.store.budgets import Budget
 from tests.lab import wire
 from tests.lab.embedded import CLIENT, HOST, inspected
 

@@ -13,7 +13,7 @@ from egressgate.cli.report import sum_up
 from egressgate.proxy.audit.attempts import Entries
 from egressgate.proxy.audit.chain import from_milliseconds, to_milliseconds
 from egressgate.proxy.audit.files import rotated_files
-from egressgate.proxy.audit.filter import Filter, parse_filter
+from egressgate.proxy.audit.filter import RecordFilter, parse_filter
 from egressgate.proxy.audit.index.queries import Search
 from egressgate.proxy.audit.index.search import scan
 from egressgate.proxy.audit.index.tables import temporary_index
@@ -152,20 +152,21 @@ def test_the_summary_and_the_report_give_the_right_sums(world):
 
 def test_a_destination_is_new_when_its_agent_first_reaches_it(world):
     firsts = {}
-    for row in sorted(counted_by_hand(world.log, Filter()), key=lambda row: row["seq"]):
+    for row in sorted(counted_by_hand(world.log, RecordFilter()), key=lambda row: row["seq"]):
         if row["passed"] or row["bytes_up"]:
             firsts.setdefault((row["agent"], row["host"]), row["time"])
     middle = from_milliseconds(500 * (world.start + world.end))
-    found = json.loads(world.index.answer(full_summary(Filter(since=middle))).body)["new_destinations"]
+    found = json.loads(world.index.answer(full_summary(RecordFilter(since=middle))).body)["new_destinations"]
     expected = {(*key, time) for key, time in firsts.items() if time >= middle}
     differing = expected ^ {(row["agent"], row["host"], row["first_seen"]) for row in found}
     assert (len(expected) > 50, {agent for agent, _, _ in differing} <= world.misdated) == (True, True)
 
 
 def test_each_bar_holds_what_a_report_on_its_period_gives(world):
-    summary = json.loads(world.index.answer(full_summary(Filter())).body)
+    summary = json.loads(world.index.answer(full_summary(RecordFilter())).body)
     starts = [bar["time"] for bar in summary["timeline"]["bars"]]
     rows = [
-        row | {"time": max(at for at in starts if at <= row["time"])} for row in counted_by_hand(world.log, Filter())
+        row | {"time": max(at for at in starts if at <= row["time"])}
+        for row in counted_by_hand(world.log, RecordFilter())
     ]
     assert summed(summary["timeline"]["bars"], ("time",), COUNTS) == summed(rows, ("time",), COUNTS)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from egressgate.proxy.audit.filter import Filter
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.index import searcher as searching
 from egressgate.proxy.audit.index.queries import Search, Unanswered
 from egressgate.proxy.audit.index.searcher import Searcher
@@ -22,7 +22,7 @@ def with_stopped_indexer(tmp_path, monkeypatch):
 
     async def run(scenario):
         async def newest(count):
-            answer = await searcher.ask(Search(Filter(), count))
+            answer = await searcher.ask(Search(RecordFilter(), count))
             return [record["seq"] for record in json.loads(f"[{answer.body}]")]
 
         searcher = Searcher(log, tmp_path / "history")

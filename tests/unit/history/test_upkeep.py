@@ -12,7 +12,7 @@ import pytest
 from egressgate.proxy.admin.records import RANKINGS
 from egressgate.proxy.audit.files import rotated_files
 from egressgate.proxy.audit.filter import parse_filter
-from egressgate.proxy.audit.index import database
+from egressgate.proxy.audit.index import upkeep
 from egressgate.proxy.audit.index import upkeep as indexing
 from egressgate.proxy.audit.index.queries import USE, Search, Summarise, Unanswered
 from egressgate.proxy.audit.index.search import scan
@@ -140,8 +140,8 @@ def test_damage_to_the_write_ahead_log_changes_no_answer(log, index, folder):
 
 
 def test_damage_that_leaves_no_trace_in_the_files_times_is_found_too(log, index, folder, monkeypatch):
-    monkeypatch.setattr(database, "stamp", lambda path: None)
-    monkeypatch.setattr(database, "_TRUSTED_FOR", 0)
+    monkeypatch.setattr(upkeep, "stamp", lambda path: None)
+    monkeypatch.setattr(upkeep, "_TRUSTED_FOR", 0)
     expected = answers(index)
     index.close()
     index.work()
@@ -153,7 +153,7 @@ def test_damage_that_leaves_no_trace_in_the_files_times_is_found_too(log, index,
 
 
 def test_a_sound_index_outlasts_checkpoints_and_a_kill(log, index, folder, monkeypatch, caplog):
-    monkeypatch.setattr(database, "_LEAST_CHECKPOINT", 100_000)
+    monkeypatch.setattr(upkeep, "_LEAST_CHECKPOINT", 100_000)
     monkeypatch.setattr("egressgate.proxy.audit.index.upkeep.BATCH", 100)
     while index.work():
         pass
@@ -164,7 +164,7 @@ def test_a_sound_index_outlasts_checkpoints_and_a_kill(log, index, folder, monke
 
 
 def test_a_damaged_index_never_shows_another_agents_record(log, index, folder, monkeypatch):
-    monkeypatch.setattr(database.Database, "_digest", lambda self: b"as if the checksum had been forged too")
+    monkeypatch.setattr(upkeep.IndexFiles, "_digest", lambda self: b"as if the checksum had been forged too")
     own = seqs(index, team="team0")
     index.close()
     with closing(sqlite3.connect(folder / "index.sqlite")) as connection, connection:

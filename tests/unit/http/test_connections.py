@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 from h2.connection import H2Connection
 
-from egressgate.proxy.http.http1.bodies import Chunked
+from egressgate.proxy.http.http1.messages import Chunked
 from tests.lab import wire
 from tests.lab.embedded import HOST, inspected
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressgate.proxy.http.http1.heads import response_head as written
+from egressgate.proxy.http.http1.messages import response_head as written
 from egressgate.proxy.http.messages import Response
 from tests.lab.filters import (
     END,

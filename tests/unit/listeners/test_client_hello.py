@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mitmproxy.proxy.layers.tls import parse_client_hello
 
-from egressgate.proxy.listeners.client_hello import HelloReader
+from egressgate.proxy.listeners.preface import HelloReader
 from egressgate.proxy.policy.destination import Malformed
 from tests.lab.wire import client_hello, in_records
 

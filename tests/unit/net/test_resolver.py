@@ -4,7 +4,7 @@ from pathlib import Path
 
 from egressgate.proxy.net import resolver
 from egressgate.proxy.net.endpoints import parse_endpoint
-from egressgate.proxy.net.hosts import HostsFile
+from egressgate.proxy.net.resolver import HostsFile
 
 
 def test_old_answers_are_forgotten_by_the_library_too_and_no_lookup_is_lost(dns, monkeypatch):

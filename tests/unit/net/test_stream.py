@@ -64,7 +64,7 @@ async def test_an_early_answer_is_read_after_a_write_has_failed(pair, tls):
     ("tls", "how", "ending"),
     [
         (True, "goodbye", Ending.CLEAN),
-        (True, "close", Ending.RAGGED),
+        (True, "close", Ending.TRUNCATED),
         (True, "reset", Ending.RESET),
         (True, "garbage", Ending.RESET),
         (False, "close", Ending.CLEAN),

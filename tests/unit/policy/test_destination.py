@@ -5,8 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressgate.proxy.policy.destination import Destination, Malformed, parse_destination, parse_host, recordable_host
-from egressgate.proxy.policy.targets import parse_target
+from egressgate.proxy.policy.destination import (
+    Destination,
+    Malformed,
+    parse_destination,
+    parse_host,
+    parse_target,
+    recordable_host,
+)
 
 label = st.text("abcxyz019-_", min_size=1, max_size=12)
 names = st.builds(

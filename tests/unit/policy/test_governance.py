@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate import PolicyError, explain
+from egressgate.proxy.access.secrets.sources import load_sources
 from egressgate.proxy.policy.destination import Destination
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, allows, parse_request_pattern
-from egressgate.proxy.secrets.sources import load_sources
 from tests.lab.process import policy_text
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from egressgate import explain, load_policy
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination, parse_host
-from egressgate.proxy.policy.mode import Mode
 from egressgate.proxy.policy.patterns import parse_pattern
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule
+from egressgate.proxy.policy.terms import Mode
 from tests.lab.process import ROOT, policy_text
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from egressgate.proxy.policy import stripping
-from egressgate.proxy.policy.credentials import PLACEHOLDER, Credential
 from egressgate.proxy.policy.stripping import Stripper
+from egressgate.proxy.policy.terms import PLACEHOLDER, Credential
 from tests.lab.process import ROOT, egressgate, policy_text
 
 PROTOCOLS = "sec-websocket-protocol"

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from egressgate import Changes, EgressError
 from egressgate.cli.changes import app
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder
-from egressgate.proxy.policy.scanning import MARKER
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode
+from egressgate.proxy.policy.terms import MARKER
 from tests.lab.process import egressgate
 from tests.lab.sharing import inside, put, sharing
 from tests.unit.sandbox.test_mounts import git
@@ -160,7 +160,7 @@ def test_a_name_that_is_used_twice_means_the_latest_and_a_second_discard_drops_n
 
 def test_several_folders_of_one_sandbox(tmp_path, project):
     (out := tmp_path / "out").mkdir()
-    with sandbox(more=[SharedFolder(out, "/output", Mode.REVIEW)]) as run:
+    with sandbox(more=[SharedFolder(out, "/output", ShareMode.REVIEW)]) as run:
         run(f"echo new | tee one {inside(run.given, '/output/one')} {inside(run.given, '/output/result')}")
     headings = [line for line in said("show").splitlines() if line.startswith("# In")]
     assert headings == [f"# In {project}", f"# In {out}"]

@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from egressgate.netpolicy.sandbox.workspace.filter import GOVERNING, RUN_ON_HOST, Reason
+from egressgate.netpolicy.sandbox.workspace.filter import GOVERNING, RUN_ON_HOST, HoldReason
 from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from tests.lab.repository import empty, user  # noqa: F401
 from tests.lab.sharing import put
@@ -60,14 +60,14 @@ def test_edits_deletions_and_modes_wait_until_their_own_path_is_included(user):
 def test_what_a_link_or_a_setting_leads_to_is_held_back(user, setup, path):
     user(setup)
     user.run(f"put {path} '# theirs'")
-    assert user.waiting()[path] == Reason.RUNS
+    assert user.waiting()[path] == HoldReason.RUNS
     assert user("grep -rl '# theirs' . || true") == ""
 
 
 def test_the_way_to_the_hooks_cannot_be_replaced_by_a_link(user):
     user("git config core.hooksPath tools/hooks")
     user.run("put mine/hooks/pre-commit; ln -s mine tools")
-    assert user.waiting() == {"tools": Reason.RUNS}
+    assert user.waiting() == {"tools": HoldReason.RUNS}
 
 
 def test_plain_files_do_not_become_the_hooks_of_a_new_worktree(user):
@@ -75,7 +75,7 @@ def test_plain_files_do_not_become_the_hooks_of_a_new_worktree(user):
     with user.sandbox() as box:
         box("put tree/hooks/pre-commit")
         box("git worktree add -q other; mv other/.git tree; rm -r other")
-    assert (user.waiting()["tree"], (user / "tree/.git").exists()) == (Reason.RUNS, False)
+    assert (user.waiting()["tree"], (user / "tree/.git").exists()) == (HoldReason.RUNS, False)
     user.changes().apply(include="tree/hooks")
     assert (user / "tree/.git").exists()
 
@@ -94,7 +94,7 @@ def test_new_links_lead_only_to_ordinary_places(user, tmp_path):
         "; ".join(f"ln -s {target} {name}" for name, target in (passing | held).items())
         + "; git add -A; git commit -qm a"
     )
-    assert user.waiting() == dict.fromkeys([*held, "main"], Reason.LINK)
+    assert user.waiting() == dict.fromkeys([*held, "main"], HoldReason.LINK)
 
 
 @pytest.mark.parametrize("top", ["deep/planted", "."])
@@ -103,7 +103,7 @@ def test_no_folder_becomes_a_git_folder_a_piece_at_a_time(empty, top, last):
     pieces = {"put HEAD 'ref: refs/heads/main'", "mkdir refs", "put objects/a"} - {last}
     empty.run(f"mkdir -p {top}; cd {top}; {'; '.join(pieces)}")
     empty.run(f"cd {top}; {last}; put config")
-    assert set(empty.waiting().values()) == {Reason.GIT}
+    assert set(empty.waiting().values()) == {HoldReason.GIT}
     assert empty(f"git --git-dir={top} rev-parse || echo none") == "none"
 
 
@@ -127,7 +127,7 @@ def test_a_branch_does_not_follow_commits_that_hold_such_a_change(user, script):
     before = user("save egress.yaml narrow; git rev-parse main")
     user.run(script)
     assert user("git rev-parse main; git diff; cat egress.yaml") == f"{before}\nnarrow"
-    assert user.waiting()["main"] in set(Reason)
+    assert user.waiting()["main"] in set(HoldReason)
 
 
 def test_a_held_commit_that_the_user_takes_by_hand_stops_waiting(user):
@@ -145,7 +145,7 @@ def test_tags_detached_heads_and_a_new_repositorys_past_are_judged_too(user):
         git init -q new; cd new; save .envrc; git rm -q .envrc; git commit -qm gone
         """
     )
-    assert user.waiting().items() >= dict.fromkeys(["v1", "HEAD", "main", TASKS], Reason.RUNS).items()
+    assert user.waiting().items() >= dict.fromkeys(["v1", "HEAD", "main", TASKS], HoldReason.RUNS).items()
     assert (
         user("git status -sb; git tag; git branch --list harmless; git -C new branch") == "## main\n?? new/\n  harmless"
     )
@@ -161,7 +161,7 @@ def test_what_the_users_branches_have_passes_but_never_a_governing_file(user):
             {},
         )
         box("git switch -q wide")
-    assert (user("cat egress.yaml"), user.waiting()) == ("narrow", {"egress.yaml": Reason.GOVERNS})
+    assert (user("cat egress.yaml"), user.waiting()) == ("narrow", {"egress.yaml": HoldReason.GOVERNS})
 
 
 @pytest.mark.parametrize("later", [f"put {TASKS} theirs", "git switch -q look", "git merge -q look"])

@@ -6,7 +6,7 @@ import pytest
 
 from egressgate import EgressError
 from egressgate.netpolicy.sandbox.workspace import git_writes
-from egressgate.netpolicy.sandbox.workspace.filter import Reason
+from egressgate.netpolicy.sandbox.workspace.filter import HoldReason
 from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from tests.lab.repository import empty, shell, user  # noqa: F401
 from tests.lab.waiting import eventually
@@ -150,7 +150,7 @@ def test_a_switch_waits_whole_while_the_user_is_at_work(user, begin, end):
             shell(box.copy, "git switch -q side")
         box.step()
         assert user("git status -sb; ls") == before
-        assert user.waiting() == {"HEAD": Why.BUSY, "aside": Reason.SWITCH, "second": Reason.SWITCH}
+        assert user.waiting() == {"HEAD": Why.BUSY, "aside": HoldReason.SWITCH, "second": HoldReason.SWITCH}
         user(end)
         assert box("git status -sb; ls") == user("git status -sb; ls") == "## side\naside\nfirst"
 
@@ -194,7 +194,7 @@ def test_a_rebase_that_stops_inside_changes_nothing_until_it_is_done(user):
 def test_an_unfinished_rebase_reaches_neither_the_user_nor_the_next_sandbox(user):
     user(CONFLICT)
     user.run("git rebase side || true")
-    assert user.waiting() == {"HEAD": Why.UNFINISHED, "first": Reason.SWITCH}
+    assert user.waiting() == {"HEAD": Why.UNFINISHED, "first": HoldReason.SWITCH}
     look = "git status -sb; cat first; test ! -e .git/rebase-merge"
     assert user(look) == user.run(look) == "## main\nours"
 

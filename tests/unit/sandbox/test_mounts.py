@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from egressgate.netpolicy.sandbox.workspace.mounts import Mode, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode
+from egressgate.netpolicy.sandbox.workspace.screen import Protection
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.governing import FileKind, trace
 from tests.lab.sharing import access, attempt, inside, put, sharing
@@ -108,11 +108,13 @@ def test_a_file_may_be_declared_harmless_but_not_a_socket_or_a_secret_of_the_pro
 def test_a_restriction_holds_in_every_mount_that_reaches_the_path(tmp_path):
     put(policy := tmp_path / "app/main.yaml")
     put(tmp_path / ".vscode/deep/tasks.json")
-    with sharing(tmp_path, learn=protecting(policy), more=[SharedFolder(tmp_path / "app", "/app", Mode.RW)]) as given:
+    with sharing(
+        tmp_path, learn=protecting(policy), more=[SharedFolder(tmp_path / "app", "/app", ShareMode.RW)]
+    ) as given:
         put(inside(given, "/app/main.yaml"), "mine")
         put(inside(given, "/app/code"), "mine")
     assert (policy.read_text(), (tmp_path / "app/code").read_text()) == ("", "mine")
-    for mode in (Mode.RW, Mode.DIRECT):
+    for mode in (ShareMode.RW, ShareMode.DIRECT):
         said = refusal(tmp_path, more=[SharedFolder(tmp_path / ".vscode/deep", "/settings", mode)])
         assert f"the host runs what {tmp_path}/.vscode says" in said
         (tmp_path / ".git/hooks").mkdir(parents=True, exist_ok=True)

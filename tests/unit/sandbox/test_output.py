@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from egressgate.netpolicy.sandbox.output import Output
+from egressgate.netpolicy.sandbox.command import Output
 
 DATA = bytes(range(256)) * 1024
 

@@ -1,7 +1,7 @@
 import pytest
 from docker.types import Mount
 
-from egressgate.netpolicy.sandbox.backends.docker.mounts import require_plain_paths
+from egressgate.netpolicy.sandbox.backends.docker.box import require_plain_paths
 from egressgate.proxy.common.errors import SetupError
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from egressgate import Changes
-from egressgate.netpolicy.sandbox.workspace import passes, storage, sync, trade, watcher
+from egressgate.netpolicy.sandbox.workspace import passes, scanner, storage, sync, trade
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from tests.lab import needs, troubles
 from tests.lab.sharing import attempt, inside, put, sharing
@@ -194,7 +194,7 @@ def test_the_thread_survives_and_reports_any_exception(folder, monkeypatch, erro
 
 def test_changes_are_found_once_the_watches_have_run_out(folder, monkeypatch):
     with sharing(folder, mode="rw") as given:
-        monkeypatch.setattr(watcher._libc, "inotify_add_watch", lambda *_: -1)
+        monkeypatch.setattr(scanner._libc, "inotify_add_watch", lambda *_: -1)
         put(inside(given, "new/its"))
         eventually((folder / "new/its").exists)
         put(folder / "new/yours")

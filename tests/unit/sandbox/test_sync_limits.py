@@ -8,8 +8,8 @@ import pytest
 from egressgate import Changes
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace import mirror, storage, upkeep
-from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, Guest, Mode, SharedFolder
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.mounts import WORKSPACE, Guest, SharedFolder, ShareMode
+from egressgate.netpolicy.sandbox.workspace.screen import Protection
 from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from egressgate.proxy.common.errors import SetupError
 from tests.lab.sharing import inside, put, sharing
@@ -61,7 +61,7 @@ def test_a_slow_start_shows_progress(folder, monkeypatch):
         put(folder / str(number))
     lines = []
     guest = Guest(id="one", name="one", user=User(os.getuid(), os.getgid()), progress=lines.append)
-    with shared([SharedFolder(folder, WORKSPACE, Mode.RW)], guest, Protection):
+    with shared([SharedFolder(folder, WORKSPACE, ShareMode.RW)], guest, Protection):
         assert lines[-1] == f"copying {folder}: 64 of 100 files"
 
 

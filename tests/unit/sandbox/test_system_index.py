@@ -6,16 +6,16 @@ import time
 import pytest
 
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.backends.process import system_index
-from egressgate.netpolicy.sandbox.backends.process.private_files import MAX_HIDDEN, private_files
+from egressgate.netpolicy.sandbox.backends.process import private_files
+from egressgate.netpolicy.sandbox.backends.process.private_files import MAX_HIDDEN
 from egressgate.proxy.common.errors import SetupError
 
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setattr(system_index, "_ALWAYS_LISTED", 3)
-    monkeypatch.setattr(system_index, "_SETTLED", 10**7)
+    monkeypatch.setattr(private_files, "_ALWAYS_LISTED", 3)
+    monkeypatch.setattr(private_files, "_SETTLED", 10**7)
     (root := tmp_path / "opt").joinpath("app/lib/deep").mkdir(parents=True)
     for name in ("app/config", *(f"app/lib/deep/{number}" for number in range(10))):
         (root / name).touch()
@@ -26,7 +26,7 @@ def root(tmp_path, monkeypatch):
 def look(root):
     """Return the suspects, and the names that were examined to find them."""
     examined = []
-    return system_index.suspects([root], lambda path: bool(examined.append(path))), examined
+    return private_files.suspects([root], lambda path: bool(examined.append(path))), examined
 
 
 def test_a_second_start_examines_only_the_top_and_finds_the_same(root):
@@ -49,7 +49,7 @@ def test_an_index_that_cannot_be_used_is_done_without(root, tmp_path, monkeypatc
     look(root)
     (private := root / "app/lib/deep/3").chmod(0o600)
     if fault == "old":
-        monkeypatch.setattr(system_index, "_MAX_AGE", 0)
+        monkeypatch.setattr(private_files, "_MAX_AGE", 0)
     elif fault == "damaged":
         os.truncate(tmp_path / "state/egressgate/system-index", 40)
     else:
@@ -61,4 +61,4 @@ def test_more_private_files_than_can_be_hidden_are_refused(root):
     for number in range(MAX_HIDDEN + 1):
         (root / str(number)).touch(0o600)
     with pytest.raises(SetupError, match=f"{root} has too many private files"):
-        private_files([root], User(os.getuid(), os.getgid()), [])
+        private_files.private_files([root], User(os.getuid(), os.getgid()), [])

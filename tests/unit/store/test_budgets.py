@@ -5,11 +5,10 @@ import time
 import msgspec
 import pytest
 
-from egressgate.proxy.policy.limits import Rate
-from egressgate.proxy.store.budgets import Budgets, Ledger
-from egressgate.proxy.store.shared_budgets import SharedBudgets
-from egressgate.proxy.store.sqlite import SqliteDatabase
-from egressgate.proxy.store.writer import Writer
+from egressgate.proxy.access.store.budgets import Budgets, SharedBudgets, Spending
+from egressgate.proxy.access.store.sqlite import SqliteDatabase
+from egressgate.proxy.access.store.writer import StoreWriter
+from egressgate.proxy.policy.terms import Rate
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def clock(monkeypatch):
 
 @pytest.fixture(params=["own", "shared"])
 def budget(request, tmp_path, clock):
-    writer = Writer(SqliteDatabase(tmp_path / "store.sqlite", lambda: None))
+    writer = StoreWriter(SqliteDatabase(tmp_path / "store.sqlite", lambda: None))
     budgets = Budgets(writer) if request.param == "own" else SharedBudgets(writer, "replica", writer.save)
     return budgets.of("agent", "rule", "tokens", Rate(10_000, 6))
 
@@ -55,6 +54,6 @@ def test_a_refund_frees_no_room_that_a_larger_reservation_needs(budget):
 
 def test_a_ledger_with_the_largest_amount_that_0_2_0_could_save_can_grow_and_be_saved():
     amount = "9" * 4300
-    ledger = msgspec.json.decode(f'{{"seconds":60.0,"slots":[[0.0,{amount}]],"total":{amount}}}', type=Ledger)
+    ledger = msgspec.json.decode(f'{{"seconds":60.0,"slots":[[0.0,{amount}]],"total":{amount}}}', type=Spending)
     ledger.add(1, 0)
     assert 10**15 < msgspec.json.decode(msgspec.json.encode(ledger))["total"] < 2**63

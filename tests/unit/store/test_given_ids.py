@@ -5,17 +5,17 @@ import time
 
 import pytest
 
-from egressgate.proxy.store import given_ids
-from egressgate.proxy.store.given_ids import KEPT_FOR, GivenIds
-from egressgate.proxy.store.sqlite import SqliteDatabase
-from egressgate.proxy.store.writer import Writer
+from egressgate.proxy.access.store import store
+from egressgate.proxy.access.store.sqlite import SqliteDatabase
+from egressgate.proxy.access.store.store import KEPT_FOR, GivenIds
+from egressgate.proxy.access.store.writer import StoreWriter
 
 
 @pytest.fixture
 def ids(tmp_path, monkeypatch):
-    monkeypatch.setattr(given_ids, "MOST_FOR_AN_AGENT", 100)
-    monkeypatch.setattr(given_ids, "MOST", 150)
-    return GivenIds(Writer(SqliteDatabase(tmp_path / "store.sqlite", lambda: None)))
+    monkeypatch.setattr(store, "MOST_FOR_AN_AGENT", 100)
+    monkeypatch.setattr(store, "MOST", 150)
+    return GivenIds(StoreWriter(SqliteDatabase(tmp_path / "store.sqlite", lambda: None)))
 
 
 def kept(ids, agent):

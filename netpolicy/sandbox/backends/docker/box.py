@@ -4,41 +4,69 @@ On Docker with root it joins the stack's network. On any other engine it has non
 """
 
 import math
-from collections.abc import Iterator
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from ipaddress import IPv4Address
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import docker
 import docker.errors
+import docker.types
 from msgspec.structs import replace
 
+from egressgate.netpolicy.clients.kit import APT_FILE, APT_MOUNT_POINT, MOUNT_POINT, RESOLVERS_FILE, Kit
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
-from egressgate.netpolicy.docker.network import Network, find_network
+from egressgate.netpolicy.docker.network import SandboxNetwork, find_network
 from egressgate.netpolicy.docker.status import network_drift, require_contained_neighbours
 from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, HOME, Main, Plan, ResourceLimits
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.backends.docker.container import at_a_free_address, started
 from egressgate.netpolicy.sandbox.backends.docker.hardening import for_engine, hardened
-from egressgate.netpolicy.sandbox.backends.docker.kit_folder import kit_folder, kit_mounts
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
-from egressgate.netpolicy.sandbox.backends.docker.mounts import explaining_unshared, for_docker, require_plain_paths
-from egressgate.netpolicy.sandbox.backends.docker.namespace import socket_maker
-from egressgate.netpolicy.sandbox.backends.process.handover import PROXY, handed_over, local_identity
-from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
-from egressgate.netpolicy.sandbox.backends.process.services import Services
+from egressgate.netpolicy.sandbox.backends.handover import PROXY, ServicePorts, handed_over, local_identity
+from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.identity import Identity, identity
+from egressgate.netpolicy.sandbox.private import private_folder
 from egressgate.netpolicy.sandbox.ssh_remotes import with_https_remotes
 from egressgate.netpolicy.sandbox.turns import capacity_for
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
-from egressgate.netpolicy.sandbox.workspace.protection import Protection
+from egressgate.netpolicy.sandbox.workspace.mounts import KIT_PREFIX, Mount
+from egressgate.netpolicy.sandbox.workspace.screen import Protection
 from egressgate.netpolicy.sandbox.workspace.sharing import shared
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.state import write_public
+from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.trust import users_state_folder
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_PASSWD = "root:x:0:0::/root:/bin/sh\nsandbox:x:{user}::{home}:/bin/sh\n"
+
+# It enters only the user and network namespaces, so nothing in the container can see it.
+_MAKER = """
+import os, socket, sys
+maker, spaces = socket.socket(fileno=0), f"/proc/{sys.argv[1]}/ns"
+for kind, descriptor in [(kind, os.open(f"{spaces}/{kind}", os.O_RDONLY)) for kind in ("user", "net")]:
+    if not os.path.samestat(os.fstat(descriptor), os.stat(f"/proc/self/ns/{kind}")):
+        os.setns(descriptor)
+with open(f"/proc/{sys.argv[1]}/mountinfo") as mounts:
+    if sys.argv[2] not in mounts.read():
+        sys.exit("the engine names a process that is not the container's")
+maker.send(b"\\n")
+while family := maker.recv(1):
+    try:
+        with socket.socket(family[0]) as made:
+            socket.send_fds(maker, [b"\\n"], [made.fileno()])
+    except OSError:
+        maker.send(b"\\n")
+"""
 
 
 @contextmanager
@@ -99,7 +127,7 @@ class DockerBox:
         assert self._lasting, "A sandbox that was started for one command runs no other."
         return self._lasting.spawn(command, deadline)
 
-    def _start_on_network(self, lasting: ExitStack, network: Network, address: IPv4Address) -> None:
+    def _start_on_network(self, lasting: ExitStack, network: SandboxNetwork, address: IPv4Address) -> None:
         plan = self._plan
         with ExitStack() as stack:
             known = stack.enter_context(identity(plan.deployment.admin, network.proxy, str(address), plan.applicant))
@@ -114,7 +142,7 @@ class DockerBox:
         self._start(stack, None, options, mounts, None)
         assert self._lasting
         maker = stack.enter_context(socket_maker(self._lasting.container.pid, private.name))
-        services = Services(maker, self._notes.append)
+        services = ServicePorts(maker, self._notes.append)
         listener = stack.enter_context(services.listen(*PROXY))
         stack.enter_context(handed_over(listener, services, known, deployment.state.path))
 
@@ -173,7 +201,7 @@ def _enforceable(client: docker.DockerClient, limits: ResourceLimits) -> Resourc
     return replace(limits, cpus=min(limits.cpus, engine.facts_of(client)["NCPU"]))
 
 
-def _fenced_network(client: docker.DockerClient, plan: Plan) -> Network:
+def _fenced_network(client: docker.DockerClient, plan: Plan) -> SandboxNetwork:
     deployment, fix = plan.deployment, "Run `egressgate up`, or use --network none."
     if (network := find_network(client, deployment.network)) is None:
         raise SetupError(f"There is no Docker network {deployment.network}. {fix}")
@@ -201,3 +229,103 @@ def _image(client: docker.DockerClient, name: str) -> Any:
             raise SetupError(
                 f"The image {name} is not here and could not be pulled ({error.explanation}). See --image."
             ) from None
+
+
+def for_docker(mount: Mount) -> docker.types.Mount:
+    if mount.source is None:
+        # An empty volume belongs to root, so it cannot be written. A tmpfs would keep the hidden folder's mode.
+        return docker.types.Mount(mount.target, None, "volume", no_copy=True)
+    bind = docker.types.Mount(mount.target, str(mount.source), "bind", read_only=not mount.writable)
+    bind["BindOptions"] = {"NonRecursive": True}  # What is mounted below would come along, and be writable.
+    return bind
+
+
+def require_plain_paths(mounts: Sequence[docker.types.Mount]) -> None:
+    """Podman joins a mount's fields with commas and parses them again, so a repository's names could add fields."""
+    for path in (mount[field] or "" for mount in mounts for field in ("Source", "Target")):
+        if set(path) & set(',"\r\n'):
+            raise SetupError(
+                f"Podman cannot mount {escape_controls(path)}, which has a comma, a quote or a line break. Rename it."
+            )
+
+
+@contextmanager
+def explaining_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
+    """Say why the engine does not find a folder that we found."""
+    try:
+        yield
+    except docker.errors.APIError as error:
+        missing = str(error.explanation).partition("bind source path does not exist: ")[2]
+        if missing not in (str(mount.source) for mount in mounts):
+            raise
+        if Path(missing).is_relative_to(state := users_state_folder().resolve()):
+            raise SetupError(
+                f"The Docker engine cannot see {state}, where sandboxes' copies and homes are kept. Share that "
+                "folder with the engine, or set XDG_STATE_HOME to a folder of yours that it shares."
+            ) from None
+        raise SetupError(
+            f"The Docker engine cannot see {missing}. An engine in a virtual machine sees only the folders that are "
+            "shared with it, often just your home. Use a folder there, or share this one."
+        ) from None
+
+
+@contextmanager
+def kit_folder() -> Iterator[Path]:
+    """Yield the private folder for one kit. If the engine cannot mount from it, say what to do.
+
+    The kit holds the sandbox's token. So the folder is where no other sandbox can mount it, and it is removed however
+    its owner ends.
+    """
+    with private_folder(KIT_PREFIX) as folder:
+        try:
+            yield folder
+        except docker.errors.APIError as error:
+            if folder.name not in str(error.explanation) or "invalid mount config" not in str(error.explanation):
+                raise
+            raise SetupError(
+                f"The Docker engine cannot see {folder.parent}, where a sandbox's token is kept. "
+                "Share that folder with the engine, or set HOME to a folder of yours that it shares."
+            ) from None
+
+
+def kit_mounts(kit: Kit, plan: Plan, path: str, private: Path, *, has_dns_stub: bool) -> list[docker.types.Mount]:
+    """Write the kit into a private folder, and return the mounts that give it to a sandbox with this PATH."""
+    plan.with_locked_index(kit).write(folder := private / "client")
+    passwd = private / "passwd"  # ssh will not run for a user who has no name.
+    write_public(passwd, _PASSWD.format(user=plan.user, home=HOME).encode())
+    places = {MOUNT_POINT: folder, APT_MOUNT_POINT: folder / APT_FILE, PurePath("/etc/passwd"): passwd}
+    profile = private / "profile"  # Debian's login shells set a PATH of their own.
+    write_public(profile, f"PATH={shlex.quote(path)}:$PATH\n".encode())
+    places[PurePath("/etc/profile.d/egressgate.sh")] = profile
+    if has_dns_stub:
+        places[PurePath("/etc", RESOLVERS_FILE)] = folder / RESOLVERS_FILE
+    places |= {PurePath(place): folder / name for name, place in kit.root_mounts.items()}
+    for name, place in kit.mounts.items():
+        if plan.home:
+            plan.home.link(place, MOUNT_POINT / name)
+        else:
+            places[PurePath(HOME, place)] = folder / name
+    return [docker.types.Mount(str(target), str(source), "bind", read_only=True) for target, source in places.items()]
+
+
+@contextmanager
+def socket_maker(pid: int, mounted: str) -> Iterator[socket.socket]:
+    """Yield a socket on which `ServicePorts` can ask for sockets in this process's network namespace.
+
+    `mounted` is the name of a folder that only the container has, since an engine in a virtual machine has other ids.
+    """
+    near, far = socket.socketpair()
+    with far:
+        command = [sys.executable, "-I", "-S", "-c", _MAKER, str(pid), mounted]
+        maker = subprocess.Popen(command, stdin=far.fileno(), stderr=subprocess.PIPE, start_new_session=True)
+    with maker, near:
+        try:
+            if not near.recv(1):
+                why = escape_controls(maker.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2])
+                raise SetupError(
+                    f"Cannot open the proxy's port inside the container ({why}). The engine must run on this machine, "
+                    "as your own user. If it has a virtual machine, run egressgate in that."
+                )
+            yield near
+        finally:
+            maker.kill()

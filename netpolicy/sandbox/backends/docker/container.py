@@ -1,9 +1,13 @@
 """One container from creation to removal. However the caller leaves, the container is gone."""
 
+import os
 import random
 import secrets
+import socket
+import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from ipaddress import IPv4Address
 from typing import Any
@@ -13,16 +17,81 @@ import docker.errors
 import requests
 
 from egressgate.netpolicy.docker import engine
-from egressgate.netpolicy.docker.network import Network
-from egressgate.netpolicy.sandbox.backends.commands import ExitStatus
-from egressgate.netpolicy.sandbox.backends.docker.streams import Attached, says_running
+from egressgate.netpolicy.docker.network import SandboxNetwork
+from egressgate.netpolicy.sandbox.backends.commands import STDOUT, ExitStatus
 from egressgate.netpolicy.sandbox.identity import AddressTaken
-from egressgate.netpolicy.sandbox.reaper import if_orphaned
+from egressgate.netpolicy.sandbox.private import if_orphaned
 from egressgate.proxy.common.errors import SetupError
+
+_HEADER = struct.Struct(">BxxxL")
+_CHUNK = 2**16
+_INSPECT_TIMEOUT = 0.5
 
 _MAX_ADDRESS_ATTEMPTS = 100
 _OF_THE_CONTAINER = ("name", "user", "environment", "working_dir", "entrypoint", "healthcheck", "use_config_proxy")
 """The other options are the host's."""
+
+
+class Attached:
+    """If we die while the input is open, another process holds it open until it has killed the container.
+
+    Otherwise the command would take input that was cut short for the whole.
+    """
+
+    def __init__(self, stream: Any, container: str, terminal: bool = False) -> None:
+        self._response, self._socket, self._terminal = stream._response, stream._sock, terminal
+        # The library reads the bare socket, and so loses any output that arrived together with the HTTP head.
+        self._reader = self._response.raw._fp.fp
+        self._socket.settimeout(None)
+        self._releasing, self._holder, descriptor = threading.Lock(), ExitStack(), self._socket.fileno()
+        self._holder.enter_context(
+            if_orphaned(kill_orphan, engine.address(), container, str(descriptor), holding=[descriptor])
+        )
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def close_input(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        self.let_input_end_with_us()
+
+    def output(self) -> Iterator[tuple[int, bytes]]:
+        # The engine resets the connection if it ends with input unread. The reader is closed if we have hung up.
+        with suppress(ConnectionResetError, ValueError):
+            while self._terminal and (data := self._reader.read1(_CHUNK)):
+                yield STDOUT, data
+            while len(header := self._reader.read(_HEADER.size)) == _HEADER.size:
+                stream, length = _HEADER.unpack(header)
+                yield stream, self._reader.read(length)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # Docker cannot end a command while it waits to write.
+        self._response.close()
+        self.let_input_end_with_us()
+
+    def let_input_end_with_us(self) -> None:
+        with self._releasing:
+            self._holder.close()
+
+
+def kill_orphan(engine_address: str, container: str, descriptor: str) -> None:
+    def discard_output() -> None:  # Docker cannot end a command while it waits to write.
+        while os.read(int(descriptor), _CHUNK):
+            pass
+
+    threading.Thread(target=discard_output, daemon=True).start()
+    with suppress(requests.RequestException):
+        docker.APIClient(engine_address).kill(container)
+
+
+def says_running(client: docker.DockerClient, state: Callable[[docker.APIClient], dict[str, Any]]) -> bool:
+    """Return whether the engine says at once that a command runs. It is silent while it sends the last output."""
+    api = docker.APIClient(engine.address(), version=client.api.api_version, timeout=_INSPECT_TIMEOUT)
+    with closing(api), suppress(requests.RequestException):
+        return bool(state(api)["Running"])
+    return False
 
 
 class Container(Attached):
@@ -91,7 +160,9 @@ def remove(engine_address: str, name: str) -> None:
     docker.APIClient(engine_address).remove_container(name, force=True, v=True)
 
 
-def at_a_free_address[T](client: docker.DockerClient, network: Network, attempt: Callable[[IPv4Address], T]) -> T:
+def at_a_free_address[T](
+    client: docker.DockerClient, network: SandboxNetwork, attempt: Callable[[IPv4Address], T]
+) -> T:
     """Call `attempt` with an address that Docker does not hand out, and with another if that one is taken.
 
     Knowing the address beforehand lets an identity be bound to it before the container's first packet.

@@ -10,7 +10,7 @@ from docker.types import LogConfig, Ulimit
 
 from egressgate.netpolicy.clients.kit import proxy_variables
 from egressgate.netpolicy.docker import engine
-from egressgate.netpolicy.docker.network import Network
+from egressgate.netpolicy.docker.network import SandboxNetwork
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.package_data import data_path
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, SCRATCH, ResourceLimits
@@ -24,7 +24,7 @@ _OWNER = re.compile(r"mode=700,uid=\d+,gid=\d+")
 def hardened(
     user: User,
     limits: ResourceLimits,
-    network: Network | None,
+    network: SandboxNetwork | None,
     folders: Sequence[str] = (),
     *,
     has_lasting_home: bool = False,

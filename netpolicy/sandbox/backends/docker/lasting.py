@@ -15,9 +15,8 @@ import requests
 
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Command, ExitStatus
-from egressgate.netpolicy.sandbox.backends.docker.container import Container
-from egressgate.netpolicy.sandbox.backends.docker.streams import Attached, says_running
-from egressgate.netpolicy.sandbox.backends.process.cgroups import memory_events_of, oom_kills_in
+from egressgate.netpolicy.sandbox.backends.docker.container import Attached, Container, says_running
+from egressgate.netpolicy.sandbox.backends.process.limits import memory_events_of, oom_kills_in
 from egressgate.netpolicy.sandbox.turns import Turns
 from egressgate.proxy.common.errors import SetupError
 
@@ -32,7 +31,7 @@ _NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
 """Keys that nobody types. Docker's own begin with Ctrl-P, which it would hold back from the shell."""
 _MAX_GREETING = 4096
 _KILLED = 137
-_KILL_PATIENCE = 5
+_KILL_TIMEOUT = 5
 _TIME_PER_KILL = 0.5
 """Commands are killed one after another, so each that is ahead adds this much to the patience."""
 _STARTS_AT_ONCE = 4
@@ -170,7 +169,7 @@ class Exec(Attached):
         pid, self._pid = self._pid, 0
         if pid:
             self._owner.order(9, pid)
-            timer = threading.Timer(_KILL_PATIENCE + _TIME_PER_KILL * len(self._owner.being_killed), self._insist)
+            timer = threading.Timer(_KILL_TIMEOUT + _TIME_PER_KILL * len(self._owner.being_killed), self._insist)
             self._owner.being_killed.add(self)
             timer.daemon = True
             timer.start()

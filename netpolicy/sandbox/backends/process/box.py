@@ -7,7 +7,8 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -15,17 +16,15 @@ from pathlib import PurePath
 
 from egressgate.netpolicy.sandbox.backends import channel
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Main, Plan
-from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.backends.channel import RemoteProcess
+from egressgate.netpolicy.sandbox.backends.commands import Command, ExitStatus, Process
+from egressgate.netpolicy.sandbox.backends.handover import PROXY, ServicePorts, handed_over, local_identity
+from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process import bubblewrap, filesystem
-from egressgate.netpolicy.sandbox.backends.process.handover import PROXY, handed_over, local_identity
-from egressgate.netpolicy.sandbox.backends.process.host_tools import host_tools
+from egressgate.netpolicy.sandbox.backends.process.host_tools import OURS, host_tools, interpreter
 from egressgate.netpolicy.sandbox.backends.process.inside import kernel
 from egressgate.netpolicy.sandbox.backends.process.inside.init import Orders
-from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS, interpreter
 from egressgate.netpolicy.sandbox.backends.process.limits import Enforcement
-from egressgate.netpolicy.sandbox.backends.process.own_proxy import a_proxy
-from egressgate.netpolicy.sandbox.backends.process.services import Services
-from egressgate.netpolicy.sandbox.backends.process.watched import WatchedProcess
 from egressgate.netpolicy.sandbox.identity import Identity
 from egressgate.netpolicy.sandbox.ssh_remotes import with_https_remotes
 from egressgate.netpolicy.sandbox.turns import capacity_for
@@ -33,11 +32,81 @@ from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protect
 from egressgate.netpolicy.sandbox.workspace.sharing import Sharing, shared
 from egressgate.proxy.common.errors import SetupError
 
+PATIENCE = 5
+_TIME_TO_SPAWN = 60
+
 KIT = PurePath(OURS, "client")
 _PATH = (f"{HOME}/.local/bin", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _TIME_TO_START = 300
 _TIME_TO_END = 5
 _LOST = "The sandbox was killed, because something in it stopped or killed the process that watches over a command."
+
+
+class WatchedProcess(RemoteProcess):
+    """A command whose end is made sure of.
+
+    A command has the same user as its supervisor, so it can stop or kill it. Whenever a supervisor fails to do its part
+    in time, the whole sandbox is killed instead, so no command can outlive its timeout or hold up its caller.
+    """
+
+    def __init__(
+        self, control_socket: socket.socket, command: Command, give_up: Callable[[], None], oom_kills: Callable[[], int]
+    ) -> None:
+        """`give_up` kills the sandbox, and `oom_kills` counts its processes that were killed for lack of memory."""
+        self._give_up, self._oom_kills = give_up, oom_kills
+        self._earlier_oom_kills = oom_kills()
+        self._closed = threading.Event()
+        self._settled = threading.Event()
+        self._reading_since: float | None = None
+        self._result = ExitStatus(0)
+        with self._within(_TIME_TO_SPAWN):
+            super().__init__(control_socket, command)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def output(self) -> Iterator[tuple[int, bytes]]:
+        try:
+            self._reading_since = time.monotonic()
+            for piece in super().output():
+                self._reading_since = None
+                yield piece
+                self._reading_since = time.monotonic()
+        finally:
+            self._reading_since = None
+
+    def wait(self) -> ExitStatus:
+        self._settled.wait()
+        return self._result
+
+    def kill(self) -> None:
+        """Return once the command is dead."""
+        if not self._ended.is_set():
+            with self._within(PATIENCE):
+                super().kill()
+                self._settled.wait()
+
+    def close(self) -> None:
+        self._closed.set()
+        super().close()
+
+    def _watch(self) -> None:
+        code = super().wait().code
+        self._result = ExitStatus(code, code != 0 and self._oom_kills() > self._earlier_oom_kills)
+        if self._status is None and not self._closed.is_set():
+            self._give_up()
+        self._settled.set()
+        while not self._closed.wait(PATIENCE):
+            if (since := self._reading_since) and time.monotonic() - since >= PATIENCE:
+                self._give_up()
+
+    @contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 @contextmanager
@@ -111,7 +180,7 @@ class ProcessBox:
     def spawn(self, command: Command, deadline: float = math.inf) -> Process:
         command = command._replace(variables=self.variables | dict(command.variables))
         try:
-            return WatchedProcess(self._door, command, self._give_up, self.enforcement.oom_kills)
+            return WatchedProcess(self._control_socket, command, self._give_up, self.enforcement.oom_kills)
         except channel.NotStarted as error:
             raise SetupError(f"The sandbox could not start the command: {error}") from None
         except OSError as error:
@@ -144,13 +213,13 @@ class ProcessBox:
     def running(self, arguments: Sequence[bubblewrap.Argument], plan: Plan) -> Iterator[socket.socket | None]:
         """Run the first process until the block ends. Yield the socket on which it wants the proxy to listen."""
         with ExitStack() as stack:
-            self._door, far = socket.socketpair()
-            stack.enter_context(self._door)
+            self._control_socket, far = socket.socketpair()
+            stack.enter_context(self._control_socket)
             owner = kernel.own_pidfd()
             stack.callback(os.close, owner)
             maker, far_maker = socket.socketpair()
             self.services, makers_number = (
-                Services(stack.enter_context(maker), self._reasons.append),
+                ServicePorts(stack.enter_context(maker), self._reasons.append),
                 far_maker.fileno(),
             )
             with far, far_maker:
@@ -167,17 +236,17 @@ class ProcessBox:
             listener = stack.enter_context(socket.socket(fileno=descriptors[1])) if listen else None
             confinement = self.enforcement.confine(kernel.pid_of(descriptors[0]))
             with suppress(OSError):  # It has ended, which the first command will find.
-                socket.send_fds(self._door, [b"\n"], confinement.cgroups)
-                channel.send_message(self._door, confinement.max_tasks)
+                socket.send_fds(self._control_socket, [b"\n"], confinement.cgroups)
+                channel.send_message(self._control_socket, confinement.max_tasks)
             yield listener
 
     def _greet(self, orders: Orders) -> list[int]:
         """Give the first process its orders, and return the descriptors that it answers with, or none if it failed."""
         try:
-            self._door.settimeout(_TIME_TO_START)
-            channel.send_message(self._door, orders)
-            descriptors = socket.recv_fds(self._door, 1, 2)[1]
-            self._door.settimeout(None)
+            self._control_socket.settimeout(_TIME_TO_START)
+            channel.send_message(self._control_socket, orders)
+            descriptors = socket.recv_fds(self._control_socket, 1, 2)[1]
+            self._control_socket.settimeout(None)
         except TimeoutError:
             raise SetupError(f"The sandbox's first process did not answer within {_TIME_TO_START} s.") from None
         except OSError:
@@ -189,7 +258,7 @@ class ProcessBox:
     def _end(self, process: subprocess.Popen[bytes]) -> bytes:
         """End the sandbox, and return what bubblewrap said."""
         self._kill()
-        channel.hang_up(self._door)
+        channel.hang_up(self._control_socket)
         try:
             return process.communicate(timeout=_TIME_TO_END)[1]
         except subprocess.TimeoutExpired:

@@ -10,8 +10,7 @@ from pathlib import Path, PurePath
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.backends.base import HOME
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
-from egressgate.netpolicy.sandbox.backends.process.host_tools import HostTools
-from egressgate.netpolicy.sandbox.backends.process.interpreter import OURS
+from egressgate.netpolicy.sandbox.backends.process.host_tools import OURS, HostTools
 from egressgate.netpolicy.sandbox.backends.process.private_files import private_files
 from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount, SharedFolder

@@ -1,4 +1,4 @@
-"""A sandbox's first process. It starts a shepherd for each command, and ends when the sandbox's owner does.
+"""A sandbox's first process. It starts a supervisor for each command, and ends when the sandbox's owner does.
 
 When it ends, the kernel kills all else in the sandbox. Commands cannot signal it, since it is process 1 and has no
 handlers, and they cannot read its memory or descriptors, since it is not dumpable.
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ... import channel
 from . import kernel
-from .shepherd import Confinement, shepherd
+from .supervisor import Confinement, supervisor
 
 _MOST_CGROUPS = 3
 
@@ -25,7 +25,7 @@ class Orders(NamedTuple):
     """What the owner tells the first process. The descriptors have the same numbers on both sides."""
 
     owner: int
-    """A pidfd. The door alone would be kept open by a child that the owner has forked."""
+    """A pidfd. The control socket alone would be kept open by a child that the owner has forked."""
     maker: int
     """A socket on which the owner asks for new sockets in the sandbox's network."""
     user: tuple[int, int]
@@ -36,49 +36,49 @@ class Orders(NamedTuple):
 
 
 def main() -> None:
-    door = socket.socket(fileno=int(sys.argv[1]))
-    orders = Orders(*channel.receive_message(door))
+    control_socket = socket.socket(fileno=int(sys.argv[1]))
+    control = Orders(*channel.receive_message(control_socket))
     if os.getuid() == 0:
-        if orders.home:
-            _hand_over(Path(orders.home), *orders.user)
-        _give_up_root(*orders.user)
+        if control.home:
+            _hand_over(Path(control.home), *control.user)
+        _give_up_root(*control.user)
     kernel.prctl(kernel.SET_DUMPABLE, 0)
-    kernel.prctl(kernel.SET_NAME, b"egressgate")  # So that a command which ends every `python` spares the shepherds.
+    kernel.prctl(kernel.SET_NAME, b"egressgate")  # So that a command which ends every `python` spares the supervisors.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the orphans.
-    _report(door, orders.listen)
-    confinement = _await_confinement(door)
+    _report(control_socket, control.listen)
+    confinement = _await_confinement(control_socket)
 
-    maker, waiting = socket.socket(fileno=orders.maker), select.poll()
-    for descriptor in (door.fileno(), orders.owner, orders.maker):
+    maker, waiting = socket.socket(fileno=control.maker), select.poll()
+    for descriptor in (control_socket.fileno(), control.owner, control.maker):
         waiting.register(descriptor, select.POLLIN)
-    while orders.owner not in (ready := dict(waiting.poll())):
-        if orders.maker in ready:
+    while control.owner not in (ready := dict(waiting.poll())):
+        if control.maker in ready:
             if not _make_socket(maker):
                 break
             continue
-        if not (sockets := channel.accept(door)):
+        if not (sockets := channel.accept(control_socket)):
             break
         with sockets[0], sockets[1], suppress(OSError):
             if os.fork() == 0:
                 try:
-                    door.close()
+                    control_socket.close()
                     maker.close()
-                    os.close(orders.owner)
-                    shepherd(*sockets, confinement)
+                    os.close(control.owner)
+                    supervisor(*sockets, confinement)
                 finally:
                     os._exit(0)
     os._exit(0)
 
 
-def _await_confinement(door: socket.socket) -> Confinement:
+def _await_confinement(control_socket: socket.socket) -> Confinement:
     """The cgroups can be made only now, since systemd gives a scope only to a process that exists."""
-    cgroups = socket.recv_fds(door, 1, _MOST_CGROUPS)[1]
+    cgroups = socket.recv_fds(control_socket, 1, _MOST_CGROUPS)[1]
     for descriptor in cgroups:
         os.set_inheritable(descriptor, False)
-    return Confinement(cgroups, channel.receive_message(door))
+    return Confinement(cgroups, channel.receive_message(control_socket))
 
 
 def _make_socket(maker: socket.socket) -> bool:
@@ -110,11 +110,11 @@ def _hand_over(folder: Path, uid: int, gid: int) -> None:
     os.chown(folder, uid, gid)
 
 
-def _report(door: socket.socket, listen: tuple[str, int] | None) -> None:
+def _report(control_socket: socket.socket, listen: tuple[str, int] | None) -> None:
     """Send the owner a pidfd of this process, and the socket on which the proxy is to listen. Neither is kept."""
     descriptors = [kernel.own_pidfd()]
     if listen:
         descriptors.append(socket.create_server((listen[0], listen[1]), backlog=socket.SOMAXCONN).detach())
-    socket.send_fds(door, [b"\n"], descriptors)
+    socket.send_fds(control_socket, [b"\n"], descriptors)
     for descriptor in descriptors:
         os.close(descriptor)

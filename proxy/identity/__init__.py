@@ -1,1 +1,0 @@
-"""Working out which agent a client is."""

@@ -1,0 +1,1 @@
+"""Comparing two policies. `egressgate diff` prints the result, and a proxy uses it to tell what needs acceptance."""
