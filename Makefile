@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run up down test test-all test-fast test-oldest-mitmproxy test-current-engine test-old-iptables
+.PHONY: setup run up down test test-slow test-all test-oldest-mitmproxy test-current-engine test-old-iptables
 .PHONY: test-agents test-latest-agents test-vm lint format lock bench soak fuzz
 
 setup: $(READY)
@@ -17,17 +17,17 @@ run: $(READY)
 up down: $(READY)
 	@$(BIN)/egressgate $@ $(ARGS)
 
-# make test ARGS="-k relay"
+# The quick tests, which need neither root nor Docker. To narrow them: make test ARGS="-k relay"
 test: $(READY)
-	$(BIN)/pytest -n 3 --dist loadgroup -m "not long" $(ARGS)
+	$(BIN)/pytest -n 4 tests/unit tests/behaviour -m "not slow and not long" $(ARGS)
 
-# Those, and the tests that are too long for CI. Run it before a release.
+# The others that CI has time for. Those that this machine cannot run are skipped.
+test-slow: $(READY)
+	$(BIN)/pytest -n 3 --dist loadgroup -m "slow and not long" $(ARGS)
+
+# Every test but those on whole machines. Run it before a release.
 test-all: $(READY)
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
-
-# The unit tests, and the proxy's behaviour under `serve` with SQLite. It needs neither root nor Docker.
-test-fast: $(READY)
-	$(BIN)/pytest -n 6 tests/unit tests/behaviour/test_*.py -m "not long" -k "not mitmdump and not redis" $(ARGS)
 
 # The addon on the oldest mitmproxy that pyproject.toml allows. `make test` has the newest.
 OLDEST := .venv/oldest-mitmproxy
@@ -36,7 +36,7 @@ test-oldest-mitmproxy: $(READY)
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -n 3 tests/unit/addon tests/behaviour/addon tests/behaviour/test_one_name.py \
 		tests/behaviour/test_streaming.py -k "addon or inspected"
 
-# Claude Code, Codex and Aider against mocks. Once they are installed, `make test` runs these tests too.
+# Claude Code, Codex and Aider against mocks. Once they are installed, `make test-all` runs these tests too.
 # Both targets need root and micromamba.
 test-agents: $(READY)
 	scripts/install-agents .venv/agents

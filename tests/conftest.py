@@ -10,13 +10,22 @@ from tests.lab import routes
 from tests.lab.dns import Dns
 from tests.lab.namespaces import Namespace
 from tests.lab.origins import Tcp, Web
-from tests.lab.process import Proxy, policy_text
+from tests.lab.process import ROOT, Proxy, policy_text
 from tests.lab.stores import Redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """Whatever needs more than Python and git is `slow`."""
+    for item in items:
+        flavour = getattr(item, "callspec", None) and item.callspec.params.get("flavour")
+        is_system = item.path.is_relative_to(ROOT / "tests/system")
+        if is_system or flavour in ("mitmdump", "redis") or {"redis", "namespace"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

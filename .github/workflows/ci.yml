@@ -39,7 +39,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test PYTHON=python ARGS=tests/system/package
+      - run: make test-all PYTHON=python ARGS=tests/system/package
 
   test:
     runs-on: ubuntu-24.04

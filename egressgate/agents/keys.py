@@ -9,9 +9,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import yaml
+from msgspec import Struct
 
 from egressgate.proxy.access.secrets.sources import Source, load_sources
 from egressgate.proxy.common.errors import EgressError, SetupError
@@ -24,7 +24,7 @@ _NEW_FILE = "# Where the proxy gets each secret, and the only hosts that it may 
 _SECTION = re.compile(r"^secrets:[^\n{]*?(?P<newline>\r?\n)(?=(?:[ \t\r]*(?:#.*)?\n)*(?P<indent> *))", re.MULTILINE)
 
 
-class AgentKey(NamedTuple):
+class AgentKey(Struct, frozen=True):
     preset: str
     secret: str
     variable: str

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -153,7 +152,7 @@ def _read_value(node: Node, key: str) -> str:
     return text
 
 
-class Install(NamedTuple):
+class Install(Struct, frozen=True):
     argv: list[str]
     """The words that start the program."""
     paths: list[Path]

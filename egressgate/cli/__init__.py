@@ -18,30 +18,35 @@ from egressgate.netpolicy.sandbox.delegation import OWN_FAILURE
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.paths import search_path
 
-# --help lists the commands under these headings, in this order.
+# --help describes the commands of the first group, and only names the others.
 GROUPS = {
-    "Write a policy": {
+    "Start here": {
+        "agent": "agent:agent",
+        "run": "run:run",
         "init": "policy:init",
         "allow": "allow:allow",
+        "changes": "changes:app",
+        "console": "access:console",
+        "doctor": "checks:doctor",
+    },
+    "Policy": {
+        "check": "check:check",
+        "explain": "policy:explain",
+        "diff": "diff:diff",
         "learn": "drafts:learn",
         "import": "drafts:import_",
         "schema": "check:schema",
-    },
-    "Review a policy": {"check": "check:check", "explain": "policy:explain", "diff": "diff:diff"},
-    "Run sandboxes": {
-        "agent": "agent:agent",
-        "run": "run:run",
         "trust": "trust:trust",
+    },
+    "Sandboxes": {
         "sandbox": "sandbox:app",
-        "changes": "changes:app",
         "homes": "homes:app",
         "up": "stack:up",
         "down": "stack:down",
-        "doctor": "checks:doctor",
         "verify": "checks:verify",
         "net": "net:app",
     },
-    "Run the proxy": {
+    "The proxy": {
         "serve": "serve:serve",
         "env": "env:env",
         "backup": "backup:backup",
@@ -50,15 +55,19 @@ GROUPS = {
         "new-ca": "serve:new_ca",
         "addon-path": "serve:addon_path",
     },
-    "Control access": {
+    "Access and records": {
         "token": "access:token_app",
         "approvals": "access:approvals_app",
         "halt": "access:halt",
         "taint": "taints:app",
         "admin": "access:admin_app",
+        "audit": "audit:app",
     },
-    "Investigate": {"console": "access:console", "audit": "audit:app"},
 }
+(_, _FIRST), *_OTHERS = GROUPS.items()
+_EPILOG = "\n\n".join(
+    [*(f"{heading}: {', '.join(group)}" for heading, group in _OTHERS), "To learn about one: egressgate COMMAND --help"]
+)
 _CONTEXT_SETTINGS = {"run": {"allow_interspersed_args": False}}
 _PORTABLE = ("check", "explain", "diff", "learn", "import", "schema", "audit")
 """These only read files."""
@@ -98,6 +107,10 @@ class _Root(TyperGroup):
         # A ChainMap writes only to its first mapping, which holds what `app.command` adds.
         self.commands = ChainMap(self.commands, LazyCommands(GROUPS, _CONTEXT_SETTINGS))  # type: ignore[arg-type]
 
+    def list_commands(self, ctx: Any) -> list[str]:
+        """A shell's completion gets them all."""
+        return list(self.commands if ctx.resilient_parsing else _FIRST)
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         for command in _START_SANDBOXES:
             if args[: len(command)] == command and not ctx.resilient_parsing:
@@ -107,7 +120,7 @@ class _Root(TyperGroup):
         return super().resolve_command(ctx, args)
 
 
-app = typer.Typer(cls=_Root, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=_Root, no_args_is_help=True, epilog=_EPILOG, pretty_exceptions_enable=False)
 
 
 def _show_version(context: typer.Context, asked: bool) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec import structs
 
 from egressgate.agents.keys import keys_of
 from egressgate.agents.profile import Profile, find_install, furnish, load_profile, shipped_names, shipped_profile
@@ -139,7 +140,9 @@ def _find_project(sandbox: Sandbox) -> tuple[Path, Deployment]:
     if not settings.is_named("policy") and os.path.lexists(settings.policy):
         return settings.project, deployment
     top = find_project(".git")
-    return top, deployment if settings.is_named("policy") else replace(deployment, settings=settings.for_project(top))
+    return top, deployment if settings.is_named("policy") else structs.replace(
+        deployment, settings=settings.for_project(top)
+    )
 
 
 def _introduction(profile: Profile, access: Access, sandbox: Sandbox) -> Iterator[str]:

@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import typer
+from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.agents.keys import AgentKey, SecretsFile, keys_of
 from egressgate.agents.profile import Launch, Profile, name_for
@@ -43,7 +43,7 @@ _IS_IT_PRIVATE = (
 )
 
 
-class Access(NamedTuple):
+class Access(Struct, frozen=True):
     name: str
     """The name of the agent's home, and of its identity unless the user gave one."""
     launch: Launch
@@ -55,8 +55,7 @@ class Access(NamedTuple):
     has_public_rule: bool = False
 
 
-@dataclass(frozen=True)
-class AccessSetup:
+class AccessSetup(Struct, frozen=True):
     profile: Profile
     project: Path
     deployment: Deployment
@@ -70,7 +69,7 @@ class AccessSetup:
         needs, wanted = ask_needs(self.deployment.admin, agent), keys_of(self.profile.presets)
         fix = f"Ask the proxy's operator for the preset {' or '.join(key.preset for key in wanted)}."
         access = self._choose([key for key in wanted if key.variable in needs.placeholders], fix)
-        return access._replace(has_public_rule=needs.has_public_rule)
+        return replace(access, has_public_rule=needs.has_public_rule)
 
     def prepare_project(self) -> Access:
         """Write what this project lacks, and return once any proxy that it has running has loaded that."""
@@ -113,7 +112,7 @@ class AccessSetup:
                 for key in access.keys:
                     _require_key_at(admin, key)
         agent = self.given_agent or access.name
-        return access._replace(policy=policy, has_public_rule=has_public_rule(policy, agent))
+        return replace(access, policy=policy, has_public_rule=has_public_rule(policy, agent))
 
     def is_private(self, access: Access, given: bool | None) -> bool:
         """Return whether the agent is to start tainted, since no proxy sees it read the project's files.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
+from msgspec import to_builtins
 
 from egressgate.cli import options
 from egressgate.cli.options import Json, takes
@@ -78,11 +79,9 @@ def check(
         warnings = [{"code": finding.code, **msgspec.to_builtins(finding.problem)} for finding in findings]
         results = {"tests": len(tests), "failures": msgspec.to_builtins(failures), "warnings": warnings}
         if show_flows:
-            results["flows"] = [
-                flow._asdict() | {"outlets": [each._asdict() for each in flow.outlets]} for flow in flows(policy)
-            ]
+            results["flows"] = to_builtins(list(flows(policy)))
         subject = _team_fields(team) if team else policy.to_dict()
-        say_json({"ok": ok, "errors": [], **subject, **results, **(report._asdict() if report else {})})
+        say_json({"ok": ok, "errors": [], **subject, **results, **(to_builtins(report) if report else {})})
         raise typer.Exit(not ok)
     level = "error" if strict else "warning"
     remarks = [(level, each.code, each.problem) for each in findings] + [("error", "test", each) for each in failures]

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.access.secrets.cache import SecretCache
 from egressgate.proxy.access.secrets.sources import load_sources
@@ -12,7 +13,7 @@ from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
 
 
-class SecretsReport(NamedTuple):
+class SecretsReport(Struct, frozen=True):
     secrets: dict[str, str | None]
     """Each secret, with what is wrong with it, or None if it works."""
     gaps: dict[str, str]

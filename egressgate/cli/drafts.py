@@ -40,7 +40,7 @@ def learn(
     team = selection.team_in(current)
     for broken in (each for each in current.teams.values() if each.problems and not team):
         note(f"The file of team {broken.name} does not load, so its rules are left out. Run `egressgate check`.")
-    with attempts_in(logs, wanted, [team] if team else []) as attempts:
+    with attempts_in(logs, wanted, [team] if team else [], every_finding=True) as attempts:
         draft = learning.learn(attempts, current, time.time(), wildcards=wildcards, per_agent=per_agent, team=team)
     _show(draft, "set aside", as_json)
 

@@ -11,12 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO, NoReturn, TextIO
 
 import msgspec
 import typer
+from msgspec import Struct
 
 from egressgate.cli import terminal
 from egressgate.netpolicy.sandbox.command import Output, OutputLost, RunningCommand, SandboxResult, Streams
@@ -61,15 +62,14 @@ class ChildStatus(SystemExit):
     """The command's own exit status, which is passed on whatever it is."""
 
 
-@dataclass(kw_only=True)
-class Foreground:
+class Foreground(Struct, kw_only=True):
     has_terminal: bool
     fail_on_refusal: bool
     refusals_file: Path | None
     timeout: str
     """The limits, as the summary words them."""
     memory: str
-    words: Sequence[str] = ()
+    argv: Sequence[str] = ()
     """The command, which may show that a package manager ran."""
 
     def run(self, start: Starter) -> NoReturn:
@@ -90,7 +90,7 @@ class Foreground:
                 if not signals.received and any(refusal.lacked_only_a_rule for refusal in result.refused):
                     from egressgate.indexes.advice import with_package_advice  # Most runs need not wait for this.
 
-                    refused = with_package_advice(result.refused, command.sandbox.info, self.words)
+                    refused = with_package_advice(result.refused, command.sandbox.info, self.argv)
                     result = replace(result, refused=refused)
                 if file:
                     _write_refusals(file, result)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
+from msgspec import Struct
 from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
@@ -71,7 +72,7 @@ def given_logs(logs: Logs = None, state_dir: StateFolder = None, audit_log: Audi
     return [locate(log, state_dir) for log in logs] if logs else [locate(audit_log, state_dir)]
 
 
-class LogSearch(NamedTuple):
+class LogSearch(Struct, frozen=True):
     logs: list[Path]
     wanted: RecordFilter
 
@@ -94,12 +95,14 @@ def reading(logs: Sequence[Path]) -> Iterator[Entries]:
 
 
 @contextmanager
-def attempts_in(logs: Sequence[Path], wanted: RecordFilter, teams: Sequence[Team]) -> Iterator[Iterator[Entry]]:
+def attempts_in(
+    logs: Sequence[Path], wanted: RecordFilter, teams: Sequence[Team], *, every_finding: bool = False
+) -> Iterator[Iterator[Entry]]:
     """Read the wanted attempts. With `teams`, read only their agents', whichever team each was in at the time."""
     if teams:
         wanted = replace(wanted, reach=tuple(pattern for team in teams for pattern in team.agents))
     with reading(logs) as entries:
-        attempts = entries.attempts(wanted)
+        attempts = entries.attempts(wanted, every_finding=every_finding)
         first = list(islice(attempts, 1))
         yield chain(first, attempts)
     if not first and wanted != RecordFilter():

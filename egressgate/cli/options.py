@@ -14,6 +14,9 @@ from egressgate.proxy.server.settings import SPECS, Settings, flag, variable
 if TYPE_CHECKING:
     from egressgate.proxy.policy.policy import Policy
 
+FOLDERS, LIMITS, IDENTITY, PROXY = "Folders", "Limits", "Identity", "Finding the proxy"
+"""The headings under which --help puts what a newcomer does not need."""
+
 
 def setting(name: str, panel: str | None = None) -> Any:
     spec = SPECS[name]
@@ -38,16 +41,20 @@ Backend = Annotated[
     typer.Option("--backend", envvar="EGRESSGATE_BACKEND", help="Docker, or a process under bubblewrap on Linux."),
 ]
 OnlyHosts = Annotated[
-    list[str] | None, typer.Option("--only-host", metavar="PATTERN", help="Only these of the allowed hosts.")
+    list[str] | None,
+    typer.Option("--only-host", metavar="PATTERN", help="Only these of the allowed hosts.", rich_help_panel=IDENTITY),
 ]
-Taints = Annotated[list[str] | None, typer.Option("--taint", metavar="NAME", help="Start the agent with this taint.")]
+Taints = Annotated[
+    list[str] | None,
+    typer.Option("--taint", metavar="NAME", help="Start the agent with this taint.", rich_help_panel=IDENTITY),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 PolicyFile = Annotated[str | None, setting("policy")]
-MaxPolicySize = Annotated[str | None, setting("max_policy_size")]
-MaxPolicyValues = Annotated[str | None, setting("max_policy_values")]
-StateFolder = Annotated[str | None, setting("state_dir")]
-Admin = Annotated[str | None, setting("admin")]
-AdminTokenFile = Annotated[str | None, setting("admin_token_file")]
+MaxPolicySize = Annotated[str | None, setting("max_policy_size", LIMITS)]
+MaxPolicyValues = Annotated[str | None, setting("max_policy_values", LIMITS)]
+StateFolder = Annotated[str | None, setting("state_dir", PROXY)]
+Admin = Annotated[str | None, setting("admin", PROXY)]
+AdminTokenFile = Annotated[str | None, setting("admin_token_file", PROXY)]
 NetworkName = Annotated[
     str | None,
     typer.Option(
@@ -56,6 +63,7 @@ NetworkName = Annotated[
         envvar="EGRESSGATE_NETWORK",
         show_envvar=False,
         help="The sandboxes' Docker network. Default: this folder's, or egressgate.",
+        rich_help_panel=PROXY,
     ),
 ]
 Subnet = Annotated[str | None, typer.Option("--subnet", metavar="CIDR", help="For a new network. Default: a free /22.")]

@@ -2,13 +2,13 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from egressgate.cli import options
 from egressgate.cli.options import (

@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from egressgate.cli import acceptance, foreground, options, run, terminal
 from egressgate.cli.options import parsed, takes
@@ -64,10 +65,10 @@ def exec_(
     def spawn(streams: Streams, starting: Callable[[], object]) -> RunningCommand:
         box = RunningSandbox.attach(name)
         starting()
-        return box.spawn(command, cwd=cwd, env=variables, timeout=seconds, **streams._asdict())
+        return box.spawn(command, cwd=cwd, env=variables, timeout=seconds, **asdict(streams))
 
     foreground.Foreground(
-        words=command,
+        argv=command,
         has_terminal=tty,
         fail_on_refusal=fail_on_refusal,
         refusals_file=refusals,

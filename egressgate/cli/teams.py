@@ -2,11 +2,12 @@
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import typer
+from msgspec import Struct
 
 from egressgate.cli.options import parsed, read_settings
 from egressgate.proxy.access.secrets.sources import Source, load_sources
@@ -25,8 +26,7 @@ def team_option(help: str) -> object:
     return typer.Option("--team", metavar="NAME", help=help)
 
 
-@dataclass
-class ChosenTeam:
+class ChosenTeam(Struct, dict=True):
     """A policy, and the team in it that a command is about, if any."""
 
     settings: Settings

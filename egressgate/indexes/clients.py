@@ -10,9 +10,10 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from egressgate.netpolicy.sandbox.private import home, private_folder
 from egressgate.proxy.common.errors import SetupError
@@ -33,7 +34,7 @@ _PLAIN_PATH = re.compile(r"[A-Za-z0-9/._~@:+=%-]*")
 _CRATE = '[package]\nname = "a"\nversion = "0.0.0"\n[lib]\npath = "a.rs"\n[dependencies]\nb = "1"\n[workspace]\n'
 
 
-class ConfiguredIndex(NamedTuple):
+class ConfiguredIndex(Struct, frozen=True):
     url: str
     """It has no login, and only characters that are plain text in a policy and in a shell."""
     had_login: bool = False
@@ -50,8 +51,7 @@ class ClientAnswer(NamedTuple):
     """The indexes that it uses as well."""
 
 
-@dataclass(frozen=True)
-class _Client:
+class _Client(Struct, frozen=True):
     program: str
     arguments: Sequence[str]
     pattern: str

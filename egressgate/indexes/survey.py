@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from html import unescape
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, urldefrag, urljoin
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.indexes.clients import ConfiguredIndex, parse_index
@@ -53,7 +54,7 @@ class _NeedsLogin(Exception):
     pass
 
 
-class _Sample(NamedTuple):
+class _Sample(Struct, frozen=True):
     """What one package's page shows."""
 
     files: Sequence[str] = ()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.common.errors import SetupError
@@ -47,7 +48,7 @@ class Addition(NamedTuple):
     """What to add to `resolves_to` in those rules."""
 
 
-class Edit(NamedTuple):
+class Edit(Struct, frozen=True):
     data: bytes
     rules: list[Rule]
     """The allows and denies that are new or changed. With none, `data` is the file as it was."""

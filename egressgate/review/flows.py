@@ -1,7 +1,8 @@
 """Where private data can go: for each taint, the rules that an agent which has it may still use."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.policy.content_rules import GitRule, GraphqlRule, McpRule, ModelRule
 from egressgate.proxy.policy.packages import PackagesRule
@@ -10,14 +11,14 @@ from egressgate.proxy.policy.request_rules import READS
 from egressgate.proxy.policy.rules import Rule
 
 
-class Outlet(NamedTuple):
+class Outlet(Struct, frozen=True):
     rule: str
     hosts: list[str]
     carries: str
     source: str
 
 
-class Flow(NamedTuple):
+class Flow(Struct, frozen=True):
     taint: str
     given_by: list[str]
     """The ids of the rules that give it. With none, only `--taint` does."""

@@ -8,7 +8,9 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.addresses import AddressKind, classify
@@ -31,7 +33,7 @@ _CONDITIONS = ("agents", "resolves_to", "expires", "approval", "limits", "scan",
 type _Entry = dict[str, Any]
 
 
-class Wish(NamedTuple):
+class Wish(Struct, frozen=True):
     """What the user asks for."""
 
     target: str

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from egressgate.proxy.audit.attempts import Entry
 from egressgate.proxy.common.text import plural
@@ -157,8 +158,7 @@ def _only_tried(asked: list[Package], listed: Iterable[str]) -> set[str]:
     return {each.name for each in tried} - {each.name for each in asked if each not in tried}
 
 
-@dataclass
-class _Need:
+class _Need(Struct):
     agents: Counter[str] = field(default_factory=Counter)
     ports: set[int] = field(default_factory=set)
     addresses: set[str] = field(default_factory=set)

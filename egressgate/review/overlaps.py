@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.policy import request_rules
 from egressgate.proxy.policy.destination import Host
@@ -16,14 +17,14 @@ from egressgate.proxy.policy.rules import Rule, RuleIndex, default_id
 from egressgate.proxy.policy.teams import Team
 
 
-class Part(NamedTuple):
+class Part(Struct, frozen=True):
     """A pattern's name and what is below it are decided apart, so each is a part of it."""
 
     pattern: Pattern
     example: Host
 
 
-class LostHost(NamedTuple):
+class LostHost(Struct, frozen=True):
     """Some agents of a wide rule are refused a host, because the rules that govern it are all for other agents."""
 
     wide: Rule

@@ -8,6 +8,7 @@ from egressgate.proxy.policy import keys
 from egressgate.review.lint import CODES
 
 type Schema = dict[str, Any]
+type Takes = str | tuple[str, ...] | dict[str, keys.Key]
 
 _TEXT: Schema = {"type": "string"}
 _LINK = re.compile(r"\[([^]]+)\]\([^)]*\)")
@@ -37,11 +38,11 @@ def schema() -> Schema:
         "if": {"required": ["egress"]},
         "then": {"type": "object", "properties": {"egress": _value("section")}, "additionalProperties": False},
         "else": _value("section"),  # An included file, or a team's, may leave that line out.
-        "definitions": kinds,
+        "definitions": kinds | {f"{name}_list": _list_of(name) for name in kinds},
     }
 
 
-def _value(takes: str | tuple[str, ...] | dict[str, keys.Key]) -> Schema:
+def _value(takes: Takes) -> Schema:
     if isinstance(takes, str):
         return {"$ref": f"#/definitions/{takes}"}
     if isinstance(takes, tuple):
@@ -52,11 +53,16 @@ def _value(takes: str | tuple[str, ...] | dict[str, keys.Key]) -> Schema:
 
 
 def _property(key: keys.Key) -> Schema:
-    """An editor sees a list that an alias splices in as a list inside the list."""
-    forms = [one := _value(key.takes)]
+    forms = [_value(key.takes)]
     if key.many:
-        forms += [{"type": "array", "items": {"anyOf": [one, {"type": "array", "items": one}]}}, {"type": "null"}]
+        forms += [_list_of(key.takes), {"type": "null"}]
     return {"anyOf": forms, "description": _LINK.sub(r"\1", key.meaning) + "."}
+
+
+def _list_of(takes: Takes) -> Schema:
+    """An editor sees a list that an alias splices in as a list inside the list, at any depth."""
+    inner = _value(f"{takes}_list") if isinstance(takes, str) else {"type": "array"}
+    return {"type": "array", "items": {"anyOf": [_value(takes), inner]}}
 
 
 def _one_of(names: Iterable[str]) -> Schema:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -90,7 +90,7 @@ class RunningProbe:
             self._lines.put(line)
 
 
-class SandboxKind(NamedTuple):
+class SandboxKind(Struct, frozen=True):
     """What sort of sandbox is verified. A container's image must have `python3`."""
 
     deployment: Deployment
@@ -136,7 +136,7 @@ class SandboxKind(NamedTuple):
                 return running.wait()
 
 
-class ProbedSandbox(NamedTuple):
+class ProbedSandbox(Struct, frozen=True):
     kind: SandboxKind
     box: Box
 

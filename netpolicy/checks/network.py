@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from ipaddress import IPv4Address
 
 import msgspec
+from msgspec.structs import replace
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.checks.canaries import Canary, host_addresses
@@ -160,7 +161,7 @@ def check_decisions(kind: SandboxKind) -> list[Finding]:
         (policy := folder / "egress.yaml").write_bytes(msgspec.json.encode({"egress": {"allow": [str(targets[0])]}}))
         private = Deployment.find(policy=str(policy), state_dir=str(folder / "state"))
         deployment = cleanup.enter_context(a_proxy(private, without_settings()))
-        inside = cleanup.enter_context(kind._replace(deployment=deployment).started())
+        inside = cleanup.enter_context(replace(kind, deployment=deployment).started())
         proxied = {"proxy": inside.proxy, "tunnels": list(map(str, targets))}
         trial.run(
             lambda word: inside.run("network_probe", proxied | {"word": word}),

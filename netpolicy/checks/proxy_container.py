@@ -5,13 +5,13 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import docker
 import yaml
 from docker.types import Mount
+from msgspec import Struct
 
 from egressgate.netpolicy.checks.harness import probe_arguments
 from egressgate.netpolicy.clients.discovery import kit_folder
@@ -34,13 +34,13 @@ _OTHER_MOUNTS = {"tmpfs", "secrets", "configs", "volumes_from"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-class Bind(NamedTuple):
+class Bind(Struct, frozen=True):
     source: Path
     target: PurePath
     read_only: bool
 
 
-class SeenFile(NamedTuple):
+class SeenFile(Struct, frozen=True):
     """What the proxy's user finds at a path in its container."""
 
     path: PurePath
@@ -49,8 +49,7 @@ class SeenFile(NamedTuple):
     """The name of the error that reading it gives, such as ENOENT."""
 
 
-@dataclass(frozen=True)
-class ProxyContainer:
+class ProxyContainer(Struct, frozen=True):
     environment: dict[str, str]
     binds: list[Bind]
     user: User | None

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from xml.etree import ElementTree
 
+from msgspec.structs import replace
+
 from egressgate.netpolicy.checks.bridge import check_bridge, check_configuration, require_stack
 from egressgate.netpolicy.checks.confinement import check_confinement, check_time
 from egressgate.netpolicy.checks.harness import SandboxKind
@@ -30,11 +32,11 @@ def run_every_check(kind: SandboxKind, extra: Sequence[Endpoint] = ()) -> list[F
     with ExitStack() as cleanup:
         if has_stack:
             require_stack(kind.deployment)
-            kind = kind._replace(image=IMAGE)
+            kind = replace(kind, image=IMAGE)
         else:
             if kind.backend == "process":
                 bubblewrap.check()
-            kind = kind._replace(deployment=cleanup.enter_context(a_proxy(kind.deployment)))
+            kind = replace(kind, deployment=cleanup.enter_context(a_proxy(kind.deployment)))
         inside = cleanup.enter_context(kind.started())
         checks: list[Callable[[], list[Finding]]] = [
             partial(check_configuration, inside) if has_stack else partial(check_decisions, kind),

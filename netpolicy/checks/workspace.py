@@ -7,7 +7,8 @@ import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.netpolicy.checks.harness import SandboxKind
 from egressgate.netpolicy.docker.users import User
@@ -24,7 +25,7 @@ _OBJECT = f".git/objects/00/{'0' * 38}"
 _PROJECT = {".git/HEAD": "ref: refs/heads/main\n", ".git/config": "", _OBJECT: "", ".env": "canary", "notes": "mine"}
 
 
-class Trespass(NamedTuple):
+class Trespass(Struct, frozen=True):
     script: str
     has_worked: Callable[[Path], bool]
     """This tells from the host's folder, once the sandbox has ended."""

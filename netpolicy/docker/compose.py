@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import docker
 import yaml
+from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.compose_files import GUARD
@@ -26,8 +27,7 @@ STACK_LABEL = "egressgate.stack"
 _SERVICE_LABEL = "com.docker.compose.service"
 
 
-@dataclass(frozen=True)
-class Compose:
+class Compose(Struct, frozen=True):
     command: tuple[str, ...]
     version: str
 

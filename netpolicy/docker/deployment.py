@@ -3,10 +3,11 @@
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
+
+from msgspec import Struct
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack, find_compose_file, read_stack
@@ -25,8 +26,7 @@ STACK_PROXY = "com.docker.compose.service=egressgate-proxy"
 _TIME_TO_ANNOUNCE = 15
 
 
-@dataclass(frozen=True)
-class Deployment:
+class Deployment(Struct, frozen=True, dict=True):
     """Where this folder's proxy and network are.
 
     Flags come first, then what `serve` or `up` left in the state folder, and then the defaults.

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from enum import StrEnum, auto
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from egressgate.netpolicy.firewall import tools
 from egressgate.netpolicy.firewall.rules import CHAIN_PREFIX, Family, FirewallSpec, Installed, chain_name, hook
@@ -17,7 +19,7 @@ _PORT_MATCH = re.compile(r" -m (?:tcp|udp) --[sd]port \d+")
 _PRINTS_EVERY_PORT = (1, 8, 8)
 
 
-class _SavedRule(NamedTuple):
+class _SavedRule(Struct, frozen=True):
     packets: int
     chain: str
     text: str

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
+from msgspec import Struct
+
 from egressgate.netpolicy.sandbox.backends.commands import Process
 from egressgate.netpolicy.sandbox.handle import Handle
 from egressgate.netpolicy.sandbox.refusals import Refusal
@@ -31,7 +33,7 @@ type Input = str | bytes | Iterable[bytes]
 TIMED_OUT = 124
 
 
-class Loss(NamedTuple):
+class Loss(Struct, frozen=True):
     stream: str
     cause: BaseException
 
@@ -191,7 +193,7 @@ class OutputLost(SetupError):
         return str(self.loss)
 
 
-class Streams(NamedTuple):
+class Streams(Struct, frozen=True):
     stdin: Input
     stdout: BinaryIO | None
     stderr: BinaryIO | None

@@ -4,9 +4,9 @@ import getpass
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.netpolicy.admin_client import AdminClient, Conflict, Unsupported
 from egressgate.netpolicy.clients.kit import Kit, ask_needs
@@ -23,7 +23,7 @@ class AddressTaken(SetupError):
     """Another container or token already has this IP address."""
 
 
-class Applicant(NamedTuple):
+class Applicant(Struct, frozen=True):
     """What a sandbox's token is to say."""
 
     agent: str
@@ -34,8 +34,7 @@ class Applicant(NamedTuple):
     custody: Custody
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """A running sandbox, as the proxy knows it."""
 
     admin: AdminClient

@@ -3,10 +3,11 @@
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
-class Mounted(NamedTuple):
+class Mounted(Struct, frozen=True):
     place: Path
     root: Path
     """The folder of the file system that appears at `place`."""

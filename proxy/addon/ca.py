@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from copy import copy
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import certifi
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
+from msgspec import Struct
 
 from egressgate.proxy.common.certificates import OPERATORS_ROOTS, split_bundle
 from egressgate.proxy.common.errors import SetupError
@@ -30,7 +31,7 @@ _LIFETIME = timedelta(days=3650)
 _PEM = serialization.Encoding.PEM
 
 
-class Authority(NamedTuple):
+class Authority(Struct, frozen=True):
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 

@@ -13,7 +13,8 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.common.paths import stamp
 from egressgate.proxy.common.units import format_size
@@ -39,7 +40,7 @@ class BadList(Exception):
     """A list cannot be read. The text goes on from the list's name, and has no name or content from inside it."""
 
 
-class ListSurvey(NamedTuple):
+class ListSurvey(Struct, frozen=True):
     stamp: int
     """It changes when any file of the list does."""
     links: list[str]

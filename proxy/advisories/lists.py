@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from egressgate.proxy.advisories.files import BadList, ListReader
 from egressgate.proxy.advisories.osv import AffectedPackage, Listed, NotOsv, entries_of, listed_name, read_records
@@ -35,7 +35,7 @@ class ListUnavailable(EgressError):
     """A rule's list is not loaded, so nothing may pass under the rule. The text is safe to show to a sandbox."""
 
 
-class ListProblem(NamedTuple):
+class ListProblem(Struct, frozen=True):
     """Why a list cannot be read."""
 
     cause: str

@@ -249,9 +249,12 @@ class Entries:
                 done += size
                 self._on_progress(done, total)
 
-    def attempts(self, wanted: RecordFilter) -> Iterator[Entry]:
-        """Yield the outcome of each wanted attempt that is not still waiting."""
-        for entry in _outcomes(self):
+    def attempts(self, wanted: RecordFilter, *, every_finding: bool = False) -> Iterator[Entry]:
+        """Yield the outcome of each wanted attempt that is not still waiting.
+
+        In report mode one request may break several rules. `every_finding` yields the earlier ones too.
+        """
+        for entry in _outcomes(self, every_finding):
             is_answered = entry.count and entry.verdict != "ask"
             if is_answered and wanted.spans(entry.time) and wanted.selects(entry.__getattribute__):
                 yield entry
@@ -269,9 +272,12 @@ class Entries:
                 self._on_progress(before + file.tell(), total)
 
 
-def _outcomes(entries: Iterable[Entry]) -> Iterator[Entry]:
-    found = deque[Entry]()
-    attempts = Attempts[Entry](lambda entry, is_outcome: found.append(entry) if is_outcome else None)
+def _outcomes(entries: Iterable[Entry], every_finding: bool) -> Iterator[Entry]:
+    def settle(entry: Entry, is_outcome: bool) -> None:
+        if is_outcome or (every_finding and entry.verdict == "would_deny" and entry.operations):
+            found.append(entry)
+
+    found, attempts = deque[Entry](), Attempts(settle)
     for entry in entries:
         attempts.follow(entry, entry)
         while found:

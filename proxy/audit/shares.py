@@ -11,8 +11,9 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from egressgate.proxy.audit.chain import MAX_LINE, Record, parse_record, to_milliseconds
 from egressgate.proxy.audit.files import rotated_files
@@ -35,8 +36,7 @@ _MOST_WAITING = 2048
 _SAMPLES = 1000
 
 
-@dataclass
-class _Line:
+class _Line(Struct):
     """The requests of one client that wait for a turn."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)

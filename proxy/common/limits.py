@@ -1,10 +1,9 @@
 """The limits that every client's connection is held to. Each is a setting of the same name."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class ConnectionLimits:
+class ConnectionLimits(Struct, frozen=True):
     max_head: int
     max_client_hello: int
     head_timeout: float

@@ -4,8 +4,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from typing import NamedTuple
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
@@ -42,7 +43,7 @@ class GitService(Enum):
     LFS_UPLOAD = auto()
 
 
-class GitEndpoint(NamedTuple):
+class GitEndpoint(Struct, frozen=True):
     repository: str
     service: GitService
 

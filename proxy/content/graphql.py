@@ -13,12 +13,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import filterfalse, islice
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl, unquote_plus
 
 from graphql import GraphQLError, Source, TokenKind
 from graphql.language import ast
 from graphql.language.parser import Parser
+from msgspec import Struct
+from msgspec.structs import replace
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
@@ -44,7 +46,7 @@ class NoText(Unreadable):
     """The request gives only the hash of a persisted query. Told that it is unknown, clients send its text."""
 
 
-class _Variable(NamedTuple):
+class _Variable(Struct, frozen=True):
     name: str
 
 
@@ -52,7 +54,7 @@ type _Value = str | _Variable | Mapping[str, _Value] | None
 """An argument as a document gives it. None stands for whatever is neither text nor an object."""
 
 
-class Mutation(NamedTuple):
+class Mutation(Struct, frozen=True):
     """One root field of a mutation."""
 
     name: str
@@ -77,7 +79,7 @@ class Mutation(NamedTuple):
         return value
 
 
-class GraphqlRequest(NamedTuple):
+class GraphqlRequest(Struct, frozen=True):
     operations: list[Operation]
     fields: frozenset[str]
     """The names of its fields at every depth."""
@@ -119,7 +121,7 @@ class GraphqlRequest(NamedTuple):
         return [each for each in ids if isinstance(each, str)]
 
 
-class _Document(NamedTuple):
+class _Document(Struct, frozen=True):
     operations: tuple[Operation, ...]
     fields: frozenset[str]
     mutations: tuple[Mutation, ...]
@@ -151,7 +153,7 @@ def read_post(query_string: str, body: bytes) -> GraphqlRequest:
         return _read_requests([value])
     if not 0 < len(value) <= MAX_BATCH:
         raise ContentTooLarge(f"a batch holds from 1 to {MAX_BATCH} requests")
-    return _read_requests(value)._replace(creations=[], batch=len(value))
+    return replace(_read_requests(value), creations=[], batch=len(value))
 
 
 def _read_requests(requests: list[Any]) -> GraphqlRequest:
@@ -169,7 +171,7 @@ def _read_requests(requests: list[Any]) -> GraphqlRequest:
     mutations = []
     if sum(len(documents[text].mutations) for text in texts) <= MAX_BATCH:
         for text, request in zip(texts, requests, strict=True):
-            mutations += [each._replace(variables=request.get("variables")) for each in documents[text].mutations]
+            mutations += [replace(each, variables=request.get("variables")) for each in documents[text].mutations]
     is_plain = all(each.is_plain for each in documents.values())
     creations = [each.name for each in mutations if is_plain and each.name.startswith("create")]
     return GraphqlRequest(operations, fields, mutations, creations)

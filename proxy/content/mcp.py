@@ -7,10 +7,11 @@ import base64
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
+from msgspec import Struct
 
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
@@ -38,14 +39,14 @@ _REFUSED = -31403
 """Outside the codes that JSON-RPC and MCP reserve."""
 
 
-class McpMessage(NamedTuple):
+class McpMessage(Struct, frozen=True):
     id: str | int | None
     method: str | None
     """A client's answer to a server's request has none."""
     operations: list[Operation]
 
 
-class McpRequest(NamedTuple):
+class McpRequest(Struct, frozen=True):
     messages: list[McpMessage]
     is_batch: bool
 

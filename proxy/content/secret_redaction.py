@@ -15,6 +15,8 @@ from enum import Enum, auto
 from itertools import takewhile
 from urllib.parse import parse_qs
 
+from msgspec.structs import replace
+
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.content.escapes import as_shown
@@ -183,7 +185,7 @@ def _findings(passage: bytes, shapes: Sequence[Shapes], exempt: Collection[Secre
         block = text[start : offset + _BLOCK + 1]
         yield len(block)
         for place in anchors_in(block, shapes, exempt).places:
-            place = place._replace(start=start + place.start, end=start + place.end)
+            place = replace(place, start=start + place.start, end=start + place.end)
             if covered[0] <= place.start and place.end <= covered[1]:
                 continue
             yield place.cost

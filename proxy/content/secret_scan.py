@@ -20,6 +20,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import hyperscan
+from msgspec import Struct
 
 from egressgate.proxy.content.errors import ContentTooLarge
 from egressgate.proxy.content.escapes import as_shown
@@ -47,7 +48,7 @@ _NOT_BASE64 = re.compile(rb"[^\w+/-]+")
 _NOT_HEX = re.compile(rb"[^0-9a-fA-F]+")
 
 
-class Shape(NamedTuple):
+class Shape(Struct, frozen=True):
     """What keys look like: the prefixes and lengths that their vendors give them.
 
     A shape's pattern takes as little of a key as is enough to know it, since the rest may not have arrived yet. Its
@@ -228,7 +229,7 @@ def compile_secrets(secrets: Iterable[str]) -> Shapes:
     return Shapes((), SecretSearch(sought, joins_lines=True) if sought else None)
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True):
     """A stretch of a text that has anchors in one spelling, and the shapes whose anchors they are."""
 
     start: int
@@ -273,7 +274,7 @@ def anchors_in(text: bytes, compiled: Sequence[Shapes], exempt: Collection[Secre
     return Anchors(places, files, last)
 
 
-class _GzipFile(NamedTuple):
+class _GzipFile(Struct, frozen=True):
     library: Any
     search: "StreamScan"
 

@@ -6,9 +6,10 @@ import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import brotli
+from msgspec import Struct
 
 from egressgate.proxy.content.errors import Unreadable
 
@@ -123,13 +124,13 @@ def decoder_for(codings: Sequence[str]) -> Decoder | None:
     return Decoder(codings[0])
 
 
-class Frame(NamedTuple):
+class Frame(Struct, frozen=True):
     head: bytes
     length: int
     """That of the payload which follows."""
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True):
     """Some of a frame's payload. Every frame has a last piece, even if that is empty."""
 
     data: bytes

@@ -10,8 +10,8 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.access.approvals import ApprovalKey, Approvals, Pending
@@ -41,8 +41,7 @@ from egressgate.proxy.policy.stripping import stripper_for
 from egressgate.proxy.policy.taints import Taint
 
 
-@dataclass(frozen=True, slots=True)
-class Services:
+class Services(Struct, frozen=True):
     """What an admission consults."""
 
     judge: Judge

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -61,7 +60,7 @@ class ResolvedTarget(Struct, eq=False):
     """The one that answered."""
 
 
-class Approval(NamedTuple):
+class Approval(Struct, frozen=True):
     id: str
     until: float
     rule: str | None

@@ -1,7 +1,8 @@
 """The values of the Range and Content-Range headers."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _RANGE = re.compile(r"bytes=([0-9]{0,20})-([0-9]{0,20})", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(r"bytes[ =]([0-9]{1,20})-([0-9]{1,20})/(?:([0-9]{1,20})|\*)", re.IGNORECASE)
@@ -9,7 +10,7 @@ _NO_END = 2**62
 """Some clients write a huge number for "to the end", to which nothing can be added."""
 
 
-class ContentRange(NamedTuple):
+class ContentRange(Struct, frozen=True):
     first: int
     last: int
     total: int | None
@@ -22,7 +23,7 @@ class ContentRange(NamedTuple):
         return f"bytes {self.first}-{self.last}/{'*' if self.total is None else self.total}"
 
 
-class Range(NamedTuple):
+class Range(Struct, frozen=True):
     first: int
     """If this is negative, it counts from the end."""
     last: int | None = None

@@ -10,9 +10,10 @@ import re
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Protocol
 from urllib.parse import unquote
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.content.packages.index import IndexPage
@@ -42,7 +43,7 @@ class Fetch(Protocol):
         """GET a URL in a client's name, and return what `read` makes of the response. Raise `Refused`."""
 
 
-class Page(NamedTuple):
+class Page(Struct, frozen=True):
     url: Url
     accept: str
     audience: Hashable
@@ -53,7 +54,7 @@ class Page(NamedTuple):
         return cls(url, accept, (rule.team, rule.id, rule.credentials, rule.approval and agent))
 
 
-class ListedFile(NamedTuple):
+class ListedFile(Struct, frozen=True):
     """What a page says of one file."""
 
     is_listed: bool
@@ -64,13 +65,13 @@ class ListedFile(NamedTuple):
         return cls(key in dates, dates.get(key))
 
 
-class _Kept(NamedTuple):
+class _Kept(Struct, frozen=True):
     dates: Dates
     weight: int
     read_at: float
 
 
-class PageFetch(NamedTuple):
+class PageFetch(Struct, frozen=True):
     """One client's fetch of a page, for which others may wait."""
 
     page: Page

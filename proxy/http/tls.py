@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.common.text import printable
 from egressgate.proxy.common.workers import Workers
@@ -22,7 +23,7 @@ _UNTRUSTED = ("unable to get", "self-signed", "self signed", "unable to verify")
 _NO_CLIENT_CERTIFICATE = "a client certificate, which cannot be given while the rule inspects"
 
 
-class Leaf(NamedTuple):
+class Leaf(Struct, frozen=True):
     """A host's certificate with its chain, and its key, in PEM form."""
 
     chain: bytes

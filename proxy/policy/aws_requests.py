@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 from urllib.parse import unquote_plus
+
+from msgspec import Struct
 
 from egressgate.proxy.policy import request_rules
 from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern
@@ -25,7 +26,7 @@ class Unsignable(ValueError):
     """The proxy will not put its name to this request."""
 
 
-class Signing(NamedTuple):
+class Signing(Struct, frozen=True):
     region: str
     service: str
     headers: frozenset[str]

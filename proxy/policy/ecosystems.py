@@ -11,6 +11,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 
 class Ecosystem(StrEnum):
     PYPI = auto()
@@ -131,7 +133,7 @@ def _is_pattern(ecosystem: Ecosystem, text: str) -> bool:
     return len(plain) <= _LONGEST and any(map(_NAMES[ecosystem].fullmatch, examples))
 
 
-class Versions(NamedTuple):
+class Versions(Struct, frozen=True):
     """The versions of one package that a list has."""
 
     is_all: bool

@@ -1,7 +1,7 @@
 """Every key of a policy, declared once. The reader's lists of keys, the schema and the manual's tables come from here.
 
 A key's meaning is Markdown, whose links start in `docs/`. A new key also needs a case in
-`egressgate/review/verdict_changes.py`, or a change to it is accepted unasked.
+`diff/verdict_changes.py`, or a change to it is accepted unasked.
 """
 
 from msgspec import Struct

@@ -6,7 +6,7 @@ What it allows at one moment it allows at every later one, so no download is cut
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -43,7 +43,7 @@ class PackageOperation(Operation, frozen=True, kw_only=True):
     package: Package
 
 
-class PackageRefusal(NamedTuple):
+class PackageRefusal(Struct, frozen=True):
     reason: Reason
     detail: str
     """Why, and what would allow it. It follows a sentence that names the package."""

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -81,7 +81,7 @@ class Snapshot(Files):
         return self._policy.parent / os.fsdecode(key)
 
 
-class Review(NamedTuple):
+class Review(Struct, frozen=True):
     """A version of the policy, and how it stands to the one that the user accepted."""
 
     policy: "Policy"

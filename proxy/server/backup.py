@@ -11,12 +11,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import msgspec
 from cryptography import x509
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from egressgate.proxy.access.store.halts import KINDS as HALT_KINDS
@@ -237,8 +237,7 @@ def _encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-@dataclass
-class Restored:
+class Restored(Struct):
     """What a restore did."""
 
     carried: CarryOver | None = None

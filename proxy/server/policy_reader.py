@@ -9,8 +9,8 @@ import logging
 import sys
 import time
 from concurrent.futures import Future
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.common.errors import SetupError
@@ -35,7 +35,7 @@ _SWITCH_INTERVAL = 0.0005
 """Seconds for which a busy thread keeps the interpreter from one that returns from a system call. Python's is 5 ms."""
 
 
-class _Inputs(NamedTuple):
+class _Inputs(Struct, frozen=True):
     """Everything on which a team's version depends."""
 
     top_level: object
@@ -44,7 +44,7 @@ class _Inputs(NamedTuple):
     """The team's file. If that cannot be read, the entry has the problem."""
 
 
-class _Job(NamedTuple):
+class _Job(Struct, frozen=True):
     inputs: _Inputs
     result: Future[TeamVersion]
 

@@ -13,7 +13,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.access.approvals import Approvals, SharedApprovals
 from egressgate.proxy.access.federation import Federation
@@ -76,7 +77,7 @@ _BUSY = 0.1
 """Seconds of CPU in one second."""
 
 
-class HostingProxy(NamedTuple):
+class HostingProxy(Struct, frozen=True):
     """What stock mitmproxy provides, when it hosts the server."""
 
     ca: bytes

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import unquote_to_bytes
 
+from msgspec import Struct
+
 from egressgate.proxy.audit.export.options import (
     PUBLIC_FILES,
     SECRET_FILES,
@@ -124,8 +126,7 @@ def _parse_instance(text: str) -> str:
     return text
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(Struct, frozen=True):
     """How one setting is written."""
 
     default: str | None
@@ -307,7 +308,7 @@ class Settings:
 
     @property
     def limits(self) -> ConnectionLimits:
-        return ConnectionLimits(**{each.name: getattr(self, each.name) for each in fields(ConnectionLimits)})
+        return ConnectionLimits(**{name: getattr(self, name) for name in ConnectionLimits.__struct_fields__})
 
     @property
     def audit_path(self) -> Path:

@@ -8,7 +8,8 @@ bind mounts and network file systems alike. Everything here blocks, and so runs 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.common.paths import Stamp, stamp
 from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
@@ -24,7 +25,7 @@ class Unsettled(Exception):
     """A load came upon a file that is new, and so may be half written."""
 
 
-class _Version(NamedTuple):
+class _Version(Struct, frozen=True):
     stamp: Stamp
     content: bytes = b""
     error: tuple[int | None, str | None] | None = None

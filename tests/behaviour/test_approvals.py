@@ -4,12 +4,16 @@ import json
 import signal
 import time
 
+import pytest
+
 from tests.behaviour.test_carrying import FLAT, MiB, send_until_blocked
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import policy_text, rule
 from tests.lab.routes import Route
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.also("redis")
 
 
 def knock(proxy, target, *headers, source="127.0.0.1"):

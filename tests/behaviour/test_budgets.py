@@ -5,10 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pytest
+
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.also("redis")
 
 MiB = 2**20
 

@@ -10,6 +10,8 @@ from tests.lab.origins import echo
 from tests.lab.process import egressgate, raw
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 BURST = 100
 ENDLESS_WAIT = """
 import asyncio

@@ -14,6 +14,8 @@ from tests.lab.process import rule
 from tests.lab.routes import Route
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump", long=True)
+
 MiB = 2**20
 FLAT = 24 * MiB
 NO_PIPES = "import os; os.pipe2 = lambda flags: os.close(-1)"  # As if no descriptor were left for one.

@@ -3,10 +3,14 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.lab import wire
 from tests.lab.origins import echo, server_context
 from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.also("mitmdump", long=True)
 
 
 def both_ways(proxy, host, port):

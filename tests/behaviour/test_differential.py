@@ -11,6 +11,8 @@ from tests.lab.exchanges import Stage, exchanges
 from tests.lab.http2 import HOST
 from tests.lab.process import rule
 
+pytestmark = pytest.mark.also("mitmdump", long=True)
+
 SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
 ROUNDS = int(os.environ.get("DIFFERENTIAL_ROUNDS", "1"))
 OLD_PAIRS = [("1.0", "1.1"), ("1.0", "2"), ("1.1", "1.0"), ("2", "1.0")]

@@ -10,6 +10,8 @@ from tests.lab import wire
 from tests.lab.origins import echo, server_context
 from tests.lab.process import free_port, policy_text, raw, rule
 
+pytestmark = pytest.mark.also("mitmdump")
+
 PROXY, ORIGIN = "127.0.0.2", "127.0.0.1"
 
 

@@ -1,9 +1,12 @@
 import socket
 import struct
 
+import pytest
 from dnslib import RCODE, DNSLabel, DNSQuestion, DNSRecord
 
 from tests.lab.process import rule
+
+pytestmark = pytest.mark.also("mitmdump")
 
 
 def endpoint(proxy):

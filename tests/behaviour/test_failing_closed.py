@@ -9,6 +9,8 @@ from tests.lab.origins import echo
 from tests.lab.process import egressgate, rule
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 INJECT = """
 import asyncio, inspect, pathlib, pkgutil
 
@@ -32,12 +34,12 @@ STEPS = {
     "http.tls.Tls.client_context": False,
     "http.exchange.Session.describe": False,
     "http.exchange.filters_for": False,
-    "http.filters.hop_by_hop.HopByHop.request": False,
+    "http.filters.framing.HopByHop.request": False,
     "http.exchange._charge": False,
     "http.tls.Tls.origin_context": False,
     "http.http1.connections.Http1Origin.begin": False,
     "http.http1.connections.parse_response_head": True,
-    "http.filters.hop_by_hop.HopByHop.response": True,
+    "http.filters.framing.HopByHop.response": True,
 }
 
 

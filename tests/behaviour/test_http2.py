@@ -15,6 +15,8 @@ from tests.lab.origins import pattern, server_context
 from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump", long=True)
+
 
 @pytest.fixture
 def h2_origin(cleanup):

@@ -5,10 +5,14 @@ import signal
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import policy_text, raw, rule
 from tests.lab.waiting import eventually
+
+pytestmark = [pytest.mark.also("mitmdump", long=True), pytest.mark.also("redis")]
 
 
 def test_a_token_names_agent_and_principal_in_every_record_and_travels_no_further(start, web, route):
@@ -89,6 +93,7 @@ def test_revocation_and_expiry_cut_that_tokens_connections_only(start, tcp):
     assert wire.read_to_end(kept) == b""
 
 
+@pytest.mark.not_in("redis")
 def test_an_address_carries_its_tokens_scope_and_revocation_for_one_instance(start, tcp):
     """For clients such as the JVM, which cannot answer a challenge."""
     origin = tcp(echo)
@@ -200,6 +205,7 @@ def test_the_guards_token_can_only_report(start):
     assert proxy.call("halts", method="GET").json() == {"halts": []}
 
 
+@pytest.mark.not_in("redis")
 def test_a_store_that_cannot_be_written_holds_up_no_traffic_and_opens_nothing(start, tcp):
     origin = tcp(echo)
     proxy = start([raw("free.test", origin), raw("limited.test", origin, limits={"requests": "100/day"})])

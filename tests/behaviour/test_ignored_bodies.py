@@ -11,6 +11,8 @@ from tests.lab.origins import Handler
 from tests.lab.routes import HOST
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 WHOLE = f"POST /admin HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode()
 OPEN = b"POST /admin HTTP/1.1\r\nX-Swallow: "
 """The next request's head completes this one, and brings the secret."""

@@ -1,12 +1,16 @@
 import time
 from contextlib import suppress
 
+import pytest
+
 from egressgate.proxy.listeners.preface import ACCESS_DENIED
 from egressgate.proxy.server.settings import Settings
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import rule
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.also("mitmdump", long=True)
 
 
 def trickle(sock, data, until):

@@ -18,6 +18,8 @@ from tests.lab.needs import need_programs
 from tests.lab.origins import CA, server_context
 from tests.lab.process import clean_environment
 
+pytestmark = pytest.mark.also("mitmdump")
+
 CLIENTS = ("1.1", "2")
 OK = b"HTTP/1.1 200 OK\r\n"
 NO_APPLICATION_PROTOCOL, PROTOCOL_VERSION = 120, 70

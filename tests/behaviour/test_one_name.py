@@ -13,6 +13,8 @@ from tests.lab.origins import echo, server_context
 from tests.lab.process import rule
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 KINDS = {"web": {}, "tcp": {"protocol": "tcp"}, "inspected": {"inspect": True}}
 
 

@@ -4,12 +4,16 @@ import base64
 from contextlib import closing, suppress
 from urllib.parse import quote
 
+import pytest
+
 from egressgate.proxy.http.origins import MOST_CONNECTIONS
 from egressgate.proxy.policy.terms import PLACEHOLDER
 from tests.behaviour.test_requests import INSPECTED, SECRET, fetch, with_secrets
 from tests.lab import http2, wire
 from tests.lab.process import egressgate, policy_text
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.also("mitmdump")
 
 SOURCES = {"key": {"env": "THE_KEY"}}
 API_KEY = {"secret": "key", "header": "X-Api-Key"}

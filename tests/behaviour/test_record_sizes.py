@@ -3,10 +3,14 @@
 import secrets
 from queue import Queue
 
+import pytest
+
 from tests.lab import wire
 from tests.lab.origins import server_context
 from tests.lab.process import rule
 from tests.lab.waiting import PATIENCE
+
+pytestmark = pytest.mark.also("mitmdump")
 
 HOST, RECORD, RECORDS = "allowed.test", 2**14, 3
 

@@ -15,6 +15,8 @@ from tests.lab.process import rule
 from tests.lab.routes import Route
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 SECRET = "s3cret/+value"
 INSPECTED = Route("inspected")
 

@@ -20,6 +20,8 @@ from tests.lab.origins import server_context
 from tests.lab.process import egressgate, policy_text, rule
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 
 def sandbox_of(proxy, agent="job"):
     """Return the login of a new sandbox's token, and the reader of its refusals."""

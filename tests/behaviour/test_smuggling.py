@@ -11,6 +11,8 @@ from tests.lab.http2 import HOST, Origin
 from tests.lab.origins import server_context
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.also("mitmdump")
+
 HIDDEN = f"GET /hidden HTTP/1.1\r\nHost: {HOST}\r\n\r\n"
 BAD_HTTP2_HEADS = [
     {"x": f"a\r\n\r\n{HIDDEN}"},

@@ -13,6 +13,8 @@ from tests.lab import wire
 from tests.lab.origins import echo, pattern
 from tests.lab.routes import HOST, Route
 
+pytestmark = pytest.mark.also("mitmdump")
+
 EVENTS = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
 UPGRADE = ("Upgrade: websocket", "Connection: Upgrade", "Sec-WebSocket-Version: 13")

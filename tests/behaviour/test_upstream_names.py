@@ -1,6 +1,10 @@
 """An upstream proxy is not asked for a name that would lead to itself, or to its cloud's metadata service."""
 
+import pytest
+
 from egressgate.proxy.policy.addresses import METADATA_NAMES, AddressKind, classify, well_known_addresses
+
+pytestmark = pytest.mark.also("mitmdump")
 
 
 def test_the_upstreams_own_loopback_is_refused(start, tcp):

@@ -5,11 +5,14 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import egressgate, rule
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.also("mitmdump", long=True)
 
 
 def test_the_record_is_written_before_the_origin_is_dialled(start, tcp):

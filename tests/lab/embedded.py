@@ -29,7 +29,7 @@ from egressgate.proxy.listeners.proxy_port import ProxyListener
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.net.resolver import HostsFile, Resolver
 from egressgate.proxy.server.loaded_files import LoadedFiles
-from egressgate.proxy.server.outbound import own_calls
+from egressgate.proxy.server.outbound import outbound_of
 from egressgate.proxy.server.server import make_gate
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.telemetry.metrics import Metrics
@@ -125,7 +125,7 @@ class Embedded:
         self._dns = Dns()
         hosts = HostsFile(folder / "hosts")
         self._resolver = resolver = Resolver([parse_endpoint(self._dns.address)], hosts, settings.dns_timeout)
-        lock, calls = StateLock(settings.state_dir), own_calls(settings, resolver)
+        lock, calls = StateLock(settings.state_dir), outbound_of(settings, resolver)
         self.gate = make_gate(settings, files, lock, recorder, resolver, calls)
         self.gate.dial = self._dial
         self._lists = asyncio.create_task(files.advisories.run())

@@ -54,6 +54,17 @@ def policy_text(allow=(), deny=(), **more):
     return yaml.safe_dump({"egress": {"default": "deny", "allow": list(allow), "deny_explicit": list(deny), **more}})
 
 
+# A prelude runs first in the process, to inject faults. Python would go on without one that fails.
+_PRELUDE = """
+try:
+    exec({!r}, {{}})
+except Exception:
+    import os, traceback
+    traceback.print_exc()
+    os._exit(70)
+"""
+
+
 class Proxy:
     """The proxy as a process: `egressgate serve`, `make run`, or the addon under stock mitmdump."""
 
@@ -62,7 +73,7 @@ class Proxy:
         self.policy, self.state = folder / "egress.yaml", folder / "state"
         self.log = self.state / "audit.jsonl"
         CA.cert_pem.write_to_path(folder / "origins.pem")
-        (folder / "sitecustomize.py").write_text(prelude)  # Runs first in the process, to inject faults.
+        (folder / "sitecustomize.py").write_text(_PRELUDE.format(prelude))
         defaults = {"policy": self.policy, "state_dir": self.state, "admin": "127.0.0.1:0"}
         self.settings = defaults | {"origin_ca": folder / "origins.pem"} | settings
         self.arguments = list(arguments)

@@ -13,7 +13,8 @@ from tests.lab.waiting import eventually
 
 # Some virtual machines have the device without the processor's help, and a guest then stops at its first instructions.
 _HAS_KVM = os.access("/dev/kvm", os.W_OK) and {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
-ACCELERATION = ["-accel", "kvm", "-cpu", "host"] if _HAS_KVM else ["-accel", "tcg", "-cpu", "Nehalem"]
+# With a thread for each processor, QEMU 7.2 now and then runs stale code while the kernel patches itself, which panics.
+ACCELERATION = ["-accel", "kvm", "-cpu", "host"] if _HAS_KVM else ["-accel", "tcg,thread=single", "-cpu", "Nehalem"]
 PYTHON = "/opt/egressgate/bin/python"
 
 

@@ -39,7 +39,7 @@ def test_doctor_run_and_verify_need_no_stack(guest, engine):
     run = "egressgate run --workspace .:rw -- sh -c 'curl -s http://unlisted.example > answer'"
     answer = guest.ok(f"{inside} {run}; stat -c %U answer; cat answer", "dev")
     assert (answer.startswith("dev\n"), "default_deny" in answer) == (True, True)
-    report = json.loads(guest.ok(f"{inside} egressgate verify --json || true", "dev"))
+    report = json.loads(guest.ok(f"{inside} egressgate verify --json", "dev"))
     assert ([row for row in report["rows"] if row["outcome"] != "pass"], report["ok"]) == ([], True)
 
 

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.policy.agents import parse_agent
 from egressgate.proxy.policy.destination import Malformed, join_authority, parse_url, split_authority
@@ -39,7 +40,7 @@ _HEADINGS = {
 }
 
 
-class _Row(NamedTuple):
+class _Row(Struct, frozen=True):
     line: int
     cells: list[str]
 

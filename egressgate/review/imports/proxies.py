@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -40,7 +39,7 @@ class _Acl(Struct):
         return any(int(ends[0]) <= port <= int(ends[-1]) for ends in ranges if ends)
 
 
-class _Condition(NamedTuple):
+class _Condition(Struct, frozen=True):
     name: str
     acl: _Acl
     holds: bool
@@ -87,7 +86,7 @@ class _Access:
         if named:
             yield from _denies(named, line)
         elif usable:
-            self._required.append(usable._replace(holds=not usable.holds))
+            self._required.append(replace(usable, holds=not usable.holds))
         elif rest:
             what = f"the deny of {quoted(rest[0].name)} is by {rest[0].acl.kind}, which has no equivalent"
             raise ParseError(line, f"{what}, and it may not be dropped. List its hosts with dstdomain, or remove it.")

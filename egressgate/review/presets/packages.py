@@ -3,7 +3,8 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.policy.destination import Destination, Url, parse_target, parse_url
@@ -18,7 +19,7 @@ from egressgate.review.editing import Addition
 MIN_AGE = "3d"
 
 
-class IndexSurvey(NamedTuple):
+class IndexSurvey(Struct, frozen=True):
     """What a look at an index has shown."""
 
     url: str

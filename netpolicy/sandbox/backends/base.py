@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from egressgate.netpolicy.clients.kit import Kit
 from egressgate.netpolicy.docker.deployment import Deployment
@@ -60,8 +60,7 @@ class ResourceLimits(Struct, frozen=True):
         return {place: unit * share for place, share in shares.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Struct, frozen=True, kw_only=True):
     """A sandbox's settings, once they have been checked."""
 
     name: str
@@ -118,7 +117,7 @@ class Plan:
         )
 
 
-class Main(NamedTuple):
+class Main(Struct, frozen=True):
     """The command of a sandbox that lasts for one command only."""
 
     command: Command

@@ -40,9 +40,7 @@ class RemoteProcess:
         try:
             with far_control, far_data:
                 socket.send_fds(control_socket, [b"\n"], [far_control.fileno(), far_data.fileno()])
-            send_message(
-                self._control, [list(command.words), command.folder, dict(command.variables), command.terminal]
-            )
+            send_message(self._control, [list(command.argv), command.folder, dict(command.variables), command.terminal])
             if problem := receive_message(self._control):
                 raise NotStarted(str(problem))
         except BaseException:
@@ -118,9 +116,9 @@ def serve(control: socket.socket, data: socket.socket, spawn: Callable[[Command]
     """Run one command for a `RemoteProcess`, until it has ended. If that hangs up first, the command is killed."""
     try:
         with suppress(OSError):
-            words, folder, variables, terminal = receive_message(control)
+            argv, folder, variables, terminal = receive_message(control)
             try:
-                process = spawn(Command(words, folder, variables, terminal and (terminal[0], terminal[1])))
+                process = spawn(Command(argv, folder, variables, terminal and (terminal[0], terminal[1])))
             except Exception as error:
                 return send_message(control, str(error) or type(error).__name__)
             try:

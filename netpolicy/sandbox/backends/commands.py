@@ -10,7 +10,7 @@ STDOUT, STDERR = 1, 2
 
 
 class Command(NamedTuple):
-    words: Sequence[str]
+    argv: Sequence[str]
     folder: str
     """The working folder, as an absolute path in the sandbox."""
     variables: Mapping[str, str]

@@ -13,8 +13,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends import on_demand_proxy

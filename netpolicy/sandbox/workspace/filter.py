@@ -14,6 +14,8 @@ from itertools import batched, dropwhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from egressgate.netpolicy.docker.compose_files import FILES
 from egressgate.netpolicy.sandbox.workspace import git
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout
@@ -50,7 +52,7 @@ _COMMITS_AT_ONCE = 2000
 type CommittedEdit = tuple[str, Blob | None]
 
 
-class Blob(NamedTuple):
+class Blob(Struct, frozen=True):
     mode: str
     id: str
 

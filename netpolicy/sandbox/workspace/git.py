@@ -13,11 +13,12 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import batched
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
+
+from msgspec import Struct
 
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace.entry import owner_of
@@ -96,7 +97,7 @@ def programs_in(settings: Config) -> list[str]:
     return [_expanded(value) for value in named if value not in ("", "true", "false", os.devnull)]
 
 
-class Ref(NamedTuple):
+class Ref(Struct, frozen=True):
     commit: str = ""
     """The id that it holds, which for a tag may be the tag's own."""
     target: str = ""
@@ -105,8 +106,7 @@ class Ref(NamedTuple):
     checked_out_at: str = ""
 
 
-@dataclass(frozen=True)
-class Checkout:
+class Checkout(Struct, frozen=True, dict=True):
     """A work tree of the user's. Its settings are read once, and all else whenever it is asked for."""
 
     tree: Path

@@ -9,8 +9,9 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from itertools import batched
+
+from msgspec import Struct, field
 
 from egressgate.netpolicy.sandbox.workspace import git, git_folder, git_objects, git_writes
 from egressgate.netpolicy.sandbox.workspace.entry import EntryStamp, stamp_of
@@ -26,8 +27,7 @@ _WORK_UNDER_WAY = re.compile(r"index|sharedindex\.\w+|\w+_HEAD|\w+_MSG|MERGE_\w+
 _MAX_LOG = 2**26
 
 
-@dataclass
-class Pair:
+class Pair(Struct):
     """One work tree on both sides, as it was when they were last compared. It is kept between sandboxes."""
 
     path: str

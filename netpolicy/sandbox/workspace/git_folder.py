@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from msgspec import Struct
@@ -82,8 +81,7 @@ class Description(Struct):
     worktree_of: str | None = None
 
 
-@dataclass(frozen=True)
-class GitFolder:
+class GitFolder(Struct, frozen=True):
     copy: Tree
     folder: str
     """The path of the folder with HEAD and the index."""

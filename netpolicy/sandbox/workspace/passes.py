@@ -8,8 +8,9 @@ import errno
 import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import cached_property
+
+from msgspec import Struct, field
 
 from egressgate.netpolicy.sandbox.workspace import files
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST
@@ -40,8 +41,7 @@ _PASSING_MODES = 0o775
 """No set-id bit comes out, and no permission for others to write."""
 
 
-@dataclass
-class Backlog:
+class Backlog(Struct):
     """What one pass leaves for the next."""
 
     outgoing: set[str] = field(default_factory=set)

@@ -5,8 +5,9 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, EntryStamp, stamp_of
@@ -21,8 +22,7 @@ from egressgate.proxy.common.trust import STATE_FOLDER, users_state_folder
 _LEARN_EVERY = 5
 
 
-@dataclass
-class Protection:
+class Protection(Struct):
     """The protected inodes. Each mapping gives the governing file that an inode protects, for use in messages."""
 
     passed: dict[Inode, str] = field(default_factory=dict)
@@ -76,8 +76,7 @@ def _is_here(trace: Trace) -> bool:
     return False
 
 
-@dataclass
-class Findings:
+class Findings(Struct):
     links: list[str] = field(default_factory=list)
     trees: list[str] = field(default_factory=list)
     """The folders that have a `.git`."""

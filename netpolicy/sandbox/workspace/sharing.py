@@ -5,9 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace import git, git_folder, storage, upkeep
@@ -43,8 +44,7 @@ _GIT_SETTINGS = "/.git-settings"
 _EMPTY_FILE = Path(os.devnull)
 
 
-@dataclass
-class Sharing:
+class Sharing(Struct):
     protection: Protection
     mounts: list[Mount] = field(default_factory=list)
     """What a back end must mount, in this order."""

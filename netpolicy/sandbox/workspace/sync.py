@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.base import COPY, HOST, Base
@@ -153,7 +155,7 @@ class Sync:
             pair.head = ""
 
     def _save(self) -> None:
-        self._scanner.base.save([tuple(vars(pair).values()) for pair in self.repositories.pairs.values()])
+        self._scanner.base.save([astuple(pair) for pair in self.repositories.pairs.values()])
 
     def _follow(self) -> None:
         """Make a pass after each burst of changes, and a scan now and then. Both leave most of the time free."""

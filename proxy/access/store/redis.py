@@ -16,10 +16,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import redis
+from msgspec import Struct
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -52,7 +53,7 @@ _HANDED_OVER = "handed_over"
 """The kind of the entries that say what Redis has been given, so that a halt which is lifted there stays lifted."""
 
 
-class _Version(NamedTuple):
+class _Version(Struct, frozen=True):
     stamp: int
     text: str | None
 

@@ -11,10 +11,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
+from msgspec import Struct
 
 from egressgate.proxy.common.errors import EgressError
 
@@ -78,8 +78,7 @@ class StoredEntries(Protocol):
     def apply(self, key: str, value: Any) -> None: ...
 
 
-@dataclass(eq=False)
-class _PendingChanges:
+class _PendingChanges(Struct, eq=False):
     """Changes that open access, and wait to be saved."""
 
     changes: StoreChanges

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum, auto
 from functools import lru_cache
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -67,7 +66,7 @@ class Order(StrEnum):
     POLICY = auto()
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, frozen=True):
     """A rule as it was written, and as one caller may see it. The policy holds it once for each of its hosts."""
 
     kind: str

@@ -52,12 +52,12 @@ class Severity(_Captioned):
     HIGH = 4
 
 
-class OcsfStatus(_Captioned):
+class Status(_Captioned):
     SUCCESS = 1
     FAILURE = 2
 
 
-class OcsfAction(_Captioned):
+class Action(_Captioned):
     ALLOWED = 1
     DENIED = 2
     OBSERVED = 3
@@ -119,11 +119,11 @@ _PROFILES = ("host", "security_control")
 _FIREWALL, _OUTBOUND, _ADMIN, _SERVICE = 9, 2, 2, 4
 """OCSF's numbers for a type of device, a direction, and two types of user."""
 
-_VERDICTS: dict[str | None, tuple[OcsfAction, Disposition, Severity]] = {
-    Verdict.ALLOW: (OcsfAction.ALLOWED, Disposition.ALLOWED, Severity.INFORMATIONAL),
-    Verdict.DENY: (OcsfAction.DENIED, Disposition.BLOCKED, Severity.LOW),
-    Verdict.WOULD_DENY: (OcsfAction.OBSERVED, Disposition.DETECTED, Severity.LOW),
-    Verdict.ASK: (OcsfAction.OTHER, Disposition.DELAYED, Severity.LOW),
+_VERDICTS: dict[str | None, tuple[Action, Disposition, Severity]] = {
+    Verdict.ALLOW: (Action.ALLOWED, Disposition.ALLOWED, Severity.INFORMATIONAL),
+    Verdict.DENY: (Action.DENIED, Disposition.BLOCKED, Severity.LOW),
+    Verdict.WOULD_DENY: (Action.OBSERVED, Disposition.DETECTED, Severity.LOW),
+    Verdict.ASK: (Action.OTHER, Disposition.DELAYED, Severity.LOW),
 }
 _FAILURES = {
     *(Reason.DNS_FAILED, Reason.CONNECT_FAILED, Reason.CONNECT_TIMEOUT, Reason.ORIGIN_ERROR),
@@ -254,7 +254,7 @@ def _by_kind(kind: str, rest: Record, metadata: Event) -> Event:
             return classify(Class.FINDING, "Create") | severity.fields | details
         case _ if kind == LOSS or (kind == "decision" and "lost" in rest):  # The second is the log's own failure.
             code = _present(status_code=rest.pop("reason", None))
-            return classify(Class.ERROR, "General Error") | Severity.HIGH.fields | OcsfStatus.FAILURE.fields | code
+            return classify(Class.ERROR, "General Error") | Severity.HIGH.fields | Status.FAILURE.fields | code
         case _:
             return classify(Class.BASE, kind)
 
@@ -320,7 +320,7 @@ def _traffic(rest: Record) -> Event:
 def _ending(rest: Record) -> Event:
     total = _bytes(rest.get("bytes_up", 0), rest.get("bytes_down", 0))
     reason, seconds = rest.pop("reason", None), rest.pop("seconds", None)
-    status = OcsfStatus.SUCCESS if reason == Reason.DONE else OcsfStatus.FAILURE
+    status = Status.SUCCESS if reason == Reason.DONE else Status.FAILURE
     duration = None if seconds is None else round(seconds * 1000)
     return _traffic(rest) | status.fields | _present(cumulative_traffic=total, status_code=reason, duration=duration)
 
@@ -338,9 +338,9 @@ def _token(rest: Record) -> Event:
 
 def _management(of_class: Class, activities: dict[str, str], rest: Record) -> Event:
     action = rest.pop("action", "")
-    outcome = OcsfStatus.FAILURE.fields | Severity.MEDIUM.fields if action in ("rejected", "undone") else None
+    outcome = Status.FAILURE.fields | Severity.MEDIUM.fields if action in ("rejected", "undone") else None
     event = classify(of_class, activities.get(action, action or "Other"))
-    return event | (outcome or OcsfStatus.SUCCESS.fields) | {"status_code": action}
+    return event | (outcome or Status.SUCCESS.fields) | {"status_code": action}
 
 
 def _entity(type: str, entity: Event) -> Event:

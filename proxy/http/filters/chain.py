@@ -39,7 +39,7 @@ def _for_content(permit: RequestPermit, rule: Rule, indexes: Indexes) -> Filter:
     if isinstance(rule.content, ModelRule):
         return ModelFilter(permit, rule.content.api, has_budget=rule.counts_tokens)
     if isinstance(rule.content, GraphqlRule):
-        from egressgate.proxy.http.filters.protocols import GraphqlFilter  # Its library would slow every proxy's start.
+        from egressgate.proxy.http.filters.graphql import GraphqlFilter  # Its library would slow every proxy's start.
 
         return GraphqlFilter(permit, rule.content)
     assert isinstance(rule.content, GitRule | McpRule)

@@ -5,6 +5,8 @@ The origin is asked for a margin on each side of the range. The margins are cut 
 
 import re
 
+from msgspec.structs import replace
+
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.http.byte_ranges import (
     ContentRange,
@@ -78,7 +80,7 @@ class WidenRanges(Filter):
     def _with_margins(self, wanted: ContentRange, given: ContentRange) -> ContentRange:
         """An origin may send less than it was asked for. The client then gets less too, and asks for the rest."""
         if given.total is not None and given.last + 1 < given.total:
-            wanted = wanted._replace(last=min(wanted.last, given.last - self._margin))
+            wanted = replace(wanted, last=min(wanted.last, given.last - self._margin))
         if wanted.length <= 0:
             raise Unreadable("it holds too little of the range that was asked for")
         return wanted

@@ -6,7 +6,6 @@ A question is left out only if the rules that could answer it are the same in bo
 import itertools
 import shlex
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -72,7 +71,7 @@ class Probe(Struct, frozen=True):
         return shlex.join(["egressgate", "explain", *self.arguments])
 
 
-class ProbeSet(NamedTuple):
+class ProbeSet(Struct, frozen=True):
     """The questions for one kind of agent about one host, and the two policies to put them to."""
 
     old: Policy

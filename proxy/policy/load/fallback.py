@@ -5,8 +5,8 @@ A team with no good rules is suspended, because what its file denies is not know
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.examples import Expectation, Failure
@@ -19,7 +19,7 @@ _FEW_RULES = 2000
 """Up to this many of a team's rules can be fitted to its changed entry while a reload waits."""
 
 
-class TeamVersion(NamedTuple):
+class TeamVersion(Struct, frozen=True):
     """The version of a team to enforce, with those of its own tests that fail under it."""
 
     team: Team

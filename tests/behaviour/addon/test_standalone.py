@@ -1,12 +1,14 @@
 """What is particular to the addon under stock mitmdump. The rest is in tests/behaviour."""
 
-import inspect
 import shutil
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
+from mitmproxy.addonmanager import Loader
 from mitmproxy.addons.tlsconfig import TlsConfig
+from mitmproxy.options import Options
 
 from tests.lab import process, wire
 from tests.lab.ports import free_port
@@ -96,7 +98,8 @@ async def running():
 
 @pytest.mark.parametrize("option", ["emudhra", "emudhra_old"])
 def test_it_does_not_start_when_mitmproxys_config_file_selects_the_bundled_ca(prepare, option):
-    if option not in inspect.getsource(TlsConfig):
+    TlsConfig().load(Loader(SimpleNamespace(options=(options := Options()))))
+    if option not in options:
         pytest.skip("This version of mitmproxy has no bundled CA.")
     proxy = prepare()
     (proxy.folder / "mitmproxy").mkdir()

@@ -26,7 +26,7 @@ def begun(site, body, upto=-1):
 
 
 @pytest.mark.parametrize("version", ["1.1", "2"])
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_size_nesting_and_expansion_are_bounded_and_the_origin_gets_what_was_read(site, dns):
     proxy = site.start(graphql=VIEWER, settings={"max_body": "4MiB"})
     padded = json.dumps(GOOD | {"variables": {"text": "x" * 2**22}}).encode()

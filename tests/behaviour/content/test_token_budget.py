@@ -65,7 +65,7 @@ def test_of_ten_large_documents_one_passes(limited_to, origin):
     assert (sum(call.result() for call in calls), len(origin.requests)) == (1, 1)
 
 
-@pytest.mark.parametrize("flavour", ["serve", "redis"])
+@pytest.mark.also("redis")
 def test_a_call_that_outlasts_the_period_erases_no_other_spending(limited_to, origin):
     passes = limited_to("10000/3s")
     with ThreadPoolExecutor(1) as pool:

@@ -220,7 +220,7 @@ def test_a_proxy_in_a_virtual_machine_is_followed_through_its_mounts(web, tmp_pa
     given = {"admin": answering(web, 200, msgspec.json.encode(report)), "admin_token_file": str(token)}
     assert "neither this machine nor one of its containers" in verdict(host / "out", **given)
 
-    given["containers"] = [container({guest: f"/host_mnt{host}"})]
+    given["containers"] = [container({guest: host})]
     assert verdict(host / "teams", of=["ml.yaml"], **given) == "held"
     assert verdict(host.parent, of=["app/teams/ml.yaml", "app/keys/key", "app/state"], **given) == "held hidden hidden"
     assert verdict(host / "keys", of=["key"], mode="ro", **given) == "hidden"

@@ -14,13 +14,13 @@ from tests.lab import hostile, wire
 from tests.lab.process import egressgate, rule
 from tests.lab.waiting import PATIENCE, eventually
 
-both_stores = pytest.mark.parametrize("flavour", ["serve", "redis"])
+both_stores = pytest.mark.also("redis")
 
 # It stands for a bug that lets such a value by: each spending, and the halt of `odd`, gets one that cannot be saved.
 UNSAVABLE = """
 from egressgate.proxy.access.store import budgets, halts
-add, begin = budgets.Ledger.add, halts.Halts.begin
-budgets.Ledger.add = lambda self, amount, now: add(self, 10**5000, now)
+add, begin = budgets.Spending.add, halts.Halts.begin
+budgets.Spending.add = lambda self, amount, now: add(self, 10**5000, now)
 odd = halts.Halt("\\ud800", float("nan"))
 halts.Halts.begin = lambda self, halted, halt: begin(self, halted, odd if halted.agent == "odd" else halt)
 """

@@ -41,7 +41,7 @@ def test_a_deny_for_some_agents_makes_identity_required(prepare, allow, origin, 
     assert (outcome(proxy), proxy.call("policy", method="GET").json()["identity"]) == ("allowed", "optional")
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_a_halt_closes_the_agents_addresses_to_anonymous_clients_alone(start, allow, origin, outcome):
     proxy = start(allow)
     halted, neighbour = proxy.login("ci-1"), proxy.login("dev")

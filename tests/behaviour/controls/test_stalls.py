@@ -114,7 +114,7 @@ def test_only_the_files_that_changed_are_parsed_again(tmp_path, monkeypatch):
     assert (again.load(ON_DISK, str).digest, parsed) == (expected, [small.read_text()])
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_a_reader_of_the_output_that_stalls_loses_lines_and_holds_up_nothing(prepare, allow, outcome):
     proxy = prepare(
         allow,

@@ -76,7 +76,7 @@ def test_backup_overwrites_nothing_and_names_what_it_lacks(start, redis, tmp_pat
     assert not list(tmp_path.glob("*damaged*"))
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump", "redis"])
+@pytest.mark.also("mitmdump", "redis")
 def test_a_second_proxy_is_refused_before_it_touches_a_file(start, prepare, allow, outcome, tmp_path):
     def files():
         paths = (first.state, *first.state.rglob("*"))

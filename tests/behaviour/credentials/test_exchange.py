@@ -50,7 +50,7 @@ def forged(token, algorithm, key=None):
     return f"{signed}.{encoded(hmac.digest(key, signed.encode(), hashlib.sha256)) if key else ''}"
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_a_job_trades_its_token_and_is_known_by_its_claims(platform, trusting, web):
     origin = web()
     proxy = trusting(platform.entry(), allow=[rule("api.test", origin.port, agents=["ci-74"])]).start()
@@ -117,7 +117,7 @@ def test_the_exchange_is_rate_limited_for_each_agent(platform, trusting):
     assert trade(proxy, platform.token(repository_id="75")).status_code == 200
 
 
-@pytest.mark.parametrize("flavour", ["serve", "redis"])
+@pytest.mark.also("redis")
 def test_exchanging_again_undoes_no_halt_and_no_revocation(platform, trusting, flavour):
     proxy = trusting(platform.entry()).start()
     token = trade(proxy, platform.token()).json()["token"]

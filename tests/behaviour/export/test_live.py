@@ -68,7 +68,7 @@ def exporters(proxy):
     return [int(pid) for pid in children if "export.exporter" in about(pid, "cmdline")]
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_the_collector_and_the_file_get_every_record_by_the_end(exporting, collector, web, tmp_path):
     origin, file = web(), tmp_path / "siem/ocsf.jsonl"
     variables = {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Bearer%20hunter2", "OTEL_SERVICE_NAME": "egress"}
@@ -136,7 +136,7 @@ def test_traffic_goes_on_while_the_collector_hangs_and_export_survives_kills(exp
             sock.sendall(b"ping")
             assert sock.recv(4) == b"ping"
     eventually(lambda: proxy.metric("egress_export_lag_records") == 40)
-    eventually(lambda: "did not answer in time" in proxy.output)
+    eventually(lambda: "did not answer within 1 s" in proxy.output)
     assert proxy.metric("egress_export_ok") == 0
 
     (first,) = exporters(proxy)
@@ -249,7 +249,7 @@ def test_as_many_rotated_files_are_kept_as_of_the_log(start, tmp_path):
     assert [event["metadata"]["sequence"] for event in kept] == list(range(8 - len(kept), 8))
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_an_endpoint_that_is_meant_for_other_programs_gets_nothing(exporting, collector):
     proxy = exporting(variables={"OTEL_LOGS_EXPORTER": ""})
     refuse(proxy, 1)

@@ -47,7 +47,7 @@ def paged(proxy, token, **filters):
     pytest.fail("The pages do not end.")
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_a_leak_is_there_as_soon_as_it_is_recorded(start, tcp, summary):
     origin = tcp(echo)
     proxy = start([raw("allowed.test", origin, id="sink")], instance="proxy-a")

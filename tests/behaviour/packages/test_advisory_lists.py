@@ -70,7 +70,7 @@ def reader_of(proxy):
     return eventually(find)[0]
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_the_last_whole_list_holds_until_there_is_another(prepare, npm):
     proxy = prepare([npm.rule(advisories=["all.zip"])])
     (path := proxy.folder / "all.zip").write_bytes(zipped([EVIL]))

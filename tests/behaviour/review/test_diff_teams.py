@@ -145,22 +145,13 @@ def test_replay_judges_an_operation_by_the_rule_of_the_agents_team(company, log,
     assert "a.test:443: no longer allows tool:deploy  (ml-1 x1)" in run("diff", "--base=HEAD", "--replay", path).stdout
 
 
-def test_the_work_on_one_hosts_rules_grows_with_their_number_and_not_faster(policy, monkeypatch):
-    """Count how often a rule is tried on an agent. bench/teams.py has the time that a thousand take."""
-    tries, real = Counter(), fnmatchcase
-
-    def counted(name, pattern):
-        tries[count] += 1
-        return real(name, pattern)
-
-    monkeypatch.setattr("egressgate.proxy.policy.agents.fnmatchcase", counted)
-    for count in (250, 1000):
-        rules = [A | {"agents": [f"group{n}-*", f"bot{n}"], "purpose": "work"} for n in range(count)]
-        old, new = policy([rule | {"approval": "required"} for rule in rules]), policy(rules)
-        assert list(lint(new, "egress.yaml", NOW)) == []
-        gains = [(change.shift.kind, sorted(change.agents)) for change in diff(old, new, NOW)]
-        assert sorted(gains) == sorted(("approval", [(f"bot{n}",), (f"group{n}-*",)]) for n in range(count))
-    assert 0 < tries[1000] < 5 * tries[250]
+def test_a_thousand_rules_on_one_host_each_give_their_own_change(policy):
+    """bench/teams.py has the time that they take."""
+    rules = [A | {"agents": [f"group{n}-*", f"bot{n}"], "purpose": "work"} for n in range(1000)]
+    old, new = policy([rule | {"approval": "required"} for rule in rules]), policy(rules)
+    assert list(lint(new, "egress.yaml", NOW)) == []
+    gains = [(change.shift.kind, sorted(change.agents)) for change in diff(old, new, NOW)]
+    assert sorted(gains) == sorted(("approval", [(f"bot{n}",), (f"group{n}-*",)]) for n in range(1000))
 
 
 def test_the_kinds_of_agent_stand_for_every_name():

@@ -10,7 +10,7 @@ from tests.lab.process import rule
 WEBSOCKET = ("Upgrade: websocket", "Connection: Upgrade", "Sec-WebSocket-Version: 13")
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_it_is_inspected_with_requests_and_a_tunnel_without(world, start):
     proxy = start([READ, TUNNEL])
     with proxy.tls("news.test", 443, inspected=True) as sock:

@@ -24,7 +24,7 @@ def is_cut(sock):
         return True
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_a_private_read_closes_the_web_and_says_why(world, start, dns):
     proxy = start(world.allow)
     agent, other = proxy.login("a"), proxy.login("b")

@@ -84,7 +84,7 @@ def test_a_relative_state_home_does_not_put_the_record_in_the_project(stranger, 
     assert not (stranger.folder / "records").exists()
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 def test_a_proxy_needs_no_record_and_makes_none_and_is_found_while_it_runs(prepare):
     proxy = prepare()
     del proxy.settings["state_dir"]
@@ -94,7 +94,7 @@ def test_a_proxy_needs_no_record_and_makes_none_and_is_found_while_it_runs(prepa
     assert not Project(proxy.folder).is_recorded
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 @pytest.mark.parametrize("link", [".egressgate", ".egressgate/audit.jsonl", ".egressgate/guard/token"])
 def test_a_proxy_follows_no_link_out_of_it(prepare, tmp_path, link):
     proxy, mine = prepare(), put(tmp_path / "mine", {"notes": ""})

@@ -103,7 +103,7 @@ def test_doctor_names_the_tracked_keys_and_the_policy_can_still_be_checked(stran
     assert stranger.cli("check").returncode == 0
 
 
-@pytest.mark.parametrize("flavour", ["serve", "mitmdump"])
+@pytest.mark.also("mitmdump")
 @pytest.mark.parametrize("ignored", [None, "*\n!ca.key\n!admin-token"])
 def test_keys_in_a_folder_that_the_user_made_are_never_staged(prepare, ignored):
     proxy = prepare()

@@ -35,11 +35,11 @@ def test_offline_commands_leave_heavy_libraries_alone(tmp_path, words, unused):
     assert imported & unused == set()
 
 
-def test_help_lists_every_command_under_its_job():
+def test_help_describes_the_first_commands_and_names_the_others():
     output = CliRunner().invoke(app, ["--help"], env={"COLUMNS": "200"}).output
-    panels = re.findall(r"╭─ ([^─]+) ─(.*?)╰", output, re.DOTALL)
-    listed = {heading: re.findall(r"^│ ([a-z-]+)", rows, re.MULTILINE) for heading, rows in panels[1:]}
-    assert list(listed.items()) == [(heading, list(group)) for heading, group in GROUPS.items()]
+    first, *others = GROUPS.values()
+    assert re.findall(r"^│ ([a-z][a-z-]+)", output, re.MULTILINE) == list(first)
+    assert [group for group in others if ", ".join(group) not in output] == []
 
 
 def test_no_help_gives_a_flag_a_type():

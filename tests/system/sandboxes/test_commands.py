@@ -11,7 +11,7 @@ import pytest
 
 from egressgate import EgressError, OutputLost
 from tests.lab.needs import need_programs
-from tests.lab.waiting import eventually
+from tests.lab.waiting import SLOWDOWN, eventually
 
 
 def sh(box, script, **options):
@@ -71,7 +71,9 @@ def test_a_timeout_ends_the_commands_children_and_nothing_else(box):
     escape = (
         "import os; os.fork() and os._exit(0); os.setsid(); os.execvpe('sleep', ['sleep', '902'], {'PATH': '/bin'})"
     )
-    result = sh(box, f"trap '' TERM; python3 -c \"{escape}\"; sleep 902 & echo started; sleep 902", timeout="2s")
+    result = sh(
+        box, f"trap '' TERM; python3 -c \"{escape}\"; sleep 902 & echo started; sleep 902", timeout=2 * SLOWDOWN
+    )
     assert (result.exit_code, result.timed_out, result.stdout) == (124, True, "started\n")
     assert (sleepers(box, 901), sleepers(box, 902)) == (1, 0)
 

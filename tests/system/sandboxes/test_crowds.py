@@ -10,7 +10,7 @@ import pytest
 
 from egressgate import EgressError
 from egressgate.netpolicy.sandbox.workspace.sharing import Sharing
-from tests.lab.waiting import PATIENCE, eventually
+from tests.lab.waiting import PATIENCE, SLOWDOWN, eventually
 
 # Each caller has an attachment of its own, as each `sandbox exec` has.
 CROWD = """
@@ -64,7 +64,7 @@ def test_commands_share_passes_and_a_slow_one_breaks_neither_a_timeout_nor_a_sto
         assert len(passes) <= 3
 
         box.exec(traces.background)
-        command = box.spawn(["sh", "-c", ": >made; sleep 900"], timeout=3)
+        command = box.spawn(["sh", "-c", ": >made; sleep 900"], timeout=3 * SLOWDOWN)
         may_pass.clear()
         result = command.wait()
         assert (result.timed_out, "still on their way" in result.warning) == (True, True)

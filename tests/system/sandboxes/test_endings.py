@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.unprivileged import as_user
-from tests.lab.waiting import eventually
+from tests.lab.waiting import SLOWDOWN, eventually
 
 # This is the command line with a folder so large that its last pass takes as long as the test likes.
 SLOW_LAST_PASS = """
@@ -60,7 +60,8 @@ def start(place, cleanup):
 
 def test_one_that_dies_is_not_listed_and_its_warning_and_changes_are_shown_once(place, start):
     start()
-    place.egressgate("sandbox", "exec", "--timeout", "3s", "dev", "--", "sh", "-c", ": >made; kill -STOP -1; sleep 900")
+    script = ": >made; kill -STOP -1; sleep 900"
+    place.egressgate("sandbox", "exec", "--timeout", f"{3 * SLOWDOWN}s", "dev", "--", "sh", "-c", script)
     eventually(lambda: listed(place) == ([], {"dev": "has died"}), 60)
     refused = place.egressgate("sandbox", "exec", "dev", "id")
     assert (refused.returncode, "It has died" in refused.stderr) == (125, True)

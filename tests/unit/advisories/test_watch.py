@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
         sent.clear()
         watch.poll()
         reports = [json.loads(message) for message in sent if message.startswith(b"{")]
-        return " ".join(report["summary"] or report["problem"][0] for report in reports)
+        return " ".join(report["summary"] or report["problem"]["cause"] for report in reports)
 
     return SimpleNamespace(add=add, after=after)
 

@@ -10,7 +10,7 @@ from egressgate.proxy.audit.export.jobs import to_collector
 from egressgate.proxy.audit.export.options import OtelVariables
 from egressgate.proxy.audit.export.otlp import Receipt
 from egressgate.proxy.net.client import CallFailed, HttpClient, HttpRoute
-from tests.lab.collector import JSON, PROTOBUF, Collector, HttpAnswer
+from tests.lab.collector import JSON, PROTOBUF, Answer, Collector
 
 RECORDS = [
     {"seq": seq, "event": "policy", "action": "loaded", "time": "2027-01-01T00:00:00.000Z", "hash": f"{seq}"}
@@ -27,7 +27,7 @@ def send(request, cleanup):
     sink = CollectorSink(to_collector(otlp, HttpRoute(otlp.url)))
 
     def send(status, media_type, body):
-        collector.answer = lambda logs: HttpAnswer(status, page=(media_type, body))
+        collector.answer = lambda logs: Answer(status, page=(media_type, body))
         return sink.send(RECORDS)
 
     return send
@@ -101,7 +101,7 @@ def test_retry_after_is_bounded(cleanup):
     collector = cleanup.enter_context(closing(Collector()))
     waits = {"9" * 400: 300, "9" * 5000: 0, "0" * 5000: 0, "-1": 0, "nan": 0, "Fri, 31 Dec 9999 23:59:59 GMT": 300}
     for text, seconds in waits.items():
-        collector.answer = lambda logs, text=text: HttpAnswer(429, retry_after=text)
+        collector.answer = lambda logs, text=text: Answer(429, retry_after=text)
         assert (
             HttpClient(HttpRoute(collector.url)).request("POST", b"", {"content-type": PROTOBUF}).retry_after == seconds
         ), text[:40]

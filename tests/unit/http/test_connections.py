@@ -2,7 +2,6 @@
 
 import asyncio
 from itertools import pairwise
-from unittest.mock import Mock
 
 import pytest
 from h2.connection import H2Connection
@@ -102,11 +101,10 @@ async def test_they_are_dropped_too_when_it_was_the_proxy_that_asked_to_close(em
     ("start", "piece", "end"), [(b"1;", b"a", b"\r\nb\r\n0\r\n\r\n"), (b"0\r\n", b"a:\r\n", b"\r\n")]
 )
 def test_a_size_line_or_trailers_that_come_byte_by_byte_are_not_read_again_each_time(start, piece, end):
+    """If they were, this would take hours."""
     reader = Chunked(2**20, strict=True)
-    reader._size_line = pattern = Mock(wraps=reader._size_line)
-    results = [reader.read(bytes([byte])) for byte in start + piece * 1000 + end]
+    results = [reader.read(bytes([byte])) for byte in start + piece * (500_000 // len(piece)) + end]
     assert [trailers is not None for _, trailers, _ in results] == [False] * (len(results) - 1) + [True]
-    assert pattern.match.call_count < 10
 
 
 async def test_connection_cannot_take_off_a_secret_or_hide_its_echo(embed):

@@ -173,7 +173,7 @@ class DockerBox:
             # Docker's init then passes a signal on to the whole process group, as a terminal would.
             options["environment"] |= {"TINI_KILL_PROCESS_GROUP": "1", **main.command.variables}
             options["working_dir"] = main.command.folder
-            self.main = stack.enter_context(start(main.command.words, starting=lambda: main.starting(self.warnings)))
+            self.main = stack.enter_context(start(main.command.argv, starting=lambda: main.starting(self.warnings)))
         else:
             container = stack.enter_context(start(control_command()))
             self._lasting = stack.enter_context(closing(LastingContainer(container)))

@@ -1,6 +1,8 @@
 """Commands in a container that lasts. Its main command is `control.sh`, which signals and kills them."""
 
 import re
+import secrets
+import shlex
 import threading
 import time
 from collections.abc import Iterator
@@ -14,18 +16,28 @@ import docker.errors
 import requests
 
 from egressgate.netpolicy.docker import engine
-from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Command, ExitStatus
+from egressgate.netpolicy.sandbox.backends.commands import STDERR, STDOUT, Command, ExitStatus
 from egressgate.netpolicy.sandbox.backends.docker.container import Attached, Container, says_running
 from egressgate.netpolicy.sandbox.backends.process.limits import memory_events_of, oom_kills_in
 from egressgate.netpolicy.sandbox.turns import Turns
 from egressgate.proxy.common.errors import SetupError
 
 # The shell gives its process id, waits until a terminal has its size, and becomes an init that adopts orphans.
-_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec {init} "$@"'
+_WRAPPER = 'echo $$; [ -t 0 ] && read -r _; cd -- "$1" || exit 126; shift; exec '
 _DOCKER_INIT = "/sbin/docker-init -s -g --"
 # Podman's init exits 1 for a command that cannot run, and blocks the signals of job control. dash unblocks them when
-# it has run any program.
-_PODMAN_INIT = """/run/podman-init -g -- /bin/sh -c '[ -t 0 ] && /bin/sh -c :; exec "$@"' sh"""
+# it has run any program. Podman also drops a command's last output if it ends with input unread. So with no terminal,
+# a shell outlives the command, gives the mark that makes us close the input, and reads what is left of that.
+_PODMAN_SHELL = """
+[ -t 0 ] && /bin/sh -c : && exec "$@"
+trap : HUP INT QUIT USR1 USR2 ALRM TERM
+exec 3>&2 2>/dev/null
+(exec "$@" 2>&3 3>&-)
+code=$?
+printf "\\0%s" "$END_MARK" >&3
+cat >/dev/null
+exit $code
+"""
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
 """Keys that nobody types. Docker's own begin with Ctrl-P, which it would hold back from the shell."""
@@ -50,7 +62,10 @@ class LastingContainer:
         self.warnings: list[str] = []
         self.has_ended = threading.Event()
         self.is_podman = engine.is_podman(container.client)
-        self.wrapper = _WRAPPER.format(init=_PODMAN_INIT if self.is_podman else _DOCKER_INIT)
+        self.end_mark = secrets.token_hex(8)
+        shell = shlex.quote(_PODMAN_SHELL.replace("$END_MARK", self.end_mark))
+        podman_init = f"/run/podman-init -g -- /bin/sh -c {shell} sh"
+        self.wrapper = _WRAPPER + (podman_init if self.is_podman else _DOCKER_INIT) + ' "$@"'
         self.being_killed: set[Exec] = set()
         self._oom_events = 0
         if (said := next(container.output(), (STDOUT, b""))[1]) != b"ready\n":
@@ -110,18 +125,18 @@ class Exec(Attached):
         terminal = command.terminal is not None
         # Some shells drop the variables whose names they could not use themselves.
         odd = [f"{name}={value}" for name, value in command.variables.items() if not _SHELL_NAME.fullmatch(name)]
-        words = [
+        argv = [
             "/bin/sh",
             "-c",
             owner.wrapper,
             "sh",
             command.folder,
             *(["env", "--", *odd] if odd else []),
-            *command.words,
+            *command.argv,
         ]
         self._id = self._client.api.exec_create(
             owner.container.name,
-            words,
+            argv,
             stdin=True,
             tty=terminal,
             environment=dict(command.variables),
@@ -130,6 +145,8 @@ class Exec(Attached):
         stream = self._client.api.exec_start(self._id, tty=terminal, socket=True)
         super().__init__(stream, owner.container.name, terminal)
         self._pieces, self._early = super().output(), list[tuple[int, bytes]]()
+        if owner.is_podman:
+            self._pieces = self._closing_input_at(f"\0{owner.end_mark}".encode(), self._pieces)
         try:
             self._pid = self._greet(command.terminal)
         except BaseException:
@@ -185,6 +202,22 @@ class Exec(Attached):
         self._owner.being_killed.discard(self)
         super().close()
         self._ended.set()
+
+    def _closing_input_at(self, mark: bytes, pieces: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """Pass the output on without the mark, which may come in several pieces of standard error."""
+        held = b""
+        for stream, data in pieces:
+            if stream == STDERR:
+                before, found, after = (held + data).partition(mark)
+                if found:
+                    self.close_input()
+                data = before + after
+                held = next((mark[:size] for size in range(len(mark) - 1, 0, -1) if data.endswith(mark[:size])), b"")
+                data = data.removesuffix(held)
+            if data:
+                yield stream, data
+        if held:
+            yield STDERR, held
 
     def _state(self, api: docker.APIClient) -> dict[str, Any]:
         """Podman calls a command running until all of its output has been read, so there the kernel is asked."""

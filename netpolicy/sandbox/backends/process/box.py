@@ -14,6 +14,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import PurePath
 
+from msgspec import structs
+
 from egressgate.netpolicy.sandbox.backends import channel
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Main, Plan
 from egressgate.netpolicy.sandbox.backends.channel import RemoteProcess
@@ -126,7 +128,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             deployment = stack.enter_context(a_proxy(deployment, meanwhile=private_in_system))
         learn = partial(learn_protection, None, deployment, plan.agent)
         sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
-        box = ProcessBox(python.words, capacity_for(plan.limits.pids), enforcement, sharing)
+        box = ProcessBox(python.argv, capacity_for(plan.limits.pids), enforcement, sharing)
         box.variables |= {"PATH": ":".join(dict.fromkeys([*tools.path, *_PATH])), **tools.variables}
         box.variables |= sharing.variables
         files, names = dict(tools.files), {}
@@ -134,7 +136,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             known = stack.enter_context(local_identity(deployment.admin, plan))
             kit = with_https_remotes(replace(known.kit, folder=KIT), plan.folders, sharing.variables)
             names = {service.name: service.address for service in kit.needs.services if service.name}
-            box.identity, contents = replace(known, kit=kit), plan.with_locked_index(kit).contents
+            box.identity, contents = structs.replace(known, kit=kit), plan.with_locked_index(kit).contents
             box.variables |= kit.variables
             files |= {str(KIT / name): data for name, data in contents.items()}
             files |= {place: contents[name] for name, place in kit.root_mounts.items()}

@@ -9,9 +9,9 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from egressgate.netpolicy.sandbox.backends.base import HOME, Plan, is_free
 from egressgate.netpolicy.sandbox.backends.process.private_files import is_secret_file
@@ -34,13 +34,13 @@ _SETTINGS = ("pip.conf", "uv-receipt.toml", "go.env", *_NPM_SETTINGS)
 """The files inside an installed version that may hold a registry's password."""
 
 
-class Interpreter(NamedTuple):
-    words: list[str]
+class Interpreter(Struct, frozen=True):
+    argv: list[str]
     mounts: list[Mount]
 
     @property
     def init(self) -> list[str]:
-        return [*self.words, "-c", _INIT]
+        return [*self.argv, "-c", _INIT]
 
 
 def interpreter() -> Interpreter:
@@ -50,8 +50,8 @@ def interpreter() -> Interpreter:
     if prefix in (Path("/usr"), Path("/usr/local")) and program.is_relative_to(prefix):
         return Interpreter([str(program), *_FLAGS], [code])
     # A Python finds its modules beside its program, but may look for its shared library where it was installed.
-    words = ["/usr/bin/env", f"LD_LIBRARY_PATH={_PREFIX}/lib", f"{_PREFIX}/bin/python", *_FLAGS]
-    return Interpreter(words, [code, Mount(f"{_PREFIX}/bin/python", program), *_libraries(prefix)])
+    argv = ["/usr/bin/env", f"LD_LIBRARY_PATH={_PREFIX}/lib", f"{_PREFIX}/bin/python", *_FLAGS]
+    return Interpreter(argv, [code, Mount(f"{_PREFIX}/bin/python", program), *_libraries(prefix)])
 
 
 def _libraries(prefix: Path) -> Iterator[Mount]:
@@ -63,8 +63,7 @@ def _libraries(prefix: Path) -> Iterator[Mount]:
                 yield Mount(f"{_PREFIX}/{packages}", None)
 
 
-@dataclass(frozen=True)
-class _Toolchain:
+class _Toolchain(Struct, frozen=True):
     variable: str
     """The variable that moves its folder."""
     usual: Path
@@ -80,8 +79,7 @@ class _Toolchain:
         return _named_by(self.variable, self.usual)
 
 
-@dataclass
-class HostTools:
+class HostTools(Struct):
     places: list[Path] = field(default_factory=list)
     """The files and folders to mount. There is no link in their paths."""
     links: dict[Path, Path] = field(default_factory=dict)

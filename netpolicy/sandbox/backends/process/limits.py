@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from egressgate.netpolicy.sandbox.backends.base import ResourceLimits
 from egressgate.netpolicy.sandbox.backends.process.inside import supervisor
@@ -34,7 +35,7 @@ _REMOVAL_TIMEOUT = 10
 FIX = "With systemd, run `loginctl enable-linger`, or run this in a service that has Delegate=yes."
 
 
-class ParentCgroup(NamedTuple):
+class ParentCgroup(Struct, frozen=True):
     """A cgroup below which this user may make others."""
 
     folder: Path

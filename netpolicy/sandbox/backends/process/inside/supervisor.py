@@ -191,9 +191,9 @@ def _become(command: Command, streams: list[int], confinement: Confinement, leas
         leash.recv(1)
         doing = f"cannot enter {command.folder}"
         os.chdir(command.folder)
-        doing = f"cannot run {command.words[0]}"
+        doing = f"cannot run {command.argv[0]}"
         try:
-            os.execvpe(command.words[0], list(command.words), command.variables)
+            os.execvpe(command.argv[0], list(command.argv), command.variables)
         except FileNotFoundError:
             code = _NOT_FOUND
             raise
