@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 .PHONY: setup run up down test test-slow test-all test-oldest-mitmproxy test-current-engine test-old-iptables
-.PHONY: test-agents test-latest-agents test-vm lint format lock bench soak fuzz
+.PHONY: test-agents test-latest-agents test-vm docs lint format lock bench soak fuzz
 
 setup: $(READY)
 
@@ -69,6 +69,9 @@ soak: $(READY)
 fuzz: $(READY)
 	$(BIN)/pip install --quiet --require-hashes --requirement requirements/fuzz.lock
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+docs: $(READY)
+	$(BIN)/python scripts/generate_docs.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,5 @@
 # kubectl apply --kustomize kubernetes
-# docs/kubernetes.md says what to set first: the image below, cluster.yaml, egress.yaml, issuers.yaml and two Secrets.
+# docs/operations.md says what to set first: the image below, cluster.yaml, egress.yaml, issuers.yaml and two Secrets.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -11,7 +11,7 @@ components:
   - components/valkey                  # or components/own-store
   # - components/node-local-dns        # if the cluster has NodeLocal DNSCache
   # - components/monitoring            # needs the Prometheus operator
-  # - components/export                # the audit log over OTLP, and the webhook: see docs/export.md
+  # - components/export                # the audit log over OTLP, and the webhook: see docs/audit.md
   # - components/example               # a sandbox that checks its own fence
 
 images:

@@ -14,7 +14,7 @@ from egressgate.agents.keys import keys_of
 from egressgate.agents.profile import Profile, find_install, furnish, load_profile, shipped_names, shipped_profile
 from egressgate.cli import acceptance, foreground, options, run
 from egressgate.cli.agent_access import Access, AccessSetup
-from egressgate.cli.options import takes
+from egressgate.cli.options import FOLDERS, IDENTITY, LIMITS, takes, under
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox
@@ -37,14 +37,16 @@ _IN_FOLDER = ("/bin/sh", "-c", 'cd "./$0" && exec "$@"')
 def _sandbox(
     backend: Annotated[str, typer.Option(hidden=True)] = "process",
     agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Its identity. Default: made from NAME and the project.")
+        str | None, under(IDENTITY, metavar="NAME", help="Its identity. Default: made from NAME and the project.")
     ] = None,
-    host_tools: Annotated[bool, typer.Option(help="Show it your own toolchains, read-only.")] = True,
-    timeout: Annotated[str, typer.Option(metavar="TIME")] = "24h",
-    cpus: Annotated[float | None, typer.Option(metavar="N", show_default="all")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", show_default="3/4 of the machine's")] = None,
+    host_tools: Annotated[bool, under(FOLDERS, help="Show it your own toolchains, read-only.")] = True,
+    timeout: Annotated[str, under(LIMITS, metavar="TIME", help="When the sandbox is killed.")] = "24h",
+    cpus: Annotated[float | None, under(LIMITS, metavar="N", help="Cores.", show_default="all")] = None,
+    memory: Annotated[
+        str | None, under(LIMITS, metavar="SIZE", help="Memory, with no swap.", show_default="3/4 of the machine's")
+    ] = None,
     pids: Annotated[
-        int | None, typer.Option(metavar="N", help="Processes and threads.", show_default=str(_MAX_TASKS))
+        int | None, under(LIMITS, metavar="N", help="Processes and threads.", show_default=str(_MAX_TASKS))
     ] = None,
     **shared: Any,
 ) -> Sandbox:

@@ -18,6 +18,10 @@ FOLDERS, LIMITS, IDENTITY, PROXY = "Folders", "Limits", "Identity", "Finding the
 """The headings under which --help puts what a newcomer does not need."""
 
 
+def under(panel: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel=panel, **settings)
+
+
 def setting(name: str, panel: str | None = None) -> Any:
     spec = SPECS[name]
     return typer.Option(

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from egressgate.cli import acceptance, foreground, options, terminal
-from egressgate.cli.options import FOLDERS, IDENTITY, LIMITS, takes
+from egressgate.cli.options import FOLDERS, IDENTITY, LIMITS, takes, under
 from egressgate.netpolicy.sandbox.backends.base import DEFAULT_IMAGE, ResourceLimits
 from egressgate.netpolicy.sandbox.sandbox import Sandbox, one_command
 from egressgate.netpolicy.sandbox.workspace.mounts import ShareMode, split_mode
@@ -25,10 +25,6 @@ Variables = Annotated[
 ]
 
 
-def _under(panel: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=panel, **settings)
-
-
 def sandbox(
     backend: options.Backend = options.BackendName.DOCKER,
     image: Annotated[
@@ -41,31 +37,31 @@ def sandbox(
     publish: Annotated[
         list[str] | None, typer.Option("--publish", "-p", metavar="[HOSTPORT:]PORT", help="Show a port on 127.0.0.1.")
     ] = None,
-    output: Annotated[str | None, _under(FOLDERS, metavar="DIR[:MODE]", help="At /output, as :rw by default.")] = None,
-    mount: Annotated[list[str] | None, _under(FOLDERS, metavar="DIR:TARGET[:MODE]", help="A further folder.")] = None,
+    output: Annotated[str | None, under(FOLDERS, metavar="DIR[:MODE]", help="At /output, as :rw by default.")] = None,
+    mount: Annotated[list[str] | None, under(FOLDERS, metavar="DIR:TARGET[:MODE]", help="A further folder.")] = None,
     hide: Annotated[
-        list[str] | None, _under(FOLDERS, metavar="PATH", help="A path in a shared folder to leave out.")
+        list[str] | None, under(FOLDERS, metavar="PATH", help="A path in a shared folder to leave out.")
     ] = None,
     harmless: Annotated[
         list[str] | None,
-        _under(FOLDERS, metavar="PATH", help="A path in a shared folder that only looks like a credential."),
+        under(FOLDERS, metavar="PATH", help="A path in a shared folder that only looks like a credential."),
     ] = None,
-    home: Annotated[str | None, _under(FOLDERS, metavar="NAME", help="A home folder that lasts.")] = None,
+    home: Annotated[str | None, under(FOLDERS, metavar="NAME", help="A home folder that lasts.")] = None,
     host_tools: Annotated[
-        bool, _under(FOLDERS, "--host-tools", help="Your pyenv, uv, nvm, cargo and Go, read-only.")
+        bool, under(FOLDERS, "--host-tools", help="Your pyenv, uv, nvm, cargo and Go, read-only.")
     ] = False,
     timeout: Annotated[
-        str, _under(LIMITS, metavar="TIME", help="When the sandbox is killed.")
+        str, under(LIMITS, metavar="TIME", help="When the sandbox is killed.")
     ] = f"{_DEFAULTS.seconds / 60:g}m",
-    cpus: Annotated[float | None, _under(LIMITS, metavar="N", help="Cores.", show_default=str(_DEFAULTS.cpus))] = None,
+    cpus: Annotated[float | None, under(LIMITS, metavar="N", help="Cores.", show_default=str(_DEFAULTS.cpus))] = None,
     memory: Annotated[
-        str | None, _under(LIMITS, metavar="SIZE", help="Memory, with no swap.", show_default=DEFAULT_MEMORY)
+        str | None, under(LIMITS, metavar="SIZE", help="Memory, with no swap.", show_default=DEFAULT_MEMORY)
     ] = None,
     pids: Annotated[
-        int | None, _under(LIMITS, metavar="N", help="Processes and threads.", show_default=str(_DEFAULTS.pids))
+        int | None, under(LIMITS, metavar="N", help="Processes and threads.", show_default=str(_DEFAULTS.pids))
     ] = None,
-    agent: Annotated[str | None, _under(IDENTITY, metavar="NAME", help="Its identity. Default: a new name.")] = None,
-    principal: Annotated[str | None, _under(IDENTITY, metavar="WHO", help="Whom it acts for. Default: you.")] = None,
+    agent: Annotated[str | None, under(IDENTITY, metavar="NAME", help="Its identity. Default: a new name.")] = None,
+    principal: Annotated[str | None, under(IDENTITY, metavar="WHO", help="Whom it acts for. Default: you.")] = None,
     only_host: options.OnlyHosts = None,
     taint: options.Taints = None,
     runtime: options.Runtime = None,

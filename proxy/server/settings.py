@@ -158,8 +158,12 @@ _export = _in_group("Webhook and export")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     policy: Path = _basic("egress.yaml", Path, "FILE", "The policy to enforce.")
-    listen: Endpoint = _basic("127.0.0.1:3128", parse_endpoint, "ADDR:PORT", "Where clients connect.")
-    admin: Endpoint = _basic("127.0.0.1:9128", parse_endpoint, "ADDR:PORT", "Where metrics, health and the API are.")
+    listen: Endpoint = _basic(
+        "127.0.0.1:3128", parse_endpoint, "ADDR:PORT", "Where clients connect, by HTTP or SOCKS5."
+    )
+    admin: Endpoint = _basic(
+        "127.0.0.1:9128", parse_endpoint, "ADDR:PORT", "Where metrics, health and the API are. Keep it from sandboxes."
+    )
     admin_host: tuple[Host, ...] = _basic(
         None, _parse_admin_host, "NAME", "A name under which browsers may reach the admin listener.", many=True
     )
@@ -184,7 +188,7 @@ class Settings:
     approval_webhook: str | None = _access(None, parse_own_url, "URL", "Where to announce requests that wait.")
     max_approvals: int = _access("20", parse_count, "N", "Requests that one agent may have waiting.")
 
-    audit_log: Path | None = _audit(None, _parse_log, "FILE", "Default: audit.jsonl in the state folder.")
+    audit_log: Path | None = _audit(None, _parse_log, "FILE", "The log. Default: audit.jsonl in the state folder.")
     audit_stdout: bool = _audit("false", parse_switch, "", "Copy every record to standard output.")
     audit_paths: bool = _audit("false", parse_switch, "", "Record the path of each readable request, never its query.")
     audit_key_file: Path | None = _audit(None, Path, "FILE", "A key that makes the chain an HMAC.")
@@ -247,7 +251,7 @@ class Settings:
 
     max_head: int = _limit("64KiB", parse_size, "SIZE", "The largest request head, inside TLS too.")
     max_body: int = _limit("32MiB", parse_size, "SIZE", "The largest body that a content rule holds, decompressed.")
-    max_held: int = _limit("512MiB", parse_size, "SIZE", "The most that is held of all bodies together.")
+    max_held: int = _limit("512MiB", parse_size, "SIZE", "What all requests may make it hold. Beyond it, senders wait.")
     max_client_hello: int = _limit("32KiB", parse_size, "SIZE", "The largest TLS ClientHello.")
     head_timeout: float = _limit("15s", parse_duration, "TIME", "The time to send a head or a ClientHello.")
     dns_timeout: float = _limit("5s", parse_duration, "TIME", "The time to resolve a name.")

@@ -14,7 +14,7 @@ from tests.lab.process import rule
 from tests.lab.routes import Route
 from tests.lab.waiting import eventually
 
-pytestmark = pytest.mark.also("mitmdump", long=True)
+pytestmark = [pytest.mark.slow, pytest.mark.also("mitmdump", long=True)]
 
 MiB = 2**20
 FLAT = 24 * MiB

@@ -12,7 +12,7 @@ from tests.lab.origins import echo
 from tests.lab.process import egressgate, policy_text, raw
 from tests.lab.waiting import eventually
 
-pytestmark = pytest.mark.also("mitmdump")
+pytestmark = [pytest.mark.slow, pytest.mark.also("mitmdump")]
 
 
 def test_a_reload_closes_the_tunnels_that_lost_their_rule_and_no_others(start, tcp, dns):

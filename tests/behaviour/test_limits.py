@@ -10,7 +10,7 @@ from tests.lab.origins import echo
 from tests.lab.process import rule
 from tests.lab.waiting import eventually
 
-pytestmark = pytest.mark.also("mitmdump", long=True)
+pytestmark = [pytest.mark.slow, pytest.mark.also("mitmdump", long=True)]
 
 
 def trickle(sock, data, until):

@@ -1,1 +1,1 @@
-"""Fuzzing the parsers that we wrote. docs/faults.md says how to run it."""
+"""Fuzzing the parsers that we wrote. docs/threat-model.md says how to run it."""

@@ -1,4 +1,4 @@
-"""The manifests on one real node, as docs/kubernetes.md has them applied. No plugin here enforces NetworkPolicies."""
+"""The manifests on one real node, as docs/operations.md has them applied. No plugin here enforces NetworkPolicies."""
 
 import base64
 import copy

@@ -1,5 +1,6 @@
 """No client can rotate the others' records away."""
 
+import select
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,9 @@ from egressgate.proxy.audit.files import size_of
 from tests.lab import wire
 from tests.lab.origins import echo
 from tests.lab.process import egressgate, raw
-from tests.lab.waiting import eventually
+from tests.lab.waiting import PATIENCE, eventually
+
+pytestmark = pytest.mark.slow
 
 SMALL = {"audit_max_size": "64KiB", "audit_keep": 3}
 PROGRESS_EVERY_SECOND = "from egressgate.proxy.gate import permit; permit._PROGRESS_SECONDS = 0"
@@ -70,7 +73,8 @@ def test_more_connections_and_a_restart_earn_no_more_and_a_halt_holds_for_those_
     waiting = [cleanup.enter_context(proxy.dial()) for _ in range(40)]
     for sock in waiting:
         sock.sendall(connect)
-    assert wire.read_reply(waiting[0]).status == 200
+    first, *_ = select.select(waiting, [], [], PATIENCE)[0]  # They may be read in any order.
+    assert wire.read_reply(first).status == 200
     proxy.call("halts")
     most = time.monotonic() - started + 2
     eventually(lambda: proxy.records(reason="halted", verdict="deny"))

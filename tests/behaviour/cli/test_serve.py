@@ -5,7 +5,7 @@ import pytest
 from cryptography import x509
 
 from egressgate.proxy.audit.export.supervisor import ExportMetrics
-from egressgate.proxy.server.settings import SPECS, flag
+from egressgate.proxy.server.settings import flag
 from egressgate.proxy.telemetry.metrics import Metrics
 from tests.lab import wire
 from tests.lab.origins import server_context
@@ -74,12 +74,8 @@ def test_each_deployment_signs_with_its_own_private_ca(start, web, tmp_path):
     assert "chmod 600" in first.output
 
 
-def test_the_docs_list_every_setting_with_its_default_and_every_metric():
-    rows = dict(re.findall(r"^\| `(--[a-z-]+)[^|]*\| ([^|]*) \|", (ROOT / "docs/running.md").read_text(), re.M))
-    for name, spec in SPECS.items():
-        assert not (spec.metavar and spec.default) or rows[flag(name)] == f"`{spec.default}`"
-    assert set(rows) == set(map(flag, SPECS))
+def test_the_docs_list_every_metric():
     ExportMetrics(registry := Metrics().registry)
     families = [family for family in registry.collect() if family.name.startswith("egress_")]
     names = {family.name + "_total" * (family.type == "counter") for family in families}
-    assert set(re.findall(r"^\| `(egress_\w+)", (ROOT / "docs/metrics.md").read_text(), re.M)) == names
+    assert set(re.findall(r"^\| `(egress_\w+)", (ROOT / "docs/monitoring.md").read_text(), re.M)) == names

@@ -21,6 +21,8 @@ from tests.lab.http2 import Peer
 from tests.lab.registries import INDEX, Answer, Npm
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MULTIPLE, FOR_A_CLIENT, FOR_A_CONNECTION = 2, MiB, MiB
 """As docs/content.md states them."""
 

@@ -17,6 +17,8 @@ from tests.lab.process import ROOT, raw
 from tests.lab.stores import Redis
 from tests.lab.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 # The store's own time limits are lifted, so what happens while it hangs cannot be due to their passing.
 ENDLESS_PATIENCE = """
 from egressgate.proxy.access.store import redis, sqlite, writer
@@ -228,7 +230,7 @@ def test_a_failover_that_leaves_connections_open_is_followed(start, redis, netwo
 
 
 def test_the_acl_in_the_docs_is_enough(start, redis, origin, allow, outcome, pool):
-    (acl,) = re.findall(r"^ACL SETUSER .*", (ROOT / "docs/replicas.md").read_text(), re.MULTILINE)
+    (acl,) = re.findall(r"^ACL SETUSER .*", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)
     server = client.from_url(redis.url)
     server.execute_command(*acl.split())
     allow.append(raw("limited.test", origin, limits={"requests": "9/day"}))

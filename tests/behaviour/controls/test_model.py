@@ -33,6 +33,8 @@ from tests.lab.process import raw
 from tests.lab.stores import Redis, Wire
 from tests.lab.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 AGENTS = st.sampled_from(["a", "b"])
 NUMBERS = st.sampled_from(hostile.NUMBERS)
 HALTS = st.tuples(st.sampled_from(["a", "b", "*"]), st.sampled_from([None, ".test"]))

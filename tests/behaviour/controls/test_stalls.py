@@ -18,6 +18,8 @@ from tests.lab.origins import server_context
 from tests.lab.process import policy_text, rule
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 HANGING = 40
 """This is more than the number of threads in any pool of the standard library."""
 

@@ -20,6 +20,8 @@ from tests.lab.origins import CA, server_context
 from tests.lab.process import rule
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SHORT_DEADLINE = "from egressgate.proxy.net import client; client._TIMEOUT = 2"
 OK = b"HTTP/1.1 200 OK\r\n"
 

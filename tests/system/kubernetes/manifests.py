@@ -13,7 +13,7 @@ PROXY, SANDBOXES = "egressgate", "egressgate-sandboxes"
 
 
 def program(name):
-    return conda_program("kubernetes", "docs/kubernetes.md", name)
+    return conda_program("kubernetes", "docs/operations.md", name)
 
 
 class Manifests(list):

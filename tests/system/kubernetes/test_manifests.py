@@ -18,7 +18,7 @@ ALERTS = ROOT / "compose/monitoring/alerts.yaml"
 
 
 def test_every_variable_is_a_setting():
-    files = [*FOLDER.rglob("*.yaml"), ROOT / "docs/kubernetes.md"]
+    files = [*FOLDER.rglob("*.yaml"), ROOT / "docs/operations.md"]
     named = {name for file in files for name in re.findall(r"EGRESSGATE_[A-Z_]+", file.read_text())}
     assert "EGRESSGATE_POLICY" in named
     assert named - set(map(variable, SPECS)) == set()

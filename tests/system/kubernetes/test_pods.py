@@ -54,7 +54,7 @@ class Replica(Container):
 
 @pytest.fixture
 def sources(full, start):
-    """The ConfigMap, and the two Secrets that docs/kubernetes.md makes."""
+    """The ConfigMap, and the two Secrets that docs/operations.md makes."""
     first, password = start(), secrets.token_hex()
     first.stop()
     return {

@@ -225,5 +225,5 @@ def test_the_configuration_and_its_rules_are_valid():
 
 
 def test_the_docs_list_every_alert():
-    rows = (ROOT / "docs/dashboards.md").read_text().splitlines()
+    rows = (ROOT / "docs/monitoring.md").read_text().splitlines()
     assert {row.split("`")[1] for row in rows if row.startswith("| `Egress")} == set(CASES)

@@ -92,7 +92,7 @@ def test_a_receiver_that_answers_byte_by_byte_is_given_up_at_the_deadline(tcp, s
         finished.append(True)
 
     finished = []
-    with pytest.raises(CallFailed, match="did not answer in time"):
+    with pytest.raises(CallFailed, match=r"did not answer within 0\.5 s"):
         HttpClient(HttpRoute(f"http://127.0.0.1:{tcp(trickle).port}/", timeout=0.5)).request("POST", b"", {})
     assert not finished
 

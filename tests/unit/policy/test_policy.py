@@ -107,7 +107,9 @@ def test_the_protocol_follows_the_port_unless_it_is_set(load):
 
 
 def test_every_reason_is_documented():
-    documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/policy.md").read_text().partition("## Reasons")[2], re.M)
+    documented = re.findall(
+        r"^\| `(\w+)` \|", (ROOT / "docs/policy.md").read_text().partition("## Reasons")[2].partition("\n## ")[0], re.M
+    )
     assert sorted(documented) == sorted(Reason)
 
 

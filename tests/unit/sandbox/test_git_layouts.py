@@ -14,6 +14,8 @@ from egressgate.netpolicy.sandbox.workspace.git_moves import Why
 from tests.lab.needs import need_programs, need_root
 from tests.lab.repository import Project, empty, user  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811 - The fixtures are imported.
 
 ORIGIN = """

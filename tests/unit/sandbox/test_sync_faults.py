@@ -18,6 +18,8 @@ from tests.lab.sharing import attempt, inside, put, sharing
 from tests.lab.troubles import Killed, Worker, contents
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 NOBODY = 65534
 LAYOUTS = ["one disk", "two disks", "one disk, plain renames", "two disks, plain renames"]
 

@@ -30,6 +30,8 @@ from tests.lab import needs, troubles
 from tests.lab.sharing import inside, sharing
 from tests.lab.troubles import Killed, Worker, contents
 
+pytestmark = pytest.mark.slow
+
 HELD = (".vscode", ".mcp.json", "egress.yaml")
 PATHS = ("a", "b", "d", "d/a", "d/e", "d/e/a", "g", "g/a", ".vscode/tasks.json", "d/.mcp.json", "egress.yaml")
 END = b" is whole\n"
