@@ -13,6 +13,7 @@ from pathlib import Path
 
 from bench import (
     agents,
+    commands,
     content,
     history,
     network,
@@ -46,7 +47,7 @@ _STREAMS = Race("streams", 200, "200 streamed model answers")
 _PARTS = [
     *(race.work for race in (*_RACES, _STREAMS)),
     *("content", "memory", "idle", "rules", "report", "history", "sandboxes", "own-proxy", "agent", "workspace"),
-    *("teams", "reloads", "packages", "web"),
+    *("teams", "reloads", "packages", "web", "commands"),
 ]
 _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 
@@ -61,6 +62,7 @@ def main() -> int:
         "own-proxy": sandboxes.measure_own_proxy,
         "agent": agents.measure,
         "workspace": in_a_copy,
+        "commands": commands.measure,
         "teams": teams.measure,
         "reloads": reloads.measure,
         "packages": packages.measure,

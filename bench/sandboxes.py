@@ -30,8 +30,8 @@ from tests.lab.waiting import eventually
 
 _CROWD = 50
 _DOCKER_RUN, _DOCKER_EXEC = "`docker run --rm`", "`docker exec`"
-_RUN, _EXEC = "`egressgate run`", "`exec` from Python"
-_TARGETS = {_RUN: 2, _EXEC: 1.5}
+_RUN, _EXEC, _SANDBOX_EXEC = "`egressgate run`", "`exec` from Python", "`egressgate sandbox exec`"
+_TARGETS = {_RUN: 2, _EXEC: 1.5, _SANDBOX_EXEC: 1.5}
 """How many times as long as Docker's own command each may take."""
 _FOUND, _STARTED = "With a running proxy", "With none"
 _OWN_PROXY_TARGET = 2
@@ -61,7 +61,7 @@ def measure(rounds: int, report: Callable[[list[str]], None]) -> bool:
             commands: Ways = {
                 _DOCKER_EXEC: partial(_docker, stacked, "exec", plain, "true"),
                 _EXEC: lambda: _succeeded(container.exec(["true"])),
-                "`egressgate sandbox exec`": partial(stacked.ok, "sandbox", "exec", name, "--", "true"),
+                _SANDBOX_EXEC: partial(stacked.ok, "sandbox", "exec", name, "--", "true"),
                 "`exec` from Python, process back end": lambda: _succeeded(process.exec(["true"])),
             }
             try:

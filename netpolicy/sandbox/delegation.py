@@ -23,7 +23,9 @@ def delegate(name: str) -> int | None:
     """Have this sandbox's daemon run our command line. Return the exit status, or None if nothing was run."""
     with socket.socket(socket.AF_UNIX) as daemon:
         try:
-            daemon.connect(f"{os.environ.get('HOME')}/{SOCKET_PREFIX}{name}")
+            if not (home := os.environ.get("HOME", "")).startswith("/") or "/" in name:
+                return None  # Such a path could lead to a socket that a sandbox made.
+            daemon.connect(f"{home}/{SOCKET_PREFIX}{name}")
             daemon.sendall(GREETING)
             if not daemon.recv(1):
                 return None

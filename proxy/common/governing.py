@@ -10,6 +10,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum, auto
+from functools import cache
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -111,8 +112,12 @@ def inode_of(status: os.stat_result) -> Inode:
 
 
 def this_machine() -> Machine:
-    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return Machine(kernel, inode_of(Path("/").stat()), socket.gethostname())
+    return Machine(_boot_id(), inode_of(Path("/").stat()), socket.gethostname())
+
+
+@cache  # A proxy that has run out of descriptors could not read it again.
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _with_former_folders(found: Trace) -> Trace:

@@ -86,6 +86,18 @@ spec:
             summary: "A client of {{ $labels.instance }} tried to reach a cloud metadata service."
             description: It was refused. Find the agent with `egressgate audit tail --verdict deny`.
 
+        - alert: EgressSecretDetected
+          expr: |
+            increase(egress_secret_attempts_total{job="egressgate"}[10m]) > 0
+            or (
+              egress_secret_attempts_total{job="egressgate"} > 0
+              and time() - process_start_time_seconds{job="egressgate"} < 600
+            )
+          labels: {severity: critical}
+          annotations:
+            summary: "A client of {{ $labels.instance }} tried to send a secret."
+            description: Find the agent with `egressgate audit tail --reason secret_detected`.
+
         - alert: EgressRefusalSpike
           expr: |
             rate(egress_refusals_total{job="egressgate"}[5m]) > 1

@@ -205,7 +205,9 @@ class Summary:
         if kinds not in self._totals:
             table = self._totals[kinds] = next(temporary_names)
             key = "flow, kind, period"
-            self._database.execute(f"CREATE TEMP TABLE {table} ({key}, {_COUNTS}, PRIMARY KEY ({key})) WITHOUT ROWID")
+            # Without the types, SQLite would scan the whole table for each flow that it is joined to.
+            columns = f"flow INTEGER, kind INTEGER, period, {_COUNTS}"
+            self._database.execute(f"CREATE TEMP TABLE {table} ({columns}, PRIMARY KEY ({key})) WITHOUT ROWID")
             for source, moment in self._sources(self._sum_steps, kinds):
                 period = f"coalesce({self._period.format(moment)}, '')" if self._period else "''"
                 self._database.execute(

@@ -10,6 +10,7 @@ import signal
 import sqlite3
 import sys
 import tempfile
+import time
 from contextlib import closing
 from datetime import UTC, datetime
 from importlib import import_module
@@ -28,8 +29,7 @@ _PRELUDE = """
 import hashlib, pathlib, secrets, sys, time
 sys.path.insert(0, {root!r})
 real_ns, real_hex = time.time_ns, secrets.token_hex
-ahead = 4102444800 * 10**9 - real_ns()
-time.time_ns = lambda: real_ns() + ahead
+time.time_ns = lambda: real_ns() + {ahead}
 time.time = lambda: time.time_ns() / 10**9
 derived = lambda: hashlib.sha256(pathlib.Path("holder").read_bytes()).hexdigest()[:48]
 secrets.token_hex = lambda size=None: derived() if size == 24 else real_hex(size)
@@ -39,6 +39,7 @@ _TARGETS = """
     api.example api.example:80 api.example:25 a.api.example cdn.example a.b.cdn.example bad.cdn.example docs.example:80
     paste.docs.example xn--bcher-kva.example old.example new.example db.example:5432 mirror.example hub.example
     10.30.0.5 10.30.0.200 [2001:db8::1] other.example model.example git.example https://git.example/repos/acme/app
+    wiki.example https://index.example/simple/left-pad/ https://index.example/simple/requests/
     https://git.example/repos/other https://git.example/repos/acme/%2e%2e/other a..example
 """
 _QUESTIONS = [
@@ -91,7 +92,12 @@ def record_interface(scratch):
 
 
 def _play(root, folder, **settings):
-    proxy = Proxy(folder, prelude=_PRELUDE.format(root=str(root)), hosts_file=os.devnull, **settings)
+    proxy = Proxy(
+        folder,
+        prelude=_PRELUDE.format(root=str(root), ahead=4102444800 * 10**9 - time.time_ns()),
+        hosts_file=os.devnull,
+        **settings,
+    )
     scenario = Scenario(proxy, root)
     try:
         lists = scenario.run()

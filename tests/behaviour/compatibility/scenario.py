@@ -109,6 +109,7 @@ class Scenario:
 
     def _govern(self):
         agents = {"ci-1": {"container": "box"}, "ci-narrow": {"rules": ["open"]}, "ci-revoked": {}, "ci-halted": {}}
+        agents["ci-one-host"] = {"only_hosts": ["open.test"]}
         if "store" not in self.proxy.settings:
             agents["ci-bound"] = {"address": BOUND_ADDRESS}
         for agent, more in agents.items():
@@ -120,6 +121,7 @@ class Scenario:
         for route, agent in (("halts", "ci-halt*"), ("halts", "ci-1"), ("halts/lift", "ci-1")):
             self.call("POST", route, agent=agent)
         self.call("POST", "halts", agent="ci-1", host=".halted.test")
+        self.call("POST", "taints", agent="ci-tainted", taints=[{"name": "private"}])
         self._make("admins", "lead", name="lead", scopes=["read:ci-*", "halt:ci-*"])
 
     def _send_traffic(self):

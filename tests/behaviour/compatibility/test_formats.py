@@ -58,6 +58,8 @@ def test_all_that_the_store_held_is_in_force_and_stays_so_after_a_restart(reques
         ("ci-halted", "open.test"): "halted",
         ("ci-1", "a.halted.test"): "default_deny" if release.name == "0.1.0" else "halted",
     }
+    if has_taints := release.name not in ("0.1.0", "0.2.0"):
+        expected["ci-one-host", "agents.test"] = "out_of_scope"
 
     def outcome(agent, host):
         reply = proxy.connect(f"{host}:443", wire.basic(agent, f"egt_{derived(agent)}"))
@@ -67,6 +69,8 @@ def test_all_that_the_store_held_is_in_force_and_stays_so_after_a_restart(reques
         proxy.start()
         assert {case: outcome(*case) for case in expected} == expected
         assert proxy.connect("agents.test:443", source=BOUND_ADDRESS).status == (403 if store == "redis" else 200)
+        taints = proxy.call("taints", method="GET").json()["taints"]
+        assert [(each["agent"], each["name"]) for each in taints] == [("ci-tainted", "private")] * has_taints
         reader, removed = (proxy.admin("/api/v1/whoami", f"ega_{derived(name)}") for name in ("reader", "removed"))
         assert (reader.json()["scopes"], removed.status_code) == (["read", "approve", "issue:ci-*"], 401)
         proxy.stop()

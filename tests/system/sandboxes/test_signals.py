@@ -13,7 +13,7 @@ from socketserver import ThreadingUnixStreamServer
 import pytest
 
 from tests.lab.unprivileged import as_user
-from tests.lab.waiting import PATIENCE
+from tests.lab.waiting import PATIENCE, eventually
 from tests.system.sandboxes.conftest import BACKENDS
 
 TIDY = "trap 'sleep 0.3; echo tidied; exit 3' TERM"
@@ -92,6 +92,20 @@ def test_run_passes_a_signal_on_and_gives_a_short_grace(place, traces, number, s
         run.send_signal(number)
         assert ending(run) == ended
     assert traces() == set()
+
+
+@pytest.mark.parametrize(("number", "ended"), [(signal.SIGTERM, (b"tidied\n", 3)), (signal.SIGKILL, (b"", -9))])
+def test_exec_that_the_daemon_serves_follows_its_caller(place, traces, cleanup, number, ended):
+    place.ok("sandbox", "start", "--name", "dev", "--agent", traces.agent)
+    cleanup.callback(place.egressgate, "sandbox", "stop", "dev")
+    served = place.egressgate("sandbox", "exec", "dev", "--", "cat", input="in", PYTHONPROFILEIMPORTTIME="1")
+    assert (served.stdout, "delegation" in served.stderr, "typer" in served.stderr) == ("in", True, False)
+    command = place.command("sandbox", "exec", "dev", "--", "sh", "-c", f"{TIDY}; sleep {traces.mark}")
+    with started(place, command) as caller:
+        traces.appear()
+        caller.send_signal(number)
+        assert ending(caller) == ended
+    eventually(lambda: "process" not in traces())
 
 
 @pytest.mark.parametrize("way", ["run", "run --publish 8000", "sandbox exec dev"])

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
+from msgspec.structs import replace
 
 from egressgate.netpolicy.checks import workspace
 from egressgate.netpolicy.checks.harness import SandboxKind
@@ -41,5 +42,5 @@ def test_they_fail_without_the_filter(outcomes, monkeypatch):
 
 def test_an_attempt_that_cannot_succeed_is_inconclusive(outcomes, monkeypatch):
     attempt = workspace._ATTEMPTS["workspace_history"]
-    monkeypatch.setitem(workspace._ATTEMPTS, "workspace_history", attempt._replace(script="true"))
+    monkeypatch.setitem(workspace._ATTEMPTS, "workspace_history", replace(attempt, script="true"))
     assert outcomes() == ["inconclusive", *["pass"] * 7]

@@ -170,3 +170,15 @@ def test_each_bar_holds_what_a_report_on_its_period_gives(world):
         for row in counted_by_hand(world.log, RecordFilter())
     ]
     assert summed(summary["timeline"]["bars"], ("time",), COUNTS) == summed(rows, ("time",), COUNTS)
+
+
+def test_the_work_of_a_report_grows_no_faster_than_the_log(tmp_path):
+    def steps_for(total):
+        fleet.write(log := tmp_path / f"{total}.jsonl", fleet.records(total, 1.8e9, 1.8e9 + 86400))
+        with temporary_index(Entries([log])) as index:
+            steps = []
+            index.set_progress_handler(lambda: steps.append(1), 1000)
+            sum_up(index, RecordFilter(), (), 10, None)
+        return len(steps)
+
+    assert 0 < steps_for(40_000) < 6 * steps_for(10_000)

@@ -1,0 +1,5 @@
+egress:
+  default: ask
+  identity: required
+  allow: [api.example]
+  deny_explicit: [.docs.example]

@@ -1,0 +1,5 @@
+egress:
+  default: deny
+  mode: report
+  allow: [api.example]
+  deny_explicit: [.docs.example]

@@ -1,0 +1,2 @@
+allow: [hub.example]
+deny_explicit: [bad.cdn.example]

@@ -1,0 +1,2 @@
+egress:
+  allow: [mirror.example]
