@@ -51,8 +51,6 @@ class Batch(Struct):
     """The `seq` of the first record of their file, which identifies the file even after it is rotated."""
     offsets: list[int] = field(default_factory=list)
     """Where each record's line starts in that file."""
-    missed: int = 0
-    """How many records before these were deleted before they could be read, which is usually by retention."""
     replaced: bool = False
     """True if the log no longer holds the chain that was being read. These records are then the new log's oldest."""
 
@@ -82,8 +80,6 @@ class Cursor:
                 batch.file = first_seq
                 if self._fill(batch, files[first_seq], most):
                     break
-        if batch.records and self.position.seq and not batch.replaced:
-            batch.missed = max(batch.records[0]["seq"] - self.position.seq - 1, 0)
         self.position = batch.position
         return batch
 

@@ -99,6 +99,8 @@ def trace(path: Path, kind: FileKind = FileKind.FILE) -> Trace:
             if stat.S_ISLNK(status.st_mode):
                 names[-1:] = reversed((folder / here.readlink()).parts)
                 links += 1
+            elif len(names) > 1 and not stat.S_ISDIR(status.st_mode):
+                break
             else:
                 folder = here
                 names.pop()

@@ -45,8 +45,6 @@ class Masker:
     def __init__(self, search: SecretSearch, length: int | None = None) -> None:
         self.received = self.released = 0
         self.has_masked = False
-        self.extra_work = 0
-        """What the last piece cost beyond one search of it, as the number of plain bytes that would take as long."""
         self._search, self._length = search, length
         self._open_end = b""
         self._recent = b""
@@ -88,13 +86,13 @@ class Masker:
 
     def _add(self, data: bytes) -> None:
         held, text = self._recent[self.released - self._offset_of(0) :], self._open_end + data
-        spans, work = self._search.find(text)
+        spans = self._search.find(text).spans
         self._recent = held + data
         if spans:
             shift = len(self._recent) - len(text)
             self._recent = masked(self._recent, [(start + shift, end + shift) for start, end in spans])
             self.has_masked = True
-        self.received, self.extra_work = self.received + len(data), work + len(self._open_end)
+        self.received += len(data)
         self._open_end = self._search.open_end(text)
 
 

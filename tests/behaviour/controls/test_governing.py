@@ -282,7 +282,7 @@ def test_a_trace_ends_where_the_kernel_does(tmp_path):
     for link, target in {"up": "..", "a/up": "../a/b", "a/b/up": tmp_path, "loop": "loop", "a/loop": "gone"}.items():
         (tmp_path / link).symlink_to(target)
 
-    @given(st.lists(st.sampled_from(["a", "b", "up", "loop", ".."]), max_size=6), st.sampled_from(["", "file"]))
+    @given(st.lists(st.sampled_from(["a", "b", "up", "loop", "file", ".."]), max_size=6), st.sampled_from(["", "file"]))
     def check(names, last):
         found = trace(path := tmp_path.joinpath(*names, last))
         assert found.exists == path.exists()

@@ -87,10 +87,11 @@ def test_a_reader_does_not_get_a_state_folder_that_the_user_makes_anew(place):
 
 def test_direct_keeps_git_and_what_is_hidden_in_their_places(place):
     need_programs("git")
-    prepare(place, "git init -q; git init -q deep/inner; mkdir conf; echo secret >conf/key")
+    prepare(place, "git init -q; git init -q deep/inner; mkdir conf private; echo secret | tee conf/key private/key")
     attempts = ["touch .git/x", "touch deep/inner/.git/x", "mv deep moved", "mv conf moved", "touch deep/inner/x"]
+    attempts += ["cat private/key", "touch private/x"]
     script = "".join(f"{each} 2>/dev/null && echo {each};" for each in attempts)
-    said = place.ok("run", "--workspace=.:direct", "--hide=conf/key", "--", "sh", "-c", script)
+    said = place.ok("run", "--workspace=.:direct", "--hide=conf/key", "--hide=private", "--", "sh", "-c", script)
     assert said == "touch deep/inner/x\n"
 
 

@@ -100,6 +100,9 @@ class DockerBox:
         learn = partial(learn_protection, asked, deployment, plan.agent) if plan.folders else Protection
         self._sharing = stack.enter_context(shared(plan.folders, plan.guest(), learn))
         self._mounts = [*plan.home_mounts, *self._sharing.mounts]
+        if not has_stack and any(mount.source is None for mount in self._mounts):
+            (empty := stack.enter_context(kit_folder()) / "empty").mkdir()  # A volume would be the sandbox's own.
+            self._mounts = [replace(mount, source=mount.source or empty) for mount in self._mounts]
         with explaining_unshared(self._mounts):
             if network:
                 at_a_free_address(client, network, lambda at: self._start_on_network(stack, network, at))
