@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.private import home as users_home
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.paths import find_program
 from egressgate.proxy.common.units import format_size
@@ -169,10 +169,8 @@ def find_install(profile: Profile, project: Path) -> Install:
     if _leads_through(project, Path(found)):
         return Install([found], [])
     program = Path(found).resolve()
-    try:
+    with trying_to(f"read {program}"):
         interpreter = _interpreter(program)
-    except OSError as error:
-        raise SetupError(f"Cannot read {program}: {error.strerror}.") from None
     paths = [Path(found), *_package(program)]
     if interpreter and not _leads_through(project, Path(interpreter[0])):
         paths += _runtime(Path(interpreter[0]))

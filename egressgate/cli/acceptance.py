@@ -63,8 +63,9 @@ def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> No
 def ask_if_at_terminal(sandbox: "Sandbox", *, yes: bool, watch: bool = True) -> None:
     """Have the policy accepted if a person is there to answer, and this sandbox would start its own proxy."""
     if (yes or _is_at_terminal()) and sandbox.network != "none" and _may_start_proxy(sandbox):
-        given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
-        deployment = Deployment.find(sandbox.network, **given)
+        from egressgate.netpolicy.sandbox.sandbox import deployment_of  # `allow` and `trust` start no sandbox.
+
+        deployment = deployment_of(sandbox)
         if would_start_proxy(deployment):
             require_accepted(deployment.settings, yes=yes, watch=watch)
 

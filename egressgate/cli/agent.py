@@ -17,7 +17,7 @@ from egressgate.cli.agent_access import Access, AccessSetup
 from egressgate.cli.options import FOLDERS, IDENTITY, LIMITS, takes, under
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.homes import Home
-from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox
+from egressgate.netpolicy.sandbox.sandbox import DefaultLimit, Sandbox, deployment_of
 from egressgate.netpolicy.sandbox.settings import listed, parse_ports
 from egressgate.netpolicy.sandbox.workspace.mounts import ShareMode, require_safe_location
 from egressgate.proxy.common.errors import SetupError
@@ -136,8 +136,7 @@ def _choose_profile(words: Sequence[str], file: Path | None) -> tuple[Profile, S
 
 def _find_project(sandbox: Sandbox) -> tuple[Path, Deployment]:
     """Return the folder that has the policy, or else the top of this repository, where a new policy then goes."""
-    given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
-    deployment = Deployment.find(**given)
+    deployment = deployment_of(sandbox)
     settings = deployment.settings
     if not settings.is_named("policy") and os.path.lexists(settings.policy):
         return settings.project, deployment

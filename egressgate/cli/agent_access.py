@@ -23,7 +23,7 @@ from egressgate.netpolicy.admin_client import AdminClient, NoAnswer
 from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.workspace.storage import key_of
-from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.errors import EgressError, SetupError, trying_to
 from egressgate.proxy.common.state import write_public
 from egressgate.proxy.common.trust import make_record_folder, users_state_folder
 from egressgate.proxy.policy.ecosystems import Ecosystem
@@ -130,10 +130,8 @@ class AccessSetup(Struct, frozen=True):
         if given is None:
             foreground.note("this project counts as private, which closes the public web. If not, add --no-private.")
             return True
-        try:
+        with trying_to(f"record the answer in {answer.parent}"):
             make_record_folder(answer.parent)
-        except OSError as error:
-            raise SetupError(f"Cannot record the answer in {answer.parent}: {error.strerror}.") from None
         write_public(answer, b"yes" if given else b"no")
         return given
 

@@ -16,7 +16,7 @@ from egressgate.cli.options import takes
 from egressgate.cli.output import say
 from egressgate.cli.teams import ChosenTeam, team_option
 from egressgate.indexes.clients import Clients, ConfiguredIndex, parse_index
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.policy.destination import Destination
@@ -191,23 +191,20 @@ def _edit(selection: ChosenTeam, wanted: Addition | Wish) -> _Outcome:
     path = Path(team.file) if team else settings.policy
     if not settings.is_named("policy"):
         _require_own_file(path, Project(settings.project))
-    try:
-        # It is saved in place, since replacing it would end its protection in a running sandbox.
-        with path.open("r+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # Two at once must not lose a rule.
-            review = acceptance.review()
-            before = review.files.read(path, settings.max_policy_size)
-            if isinstance(wanted, Wish):
-                wanted = addition_for(wanted, review.policy, review.files, now, team)
-            edit = editing.add(wanted, path, before, selection.load, now, team)
-            if file.read() != before:
-                raise SetupError(f"{path} changed meanwhile, and is left as it is. Try again.")
-            with acceptance.locked():
-                _overwrite(file.fileno(), before, edit.data)
-                if edit.rules and review.is_accepted:
-                    acceptance.accept(review.files.with_file(path, edit.data))
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+    # It is saved in place, since replacing it would end its protection in a running sandbox.
+    with trying_to(f"write {path}"), path.open("r+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Two at once must not lose a rule.
+        review = acceptance.review()
+        before = review.files.read(path, settings.max_policy_size)
+        if isinstance(wanted, Wish):
+            wanted = addition_for(wanted, review.policy, review.files, now, team)
+        edit = editing.add(wanted, path, before, selection.load, now, team)
+        if file.read() != before:
+            raise SetupError(f"{path} changed meanwhile, and is left as it is. Try again.")
+        with acceptance.locked():
+            _overwrite(file.fileno(), before, edit.data)
+            if edit.rules and review.is_accepted:
+                acceptance.accept(review.files.with_file(path, edit.data))
     return _Outcome(path, edit, review)
 
 

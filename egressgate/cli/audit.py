@@ -20,6 +20,7 @@ from egressgate.cli.output import VERDICT_STYLES, say, say_json
 from egressgate.cli.report import report
 from egressgate.proxy.audit import spreadsheet
 from egressgate.proxy.audit.chain import Line, Record, read_key
+from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.reading import tail_records
 from egressgate.proxy.audit.verify import ChainReport, verify_log
 from egressgate.proxy.common.errors import SetupError
@@ -148,9 +149,7 @@ def export(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing records as they come.")] = False,
 ) -> None:
     """Print the records of one log or several for a SIEM, oldest first."""
-    skipped = Counter[str]()
-    found = tail_records(search.logs, search.wanted, None, follow=follow, on_foreign=lambda: skipped.update(["lines"]))
-    records = (line.record for line in found)
+    records = (line.record for line in _lines(search.logs, search.wanted, None, follow=follow))
     lines = (
         _as_ocsf(records) if format is ExportFormat.OCSF else _as_otlp(records, 1 if follow else _RECORDS_IN_A_REQUEST)
     )
@@ -160,6 +159,13 @@ def export(
             if follow:
                 sys.stdout.buffer.flush()
     sys.stdout.buffer.flush()
+
+
+def _lines(logs: list[Path], wanted: RecordFilter, count: int | None, *, follow: bool) -> Iterator[Line]:
+    """Yield the lines that match, until the last or an interrupt. Then say how many held no record."""
+    skipped = Counter[str]()
+    with suppress(KeyboardInterrupt):
+        yield from tail_records(logs, wanted, count, follow=follow, on_foreign=lambda: skipped.update(["lines"]))
     if skipped:
         print(f"Skipped {plural(skipped.total(), 'line')} with no record; `audit verify` says where.", file=sys.stderr)
 
@@ -207,9 +213,9 @@ def tail(
     if as_csv and as_json:
         raise SetupError("Give --csv or --json, but not both.")
     count = _DEFAULT_LINES if lines is None and not wanted.since else lines
-    skipped, shown, oldest = Counter[str](), 0, None
+    shown, oldest = 0, None
     with suppress(KeyboardInterrupt):
-        for line in tail_records(logs, wanted, count, follow=follow, on_foreign=lambda: skipped.update(["lines"])):
+        for line in _lines(logs, wanted, count, follow=follow):
             if as_csv:
                 print(spreadsheet.HEADER * (not shown) + spreadsheet.rows([line.record]), end="", flush=True)
             else:
@@ -221,11 +227,6 @@ def tail(
         print("No record matches.", file=sys.stderr)
     if shown == count and (oldest or 0) > 1 and len(logs) == 1 and not follow and sys.stderr.isatty():
         print(f"For older records, add --cursor {oldest}.", file=sys.stderr)
-    if skipped:
-        print(
-            f"Skipped {plural(skipped.total(), 'line')} with no record; `audit verify` says where.",
-            file=sys.stderr,
-        )
 
 
 def _print_exactly(line: Line) -> None:

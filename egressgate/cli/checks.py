@@ -19,7 +19,7 @@ from egressgate.netpolicy.docker import engine
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.network import parse_subnet
 from egressgate.netpolicy.findings import Finding, Outcome
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.net.endpoints import parse_endpoint
 
 _STYLES = {Outcome.PASS: "green", Outcome.FAIL: "bold red"}
@@ -95,10 +95,8 @@ def verify(
         else:
             say(("Contained.", "bold green"))
     if junit:
-        try:
+        with trying_to(f"write {junit}"):
             junit.write_bytes(as_junit(rows))
-        except OSError as error:
-            raise SetupError(f"Cannot write {junit}: {error.strerror}.") from None
     raise typer.Exit(0 if proven else 1)
 
 

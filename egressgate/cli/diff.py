@@ -1,7 +1,6 @@
 """`diff`: what a change to the policy opens and closes."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +13,7 @@ from egressgate.cli.options import Json, takes
 from egressgate.cli.output import say, say_json
 from egressgate.cli.teams import ChosenTeam, note, team_option
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.text import plural
+from egressgate.proxy.common.text import plural, some_of
 from egressgate.proxy.policy.decision import Decision
 from egressgate.proxy.policy.diff import diff as meaning
 from egressgate.proxy.policy.diff.agent_kinds import EVERY_AGENT, NO_IDENTITY, AgentsLabel, spell
@@ -30,7 +29,6 @@ _LABELS = {
     Direction.NARROWER: ("narrower  ", "yellow"),
     Direction.NEITHER: ("changed   ", "cyan"),
 }
-_MAX_AGENTS = 5
 _INDENT = " " * 10
 
 
@@ -104,21 +102,16 @@ def _show(change: meaning.PolicyChange) -> None:
     subject = f"rule {change.rule.id} ({change.source}): " if change.rule else change.source and f"{change.source}: "
     say(_LABELS[change.shift.direction], subject or "", (change.shift.summary, "bold"))
     if change.agents:
-        teams = f" ({'teams' if change.teams[1:] else 'team'} {_some(change.teams)})" if change.teams else ""
+        teams = f" ({'teams' if change.teams[1:] else 'team'} {some_of(change.teams)})" if change.teams else ""
         separator = "; " if any(change.agents.values()) else ", "
-        say(f"{_INDENT}for {_some([_crowd(*each) for each in change.agents.items()], separator)}{teams}")
+        say(f"{_INDENT}for {some_of([_crowd(*each) for each in change.agents.items()], separator=separator)}{teams}")
     if example := change.example:
         say((f"{_INDENT}{example.probe}   # {_answer(example.before)} -> {_answer(example.after)}", "dim"))
 
 
 def _crowd(label: AgentsLabel, exceptions: list[AgentsLabel]) -> str:
     who = {EVERY_AGENT: "every agent", NO_IDENTITY: "anonymous clients"}.get(label) or spell(label)
-    return f"{who} except {_some([*map(spell, exceptions)])}" if exceptions else who
-
-
-def _some(texts: Sequence[str], separator: str = ", ") -> str:
-    more = f" and {len(texts) - _MAX_AGENTS:,} more" if len(texts) > _MAX_AGENTS else ""
-    return separator.join(texts[:_MAX_AGENTS]) + more
+    return f"{who} except {some_of([*map(spell, exceptions)])}" if exceptions else who
 
 
 def _answer(decision: Decision) -> str:
@@ -128,5 +121,5 @@ def _answer(decision: Decision) -> str:
 def _describe(traffic: Replay) -> None:
     say((f"Of {plural(traffic.attempts, 'recorded attempt')}{':' if traffic.effects else ', none changes.'}", "bold"))
     for effect, agents in traffic.effects.items():
-        names = _some([f"{name} x{count}" for name, count in agents.most_common()])
+        names = some_of([f"{name} x{count}" for name, count in agents.most_common()])
         say(_LABELS[effect.direction], f"{effect.target}: {effect.summary}", (f"  ({names})", "dim"))

@@ -24,10 +24,9 @@ from egressgate.netpolicy.sandbox.command import Output, OutputLost, RunningComm
 from egressgate.netpolicy.sandbox.delegation import OWN_FAILURE
 from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.supervision import KILLED
-from egressgate.netpolicy.sandbox.workspace.mounts import some_of
-from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.errors import EgressError, trying_to
 from egressgate.proxy.common.messages import MOST_HIDDEN, MOST_HOSTS, Traffic
-from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.common.text import escape_controls, plural, some_of
 from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.server.settings import Settings, variable
 
@@ -141,11 +140,9 @@ class Foreground(Struct, kw_only=True):
         """Open it before the sandbox starts, which might put a link in its place."""
         if self.refusals_file is None:
             return nullcontext()
-        try:
+        with trying_to(f"write --refusals {self.refusals_file}"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
             return os.fdopen(os.open(self.refusals_file, flags, 0o666), "wb", buffering=0)
-        except OSError as error:
-            raise SetupError(f"Cannot write --refusals {self.refusals_file}: {error.strerror}.") from None
 
     def _status(self, result: SandboxResult, signals: "_Signals") -> int:
         if signals.received and (signals.came_late or result.exit_code == KILLED):
@@ -311,11 +308,9 @@ def _write(text: str, file: BinaryIO, seconds: float) -> bool:
 
 
 def _write_refusals(file: BinaryIO, result: SandboxResult) -> None:
-    try:
+    with trying_to("write the file for --refusals"):
         if result.refusals_known:  # Otherwise an empty list would say that nothing was refused.
             file.write(msgspec.json.encode(result.refused) + b"\n")
-    except OSError as error:
-        raise SetupError(f"Cannot write the file for --refusals: {error.strerror}.") from None
 
 
 def _binary(stream: TextIO | None) -> BinaryIO:

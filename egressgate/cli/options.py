@@ -126,3 +126,13 @@ def deployment(
     admin_token_file: AdminTokenFile = None,
 ) -> Deployment:
     return Deployment.find(network, policy=policy, state_dir=state_dir, admin=admin, admin_token_file=admin_token_file)
+
+
+def proxy(
+    policy: PolicyFile = None,
+    state_dir: StateFolder = None,
+    admin: Admin = None,
+    admin_token_file: AdminTokenFile = None,
+) -> Deployment:
+    """The same, for a command that has no use for Docker's network."""
+    return deployment(None, policy, state_dir, admin, admin_token_file)

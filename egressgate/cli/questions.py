@@ -74,16 +74,11 @@ def _say_error(error: EgressError) -> None:
         say((line, "yellow"))
 
 
-def watch(
-    policy: options.PolicyFile = None,
-    state_dir: options.StateFolder = None,
-    admin: options.Admin = None,
-    admin_token_file: options.AdminTokenFile = None,
-) -> None:
+@options.takes(options.proxy)
+def watch(deployment: Deployment) -> None:
     """Answer requests as they come: once, for an hour, read-only, always, or no. Run it in a terminal of its own."""
     if not terminal.has_person():
         raise SetupError("`approvals watch` asks at a terminal. In a script, use `approvals list` and `approve`.")
-    deployment = Deployment.find(policy=policy, state_dir=state_dir, admin=admin, admin_token_file=admin_token_file)
     with suppress(KeyboardInterrupt, terminal.NoReply):
         _Watcher(deployment).run()
 

@@ -21,16 +21,15 @@ from egressgate.netpolicy.sandbox.handle import STOPPED, Handle
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.sandbox import Sandbox
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY
+from egressgate.netpolicy.sandbox.turns import in_a_thread
 from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.text import escape_controls, plural
+from egressgate.proxy.common.text import escape_controls, plural, some_of
 from egressgate.proxy.common.units import format_size, format_time, parse_duration, parse_size
-from egressgate.proxy.common.workers import Workers
 
 app = typer.Typer(help="A sandbox that lasts, for many commands.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As `sandbox start` printed it.")]
 _LONGEST_DELAY = 3
-_MAX_LISTED = 5
 
 
 @app.command()
@@ -135,7 +134,7 @@ def stop(name: Name) -> None:
         _tell(ended)
         return
     # A proxy that the sandbox started ends with it, so it is asked first. But no flood may put off the stop for long.
-    asked = Workers("the summary").submit(lambda: (handle.traffic(), *handle.refusals_or_warning(handle.info.started)))
+    asked = in_a_thread(lambda: (handle.traffic(), *handle.refusals_or_warning(handle.info.started)), daemon=True)
     futures.wait([asked], _LONGEST_DELAY)
     if ending := kept.stop():
         _tell([ending], is_expected=ending.how == STOPPED)
@@ -173,6 +172,5 @@ def _inside(folder: str, source: str) -> str:
 def _copy_out(box: RunningSandbox, source: str, target: str, limit: int) -> None:
     is_folder = target.endswith("/") or (Path(target).is_dir() and not Path(target).is_symlink())
     if left_out := box.copy_out(source, _inside(target, source) if is_folder else target, limit):
-        names = ", ".join(left_out[:_MAX_LISTED]) + ", ..." * (len(left_out) > _MAX_LISTED)
         kinds = "a device, a pipe, or a link that leads out of the copy"
-        foreground.say([f"egressgate: left out {plural(len(left_out), 'name')}, each {kinds}: {names}"])
+        foreground.say([f"egressgate: left out {plural(len(left_out), 'name')}, each {kinds}: {some_of(left_out)}"])

@@ -25,17 +25,8 @@ from egressgate.proxy.policy.taints import parse_taint_name
 app = typer.Typer(help="Agents that have read something private.", no_args_is_help=True)
 
 
-def _deployment(
-    policy: options.PolicyFile = None,
-    state_dir: options.StateFolder = None,
-    admin: options.Admin = None,
-    admin_token_file: options.AdminTokenFile = None,
-) -> Deployment:
-    return Deployment.find(policy=policy, state_dir=state_dir, admin=admin, admin_token_file=admin_token_file)
-
-
 @app.command("list")
-@takes(_deployment)
+@takes(options.proxy)
 def list_taints(deployment: Deployment, as_json: Json = False) -> None:
     """Show each tainted agent, and each of your folders and homes that would taint a sandbox."""
     with _api(deployment) as api:
@@ -51,7 +42,7 @@ def list_taints(deployment: Deployment, as_json: Json = False) -> None:
 
 
 @app.command()
-@takes(_deployment)
+@takes(options.proxy)
 def clear(
     deployment: Deployment,
     agent: Annotated[

@@ -17,7 +17,7 @@ import typer
 from egressgate.cli.options import Json
 from egressgate.cli.output import say_json
 from egressgate.netpolicy.clients.kit import proxy_variables
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.local_http import call_directly
 from egressgate.proxy.common.messages import EXCHANGE_PATH, RENEW_HEADER
 from egressgate.proxy.common.text import escape_controls
@@ -66,10 +66,8 @@ def _keep_alive(place: str, jwt_file: Path, env_file: Path) -> NoReturn:
 
 
 def _trade(place: str, jwt_file: Path, renewed: str | None) -> Any:
-    try:
+    with trying_to(f"read --jwt-file {jwt_file}"):
         offered = jwt_file.read_text("utf-8-sig", "replace").strip()
-    except OSError as error:
-        raise SetupError(f"Cannot read --jwt-file {jwt_file}: {error.strerror}.") from None
     if not re.fullmatch(r"[\w-]+\.[\w-]+\.[\w-]+", offered, re.ASCII):
         raise SetupError(f"{jwt_file} does not hold one JSON Web Token, and nothing else.")
     headers = {"Authorization": f"Bearer {offered}"} | ({RENEW_HEADER: renewed} if renewed else {})
@@ -86,9 +84,7 @@ def _trade(place: str, jwt_file: Path, renewed: str | None) -> Any:
 def _write(path: Path, place: str, issued: Any) -> None:
     variables = proxy_variables(f"http://{issued['agent']}:{issued['token']}@{place}")
     draft = path.with_name(f".{path.name}.new")
-    try:
+    with trying_to(f"write --env-file {path}"):
         with open(draft, "w", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o640)) as file:
             file.writelines(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
         draft.replace(path)
-    except OSError as error:
-        raise SetupError(f"Cannot write --env-file {path}: {error.strerror}.") from None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from egressgate.proxy.audit.attempts import Entry
-from egressgate.proxy.common.text import plural
+from egressgate.proxy.common.text import plural, some_of
 from egressgate.proxy.policy.agents import ANONYMOUS, Subject, parse_agent
 from egressgate.proxy.policy.decision import Decision, Reason, Verdict
 from egressgate.proxy.policy.destination import Address, Host, Malformed, parse_address
@@ -174,10 +174,9 @@ class _Need(Struct):
         self.only_http &= other.only_http
 
     def __str__(self) -> str:
-        names = [name for name, _ in self.agents.most_common(_MOST_AGENTS_SHOWN)]
-        more = f" and {len(self.agents) - len(names)} more" if len(self.agents) > len(names) else ""
+        names = some_of((name for name, _ in self.agents.most_common()), _MOST_AGENTS_SHOWN)
         guess = "; seen only in DNS, so the port is a guess" * self.port_is_guessed
-        return f"{plural(self.agents.total(), 'attempt')} by {', '.join(names)}{more}{guess}"
+        return f"{plural(self.agents.total(), 'attempt')} by {names}{guess}"
 
 
 def learn(

@@ -11,7 +11,7 @@ import msgspec
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.clients.trust_stores import trust_store
 from egressgate.proxy.common.certificates import split_bundle
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.state import write_public
 from egressgate.proxy.net.endpoints import Endpoint
 from egressgate.proxy.policy.needs import ClientNeeds
@@ -148,7 +148,7 @@ class Kit:
     def write(self, folder: Path) -> None:
         """Write the files so that any user can read them, but for a login that is not inside a private folder."""
         contents = self.contents
-        try:
+        with trying_to(f"make {folder}", "Choose another with --files."):
             around = (each for each in folder.resolve().parents if each.exists())
             is_exposed = self.login and all(each.stat().st_mode & 0o011 for each in around)
             modes = {name: 0o600 if is_exposed and name == APT_FILE else 0o644 for name in contents}
@@ -158,8 +158,6 @@ class Kit:
                     write_public(folder / name, data, modes[name])
             else:
                 _make_folder(folder, contents, modes)
-        except OSError as error:
-            raise SetupError(f"Cannot make {folder}: {error.strerror}. Choose another with --files.") from None
 
     @property
     def _index_variables(self) -> dict[str, str]:

@@ -11,7 +11,7 @@ import yaml
 
 from egressgate.netpolicy.docker.compose_files import COMPOSE_FILE, Stack
 from egressgate.netpolicy.docker.network import default_bridge
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
@@ -60,10 +60,8 @@ def _changes(document: object, stack: object) -> bool:
 def _read(file: Path) -> bytes:
     if Project(Path()).leads_out(file):
         raise _needs_review(file, "is a link to a file outside this folder")
-    try:
+    with trying_to(f"read {file}"):
         return file.read_bytes()
-    except OSError as error:
-        raise SetupError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def _parse(data: bytes) -> object:

@@ -6,7 +6,6 @@ Each call has a thread of its own. In the loop's small pool, a few long commands
 import asyncio
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
@@ -15,6 +14,7 @@ from egressgate.netpolicy.sandbox.refusals import Refusal
 from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.settings import StrPath
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY, MAX_READ
+from egressgate.netpolicy.sandbox.turns import in_a_thread
 
 if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.changes import Changes
@@ -103,20 +103,12 @@ class Starting:
 
 async def _in_thread[T](call: Callable[[], T], if_unwanted: Callable[[T], object] = lambda _: None) -> T:
     """Await a blocking call. If the caller is cancelled, the call goes on, and `if_unwanted` gets its result."""
-    future = Future[T]()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
+    future = in_a_thread(call, daemon=True)
 
     def discard() -> None:
         if future.exception() is None:
             if_unwanted(future.result())
 
-    threading.Thread(target=work, daemon=True).start()
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:

@@ -16,10 +16,9 @@ from egressgate.netpolicy.sandbox.workspace.entry import FolderEntry
 from egressgate.netpolicy.sandbox.workspace.filter import HoldReason
 from egressgate.netpolicy.sandbox.workspace.git_moves import REWRITTEN
 from egressgate.netpolicy.sandbox.workspace.history import History, short
-from egressgate.netpolicy.sandbox.workspace.mounts import some_of
 from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
-from egressgate.proxy.common.text import plural
+from egressgate.proxy.common.text import plural, some_of
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy.terms import MARKER
 

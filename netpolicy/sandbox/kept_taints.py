@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.sandbox.workspace.storage import retire_copies, write_whole
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.paths import overlap
 from egressgate.proxy.common.state import is_locked, write_public
 from egressgate.proxy.common.text import escape_controls
@@ -346,10 +346,7 @@ def _locked() -> Iterator[None]:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    try:
+    with trying_to(
+        f"keep track of tainted folders in {users_state_folder()}", "Set XDG_STATE_HOME to a folder of yours."
+    ):
         yield
-    except OSError as error:
-        raise SetupError(
-            f"Cannot keep track of tainted folders in {users_state_folder()}: {error.strerror}. "
-            "Set XDG_STATE_HOME to a folder of yours."
-        ) from None

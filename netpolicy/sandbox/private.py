@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 
 # The pipe closes when the owner dies. Until then only a shell waits, which costs a fraction of a Python.
 _WATCH = ["/bin/sh", "-c", 'read -r _; exec "$@"', "egressgate-reaper"]
@@ -49,10 +49,8 @@ def private_folder(prefix: str) -> Iterator[Path]:
     """Yield a new folder that only the user may enter. It is removed however its owner ends."""
     folder = home() / f"{prefix}{secrets.token_hex(8)}"
     with if_orphaned(shutil.rmtree, str(folder)):
-        try:
+        with trying_to(f"make {folder}", "Set HOME to a folder of yours."):
             folder.mkdir(mode=0o700)
-        except OSError as error:
-            raise SetupError(f"Cannot make {folder}: {error.strerror}. Set HOME to a folder of yours.") from None
         try:
             yield folder
         finally:

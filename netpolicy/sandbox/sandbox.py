@@ -219,9 +219,13 @@ def _places_with_changes(plan: Plan) -> dict[str, bool]:
     return places
 
 
-def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -> Plan:
+def deployment_of(sandbox: Sandbox) -> Deployment:
     given = {name: getattr(sandbox, name) for name in ("policy", "state_dir", "admin", "admin_token_file")}
-    deployment = Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
+    return Deployment.find(sandbox.network, **{name: value and str(value) for name, value in given.items()})
+
+
+def _plan(sandbox: Sandbox, name: str | None, progress: Callable[[str], None]) -> Plan:
+    deployment = deployment_of(sandbox)
     if not (0.01 <= sandbox.cpus < 10**6 and sandbox.pids >= 1):  # To Docker, 0 means no limit.
         raise SetupError("The limits on CPUs and processes must each be above zero, and finite.")
     memory, seconds = settings.checked_size("memory limit", sandbox.memory), settings.checked_time(sandbox.timeout)

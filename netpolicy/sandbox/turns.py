@@ -69,8 +69,9 @@ class SharedCalls:
             self._function()
 
 
-def in_a_thread(function: Callable[[], object], *, daemon: bool) -> Future[object]:
-    future = Future[object]()
+def in_a_thread[T](function: Callable[[], T], *, daemon: bool) -> Future[T]:
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
 
     def work() -> None:
         try:

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.text import printable
 
 type Record = dict[str, Any]
@@ -93,10 +93,8 @@ def read_key(path: Path | None) -> bytes | None:
     if path is None:
         return None
     fix = f"Make one with: (umask 077; openssl rand -hex 32 > {path})"
-    try:
+    with trying_to(f"read the audit key {path}", fix):
         key = path.read_bytes().strip()
-    except OSError as error:
-        raise SetupError(f"Cannot read the audit key {path}: {error.strerror}. {fix}") from None
     if len(key) < _MIN_KEY:
         raise SetupError(f"The audit key {path} is shorter than {_MIN_KEY} bytes. {fix}")
     return key

@@ -19,7 +19,7 @@ from msgspec import Struct
 from egressgate.proxy.audit.chain import GENESIS, MAX_LINE, VERSION, Link, Record, parse_link, parse_record, seal
 from egressgate.proxy.audit.disk import DiskThread, Syncer
 from egressgate.proxy.audit.files import first_seq_in_name, read_lines_backwards, rotated_files, rotated_name
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 
 _LINES_TRIED = 100
 _MAX_TORN = 2**16
@@ -44,7 +44,7 @@ class AuditLog:
         """What the next record says about the log itself."""
         self._expired: list[Path] = []
         self._disk, self._syncer = DiskThread(), Syncer()
-        try:
+        with trying_to(f"write the audit log {path}", "Give another --audit-log."):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._open()
             self._lock = _lock(path)
@@ -53,10 +53,6 @@ class AuditLog:
             except BaseException:
                 self.close()
                 raise
-        except OSError as error:
-            raise SetupError(
-                f"Cannot write the audit log {path}: {error.strerror}. Give another --audit-log."
-            ) from None
         self._syncer.soon(path.parent.parent)  # The folder may be new too.
         self._seq, self._prev = end.seq, end.seal
         if end.torn:

@@ -1,5 +1,8 @@
 """The exceptions, split by who must act."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class EgressError(Exception):
     """The base of every error that egressgate raises on purpose. Its text names the fix."""
@@ -7,3 +10,12 @@ class EgressError(Exception):
 
 class SetupError(EgressError):
     """The operator must fix a flag, a file or the machine."""
+
+
+@contextmanager
+def trying_to(action: str, fix: str = "") -> Iterator[None]:
+    """Raise an `OSError` from the block as a `SetupError` that says "Cannot ACTION", why not, and the fix."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"Cannot {action}: {error.strerror}. {fix}".rstrip()) from None

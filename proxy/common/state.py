@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 
 ADMIN_TOKEN = "admin-token"
@@ -81,10 +81,8 @@ class StateDir:
 
 def read_token(path: Path) -> str:
     fix = f"Make one with: (umask 077; openssl rand -hex 32 > {path})"
-    try:
+    with trying_to(f"read the admin token {path}", fix):
         token = path.read_text("utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise SetupError(f"Cannot read the admin token {path}: {error.strerror}. {fix}") from None
     if not _TOKEN.fullmatch(token):
         raise SetupError(f"The admin token in {path} must be one word of at least 16 ASCII characters. {fix}")
     return token
@@ -128,10 +126,8 @@ def _temporary_copy(path: Path, data: bytes) -> Iterator[Path]:
 
 @contextmanager
 def _as_setup_error(path: Path) -> Iterator[None]:
-    try:
+    with trying_to(f"use {path}", "Fix that, or give another --state-dir."):
         yield
-    except OSError as error:
-        raise SetupError(f"Cannot use {path}: {error.strerror}. Fix that, or give another --state-dir.") from None
 
 
 class FolderInUse(SetupError):
@@ -178,20 +174,25 @@ class StateLock:
         self._descriptor = descriptor
 
 
-def is_locked(folder: Path, against: int = fcntl.LOCK_SH) -> bool:
-    """Return whether a proxy is using the folder. With `against=LOCK_EX`, a shared lock counts too."""
+@contextmanager
+def locked(path: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Hold a lock on a file or a folder that exists."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError:
-        return False
-    try:
-        fcntl.flock(descriptor, against | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
+        os.close(descriptor)
+
+
+def is_locked(path: Path, against: int = fcntl.LOCK_SH) -> bool:
+    """A proxy locks the state folder that it uses. With `against=LOCK_EX`, a shared lock counts too."""
+    try:
+        with locked(path, against | fcntl.LOCK_NB):
+            return False
     except OSError as error:
         return isinstance(error, BlockingIOError)
-    finally:
-        os.close(descriptor)
-    return False
 
 
 def _mount_source(folder: Path) -> bytes | None:

@@ -1,6 +1,7 @@
 """Text that a sandbox chose stays text: it cannot break a line, a header or a terminal."""
 
 import codecs
+from collections.abc import Iterable
 
 _escape = codecs.getencoder("unicode_escape")
 """The codec is looked up at import, because that opens a file, and later there may be no descriptor left."""
@@ -19,3 +20,10 @@ def escape_controls(text: str) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:
+    """Return a list for a message, which stays short however many items there are."""
+    every = list(items)
+    first, rest = separator.join(every[:most]), len(every[most:])
+    return f"{first} and {rest:,} more" if rest else first

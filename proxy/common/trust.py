@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 
 STATE_FOLDER = ".egressgate"
 _RECORDS = "trust"
@@ -74,18 +74,16 @@ class Project:
         if record == self._read():
             return
         file = self._file
-        try:
+        with trying_to(
+            f"record the project in {file.parent}",
+            "Set XDG_STATE_HOME to a folder of yours, or name the state folder with --state-dir.",
+        ):
             make_record_folder(file.parent)
             draft = file.with_suffix(f".{os.urandom(8).hex()}")
             draft.write_bytes(msgspec.json.encode(record))
             draft.replace(file)
             for stale in (name for name, each in _all_records() if not os.path.lexists(each.place)):
                 stale.unlink(missing_ok=True)  # Every sandbox's start reads them all.
-        except OSError as error:
-            raise SetupError(
-                f"Cannot record the project in {file.parent}: {error.strerror}. "
-                "Set XDG_STATE_HOME to a folder of yours, or name the state folder with --state-dir."
-            ) from None
 
     def record_if_own(self, *, reviewed: bool = False) -> None:
         """Put the project on record, unless its state folder holds what the user has not accepted.
@@ -97,10 +95,8 @@ class Project:
                 self.record(reviewed=reviewed)
 
     def revoke(self) -> None:
-        try:
+        with trying_to(f"delete {self._file}"):
             self._file.unlink(missing_ok=True)
-        except OSError as error:
-            raise SetupError(f"Cannot delete {self._file}: {error.strerror}.") from None
 
     def leads_out(self, path: Path) -> bool:
         return not Path(os.path.realpath(path)).is_relative_to(self.folder)

@@ -11,11 +11,10 @@ from pathlib import Path
 from egressgate.proxy.common import git
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.state import StateDir, is_locked
-from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.text import escape_controls, some_of
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 from egressgate.proxy.server.settings import Settings
 
-_MOST_LISTED = 5
 _HOW_TO_TRUST = "If it is yours, run `egressgate trust`, which shows what is there. If not, delete it."
 
 
@@ -58,11 +57,10 @@ def require_untracked(folder: Path) -> None:
         if folder.name == STATE_FOLDER:
             with suppress(SetupError):  # What a pull has put there would stay after `git rm --cached`.
                 Project(folder.parent).revoke()
-        more = f" and {len(tracked) - _MOST_LISTED:,} more" if tracked[_MOST_LISTED:] else ""
         raise _refusal(
             f"The state folder {folder} is never used while it is tracked by git, since whoever can commit could make "
             f"it run commands, and committed keys are not secret. Git tracks "
-            f"{', '.join(map(str, tracked[:_MOST_LISTED]))}{more}. Remove that with `git rm -rf`, and delete the rest "
+            f"{some_of(map(str, tracked))}. Remove that with `git rm -rf`, and delete the rest "
             "of the folder. Or leave it, and give another --state-dir."
         )
 

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.sandbox.backends import on_demand_proxy
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
+from egressgate.proxy.common.state import is_locked, locked
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.state_folder import open_trusted_state
@@ -52,23 +53,21 @@ def a_proxy(
     with ExitStack() as stack:
         if (acceptance := Acceptance(deployment.settings)).is_required:
             stack.callback(os.close, acceptance.require())  # The sandbox may outlast the command that asked.
-        try:
+        with trying_to(f"use {folder}", "Fix that, or give another --state-dir."):
             folder.mkdir(exist_ok=True)
             for name in ("users", "policy"):
                 if not (folder / name).exists():
                     (folder / name).touch()
             stack.callback(_await_end, folder)
-            stack.enter_context(_locked(folder / "users", fcntl.LOCK_SH))  # This waits for a proxy that is ending.
-            with _locked(folder, fcntl.LOCK_EX):
-                if _is_locked(folder / "policy"):
+            stack.enter_context(locked(folder / "users", fcntl.LOCK_SH))  # This waits for a proxy that is ending.
+            with locked(folder):
+                if is_locked(folder / "policy"):
                     _require_same_policy(deployment, folder)
                     _await_start(deployment, folder)  # Whoever started it may have died meanwhile.
                 elif not _is_running(deployment):
                     _start(deployment, folder, environment)
                     meanwhile()
                     _await_start(deployment, folder)
-        except OSError as error:
-            raise SetupError(f"Cannot use {folder}: {error.strerror}. Fix that, or give another --state-dir.") from None
         yield replace(deployment)  # A copy looks for the proxy afresh.
 
 
@@ -78,13 +77,13 @@ def has_had_own_proxy(deployment: Deployment) -> bool:
 
 def would_start_proxy(deployment: Deployment) -> bool:
     """Return whether `a_proxy` would start a proxy, or share one that another sandbox has started."""
-    is_shared = _is_locked(deployment.state.path / _FOLDER / "policy")
+    is_shared = is_locked(deployment.state.path / _FOLDER / "policy")
     return not deployment.given_admin and (is_shared or not _is_running(deployment))
 
 
 def _is_running(deployment: Deployment) -> bool:
     """Return whether this folder has a proxy. Another folder's may be at the address that this one's once had."""
-    if _is_locked(deployment.state.path):
+    if is_locked(deployment.state.path):
         return True
     with suppress(SetupError):
         admin = deployment.own_admin()
@@ -125,7 +124,7 @@ def _await_start(deployment: Deployment, folder: Path) -> None:
     while not deployment.state.runtime_info():
         if time.monotonic() > deadline:
             raise SetupError(f"The proxy was still not listening after {_TIME_TO_START} s. Its log is {log}.")
-        if not _is_locked(folder / "policy"):
+        if not is_locked(folder / "policy"):
             said = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("egressgate: ")
             raise SetupError(f"The proxy did not start. {escape_controls(said)} Its log is {log}.")
         time.sleep(_POLL)
@@ -143,27 +142,8 @@ def _require_same_policy(deployment: Deployment, folder: Path) -> None:
 def _await_end(folder: Path) -> None:
     """If this was the proxy's last user, wait until it has gone, so that the next command finds the folder free."""
     deadline = time.monotonic() + _TIME_TO_STOP
-    while _is_locked(folder / "policy") and time.monotonic() < deadline:
-        is_ending = _is_locked(folder / "users")
-        if not is_ending and _is_locked(folder / "users", against=fcntl.LOCK_EX):
+    while is_locked(folder / "policy") and time.monotonic() < deadline:
+        is_ending = is_locked(folder / "users")
+        if not is_ending and is_locked(folder / "users", against=fcntl.LOCK_EX):
             return
         time.sleep(_POLL)
-
-
-@contextmanager
-def _locked(path: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
-        os.close(descriptor)
-
-
-def _is_locked(path: Path, against: int = fcntl.LOCK_SH) -> bool:
-    try:
-        with _locked(path, against | fcntl.LOCK_NB):
-            return False
-    except OSError as error:
-        return isinstance(error, BlockingIOError)

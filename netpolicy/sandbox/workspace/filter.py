@@ -50,6 +50,7 @@ _COMMITS_AT_ONCE = 2000
 
 
 type CommittedEdit = tuple[str, Blob | None]
+"""A path from the repository's top, and what is put there. None is a removal."""
 
 
 class Blob(Struct, frozen=True):
@@ -310,9 +311,6 @@ def _fold(path: str) -> str:
     """Return a path as a file system that ignores letter case, or the ends of names, may read it."""
     names = _IGNORED_IN_NAMES.sub("", unicodedata.normalize("NFD", path).casefold()).split("/")
     return "/".join(name.rstrip(". ") or name for name in names)
-
-
-"""A path from the repository's top, and what is put there. None is a removal."""
 
 
 class Snapshots:

@@ -3,7 +3,7 @@
 import os
 import pwd
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +13,7 @@ from msgspec import Struct
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.private import home
 from egressgate.netpolicy.sandbox.workspace.tree import read_small
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.state import ADMIN_TOKEN
 from egressgate.proxy.common.text import escape_controls
 
@@ -50,7 +50,6 @@ OUTPUT = "/output"
 _SYSTEM = ("/etc", "/proc", "/sys", "/dev", "/boot", "/run", "/var/run", "/var/lib/docker", "/var/lib/containerd")
 _HOMES = ("/home", "/Users")
 _DOCKER_SOCKET = "/var/run/docker.sock"
-_MAX_LISTED = 5
 
 
 def is_credential(path: str) -> bool:
@@ -152,12 +151,10 @@ def split_mode(text: str, default: ShareMode) -> tuple[str, ShareMode]:
 
 
 def prepare_output(folder: Path, user: User) -> None:
-    try:
+    with trying_to(f"make the output folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         if os.geteuid() == 0 and folder.stat().st_uid == 0 and not any(folder.iterdir()):
             os.chown(folder, *user)
-    except OSError as error:
-        raise SetupError(f"Cannot make the output folder {folder}: {error.strerror}.") from None
 
 
 def users_homes() -> set[Path]:
@@ -201,10 +198,3 @@ def could_change(folder: Path, what: str, fix: str) -> SetupError:
 
 def refusal(message: str) -> SetupError:
     return SetupError(escape_controls(message))  # An earlier sandbox may have chosen the names in it.
-
-
-def some_of(items: Iterable[str]) -> str:
-    """Return a list for a message, which stays short however many items there are."""
-    every = list(items)
-    first, rest = ", ".join(every[:_MAX_LISTED]), len(every[_MAX_LISTED:])
-    return f"{first} and {rest:,} more" if rest else first

@@ -24,7 +24,6 @@ from egressgate.netpolicy.sandbox.workspace.mounts import (
     holds_a_token,
     refusal,
     require_safe_location,
-    some_of,
     unsafe_location,
 )
 from egressgate.netpolicy.sandbox.workspace.reserved import ReservedPlaces
@@ -34,7 +33,7 @@ from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.netpolicy.sandbox.workspace.tree import join, lineage
 from egressgate.proxy.common.git import GitFailed
 from egressgate.proxy.common.governing import inode_of
-from egressgate.proxy.common.text import escape_controls
+from egressgate.proxy.common.text import escape_controls, some_of
 
 _PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt")
 """Every sandbox can read these places, though on Docker they are its image's."""

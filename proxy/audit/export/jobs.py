@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from egressgate.proxy.audit.export.options import Otlp
 from egressgate.proxy.audit.reading import Position
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.net.client import HttpClient, HttpRoute
 
 FINISH = b"finish"
@@ -60,11 +60,9 @@ def to_file(path: Path, max_size: int, keep: int, log: Path) -> ToFile:
     if path.exists() and not path.is_file():
         raise SetupError(f"--ocsf-file {path} is no regular file. For a pipe, run `egressgate audit export --follow`.")
     target = ToFile(str(path.absolute()), max_size, keep)
-    try:
+    with trying_to(f"write {path}", "Give another --ocsf-file."):
         path.parent.mkdir(parents=True, exist_ok=True)
         target.open().close()
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}. Give another --ocsf-file.") from None
     return target
 
 
