@@ -117,7 +117,7 @@ def agent(
         workspace=workspace,
         workspace_mode=ShareMode.REVIEW if review else sandbox.workspace_mode if sandbox.workspace else ShareMode.RW,
     )
-    foreground.say(f"egressgate: {line}" for line in _introduction(profile, access, sandbox))
+    foreground.tell(f"egressgate: {line}" for line in _introduction(profile, access, sandbox))
     command = [*install.argv, *access.launch.arguments, *arguments]
     if workspace in here.parents:
         command = [*_IN_FOLDER, str(here.relative_to(workspace)), *command]

@@ -177,7 +177,7 @@ class AccessSetup(Struct, frozen=True):
                     allow_packages(settings, ecosystem, writable=[str(self.project)])
                     continue
                 except EgressError as error:
-                    foreground.say(str(error).splitlines())
+                    foreground.tell(str(error).splitlines())
             foreground.note(f"to allow that later, run `egressgate allow --packages {ecosystem}`.")
         return is_wanted
 

@@ -105,7 +105,7 @@ class Foreground(Struct, kw_only=True):
                 lines.append(f"egressgate: {lost}")
         except EgressError as error:
             status, lines = OWN_FAILURE, str(error).splitlines()
-        if not say(lines, deadline - time.monotonic()):
+        if not tell(lines, deadline - time.monotonic()):
             raise ChildStatus(OWN_FAILURE)
         if offered and policy:
             from egressgate.cli.questions import offer  # Most runs ask nothing, and need not wait for this.
@@ -243,7 +243,7 @@ def _on_ending_signals(handler: Callable[[int, object], None]) -> None:
 
 
 def note(text: str) -> None:
-    say([f"egressgate: {text}"])
+    tell([f"egressgate: {text}"])
 
 
 def change_lines(changes: "Changes | None") -> Iterator[str]:
@@ -251,7 +251,7 @@ def change_lines(changes: "Changes | None") -> Iterator[str]:
 
 
 def announce_ports(ports: Mapping[int, int]) -> None:
-    say(f"egressgate: port {inside} is at 127.0.0.1:{host}" for inside, host in ports.items())
+    tell(f"egressgate: port {inside} is at 127.0.0.1:{host}" for inside, host in ports.items())
 
 
 def refusal_lines(refusals: Sequence[Refusal], policy: str | None = None) -> Iterator[str]:
@@ -295,7 +295,7 @@ def _usual_settings(policy: str) -> Settings | None:
     return settings if settings.policy.resolve() == Path(policy).resolve() else None
 
 
-def say(lines: Iterable[str], seconds: float = 0) -> bool:
+def tell(lines: Iterable[str], seconds: float = 0) -> bool:
     """Write the lines to standard error, and return whether that finished in time. `print` could wait for ever."""
     return _write("".join(f"{escape_controls(line)}\n" for line in lines), _binary(sys.stderr), seconds)
 

@@ -22,8 +22,8 @@ from egressgate.netpolicy.sandbox.running import RunningSandbox
 from egressgate.netpolicy.sandbox.sandbox import Sandbox
 from egressgate.netpolicy.sandbox.transfer import MAX_COPY
 from egressgate.netpolicy.sandbox.turns import in_a_thread
-from egressgate.proxy.common.errors import SetupError
-from egressgate.proxy.common.text import escape_controls, plural, some_of
+from egressgate.proxy.common.errors import SetupError, escaped_error
+from egressgate.proxy.common.text import plural, some_of
 from egressgate.proxy.common.units import format_size, format_time, parse_duration, parse_size
 
 app = typer.Typer(help="A sandbox that lasts, for many commands.", no_args_is_help=True)
@@ -94,7 +94,7 @@ def cp(
         else:
             raise SetupError("Name a sandbox on exactly one side, as in `cp NAME:out.json .` or `cp job.py NAME:`.")
     except OSError as error:
-        raise SetupError(escape_controls(f"Cannot copy: {error.filename or target}: {error.strerror}.")) from None
+        raise escaped_error(f"Cannot copy: {error.filename or target}: {error.strerror}.") from None
 
 
 @app.command("list")
@@ -141,7 +141,7 @@ def stop(name: Name) -> None:
     else:
         _tell(attachment.ended(name))
     traffic, refused, unknown = asked.result()
-    foreground.say(
+    foreground.tell(
         [
             *(f"egressgate: {warning}" for warning in unknown),
             *foreground.refusal_lines(refused or (), handle.info.policy),
@@ -155,7 +155,7 @@ def _tell(endings: Sequence[SandboxEnding], *, is_expected: bool = False) -> Non
     for ending in endings:
         heading = [] if is_expected else [f"the sandbox {ending.name} {ending.reason}."]
         lines = [f"egressgate: {line}" for line in (*heading, *ending.warnings)]
-        if foreground.say([*lines, *foreground.change_lines(ending.changes())]):
+        if foreground.tell([*lines, *foreground.change_lines(ending.changes())]):
             ending.forget()
 
 
@@ -173,4 +173,4 @@ def _copy_out(box: RunningSandbox, source: str, target: str, limit: int) -> None
     is_folder = target.endswith("/") or (Path(target).is_dir() and not Path(target).is_symlink())
     if left_out := box.copy_out(source, _inside(target, source) if is_folder else target, limit):
         kinds = "a device, a pipe, or a link that leads out of the copy"
-        foreground.say([f"egressgate: left out {plural(len(left_out), 'name')}, each {kinds}: {some_of(left_out)}"])
+        foreground.tell([f"egressgate: left out {plural(len(left_out), 'name')}, each {kinds}: {some_of(left_out)}"])

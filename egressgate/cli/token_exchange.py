@@ -17,10 +17,9 @@ import typer
 from egressgate.cli.options import Json
 from egressgate.cli.output import say_json
 from egressgate.netpolicy.clients.kit import proxy_variables
-from egressgate.proxy.common.errors import SetupError, trying_to
+from egressgate.proxy.common.errors import SetupError, escaped_error, trying_to
 from egressgate.proxy.common.local_http import call_directly
 from egressgate.proxy.common.messages import EXCHANGE_PATH, RENEW_HEADER
-from egressgate.proxy.common.text import escape_controls
 
 _RETRY = 5
 _TOKEN_IN_A_URL = re.compile(r":(egt_[0-9a-f]+)@")
@@ -77,7 +76,7 @@ def _trade(place: str, jwt_file: Path, renewed: str | None) -> Any:
     except (OSError, ValueError):
         raise SetupError(f"No egressgate answers at {place}. Check --proxy, or HTTPS_PROXY.") from None
     if status != 200:
-        raise SetupError(escape_controls(f"The proxy refused ({answer.get('reason')}). {answer.get('detail')}"))
+        raise escaped_error(f"The proxy refused ({answer.get('reason')}). {answer.get('detail')}")
     return answer
 
 

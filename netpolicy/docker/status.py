@@ -3,6 +3,7 @@
 Root reads the rules itself, and anyone else takes the guard's word.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from ipaddress import ip_address
@@ -25,6 +26,10 @@ from egressgate.proxy.common.messages import MAX_AGE, MOST_SIGHTINGS, Drift, Dri
 # NET_RAW can forge addresses and answer ARP in the proxy's name. NET_ADMIN can take its address.
 _DANGEROUS = ("NET_RAW", "NET_ADMIN")
 _GIVEN_BY_DEFAULT = {"NET_RAW"}
+
+_LONGEST_SILENCE = 20
+"""Seconds. On a slow machine, a guard that is well may take this long over a round."""
+_POLL = 0.2
 
 
 def members(client: docker.DockerClient, name: str) -> list[Any]:
@@ -100,20 +105,22 @@ def firewall_drift(fence: FirewallSpec, admin: AdminClient, tables: Tables = Tab
 
 
 def reported_drift(fence: FirewallSpec, admin: AdminClient) -> list[Drift]:
-    """Return the drift in the guard's last report. If there is no fresh report, that is drift too."""
+    """Return the drift in a fresh report of the guard's. One that is late is waited for. With none, that is drift."""
     try:
-        received = msgspec.convert(admin.get("firewall")["guards"], list[ReceivedReport])
+        while (last := _last_report(fence, admin)) and last.age < _LONGEST_SILENCE:
+            if last.age < MAX_AGE:
+                return last.report.drift
+            time.sleep(_POLL)
     except SetupError as error:
-        return [
-            Drift(
-                DriftKind.UNKNOWN,
-                f"the rules for {fence.bridge} cannot be seen from here, and no guard vouches for them. {error}",
-            )
-        ]
-    for guard in received:
-        if (guard.report.bridge, guard.report.proxy) == (fence.bridge, fence.proxy) and guard.age < MAX_AGE:
-            return guard.report.drift
-    return [Drift(DriftKind.UNKNOWN, f"no guard has reported on {fence.bridge} in the last {MAX_AGE:g} s")]
+        why = f"the rules for {fence.bridge} cannot be seen from here, and no guard vouches for them. {error}"
+        return [Drift(DriftKind.UNKNOWN, why)]
+    return [Drift(DriftKind.UNKNOWN, f"no guard has reported on {fence.bridge} in the last {_LONGEST_SILENCE} s")]
+
+
+def _last_report(fence: FirewallSpec, admin: AdminClient) -> ReceivedReport | None:
+    received = msgspec.convert(admin.get("firewall")["guards"], list[ReceivedReport])
+    ours = (each for each in received if (each.report.bridge, each.report.proxy) == (fence.bridge, fence.proxy))
+    return next(ours, None)
 
 
 def network_drift(network: SandboxNetwork, admin: AdminClient, tables: Tables = Tables.AUTO) -> list[Drift]:

@@ -26,12 +26,12 @@ from egressgate.netpolicy.sandbox.workspace.filter import ChangeFilter
 from egressgate.netpolicy.sandbox.workspace.git import Checkout
 from egressgate.netpolicy.sandbox.workspace.governing_files import learn_protection
 from egressgate.netpolicy.sandbox.workspace.history import History
-from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode, refusal
+from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, ShareMode
 from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState
 from egressgate.netpolicy.sandbox.workspace.screen import Protection, Screen
 from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.tree import Tree, lineage
-from egressgate.proxy.common.errors import EgressError
+from egressgate.proxy.common.errors import EgressError, escaped_error
 from egressgate.proxy.common.text import escape_controls
 
 _DISCARDED = "discarded"
@@ -63,11 +63,11 @@ class Changes:
                 return changes
         here = os.path.realpath(folder)
         if name is None:
-            raise refusal(f"No sandbox has changed {here}. For another folder, add --folder DIR.")
+            raise escaped_error(f"No sandbox has changed {here}. For another folder, add --folder DIR.")
         elsewhere = [each.folder for each in upkeep.origins() if name in (each.name, each.id)]
         elsewhere = [each for each in elsewhere if not Path(here).is_relative_to(each)]
         fix = f"Add --folder {quoted(elsewhere[0])}" if elsewhere else "See `egressgate changes list`"
-        raise refusal(f"No sandbox named {name} has changed {here}. {fix}.")
+        raise escaped_error(f"No sandbox named {name} has changed {here}. {fix}.")
 
     @classmethod
     def of(cls, sandbox_id: str) -> Self | None:
@@ -160,7 +160,7 @@ def _opened(origin: ChangeSource) -> Iterator[tuple[ChangeRecord, Tree]]:
                 pass  # This makes up for a trade that a crash cut short.
             yield record, host
     except (OSError, sqlite3.Error) as error:
-        raise refusal(f"Cannot use the record of changes to {origin.folder}: {error}.") from None
+        raise escaped_error(f"Cannot use the record of changes to {origin.folder}: {error}.") from None
 
 
 def _entries(record: ChangeRecord, host: Tree) -> list[Change]:
@@ -249,6 +249,6 @@ def _located(names: StrPath | Sequence[StrPath], waiting: Sequence[Change]) -> d
             if reading.is_relative_to(folder) and (path := "/".join(reading.relative_to(folder).parts)) in paths
         )
         if not name or not (meaning := next(meanings, None)):
-            raise refusal(f"Nothing waits at {quoted(name)}. `egressgate changes show --stat` lists what does.")
+            raise escaped_error(f"Nothing waits at {quoted(name)}. `egressgate changes show --stat` lists what does.")
         found[meaning[0]].add(meaning[1])
     return found

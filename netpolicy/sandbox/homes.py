@@ -17,9 +17,8 @@ from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.kept_taints import clear_marks, load_marks, place_of
 from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.netpolicy.sandbox.workspace.entry import FolderEntry
-from egressgate.netpolicy.sandbox.workspace.mounts import refusal
 from egressgate.netpolicy.sandbox.workspace.tree import Tree
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, escaped_error
 from egressgate.proxy.common.trust import users_state_folder
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -137,7 +136,7 @@ class Home:
         try:
             yield
         except OSError as error:
-            raise refusal(
+            raise escaped_error(
                 f"The home {self.name} is in {self.folder}, and egressgate cannot {doing}: {error.strerror}. It "
                 f"follows no link there. Mend that, or start afresh with `egressgate homes remove {self.name}`."
             ) from None

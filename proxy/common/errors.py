@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from egressgate.proxy.common.text import escape_controls
+
 
 class EgressError(Exception):
     """The base of every error that egressgate raises on purpose. Its text names the fix."""
@@ -10,6 +12,11 @@ class EgressError(Exception):
 
 class SetupError(EgressError):
     """The operator must fix a flag, a file or the machine."""
+
+
+def escaped_error(message: str) -> SetupError:
+    """Return an error whose message has names in it that a sandbox or a stranger may have chosen."""
+    return SetupError(escape_controls(message))
 
 
 @contextmanager

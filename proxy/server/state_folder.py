@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressgate.proxy.common import git
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, escaped_error
 from egressgate.proxy.common.state import StateDir, is_locked
-from egressgate.proxy.common.text import escape_controls, some_of
+from egressgate.proxy.common.text import some_of
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 from egressgate.proxy.server.settings import Settings
 
@@ -25,9 +25,11 @@ def open_state(settings: Settings) -> StateDir:
         require_untracked(folder)
     except git.GitFailed as error:
         if not is_trusted(settings):
-            raise _refusal(f"Cannot tell whether git tracks {folder.absolute()} ({error}). {_HOW_TO_TRUST}") from None
+            raise escaped_error(
+                f"Cannot tell whether git tracks {folder.absolute()} ({error}). {_HOW_TO_TRUST}"
+            ) from None
     if not _is_own(settings) and (link := _link_out_of(folder)):
-        raise _refusal(
+        raise escaped_error(
             f"{link.absolute()} is a link to {link.readlink()}, and this state folder is not on record as yours. "
             f"{_HOW_TO_TRUST}"
         )
@@ -44,7 +46,7 @@ def open_trusted_state(settings: Settings) -> StateDir:
     """Return the state folder, for a command that would run its commands or hand out its CA."""
     state = open_state(settings)
     if not is_trusted(settings):
-        raise _refusal(
+        raise escaped_error(
             f"The state folder {state.path.absolute()} is not on record as yours, and one that came with a download "
             f"could run commands and send your files away. {_HOW_TO_TRUST}"
         )
@@ -57,11 +59,11 @@ def require_untracked(folder: Path) -> None:
         if folder.name == STATE_FOLDER:
             with suppress(SetupError):  # What a pull has put there would stay after `git rm --cached`.
                 Project(folder.parent).revoke()
-        raise _refusal(
+        raise escaped_error(
             f"The state folder {folder} is never used while it is tracked by git, since whoever can commit could make "
             f"it run commands, and committed keys are not secret. Git tracks "
-            f"{some_of(map(str, tracked))}. Remove that with `git rm -rf`, and delete the rest "
-            "of the folder. Or leave it, and give another --state-dir."
+            f"{some_of(map(str, tracked))}. Remove that with `git rm -rf`, and delete the rest of the folder. Or leave "
+            "it, and give another --state-dir."
         )
 
 
@@ -73,12 +75,14 @@ def require_not_pulled(file: Path, project: Path) -> None:
     with suppress(OSError):
         is_apart = file.parent.resolve() != (project / STATE_FOLDER).resolve()
         if is_apart and file.parent.samefile(project / STATE_FOLDER) and git.may_track(project, f"{STATE_FOLDER}/"):
-            raise _refusal(
+            raise escaped_error(
                 f"Git tracks {STATE_FOLDER}, or is writing. See `egressgate doctor`, and then save it again."
             )
     with suppress(git.GitFailed):  # The proxy was allowed to start without an answer.
         if lock := git.checkout_in_progress(file):
-            raise _refusal(f"{file} changed while git held {lock}. If you changed it, save it again once that is gone.")
+            raise escaped_error(
+                f"{file} changed while git held {lock}. If you changed it, save it again once that is gone."
+            )
         require_untracked(file.parent)
 
 
@@ -100,7 +104,3 @@ def _link_out_of(folder: Path) -> Path | None:
     found = (parent / name for parent, _, names in folder.walk() for name in names)
     entries = (entry for entry in found if entry != StateDir(folder).secrets and entry != folder / f"{entry.stem}.pem")
     return next((entry for entry in entries if not Path(os.path.realpath(entry)).is_relative_to(real)), None)
-
-
-def _refusal(text: str) -> SetupError:
-    return SetupError(escape_controls(text))

@@ -13,9 +13,8 @@ from msgspec import Struct
 from egressgate.netpolicy.docker.users import User
 from egressgate.netpolicy.sandbox.private import home
 from egressgate.netpolicy.sandbox.workspace.tree import read_small
-from egressgate.proxy.common.errors import SetupError, trying_to
+from egressgate.proxy.common.errors import SetupError, escaped_error, trying_to
 from egressgate.proxy.common.state import ADMIN_TOKEN
-from egressgate.proxy.common.text import escape_controls
 
 KIT_PREFIX = ".egressgate-kit-"
 """The start of the name of a folder that holds a running sandbox's token."""
@@ -186,15 +185,11 @@ def require_safe_location(folder: Path, engine_socket: Path | None = None) -> No
 
 
 def unsafe_location(folder: Path, what: str) -> SetupError:
-    return refusal(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
+    return escaped_error(f"Mounting {folder} would give the sandbox {what}. Give it a folder with only what it needs.")
 
 
 def could_change(folder: Path, what: str, fix: str) -> SetupError:
-    return refusal(
+    return escaped_error(
         f"A sandbox that can write {folder} could change {what}, and so its own limits. "
         f"{fix}, or give the sandbox a folder that holds none of the proxy's files."
     )
-
-
-def refusal(message: str) -> SetupError:
-    return SetupError(escape_controls(message))  # An earlier sandbox may have chosen the names in it.

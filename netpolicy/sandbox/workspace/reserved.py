@@ -17,8 +17,8 @@ from itertools import dropwhile
 from pathlib import Path
 
 from egressgate.netpolicy.package_data import PACKAGE, data_path
-from egressgate.netpolicy.sandbox.workspace.mounts import refusal, users_homes
-from egressgate.proxy.common.errors import SetupError
+from egressgate.netpolicy.sandbox.workspace.mounts import users_homes
+from egressgate.proxy.common.errors import SetupError, escaped_error
 from egressgate.proxy.common.governing import Inode, inode_of, trace
 
 _CREDENTIALS = ".ssh .aws .azure .gnupg .kube .netrc .git-credentials .config/gcloud .config/gh"
@@ -126,7 +126,7 @@ class ReservedPlaces:
         trees = {place.real_path for place in self._places if place.kind is PlaceKind.PROGRAM and place.whole}
         for entry in _files_in(tree for tree in trees if trees.isdisjoint(tree.parents)):
             if entry.inode() in numbers and (name := linked.get(_inode(Path(entry.path)) or (0, 0))):
-                raise refusal(
+                raise escaped_error(
                     f"Mounting {folder} would let the sandbox change egressgate's own program, because {name} is a "
                     f"hard link to {entry.path}. Install egressgate again with pip, or with uv's --link-mode=copy."
                 )
@@ -210,4 +210,4 @@ def _inode(path: Path) -> Inode | None:
 def _refusal(folder: Path, kind: PlaceKind, where: Path | str, flags: str = "") -> SetupError:
     harm, fix = kind.value
     advice = f"Add {flags}, or {fix}" if flags else fix[0].upper() + fix[1:]
-    return refusal(f"Mounting {folder} would let the sandbox {harm} ({where}). {advice}.")
+    return escaped_error(f"Mounting {folder} would let the sandbox {harm} ({where}). {advice}.")

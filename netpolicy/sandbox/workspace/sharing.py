@@ -22,7 +22,6 @@ from egressgate.netpolicy.sandbox.workspace.mounts import (
     ShareMode,
     could_change,
     holds_a_token,
-    refusal,
     require_safe_location,
     unsafe_location,
 )
@@ -31,6 +30,7 @@ from egressgate.netpolicy.sandbox.workspace.screen import Findings, Protection, 
 from egressgate.netpolicy.sandbox.workspace.storage import ChangeSource
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
 from egressgate.netpolicy.sandbox.workspace.tree import join, lineage
+from egressgate.proxy.common.errors import escaped_error
 from egressgate.proxy.common.git import GitFailed
 from egressgate.proxy.common.governing import inode_of
 from egressgate.proxy.common.text import escape_controls, some_of
@@ -94,9 +94,9 @@ def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise refusal(f"Cannot share {folder}: {error.filename or 'it'}: {error.strerror}.") from None
+        raise escaped_error(f"Cannot share {folder}: {error.filename or 'it'}: {error.strerror}.") from None
     except GitFailed as error:
-        raise refusal(f"Cannot share {folder}, because of a repository in it: {error}.") from None
+        raise escaped_error(f"Cannot share {folder}, because of a repository in it: {error}.") from None
 
 
 def _require_shareable(share: SharedFolder, protection: Protection, reserved: ReservedPlaces) -> None:
@@ -105,7 +105,7 @@ def _require_shareable(share: SharedFolder, protection: Protection, reserved: Re
     reserved.require_outside(folder, writable)
     if not folder.is_dir():
         modes = " A mode is one of :ro, :rw, :review and :direct." if ":" in folder.name else ""
-        raise refusal(f"{folder} is not a folder.{modes}")
+        raise escaped_error(f"{folder} is not a folder.{modes}")
     if any(inode_of(part.stat()) in protection.states for part in (folder, *folder.parents)):
         raise unsafe_location(folder, "a proxy's state folder")
     reserved.require_none_within(folder, writable, {folder / path for path in share.hidden})
@@ -115,7 +115,7 @@ def _require_governing_files_known(share: SharedFolder, protection: Protection) 
     """Refuse a writable folder in which the filter could not tell which files govern sandboxes."""
     folder = share.folder
     if protection.doubts:
-        raise refusal(
+        raise escaped_error(
             f"{folder} cannot be mounted writable, because it is not known which files govern sandboxes. "
             f"{protection.doubts[0]}"
         )
@@ -132,7 +132,9 @@ def _require_outside_settings(share: SharedFolder, folders: Sequence[SharedFolde
     for part in (folder, *folder.parents):
         name = part.name.casefold()
         if name == ".git" or (name in RUN_ON_HOST and any(top in part.parents for top in around)):
-            raise refusal(f"{folder} cannot be writable, because the host runs what {part} says. Mount it read-only.")
+            raise escaped_error(
+                f"{folder} cannot be writable, because the host runs what {part} says. Mount it read-only."
+            )
 
 
 def _origin(share: SharedFolder, guest: Guest, folders: Sequence[SharedFolder]) -> ChangeSource:
@@ -305,7 +307,7 @@ def _require_nothing_governing(folder: Path, screen: Screen) -> None:
     if present := next(filter(os.path.lexists, governing), None):
         raise could_change(folder, str(present), "Use :rw in place of :direct, or move that out")
     if governing:
-        raise refusal(
+        raise escaped_error(
             f"A sandbox that can write {folder} could make {governing[0]}, and so choose its own limits. Use :rw in "
             "place of :direct. Or name a policy and a state folder elsewhere, and run `egressgate trust --revoke`."
         )
@@ -317,7 +319,7 @@ def _require_no_danger(folder: Path, screen: Screen, read_only: Collection[str],
     dangers |= {path: "a link that no mount can protect" for path in read_only if (folder / path).is_symlink()}
     if dangers:
         named = some_of(f"{path} ({what})" for path, what in sorted(dangers.items()))
-        raise refusal(
+        raise escaped_error(
             f"{folder} holds what a sandbox must not have: {named}. Use :rw in place of :direct, or move that out. "
             "If it only looks like a credential, add --harmless PATH."
         )
@@ -327,4 +329,4 @@ def _require_writable(folder: Path, user: User) -> None:
     status = folder.stat()
     bit = 0o200 if status.st_uid == user.uid else 0o020 if status.st_gid == user.gid else 0o002
     if not status.st_mode & bit:
-        raise refusal(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")
+        raise escaped_error(f"The sandbox runs as {user} and could not write {folder}. Run: chown -R {user} {folder}")

@@ -5,12 +5,15 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
+import time
 from dataclasses import replace
 from io import BytesIO
 
 import pytest
 
 from egressgate import EgressError, Sandbox
+from egressgate.proxy.common.messages import MAX_AGE
 from tests.lab.engine import USER
 from tests.lab.image import BASE, wheels
 from tests.lab.needs import need_programs
@@ -224,6 +227,17 @@ def test_it_does_not_start_on_a_network_that_is_not_fenced(unguarded):
     unguarded.engine.host.sh("ip6tables -t mangle -F")
     assert "IPv6 rules for eg-egressgate are missing" in refusal(root=True)
     assert "no guard has reported" in eventually(refusal)
+
+
+def test_it_waits_for_a_guard_that_is_late(stack):
+    guard = stack.service("guard")
+    guard.pause()
+    (resuming := threading.Timer(MAX_AGE + 5, guard.unpause)).start()
+    try:
+        time.sleep(MAX_AGE)
+        assert stack.ok("run", "--", "echo", "ran") == "ran\n"
+    finally:
+        resuming.join()
 
 
 def test_network_none_needs_no_stack(project):

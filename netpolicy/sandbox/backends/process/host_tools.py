@@ -16,7 +16,8 @@ from msgspec import Struct, field
 from egressgate.netpolicy.sandbox.backends.base import HOME, Plan, is_free
 from egressgate.netpolicy.sandbox.backends.process.private_files import is_secret_file
 from egressgate.netpolicy.sandbox.private import home
-from egressgate.netpolicy.sandbox.workspace.mounts import Mount, refusal, unsafe_location, users_homes
+from egressgate.netpolicy.sandbox.workspace.mounts import Mount, unsafe_location, users_homes
+from egressgate.proxy.common.errors import escaped_error
 from egressgate.proxy.common.governing import trace
 from egressgate.proxy.common.trust import users_state_folder
 
@@ -98,7 +99,7 @@ def host_tools(plan: Plan) -> HostTools:
     finder = _Finder(plan)
     for program in plan.programs:
         if not os.path.exists(program):  # noqa: PTH110 - `Path.exists` may raise.
-            raise refusal(f"The sandbox cannot be given the program {program}: there is no such file or folder.")
+            raise escaped_error(f"The sandbox cannot be given the program {program}: there is no such file or folder.")
         finder.show(program)
         finder.hide_settings(program)
     if plan.host_tools:
