@@ -48,7 +48,7 @@ test-latest-agents: $(READY)
 
 # Whole machines: a Debian 13 guest, a microVM and a Kubernetes node. docs/development.md says what it needs.
 test-vm: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile tests/machines $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup tests/machines $(ARGS)
 
 # The Docker tests again, on a current engine. It needs root, apt and micromamba.
 test-current-engine: $(READY)

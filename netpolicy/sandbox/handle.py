@@ -92,11 +92,11 @@ class Handle:
         return list(self._spawner.warnings)
 
     def spawn(self, command: Command, deadline: float = math.inf) -> Process:
-        if self._stopped_because or time.monotonic() >= self.deadline:
-            raise self._explained(f"The sandbox {self.info.name} {self.how_it_ended}. Start another.")
+        self._require_open()
         try:
             return self._spawner.spawn(command, deadline)
         except SetupError as error:
+            self._require_open()  # Its end may be the cause.
             raise self._explained(str(error)) from None
 
     def synchronise(self, deadline: float = math.inf) -> bool:
@@ -155,6 +155,10 @@ class Handle:
                 self._removal = in_a_thread(self._remove, daemon=False)
                 self._removal.add_done_callback(lambda _: self.stopped.set())
             return self._removal
+
+    def _require_open(self) -> None:
+        if self._stopped_because or time.monotonic() >= self.deadline:
+            raise self._explained(f"The sandbox {self.info.name} {self.how_it_ended}. Start another.") from None
 
     def _make_a_pass(self) -> None:
         if not self._stopped_because:

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.timeout(1800), pytest.mark.xdist_group("machines")]
 
 RUN = "egressgate run --backend process --network none"
 

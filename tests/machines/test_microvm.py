@@ -22,7 +22,7 @@ from tests.lab.waiting import listens
 from tests.machines.guest import ACCELERATION, built
 from tests.system.guides.reader import Reader, commands_in, shows
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("machines")]
 
 PROXY, GUEST, NEIGHBOUR, HOST, OUTSIDE = "10.214.0.1", "10.214.0.11", "10.214.0.12", "10.8.0.1", "203.0.114.1"
 # On a busy host, an emulated microvm cannot measure its own clock, and hangs.

@@ -22,7 +22,7 @@ from tests.machines.node import ADDRESS, PODS, Node
 from tests.system.kubernetes.control_plane import ControlPlane
 from tests.system.kubernetes.manifests import PROXY, SANDBOXES, Manifests
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("machines")]
 
 BUDGET = 100
 

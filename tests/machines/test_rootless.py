@@ -22,7 +22,12 @@ STARTS = {
 }
 
 
-@pytest.fixture(scope="module", params=list(SOCKETS))
+# Podman's tests take about as long as those of all the other machines, so they have a worker to themselves.
+PODMAN = pytest.param("podman", marks=pytest.mark.xdist_group("podman"))
+DOCKER = pytest.param("docker", marks=pytest.mark.xdist_group("machines"))
+
+
+@pytest.fixture(scope="module", params=[PODMAN, DOCKER])
 def engine(request, guest, images):
     guest.ok("loginctl enable-linger dev")
     guest.feed(images / "base.tar", STARTS[request.param], "dev")
@@ -43,9 +48,9 @@ def test_doctor_run_and_verify_need_no_stack(guest, engine):
     assert ([row for row in report["rows"] if row["outcome"] != "pass"], report["ok"]) == ([], True)
 
 
-@pytest.mark.parametrize("engine", ["podman"], indirect=True)
+@pytest.mark.parametrize("engine", [PODMAN], indirect=True)
 def test_the_suite_that_the_back_ends_share(guest, engine):
     suite = subprocess.check_output(["tar", "-c", "--exclude=__pycache__", "tests", "pyproject.toml"], cwd=ROOT)
     guest.ok("mkdir suite; tar -x -C suite", "dev", input=suite)
-    tests = f"{PYTHON} -m pytest -n 2 --timeout 900 -k rootless tests/system/sandboxes"
+    tests = f"{PYTHON} -m pytest -n 1 --timeout 900 -k rootless tests/system/sandboxes"
     print(guest.ok(f"cd suite; ROOTLESS_ENGINE={SOCKETS[engine]} SLOWDOWN=10 {tests}", "dev", timeout=7000))

@@ -8,7 +8,7 @@ import pytest
 from tests.lab.image import BASE
 from tests.lab.waiting import eventually
 
-pytestmark = pytest.mark.timeout(2400)
+pytestmark = [pytest.mark.timeout(2400), pytest.mark.xdist_group("machines")]
 
 UNIT = "egressgate-firewall-eg-egressgate.service"
 PLAIN = "--detach --init --network egressgate --dns 10.213.0.2 --cap-drop ALL"

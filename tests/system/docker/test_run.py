@@ -235,7 +235,7 @@ def test_it_waits_for_a_guard_that_is_late(stack):
     (resuming := threading.Timer(MAX_AGE + 5, guard.unpause)).start()
     try:
         time.sleep(MAX_AGE)
-        assert stack.ok("run", "--", "echo", "ran") == "ran\n"
+        assert stack.ok("run", "--", "sh", "-c", "echo ran") == "ran\n"
     finally:
         resuming.join()
 

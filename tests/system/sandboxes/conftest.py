@@ -20,7 +20,7 @@ from tests.lab.needs import need_programs
 from tests.lab.origins import Web
 from tests.lab.process import BIN, Proxy, clean_environment, policy_text, rule
 from tests.lab.unprivileged import as_user
-from tests.lab.waiting import eventually
+from tests.lab.waiting import SLOWDOWN, eventually
 
 BACKENDS = [
     pytest.param("docker", marks=[pytest.mark.xdist_group("docker"), pytest.mark.timeout(400)]),
@@ -79,7 +79,7 @@ class Place:
             input=input,
             capture_output=True,
             text=True,
-            timeout=150,
+            timeout=150 * SLOWDOWN,
         )
 
     def egressgate(self, *words, **options):

@@ -167,7 +167,7 @@ def test_the_same_awaited(place):
 
 def test_sandboxes_at_once_each_get_their_own_identity_and_refusals(place):
     hosts = [f"host-{number}.test" for number in range(4)]
-    all_started = threading.Barrier(len(hosts), timeout=120)
+    all_started = threading.Barrier(len(hosts), timeout=120 * SLOWDOWN)
 
     def work(host):
         with place.entered(), place.sandbox().start() as box:

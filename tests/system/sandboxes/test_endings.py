@@ -15,7 +15,7 @@ from tests.lab.unprivileged import as_user
 from tests.lab.waiting import SLOWDOWN, eventually
 
 # This is the command line with a folder so large that its last pass takes as long as the test likes.
-SLOW_LAST_PASS = """
+SLOW_LAST_PASS = f"""
 import os, pathlib, time
 from egressgate.cli import foreground, main
 from egressgate.netpolicy.sandbox.workspace.sync import Sync
@@ -28,7 +28,7 @@ def finish(self, finish=Sync.finish):
         time.sleep(0.05)
     finish(self)
 
-Sync.finish, foreground.GRACE_SECONDS = finish, 0.3
+Sync.finish, foreground.GRACE_SECONDS = finish, {0.5 * SLOWDOWN}
 main()
 """
 

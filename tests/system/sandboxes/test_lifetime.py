@@ -9,7 +9,7 @@ import pytest
 
 from egressgate import EgressError
 from tests.lab.unprivileged import as_user
-from tests.lab.waiting import eventually
+from tests.lab.waiting import SLOWDOWN, eventually
 
 OWNER = """
 import os, sys, egressgate
@@ -31,7 +31,7 @@ def test_stopping_ends_a_command_that_runs(place, traces):
 
 
 def test_it_ends_at_its_timeout(place, traces):
-    box = place.sandbox(agent=traces.agent, timeout=2).start()
+    box = place.sandbox(agent=traces.agent, timeout=2 * SLOWDOWN).start()
     assert box.exec(["sleep", traces.mark], timeout=900).timed_out
     traces.vanish()
     with pytest.raises(EgressError, match="has reached its timeout"):

@@ -13,7 +13,7 @@ from socketserver import ThreadingUnixStreamServer
 import pytest
 
 from tests.lab.unprivileged import as_user
-from tests.lab.waiting import PATIENCE, eventually
+from tests.lab.waiting import PATIENCE, SLOWDOWN, eventually
 from tests.system.sandboxes.conftest import BACKENDS
 
 TIDY = "trap 'sleep 0.3; echo tidied; exit 3' TERM"
@@ -46,7 +46,7 @@ def started(place, command, **environment):
 
 
 def ending(process):
-    return process.communicate(timeout=60)[0], process.returncode
+    return process.communicate(timeout=60 * SLOWDOWN)[0], process.returncode
 
 
 class SlowEngine(ThreadingUnixStreamServer):

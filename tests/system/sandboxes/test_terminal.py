@@ -12,6 +12,8 @@ import time
 
 import pytest
 
+from tests.lab.waiting import SLOWDOWN
+
 SHELL = ["-e", "PS1=ready> ", "--", "bash", "--norc", "--noprofile"]
 
 
@@ -30,7 +32,7 @@ class Terminal:
         )
 
     def expect(self, pattern):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 60 * SLOWDOWN
         while not (found := re.search(pattern, self.screen)):
             assert select.select([self.master], [], [], max(0, deadline - time.monotonic()))[0], (pattern, self.screen)
             self.screen += os.read(self.master, 4096).decode(errors="replace")
@@ -42,7 +44,7 @@ class Terminal:
             self.expect(pattern)
 
     def ended(self):
-        status = self.process.wait(60)
+        status = self.process.wait(60 * SLOWDOWN)
         assert termios.tcgetattr(self.slave) == self.modes
         return status
 
@@ -89,8 +91,8 @@ def test_a_shell_has_a_size_ctrl_c_and_job_control(place, terminal, cleanup, how
 
 
 def test_the_terminal_is_restored_when_the_command_is_killed(terminal):
-    timed = terminal("run", "-t", "--timeout", "1s", "--", "sleep", "900")
-    timed.expect(r"\x1b\[\?25h.*killed after 1s\. See --timeout\.\r\n")
+    timed = terminal("run", "-t", "--timeout", f"{2 * SLOWDOWN}s", "--", "sleep", "900")
+    timed.expect(r"\x1b\[\?25h.*killed after \d+s\. See --timeout\.\r\n")
     assert timed.ended() == 124
 
     ended = terminal("run", "-t", "--", "sh", "-c", "read line; echo got $line; sleep 900")
