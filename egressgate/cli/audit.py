@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import StrEnum, auto
 from itertools import batched
 from pathlib import Path
@@ -149,23 +149,21 @@ def export(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing records as they come.")] = False,
 ) -> None:
     """Print the records of one log or several for a SIEM, oldest first."""
-    records = (line.record for line in _lines(search.logs, search.wanted, None, follow=follow))
-    lines = (
-        _as_ocsf(records) if format is ExportFormat.OCSF else _as_otlp(records, 1 if follow else _RECORDS_IN_A_REQUEST)
-    )
-    with suppress(KeyboardInterrupt):
-        for line in lines:
+    with _reading(search.logs, search.wanted, None, follow=follow) as found:
+        records, at_once = (line.record for line in found), 1 if follow else _RECORDS_IN_A_REQUEST
+        for line in _as_ocsf(records) if format is ExportFormat.OCSF else _as_otlp(records, at_once):
             sys.stdout.buffer.write(line + b"\n")
             if follow:
                 sys.stdout.buffer.flush()
     sys.stdout.buffer.flush()
 
 
-def _lines(logs: list[Path], wanted: RecordFilter, count: int | None, *, follow: bool) -> Iterator[Line]:
-    """Yield the lines that match, until the last or an interrupt. Then say how many held no record."""
+@contextmanager
+def _reading(logs: list[Path], wanted: RecordFilter, count: int | None, *, follow: bool) -> Iterator[Iterator[Line]]:
+    """Yield the lines that match. An interrupt ends the block quietly. Then say how many held no record."""
     skipped = Counter[str]()
     with suppress(KeyboardInterrupt):
-        yield from tail_records(logs, wanted, count, follow=follow, on_foreign=lambda: skipped.update(["lines"]))
+        yield tail_records(logs, wanted, count, follow=follow, on_foreign=lambda: skipped.update(["lines"]))
     if skipped:
         print(f"Skipped {plural(skipped.total(), 'line')} with no record; `audit verify` says where.", file=sys.stderr)
 
@@ -214,8 +212,8 @@ def tail(
         raise SetupError("Give --csv or --json, but not both.")
     count = _DEFAULT_LINES if lines is None and not wanted.since else lines
     shown, oldest = 0, None
-    with suppress(KeyboardInterrupt):
-        for line in _lines(logs, wanted, count, follow=follow):
+    with _reading(logs, wanted, count, follow=follow) as found:
+        for line in found:
             if as_csv:
                 print(spreadsheet.HEADER * (not shown) + spreadsheet.rows([line.record]), end="", flush=True)
             else:

@@ -10,7 +10,7 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.paths import stamp
-from egressgate.proxy.common.state import is_locked, locked, write_public
+from egressgate.proxy.common.state import is_locked, write_public
 from egressgate.proxy.common.trust import make_record_folder, users_state_folder
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.server.settings import Settings
@@ -133,10 +133,17 @@ class Acceptance:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep others from reading the record, while a policy's file and its copy there change together."""
-        with ExitStack() as stack:
-            with suppress(OSError):  # Nothing is on record.
-                stack.enter_context(locked(self._folder))
+        try:
+            descriptor = os.open(self._folder, os.O_RDONLY)
+        except OSError:  # Nothing is on record.
             yield
+            return
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
+            os.close(descriptor)
 
     def require(self) -> int:
         """Have this state folder's proxy load only what is accepted, until the descriptor that is returned closes."""

@@ -28,7 +28,7 @@ def finish(self, finish=Sync.finish):
         time.sleep(0.05)
     finish(self)
 
-Sync.finish, foreground.GRACE_SECONDS = finish, {0.5 * SLOWDOWN}
+Sync.finish, foreground.GRACE_SECONDS = finish, {0.3 if SLOWDOWN == 1 else "foreground.GRACE_SECONDS"}
 main()
 """
 

@@ -88,8 +88,8 @@ def test_a_reader_does_not_get_a_state_folder_that_the_user_makes_anew(place):
 def test_direct_keeps_git_and_what_is_hidden_in_their_places(place):
     need_programs("git")
     prepare(place, "git init -q; git init -q deep/inner; mkdir conf private; echo secret | tee conf/key private/key")
-    attempts = ["touch .git/x", "touch deep/inner/.git/x", "mv deep moved", "mv conf moved", "touch deep/inner/x"]
-    attempts = ["cat private/key", "touch private/x", *attempts]
+    attempts = ["cat private/key", "touch private/x", "touch .git/x", "touch deep/inner/.git/x", "mv deep moved"]
+    attempts += ["mv conf moved", "touch deep/inner/x"]
     script = "".join(f"{each} 2>/dev/null && echo {each};" for each in attempts)
     said = place.ok("run", "--workspace=.:direct", "--hide=conf/key", "--hide=private", "--", "sh", "-c", script)
     assert said == "touch deep/inner/x\n"

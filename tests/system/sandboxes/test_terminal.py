@@ -91,8 +91,9 @@ def test_a_shell_has_a_size_ctrl_c_and_job_control(place, terminal, cleanup, how
 
 
 def test_the_terminal_is_restored_when_the_command_is_killed(terminal):
-    timed = terminal("run", "-t", "--timeout", f"{2 * SLOWDOWN}s", "--", "sleep", "900")
-    timed.expect(r"\x1b\[\?25h.*killed after \d+s\. See --timeout\.\r\n")
+    limit = f"{2 * SLOWDOWN}s"
+    timed = terminal("run", "-t", "--timeout", limit, "--", "sleep", "900")
+    timed.expect(rf"\x1b\[\?25h.*killed after {limit}\. See --timeout\.\r\n")
     assert timed.ended() == 124
 
     ended = terminal("run", "-t", "--", "sh", "-c", "read line; echo got $line; sleep 900")
