@@ -74,8 +74,8 @@ class Codex(Program):
         screen.expect(r"GPT-\S+ \w+ · ")
 
     def compact(self, screen, model):
-        screen.enter("/compact")
-        screen.expect("Context compacted")
+        """It shows a turn's last words before the turn has ended, and until then it refuses the command."""
+        screen.enter_until("/compact", "Context compacted", unless="is disabled while a task is in progress")
 
 
 class Aider(Program):

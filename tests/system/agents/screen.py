@@ -75,6 +75,16 @@ class Screen:
         self.expect(rf"{_CURSOR}\s+{re.escape(line)}")
         self.press(ENTER)
 
+    def enter_until(self, line, success, *, unless):
+        """Enter a line again each time that the program says it came too early."""
+        for _ in range(_TIMEOUT):
+            refusals = self.text.count(unless)
+            self.enter(line)
+            self._wait(lambda before=refusals: self.shows(success) or self.text.count(unless) > before, _TIMEOUT)
+            if self.text.count(unless) == refusals or self._wait(lambda: self.shows(success), 1):
+                break
+        self.expect(success)
+
     def ended(self):
         """Return all that was written, once the command has succeeded."""
         self._wait(lambda: False, _TIMEOUT)
