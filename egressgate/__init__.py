@@ -42,11 +42,12 @@ _LAZY = {
     "RunningSandbox": "egressgate.netpolicy.sandbox.running",
     "Sandbox": "egressgate.netpolicy.sandbox.sandbox",
     "SandboxResult": "egressgate.netpolicy.sandbox.command",
-    "TooLarge": "egressgate.netpolicy.sandbox.transfer",
+    "TooLarge": "egressgate.netpolicy.sandbox.archives",
     "load_policy": "egressgate.proxy.policy.load.loader",
 }
 
 if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.archives import TooLarge
     from egressgate.netpolicy.sandbox.asynchronous import AsyncSandbox
     from egressgate.netpolicy.sandbox.change_report import Change
     from egressgate.netpolicy.sandbox.changes import Changes
@@ -54,7 +55,6 @@ if TYPE_CHECKING:
     from egressgate.netpolicy.sandbox.refusals import Refusal
     from egressgate.netpolicy.sandbox.running import RunningSandbox
     from egressgate.netpolicy.sandbox.sandbox import Sandbox
-    from egressgate.netpolicy.sandbox.transfer import TooLarge
     from egressgate.proxy.policy.decision import Decision
     from egressgate.proxy.policy.load.loader import load_policy
     from egressgate.proxy.policy.load.problems import PolicyError

@@ -1,4 +1,4 @@
-"""A policy's own `tests`, and making up the requests that would carry an operation, for those and for `explain`."""
+"""A person's questions to a policy, from `explain` or from its own `tests`, and the requests that each stands for."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,11 +10,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.proxy.policy.content_rules import CONTENT_RULES, GitRule, GraphqlRule, McpRule, ModelRule
-from egressgate.proxy.policy.decision import Decision, Verdict
-from egressgate.proxy.policy.destination import Destination
+from egressgate.proxy.policy.decision import Decision, Reason, Verdict
+from egressgate.proxy.policy.destination import Destination, Malformed, parse_target, parse_url
 from egressgate.proxy.policy.ecosystems import normalise, split_version
 from egressgate.proxy.policy.model_endpoints import ENDINGS, endpoint_of
-from egressgate.proxy.policy.operations import Operation, OperationKind, split_age
+from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation, split_age
 from egressgate.proxy.policy.package_routes import route_of
 from egressgate.proxy.policy.packages import Package, PackagesRule, package_operation
 from egressgate.proxy.policy.request_rules import Ambiguous, HttpRequest, RequestPattern, allows
@@ -22,6 +22,7 @@ from egressgate.proxy.policy.rules import Rule
 
 type FindAdvisory = Callable[[PackagesRule, str, str | None], str | None]
 """Returns the id of an advisory in the rule's lists that covers a name and a version."""
+type Decide = Callable[[Destination, HttpRequest | None], Decision]
 
 _USUAL_PATHS = {GitRule: "/any/repository", GraphqlRule: "/graphql", McpRule: "/mcp", ModelRule: "/v1/messages"}
 _UNLISTABLE = {OperationKind.SUBSCRIPTION: GraphqlRule, OperationKind.METHOD: McpRule}
@@ -56,6 +57,50 @@ class Failure(Struct, frozen=True):
         cause = f", by rule {decision.rule}" if decision.rule else ""
         said = f"{decision.verdict} ({decision.reason}{cause})"
         return f"the test expects {test.verdict} of {asked}, and the policy says {said}. Mend the rules or the test."
+
+
+class Question(Struct, frozen=True):
+    """What a person asks of a policy, in the words of `egressgate explain`."""
+
+    target: str
+    method: str | None
+    operation: str | None
+    now: float
+    find_advisory: FindAdvisory | None
+
+    def answer(
+        self, governing: Callable[[Destination], list[Rule]], decide: Decide, decide_and_vet: Decide
+    ) -> Decision:
+        """Return the most open of the decisions on all the requests that could be meant."""
+        try:
+            destination, asked = parse_target(self.target), self._request()
+        except Malformed as error:
+            return Decision.malformed(error)
+        calls = [asked]
+        if self.operation:
+            path = asked.target if asked else "/"
+            calls = [*requests_for(parse_operation(self.operation), path, governing(destination))]
+        if asked and asked.path != "/":
+            chosen = decide(destination, calls[0]).matched
+            calls = [each and with_operations_of_head(each, chosen) for each in calls]
+
+        def judge(call: HttpRequest | None) -> Decision:
+            head = decide(destination, call and replace(call, operations=()))
+            rule = head.matched if head.verdict is not Verdict.DENY else None
+            if call and rule and isinstance(rule.content, PackagesRule):
+                call = with_package(call, destination, rule.content, self.now, self.find_advisory)
+                if call is None:
+                    detail = f"Rule {rule.id} allows only {rule.content.scope}."
+                    return head.overruled(Reason.REQUEST_NOT_ALLOWED, detail)
+            return decide_and_vet(destination, call)
+
+        return max(map(judge, calls), key=lambda each: (each.verdict.openness, each.operation is not None))
+
+    def _request(self) -> HttpRequest | None:
+        """With neither a URL nor a method, the question is about a tunnel."""
+        if "://" in self.target:
+            return HttpRequest((self.method or "GET").upper(), parse_url(self.target.strip(" ")).path.partition("#")[0])
+        return HttpRequest(self.method.upper(), "/") if self.method else None
 
 
 def requests_for(operation: Operation, path: str, rules: Iterable[Rule]) -> list[HttpRequest]:

@@ -22,20 +22,16 @@ from egressgate.proxy.policy.destination import (
     Address,
     Destination,
     Host,
-    Malformed,
     parse_address,
     parse_target,
-    parse_url,
 )
 from egressgate.proxy.policy.examples import (
     Expectation,
     Failure,
     FindAdvisory,
-    requests_for,
-    with_operations_of_head,
-    with_package,
+    Question,
 )
-from egressgate.proxy.policy.operations import Operation, OperationKind, parse_operation, summarise
+from egressgate.proxy.policy.operations import Operation, OperationKind, summarise
 from egressgate.proxy.policy.packages import PackagesRule, judge_packages
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
@@ -301,34 +297,13 @@ class Policy:
         open one of all the paths that the host's rules allow. A package is taken to be old enough unless its operation
         gives an age, and to be in no advisory unless `find_advisory` finds one.
         """
-        resolved = [parse_address(address) for address in addresses]
-        try:
-            destination, call = parse_target(target), None
-            if "://" in target or method:
-                path = parse_url(target.strip(" ")).path.partition("#")[0] if "://" in target else "/"
-                call = HttpRequest((method or "GET").upper(), path)
-        except Malformed as error:
-            return Decision.malformed(error)
-        subject = self.subject(agent, taints)
-        calls = [call]
-        if operation:
-            rules = self.governing(destination, subject.agent)
-            calls = [*requests_for(parse_operation(operation), call.target if call else "/", rules)]
-        if call and call.path != "/":
-            chosen = self.decide(destination, now, asker=subject, call=calls[0]).matched
-            calls = [each and with_operations_of_head(each, chosen) for each in calls]
-
-        def decide(call: HttpRequest | None) -> Decision:
-            head = self.decide(destination, now, asker=subject, call=call and replace(call, operations=()))
-            rule = head.matched if head.verdict is not Verdict.DENY else None
-            if call and rule and isinstance(rule.content, PackagesRule):
-                call = with_package(call, destination, rule.content, now, find_advisory)
-                if call is None:
-                    detail = f"Rule {rule.id} allows only {rule.content.scope}."
-                    return head.overruled(Reason.REQUEST_NOT_ALLOWED, detail)
-            return self.decide(destination, now, resolved, site, asker=subject, call=call)
-
-        return max(map(decide, calls), key=lambda each: (each.verdict.openness, each.operation is not None))
+        resolved, subject = [parse_address(address) for address in addresses], self.subject(agent, taints)
+        question = Question(target, method, operation, now, find_advisory)
+        return question.answer(
+            governing=partial(self.governing, agent=subject.agent),
+            decide=lambda to, call: self.decide(to, now, asker=subject, call=call),
+            decide_and_vet=lambda to, call: self.decide(to, now, resolved, site, asker=subject, call=call),
+        )
 
     def failures(self, now: float, tests: Iterable[Expectation] | None = None) -> Iterator[Failure]:
         """Run these tests, or else all of the policy's own, and yield those that fail."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.model import ModelRequest, Usage
-from egressgate.proxy.content.model_response import ModelResponse
+from egressgate.proxy.content.model import ModelRequest
+from egressgate.proxy.content.model_response import ModelResponse, Usage
 from egressgate.proxy.content.streams import data_of, decoder_for
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.filters.base import (

@@ -6,8 +6,8 @@ import json
 from egressgate.proxy.content import git, graphql, mcp
 from egressgate.proxy.content.errors import Unreadable
 from egressgate.proxy.content.masking import Masker, RpcMasker, WebSocketMasker
-from egressgate.proxy.content.model import ModelRequest, Usage
-from egressgate.proxy.content.model_response import ModelResponse
+from egressgate.proxy.content.model import ModelRequest
+from egressgate.proxy.content.model_response import ModelResponse, Usage
 from egressgate.proxy.content.secret_scan import StreamScan, well_known
 from egressgate.proxy.content.secret_search import SecretSearch
 from egressgate.proxy.content.streams import CODINGS, PIECE, Decoder, EventSplitter, data_of

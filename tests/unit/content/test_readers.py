@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from egressgate.proxy.content import git, graphql, mcp, strict_json
 from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
-from egressgate.proxy.content.model import ModelRequest, Usage
+from egressgate.proxy.content.model import ModelRequest
+from egressgate.proxy.content.model_response import Usage
 from egressgate.proxy.content.streams import EventSplitter, data_of
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint

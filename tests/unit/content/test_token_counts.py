@@ -5,7 +5,8 @@ import json
 import pytest
 
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.model import MAX_TOKENS, ModelRequest, Usage
+from egressgate.proxy.content.model import MAX_TOKENS, ModelRequest
+from egressgate.proxy.content.model_response import Usage
 from egressgate.proxy.policy.content_rules import ModelApi
 from egressgate.proxy.policy.model_endpoints import EndpointAction, ModelEndpoint
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egressgate import EgressError, TooLarge
-from egressgate.netpolicy.sandbox.transfer import ENTRY_COST, MAX_DEPTH, unpack
+from egressgate.netpolicy.sandbox.archives import ENTRY_COST, MAX_DEPTH, unpack
 
 
 def entry(name, kind=tarfile.REGTYPE, link="", data=b"", **more):
