@@ -72,6 +72,10 @@ class Blob(Struct, frozen=True):
         return checkout.git("cat-file", "blob", self.id) if self.mode == _LINK_MODE else None
 
 
+_IN_NO_COMMIT = Blob(_NO_FILE, _NO_FILE)
+"""This stands for a folder, or for a file that cannot be read whole."""
+
+
 class HoldReason(StrEnum):
     """Why a change waits."""
 
@@ -221,6 +225,10 @@ class ChangeFilter:
         strictest = next((each for each in (HoldReason.GOVERNS, HoldReason.LEFT_OUT) if each in every), holds[0].reason)
         return Hold(holds[0].path, strictest)
 
+    def _is_withheld(self, path: str) -> bool:
+        steps = [*map(_fold, lineage(path))]
+        return STATE_FOLDER in steps[-1].split("/") or HoldReason.LEFT_OUT in map(self._held.get, steps)
+
     def _in_a_git_folder(self, path: str) -> Hold | None:
         for step in lineage(path):
             if self._is_git_folder(above := step.rpartition("/")[0]):
@@ -260,7 +268,7 @@ class ChangeFilter:
         """Return the edits that are held back, but for those that the user's folder or one of their branches has."""
         top = "/".join(checkout.tree.relative_to(self._host.root).parts)
         self.expect(join(top, inner) for inner, blob in edits if blob)
-        held = {}
+        held: dict[CommittedEdit, Hold] = {}
         for inner, blob in edits:
             path = join(top, inner)
             link = blob.link(checkout) if blob else None
@@ -268,7 +276,11 @@ class ChangeFilter:
             if not hold:
                 continue
             if blob == self._blob_at(checkout, path):
-                if blob and blob not in self._branches(checkout).at(*self._place_in(checkout, path)):
+                if not blob or blob in self._branches(checkout).at(*self._place_in(checkout, path)):
+                    continue
+                if self._is_withheld(path):  # It is a right guess, which would have git track a secret or the state.
+                    held[inner, blob] = hold
+                else:
                     self._supplied.add(blob.id + _COMMITTED)
             elif not ((blob or may_remove) and self._vouches(checkout, path, blob) and hold.reason in EXCUSED):
                 held[inner, blob] = hold
@@ -303,7 +315,9 @@ class ChangeFilter:
             return None
         if stat.S_ISLNK(status.st_mode):
             return Blob.of(checkout, status.st_mode, os.fsencode(self._host.entry(path).link()))
-        return Blob.of(checkout, status.st_mode, self._host.read(path, MAX_VOUCHED))
+        content = self._host.read(path, MAX_VOUCHED)
+        is_whole = stat.S_ISREG(status.st_mode) and len(content) == status.st_size
+        return Blob.of(checkout, status.st_mode, content) if is_whole else _IN_NO_COMMIT
 
 
 @lru_cache(maxsize=1024)

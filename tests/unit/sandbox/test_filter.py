@@ -130,6 +130,21 @@ def test_a_branch_does_not_follow_commits_that_hold_such_a_change(user, script):
     assert user.waiting()["main"] in set(HoldReason)
 
 
+@pytest.mark.parametrize(
+    ("setup", "script"),
+    [
+        ("put .egressgate/.gitignore '*'", "save .egressgate/.gitignore '*'"),
+        ("put state/admin-token; put state/.gitignore '*'", "save state/.gitignore '*'"),
+        ("put .env KEY=1", "save .env KEY=1"),
+        ("put .idea/mine", "rm -r .idea; : >.idea; chmod +x .idea; git add .idea; git commit -qm empty"),
+    ],
+)
+def test_a_commit_cannot_pass_by_guessing_what_the_users_folder_holds(user, setup, script):
+    before = user(f"{setup}; git rev-parse main")
+    user.run(script)
+    assert (user("git rev-parse main; git ls-files"), "main" in user.waiting()) == (f"{before}\nfirst", True)
+
+
 def test_a_held_commit_that_the_user_takes_by_hand_stops_waiting(user):
     with user.sandbox() as box:
         box(f"save {TASKS}")
