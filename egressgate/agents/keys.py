@@ -16,7 +16,7 @@ from msgspec import Struct
 from egressgate.proxy.access.secrets.sources import Source, load_sources
 from egressgate.proxy.common.errors import EgressError, SetupError
 from egressgate.proxy.common.state import StateDir, write_public
-from egressgate.proxy.policy.load.files import Files
+from egressgate.proxy.policy.load.files import Edited
 from egressgate.proxy.server.settings import variable
 from egressgate.review.presets.models import PRESETS
 
@@ -84,18 +84,10 @@ class SecretsFile:
         text = _SECTION.sub(lambda at: f"{at[0]}{at['indent'] or '  '}{key.entry}{at['newline']}", text, count=1)
         after = text.encode(encoding)
         try:
-            sources = load_sources(self.path, _Draft(after))
+            sources = load_sources(self.path, Edited(self.path, after))
         except EgressError:
             raise by_hand from None
         if key.secret not in sources or not self._sources.items() <= sources.items():
             raise by_hand
         write_public(self.path, after, mode=self.path.stat().st_mode & 0o777 if self.path.exists() else 0o600)
         self._sources = sources
-
-
-class _Draft(Files):
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def read(self, path: Path, max_bytes: int) -> bytes:
-        return self._data[:max_bytes]

@@ -40,8 +40,8 @@ _POLL = 0.2
 _TIME_TO_RELOAD = 15
 
 
-def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> None:
-    """Return once the user has accepted the policy, asking them if need be, or raise `SetupError`.
+def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> "Policy":
+    """Return the policy once the user has accepted it, asking them if need be, or raise `SetupError`.
 
     Until this process ends, the folder's proxy then loads nothing wider unless they accept that too. With `watch`, a
     thread tells them when such a change waits.
@@ -58,6 +58,7 @@ def require_accepted(settings: Settings, *, yes: bool, watch: bool = True) -> No
     if watch:
         threading.Thread(target=_tell_of_changes, args=(settings,), daemon=True).start()
         atexit.register(_tell_at_exit, settings, review)
+    return review.policy
 
 
 def ask_if_at_terminal(sandbox: "Sandbox", *, yes: bool, watch: bool = True) -> None:

@@ -107,11 +107,12 @@ def agent(
     furnish(home, workspace, access.launch.files, profile.instructions)
     # A placeholder for a key that the user lacks would keep the agent from its subscription, or from another key.
     lacking = {key.variable: "" for key in keys_of(profile.presets) if key not in access.keys}
+    is_private = (private is not None or _PRIVATE not in sandbox.taints) and setup.is_private(access, private)
     sandbox = replace(
         sandbox,
         agent=sandbox.agent or access.name,
         home=home.name,
-        taints=sandbox.taints or [_PRIVATE] * setup.is_private(access, private),
+        taints=list(dict.fromkeys([*sandbox.taints, *[_PRIVATE] * is_private])),
         programs=install.paths,
         env={**lacking, **access.launch.variables, **sandbox.env},
         workspace=workspace,

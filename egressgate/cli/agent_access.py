@@ -31,7 +31,6 @@ from egressgate.proxy.policy.needs import has_public_rule, indexes_of
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
-from egressgate.proxy.server.teams import load_leniently
 from egressgate.review.editing import rules_in
 from egressgate.review.presets.models import PRESETS
 
@@ -82,8 +81,7 @@ class AccessSetup(Struct, frozen=True):
                 key.require_for_its_provider()
         policy = None
         if os.path.lexists(settings.policy):
-            acceptance.require_accepted(settings, yes=self.yes)
-            policy = load_leniently(settings)
+            policy = acceptance.require_accepted(settings, yes=self.yes)
         ids = {rule.id for rule in policy.allows} if policy else set()
         useless = {key.preset for key in wanted if key not in access.keys and not access.is_subscription}
         presets = [name for name in self.profile.presets if name not in ids | useless]
@@ -97,11 +95,9 @@ class AccessSetup(Struct, frozen=True):
         if added:
             foreground.note(f"added to {settings.policy}: the preset{'s' * (len(added) > 1)} {', '.join(added)}.")
         if policy is None or added:
-            acceptance.require_accepted(settings, yes=self.yes, watch=policy is None)
-            policy = load_leniently(settings)
+            policy = acceptance.require_accepted(settings, yes=self.yes, watch=policy is None)
         if self._offer_packages(policy, self.given_agent or access.name):
-            acceptance.require_accepted(settings, yes=self.yes, watch=False)
-            policy = load_leniently(settings)
+            policy = acceptance.require_accepted(settings, yes=self.yes, watch=False)
         for key in unlisted:
             secrets.add(key)
             foreground.note(f"added to {secrets.path}: {key.entry}")
@@ -192,7 +188,7 @@ class AccessSetup(Struct, frozen=True):
 
 def _add_preset(settings: Settings, name: str) -> bool:
     """Add a preset, and return whether anything was new. A rule whose id is taken stays as the user has it."""
-    preset, existing = PRESETS[name], load_leniently(settings).allows
+    preset, existing = PRESETS[name], settings.load_policy().allows
     wanted = [rule for text in preset.rules for rule in rules_in(text, None)]
     read_hosts = {rule.host for rule in wanted if rule.scan}
     for rule in existing:

@@ -68,17 +68,8 @@ def allow(
                 say("  secrets:")
                 say(f"    {name}: {{env: {variable}}}")
     elif target and not preset:
-        allow_host(
-            settings,
-            target,
-            read_only=read_only,
-            requests=request or (),
-            with_credential=with_credential,
-            resolves_to=resolves_to or (),
-            agent=agent,
-            purpose=purpose,
-            team=team_name,
-        )
+        requests = [*[READ_ONLY] * read_only, *(request or ())]
+        allow_host(settings, Wish(target, requests, resolves_to or (), purpose, agent, with_credential), team_name)
     else:
         raise SetupError(
             "Write `allow HOST`, `allow --packages ECOSYSTEM` or `allow --preset NAME`. "
@@ -86,25 +77,12 @@ def allow(
         )
 
 
-def allow_host(
-    settings: Settings,
-    target: str,
-    *,
-    read_only: bool = False,
-    requests: Sequence[str] = (),
-    with_credential: bool = False,
-    resolves_to: Sequence[str] = (),
-    agent: str | None = None,
-    purpose: str | None = None,
-    team: str | None = None,
-) -> Edit:
+def allow_host(settings: Settings, wish: Wish, team: str | None) -> None:
     """Do what `allow HOST` does, and print what it prints."""
-    wish = Wish(target, [*[READ_ONLY] * read_only, *requests], resolves_to, purpose, agent, with_credential)
     edit = _edit_and_report(ChosenTeam.of(settings, team), wish)
     secrets = [each.secret for rule in edit.existing for each in rule.credentials]
-    if edit.rules and secrets and not with_credential:
+    if edit.rules and secrets and not wish.with_credential:
         say(f"It goes without the secret {secrets[0]}. To send that too, remove the rule and add --with-credential.")
-    return edit
 
 
 def allow_packages(
@@ -131,7 +109,7 @@ def allow_packages(
         return
     found = survey(ecosystem, index, clients.checksum_database() if ecosystem is Ecosystem.GO else ())
     package_rules.require_no_way_round(found, policy, whom, now)
-    id = package_rules.free_id(ecosystem, policy)
+    id = next(editing.free_ids(f"{ecosystem}-packages", policy))
     if _edit_and_report(selection, package_rules.addition(ecosystem, found, id, agent, purpose)).rules:
         for line in package_rules.explanation(ecosystem, found, id):
             say(line)
@@ -225,7 +203,10 @@ def _warnings(policy: Policy, selection: ChosenTeam, now: float) -> dict[object,
 
 def _overwrite(descriptor: int, before: bytes, after: bytes) -> None:
     """Save with one write. If the disk takes only a part of that, put back what was there."""
-    if after != before and os.pwrite(descriptor, after, 0) < len(after):
+    if after == before:
+        return
+    if os.pwrite(descriptor, after, 0) < len(after):
         os.pwrite(descriptor, before, 0)
         os.ftruncate(descriptor, len(before))
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    os.ftruncate(descriptor, len(after))

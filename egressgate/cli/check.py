@@ -52,7 +52,7 @@ def check(
     selection, now = ChosenTeam.of(settings, team_name, file), time.time()
     settings = selection.settings
     try:
-        policy = selection.load() if selection.name else settings.load_policy()
+        policy = selection.load() if selection.name else settings.load_policy(strict=True)
         if team := selection.team_in(policy):
             policy = policy.with_teams([team])
         sources = secrets_of_teams(policy, state_dir)

@@ -87,7 +87,8 @@ def _load_both(
             fix = f"Run `egressgate diff --base REF --team {found[1]}`, or compare two copies of the whole policy."
             raise SetupError(f"{file} is a team's file, which has a meaning only within {found[0]}. {fix}")
     selection = ChosenTeam.of(settings, team, files[-1] if len(files) == (1 if base else 2) else None)
-    new, path = selection.load() if selection.name else selection.settings.load_policy(), selection.settings.policy
+    path = selection.settings.policy
+    new = selection.load() if selection.name else selection.settings.load_policy(strict=True)
     if not base:
         return selection, ChosenTeam(replace(settings, policy=files[0]), None).load(), new
     if not (past := CommittedFiles(base, path)).has(path):

@@ -20,10 +20,10 @@ import typer
 from msgspec import Struct
 
 from egressgate.cli import terminal
+from egressgate.netpolicy.sandbox.backends.commands import KILLED
 from egressgate.netpolicy.sandbox.command import Output, OutputLost, RunningCommand, SandboxResult, Streams
 from egressgate.netpolicy.sandbox.delegation import OWN_FAILURE
 from egressgate.netpolicy.sandbox.refusals import Refusal
-from egressgate.netpolicy.sandbox.supervision import KILLED
 from egressgate.proxy.common.errors import EgressError, trying_to
 from egressgate.proxy.common.messages import MOST_HIDDEN, MOST_HOSTS, Traffic
 from egressgate.proxy.common.text import escape_controls, plural, some_of

@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from enum import StrEnum, auto
 from inspect import Parameter, Signature, signature
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.server.settings import SPECS, Settings, flag, variable
-
-if TYPE_CHECKING:
-    from egressgate.proxy.policy.policy import Policy
 
 FOLDERS, LIMITS, IDENTITY, PROXY = "Folders", "Limits", "Identity", "Finding the proxy"
 """The headings under which --help puts what a newcomer does not need."""
@@ -86,12 +83,6 @@ def policy_settings(
     policy: PolicyFile = None, max_policy_size: MaxPolicySize = None, max_policy_values: MaxPolicyValues = None
 ) -> Settings:
     return read_settings(policy=policy, max_policy_size=max_policy_size, max_policy_values=max_policy_values)
-
-
-def optional_policy(given: str | None) -> "Policy | None":
-    """Load the policy that was named, or else this folder's if there is one."""
-    settings = read_settings(policy=given)
-    return settings.load_policy() if given or settings.policy.exists() else None
 
 
 def parsed[T](flag: str, parse: Callable[[str], T], text: str | None) -> T | None:

@@ -65,8 +65,9 @@ def _offer_packages(refusal: Refusal, settings: Settings, writable: Sequence[str
 
 def _add_rule(settings: Settings, target: str, answer: str, team: str | None) -> None:
     from egressgate.cli.allow import allow_host  # The policy's loader would slow `halt` and `token`.
+    from egressgate.review import host_addition
 
-    allow_host(settings, target, read_only=answer == READ_ONLY, team=team)
+    allow_host(settings, host_addition.Wish(target, [host_addition.READ_ONLY] * (answer == READ_ONLY)), team)
 
 
 def _say_error(error: EgressError) -> None:
@@ -154,7 +155,7 @@ class _Watcher:
     def _await_same_policy(self) -> None:
         from egressgate.cli.acceptance import await_in_force  # Only a new rule needs the policy's loader.
 
-        await_in_force(self._deployment, self._deployment.settings.load_policy())
+        await_in_force(self._deployment, self._deployment.settings.load_policy(strict=True))
 
 
 def _require_own_terminal() -> None:

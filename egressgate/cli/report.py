@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from egressgate.cli.logs import LogSearch, given_search, reading
-from egressgate.cli.options import Json, PolicyFile, optional_policy, takes
+from egressgate.cli.options import Json, PolicyFile, read_settings, takes
 from egressgate.cli.output import say, say_json, say_table
 from egressgate.proxy.audit.filter import RecordFilter
 from egressgate.proxy.audit.index.queries import AGENTS, OPERATIONS, UPLOADERS, USE, Ranking
@@ -60,7 +60,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Sum up a log and its rotated files: destinations, refusals, uploaders, new destinations and unused rules."""
-    current = optional_policy(policy)
+    settings = read_settings(policy=policy)
+    current = settings.load_policy() if policy or settings.policy.exists() else None
     with reading(search.logs) as entries, temporary_index(entries) as index:
         extent, sections = sum_up(index, search.wanted, by or (), top, current)
     if as_json:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from html import unescape
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, urldefrag, urljoin
 
 import msgspec
@@ -109,14 +108,14 @@ def _pypi_sample(site: "_Site") -> _Sample:
     page = site.get(path := "pip/", _PYPI_FORMS)
     if page is None and (listing := site.get("", _PYPI_FORMS)):
         if _is_json(listing):
-            names = [each["name"] for each in _json(listing)["projects"]]
+            names = [each["name"] for each in msgspec.json.decode(listing)["projects"]]
         else:
             names = [link.rstrip("/").rpartition("/")[2] for link in _links(listing)]
         if names:
             page = site.get(path := f"{quote(re.sub(r'[-_.]+', '-', names[0]).lower(), safe='')}/", _PYPI_FORMS)
     if page is None:
         return _Sample()
-    files = _json(page)["files"] if _is_json(page) else [{"url": link} for link in _links(page)]
+    files = msgspec.json.decode(page)["files"] if _is_json(page) else [{"url": link} for link in _links(page)]
     has_dates = any(file.get("upload-time") for file in files) if files else None
     return _Sample([urljoin(site.url_of(path), file["url"]) for file in files], has_dates)
 
@@ -124,17 +123,17 @@ def _pypi_sample(site: "_Site") -> _Sample:
 def _npm_sample(site: "_Site") -> _Sample:
     if (page := site.get("ms")) is None:  # It is small, and nearly every project needs it, so every mirror has it.
         return _Sample()
-    document = _json(page)
+    document = msgspec.json.decode(page)
     versions = document["versions"]
     has_dates = any(version in (document.get("time") or ()) for version in versions) if versions else None
     return _Sample([manifest["dist"]["tarball"] for manifest in versions.values()], has_dates)
 
 
 def _cargo_sample(site: "_Site") -> _Sample:
-    settings = _json(site.get("config.json") or b"")
+    settings = msgspec.json.decode(site.get("config.json") or b"")
     if settings.get("auth-required"):
         raise _NeedsLogin
-    entries = [_json(line) for line in (site.get("it/oa/itoa") or b"").splitlines() if line.strip()]
+    entries = [msgspec.json.decode(line) for line in (site.get("it/oa/itoa") or b"").splitlines() if line.strip()]
     template = settings["dl"] if "{" in settings["dl"] else settings["dl"].rstrip("/") + "/{crate}/{version}/download"
     values = {"crate": "itoa", "prefix": "it/oa", "lowerprefix": "it/oa"}
     values |= {"version": entries[-1]["vers"], "sha256-checksum": entries[-1]["cksum"]} if entries else {}
@@ -176,10 +175,6 @@ def _places_of(site: "_Site", files: Sequence[str]) -> list[Url]:
 
 def _is_json(page: bytes) -> bool:
     return page.lstrip().startswith(b"{")
-
-
-def _json(page: bytes) -> Any:
-    return msgspec.json.decode(page)
 
 
 def _links(page: bytes) -> list[str]:

@@ -3,9 +3,10 @@
 The result is loaded and its tests are run before anything is written.
 """
 
+import itertools
 import json
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,14 +21,14 @@ from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.policy.diff.host_rules import without_prose
 from egressgate.proxy.policy.load.document import Node, ValueCounter, decode_text, parse_document
 from egressgate.proxy.policy.load.entries import read_allows, read_denies
-from egressgate.proxy.policy.load.files import MAX_VALUES, Files
+from egressgate.proxy.policy.load.files import MAX_VALUES, Edited, Files
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError
 from egressgate.proxy.policy.load.values import read_list
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.request_rules import RequestPattern
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
-from egressgate.review.overlaps import Overlaps, missing_grant, top_level_obstacle
+from egressgate.review.overlaps import Overlaps, top_level_obstacle
 
 _TEST_AGENT = "any-agent"
 _TOLERATES = "  tolerates: [private]\n"
@@ -56,14 +57,6 @@ class Edit(Struct, frozen=True):
     """The rules that already did what was asked."""
 
 
-class _Edited(Files):
-    def __init__(self, path: Path, data: bytes) -> None:
-        self._path, self._data = self.identity(path), data
-
-    def read(self, path: Path, max_bytes: int) -> bytes:
-        return self._data[:max_bytes] if self.identity(path) == self._path else super().read(path, max_bytes)
-
-
 class _Text:
     """A policy's file as lines, which keep their encoding and their ends, and as YAML's nodes, which say where."""
 
@@ -71,7 +64,8 @@ class _Text:
         self._encoding = json.detect_encoding(data)
         original = data.decode(self._encoding)
         self.lines, self._newline = original.splitlines(keepends=True), "\r\n" if "\r\n" in original else "\n"
-        self.document: Any = yaml.compose(decode_text(data))
+        documents = yaml.compose_all(decode_text(data))  # The loader passes over those that are empty.
+        self.document: Any = next((each for each in documents if isinstance(each, yaml.MappingNode)), None)
         self.section: Any = _pair(self.document, "egress")[1] or self.document  # A team's file may be bare.
 
     @property
@@ -94,7 +88,7 @@ def add(
 
     Raise `EgressError` if it would not load, would newly fail a test, or is beyond what the team may decide.
     """
-    old = load(_Edited(path, data))
+    old = load(Edited(path, data))
     if addition.addresses:
         return _add_addresses(addition, path, data, old, load)
     texts = addition.rules if addition.existing else [_within_grants(text, team) for text in addition.rules]
@@ -117,7 +111,7 @@ def add(
         return Edit(data, [], had)
     allows = [rule for rules in new.values() for rule in rules]
     for rule in allows:
-        if team and (why := top_level_obstacle(Overlaps(old), rule) or missing_grant(team, rule)):
+        if team and (why := top_level_obstacle(Overlaps(old), rule) or team.missing_grant(rule)):
             raise SetupError(f"{path} is left as it is, because {why}")
     tests = [test for test in addition.tests if not (team and "agent" in yaml.safe_load(test))]
     if old.requires_identity and not team:  # A team's tests ask as one of its agents by default.
@@ -132,10 +126,10 @@ def add(
         with_rules = _insert(with_denies, "allow", [text for text in new if text not in first], at_start=False)
         with_rules = _insert(with_rules, "allow", first, at_start=True)
         try:
-            policy = load(_Edited(path, with_rules))
+            policy = load(Edited(path, with_rules))
             kept = [test for test in tests if not _is_only_reported(test, policy, now, team)]
             edited = _insert(with_rules, "tests", [f"- {test}\n" for test in kept], at_start=False)
-            policy = load(_Edited(path, edited))
+            policy = load(Edited(path, edited))
         except PolicyError as error:
             raise SetupError(f"{path} is left as it is, because it would no longer load:\n{error}") from None
         if {rule.key for rule in policy.allows} != {rule.key for rule in (*old.allows, *allows)}:
@@ -156,9 +150,14 @@ def rules_in(text: str, team: Team | None, read: Callable[[Node, str], list[Rule
         rules = read(read_list(parse_document(text, ValueCounter(MAX_VALUES)))[0], "")
     except ParseError as error:
         raise SetupError(f"That cannot be a rule: {error}") from None
-    if not team:
-        return rules
-    return [replace(r, id=f"{team.name}/{r.id}", team=team.name, agents=(team.agents, *r.agents)) for r in rules]
+    return [*map(team.adopt, rules)] if team else rules
+
+
+def free_ids(stem: str, policy: Policy) -> Iterator[str]:
+    """Yield the ids that no rule has, of `stem`, `stem-2` and so on."""
+    taken = {rule.id.removeprefix(f"{rule.team}/") if rule.team else rule.id for rule in policy.allows}
+    ids = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return (each for each in ids if each not in taken)
 
 
 def _within_grants(text: str, team: Team | None) -> str:
@@ -214,7 +213,7 @@ def _add_addresses(addition: Addition, path: Path, data: bytes, old: Policy, loa
     for line in sorted({int(rule.source.rpartition(":")[2]) for rule in rules}, reverse=True):
         edited = _with_addresses(edited, line, addition.addresses)
     try:
-        policy = load(_Edited(path, edited))
+        policy = load(Edited(path, edited))
     except PolicyError as error:
         raise SetupError(f"{path} is left as it is, because it would no longer load:\n{error}") from None
     before = {replace(rule, source="") for rule in old.allows}
@@ -245,6 +244,8 @@ def _with_addresses(data: bytes, line: int, addresses: Sequence[str]) -> bytes:
         text.add_lines(listed.value[-1].end_mark.line + 1, "".join(f"{dash}{json.dumps(a)}\n" for a in addresses))
     elif isinstance(listed, yaml.SequenceNode) and listed.value:
         text.splice(listed.value[-1].end_mark, listed.value[-1].end_mark, f", {items}")
+    elif isinstance(listed, yaml.SequenceNode):
+        text.splice(listed.end_mark, listed.end_mark, items, skip=-1)
     elif listed:
         kept = f"{json.dumps(listed.value)}, " if listed.value and not listed.tag.endswith(":null") else ""
         text.splice(listed.start_mark, listed.end_mark, f"{' ' * (listed.value == '')}[{kept}{items}]")
@@ -297,10 +298,13 @@ def _insert(data: bytes, key: str, entries: Sequence[str], *, at_start: bool) ->
     if not is_empty and value.id != "sequence":
         raise _by_hand(key, entries)
 
-    if section.flow_style or (not is_empty and value.flow_style):
+    may_hold_comments = is_empty and value and value.value == [] and value.start_mark.line < value.end_mark.line
+    if section.flow_style or may_hold_comments or (not is_empty and value.flow_style):
         flow = ", ".join(json.dumps(yaml.safe_load(entry)[0]) for entry in entries)
         if name is None:
             splice(section.start_mark, section.start_mark, f'"{key}": [{flow}]' + ", " * bool(keys), skip=1)
+        elif may_hold_comments:
+            splice(value.end_mark, value.end_mark, flow, skip=-1)
         elif is_empty:
             splice(value.start_mark, value.end_mark, f" [{flow}]")
         else:

@@ -4,7 +4,6 @@ A new request gets a rule of its own, after the host's others and with their con
 would carry their secret, or pass a content rule unread.
 """
 
-import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ from egressgate.proxy.policy.patterns import RangePattern, only_host
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.rules import Rule, default_id
 from egressgate.proxy.policy.teams import Team
-from egressgate.review.editing import Addition, is_allowed, rules_in
+from egressgate.review.editing import Addition, free_ids, is_allowed, rules_in
 
 READ_ONLY = "GET,HEAD /**"
 _LOOPBACK = ("127.0.0.1", "::1")
@@ -60,7 +59,7 @@ def addition_for(wish: Wish, policy: Policy, files: Files, now: float, team: Tea
         raise SetupError("--with-credential is for a --request to a host whose rule has a `credential`. Remove it.")
     if not rules:
         is_taken = wish.requests and any(rule.id == wanted.id for rule in policy.allows)
-        return Addition([_text({"id": next(_free_ids(wanted, policy))} | entry if is_taken else entry)], [])
+        return Addition([_text({"id": next(_numbered_ids(wanted, policy))} | entry if is_taken else entry)], [])
     lacking = [rule for rule in rules if _lacks_addresses(rule, wanted)]
     has_requests = all(is_allowed(pattern, rules) for pattern in wanted.requests)
     if not (wish.requests or wish.resolves_to):
@@ -71,7 +70,7 @@ def addition_for(wish: Wish, policy: Policy, files: Files, now: float, team: Tea
     is_own = rules[0].host == wanted.host
     if has_requests and is_own:
         return Addition([], [], addresses=tuple(addresses), existing=tuple(lacking))
-    ids, written = _free_ids(wanted, policy), [_entry_of(rule, files) for rule in rules]
+    ids, written = _numbered_ids(wanted, policy), [_entry_of(rule, files) for rule in rules]
     if not wish.agent and len({rule.agents for rule in rules}) > 1:
         raise SetupError(f"{wish.target} has different rules for different agents. Say whose with --agent NAME.")
     # A rule for one name hides the wildcard's rules from that name, so it needs a copy of each.
@@ -164,7 +163,10 @@ def _entry_of(rule: Rule, files: Files) -> _Entry:
             ):
                 entry = _plain(node) if isinstance(node.value, dict) else {}
                 narrowed = rule.agents[bool(rule.team) :]
-                return entry | {"agents": list(narrowed[-1])} if narrowed else entry
+                if len(narrowed) > 1:  # One entry cannot say both.
+                    why = "is limited to some agents by its include too, so no copy of it would be as narrow"
+                    raise SetupError(f"Rule {rule.id} at {rule.source} {why}. Add the rule to that file.")
+                return entry | {"agents": list(narrowed[0])} if narrowed else entry
     raise SetupError(f"Rule {rule.id} is no longer at {rule.source}. Try again.")
 
 
@@ -176,10 +178,9 @@ def _plain(node: Node) -> Any:
     return node.value
 
 
-def _free_ids(wanted: Rule, policy: Policy) -> Iterator[str]:
-    taken = {rule.id.removeprefix(f"{rule.team}/") if rule.team else rule.id for rule in policy.allows}
+def _numbered_ids(wanted: Rule, policy: Policy) -> Iterator[str]:
     stem = default_id(wanted.host, wanted.ports)[:120]
-    return (name for number in itertools.count(2) if (name := f"{stem}-{number}") not in taken)
+    return (name for name in free_ids(stem, policy) if name != stem)
 
 
 def _text(entry: _Entry) -> str:

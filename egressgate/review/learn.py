@@ -20,7 +20,7 @@ from egressgate.proxy.policy.suggestion import rule_change
 from egressgate.proxy.policy.teams import Team
 from egressgate.review.draft import Draft, DraftRule, Note, ports_key
 from egressgate.review.lint import WHY, owner_of, rented_below, risks_of
-from egressgate.review.overlaps import beyond_team, missing_grant
+from egressgate.review.overlaps import beyond_team
 
 _MOST_KEPT = 1000
 _MOST_PACKAGES = 50_000
@@ -256,7 +256,7 @@ def _on_private_addresses(host: Host, need: _Need, new_rule: dict[str, object], 
 
 def _grant_needed(team: Team | None, addresses: Iterable[str]) -> str:
     networks = tuple(map(parse_network, addresses))
-    advice = team and missing_grant(team, Rule(id="", host=Everything(), ports=None, resolves_to=networks))
+    advice = team and team.missing_grant(Rule(id="", host=Everything(), ports=None, resolves_to=networks))
     return f". But {advice.removesuffix('.')}" if advice else ""
 
 

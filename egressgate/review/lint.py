@@ -274,7 +274,7 @@ def _goes_round(twin: Rule, rule: Rule) -> bool:
         return not twin.requests or any("*" in each.path for each in reads)
     posts = (example_of(each.path) for each in rule.requests if not each.methods or "POST" in each.methods)
     paths = [tuple(path.split("/")[1:]) for path in posts]
-    return any(pattern.covers("POST", path) for pattern in twin.requests for path in paths)
+    return not twin.requests or any(pattern.covers("POST", path) for pattern in twin.requests for path in paths)
 
 
 def _index(policy: Policy, rule: Rule) -> Remarks:

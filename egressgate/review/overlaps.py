@@ -197,11 +197,3 @@ def beyond_team(team: Team | None, rules: Iterable[Rule]) -> str:
     if not (team and (rule := next((rule for rule in rules if not rule.team), None))):
         return ""
     return f". Rule {rule.id} at {rule.source} is a top-level one, which no team can override. {whom_to_ask(rule)}"
-
-
-def missing_grant(team: Team, rule: Rule) -> str | None:
-    if not (missing := team.missing_grant(rule)):
-        return None
-    key, value = missing
-    ask = f"Ask whoever keeps the team's entry at {team.source} to add it to `{key}`."
-    return f"team {team.name} is not granted {value}. {ask}"

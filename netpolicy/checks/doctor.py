@@ -38,7 +38,6 @@ from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.load.fallback import TeamFallback
 from egressgate.proxy.server.settings import Settings
 from egressgate.proxy.server.state_folder import open_trusted_state
-from egressgate.proxy.server.teams import load_leniently
 
 type _Check = tuple[str, Callable[[], str], tuple[str, ...]]
 """A name, what to call, and the names of the checks that it depends on."""
@@ -272,7 +271,7 @@ def _nearest_existing(path: Path) -> Path:
 
 def check_policy(settings: Settings) -> str:
     """Check the policy and its tests. The proxy does not start if it allows what a test says it must refuse."""
-    policy, _ = TeamFallback().settle(load_leniently(settings), time.time())
+    policy, _ = TeamFallback().settle(settings.load_policy(), time.time())
     if broken := [
         f"Team {name}'s file does not load: {team.problem}" for name, team in policy.teams.items() if team.problem
     ]:

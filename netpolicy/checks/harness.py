@@ -26,8 +26,8 @@ from egressgate.netpolicy.docker.users import unprivileged_user
 from egressgate.netpolicy.findings import Finding, finding
 from egressgate.netpolicy.sandbox.backends.base import Box, Main, Plan, ResourceLimits, backend
 from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.command import CommandEnding, Supervised
 from egressgate.netpolicy.sandbox.identity import default_principal
-from egressgate.netpolicy.sandbox.supervision import CommandEnding, Supervised
 from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder
 from egressgate.proxy.net.endpoints import Endpoint
 

@@ -21,7 +21,6 @@ from egressgate.proxy.common.state import StateDir, write_public
 from egressgate.proxy.net.endpoints import Endpoint, parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
 from egressgate.proxy.policy.needs import ClientNeeds, needs_of
-from egressgate.proxy.server.teams import load_leniently
 
 _COMPOSE_VARIABLES = "sandbox.env"
 
@@ -82,7 +81,7 @@ def find_needs(deployment: Deployment, agent: str | None) -> ClientNeeds:
     with suppress(OSError):
         bundle = deployment.state.ca_bundle.read_text()
         roots = deployment.state.origin_roots.read_text()
-    needs = needs_of(load_leniently(deployment.settings), agent, bundle, roots if OPERATORS_ROOTS in roots else None)
+    needs = needs_of(deployment.settings.load_policy(), agent, bundle, roots if OPERATORS_ROOTS in roots else None)
     if needs.ca_bundle == "":
         raise SetupError("A rule inspects, so clients need the proxy's CA, which its first start makes. Start it.")
     return needs

@@ -9,7 +9,6 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from egressgate.netpolicy.admin_client import AdminClient
-from egressgate.netpolicy.clients.trust_stores import trust_store
 from egressgate.proxy.common.certificates import split_bundle
 from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.state import write_public
@@ -137,7 +136,7 @@ class Kit:
         if self.git_config:
             contents[_GIT_CONFIG] = self.git_config
         if bundle := self.needs.ca_bundle:
-            from egressgate.netpolicy.clients.trust_stores import certificate_database  # SQLite would slow every start.
+            from egressgate.netpolicy.clients.trust_stores import certificate_database, trust_store  # SQLite is slow.
 
             roots = split_bundle(bundle.encode())
             contents[_BUNDLE], contents[_TRUST_STORE] = bundle.encode(), trust_store(roots)

@@ -29,10 +29,6 @@ if TYPE_CHECKING:  # Offline commands use this module, and start without Docker'
 POOL = IPv4Network("10.213.0.0/16")
 _PREFIX_LENGTH = 22
 _MAX_PREFIX = 28
-
-if TYPE_CHECKING:  # Offline commands use this module, and start without Docker's client library.
-    import docker
-
 DEFAULT_NAME = "egressgate"
 PROXY_PORT = 3128
 _WEB_PORTS = (80, 443)
@@ -81,8 +77,7 @@ def _in_use(client: docker.DockerClient) -> Iterator[tuple[IPv4Network, str]]:
         for pool in network.attrs["IPAM"].get("Config") or ():
             if isinstance(subnet := ip_network(pool["Subnet"], strict=False), IPv4Network):
                 yield subnet, f"Docker network {network.name}"
-    routes = Path("/proc/thread-self/net/route")
-    for route, interface in parse_routes(routes.read_text() if routes.exists() else ""):
+    for route, interface in parse_routes(Path("/proc/thread-self/net/route").read_text()):
         if route.prefixlen >= 8:  # Skip the default route, and the two halves of one that a VPN adds.
             yield route, f"a route through {interface}"
 

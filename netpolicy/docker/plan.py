@@ -17,7 +17,6 @@ from egressgate.proxy.common.state import StateDir
 from egressgate.proxy.common.trust import Project
 from egressgate.proxy.net.endpoints import parse_endpoint
 from egressgate.proxy.policy.destination import parse_address
-from egressgate.proxy.server.teams import load_leniently
 
 
 def plan_stack(client: docker.DockerClient, deployment: Deployment, subnet: IPv4Network | None) -> Stack:
@@ -58,7 +57,7 @@ def plan_files(deployment: Deployment, stack: Stack, *, portable: bool) -> dict[
     # Mount the folder, because an editor that saves by renaming would leave a mounted file behind.
     files: list[Path] = []
     settings = deployment.settings
-    policy = load_leniently(settings, lambda file: files.extend((Path(os.path.abspath(file)), file.resolve())))  # noqa: PTH100
+    policy = settings.load_policy(lambda file: files.extend((Path(os.path.abspath(file)), file.resolve())))  # noqa: PTH100
     policy_dir = Path(os.path.commonpath([file.parent for file in files]))
     if engine.socket_path().resolve().is_relative_to(policy_dir):
         raise SetupError(

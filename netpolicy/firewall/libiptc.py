@@ -34,9 +34,9 @@ class Libiptc:
             ours = iptc.Chain(table, chain).rules if exists else []
             options = [match.get_all_parameters() for rule in ours for match in rule.matches]
             partial_fence = fence.limited_to(port for given in options for port in given.get("dport", ()))
-            wanted = [_build(table, rule, family) for rule in partial_fence.rules(family)]
+            wanted = [_build(rule, family) for rule in partial_fence.rules(family)]
             return Installed(
-                hooks=[_hooked_bridge(table, rule, family) for rule in iptc.Chain(table, "PREROUTING").rules],
+                hooks=[_hooked_bridge(rule, family) for rule in iptc.Chain(table, "PREROUTING").rules],
                 chain_exists=exists,
                 chain_matches=[_comparable(rule) for rule in ours] == [_comparable(rule) for rule in wanted],
                 dropped=sum(rule.get_counters()[0] for rule in ours if rule.target.name == "DROP"),
@@ -49,9 +49,9 @@ class Libiptc:
             chain = iptc.Chain(table, name) if table.is_chain(name) else table.create_chain(name)
             chain.flush()
             for rule in fence.rules(family):
-                chain.append_rule(_build(table, rule, family))
+                chain.append_rule(_build(rule, family))
             _unhook(table, name)
-            iptc.Chain(table, "PREROUTING").insert_rule(_build(table, hook(fence.bridge), family))
+            iptc.Chain(table, "PREROUTING").insert_rule(_build(hook(fence.bridge), family))
             table.commit()
 
     def remove(self, bridge: str, family: Family) -> None:
@@ -82,7 +82,7 @@ def _table(family: Family) -> Iterator[Any]:
         raise SetupError(f"python-iptables failed on the {family} mangle table: {error}") from None
 
 
-def _build(table: Any, rule: FirewallRule, family: Family) -> Any:
+def _build(rule: FirewallRule, family: Family) -> Any:
     built = iptc.Rule() if family is Family.IPV4 else iptc.Rule6()
     selectors = {
         "src": rule.source,
@@ -115,12 +115,12 @@ def _comparable(rule: Any) -> object:
     return (selectors, matches, rule.target.name, rule.target.goto)
 
 
-def _hooked_bridge(table: Any, rule: Any, family: Family) -> str | None:
+def _hooked_bridge(rule: Any, family: Family) -> str | None:
     target = rule.target.name if rule.target else ""
     if not target.startswith(CHAIN_PREFIX):
         return None
     bridge: str = target.removeprefix(CHAIN_PREFIX)
-    return bridge if _comparable(rule) == _comparable(_build(table, hook(bridge), family)) else None
+    return bridge if _comparable(rule) == _comparable(_build(hook(bridge), family)) else None
 
 
 def _unhook(table: Any, name: str) -> None:

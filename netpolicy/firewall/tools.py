@@ -12,10 +12,7 @@ _IPROUTE = ("ip", "tc", "bridge")
 
 
 def is_privileged() -> bool:
-    try:
-        capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    except (OSError, IndexError):
-        return False
+    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
     return bool(int(capabilities, 16) >> _NET_ADMIN & 1)
 
 

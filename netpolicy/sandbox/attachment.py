@@ -176,7 +176,7 @@ class Attachment:
         with suppress(NoSuchSandbox), _connection(self._name, self.info().id, "synchronise") as control_socket:
             channel.receive_message(control_socket)
 
-    def spawn(self, command: Command, deadline: float) -> Process:
+    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
         with _connection(self._name, self.info().id, "spawn", deadline) as control_socket:
             try:
                 return channel.RemoteProcess(control_socket, command)

@@ -1,4 +1,4 @@
-"""A command that a user has started in a sandbox, and its result."""
+"""A command that has started in a sandbox: its input, its output, its time limit and its result."""
 
 import io
 import select
@@ -7,30 +7,108 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 from msgspec import Struct
 
-from egressgate.netpolicy.sandbox.backends.commands import Process
+from egressgate.netpolicy.sandbox.backends.commands import KILLED, STDERR, Process
 from egressgate.netpolicy.sandbox.handle import Handle
 from egressgate.netpolicy.sandbox.refusals import Refusal
-from egressgate.netpolicy.sandbox.supervision import Supervised
 from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.messages import Traffic
 
+if TYPE_CHECKING:
+    from egressgate.netpolicy.sandbox.changes import Changes
+
+type Input = str | bytes | Iterable[bytes]
+type Sink = Callable[[bytes], object]
+"""A function that takes a command's output. It must not block once the command has ended."""
+
+TIMED_OUT = 124
+_END_OF_INPUT = b"\x04"
 _MAX_KEPT = 10 * 2**20
 _BACKLOG = 2**20
 _MAX_BACKLOG = 64 * 2**20
 _POLL_SECONDS = 0.25
 _MIN_FLUSH_SECONDS = 2
 
-if TYPE_CHECKING:
-    from egressgate.netpolicy.sandbox.changes import Changes
 
-type Input = str | bytes | Iterable[bytes]
+class CommandEnding(Struct, frozen=True):
+    exit_code: int
+    timed_out: bool
+    out_of_memory: bool
 
-TIMED_OUT = 124
+
+class Supervised:
+    def __init__(self, process: Process, deadline: float, stdout: Sink, stderr: Sink) -> None:
+        self.process = process
+        self.deadline = deadline
+        self._timed_out = False
+        self._failure: Exception | None = None
+        self._input_failure: Exception | None = None
+        self._timer = threading.Timer(deadline - time.monotonic(), self._time_out)
+        self._timer.daemon = True
+        self._timer.start()
+        self.output_ended = Future[None]()
+        threading.Thread(target=self._copy_output, args=(stdout, stderr), daemon=True).start()
+
+    def feed(self, chunks: Iterable[bytes], *, terminal: bool = False) -> None:
+        """Send the chunks to the command in the background, and then end its input. A terminal's ends with Ctrl-D."""
+
+        def copy() -> None:
+            try:
+                for chunk in chunks:
+                    if not self._send(chunk):
+                        break
+            except Exception as error:  # The command must not take half of its input for the whole.
+                self._input_failure = error
+                self.process.kill()
+            else:
+                with suppress(OSError, ValueError):
+                    self.process.write(_END_OF_INPUT) if terminal else self.process.close_input()
+
+        threading.Thread(target=copy, daemon=True).start()
+
+    def wait(self) -> CommandEnding:
+        status = self.process.wait()
+        # The whole sandbox may have the same deadline, and its timer may have come first.
+        timed_out = self._timed_out or (status.code == KILLED and time.monotonic() >= self.deadline)
+        self._timer.cancel()
+        self.output_ended.result()
+        if (failure := self._input_failure) and status.code == KILLED:
+            raise SetupError(f"The command was killed, because its input could not be read ({failure}).") from failure
+        if self._failure:
+            raise SetupError(f"Output was lost on its way from the sandbox ({self._failure}).") from self._failure
+        return CommandEnding(status.code, timed_out, status.out_of_memory)
+
+    def close(self) -> None:
+        """Kill the command if it still runs, and release its streams."""
+        self._timer.cancel()
+        self.process.kill()
+        self.process.close()
+
+    def _send(self, chunk: bytes) -> bool:
+        """Return whether the command still takes input."""
+        with suppress(OSError, ValueError):
+            self.process.write(chunk)
+            return True
+        return False
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.process.kill()
+
+    def _copy_output(self, stdout: Sink, stderr: Sink) -> None:
+        try:
+            for stream, data in self.process.output():
+                (stderr if stream == STDERR else stdout)(data)
+        except Exception as error:
+            self._failure = error
+            self.close()
+        finally:
+            self.output_ended.set_result(None)
 
 
 class Loss(Struct, frozen=True):

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -135,11 +134,10 @@ class _Daemon:
         )
 
     def _accept(self) -> None:
-        while self._control_socket.fileno() >= 0:
-            try:
-                threading.Thread(target=self._admit, args=(self._control_socket.accept()[0],), daemon=True).start()
-            except (OSError, RuntimeError):  # It is out of descriptors or threads, until other callers have gone.
-                time.sleep(0.05)
+        def start(caller: socket.socket) -> None:
+            threading.Thread(target=self._admit, args=(caller,), daemon=True).start()
+
+        channel.serve_clients(self._control_socket, start)
 
     def _admit(self, caller: socket.socket) -> None:
         with caller, suppress(OSError), ExitStack() as turn:

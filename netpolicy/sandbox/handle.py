@@ -3,13 +3,13 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.backends.commands import Command, Process, Spawner
 from egressgate.netpolicy.sandbox.refusals import Refusal, RefusalLog
 from egressgate.netpolicy.sandbox.turns import SharedCalls, Turns, in_a_thread, seconds_until
 from egressgate.proxy.common.errors import SetupError
@@ -40,23 +40,6 @@ class SandboxInfo(Struct, kw_only=True):
     log: RefusalLog | None
     policy: str | None = None
     """The absolute path of the policy that governs it, if that is known."""
-
-
-class Spawner(Protocol):
-    """The part of a `Box` that a sandbox's users need."""
-
-    @property
-    def warnings(self) -> Sequence[str]: ...
-
-    @property
-    def is_alive(self) -> bool: ...
-
-    @property
-    def capacity(self) -> int: ...
-
-    def synchronise(self) -> None: ...
-
-    def spawn(self, command: Command, deadline: float) -> Process: ...
 
 
 class Handle:

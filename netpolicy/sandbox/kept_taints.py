@@ -21,7 +21,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from egressgate.netpolicy.admin_client import AdminClient
-from egressgate.netpolicy.sandbox.workspace.storage import retire_copies, write_whole
+from egressgate.netpolicy.sandbox.workspace import storage
 from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.paths import overlap
 from egressgate.proxy.common.state import is_locked, write_public
@@ -191,8 +191,10 @@ def load_marks() -> list[Mark]:
 def clear_marks(marks: Sequence[Mark]) -> None:
     if marks:
         with _explained():
-            for mark in marks:
-                retire_copies(mark.place.removesuffix("/"))  # Nobody has looked at what is hidden there.
+            places = {mark.place for mark in marks}
+            for folder in storage.copied_folders():
+                if place_of(folder) in places:
+                    storage.retire_copies(folder)  # Nobody has looked at what is hidden there.
             _change_marks(lambda every: [each for each in every if each not in marks])
 
 
@@ -309,7 +311,7 @@ def _machine_name() -> str:
 def _save(claim: Claim) -> None:
     """Only a claim that can lead to a mark has to survive a loss of power, and to sync takes milliseconds."""
     path, data = _folder() / claim.id / "claim", msgspec.json.encode(claim)
-    write_public(path, data, 0o600) if claim.taints or claim.possible else write_whole(path, data)
+    write_public(path, data, 0o600) if claim.taints or claim.possible else storage.write_whole(path, data)
     _match_owner(path)
 
 

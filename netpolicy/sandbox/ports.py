@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 
 from egressgate.netpolicy.sandbox.backends.base import Box
-from egressgate.netpolicy.sandbox.backends.channel import hang_up
+from egressgate.netpolicy.sandbox.backends.channel import hang_up, serve_clients
 from egressgate.netpolicy.sandbox.backends.commands import STDOUT, Command, Process
 from egressgate.proxy.common.errors import SetupError
 
@@ -67,11 +67,13 @@ class Ports:
             hang_up(listener)
 
     def _accept(self, listener: socket.socket, box: Box, relay: Command) -> None:
-        with suppress(OSError):
-            while True:
-                client = listener.accept()[0]
-                self._room.acquire()
+        def start(client: socket.socket) -> None:
+            with ExitStack() as on_failure:
+                on_failure.enter_context(self._room)
                 threading.Thread(target=self._join, args=(client, box, relay), daemon=True).start()
+                on_failure.pop_all()
+
+        serve_clients(listener, start)
 
     def _join(self, client: socket.socket, box: Box, relay: Command) -> None:
         try:

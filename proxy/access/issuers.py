@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from egressgate.proxy.access.scopes import parse_scope
+from egressgate.proxy.common.text import is_like
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.destination import parse_issuer_url
 from egressgate.proxy.policy.load.document import MappingEntry, Node, load_document
@@ -60,8 +60,7 @@ class Pin(Struct, frozen=True):
     """The booleans and numbers among them. These match only a claim that is a boolean or a number in the token."""
 
     def is_met(self, claims: Claims) -> bool:
-        globs = [re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in self.patterns]
-        if any(fnmatchcase(value, glob) for value in values_of(claims, self.name) for glob in globs):
+        if any(is_like(value, pattern) for value in values_of(claims, self.name) for pattern in self.patterns):
             return True
         typed = (item for item in _items(claims, self.name) if isinstance(item, int | float))
         return any(_literal(str(item)) in self.literals for item in typed)

@@ -139,7 +139,7 @@ class ListReader:
             return
         with open(path, "rb") as file:  # noqa: PTH123
             start = file.peek(512)
-            if start.startswith(b"PK"):
+            if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
                 yield from self._in_zip(file)
             elif start.startswith(b"\x1f\x8b"):
                 with gzip.open(file) as unpacked:

@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
 
 from egressgate.proxy.audit.chain import Record, format_moment
-from egressgate.proxy.common.text import printable
+from egressgate.proxy.common.text import is_like, printable
 from egressgate.proxy.common.units import parse_duration
 from egressgate.proxy.policy.agents import ANONYMOUS, matches, parse_agent_pattern
 from egressgate.proxy.policy.decision import Reason, Verdict
@@ -111,13 +110,13 @@ def _host_pattern(text: str) -> Pattern:
 
 
 def _is_operation(text: str, pattern: str) -> bool:
-    if _is_like(text, pattern):
+    if is_like(text, pattern):
         return True
     if not (text.startswith(_PACKAGE) and pattern.startswith(_PACKAGE)):
         return False
     name, version = split_version(text.removeprefix(_PACKAGE))
     spellings, wanted = _package_pattern(pattern)
-    return any(_is_like(name, spelling) and _is_version(each, version, wanted) for each, spelling in spellings)
+    return any(is_like(name, spelling) and _is_version(each, version, wanted) for each, spelling in spellings)
 
 
 @lru_cache(maxsize=64)
@@ -135,12 +134,8 @@ def _is_version(ecosystem: Ecosystem, version: str | None, wanted: str | None) -
     if version is None or wanted is None:
         return version == wanted
     if (key := version_key(ecosystem, wanted)) is None:
-        return _is_like(version, wanted)
+        return is_like(version, wanted)
     return key in (version_key(ecosystem, each) for each in (version, version.partition("+")[0]))  # 2.0+cpu is a 2.0.
-
-
-def _is_like(text: str, pattern: str) -> bool:
-    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def parse_moment(text: str) -> str:

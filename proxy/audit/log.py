@@ -10,13 +10,23 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
 
-from egressgate.proxy.audit.chain import GENESIS, MAX_LINE, VERSION, Link, Record, parse_link, parse_record, seal
+from egressgate.proxy.audit.chain import (
+    GENESIS,
+    MAX_LINE,
+    VERSION,
+    Link,
+    Record,
+    from_milliseconds,
+    parse_link,
+    parse_record,
+    seal,
+)
 from egressgate.proxy.audit.disk import DiskThread, Syncer
 from egressgate.proxy.audit.files import first_seq_in_name, read_lines_backwards, rotated_files, rotated_name
 from egressgate.proxy.common.errors import SetupError, trying_to
@@ -195,18 +205,7 @@ def _lock(log: Path) -> int:
 
 def timestamp() -> str:
     """Return the present time as a record gives it."""
-    return _format(time.time_ns() // 10**6)
-
-
-@lru_cache(maxsize=1)
-def _format(moment: int) -> str:
-    seconds, milliseconds = divmod(moment, 1000)
-    return f"{_whole_second(seconds)}.{milliseconds:03d}Z"
-
-
-@lru_cache(maxsize=1)
-def _whole_second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+    return from_milliseconds(time.time_ns() // 10**6)
 
 
 class LogEnd(Struct, frozen=True):

@@ -48,11 +48,15 @@ class Child:
         module: str,
         arguments: Sequence[str] = (),
         *,
-        on_message: Callable[[bytes], None] = lambda message: None,
-        on_exit: Callable[[], None] = lambda: None,
+        on_message: Callable[[bytes], None],
+        on_exit: Callable[[], None],
+        greeting: bytes = b"",
     ) -> None:
-        """`name` is for the proxy's log, such as "the indexer". `module` is run as by `python -m`."""
-        self._name = name
+        """`name` is for the proxy's log, such as "the indexer". `module` is run as by `python -m`.
+
+        `greeting` is the first message of each process that is started.
+        """
+        self._name, self._greeting = name, greeting
         self._command = [*python_command(module), *arguments]
         self._on_message, self._on_exit = on_message, on_exit
         self._thread = Workers(name, backlog=2)
@@ -114,6 +118,7 @@ class Child:
                 self._process = process = await self._thread.run(self._spawn, their_messages, their_output)
             relay = asyncio.create_task(self._log_output(output[0]))
             reader, self._writer = messages
+            self._writer.write(self._greeting and self._greeting + b"\n")
             self._running.set()
             try:
                 with suppress(ConnectionError):

@@ -1,9 +1,13 @@
 """The exceptions, split by who must act."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from egressgate.proxy.common.text import escape_controls
+
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOLCK)
+"""These errors mean that the machine is short of something, so a later try may succeed."""
 
 
 class EgressError(Exception):

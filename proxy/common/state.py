@@ -13,13 +13,12 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.common.errors import SetupError, trying_to
+from egressgate.proxy.common.errors import SHORTAGES, SetupError, trying_to
+from egressgate.proxy.common.mount_table import mount_table
 from egressgate.proxy.common.trust import STATE_FOLDER, Project
 
 ADMIN_TOKEN = "admin-token"
 _TOKEN = re.compile(r"[!-~]{16,512}")
-
-_MOUNTS = Path("/proc/self/mountinfo")
 
 
 class RuntimeInfo(Struct, frozen=True):
@@ -192,12 +191,13 @@ def is_locked(path: Path, against: int = fcntl.LOCK_SH) -> bool:
         with locked(path, against | fcntl.LOCK_NB):
             return False
     except OSError as error:
+        if error.errno in SHORTAGES:  # That says nothing about the lock.
+            raise
         return isinstance(error, BlockingIOError)
 
 
-def _mount_source(folder: Path) -> bytes | None:
+def _mount_source(folder: Path) -> Path | None:
     """If the folder is a mount, as in a container, return the path that its source has at this moment."""
     if not folder.is_mount():
         return None
-    mounts = map(bytes.split, _MOUNTS.read_bytes().splitlines())
-    return {target: source for _, _, _, source, target, *_ in mounts}.get(bytes(folder.resolve()))
+    return {each.place: each.root for each in mount_table()}.get(folder.resolve())

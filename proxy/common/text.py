@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 _escape = codecs.getencoder("unicode_escape")
 """The codec is looked up at import, because that opens a file, and later there may be no descriptor left."""
@@ -27,3 +28,8 @@ def some_of(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:
     every = list(items)
     first, rest = separator.join(every[:most]), len(every[most:])
     return f"{first} and {rest:,} more" if rest else first
+
+
+def is_like(text: str, pattern: str) -> bool:
+    """Return whether a text fits a pattern in which only `*` is special."""
+    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))

@@ -323,13 +323,13 @@ class StreamScan:
         if self._file:
             self._file.search.finish()
         if self._is_unsettled:
-            _run(self._look(self._tail + b"\n"))
+            list(self._look(self._tail + b"\n"))
         self._is_unsettled, self._file = False, None
 
     def scan_whole(self, text: bytes) -> None:
         """Scan a short text that stands alone, such as a head."""
         self._look_for_secrets(text)
-        _run(self._look(text + b"\n"))
+        list(self._look(text + b"\n"))
 
     def _look_for_secrets(self, data: bytes) -> int:
         """Return the cost."""
@@ -391,11 +391,6 @@ def find(text: bytes, shapes: Sequence[Shapes]) -> SecretKind | None:
 def check_expansion(received: int, scanned: int, free: int) -> None:
     if scanned > free + MAX_EXPANSION * received:
         raise ContentTooLarge(f"it expands to more than {MAX_EXPANSION} times its size")
-
-
-def _run(steps: Iterable[int]) -> None:
-    for _ in steps:
-        pass
 
 
 def _spellings(anchor: bytes) -> Iterator[tuple[bytes, Spelling, bool]]:

@@ -70,7 +70,7 @@ _current: ContextVar[_Call] = ContextVar("call")
 
 @contextmanager
 def deadline(seconds: float | None) -> Iterator[None]:
-    """Raise `TimeoutError` if the block's requests through an `interruptible` pool outlast this. None is no limit.
+    """Raise `TimeoutError` if the block's requests through our own pools outlast this. None is no limit.
 
     urllib3's timeouts hold for each read, so a server that sends a byte now and then could keep a thread for ever. At
     the deadline, the call's sockets are shut down from another thread, which ends whatever it was waiting for.
@@ -88,12 +88,6 @@ def deadline(seconds: float | None) -> Iterator[None]:
         call.close()
         if call.is_late:  # An answer that was cut short can look like any other error, or like a whole answer.
             raise TimeoutError from None
-
-
-def interruptible[T: urllib3.PoolManager](pools: T) -> T:
-    """Make a manager's connections obey `deadline`. Each of its requests must then be made under one."""
-    pools.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}
-    return pools
 
 
 class _HttpConnection(HTTPConnection):
@@ -198,7 +192,7 @@ class HttpClient:
             )
         else:
             self._pools = urllib3.PoolManager(ssl_context=context, maxsize=connections)
-        interruptible(self._pools)
+        self._pools.pool_classes_by_scheme = {"http": _HttpPool, "https": _HttpsPool}  # These obey `deadline`.
 
     def request(
         self,

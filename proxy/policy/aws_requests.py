@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import unquote_plus
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from egressgate.proxy.policy import request_rules
-from egressgate.proxy.policy.request_rules import HttpRequest, RequestPattern
+from egressgate.proxy.policy.request_rules import HttpRequest
+from egressgate.proxy.policy.rules import Rule
 
 NEVER_SIGNED = ("sts", "s3express")
 """Their answers hold real keys."""
@@ -51,19 +52,20 @@ def signing_of(request: HttpRequest, services: Sequence[str]) -> Signing:
     return Signing(match[1], match[2], frozenset(match[3].split(";")), digest or None)
 
 
-def stays_within(request: HttpRequest, host: str, patterns: Sequence[RequestPattern]) -> bool:
+def stays_within(request: HttpRequest, rule: Rule) -> bool:
     """Return whether the rule would allow a request for each other object that this one names. Raises `Ambiguous`.
 
     A bucket is named by the host, or else by the path. In a path it must be one that a pattern spells out, since a
     wildcard may have been written for the keys of a bucket that is in the host's name.
     """
-    own_bucket = match[1] if (match := _BUCKET_IN_HOST.fullmatch(host)) else None
-    usable = patterns if own_bucket else [each for each in patterns if "*" not in each.segments[0]]
+    patterns = rule.requests
+    own_bucket = match[1] if (match := _BUCKET_IN_HOST.fullmatch(str(rule.host))) else None
+    usable = patterns if own_bucket else tuple(each for each in patterns if "*" not in each.segments[0])
     for method, bucket, key in _other_objects(request, own_bucket):
         if own_bucket not in (None, bucket):
             return False
         implied = HttpRequest(method, key if own_bucket else f"/{bucket}{key}")
-        if patterns and not request_rules.allows(usable, implied.readings()):
+        if patterns and not (usable and replace(rule, requests=usable).lists(implied)):
             return False
     return True
 

@@ -118,7 +118,7 @@ def _request_mismatch(rule: Rule, request: HttpRequest) -> tuple[Reason, str] | 
     if isinstance(rule.content, ModelRule) and endpoint_of(rule.content.api, request) is None:
         fix = "To let it pass unread, allow it in another rule, with no `model`."
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} cannot read this route as {rule.content.protocol}. {fix}"
-    if rule.signs_for and not aws_requests.stays_within(request, str(rule.host), rule.requests):
+    if rule.signs_for and not aws_requests.stays_within(request, rule):
         detail = "does not allow what else this request needs: a copy's source, or PUT on the bucket to grant access"
         return Reason.REQUEST_NOT_ALLOWED, f"Rule {rule.id} {detail}."
     return None

@@ -20,9 +20,6 @@ from egressgate.proxy.policy.taints import Taint
 if TYPE_CHECKING:
     from egressgate.proxy.policy.policy import Policy
 
-if TYPE_CHECKING:
-    from egressgate.proxy.policy.policy import Policy
-
 _LOOPBACK = IPv4Address("127.0.0.1")
 _NAMED, _ROOM_FOR_NAMES = IPv4Address("127.128.0.0"), 2**22
 _SSH_PORT = 22

@@ -36,12 +36,12 @@ from egressgate.proxy.policy.packages import PackagesRule, judge_packages
 from egressgate.proxy.policy.patterns import NamePattern
 from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.restrictions import is_among
-from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet, cancellations
+from egressgate.proxy.policy.rule_set import DIGEST_ENCODER, RuleSet
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.suggestion import USE_HTTPS, how_to_allow
 from egressgate.proxy.policy.taints import Taint, why_closed
 from egressgate.proxy.policy.teams import Team
-from egressgate.proxy.policy.terms import Mode as Mode
+from egressgate.proxy.policy.terms import Mode
 from egressgate.proxy.policy.vetting import OFFLINE, NetworkContext, vet
 
 _TAINT_NEEDS_IDENTITY = "A rule with `taint` needs every client to have a token. Remove `identity: optional`."
@@ -336,9 +336,6 @@ class Policy:
     def next_expiry(self, now: float) -> float:
         later = (rules.expiries[bisect_right(rules.expiries, now) :] for rules in self._allow_sets)
         return min((moments[0] for moments in later if moments), default=float("inf"))
-
-    def cancellations(self) -> Iterator[tuple[Rule, Rule]]:
-        return cancellations(self._allows.by_host)
 
     @property
     def _allow_sets(self) -> list[RuleSet]:

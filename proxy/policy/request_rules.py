@@ -9,7 +9,6 @@ import re
 import string
 import unicodedata
 from collections.abc import Sequence, Set
-from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import pairwise, product
 from urllib.parse import unquote
@@ -17,6 +16,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 from msgspec.structs import replace
 
+from egressgate.proxy.common.text import is_like
 from egressgate.proxy.policy.operations import Operation
 
 type Segments = tuple[str, ...]
@@ -234,7 +234,7 @@ def fits_segment(segment: str, wanted: str) -> bool:
     if "/" in wanted:
         parts, wanted_parts = segment.split("/"), wanted.split("/")
         return len(parts) == len(wanted_parts) and all(map(fits_segment, parts, wanted_parts))
-    return segment != "" and fnmatchcase(segment, wanted.replace("[", "[[]").replace("?", "[?]"))
+    return segment != "" and is_like(segment, wanted)
 
 
 def lower_case(text: str) -> str:

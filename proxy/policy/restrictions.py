@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 from egressgate.proxy.policy.destination import Destination, join_authority, split_authority
-from egressgate.proxy.policy.patterns import Everything, parse_pattern
+from egressgate.proxy.policy.patterns import parse_pattern
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 
 EVERYONE = "*"
@@ -59,9 +59,6 @@ class Halted(NamedTuple):
 
 def parse_halted_host(text: str) -> str:
     """Return the one spelling of a host pattern, which is written as in a deny and may have a port."""
-    if "://" in text:
-        raise ValueError("give a host, such as files.example.org or .example.org, and not a URL")
-    host, port = split_authority(text)
-    if isinstance(pattern := parse_pattern(host), Everything):
+    if split_authority(pattern := parse_only_host(text))[0] == "*":
         raise ValueError("to halt traffic to every host, name none")
-    return join_authority(str(pattern), port)
+    return pattern

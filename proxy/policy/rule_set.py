@@ -1,13 +1,12 @@
-"""A list of rules, with what is derived from it, and finding those that shadow others."""
+"""A list of rules, with what is derived from it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from egressgate.proxy.policy.agents import AudienceIndex
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.stripping import fold_name
 
@@ -72,31 +71,3 @@ def _without_unused(part: msgspec.Struct | None, *keys: str) -> dict[str, Any] |
     """Leave out these keys where they are not used, so that a policy from before they existed keeps its digest."""
     fields = msgspec.to_builtins(part, enc_hook=str) if part else {}
     return {key: value for key, value in fields.items() if value or key not in keys} or None
-
-
-def cancellations(index: RuleIndex) -> Iterator[tuple[Rule, Rule]]:
-    """Yield each unrestricted rule that cancels the restrictions of an equally specific rule, with that rule.
-
-    Among equally specific rules the first that fits decides, so an unrestricted rule can silently undo a restricted
-    one.
-    """
-    found: set[tuple[str, ...]] = set()
-    for tier in index.all_tiers():
-        free = [at for at, rule in enumerate(tier) if not rule.restricted] if len(tier) > 1 else []
-        if len(free) in (0, len(tier)):
-            continue
-        audiences = AudienceIndex(tier[at].agents for at in free)
-        for at, restricted in enumerate(tier):
-            for place in audiences.meeting(restricted.agents) if restricted.restricted else ():
-                unrestricted = tier[free[place]]
-                pair = (unrestricted.id, unrestricted.source, restricted.id, restricted.source)
-                if pair not in found and _cancels(unrestricted, restricted, first=free[place] < at):
-                    found.add(pair)
-                    yield unrestricted, restricted
-
-
-def _cancels(unrestricted: Rule, restricted: Rule, *, first: bool) -> bool:
-    if not any(map(restricted.fits, unrestricted.ports or ())):
-        return False
-    # A later rule for more agents only takes what the earlier one does not fit.
-    return first or bool(restricted.requests) or unrestricted.agents == restricted.agents

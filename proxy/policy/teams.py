@@ -61,21 +61,30 @@ class Team(Struct, frozen=True, kw_only=True):
     def has(self, agent: str | None) -> bool:
         return agent != ANONYMOUS and any(matches(agent, pattern) for pattern in self.agents)
 
-    def missing_grant(self, rule: Rule) -> tuple[str, str] | None:
-        """Return the key and the value that the team's entry would need for this allow, if it lacks any."""
+    def adopt(self, rule: Rule) -> Rule:
+        """Return a rule as it holds in this team's file."""
+        agents, owner = (self.agents, *rule.agents), rule.owner or self.owner
+        return replace(rule, id=f"{self.name}/{rule.id}", team=self.name, agents=agents, owner=owner)
+
+    def not_granted(self, key: str, value: str) -> str:
+        ask = f"Ask whoever keeps the team's entry at {self.source} to add it to `{key}`."
+        return f"team {self.name} is not granted {value}. {ask}"
+
+    def missing_grant(self, rule: Rule) -> str | None:
+        """Say what the team's entry would need for this allow, if it lacks anything."""
         for credential in rule.credentials:
             if credential.secret not in self.secrets:
-                return "secrets", credential.secret
+                return self.not_granted("secrets", credential.secret)
         for path in rule.content.advisories if isinstance(rule.content, PackagesRule) else ():
             if path not in self.advisories:
-                return "advisories", path
+                return self.not_granted("advisories", path)
         # An address under `host` opens a private network just as one under `resolves_to` does.
         networks = [rule.host.network] if isinstance(rule.host, RangePattern) else rule.resolves_to
         for network in networks:
             is_granted = any(covers(RangePattern(each), RangePattern(network)) for each in self.resolves_to)
             if not (is_granted or is_public(network)):
-                return "resolves_to", str(RangePattern(network))
-        return ("resolves_to", "host-gateway") if rule.host_gateway and not self.host_gateway else None
+                return self.not_granted("resolves_to", str(RangePattern(network)))
+        return self.not_granted("resolves_to", "host-gateway") if rule.host_gateway > self.host_gateway else None
 
     def keeps_all_of(self, other: Self) -> bool:
         """Return whether this entry has the same agents as another version, and at least its grants."""

@@ -10,20 +10,19 @@ import hashlib
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
 
-from egressgate.proxy.common.errors import EgressError, SetupError
+from egressgate.proxy.common.errors import SHORTAGES, EgressError, SetupError
 from egressgate.proxy.common.paths import stamp
-from egressgate.proxy.common.state import is_locked, write_public
+from egressgate.proxy.common.state import is_locked, locked, write_public
 from egressgate.proxy.common.trust import make_record_folder, users_state_folder
 from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.server.settings import Settings
-from egressgate.proxy.server.teams import load_leniently
 
 if TYPE_CHECKING:
     from egressgate.proxy.policy.diff.diff import PolicyChange
@@ -111,7 +110,7 @@ class Acceptance:
         A narrower one takes that one's place on record, so that going back to the wider one needs another look.
         """
         snapshot = Snapshot(self._settings.policy, files)
-        policy = load_leniently(self._settings, files=snapshot)
+        policy = self._settings.load_policy(files=snapshot)
         with self.locked():
             accepted = self._read()
             widenings = [] if accepted == snapshot.copy else self._widenings(accepted, policy)
@@ -133,17 +132,8 @@ class Acceptance:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep others from reading the record, while a policy's file and its copy there change together."""
-        try:
-            descriptor = os.open(self._folder, os.O_RDONLY)
-        except OSError:  # Nothing is on record.
+        with locked(self._folder) if os.access(self._folder, os.R_OK) else nullcontext():  # Nothing is on record.
             yield
-            return
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
-            os.close(descriptor)
 
     def require(self) -> int:
         """Have this state folder's proxy load only what is accepted, until the descriptor that is returned closes."""
@@ -155,26 +145,34 @@ class Acceptance:
 
     @property
     def is_required(self) -> bool:
-        if not self._requirement.exists():
-            return False
-        with self.locked():  # Otherwise two that ask would see each other's lock.
-            return is_locked(self._requirement, against=fcntl.LOCK_EX)
+        """A shortage of descriptors must not lift the requirement."""
+        return self._ask_if_required() is not False
 
     def stamp(self) -> object:
-        """Return a value that changes when a policy that had to wait may no longer have to."""
-        return stamp(self._record), self.is_required
+        """Return a value that changes when a policy that had to wait may no longer have to, or None in a shortage."""
+        is_required = self._ask_if_required()
+        return None if is_required is None else (stamp(self._record), is_required)
+
+    def _ask_if_required(self) -> bool | None:
+        if not self._requirement.exists():
+            return False
+        with suppress(OSError), self.locked():  # Otherwise two that ask would see each other's lock.
+            return is_locked(self._requirement, against=fcntl.LOCK_EX)
+        return None
 
     def _read(self) -> _Copy | None:
         try:
             return msgspec.msgpack.decode(self._record.read_bytes(), type=_Copy)
-        except (OSError, msgspec.DecodeError):
+        except (OSError, msgspec.DecodeError) as error:
+            if getattr(error, "errno", None) in SHORTAGES:
+                raise
             return None
 
     def _widenings(self, accepted: _Copy | None, policy: "Policy") -> "list[PolicyChange] | None":
         from egressgate.proxy.policy.diff.diff import diff  # A start with an unchanged policy does not wait for this.
 
         try:
-            earlier = accepted and load_leniently(self._settings, files=Snapshot(self._settings.policy, None, accepted))
+            earlier = accepted and self._settings.load_policy(files=Snapshot(self._settings.policy, None, accepted))
         except EgressError:  # It was accepted under other limits, or by a release that read it otherwise.
             return None
         return [change for change in diff(earlier, policy, time.time()) if change.opens] if earlier else None

@@ -85,9 +85,14 @@ class PolicyReader:
         """Raise if a sandbox needs the policy to be accepted, and the very bytes that this load reads are not."""
         acceptance = self._acceptance
         seen = acceptance.stamp()
-        if acceptance.is_required and not acceptance.review(files).is_accepted:
-            files.load_again_when(lambda: acceptance.stamp() != seen)
-            raise SetupError("The policy has changed, and waits for you to accept it with `egressgate trust`.")
+        try:
+            if not acceptance.is_required or acceptance.review(files).is_accepted:
+                return
+            why = "The policy has changed, and waits for you to accept it with `egressgate trust`."
+        except OSError as error:
+            seen, why = None, f"Cannot tell yet whether you have accepted the policy: {error.strerror}."
+        files.load_again_when(lambda: acceptance.stamp() not in (None, seen))
+        raise SetupError(why)
 
 
 class _TeamReader:

@@ -40,7 +40,7 @@ from egressgate.proxy.policy.destination import (
     parse_url,
     split_authority,
 )
-from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES
+from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, Files
 from egressgate.proxy.policy.patterns import Pattern, parse_network, parse_pattern
 from egressgate.proxy.policy.vetting import FAKE_IP_RANGE
 
@@ -153,6 +153,7 @@ def _in_group(group: str) -> Callable[..., Any]:
 
 _basic, _access, _audit, _network, _limit = map(_in_group, ("Basics", "Access", "Audit log", "Network", "Limits"))
 _export = _in_group("Webhook and export")
+_POLICY_LIMITS = ("max_policy_size", "max_policy_values")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,7 +280,9 @@ class Settings:
     def read(cls, given: Mapping[str, str | None]) -> Self:
         """Settings from their text. What is missing, None or empty keeps its default, in the project's folder."""
         values: dict[str, Any] = {}
-        for name, text in given.items():
+        # Whatever reads the policy must agree with the proxy on how large that may be.
+        sizes = {name: given.get(name) or os.environ.get(variable(name)) for name in _POLICY_LIMITS}
+        for name, text in {**given, **sizes}.items():
             try:
                 if text:
                     values[name] = SPECS[name].read(text.strip())
@@ -300,15 +303,14 @@ class Settings:
         """Return whether the user gave this path, if only by the default's own name."""
         return all(getattr(self, setting) is not each for each in (getattr(Settings, setting), *self.in_project))
 
-    def load_policy(self, before_read: Callable[[Path], object] = lambda path: None) -> "Policy":
-        from egressgate.proxy.policy.load.loader import load_policy  # Starting a sandbox does not wait for this.
+    def load_policy(
+        self, before_read: Callable[[Path], object] = lambda path: None, files: Files = ON_DISK, *, strict: bool = False
+    ) -> "Policy":
+        """As in a proxy, a team whose file does not load comes with its `problems` and no rules, unless `strict`."""
+        from egressgate.proxy.policy.load.loader import PolicyLoader  # Starting a sandbox does not wait for this.
 
-        return load_policy(
-            self.policy,
-            max_size=self.max_policy_size,
-            max_values=self.max_policy_values,
-            before_read=before_read,
-        )
+        loader = PolicyLoader(self.policy, self.max_policy_size, self.max_policy_values)
+        return loader.load(files, before_read, strict=strict)
 
     @property
     def limits(self) -> ConnectionLimits:

@@ -1,30 +1,13 @@
 """What a proxy does with teams as it loads: one broken file stops no other, and no team chooses where a secret goes."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from egressgate.proxy.access.secrets.sources import Source
-from egressgate.proxy.policy.load.files import ON_DISK, Files
 from egressgate.proxy.policy.load.problems import Problem, summarise
 from egressgate.proxy.policy.policy import Policy
 from egressgate.proxy.policy.teams import Team, why_unbound
-from egressgate.proxy.server.settings import Settings
-
-if TYPE_CHECKING:
-    from egressgate.proxy.policy.policy import Policy
-
-
-def load_leniently(
-    settings: Settings, before_read: Callable[[Path], object] = lambda path: None, files: Files = ON_DISK
-) -> "Policy":
-    """Load the policy. A team whose file does not load comes with its `problems`, and no rules."""
-    from egressgate.proxy.policy.load.loader import PolicyLoader  # Starting a sandbox does not wait for this.
-
-    loader = PolicyLoader(settings.policy, settings.max_policy_size, settings.max_policy_values)
-    return loader.load(files, before_read)
 
 
 def unbound_uses(team: Team, sources: Mapping[str, Source]) -> dict[str, Problem]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from egressgate.proxy.common.errors import SHORTAGES
 from egressgate.proxy.common.paths import Stamp, stamp
-from egressgate.proxy.policy.load.files import ON_DISK, SHORTAGES, Files
+from egressgate.proxy.policy.load.files import ON_DISK, Files
 
 _QUIET = 0.25
 """Seconds for which a file must stay the same."""

@@ -129,22 +129,19 @@ class Metrics:
             self.registry.register(collector)
             return collector
 
+        def tally(name: str, help: str, *labels: str) -> defaultdict[tuple[str, ...], int]:
+            return own(Tally(name, help, *labels)).counts
+
         self.audit_disk, self._expiries = own(AuditDisk()), own(Expiries())
-        self._decisions = own(Tally("decisions_total", "Decisions.", "verdict", "reason", "rule", "team")).counts
-        self._bytes = own(
-            Tally("bytes_total", "Bytes to (up) and from (down) origins.", "direction", "rule", "team")
-        ).counts
-        self.closes = own(Tally("closes_total", "Allowed connections that ended, by how.", "reason")).counts
-        self._operations = own(
-            Tally("operations_total", "Operations that content rules let by.", "kind", "rule")
-        ).counts
-        self.model_tokens = own(Tally("model_tokens_total", "Tokens that calls of models used.", "rule")).counts
-        self._secrets_detected = own(
-            Tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")
-        ).counts
-        self.secrets_redacted = own(
-            Tally("secrets_redacted_total", "Requests in which a scan overwrote a secret.", "kind", "rule")
-        ).counts
+        self._decisions = tally("decisions_total", "Decisions.", "verdict", "reason", "rule", "team")
+        self._bytes = tally("bytes_total", "Bytes to (up) and from (down) origins.", "direction", "rule", "team")
+        self.closes = tally("closes_total", "Allowed connections that ended, by how.", "reason")
+        self._operations = tally("operations_total", "Operations that content rules let by.", "kind", "rule")
+        self.model_tokens = tally("model_tokens_total", "Tokens that calls of models used.", "rule")
+        self._secrets_detected = tally("secrets_detected_total", "Secrets that scans found.", "kind", "rule")
+        self.secrets_redacted = tally(
+            "secrets_redacted_total", "Requests in which a scan overwrote a secret.", "kind", "rule"
+        )
         self.held_bytes = gauge("held_bytes", "Memory set aside for the bodies that are being read.")
         self.open_connections = gauge("open_connections", "Client connections that are open.")
         self.decision_seconds = own(Timing("decision_seconds", "Time to judge, resolve and vet a destination."))
@@ -168,7 +165,7 @@ class Metrics:
         self.pending_approvals = gauge("pending_approvals", "Requests that wait for approval.")
         self.halts = gauge("halts", "Halts in force.")
         self.tainted_agents = gauge("tainted_agents", "Agents that have a taint.")
-        self.taints = own(Tally("taints_total", "Taints that this proxy gave to agents.", "taint")).counts
+        self.taints = tally("taints_total", "Taints that this proxy gave to agents.", "taint")
         self.store_ok = gauge("store_ok", "1 while the store can be reached and written.")
         self.dns_queries = counter("dns_queries_total", "Queries that sandboxes sent to the DNS stub.", "reason")
         self.firewall_ok = gauge("firewall_ok", "1 while a guard reports, and reports no drift.", "bridge")
@@ -177,8 +174,8 @@ class Metrics:
         self.firewall_dropped = counter("firewall_dropped_packets_total", "Packets that the rules dropped.", "bridge")
         # A series that first appears at 1 shows no increase, so the ones that alerts need start at 0.
         self._refusals = counter("refusals_total", "Decisions to deny, for any reason.")
-        self._team_refusals = own(Tally("team_refusals_total", "Decisions to deny a team's agents.", "team")).counts
-        self._uploads = own(Tally("upload_bytes_total", "Bytes to origins, under any rule.")).counts
+        self._team_refusals = tally("team_refusals_total", "Decisions to deny a team's agents.", "team")
+        self._uploads = tally("upload_bytes_total", "Bytes to origins, under any rule.")
         self._metadata_attempts = counter("metadata_attempts_total", "Refused attempts on a cloud metadata service.")
         self._secret_attempts = counter("secret_attempts_total", "Requests in which a scan found a secret.")
         for reason in (Reason.DEFAULT_DENY, Reason.METADATA_ADDRESS):

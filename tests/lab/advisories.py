@@ -35,10 +35,10 @@ def zipped(records):
     return data.getvalue()
 
 
-def tarred(records, mode="w:gz"):
+def tarred(records, mode="w:gz", folder="./osv"):
     with tarfile.open(fileobj=(data := io.BytesIO()), mode=mode) as archive:
         for each in records:
-            member, content = tarfile.TarInfo(f"./osv/{each['id']}.json"), json.dumps(each).encode()
+            member, content = tarfile.TarInfo(f"{folder}/{each['id']}.json"), json.dumps(each).encode()
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return data.getvalue()

@@ -55,7 +55,7 @@ _READERS: dict[ImportFormat, tuple[str, Callable[[str], Iterator[ImportedEntry]]
 _KNOWN = (
     "The formats are: list (plain, CSV, or Squid's dstdomain), smokescreen, settings (JSON with allowedDomains or "
     "WebFetch rules), harden-runner, uv (uv.lock), npm (package-lock.json), script (init-firewall.sh), squid "
-    "(proxies.conf), gh-aw (a workflow's .md), codex (config.toml) and hosts. Name one with --format."
+    "(squid.conf), gh-aw (a workflow's .md), codex (config.toml) and hosts. Name one with --format."
 )
 
 

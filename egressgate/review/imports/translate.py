@@ -10,7 +10,7 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.policy.destination import recordable_host, split_authority
 from egressgate.proxy.policy.load.document import Node
-from egressgate.proxy.policy.load.entries import read_allow, read_deny
+from egressgate.proxy.policy.load.entries import read_allows, read_denies
 from egressgate.proxy.policy.load.problems import ParseError
 from egressgate.proxy.policy.patterns import Everything, NamePattern, Pattern, RangePattern, covers, overlap
 from egressgate.proxy.policy.rules import Rule, RuleIndex
@@ -86,7 +86,7 @@ def translate(found: Iterable[ImportedEntry], title: str) -> Draft:
 
 def _as_allow(imported: ImportedRule, notes: list[Note]) -> Rule | None:
     try:
-        rule = read_allow(Node(0, imported.text), "")
+        rule = read_allows(Node(0, imported.text), "")[0]
         if not imported.dots and (imported.text.startswith(".") or "/" in imported.text):
             raise ParseError(0, "in that format a leading dot or a range matches nothing.")
     except ParseError as error:
@@ -110,7 +110,7 @@ def _as_deny(imported: ImportedRule, notes: list[Note]) -> Rule:
     # An entry with a space in it may name several hosts, of which `wider` would keep only the first.
     for text in (imported.text, wider) if len(imported.text.split()) == 1 else ():
         try:
-            rule = read_deny(Node(0, text), "")
+            rule = read_denies(Node(0, text), "")[0]
         except ParseError:
             continue
         if text != imported.text:

@@ -1,6 +1,5 @@
 """The rule that `allow --packages` writes for an index, and what the user is told of it."""
 
-import itertools
 import json
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +11,7 @@ from egressgate.proxy.policy.ecosystems import Ecosystem
 from egressgate.proxy.policy.packages import PackagesRule
 from egressgate.proxy.policy.patterns import only_host
 from egressgate.proxy.policy.policy import Policy
-from egressgate.proxy.policy.request_rules import HttpRequest, allows
+from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.review.editing import Addition
 
@@ -54,17 +53,11 @@ def require_no_way_round(survey: IndexSurvey, policy: Policy, agent: str | None,
     for place in survey.places:
         for rule in policy.governing(place.destination, agent):
             applies = only_host(rule.host) and not rule.content and rule.is_for(agent) and not rule.expired(now)
-            if applies and (not rule.requests or allows(rule.requests, HttpRequest("GET", place.path).readings())):
+            if applies and rule.lists(HttpRequest("GET", place.path)):
                 raise SetupError(
                     f"Rule {rule.id} at {rule.source} allows every package on {rule.host}, which would cancel a "
                     "`packages` rule. Delete it, and run this again."
                 )
-
-
-def free_id(ecosystem: Ecosystem, policy: Policy) -> str:
-    taken = {rule.id.removeprefix(f"{rule.team}/") if rule.team else rule.id for rule in policy.allows}
-    ids = itertools.chain([f"{ecosystem}-packages"], (f"{ecosystem}-packages-{n}" for n in itertools.count(2)))
-    return next(each for each in ids if each not in taken)
 
 
 def addition(ecosystem: Ecosystem, survey: IndexSurvey, id: str, agent: str | None, purpose: str | None) -> Addition:

@@ -1,6 +1,5 @@
 """The interface of a back end: a module whose `start` turns a `Plan` into a `Box`."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,7 +12,7 @@ from msgspec import Struct, field
 from egressgate.netpolicy.clients.kit import Kit
 from egressgate.netpolicy.docker.deployment import Deployment
 from egressgate.netpolicy.docker.users import User
-from egressgate.netpolicy.sandbox.backends.commands import Command, Process
+from egressgate.netpolicy.sandbox.backends.commands import Command, Process, Spawner
 from egressgate.netpolicy.sandbox.homes import Home
 from egressgate.netpolicy.sandbox.identity import Applicant, Identity
 from egressgate.netpolicy.sandbox.kept_taints import Custody
@@ -125,7 +124,7 @@ class Main(Struct, frozen=True):
     """The back end calls this with its warnings once the sandbox is ready, just before it starts the command."""
 
 
-class Box(Protocol):
+class Box(Spawner, Protocol):
     """A sandbox that has started. Its owner keeps the time limit."""
 
     @property
@@ -137,26 +136,8 @@ class Box(Protocol):
         """The command that was given to `start`, if one was."""
 
     @property
-    def warnings(self) -> list[str]:
-        """Sentences for the user. More may be added until the sandbox has been removed."""
-
-    @property
     def python(self) -> Sequence[str] | None:
         """The words that start a Python in the sandbox, if the back end puts one there."""
-
-    @property
-    def is_alive(self) -> bool:
-        """Whether anything can still run in it."""
-
-    @property
-    def capacity(self) -> int:
-        """How many commands it has room for at once."""
-
-    def synchronise(self) -> None:
-        """Bring its copies of the host's folders into step with them now."""
-
-    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
-        """Start a command. Raises `SetupError` if the sandbox has ended, or is busy until the monotonic `deadline`."""
 
 
 class Backend(Protocol):

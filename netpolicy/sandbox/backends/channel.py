@@ -7,20 +7,21 @@ This uses only the standard library, because the first process of a sandbox with
 
 import json
 import queue
+import select
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from .commands import Command, ExitStatus, Process
+from .commands import KILLED, Command, ExitStatus, Process
 
 _HEADER = struct.Struct(">BI")
 _MESSAGE = 0
 _CHUNK = 2**16
 _MAX_FRAME = 4 * 2**20
-_KILLED = ExitStatus(137)
 
 
 class NotStarted(Exception):
@@ -62,7 +63,7 @@ class RemoteProcess:
 
     def wait(self) -> ExitStatus:
         self._ended.wait()
-        return self._status or _KILLED
+        return self._status or ExitStatus(KILLED)
 
     def is_running(self) -> bool:
         """Ask the far side, since it may learn the exit status only once the output has been read."""
@@ -140,6 +141,23 @@ def receive_message(sock: socket.socket) -> Any:
         return json.loads(_receive(sock)[1])
     except (ValueError, RecursionError):
         raise ConnectionAbortedError("it sent something that is not a message") from None
+
+
+def readable(files: Iterable[int | socket.socket], seconds: float | None = None) -> list[int]:
+    """Wait until some of these can be read, and return their descriptors."""
+    waiting = select.poll()
+    for file in files:
+        waiting.register(file, select.POLLIN)
+    return [descriptor for descriptor, _ in waiting.poll(None if seconds is None else seconds * 1000)]
+
+
+def serve_clients(listener: socket.socket, start: Callable[[socket.socket], object]) -> None:
+    """Call `start` with each client, until the listener is closed."""
+    while listener.fileno() >= 0:
+        try:
+            start(listener.accept()[0])
+        except (OSError, RuntimeError):  # It is out of descriptors or threads, until other clients have gone.
+            time.sleep(0.05)
 
 
 def hang_up(sock: socket.socket) -> None:

@@ -3,10 +3,12 @@
 This uses only the standard library, because the first process of a sandbox with no container imports it too.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 STDOUT, STDERR = 1, 2
+KILLED = 137
 
 
 class Command(NamedTuple):
@@ -54,3 +56,25 @@ class Process(Protocol):
 
     def close(self) -> None:
         """Release the streams, which ends a blocked `write` or `output`."""
+
+
+class Spawner(Protocol):
+    """A running sandbox, as those who run commands in it need it."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences for the user. More may be added until the sandbox has been removed."""
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether anything can still run in it."""
+
+    @property
+    def capacity(self) -> int:
+        """How many commands it has room for at once."""
+
+    def synchronise(self) -> None:
+        """Bring its copies of the host's folders into step with them now."""
+
+    def spawn(self, command: Command, deadline: float = math.inf) -> Process:
+        """Start a command. Raises `SetupError` if the sandbox has ended, or is busy until the monotonic `deadline`."""

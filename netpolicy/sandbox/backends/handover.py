@@ -6,7 +6,6 @@ They are handed over again when the proxy restarts, and kept in step with its po
 import errno
 import os
 import secrets
-import select
 import socket
 import threading
 import time
@@ -17,8 +16,9 @@ from pathlib import Path
 from egressgate.netpolicy.admin_client import AdminClient
 from egressgate.netpolicy.clients.kit import ask_needs
 from egressgate.netpolicy.sandbox.backends.base import Plan
+from egressgate.netpolicy.sandbox.backends.channel import readable
 from egressgate.netpolicy.sandbox.identity import Identity, identity
-from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.errors import SetupError, trying_to
 from egressgate.proxy.common.messages import NAMESPACED_CLIENTS
 from egressgate.proxy.common.paths import short_path
 from egressgate.proxy.net.endpoints import Endpoint
@@ -83,7 +83,7 @@ class ServicePorts:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((address, port))
             listener.listen(socket.SOMAXCONN)
-            listener.setblocking(False)
+            listener.setblocking(False)  # Its copies share this setting, so a blocking one would stall the proxy.
             on_failure.pop_all()
         return listener
 
@@ -103,19 +103,20 @@ def local_identity(admin: AdminClient, plan: Plan) -> AbstractContextManager[Ide
 
 
 @contextmanager
-def handed_over(listener: socket.socket, services: ServicePorts, identity: Identity, state: Path) -> Iterator[None]:
-    """Have the proxy accept the clients of the listener and of the services, until the block ends.
+def handed_over(services: ServicePorts, identity: Identity, state: Path) -> Iterator[None]:
+    """Open the proxy's port and those of the services, and have the proxy accept their clients until the block ends.
 
     `state` is its state folder on this host.
     """
-    listener.setblocking(False)  # Its copies share this setting, so a blocking one here would stall the proxy.
     with ExitStack() as on_failure:
+        with trying_to("open the proxy's port inside the sandbox"):
+            listener = on_failure.enter_context(services.listen(*PROXY))
         on_failure.callback(services.close)
         services.follow(identity.kit.needs.services)
         link = _hand_over(listener, services, identity, state)
         on_failure.pop_all()
     ending, ended = socket.socketpair()
-    threading.Thread(target=_keep, args=(link, listener.dup(), services, identity, state, ended), daemon=True).start()
+    threading.Thread(target=_keep, args=(link, listener, services, identity, state, ended), daemon=True).start()
     with ending:
         try:
             yield
@@ -136,7 +137,7 @@ def _keep(
             with link, suppress(OSError):
                 _await_change(link, services, identity, ended)
             lost, pause = time.monotonic(), 0.0
-            while not _readable([ended], pause):
+            while not readable([ended], pause):
                 with suppress(SetupError):
                     link = _hand_over(listener, services, identity, state)
                     break
@@ -152,7 +153,7 @@ def _await_change(link: socket.socket, services: ServicePorts, identity: Identit
     """Return once the proxy has gone, the sandbox has ended, or the services are not those that the proxy was given."""
     patience: float | None = _FIRST_LOOK
     while True:
-        if _readable([link, ended], patience) and (_readable([ended], 0) or not link.recv(64)):
+        if readable([link, ended], patience) and (readable([ended], 0) or not link.recv(64)):
             return
         patience = _FIRST_LOOK
         with suppress(SetupError):
@@ -190,10 +191,3 @@ def _turn_away(listener: socket.socket) -> None:
     with suppress(OSError):
         for _ in range(socket.SOMAXCONN):
             listener.accept()[0].close()
-
-
-def _readable(sockets: list[socket.socket], seconds: float | None = None) -> bool:
-    waiting = select.poll()
-    for each in sockets:
-        waiting.register(each, select.POLLIN)
-    return bool(waiting.poll(None if seconds is None else seconds * 1000))

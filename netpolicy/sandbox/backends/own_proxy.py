@@ -24,7 +24,6 @@ from egressgate.proxy.common.state import is_locked, locked
 from egressgate.proxy.common.text import escape_controls
 from egressgate.proxy.server.acceptance import Acceptance
 from egressgate.proxy.server.state_folder import open_trusted_state
-from egressgate.proxy.server.teams import load_leniently
 
 _FOLDER = "own-proxy"
 _TIME_TO_START = 300
@@ -48,7 +47,7 @@ def a_proxy(
         return
     state = open_trusted_state(deployment.settings)
     if not folder.exists():
-        load_leniently(deployment.settings)  # With no policy, no state folder is made.
+        deployment.settings.load_policy()  # With no policy, no state folder is made.
     state.create()
     with ExitStack() as stack:
         if (acceptance := Acceptance(deployment.settings)).is_required:
@@ -93,7 +92,7 @@ def _is_running(deployment: Deployment) -> bool:
 
 def _start(deployment: Deployment, folder: Path, environment: Mapping[str, str] | None) -> None:
     settings = deployment.settings
-    load_leniently(settings)
+    settings.load_policy()
     flags = {
         "--policy": settings.policy.absolute(),
         "--state-dir": settings.state_dir.absolute(),

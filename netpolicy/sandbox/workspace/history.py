@@ -17,7 +17,6 @@ from egressgate.netpolicy.sandbox.workspace import git, git_objects, git_writes,
 from egressgate.netpolicy.sandbox.workspace.filter import ChangeFilter, Hold
 from egressgate.netpolicy.sandbox.workspace.git import BRANCHES, Checkout, Ref
 from egressgate.netpolicy.sandbox.workspace.git_folder import Description
-from egressgate.netpolicy.sandbox.workspace.git_moves import REWRITTEN as REWRITTEN
 from egressgate.netpolicy.sandbox.workspace.git_moves import UNDO_REFS, WAITING_REFS, Moves, Obstacle
 from egressgate.netpolicy.sandbox.workspace.git_moves import Why as Why
 from egressgate.netpolicy.sandbox.workspace.record import ChangeKind, ChangeRecord, ChangeState, RecordedChange

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.workspace.entry import FOLDER_STAMP, EntryStamp, stamp_of
 from egressgate.netpolicy.sandbox.workspace.mounts import SharedFolder, is_a_credential
 from egressgate.netpolicy.sandbox.workspace.reserved import secret_inodes
 from egressgate.netpolicy.sandbox.workspace.tree import join
 from egressgate.proxy.common.errors import EgressError
 from egressgate.proxy.common.governing import FileKind, Inode, Trace, inode_of
+from egressgate.proxy.common.mount_table import mount_table
 from egressgate.proxy.common.state import ADMIN_TOKEN, StateDir
 from egressgate.proxy.common.trust import STATE_FOLDER, users_state_folder
 

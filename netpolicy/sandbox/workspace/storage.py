@@ -114,6 +114,10 @@ def copies_of(folder: str | Path) -> list[Path]:
     return sorted(home("copies").glob(f"{key_of(folder)}-*"))
 
 
+def copied_folders() -> set[str]:
+    return {folder for copy in home("copies").iterdir() if (folder := _folder_of(copy))}
+
+
 def take_a_copy(folder: Path) -> tuple[Path, IO[str]]:
     """Return a free copy of the folder, or the place for a new one. A copy with an origin has yet to be collected."""
     numbers = itertools.count()
@@ -200,6 +204,11 @@ def _use_of(place: Path) -> tuple[float, int]:
 
 
 def _is_orphan(copy: Path) -> bool:
+    folder = _folder_of(copy)
+    return folder is not None and not os.path.isdir(folder)  # noqa: PTH112 - `Path.is_dir` may raise.
+
+
+def _folder_of(copy: Path) -> str | None:
     with suppress(FileNotFoundError):
-        return not os.path.isdir((copy / "folder").read_bytes())  # noqa: PTH112 - It is bytes.
-    return False
+        return os.fsdecode((copy / "folder").read_bytes())
+    return None

@@ -17,7 +17,7 @@ from egressgate.netpolicy.sandbox.workspace.tree import Tree
 from egressgate.proxy.common.text import escape_controls
 
 
-def recover(copies: Iterable[Path], warn: Callable[[str], None] = lambda _: None) -> list[str]:
+def recover(copies: Iterable[Path], warn: Callable[[str], None]) -> list[str]:
     """Collect from the copies of sandboxes that ended without doing so, and return the names of those with more."""
     names = []
     for place in copies:
@@ -36,9 +36,8 @@ def recover(copies: Iterable[Path], warn: Callable[[str], None] = lambda _: None
 
 
 def _collect(place: Path, origin: ChangeSource, warn: Callable[[str], None]) -> None:
-    origin = (
-        ChangeSource.read(ChangeRecord.place_of(origin)) or origin
-    )  # The record's knows what has been learnt since the start.
+    # The record's knows what has been learnt since the start.
+    origin = ChangeSource.read(ChangeRecord.place_of(origin)) or origin
     screen = Screen(SharedFolder(Path(origin.folder), "", ShareMode.REVIEW), Protection(), Protection)
     screen.governing, screen.left_out = {*origin.governing}, dict.fromkeys(origin.left_out, Screen.HIDDEN)
     with closing(Sync(origin, place, screen, None)) as sync:

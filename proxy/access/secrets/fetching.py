@@ -224,7 +224,6 @@ def _read_file(path: Path) -> bytes:
 def _one_line(data: bytes) -> str:
     text = data.decode("utf-8-sig", "replace").strip()
     if not (_SHORTEST <= len(text) <= _LONGEST and text.isascii() and text.isprintable()):
-        raise SecretUnavailable(
-            f"it is not one line of {_SHORTEST} or more ASCII characters" if text else "it is empty"
-        )
+        wanted = f"one line of {_SHORTEST} to {_LONGEST:,} ASCII characters"
+        raise SecretUnavailable(f"it is not {wanted}" if text else "it is empty")
     return text

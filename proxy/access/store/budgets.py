@@ -9,8 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from egressgate.proxy.access.store.table import Table
-from egressgate.proxy.access.store.writer import StoreWriter
+from egressgate.proxy.access.store.writer import StoreWriter, Table
 from egressgate.proxy.policy.terms import Rate
 
 _SLOTS = 60

@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from egressgate.proxy.access.store.table import Table
-from egressgate.proxy.access.store.writer import StoreWriter
+from egressgate.proxy.access.store.writer import StoreWriter, Table
 from egressgate.proxy.policy.addresses import address_forms
 from egressgate.proxy.policy.agents import matches
 from egressgate.proxy.policy.destination import Host

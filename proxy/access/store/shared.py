@@ -10,8 +10,7 @@ from msgspec import Struct
 
 from egressgate.proxy.access.store.budgets import SharedBudgets
 from egressgate.proxy.access.store.store import Grant, Store
-from egressgate.proxy.access.store.table import Table
-from egressgate.proxy.access.store.writer import StoreWriter
+from egressgate.proxy.access.store.writer import StoreWriter, Table
 
 if TYPE_CHECKING:
     from egressgate.proxy.access.store.redis import RedisDatabase

@@ -10,10 +10,9 @@ from msgspec import Struct
 
 from egressgate.proxy.access.store.budgets import Budgets
 from egressgate.proxy.access.store.halts import Halts
-from egressgate.proxy.access.store.table import Table
 from egressgate.proxy.access.store.taints import Taints
 from egressgate.proxy.access.store.tokens import Tokens
-from egressgate.proxy.access.store.writer import StoreError, StoreWriter
+from egressgate.proxy.access.store.writer import StoreError, StoreWriter, Table
 from egressgate.proxy.policy.taints import Taint
 
 KEPT_FOR = 90 * 86400

@@ -7,9 +7,8 @@ from itertools import chain
 from msgspec.structs import replace
 
 from egressgate.proxy.access.store.halts import Halts
-from egressgate.proxy.access.store.table import Table
 from egressgate.proxy.access.store.tokens import Token, Tokens
-from egressgate.proxy.access.store.writer import EntryId, StoreWriter
+from egressgate.proxy.access.store.writer import EntryId, StoreWriter, Table
 from egressgate.proxy.policy.taints import Taint
 
 KIND = "taint"

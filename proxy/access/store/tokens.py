@@ -9,8 +9,7 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from egressgate.proxy.access.store.table import Table
-from egressgate.proxy.access.store.writer import StoreWriter
+from egressgate.proxy.access.store.writer import StoreWriter, Table
 from egressgate.proxy.common.paths import overlap
 
 PREFIX = "egt_"

@@ -124,12 +124,10 @@ class ConsoleRoutes:
         readable = Viewpoint(auth.reach(request, scopes.READ).patterns)
         if not (name := request.query_params.get("team")):
             return readable
-        if name not in self._teams_in(readable):
+        team = self._gate.policy.teams.get(name)
+        if not (team and readable.has_some((team.agents,))):
             raise HTTPException(400, "Bad `team`: the policy has no team of that name which this token may see.")
-        return Viewpoint(readable.readable, self._gate.policy.teams[name].agents)
-
-    def _teams_in(self, viewpoint: Viewpoint) -> list[str]:
-        return [name for name, team in self._gate.policy.teams.items() if viewpoint.has_some((team.agents,))]
+        return Viewpoint(readable.readable, team.agents)
 
     def _open_connections(self, viewpoint: Viewpoint) -> int:
         if viewpoint == UNLIMITED:

@@ -28,7 +28,6 @@ from egressgate.proxy.audit.export.jobs import (
     Job,
     Lost,
     Reached,
-    Ready,
     ToCollector,
     ToFile,
 )
@@ -278,7 +277,6 @@ class Exporter:
 def main() -> None:
     parent = Parent()
     sys.stdout = sys.stderr  # Both lead to the proxy's log, but only this one holds no line back.
-    parent.send(msgspec.json.encode(Ready()))
     Exporter(msgspec.json.decode(parent.receive() or b"", type=Job), parent).run()
 
 

@@ -82,10 +82,6 @@ class Job(Struct, frozen=True):
             return None
 
 
-class Ready(Struct, tag=True):
-    """The exporter has started, and waits for its job."""
-
-
 class Reached(Struct, tag=True):
     """Every record up to `seq` has been dealt with. `sent` of them were delivered since the last such report."""
 
@@ -104,4 +100,4 @@ class Failed(Struct, tag=True):
     why: str
 
 
-type ExportReport = Ready | Reached | Lost | Failed
+type ExportReport = Reached | Lost | Failed

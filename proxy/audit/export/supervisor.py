@@ -9,17 +9,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from egressgate.proxy.audit.chain import Record
-from egressgate.proxy.audit.export.jobs import (
-    FINISH,
-    REJECTED,
-    ROTATED,
-    ExportReport,
-    Failed,
-    Job,
-    Lost,
-    Reached,
-    Ready,
-)
+from egressgate.proxy.audit.export.jobs import FINISH, REJECTED, ROTATED, ExportReport, Failed, Job, Lost, Reached
 from egressgate.proxy.audit.reading import Position, end_of
 from egressgate.proxy.common.child import Child
 from egressgate.proxy.common.text import plural
@@ -40,15 +30,18 @@ class ExportMetrics:
 
 class Supervisor:
     def __init__(self, sink: str, job: Job, metrics: ExportMetrics) -> None:
-        self._sink, self._job, self._metrics = sink, job, metrics
+        self._sink, self._metrics = sink, metrics
         self._newest = end_of(Path(job.log)).seq
         self._reached = (job.saved_position() or Position()).seq
         self._problem: str | None = None
-        self._has_job = asyncio.Event()
         self._settled = asyncio.Event()
         """Set when the exporter has caught up or has failed. At shutdown, either one ends the wait for it."""
         self._child = Child(
-            f"the {sink} exporter", "egressgate.proxy.audit.export.exporter", on_message=self._hear, on_exit=self._died
+            f"the {sink} exporter",
+            "egressgate.proxy.audit.export.exporter",
+            on_message=self._hear,
+            on_exit=self._died,
+            greeting=msgspec.json.encode(job),
         )
         metrics.ok.labels(sink).set_function(lambda: self._problem is None)
         metrics.lag.labels(sink).set_function(lambda: self.lag)
@@ -71,7 +64,6 @@ class Supervisor:
         self._settled.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout if self.lag else 0):
-                await self._has_job.wait()
                 await self._child.send(FINISH)
                 await self._settled.wait()
         self._child.stop()
@@ -80,8 +72,6 @@ class Supervisor:
 
     def _hear(self, message: bytes) -> None:
         match msgspec.json.decode(message, type=ExportReport):
-            case Ready():
-                self._briefing = asyncio.create_task(self._brief())
             case Reached(seq, sent):
                 self._reached = seq
                 self._metrics.sent.labels(self._sink).inc(sent)
@@ -98,10 +88,5 @@ class Supervisor:
                 self._problem = why
                 self._settled.set()
 
-    async def _brief(self) -> None:
-        await self._child.send(msgspec.json.encode(self._job))
-        self._has_job.set()
-
     def _died(self) -> None:
-        self._has_job.clear()
         self._problem = "its process ended"

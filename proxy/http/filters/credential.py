@@ -1,14 +1,13 @@
 """Putting secrets into a request: a rule's, in place of the sandbox's own, and the corporate proxy's login."""
 
 import hashlib
-from functools import cache
 from urllib.parse import quote
 
 from egressgate.proxy.content.masking import BlockMasker, Masker
 from egressgate.proxy.gate.denials import Denial
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.filters.base import Filter, decompress, read_whole, sent
-from egressgate.proxy.http.filters.redaction import Searches, redact
+from egressgate.proxy.http.filters.redaction import compiled, redact
 from egressgate.proxy.http.messages import Headers, Request, Response
 from egressgate.proxy.net.endpoints import UpstreamError
 from egressgate.proxy.policy.aws_requests import Unsignable, signing_of
@@ -87,11 +86,7 @@ class ThroughUpstream(Filter):
             raise self.permit.fail(error.reason, str(error))
         # An error may be the upstream's own page, and those often quote the request, with the login.
         if response.status >= 400 and self._authorization:
-            searches, is_decoded = _searches_for(self._authorization), decompress(self.permit.account, response)
+            login = Secret(self._authorization.removeprefix("Basic ").rstrip("="))
+            searches, is_decoded = compiled((Credential("upstream"), login)), decompress(self.permit.account, response)
             masker = BlockMasker(searches.in_bodies, None) if is_decoded else Masker(searches.in_bodies)
             redact(self.permit, response, searches, masker)
-
-
-@cache
-def _searches_for(authorization: str) -> Searches:
-    return Searches((Credential("upstream"), Secret(authorization.removeprefix("Basic ").rstrip("="))))

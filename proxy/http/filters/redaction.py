@@ -72,13 +72,13 @@ class Searches:
         return masked(data, self._in_heads.find(data).spans, keeps_length=False).decode("latin-1")
 
 
-_compiled = lru_cache(maxsize=256)(Searches)
+compiled = lru_cache(maxsize=256)(Searches)
 
 
 def searches_for(permit: RequestPermit) -> Searches:
     rule = permit.decision.matched
     assert rule
-    return _compiled(*[(each, permit.secrets[each.secret]) for each in rule.credentials])
+    return compiled(*[(each, permit.secrets[each.secret]) for each in rule.credentials])
 
 
 class Redact(Filter):

@@ -32,6 +32,7 @@ from egressgate.proxy.policy.load.values import (
     read_list,
     read_mapping,
     read_parsed,
+    read_set,
     read_switch,
     read_text,
 )
@@ -61,8 +62,7 @@ def read_packages(node: Node) -> PackagesRule:
     ecosystem = Ecosystem(read_choice(fields["ecosystem"], "ecosystem", keys.PACKAGES["ecosystem"].choices))
 
     def patterns(key: str) -> Names:
-        parse = partial(parse_package_pattern, ecosystem)
-        return tuple(sorted({read_parsed(item, key, parse) for item in read_list(fields.get(key))}))
+        return _names(fields, key, partial(parse_package_pattern, ecosystem))
 
     if "min_age" in fields and ecosystem is Ecosystem.GO:
         why = "a module's date is that of its commit, which its author can forge"
@@ -187,7 +187,7 @@ def _read_model(node: Node, fields: Mapping[str, Node]) -> ModelRule:
 
 
 def _names(fields: Mapping[str, Node], key: str, parse: Callable[[str], str]) -> Names:
-    return tuple(sorted({read_parsed(item, key, parse) for item in read_list(fields.get(key))}))
+    return read_set(fields.get(key), key, parse)
 
 
 def _parse_repository(text: str) -> str:

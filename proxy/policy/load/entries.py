@@ -79,16 +79,6 @@ def read_allows(node: Node, file: str, audience: Audience = ()) -> list[Rule]:
     return rules
 
 
-def read_allow(node: Node, file: str) -> Rule:
-    """Read an entry of `allow` that names one host."""
-    return read_allows(node, file)[0]
-
-
-def read_deny(node: Node, file: str) -> Rule:
-    """Read an entry of `deny_explicit` that names one host."""
-    return read_denies(node, file)[0]
-
-
 def _deny(fields: dict[str, Node], source: str) -> Rule:
     host, ports = _host_and_ports(fields)
     return Rule(

@@ -1,14 +1,11 @@
 """Reading a policy's files."""
 
-import errno
 import os
 import stat
 from pathlib import Path
 
 MAX_SIZE = 16 * 2**20
 MAX_VALUES = 2_000_000
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-"""These errors mean that the machine is short of something, so a later try may succeed."""
 
 
 class Files:
@@ -26,3 +23,13 @@ class Files:
 
 
 ON_DISK = Files()
+
+
+class Edited(Files):
+    """The files on disk, with one as it is about to be saved."""
+
+    def __init__(self, path: Path, data: bytes) -> None:
+        self._path, self._data = self.identity(path), data
+
+    def read(self, path: Path, max_bytes: int) -> bytes:
+        return self._data[:max_bytes] if self.identity(path) == self._path else super().read(path, max_bytes)

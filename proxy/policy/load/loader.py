@@ -8,19 +8,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from egressgate.proxy.common.errors import SHORTAGES
 from egressgate.proxy.common.units import format_size
 from egressgate.proxy.policy import keys
 from egressgate.proxy.policy.agents import Audience
 from egressgate.proxy.policy.examples import Expectation
-from egressgate.proxy.policy.keys import SETTINGS as SETTINGS
+from egressgate.proxy.policy.keys import SETTINGS
 from egressgate.proxy.policy.load.content import from_folder
 from egressgate.proxy.policy.load.document import Node, ValueCounter, decode_text
-from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, SHORTAGES, Files
+from egressgate.proxy.policy.load.files import MAX_SIZE, MAX_VALUES, ON_DISK, Files
 from egressgate.proxy.policy.load.problems import ParseError, PolicyError, Problem, quoted, summarise
-from egressgate.proxy.policy.load.sections import Allows, ParsedFile, cancellation, parse_file
+from egressgate.proxy.policy.load.sections import Allows, ParsedFile, cancellations, parse_file
 from egressgate.proxy.policy.load.teams import read_team, read_team_file
 from egressgate.proxy.policy.load.values import read_audience, read_choice, read_file_name, read_mapping, read_text
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.teams import Team
 from egressgate.proxy.policy.terms import Mode
@@ -64,21 +66,17 @@ class PolicyLoader:
 
     def load(self, files: Files, before_read: Callable[[Path], object], *, strict: bool = False) -> Policy:
         """Unless it is `strict`, a team whose file does not load comes with its `problems` and no rules."""
-        with self._one_load(files, before_read) as one:
-            return one.load(self._path, strict)
+        return self._begin(files, before_read).load(self._path, strict)
 
     def load_top_level(self, files: Files, before_read: Callable[[Path], object]) -> tuple[Policy, dict[str, bytes]]:
         """Return the policy with teams that have no rules yet, and the bytes of each team's file that can be read."""
-        with self._one_load(files, before_read) as one:
-            return one.load(self._path, strict=False, parse_teams=False), one.team_files
+        one = self._begin(files, before_read)
+        return one.load(self._path, strict=False, parse_teams=False), one.team_files
 
-    @contextmanager
-    def _one_load(self, files: Files, before_read: Callable[[Path], object]) -> Iterator["_Load"]:
+    def _begin(self, files: Files, before_read: Callable[[Path], object]) -> "_Load":
         one = _Load(self._max_size, self._max_values, before_read, files, self._cache)
-        try:
-            yield one
-        finally:
-            self._cache = one.cache
+        self._cache = one.cache
+        return one
 
 
 class _Load:
@@ -113,8 +111,9 @@ class _Load:
             self._problems.append(Problem(str(path), None, f"cannot read the policy: {error.strerror}. {fix}"))
         self._problems += self._ids_of_teams()
         teams = [self._load_team(team, strict, parse_teams) for team in self._teams]
+        allows = RuleSet(self._allows)
         policy = Policy(
-            self._allows,
+            allows,
             self._denies,
             self._mode,
             asks_by_default=self._asks,
@@ -123,7 +122,7 @@ class _Load:
             tests=self._tests,
             teams=teams,
         )
-        self._problems += [cancellation(*pair) for pair in policy.cancellations()]
+        self._problems += cancellations(allows.by_host)
         if self._requires_identity is False:
             rules = policy.allows if strict else self._allows  # Otherwise a team's rule only refuses its own traffic.
             self._problems += (Problem.at(rule.source, _TAINT_NEEDS_IDENTITY) for rule in rules if rule.taint)

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from egressgate.proxy.policy import keys
-from egressgate.proxy.policy.agents import Audience, may_overlap
+from egressgate.proxy.policy.agents import Audience, AudienceIndex, may_overlap
 from egressgate.proxy.policy.examples import Expectation
 from egressgate.proxy.policy.keys import SETTINGS
 from egressgate.proxy.policy.load.document import Node, ValueCounter, decode_text, parse_document
@@ -14,9 +14,10 @@ from egressgate.proxy.policy.load.entries import read_allows, read_denies, read_
 from egressgate.proxy.policy.load.problems import ParseError, Problem, quoted
 from egressgate.proxy.policy.load.values import read_list, read_mapping
 from egressgate.proxy.policy.packages import PackagesRule
-from egressgate.proxy.policy.rules import Rule, default_id
+from egressgate.proxy.policy.rules import Rule, RuleIndex, default_id
 
 _CHARACTERS_IN_A_VALUE = 256
+_IF_IT_CANCELS = 'Remove it, or give the two different `agents`. If it is meant, say so with requests: ["* /**"].'
 
 
 class ParsedFile(Struct, frozen=True):
@@ -147,9 +148,30 @@ def _may_share_id(one: Rule, other: Rule) -> bool:
     return all(rule.id == default_id(rule.host, rule.ports) for rule in (one, other))
 
 
-def cancellation(unrestricted: Rule, restricted: Rule) -> Problem:
-    return Problem.at(
-        unrestricted.source,
-        f"this rule has no restrictions, so it cancels those of rule {restricted.id} at {restricted.source}. "
-        'Remove it, or give the two different `agents`. If it is meant, say so with requests: ["* /**"].',
-    )
+def cancellations(index: RuleIndex) -> Iterator[Problem]:
+    """Yield a problem for each unrestricted rule that cancels the restrictions of an equally specific rule.
+
+    Among equally specific rules the first that fits decides, so an unrestricted rule can silently undo a restricted
+    one.
+    """
+    found: set[tuple[str, ...]] = set()
+    for tier in index.all_tiers():
+        free = [at for at, rule in enumerate(tier) if not rule.restricted] if len(tier) > 1 else []
+        if len(free) in (0, len(tier)):
+            continue
+        audiences = AudienceIndex(tier[at].agents for at in free)
+        for at, restricted in enumerate(tier):
+            for place in audiences.meeting(restricted.agents) if restricted.restricted else ():
+                unrestricted = tier[free[place]]
+                pair = (unrestricted.id, unrestricted.source, restricted.id, restricted.source)
+                if pair not in found and _cancels(unrestricted, restricted, first=free[place] < at):
+                    found.add(pair)
+                    what = f"this rule has no restrictions, so it cancels those of rule {restricted.id}"
+                    yield Problem.at(unrestricted.source, f"{what} at {restricted.source}. {_IF_IT_CANCELS}")
+
+
+def _cancels(unrestricted: Rule, restricted: Rule, *, first: bool) -> bool:
+    if not any(map(restricted.fits, unrestricted.ports or ())):
+        return False
+    # A later rule for more agents only takes what the earlier one does not fit.
+    return first or bool(restricted.requests) or unrestricted.agents == restricted.agents

@@ -16,7 +16,7 @@ from egressgate.proxy.policy.load.content import read_advisories
 from egressgate.proxy.policy.load.document import Node, ValueCounter
 from egressgate.proxy.policy.load.entries import read_resolves_to
 from egressgate.proxy.policy.load.problems import ParseError, Problem
-from egressgate.proxy.policy.load.sections import Allows, ParsedFile, cancellation, parse_file
+from egressgate.proxy.policy.load.sections import Allows, ParsedFile, cancellations, parse_file
 from egressgate.proxy.policy.load.values import (
     SECRET_NAME,
     missing_keys,
@@ -27,10 +27,11 @@ from egressgate.proxy.policy.load.values import (
     read_mapping,
     read_owner,
     read_parsed,
+    read_set,
     read_taints,
 )
 from egressgate.proxy.policy.packages import PackagesRule
-from egressgate.proxy.policy.rule_set import RuleSet, cancellations
+from egressgate.proxy.policy.rule_set import RuleSet
 from egressgate.proxy.policy.rules import Rule, RuleIndex
 from egressgate.proxy.policy.teams import Team, parse_team_name
 from egressgate.proxy.policy.terms import Mode
@@ -48,14 +49,13 @@ def read_team(node: Node, parent: Path, mode: Mode, earlier: Sequence[Team]) -> 
     if not read_list(fields["agents"]):
         raise ParseError(fields["agents"].line, 'this team has no agents. List their patterns, such as ["ml-*"].')
     resolves_to, host_gateway = read_resolves_to(fields.get("resolves_to"))
-    secrets = {read_parsed(item, "secrets", _parse_secret) for item in read_list(fields.get("secrets"))}
     team = Team(
         name=read_parsed(fields["name"], "name", parse_team_name),
         agents=read_audience(fields["agents"])[0],
         file=str(parent.parent / read_file_name(fields["file"], "file")),
         mode=Mode(read_choice(fields["mode"], "mode", keys.TEAM["mode"].choices)) if "mode" in fields else mode,
         owner=read_owner(fields.get("owner")),
-        secrets=tuple(sorted(secrets)),
+        secrets=read_set(fields.get("secrets"), "secrets", _parse_secret),
         resolves_to=resolves_to,
         host_gateway=host_gateway,
         advisories=read_advisories(fields.get("advisories")),
@@ -104,11 +104,11 @@ def read_team_file(team: Team, data: bytes, max_size: int, max_values: int) -> t
     problems = [*parsed.problems, *_oversteps(team, parsed), *allows.extend(parsed.allows)]
     loaded = replace(
         team,
-        allows=RuleSet(_adopted(team, rule) for rule in allows),
-        denies=RuleSet(_adopted(team, rule) for rule in parsed.denies),
+        allows=RuleSet(map(team.adopt, allows)),
+        denies=RuleSet(map(team.adopt, parsed.denies)),
         tests=tuple(replace(test, agent=test.agent or team.example_agent, team=team.name) for test in parsed.tests),
     )
-    problems += [cancellation(*pair) for pair in cancellations(loaded.allows.by_host)]
+    problems += cancellations(loaded.allows.by_host)
     return (team, problems) if problems else (loaded, [])
 
 
@@ -130,11 +130,6 @@ def _terms(rule: Rule) -> int:
     return sum(map(len, (rule.ports or [None], *rule.agents, rule.requests, rule.resolves_to, rule.tolerates, globs)))
 
 
-def _adopted(team: Team, rule: Rule) -> Rule:
-    agents, owner = (team.agents, *rule.agents), rule.owner or team.owner
-    return replace(rule, id=f"{team.name}/{rule.id}", team=team.name, agents=agents, owner=owner)
-
-
 def _oversteps(team: Team, parsed: ParsedFile) -> Iterator[Problem]:
     """Yield each thing in a team's file that only the top-level policy may say or grant."""
     ask = f"Ask whoever keeps the team's entry at {team.source}"
@@ -146,12 +141,11 @@ def _oversteps(team: Team, parsed: ParsedFile) -> Iterator[Problem]:
     may_tolerate = {*team.tolerates, *(rule.taint for rule in parsed.allows)}
     for rule in parsed.allows:
         for name in (name for name in rule.tolerates if name not in may_tolerate):
-            yield Problem.at(rule.source, f"team {team.name} is not granted {name}. {ask} to add it to `tolerates`.")
+            yield Problem.at(rule.source, team.not_granted("tolerates", name))
         if rule.listen:
             yield Problem.at(rule.source, f"`listen` opens a port for every team. {ask} for a top-level rule.")
         if missing := team.missing_grant(rule):
-            key, value = missing
-            yield Problem.at(rule.source, f"team {team.name} is not granted {value}. {ask} to add it to `{key}`.")
+            yield Problem.at(rule.source, missing)
     for test in parsed.tests:
         if test.agent and not team.has(test.agent):
             fix = f"Name one that matches {', '.join(team.agents)}, or leave `agent` out."

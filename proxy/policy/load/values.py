@@ -183,8 +183,13 @@ def read_requests(node: Node | None) -> tuple[RequestPattern, ...]:
     return () if node is None else tuple(_read_non_empty(node, "requests", parse_request_pattern))
 
 
+def read_set(node: Node | None, key: str, parse: Callable[[str], str]) -> tuple[str, ...]:
+    """Read a list in which order and repeats mean nothing."""
+    return tuple(sorted({read_parsed(item, key, parse) for item in read_list(node)}))
+
+
 def read_taints(node: Node | None, key: str) -> tuple[str, ...]:
-    return tuple(sorted({read_parsed(item, key, parse_taint_name) for item in read_list(node)}))
+    return read_set(node, key, parse_taint_name)
 
 
 def read_limits(node: Node | None) -> Limits | None:

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from egressgate.proxy.audit.log import AuditLog
-from tests.lab.process import BIN, clean_environment, egressgate, rule
+from tests.lab.process import BIN, clean_environment, egressgate, policy_text, rule
 
 
 @pytest.fixture
@@ -87,3 +87,13 @@ def test_verify_exits_by_its_answer(start, tmp_path):
     assert (result.returncode, result.stdout) == (1, f"BROKEN {proxy.log}:2: record 2 was edited.\n")
     report = json.loads(egressgate("audit", "verify", proxy.log, "--json", "--audit-key-file", key).stdout)
     assert (report["ok"], report["fault"]["seq"]) == (False, 2)
+
+
+def test_report_needs_no_teams_file_to_load_and_takes_the_proxys_limits(writer, tmp_path):
+    team = {"name": "ml", "agents": ["ml-*"], "file": "missing.yaml"}
+    (tmp_path / "egress.yaml").write_text(policy_text(["unused.test"], teams=[team]))
+    assert "unused.test" in egressgate("audit", "report", writer.path, cwd=tmp_path).stdout
+    assert (
+        "--max-policy-size"
+        in egressgate("audit", "report", writer.path, cwd=tmp_path, EGRESSGATE_MAX_POLICY_SIZE=9).stderr
+    )

@@ -65,6 +65,29 @@ def test_a_new_host_gets_just_what_was_asked_for(file):
     }
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "egress:\n  allow: [\n    # Nothing yet. Ask the security team before you add a host here.\n  ]\n",
+        "egress:\n  allow:\n    - host: a.test\n      resolves_to: [\n        # Ask the security team.\n      ]\n",
+        f"# Ask the security team.\negress:\n  allow: [{' ' * 100}]\n  default: deny\n",
+        "# Ask the security team.\negress:\n  allow: [b.test]\n---\n",
+        "---\n---\n# Ask the security team.\negress:\n  allow:\n    - b.test\n...\n",
+    ],
+)
+def test_a_file_with_an_empty_list_or_an_empty_document_still_loads_and_keeps_its_comments(file, text):
+    file.path.write_text(text)
+    file.allow("a.test", "--resolves-to", "10.0.0.1")
+    assert (file.ask("a.test", "10.0.0.1").passes, "Ask the security team" in file.path.read_text()) == (True, True)
+
+
+def test_a_rule_that_its_include_narrows_again_is_not_copied_to_more_agents(file):
+    wide = {"host": "*.corp.test", "agents": ["*-prod"], "requests": ["GET /**"]}
+    file.path.with_name("ci.yaml").write_text(policy_text([wide]))
+    file.write(include=[{"file": "ci.yaml", "agents": ["ci-*"]}])
+    file.refuses("api.corp.test", "--request", "POST /x", "--agent", "ci-prod", saying="Add the rule to that file")
+
+
 def test_a_further_request_keeps_the_hosts_conditions_and_gets_no_secret(file):
     file.write(GUARDED)
     assert "without the secret api" in file.allow("a.test", "--request", "GET /usage")

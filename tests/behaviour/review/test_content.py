@@ -61,8 +61,9 @@ def test_a_plain_twin_cannot_cancel_a_content_rule_or_a_scan_and_a_wide_one_is_p
     for rule in ({"graphql": {}}, {"scan": "secrets"}):
         with pytest.raises(PolicyError, match="cancels"):
             load(rule, {"id": "plain"})
-    wide = load({"graphql": {}}, {"id": "rest", "requests": ["POST /**"]})
-    assert [finding.code for finding in lint(wide, "", 0)] == ["content_bypass"]
+    for twin in ({"requests": ["POST /**"]}, {"scan": "secrets"}):
+        wide = load({"graphql": {}}, {"id": "rest"} | twin)
+        assert [finding.code for finding in lint(wide, "", 0)] == ["content_bypass"]
     assert [finding.code for finding in lint(load({"model": MODEL | {"hosted_tools": ["*"]}}), "", 0)] == ["open_web"]
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import time
 from functools import partial
 from pathlib import Path
 
@@ -192,6 +194,11 @@ def test_a_proxy_loads_what_narrows_at_once_and_what_widens_when_it_is_accepted(
     eventually(lambda: "waits for you to accept it" in proxy.output)
     seen = len(origin.requests)
     assert (status("c"), len(origin.requests), status("a")) == (403, seen, 200)
+    limits = resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    time.sleep(1.5)  # With no descriptor, it cannot ask whether a sandbox still needs the policy to be accepted.
+    resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert status("c") == 403
     acceptance.accept(acceptance.review().files)
     eventually(lambda: status("c") == 200)
 

@@ -13,7 +13,7 @@ from egressgate.proxy.listeners.preface import HelloReader
 from egressgate.proxy.policy.agents import NOBODY
 from egressgate.proxy.policy.destination import Destination, Malformed, decode, parse_destination, parse_host
 from egressgate.proxy.policy.load.document import Node
-from egressgate.proxy.policy.load.entries import read_allow
+from egressgate.proxy.policy.load.entries import read_allows
 from egressgate.proxy.policy.policy import Policy
 from tests.fuzz.scripted import ask_for_tunnel
 from tests.fuzz.target import taken, target
@@ -94,7 +94,7 @@ def _read_hello(data, ends):
 class _Queries(list):
     """A gate that allows one name, and keeps what it would record."""
 
-    policy = Policy([read_allow(Node(1, "a.test"), "egress.yaml")], [])
+    policy = Policy(read_allows(Node(1, "a.test"), "egress.yaml"), [])
     store = SimpleNamespace(tokens=SimpleNamespace(bound_to=lambda client, now: None))
     services = SimpleNamespace(
         judge=SimpleNamespace(check_controls=lambda *arguments: None, subject=lambda token: NOBODY)

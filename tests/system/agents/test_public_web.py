@@ -82,6 +82,10 @@ def test_a_project_is_asked_once_whether_it_is_private(desk):
     assert desk.internet.unlisted.connections == 0
 
     desk.egressgate("taint", "clear", "--agent=codex*")
+    desk.egressgate("agent", "codex", "--taint=vendor", "--", "--version")
+    assert {"private", "vendor"} <= set(desk.egressgate("taint", "list").split())
+
+    desk.egressgate("taint", "clear", "--agent=codex*")
     desk.model.script += CODEX.turn(fetch, "It is open.")
     desk.egressgate("agent", "codex", "--no-private", "--", *CODEX.headless("Fetch it"))
     eventually(lambda: desk.internet.unlisted.requests)

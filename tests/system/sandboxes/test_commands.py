@@ -1,6 +1,7 @@
 """Commands in a sandbox that lasts."""
 
 import asyncio
+import errno
 import io
 import os
 import signal
@@ -49,6 +50,16 @@ def test_much_input_and_output_pass_whole(box):
     assert box.exec(["cat"], stdin=data, stdout=back).exit_code == 0
     assert back.getvalue() == data
     assert sh(box, "echo unread", stdin=data).stdout == "unread\n"
+
+
+def test_input_that_fails_half_way_is_not_taken_for_the_whole(box):
+    def source():
+        yield b"half"
+        raise OSError(errno.EIO, "The disk failed")
+
+    with pytest.raises(EgressError, match="The disk failed"):
+        sh(box, "cat >/tmp/draft && mv /tmp/draft /tmp/whole", stdin=source())
+    assert sh(box, "test -e /tmp/whole").exit_code == 1
 
 
 def test_output_streams_while_the_command_runs(box):

@@ -28,6 +28,7 @@ FORMS = {
     "gzip": gzip.compress(ARRAY.encode()),
     "zip": zipped(RECORDS),
     "tar": tarred(RECORDS, "w"),
+    "tar that starts like a zip": tarred(RECORDS, "w", folder="PKGS"),
     "tgz": tarred(RECORDS),
 }
 

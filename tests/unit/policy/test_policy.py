@@ -13,6 +13,7 @@ from egressgate.proxy.policy.decision import Reason
 from egressgate.proxy.policy.destination import Destination, parse_host
 from egressgate.proxy.policy.patterns import parse_pattern
 from egressgate.proxy.policy.policy import Policy
+from egressgate.proxy.policy.request_rules import HttpRequest
 from egressgate.proxy.policy.rules import Rule
 from egressgate.proxy.policy.terms import Mode
 from tests.lab.process import ROOT, policy_text
@@ -170,3 +171,16 @@ def test_the_matcher_agrees_with_the_reference(allows, denies, report):
             decision = policy.decide(Destination(parse_host(host), port), 2e9)
             got = (decision.verdict, decision.reason, decision.rule if decision.verdict == "allow" else None)
             assert got == reference(allows, denies, report, host, port), (host, port)
+
+
+def test_a_rule_that_ignores_case_does_so_for_the_source_of_a_copy_too(tmp_path):
+    signing = {"secret": "aws", "sigv4": {"services": ["s3"]}}
+    rule = {"host": "b.s3.amazonaws.com", "requests": ["GET,PUT /Data/**"], "ignore_case": True, "credential": signing}
+    (path := tmp_path / "egress.yaml").write_text(policy_text([rule]))
+    policy = load_policy(path)
+
+    def may_copy(source):
+        request = HttpRequest("PUT", "/Data/copy", [("x-amz-copy-source", source)])
+        return policy.decide(Destination("b.s3.amazonaws.com", 443), 0, call=request).passes
+
+    assert [may_copy("b/Data/a"), may_copy("b/other/a")] == [True, False]

@@ -30,7 +30,7 @@ from egressgate.netpolicy.sandbox.backends.commands import Command, Process
 from egressgate.netpolicy.sandbox.backends.docker.container import at_a_free_address, started
 from egressgate.netpolicy.sandbox.backends.docker.hardening import for_engine, hardened
 from egressgate.netpolicy.sandbox.backends.docker.lasting import LastingContainer, control_command
-from egressgate.netpolicy.sandbox.backends.handover import PROXY, ServicePorts, handed_over, local_identity
+from egressgate.netpolicy.sandbox.backends.handover import ServicePorts, handed_over, local_identity
 from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.identity import Identity, identity
 from egressgate.netpolicy.sandbox.private import private_folder
@@ -144,9 +144,7 @@ class DockerBox:
         self._start(stack, None, options, mounts, None)
         assert self._lasting
         maker = stack.enter_context(socket_maker(self._lasting.container.pid, private.name))
-        services = ServicePorts(maker, self._notes.append)
-        listener = stack.enter_context(services.listen(*PROXY))
-        stack.enter_context(handed_over(listener, services, known, deployment.state.path))
+        stack.enter_context(handed_over(ServicePorts(maker, self._notes.append), known, deployment.state.path))
 
     def _equip(self, known: Identity, private: Path) -> tuple[dict[str, Any], list[Any]]:
         """Write the sandbox's kit into a private folder, and return the container's options and the kit's mounts."""
@@ -242,7 +240,7 @@ def _with_empty_folders(mounts: Sequence[Mount], private: Path) -> Iterator[Moun
     for number, mount in enumerate(mounts):
         if mount.source is None:
             inside = (place.relative_to(mount.target) for place in places if place.is_relative_to(mount.target))
-            for path in (".", *inside):
+            for path in (PurePath(), *inside):
                 (private / str(number) / path).mkdir(parents=True, exist_ok=True)
         yield replace(mount, source=mount.source or private / str(number))
 

@@ -16,7 +16,7 @@ import docker.errors
 import requests
 
 from egressgate.netpolicy.docker import engine
-from egressgate.netpolicy.sandbox.backends.commands import STDERR, STDOUT, Command, ExitStatus
+from egressgate.netpolicy.sandbox.backends.commands import KILLED, STDERR, STDOUT, Command, ExitStatus
 from egressgate.netpolicy.sandbox.backends.docker.container import Attached, Container, says_running
 from egressgate.netpolicy.sandbox.backends.process.limits import memory_events_of, oom_kills_in
 from egressgate.netpolicy.sandbox.turns import Turns
@@ -42,7 +42,6 @@ _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _NO_DETACH = ",".join(["ctrl-^", "ctrl-@", "ctrl-_"] * 4)
 """Keys that nobody types. Docker's own begin with Ctrl-P, which it would hold back from the shell."""
 _MAX_GREETING = 4096
-_KILLED = 137
 _KILL_TIMEOUT = 5
 _TIME_PER_KILL = 0.5
 """Commands are killed one after another, so each that is ahead adds this much to the patience."""
@@ -163,12 +162,12 @@ class Exec(Attached):
 
     def wait(self) -> ExitStatus:
         self._ended.wait()
-        code = _KILLED
+        code = KILLED
         with suppress(requests.RequestException):  # Then the whole container has gone.
             while (state := self._client.api.exec_inspect(self._id))["Running"]:
                 time.sleep(0.01)
-            code = _KILLED if state["ExitCode"] is None else state["ExitCode"] % 256
-        unexplained, self._pid = code == _KILLED and self._pid, 0
+            code = KILLED if state["ExitCode"] is None else state["ExitCode"] % 256
+        unexplained, self._pid = code == KILLED and self._pid, 0
         if unexplained and self._owner.memory_kills == self._memory_kills:
             time.sleep(_EVENT_DELAY)
         return ExitStatus(code, self._owner.memory_kills > self._memory_kills)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -20,7 +19,7 @@ from egressgate.netpolicy.sandbox.backends import channel
 from egressgate.netpolicy.sandbox.backends.base import BASE_VARIABLES, HOME, Main, Plan
 from egressgate.netpolicy.sandbox.backends.channel import RemoteProcess
 from egressgate.netpolicy.sandbox.backends.commands import Command, ExitStatus, Process
-from egressgate.netpolicy.sandbox.backends.handover import PROXY, ServicePorts, handed_over, local_identity
+from egressgate.netpolicy.sandbox.backends.handover import ServicePorts, handed_over, local_identity
 from egressgate.netpolicy.sandbox.backends.own_proxy import a_proxy
 from egressgate.netpolicy.sandbox.backends.process import bubblewrap, filesystem
 from egressgate.netpolicy.sandbox.backends.process.host_tools import OURS, host_tools, interpreter
@@ -128,7 +127,7 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
             deployment = stack.enter_context(a_proxy(deployment, meanwhile=private_in_system))
         learn = partial(learn_protection, None, deployment, plan.agent)
         sharing = stack.enter_context(shared(plan.folders, plan.guest("/etc"), learn))
-        box = ProcessBox(python.argv, capacity_for(plan.limits.pids), enforcement, sharing)
+        box = ProcessBox(python.argv, plan, enforcement, sharing)
         box.variables |= {"PATH": ":".join(dict.fromkeys([*tools.path, *_PATH])), **tools.variables}
         box.variables |= sharing.variables
         files, names = dict(tools.files), {}
@@ -147,13 +146,13 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
                     files[f"{HOME}/{place}"] = contents[name]
         mounts = [*python.mounts, *plan.home_mounts, *sharing.mounts]
         private = sharing.protection.private_paths | private_in_system()
-        sharing.notes += [*notes, *plan.custody.notes]
+        sharing.notes += notes
         private |= {share.folder / path for share in plan.folders for path in share.hidden}  # It may be in /opt.
         sizes = plan.limits.folder_sizes(has_lasting_home=bool(plan.home))
         layout = filesystem.arguments(plan.user, sizes, files, mounts, private, tools, names)
-        listener = stack.enter_context(box.running([*layout, "--", *python.init], plan))
-        if box.identity and listener:
-            stack.enter_context(handed_over(listener, box.services, box.identity, deployment.state.path))
+        stack.enter_context(box.running([*layout, "--", *python.init]))
+        if box.identity:
+            stack.enter_context(handed_over(box.services, box.identity, deployment.state.path))
         if main:
             main.starting(box.warnings)
             box.main = box.spawn(main.command)
@@ -161,8 +160,8 @@ def start(plan: Plan, main: Main | None = None) -> Iterator["ProcessBox"]:
 
 
 class ProcessBox:
-    def __init__(self, python: Sequence[str], capacity: int, enforcement: Enforcement, sharing: Sharing) -> None:
-        self.python, self.capacity = python, capacity
+    def __init__(self, python: Sequence[str], plan: Plan, enforcement: Enforcement, sharing: Sharing) -> None:
+        self.python, self._plan, self.capacity = python, plan, capacity_for(plan.limits.pids)
         self.identity: Identity | None = None
         self.main: Process | None = None
         self.variables = dict(BASE_VARIABLES)
@@ -174,7 +173,8 @@ class ProcessBox:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys([*self.enforcement.warnings, *self._reasons, *self._sharing.warnings]))
+        own = [*self.enforcement.warnings, *self._reasons]
+        return list(dict.fromkeys([*own, *self._sharing.warnings, *self._plan.custody.notes]))
 
     def synchronise(self) -> None:
         self._sharing.step()
@@ -196,14 +196,14 @@ class ProcessBox:
             if self._init is not None:
                 with suppress(ProcessLookupError):
                     kernel.send_signal(self._init, signal.SIGKILL)
-                _has_ended(self._init, None)  # The first process ends only after all the others.
+                channel.readable([self._init])  # The first process ends only after all the others.
                 os.close(self._init)
                 self._init = None
 
     @property
     def is_alive(self) -> bool:
         with self._lock:
-            return self._init is not None and not _has_ended(self._init, 0)
+            return self._init is not None and not channel.readable([self._init], 0)
 
     def _give_up(self) -> None:
         """Kill a sandbox in which a command has got out of hand."""
@@ -212,8 +212,8 @@ class ProcessBox:
             self._kill()
 
     @contextmanager
-    def running(self, arguments: Sequence[bubblewrap.Argument], plan: Plan) -> Iterator[socket.socket | None]:
-        """Run the first process until the block ends. Yield the socket on which it wants the proxy to listen."""
+    def running(self, arguments: Sequence[bubblewrap.Argument]) -> Iterator[None]:
+        """Run the first process until the block ends."""
         with ExitStack() as stack:
             self._control_socket, far = socket.socketpair()
             stack.enter_context(self._control_socket)
@@ -228,34 +228,31 @@ class ProcessBox:
                 passed = [far.fileno(), makers_number, owner]
                 process = bubblewrap.launch([*arguments, str(far.fileno())], passed)
             stack.callback(self._end, process)
-            listen = PROXY if plan.networked else None
-            home = None if plan.home else HOME
-            descriptors = self._greet(Orders(owner, makers_number, plan.user, home, listen))
-            if not descriptors:
+            pidfd = self._greet(Orders(owner, makers_number, self._plan.user, None if self._plan.home else HOME))
+            if pidfd is None:
                 raise bubblewrap.diagnose(self._end(process))
             with self._lock:
-                self._init = descriptors[0]
-            listener = stack.enter_context(socket.socket(fileno=descriptors[1])) if listen else None
-            confinement = self.enforcement.confine(kernel.pid_of(descriptors[0]))
+                self._init = pidfd
+            confinement = self.enforcement.confine(kernel.pid_of(pidfd))
             with suppress(OSError):  # It has ended, which the first command will find.
                 socket.send_fds(self._control_socket, [b"\n"], confinement.cgroups)
                 channel.send_message(self._control_socket, confinement.max_tasks)
-            yield listener
+            yield
 
-    def _greet(self, orders: Orders) -> list[int]:
-        """Give the first process its orders, and return the descriptors that it answers with, or none if it failed."""
+    def _greet(self, orders: Orders) -> int | None:
+        """Give the first process its orders, and return the pidfd that it answers with, or None if it failed."""
         try:
             self._control_socket.settimeout(_TIME_TO_START)
             channel.send_message(self._control_socket, orders)
-            descriptors = socket.recv_fds(self._control_socket, 1, 2)[1]
+            descriptors = socket.recv_fds(self._control_socket, 1, 1)[1]
             self._control_socket.settimeout(None)
         except TimeoutError:
             raise SetupError(f"The sandbox's first process did not answer within {_TIME_TO_START} s.") from None
         except OSError:
-            return []
+            return None
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        return descriptors
+        return next(iter(descriptors), None)
 
     def _end(self, process: subprocess.Popen[bytes]) -> bytes:
         """End the sandbox, and return what bubblewrap said."""
@@ -267,9 +264,3 @@ class ProcessBox:
             process.kill()
             process.wait()
             return b"it did not answer"
-
-
-def _has_ended(pidfd: int, milliseconds: int | None) -> bool:
-    waiting = select.poll()
-    waiting.register(pidfd, select.POLLIN)
-    return bool(waiting.poll(milliseconds))

@@ -12,10 +12,10 @@ from egressgate.netpolicy.sandbox.backends.base import HOME
 from egressgate.netpolicy.sandbox.backends.process.bubblewrap import HOSTNAME, Argument
 from egressgate.netpolicy.sandbox.backends.process.host_tools import OURS, HostTools
 from egressgate.netpolicy.sandbox.backends.process.private_files import private_files
-from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.workspace.mounts import Mount, SharedFolder
 from egressgate.netpolicy.sandbox.workspace.reserved import secret_places
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.mount_table import mount_table
 
 # /run and /var are left out, because a socket works even on a read-only mount, and some there run commands.
 _SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/sys/devices/system/cpu")

@@ -15,9 +15,9 @@ from msgspec import Struct
 from egressgate.netpolicy.sandbox.backends.base import ResourceLimits
 from egressgate.netpolicy.sandbox.backends.process.inside import supervisor
 from egressgate.netpolicy.sandbox.backends.process.inside.supervisor import Confinement
-from egressgate.netpolicy.sandbox.mount_table import mount_table
 from egressgate.netpolicy.sandbox.private import if_orphaned
 from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.common.mount_table import mount_table
 from egressgate.proxy.common.paths import find_program
 from egressgate.proxy.common.text import escape_controls
 

@@ -31,8 +31,6 @@ class Orders(NamedTuple):
     user: tuple[int, int]
     home: str | None
     """The home, if it is new and in memory."""
-    listen: tuple[str, int] | None
-    """Where the proxy is to be found in the sandbox."""
 
 
 def main() -> None:
@@ -48,7 +46,9 @@ def main() -> None:
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the orphans.
-    _report(control_socket, control.listen)
+    pidfd = kernel.own_pidfd()
+    socket.send_fds(control_socket, [b"\n"], [pidfd])
+    os.close(pidfd)
     confinement = _await_confinement(control_socket)
 
     maker, waiting = socket.socket(fileno=control.maker), select.poll()
@@ -108,13 +108,3 @@ def _hand_over(folder: Path, uid: int, gid: int) -> None:
         if entry.is_dir() and entry.stat().st_dev == folder.stat().st_dev:
             _hand_over(entry, uid, gid)
     os.chown(folder, uid, gid)
-
-
-def _report(control_socket: socket.socket, listen: tuple[str, int] | None) -> None:
-    """Send the owner a pidfd of this process, and the socket on which the proxy is to listen. Neither is kept."""
-    descriptors = [kernel.own_pidfd()]
-    if listen:
-        descriptors.append(socket.create_server((listen[0], listen[1]), backlog=socket.SOMAXCONN).detach())
-    socket.send_fds(control_socket, [b"\n"], descriptors)
-    for descriptor in descriptors:
-        os.close(descriptor)

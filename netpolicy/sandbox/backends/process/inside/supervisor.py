@@ -3,7 +3,6 @@
 import fcntl
 import os
 import resource
-import select
 import signal
 import socket
 import termios
@@ -95,12 +94,12 @@ class ChildProcess:
     def output(self) -> Iterator[tuple[int, bytes]]:
         """The command runs only from here on. By now its start has been reported, which it could otherwise prevent."""
         self._leash.close()
-        while self._outputs and self._ended not in (ready := _readable([*self._outputs, self._ended])):
+        while self._outputs and self._ended not in (ready := channel.readable([*self._outputs, self._ended])):
             yield from self._read(ready)
         # What the command wrote is in the pipes by now. The bounds are for what it left in the background.
         deadline, allowance = time.monotonic() + _GRACE, dict.fromkeys(self._outputs, _MAX_PIPE)
         while wanted := [descriptor for descriptor in self._outputs if allowance[descriptor] > 0]:
-            if not (ready := _readable(wanted, max(0, deadline - time.monotonic()))):
+            if not (ready := channel.readable(wanted, max(0, deadline - time.monotonic()))):
                 break
             for stream, chunk in self._read(ready[:1]):
                 allowance[ready[0]] -= len(chunk)
@@ -146,7 +145,7 @@ class ChildProcess:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         self._reap()
         while self._outputs:
-            self._read(_readable(list(self._outputs)))
+            self._read(channel.readable(list(self._outputs)))
 
     def _read(self, ready: list[int]) -> list[tuple[int, bytes]]:
         pieces = []
@@ -201,13 +200,6 @@ def _become(command: Command, streams: list[int], confinement: Confinement, leas
         os.write(2, f"egressgate: {doing}: {getattr(error, 'strerror', error)}\n".encode(errors="replace"))
     finally:
         os._exit(code)
-
-
-def _readable(descriptors: list[int], seconds: float | None = None) -> list[int]:
-    waiting = select.poll()
-    for descriptor in descriptors:
-        waiting.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in waiting.poll(None if seconds is None else seconds * 1000)]
 
 
 def _descendants() -> list[int]:

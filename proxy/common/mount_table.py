@@ -17,7 +17,7 @@ class Mounted(Struct, frozen=True):
 
 def mount_table() -> list[Mounted]:
     table = []
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+    for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:  # A name may hold a \r.
         (_, _, _, root, place, *_), (kind, *_, options) = (half.split(b" ") for half in line.split(b" - ", 1))
         table.append(Mounted(_path(place), _path(root), os.fsdecode(kind), os.fsdecode(options).split(",")))
     return table
