@@ -1,6 +1,7 @@
 """`make bench`. It needs root, for a network namespace and a resolver of its own. It exits 1 if a target is missed."""
 
 import argparse
+import compileall
 import os
 import shlex
 import shutil
@@ -55,6 +56,12 @@ _PROGRAMS = ("apt-get", "cc", "dpkg", "ip", "ss", "sysctl", "taskset")
 def main() -> int:
     given = _arguments()
     met = []
+    for checkout in filter(None, (Path(__file__).parent.parent, given.baseline)):  # An installed package has bytecode.
+        for package in ("egressgate", "netpolicy", "proxy"):
+            compileall.compile_dir(checkout / package, quiet=1)
+    if "report" in given.only:  # While this process is small, since a child's peak memory starts at ours.
+        with tempfile.TemporaryDirectory() as folder:
+            _print(scale.long_report(Path(folder)))
     if "sandboxes" in given.only:  # These come first, since the rest leaves this process on one core.
         met.append(sandboxes.measure(given.rounds, _print))
     in_a_copy = partial(workspace.measure, baseline=given.baseline)
@@ -73,7 +80,7 @@ def main() -> int:
                 table, is_met = measure(Path(folder), given.rounds)
             _print(table)
             met.append(is_met)
-    if set(given.only) - {"sandboxes", *apart}:
+    if set(given.only) - {"report", "sandboxes", *apart}:
         met.append(_measure_proxies(given))
     return 0 if all(met) else 1
 
@@ -86,8 +93,6 @@ def _measure_proxies(given: argparse.Namespace) -> bool:
     _print([f"The bound on the audit log is raised ({AMPLE_LOG}), so that no client is slowed."])
     with ExitStack() as stack:
         network.isolate(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        if "report" in given.only:  # While this process is small, since a child's peak memory starts at ours.
-            _print(scale.long_report(folder))
         loads = Loads(folder, stack.enter_context(network.servers(folder)))
         if races or _STREAMS.work in given.only:
             with ExitStack() as running:
