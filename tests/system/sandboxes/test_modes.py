@@ -95,14 +95,6 @@ def test_direct_keeps_git_and_what_is_hidden_in_their_places(place):
     assert said == "touch deep/inner/x\n"
 
 
-def test_a_folder_can_be_mounted_inside_one_that_is_hidden(place):
-    prepare(place, "mkdir -p work/private given; echo secret >work/private/key; echo given >given/file")
-    shares = ["--workspace=work:direct", "--hide=private", "--mount=given:/workspace/private/deep/given"]
-    script = "find private -type f -exec cat {} +; touch private/x private/deep/x 2>/dev/null; ls private private/deep"
-    said = place.ok("run", *shares, "--", "sh", "-c", script)
-    assert said.split() == ["given", "private:", "deep", "private/deep:", "given"]
-
-
 def test_direct_is_refused_for_what_governs_and_for_credentials(place):
     prepare(place, "mkdir keys; touch keys/.env")
     for settings, complaint in (

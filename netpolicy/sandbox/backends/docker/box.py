@@ -101,7 +101,8 @@ class DockerBox:
         self._sharing = stack.enter_context(shared(plan.folders, plan.guest(), learn))
         self._mounts = [*plan.home_mounts, *self._sharing.mounts]
         if not has_stack and any(mount.source is None for mount in self._mounts):
-            self._mounts = [*_with_empty_folders(self._mounts, stack.enter_context(kit_folder()))]
+            (empty := stack.enter_context(kit_folder()) / "empty").mkdir()  # A volume would be the sandbox's own.
+            self._mounts = [replace(mount, source=mount.source or empty) for mount in self._mounts]
         with explaining_unshared(self._mounts):
             if network:
                 at_a_free_address(client, network, lambda at: self._start_on_network(stack, network, at))
@@ -229,20 +230,6 @@ def _image(client: docker.DockerClient, name: str) -> Any:
             raise SetupError(
                 f"The image {name} is not here and could not be pulled ({error.explanation}). See --image."
             ) from None
-
-
-def _with_empty_folders(mounts: Sequence[Mount], private: Path) -> Iterator[Mount]:
-    """Cover what is hidden with folders of our own, since a rootless engine's volumes would be the sandbox's.
-
-    Each is read-only, so it must already hold the places of the folders that are mounted inside it.
-    """
-    places = [PurePath(mount.target) for mount in mounts if mount.source and mount.source.is_dir()]
-    for number, mount in enumerate(mounts):
-        if mount.source is None:
-            inside = (place.relative_to(mount.target) for place in places if place.is_relative_to(mount.target))
-            for path in (PurePath(), *inside):
-                (private / str(number) / path).mkdir(parents=True, exist_ok=True)
-        yield replace(mount, source=mount.source or private / str(number))
 
 
 def for_docker(mount: Mount) -> docker.types.Mount:
