@@ -348,5 +348,5 @@ def test_an_agents_page_lists_what_it_did(prepare, visit):
     expect(page.locator("#packages tbody tr")).to_have_text([re.compile("left-pad@1.3.0")])
     expect(page.locator("#mutations")).to_be_hidden()
     expect(page.locator("#record-table tbody tr")).to_have_count(6)
-    page.get_by_text("2 records").first.click()
+    page.locator("#record-table").get_by_text("2 records").first.click()
     expect(page.locator("#record-table pre")).to_contain_text(['"event": "decision"', '"event": "request"'])
