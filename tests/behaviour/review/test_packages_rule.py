@@ -6,10 +6,13 @@ import random
 import pytest
 import yaml
 
+from egressgate.proxy.common.errors import SetupError
+from egressgate.proxy.policy.destination import parse_url
 from egressgate.proxy.policy.diff.diff import diff
 from egressgate.proxy.policy.load.problems import PolicyError
 from egressgate.proxy.policy.packages import Package
 from egressgate.review.lint import lint
+from egressgate.review.presets.packages import IndexSurvey, require_no_way_round
 from tests.behaviour.review.conftest import NOW
 
 
@@ -244,3 +247,11 @@ def test_diff_sees_every_registry_of_a_mirror(policy):
     assert "`min_age` goes from 3d to none" in opened
     assert any(each.opens for each in diff(policy([own, strict]), policy([own]), NOW))
     assert not any(each.opens for each in diff(policy([own, public]), policy([own, strict]), NOW))
+
+
+def test_a_rule_that_ignores_case_is_a_way_round_too(policy):
+    url = "https://index.test/Repo/simple/"
+    survey = IndexSurvey(url, [parse_url(url)], [], True, True, False, False)
+    loaded = policy([{"host": "index.test", "requests": ["GET /Repo/**"], "ignore_case": True}])
+    with pytest.raises(SetupError, match="allows every package"):
+        require_no_way_round(survey, loaded, None, NOW)

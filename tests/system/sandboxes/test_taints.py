@@ -90,6 +90,12 @@ def test_a_taint_passes_at_once_among_running_sandboxes(project, cleanup):
     assert project.is_tainted("--workspace=work")
 
 
+def test_a_sandbox_with_no_network_is_told_of_a_taint_that_came_while_it_ran(project, cleanup):
+    project.start(cleanup, "offline", "--workspace=work:rw", "--network=none")
+    project.run(f"{project.read} > page", "--workspace=work:rw")
+    assert "has the taint `private`" in project.user.egressgate("sandbox", "stop", "offline").stderr
+
+
 def test_a_killed_run_still_leaves_its_taint(project):
     user, script = project.user, f"{project.read} > page; echo; sleep 60"
     command = user.command("run", "--home=dev", "--", "sh", "-c", script)
