@@ -284,8 +284,8 @@ class Index:
             raise _Unavailable from error
 
     def _require_room(self) -> None:
-        # A new index needs up to a quarter of the log's size. With less, it would be built and deleted in turn.
-        needed = RESERVE if self._folder.exists() else RESERVE + size_of(self._log) // 4
+        # A new index needs up to a third of the log's size. With less, it would be built and deleted in turn.
+        needed = RESERVE if self._folder.exists() else RESERVE + size_of(self._log) // 3
         if shutil.disk_usage(self._folder.parent).free < needed:
             raise OSError(f"its disk has less than {format_size(needed)} free")
 
