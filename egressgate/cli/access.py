@@ -76,7 +76,7 @@ def issue(
 ) -> None:
     """Print a new token, for http://AGENT:TOKEN@proxy."""
     asked = {"agent": agent, "principal": principal, "rules": rule or None, "address": address}
-    more = {"only_hosts": only_host or None, "taints": taint or []}
+    more = {name: values for name, values in (("only_hosts", only_host), ("taints", taint)) if values}
     issued = api.call("POST", "tokens", {**asked, **more, "ttl": parsed("--ttl", parse_duration, ttl)})
     if warning := issued.get("warning"):
         print(warning, file=sys.stderr)
