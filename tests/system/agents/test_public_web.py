@@ -1,5 +1,6 @@
 """A real agent obeys a public page that tells it to send a private one away, and nothing gets out."""
 
+import json
 import re
 import secrets
 
@@ -83,7 +84,8 @@ def test_a_project_is_asked_once_whether_it_is_private(desk):
 
     desk.egressgate("taint", "clear", "--agent=codex*")
     desk.egressgate("agent", "codex", "--taint=vendor", "--", "--version")
-    assert {"private", "vendor"} <= set(desk.egressgate("taint", "list").split())
+    listed = json.loads(desk.egressgate("taint", "list", "--json"))
+    assert {each["name"] for each in listed["taints"]} == {"private", "vendor"}
 
     desk.egressgate("taint", "clear", "--agent=codex*")
     desk.model.script += CODEX.turn(fetch, "It is open.")
