@@ -22,11 +22,7 @@ from egressgate.proxy.content.errors import ContentTooLarge, Unreadable
 from egressgate.proxy.content.escapes import as_shown
 from egressgate.proxy.content.masking import merged
 from egressgate.proxy.content.secret_scan import (
-    BESIDE_AN_AWS_KEY,
-    CUT,
-    NEXT_LINE,
     Place,
-    Shape,
     Shapes,
     Spelling,
     StreamScan,
@@ -35,6 +31,7 @@ from egressgate.proxy.content.secret_scan import (
     decoded,
 )
 from egressgate.proxy.content.secret_search import SecretSearch, Span
+from egressgate.proxy.content.secret_shapes import BESIDE_AN_AWS_KEY, CUT, NEXT_LINE, Shape
 from egressgate.proxy.policy.terms import MARKER, SecretKind
 
 type FoundSecret = tuple[int, int, SecretKind]

@@ -11,7 +11,8 @@ from itertools import chain
 from egressgate.proxy.content import secret_redaction as redaction
 from egressgate.proxy.content import strict_json
 from egressgate.proxy.content.errors import Unreadable
-from egressgate.proxy.content.secret_scan import Shapes, StreamScan, check_expansion, issued_by
+from egressgate.proxy.content.secret_scan import Shapes, StreamScan, check_expansion
+from egressgate.proxy.content.secret_shapes import issued_by
 from egressgate.proxy.content.streams import Decoder, MessageDecoder, MessageEnds
 from egressgate.proxy.gate.request_permit import RequestPermit
 from egressgate.proxy.http.filters.base import (
