@@ -56,7 +56,7 @@ class ChosenTeam(Struct, dict=True):
 
     @cached_property
     def _loader(self) -> PolicyLoader:
-        return PolicyLoader(self.settings.policy, self.settings.max_policy_size, self.settings.max_policy_values)
+        return self.settings.policy_loader()
 
 
 def secrets_of_teams(policy: Policy, state_dir: str | None) -> dict[str, Source]:

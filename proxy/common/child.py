@@ -118,7 +118,8 @@ class Child:
                 self._process = process = await self._thread.run(self._spawn, their_messages, their_output)
             relay = asyncio.create_task(self._log_output(output[0]))
             reader, self._writer = messages
-            self._writer.write(self._greeting and self._greeting + b"\n")
+            if self._greeting:
+                self._writer.write(self._greeting + b"\n")
             self._running.set()
             try:
                 with suppress(ConnectionError):

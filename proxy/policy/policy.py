@@ -25,12 +25,7 @@ from egressgate.proxy.policy.destination import (
     parse_address,
     parse_target,
 )
-from egressgate.proxy.policy.examples import (
-    Expectation,
-    Failure,
-    FindAdvisory,
-    Question,
-)
+from egressgate.proxy.policy.examples import Expectation, Failure, FindAdvisory, Question
 from egressgate.proxy.policy.operations import Operation, OperationKind, summarise
 from egressgate.proxy.policy.packages import PackagesRule, judge_packages
 from egressgate.proxy.policy.patterns import NamePattern

@@ -84,7 +84,9 @@ class Team(Struct, frozen=True, kw_only=True):
             is_granted = any(covers(RangePattern(each), RangePattern(network)) for each in self.resolves_to)
             if not (is_granted or is_public(network)):
                 return self.not_granted("resolves_to", str(RangePattern(network)))
-        return self.not_granted("resolves_to", "host-gateway") if rule.host_gateway > self.host_gateway else None
+        if rule.host_gateway and not self.host_gateway:
+            return self.not_granted("resolves_to", "host-gateway")
+        return None
 
     def keeps_all_of(self, other: Self) -> bool:
         """Return whether this entry has the same agents as another version, and at least its grants."""

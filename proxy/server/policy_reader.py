@@ -17,7 +17,6 @@ from egressgate.proxy.common.errors import SetupError
 from egressgate.proxy.common.output import report_crash
 from egressgate.proxy.common.workers import Workers
 from egressgate.proxy.policy.load.fallback import TeamFallback, TeamVersion, meanwhile
-from egressgate.proxy.policy.load.loader import PolicyLoader
 from egressgate.proxy.policy.load.problems import Problem, summarise
 from egressgate.proxy.policy.load.teams import read_team_file
 from egressgate.proxy.policy.policy import Policy
@@ -53,7 +52,7 @@ class PolicyReader:
     def __init__(self, settings: Settings) -> None:
         self._acceptance = Acceptance(settings)
         self._limits = settings.max_policy_size, settings.max_policy_values
-        self._loader = PolicyLoader(settings.policy, *self._limits)
+        self._loader = settings.policy_loader()
         self._fallback = TeamFallback()
         self._threads = Workers("the teams' files", _THREADS, backlog=sys.maxsize)
         self._teams: dict[str, _TeamReader] = {}

@@ -45,6 +45,7 @@ from egressgate.proxy.policy.patterns import Pattern, parse_network, parse_patte
 from egressgate.proxy.policy.vetting import FAKE_IP_RANGE
 
 if TYPE_CHECKING:
+    from egressgate.proxy.policy.load.loader import PolicyLoader
     from egressgate.proxy.policy.policy import Policy
 
 
@@ -303,14 +304,16 @@ class Settings:
         """Return whether the user gave this path, if only by the default's own name."""
         return all(getattr(self, setting) is not each for each in (getattr(Settings, setting), *self.in_project))
 
+    def policy_loader(self) -> "PolicyLoader":
+        from egressgate.proxy.policy.load.loader import PolicyLoader  # Starting a sandbox does not wait for this.
+
+        return PolicyLoader(self.policy, self.max_policy_size, self.max_policy_values)
+
     def load_policy(
         self, before_read: Callable[[Path], object] = lambda path: None, files: Files = ON_DISK, *, strict: bool = False
     ) -> "Policy":
         """As in a proxy, a team whose file does not load comes with its `problems` and no rules, unless `strict`."""
-        from egressgate.proxy.policy.load.loader import PolicyLoader  # Starting a sandbox does not wait for this.
-
-        loader = PolicyLoader(self.policy, self.max_policy_size, self.max_policy_values)
-        return loader.load(files, before_read, strict=strict)
+        return self.policy_loader().load(files, before_read, strict=strict)
 
     @property
     def limits(self) -> ConnectionLimits:

@@ -1,4 +1,4 @@
-"""What a proxy does with teams as it loads: one broken file stops no other, and no team chooses where a secret goes."""
+"""No team chooses where a secret goes: a team's rule may use only a secret that has `hosts`."""
 
 from collections.abc import Mapping
 

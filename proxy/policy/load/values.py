@@ -254,10 +254,10 @@ def _read_credential(node: Node) -> Credential:
 
 
 def _read_services(node: Node) -> tuple[str, ...]:
-    services = read_list(read_mapping(node, "`sigv4`", keys.SIGV4).get("services"))
+    services = read_set(read_mapping(node, "`sigv4`", keys.SIGV4).get("services"), "services", _parse_service)
     if not services:
         raise ParseError(node.line, "`sigv4` needs `services`, such as services: [s3].")
-    return tuple(sorted({read_parsed(item, "services", _parse_service) for item in services}))
+    return services
 
 
 def _parse_service(text: str) -> str:

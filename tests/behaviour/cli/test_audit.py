@@ -93,7 +93,5 @@ def test_report_needs_no_teams_file_to_load_and_takes_the_proxys_limits(writer, 
     team = {"name": "ml", "agents": ["ml-*"], "file": "missing.yaml"}
     (tmp_path / "egress.yaml").write_text(policy_text(["unused.test"], teams=[team]))
     assert "unused.test" in egressgate("audit", "report", writer.path, cwd=tmp_path).stdout
-    assert (
-        "--max-policy-size"
-        in egressgate("audit", "report", writer.path, cwd=tmp_path, EGRESSGATE_MAX_POLICY_SIZE=9).stderr
-    )
+    limited = egressgate("audit", "report", writer.path, cwd=tmp_path, EGRESSGATE_MAX_POLICY_SIZE=9)
+    assert "--max-policy-size" in limited.stderr
